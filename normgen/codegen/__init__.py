@@ -1,0 +1,1 @@
+"""From tiled stages to CUDA text and launches."""

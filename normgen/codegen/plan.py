@@ -1,0 +1,83 @@
+"""What the compiler hands to a runtime: kernels, and the steps that launch them."""
+
+from dataclasses import dataclass
+
+from normgen.schedule.formula import Formula
+from normgen.schedule.pattern import Pattern
+
+# Memory that is no tensor of the program.
+WORKSPACE = ".workspace"  # `Plan.workspace_bytes` of scratch, 256-byte aligned, private to one call
+BAD_INDEX = ".bad_index"  # two i64 in mapped host memory, 16-byte aligned: the index, and its size + 1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # of the `extern "C"` function
+    source: str  # includes the headers of `codegen.render.headers()`
+
+
+@dataclass(frozen=True)
+class Address:
+    """A pointer argument: a tensor's first element, WORKSPACE or BAD_INDEX, plus some bytes."""
+
+    base: str
+    offset: Formula = 0
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """A `Param` of the program, passed as the `struct` format "f", "d" or "q"."""
+
+    name: str
+    format: str
+
+
+@dataclass(frozen=True)
+class Number:
+    """A size or a stride, passed as the `struct` format "i" or "q"."""
+
+    value: Formula
+    format: str
+
+
+Argument = Address | Keyword | Number
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch on a one-dimensional grid of one-dimensional blocks."""
+
+    kernel: Kernel
+    blocks: Formula
+    threads: int
+    shared_bytes: int  # dynamic; above 48 KB the function must opt in
+    arguments: tuple[Argument, ...]
+    cooperative: bool  # blocks wait for each other, so all must be resident
+    early: bool  # may be launched with programmatic stream serialization: it waits before any access
+    schedule: str  # in words, for `normgen explain`
+
+
+@dataclass(frozen=True)
+class Zero:
+    """Sets bytes to zero."""
+
+    address: Address
+    bytes: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Runs a program on any geometry that fits `pattern`.
+
+    Formulas are over the symbols of `pattern.measure(geometry)` and `formula.SMS`.
+    """
+
+    pattern: Pattern
+    steps: tuple[Launch | Zero, ...]  # in stream order; none if there is nothing to write
+    workspace_bytes: Formula
+    # (stored, loaded) tensors that may be the very same view. Any other pair needs a temporary.
+    in_place: frozenset[tuple[str, str]]
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))

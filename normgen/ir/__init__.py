@@ -1,0 +1,1 @@
+"""The intermediate representation: one shared expression graph over named axes."""

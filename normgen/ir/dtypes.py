@@ -1,0 +1,65 @@
+"""Storage types, and the three kinds of value that arithmetic sees."""
+
+from enum import Enum
+
+import ml_dtypes
+import numpy as np
+
+
+class Kind(Enum):
+    BOOL = "bool"
+    INT = "int"  # exact, in i64
+    REAL = "real"  # f32, or f64 if an input is
+
+
+class DType(Enum):
+    """How a tensor is stored. The value is the name in the language."""
+
+    F64 = "f64"
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    F8E4M3 = "f8e4m3"
+    F8E5M2 = "f8e5m2"
+    I64 = "i64"
+    I32 = "i32"
+    I16 = "i16"
+    I8 = "i8"
+    U8 = "u8"
+    BOOL = "bool"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def numpy(self) -> np.dtype:
+        return _NUMPY[self]
+
+    @property
+    def size(self) -> int:
+        return _NUMPY[self].itemsize
+
+    @property
+    def kind(self) -> Kind:
+        if self is DType.BOOL:
+            return Kind.BOOL
+        return Kind.INT if self.value[0] in "iu" else Kind.REAL
+
+
+_NUMPY: dict[DType, np.dtype] = {
+    DType.F64: np.dtype(np.float64),
+    DType.F32: np.dtype(np.float32),
+    DType.F16: np.dtype(np.float16),
+    DType.BF16: np.dtype(ml_dtypes.bfloat16),
+    DType.F8E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    DType.F8E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    DType.I64: np.dtype(np.int64),
+    DType.I32: np.dtype(np.int32),
+    DType.I16: np.dtype(np.int16),
+    DType.I8: np.dtype(np.int8),
+    DType.U8: np.dtype(np.uint8),
+    DType.BOOL: np.dtype(np.bool_),
+}
+
+# What an input with no declared dtype takes, and the only dtypes that carry a gradient.
+FLOATS = (DType.F64, DType.F32, DType.F16, DType.BF16)

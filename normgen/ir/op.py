@@ -1,0 +1,81 @@
+"""A checked op: its signature and its formula, before any dtype or size is known."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import Labels
+from normgen.ir.nodes import Node
+
+# One position of a shape: `()` is `1`, `("D",)` an axis, `("G", "K")` a split axis, `("...",)` or
+# `("*name",)` a group.
+Slot = tuple[str, ...]
+Shape = tuple[Slot, ...]
+
+
+def is_group(axis: str) -> bool:
+    return axis == "..." or axis.startswith("*")
+
+
+def shape_axes(shape: Shape) -> tuple[str, ...]:
+    return tuple(axis for slot in shape for axis in slot)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: Shape
+    # "float" is any of FLOATS, "int" any integer, "any" every dtype (only gathered and stored).
+    dtype: DType | Literal["float", "int", "any"]
+    default: int | float | None = None  # makes the input optional
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A keyword of the call. One that is named like an axis gives that axis its size."""
+
+    name: str
+    kind: Kind
+    default: int | float | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    shape: Shape
+    dtype: DType | str | None  # a dtype, the input that it is `like`, or None for the default dtype
+    value: Node
+
+
+@dataclass(frozen=True)
+class Example:
+    """One input of a `build` line. A size of None is `?`; what is None otherwise was left out."""
+
+    dtype: DType | None = None
+    sizes: tuple[int | None, ...] | None = None
+    channels_last: bool = False
+    absent: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    inputs: dict[str, Example]
+    parameters: dict[str, int | float]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    inputs: tuple[Input, ...]
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[Output, ...]
+    updates: dict[str, Node] = field(default_factory=dict)  # `input <- value`
+    labels: Labels = field(default_factory=dict)
+    builds: tuple[Build, ...] = ()
+    text: str = ""  # the declaration as an `op`, short forms expanded
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Every axis, in the order that the signature first names it."""
+        shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.outputs]
+        return tuple(dict.fromkeys(axis for shape in shapes for axis in shape_axes(shape)))

@@ -1,0 +1,1 @@
+"""Rewrites of the IR that know nothing of sizes, strides or GPUs."""

@@ -1,0 +1,1 @@
+"""From a program, its sizes and strides, and a target to tiled stages."""

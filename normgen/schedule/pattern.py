@@ -1,0 +1,185 @@
+"""The class of geometries that one set of kernels serves.
+
+A pattern keeps what kernel text depends on (model sizes, memory order, alignment, rough batch sizes) and
+leaves the rest as symbols, so that a new batch size finds the kernels of the last one.
+"""
+
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from normgen.ir.nodes import NO_AXES, Axes
+from normgen.ir.program import Program
+from normgen.schedule.formula import Formula, evaluate, times
+from normgen.schedule.geometry import VECTOR_BYTES, Geometry
+
+# Offsets and positions are 32-bit below this, which leaves room for the padding of a last tile.
+NARROW_LIMIT = 2**30
+# What a schedule assumes of a size that may be anything.
+_TYPICAL_SIZE = 4096
+# A small size that breaks up vectors (a 7x7 map) is compiled in, so that vectors can run across it.
+_SMALL_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Dim:
+    """An axis, or a part of a group that cannot be merged with its neighbours."""
+
+    name: str  # the axis, with `#n` after it for the parts of a group
+    axis: str
+    size: Formula  # a number, or the symbol for it
+    typical: int
+    limit: int | None  # the size is at most this
+    multiple_of: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements lie. Dims of size one are left out."""
+
+    tensor: str
+    strides: tuple[tuple[str, Formula], ...]  # by dim, innermost first; broadcast dims (0) come last
+    alignment: int  # of the address, in bytes
+
+
+@dataclass(frozen=True)
+class Pattern:
+    dims: tuple[Dim, ...]
+    layouts: tuple[Layout, ...]
+    # Strides that are symbols: (symbol, tensor, dim, a number that divides it).
+    free_strides: tuple[tuple[str, str, str, int], ...]
+    wide: bool  # offsets need 64 bits
+    deterministic: bool
+
+    def measure(self, geometry: Geometry) -> dict[str, int] | None:
+        """The value of each symbol, or None if the geometry does not fit."""
+        merged = _merge_groups(geometry, [layout.tensor for layout in self.layouts], self._axes())
+        if merged.sizes.keys() != {dim.name for dim in self.dims} or (merged.wide and not self.wide):
+            return None
+        symbols: dict[str, int] = {}
+        for dim in self.dims:
+            size = merged.sizes[dim.name]
+            if isinstance(dim.size, str):
+                symbols[dim.size] = size
+                if size == 0 or size % dim.multiple_of or size > (dim.limit or size):
+                    return None
+            elif size != dim.size:
+                return None
+        for symbol, tensor, name, multiple_of in self.free_strides:
+            symbols[symbol] = merged.strides[tensor][name] if merged.sizes[name] > 1 else 0
+            if symbols[symbol] % multiple_of:
+                return None
+        for layout in self.layouts:
+            strides = merged.strides[layout.tensor]
+            if geometry.alignment[layout.tensor] % layout.alignment or any(
+                merged.sizes[name] > 1 and strides[name] != evaluate(stride, symbols)
+                for name, stride in layout.strides
+            ):
+                return None
+        return symbols
+
+    def _axes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(dim.axis for dim in self.dims))
+
+
+def classify(program: Program, geometry: Geometry, deterministic: bool = False) -> Pattern:
+    """The pattern that a call compiles for."""
+    # Knowing nothing of the batch axes is what makes a row's bits independent of them.
+    unknown = program.batch_axes if deterministic else NO_AXES
+    return _describe(program, geometry, unknown, deterministic, aligned=False)
+
+
+def cover(program: Program, geometry: Geometry, unknown: Axes, deterministic: bool = False) -> list[Pattern]:
+    """Patterns, fastest first, that together fit the geometry with any non-zero size of `unknown` axes.
+
+    Give those axes a size above one in `geometry`, so that its strides show the memory order.
+    """
+    if not unknown:
+        return [classify(program, geometry, deterministic)]
+    unknown |= program.batch_axes if deterministic else NO_AXES
+    fast = _describe(program, geometry, unknown, deterministic, aligned=not deterministic)
+    general = _describe(program, geometry, unknown, deterministic, aligned=False)
+    return list(dict.fromkeys([fast, replace(general, wide=True)]))
+
+
+@dataclass(frozen=True)
+class _Merged:
+    axis_of: dict[str, str]
+    sizes: dict[str, int]
+    strides: dict[str, dict[str, int]]
+    wide: bool
+
+
+def _merge_groups(geometry: Geometry, tensors: list[str], axes: tuple[str, ...]) -> _Merged:
+    """Makes each group as few dims as its strides allow, and at least one."""
+    axis_of: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    strides: dict[str, dict[str, int]] = {tensor: {} for tensor in tensors}
+    for axis in axes:
+        extents = geometry.extents[axis]
+        steps = {t: geometry.strides[t][axis] for t in tensors if axis in geometry.strides[t]}
+        parts: list[tuple[int, dict[str, int]]] = []
+        for position, size in enumerate(extents):
+            step = {tensor: steps[tensor][position] for tensor in steps}
+            if size == 1:
+                continue
+            if parts and all(parts[-1][1][tensor] == step[tensor] * size for tensor in step):
+                size *= parts.pop()[0]
+            parts.append((size, step))
+        if not parts or 0 in extents:
+            parts = [(prod(extents), dict.fromkeys(steps, 0))]
+        for number, (size, step) in enumerate(parts):
+            name = axis if len(parts) == 1 else f"{axis}#{number}"
+            axis_of[name], sizes[name] = axis, size
+            for tensor in step:
+                strides[tensor][name] = step[tensor]
+    reach = [sum(abs(step) * (sizes[name] - 1) for name, step in of.items()) for of in strides.values()]
+    counts = [prod(sizes[name] for name in of) for of in strides.values()]
+    return _Merged(axis_of, sizes, strides, max([*reach, *counts, 0]) >= NARROW_LIMIT)
+
+
+def _describe(program: Program, geometry: Geometry, unknown: Axes, deterministic: bool, aligned: bool) -> Pattern:
+    merged = _merge_groups(geometry, list(program.tensors), program.axes)
+    # Dims along which some tensor with several dims is contiguous: there, divisibility buys vectors.
+    widest = max((len(tensor.axes) for tensor in program.tensors.values()), default=0)
+    contiguous = {
+        name
+        for tensor in program.tensors.values()
+        for name, step in merged.strides[tensor.name].items()
+        if step == 1 and len(tensor.axes) == widest
+    }
+    leading = {tensor.axes[0] for tensor in program.tensors.values() if len(tensor.axes) == widest > 0}
+    dims: dict[str, Dim] = {}
+    for number, (name, size) in enumerate(merged.sizes.items()):
+        axis, symbol = merged.axis_of[name], f"size{number}"
+        odd_and_small = name in contiguous and axis not in leading and size < _SMALL_SIZE and size % 8 != 0
+        if axis in unknown and size > 0 and not (deterministic and axis in program.model_axes):
+            multiple_of = VECTOR_BYTES // 2 if aligned and name in contiguous else 1
+            dims[name] = Dim(name, axis, symbol, _TYPICAL_SIZE, None, multiple_of)
+        elif size <= 1 or axis in program.model_axes or odd_and_small:
+            dims[name] = Dim(name, axis, size, size, size, max(size, 1))
+        else:
+            limit = 1 << (size - 1).bit_length()
+            dims[name] = Dim(name, axis, symbol, limit, limit, gcd(size, VECTOR_BYTES // 2) if name in contiguous else 1)
+
+    layouts: list[Layout] = []
+    free: list[tuple[str, str, str, int]] = []
+    for tensor in program.tensors.values():
+        steps = {name: step for name, step in merged.strides[tensor.name].items() if dims[name].size not in (0, 1)}
+        lanes = VECTOR_BYTES // tensor.dtype.size
+        strides: list[tuple[str, Formula]] = []
+        dense: Formula = 1  # the stride that the next dim has if the tensor has no gap there
+        dense_step, dense_multiple = 1, 1
+        for name in sorted(steps, key=lambda name: (steps[name] == 0, abs(steps[name]))):
+            dim, step = dims[name], steps[name] if merged.sizes[name] > 1 else dense_step
+            stride: Formula = dense if step == dense_step else 0
+            # Rows of whole vectors take any aligned stride: a slice runs the kernels of a dense tensor.
+            any_aligned = dim.limit is None and dense_multiple % lanes == 0
+            if step != 0 and (step != dense_step or any_aligned):
+                stride, dense_multiple = f"stride{len(free)}", gcd(step, lanes)
+                free.append((stride, tensor.name, name, dense_multiple))
+            strides.append((name, stride))
+            if step != 0:
+                dense, dense_step = times(stride, dim.size), step * merged.sizes[name]
+                dense_multiple *= dim.multiple_of
+        layouts.append(Layout(tensor.name, tuple(strides), geometry.alignment[tensor.name]))
+    return Pattern(tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic)

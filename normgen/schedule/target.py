@@ -1,0 +1,33 @@
+"""What a schedule needs to know of a GPU."""
+
+from dataclasses import dataclass
+
+# Compute capability -> (SMs of the usual card, KB of shared memory per SM, resident threads per SM).
+_KNOWN = {
+    75: (40, 64, 1024),
+    80: (108, 164, 2048),
+    86: (84, 100, 1536),
+    87: (16, 164, 1536),
+    89: (128, 100, 1536),
+    90: (132, 228, 2048),
+    100: (148, 228, 2048),
+    103: (148, 228, 2048),
+    120: (170, 100, 1536),
+}
+OLDEST_ARCH = min(_KNOWN)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The facts that kernel text may depend on. The real count of SMs is a symbol of the launch."""
+
+    arch: int  # 90 for sm_90
+    sms: int
+    shared_bytes: int  # per SM
+    threads: int  # resident per SM
+
+    @staticmethod
+    def of(arch: int) -> "Target":
+        # An unknown GPU gets limits that every card since sm_75 meets.
+        sms, shared_kb, threads = _KNOWN.get(arch, (128, 64, 1024))
+        return Target(arch, sms, shared_kb * 1024, threads)

@@ -1,0 +1,175 @@
+// Everything that touches PTX or a CUDA intrinsic. The other headers and the kernels are plain C++ on
+// top of this file, threadIdx.x, blockIdx.x, gridDim.x and the functions of <math.h>.
+#pragma once
+
+#define NG_FUNCTION __device__ __forceinline__
+#define NG_KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
+
+namespace ng {
+
+NG_FUNCTION char* shared_memory() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+NG_FUNCTION void sync_block() { __syncthreads(); }
+
+// Every lane of the warp must call these.
+NG_FUNCTION unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+NG_FUNCTION unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
+
+// Lets a kernel be launched while the one before it drains. Call it before any access to global memory.
+NG_FUNCTION void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- Memory. Addresses are aligned to BYTES. ----
+
+template <int BYTES> struct alignas(BYTES) Bytes { unsigned word[BYTES / 4]; };
+template <> struct alignas(2) Bytes<2> { unsigned short word[1]; };
+template <> struct Bytes<1> { unsigned char word[1]; };
+
+template <int BYTES> NG_FUNCTION Bytes<BYTES> read(const void* from) {
+  return *static_cast<const Bytes<BYTES>*>(from);
+}
+template <int BYTES> NG_FUNCTION void write(void* to, Bytes<BYTES> bytes) {
+  *static_cast<Bytes<BYTES>*>(to) = bytes;
+}
+
+// For bytes that will not be needed again, so that they leave L2 first.
+template <int BYTES> NG_FUNCTION Bytes<BYTES> read_last(const void* from) {
+  if constexpr (BYTES == 16) {
+    const uint4 v = __ldcs(static_cast<const uint4*>(from));
+    return {{v.x, v.y, v.z, v.w}};
+  } else {
+    return read<BYTES>(from);
+  }
+}
+template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
+  if constexpr (BYTES == 16) __stcs(static_cast<uint4*>(to), make_uint4(b.word[0], b.word[1], b.word[2], b.word[3]));
+  else write<BYTES>(to, b);
+}
+
+// Starts a copy of 4, 8 or 16 bytes from global to shared memory. The bytes are there, for this thread,
+// once `await_copies` leaves only later batches pending.
+template <int BYTES> NG_FUNCTION void copy_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned to = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
+#else
+  write<BYTES>(shared, read<BYTES>(global));
+#endif
+}
+NG_FUNCTION void end_copy_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+template <int PENDING> NG_FUNCTION void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// ---- Atomics, on global or shared memory. ----
+
+NG_FUNCTION void atomic_add(float* to, float v) { atomicAdd(to, v); }
+NG_FUNCTION void atomic_add(double* to, double v) { atomicAdd(to, v); }
+NG_FUNCTION void atomic_add(long long* to, long long v) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(v));
+}
+NG_FUNCTION int atomic_add(int* to, int v) { return atomicAdd(to, v); }
+NG_FUNCTION void atomic_max(int* to, int v) { atomicMax(to, v); }
+
+// Four neighbours in global memory, 16-byte aligned.
+NG_FUNCTION void atomic_add4(float* to, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+#else
+  atomicAdd(to, a), atomicAdd(to + 1, b), atomicAdd(to + 2, c), atomicAdd(to + 3, d);
+#endif
+}
+
+// Counts this block in, then waits until `count` arrivals are in. One thread calls it, between two
+// `sync_block`s; what any arrived block wrote before is then visible to the whole block.
+NG_FUNCTION void arrive_and_wait(unsigned* counter, unsigned count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+  unsigned seen;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (seen < count);
+}
+
+// ---- Numbers. ----
+
+NG_FUNCTION float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
+NG_FUNCTION unsigned bits_of(float v) { return __float_as_uint(v); }
+
+// Within 2 ulp; denormal inputs and results are flushed to zero.
+NG_FUNCTION float quick_exp2(float v) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+NG_FUNCTION float quick_reciprocal(float v) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+// Within 2 ulp, denormals included.
+NG_FUNCTION float reciprocal_sqrt(float v) { return rsqrtf(v); }
+NG_FUNCTION double reciprocal_sqrt(double v) { return ::rsqrt(v); }
+
+// NaN if either operand is.
+NG_FUNCTION float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+NG_FUNCTION float f16_to_float(unsigned short bits) {
+  float v;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+  return v;
+}
+
+// Each rounds two floats to nearest even; `low` lands in the low bits.
+NG_FUNCTION unsigned floats_to_f16(float low, float high) {
+  unsigned bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}" : "=r"(bits) : "f"(low), "f"(high));
+#endif
+  return bits;
+}
+
+// Newer conversions. Where a macro is missing, storage.cuh does the same with integers.
+#if __CUDA_ARCH__ >= 800
+#define NG_CONVERTS_BF16
+NG_FUNCTION unsigned floats_to_bf16(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+#define NG_CONVERTS_FP8
+NG_FUNCTION unsigned floats_to_f8e4m3(float low, float high) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+NG_FUNCTION unsigned floats_to_f8e5m2(float low, float high) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+#endif
+
+}  // namespace ng
