@@ -1,0 +1,114 @@
+// The emulator's body for templates/include/hardware.cuh, which says what each function means.
+// NG_CONVERTS_BF16 and NG_CONVERTS_FP8 stay undefined, so the portable conversions are what runs.
+#pragma once
+
+#include "machine.h"
+
+#define NG_FUNCTION inline
+#define NG_KERNEL(threads, blocks_per_sm) \
+  extern "C" __attribute__((visibility("default"))) const int emulated_max_threads = threads; \
+  extern "C" void
+
+// <math.h> as NVRTC has it built in. The real header would triple the time to compile a kernel.
+#pragma GCC visibility push(default)
+#define NG_UNARY(name) \
+  extern "C" double name(double); \
+  extern "C" float name##f(float); \
+  inline float name(float a) { return name##f(a); }
+#define NG_BINARY(name) \
+  extern "C" double name(double, double); \
+  extern "C" float name##f(float, float); \
+  inline float name(float a, float b) { return name##f(a, b); }
+NG_UNARY(sqrt) NG_UNARY(exp) NG_UNARY(exp2) NG_UNARY(expm1) NG_UNARY(log) NG_UNARY(log2) NG_UNARY(log1p)
+NG_UNARY(tanh) NG_UNARY(erf) NG_UNARY(erfc) NG_UNARY(fabs) NG_UNARY(floor) NG_UNARY(ceil) NG_UNARY(trunc)
+NG_UNARY(rint) NG_UNARY(nearbyint) NG_UNARY(round)
+NG_BINARY(pow) NG_BINARY(fmax) NG_BINARY(fmin) NG_BINARY(copysign) NG_BINARY(fmod) NG_BINARY(nextafter)
+#undef NG_UNARY
+#undef NG_BINARY
+extern "C" {
+double fma(double, double, double), ldexp(double, int), scalbn(double, int), frexp(double, int*);
+float fmaf(float, float, float), ldexpf(float, int), scalbnf(float, int), frexpf(float, int*);
+long long llrint(double), llrintf(float);
+int ilogb(double), ilogbf(float);
+void* memcpy(void*, const void*, unsigned long);
+}
+#pragma GCC visibility pop
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+template <class Real> bool isnan(Real v) { return __builtin_isnan(v); }
+template <class Real> bool isinf(Real v) { return __builtin_isinf(v); }
+template <class Real> bool isfinite(Real v) { return __builtin_isfinite(v); }
+template <class Real> bool signbit(Real v) { return __builtin_signbit(v); }
+
+namespace ng {
+
+using machine::arrive_and_wait;
+using machine::await_previous_kernel;
+using machine::end_copy_batch;
+using machine::f16_to_float;
+using machine::shared_memory;
+using machine::sync_block;
+
+inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
+inline unsigned shuffle_from(unsigned word, int lane) { return machine::shuffle(word, lane); }
+
+template <int BYTES> struct alignas(BYTES) Bytes { unsigned word[BYTES / 4]; };
+template <> struct alignas(2) Bytes<2> { unsigned short word[1]; };
+template <> struct Bytes<1> { unsigned char word[1]; };
+
+template <int BYTES> Bytes<BYTES> read(const void* from) {
+  machine::check_access(from, BYTES, machine::READ);
+  return *static_cast<const Bytes<BYTES>*>(from);
+}
+template <int BYTES> void write(void* to, Bytes<BYTES> bytes) {
+  machine::check_access(to, BYTES, machine::WRITE);
+  *static_cast<Bytes<BYTES>*>(to) = bytes;
+}
+template <int BYTES> Bytes<BYTES> read_last(const void* from) {
+  if (BYTES == 16) machine::check_global(from);
+  return read<BYTES>(from);
+}
+template <int BYTES> void write_last(void* to, Bytes<BYTES> bytes) {
+  if (BYTES == 16) machine::check_global(to);
+  write<BYTES>(to, bytes);
+}
+
+template <int BYTES> void copy_async(void* shared, const void* global) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  machine::copy_async(shared, global, BYTES);
+}
+template <int PENDING> void await_copies() { machine::await_copies(PENDING); }
+
+// Threads change only where they wait, so a plain update is atomic.
+template <class T> T& atomic(T* at) {
+  machine::check_access(at, sizeof(T), machine::ATOMIC);
+  return *at;
+}
+inline void atomic_add(float* to, float v) { atomic(to) += v; }
+inline void atomic_add(double* to, double v) { atomic(to) += v; }
+inline void atomic_add(long long* to, long long v) { atomic(to) += v; }
+inline int atomic_add(int* to, int v) { return (atomic(to) += v) - v; }
+inline void atomic_max(int* to, int v) {
+  if (atomic(to) < v) *to = v;
+}
+inline void atomic_add4(float* to, float a, float b, float c, float d) {
+  machine::check_global(to);
+  machine::check_access(to, 16, machine::ATOMIC);
+  to[0] += a, to[1] += b, to[2] += c, to[3] += d;
+}
+
+inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }
+
+inline float flush_denormal(float v) { return ::fabsf(v) < __FLT_MIN__ ? ::copysignf(0, v) : v; }
+inline float quick_exp2(float v) { return flush_denormal(::exp2f(v)); }
+inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denormal(v)); }
+inline double reciprocal_sqrt(double v) { return 1 / ::sqrt(v); }
+inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }
+
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+inline unsigned floats_to_f16(float low, float high) {
+  return machine::float_to_f16(low) | unsigned(machine::float_to_f16(high)) << 16;
+}
+
+}  // namespace ng

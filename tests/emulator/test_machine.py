@@ -1,0 +1,82 @@
+"""The emulator itself: it runs correct kernels, and catches each kind of fault that it promises to."""
+
+import platform
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.emulator.compiler import KernelFault
+from tests.emulator.launcher import EmulatedKernel, Region
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
+)
+
+
+def run(body: str, blocks: int = 1, **options) -> np.ndarray:
+    """Runs `body` in blocks of 64 threads over 256 zeroed words, and returns the words."""
+    source = f"""#include "hardware.cuh"
+    NG_KERNEL(64, 1) kernel(unsigned* __restrict__ data, int zero) {{
+      const int t = threadIdx.x;
+      unsigned* shared = reinterpret_cast<unsigned*>(ng::shared_memory());
+      {body}
+    }}"""
+    data = np.zeros(256, np.uint32)
+    region = Region(data.ctypes.data, data.ctypes.data + data.nbytes, b"data")
+    kernel = EmulatedKernel("kernel", source, {})
+    kernel.launch(blocks, 64, [data.ctypes.data, 0], [region], shared_bytes=256, **options)
+    return data
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_sum_over_warps_blocks_and_the_grid(backwards):
+    body = """
+      unsigned sum = blockIdx.x * 64 + t;
+      for (int mask = 16; mask; mask /= 2) sum += ng::shuffle_xor(sum, mask);
+      if (t % 32 == 0) ng::write<4>(shared + t / 32, {sum});
+      ng::sync_block();
+      if (t == 0) {
+        data[1 + blockIdx.x] = shared[0] + shared[1];
+        ng::arrive_and_wait(data, gridDim.x);
+        data[4 + blockIdx.x] = data[1] + data[2] + data[3];
+      }"""
+    assert list(run(body, blocks=3, cooperative=True, backwards=backwards)[4:7]) == [sum(range(192))] * 3
+
+
+def test_a_copy_lands_only_when_awaited():
+    body = """
+      data[t] = 7;
+      ng::copy_async<4>(shared + t, data + t);
+      ng::end_copy_batch();
+      ng::await_copies<1>();
+      data[64 + t] = shared[t];
+      ng::await_copies<0>();
+      data[128 + t] = shared[t];"""
+    assert list(run(body)[[64, 128]]) == [0xFFFFFFFF, 7]
+
+
+FAULTS = {
+    "byte 1024 of data": "ng::read<4>(data + 193 + t);",
+    "byte 256 of shared memory": "ng::read<4>(shared + 1 + t);",
+    "outside the 256 bytes": "shared[1 + t] = 0;",
+    "misaligned 16-byte write": "ng::write<16>(data + 1, {});",
+    "race at byte": "ng::write<4>(shared + t, {1}); ng::read<4>(shared + 63 - t);",
+    "deadlock in a shuffle": "if (t != 5) ng::shuffle_from(1, 0);",
+    "no cooperative launch": "if (t == 0) ng::arrive_and_wait(data, 2); ng::sync_block();",
+    "invalid access": "data[1LL << 50] = 1;",
+    "division by zero": "data[0] = t / zero;",
+    "outside a local array": "int held[4]; held[t] = 1;",
+    "g.. failed": "undeclared();",
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_reported(message):
+    with pytest.raises(KernelFault, match=message):
+        run(FAULTS[message])
+
+
+def test_an_early_launch_must_wait_and_the_fault_quotes_its_line():
+    with pytest.raises(KernelFault, match=r"(?s)before await_previous_kernel.*kernel.cu:5: ng::read<4>"):
+        run("ng::read<4>(data);", early=True)
