@@ -1,0 +1,52 @@
+"""Compiles normalization and gather formulas into CUDA, forward and backward."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from normgen import std
+from normgen.errors import BadIndex, CallError, DeviceError, Error, SpecError
+
+if TYPE_CHECKING:
+    from normgen.runtime.bad_index import synchronize
+    from normgen.runtime.library import Library, load, loads
+    from normgen.runtime.operator import Operator
+    from normgen.runtime.pullback import Gradients, Pullback
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadIndex",
+    "CallError",
+    "DeviceError",
+    "Error",
+    "Gradients",
+    "Library",
+    "Operator",
+    "Pullback",
+    "SpecError",
+    "load",
+    "loads",
+    "std",
+    "synchronize",
+]
+
+# Imported on first use, so that importing one stage of the compiler does not import all the others.
+_RUNTIME_MODULES = {
+    "Gradients": "pullback",
+    "Library": "library",
+    "Operator": "operator",
+    "Pullback": "pullback",
+    "load": "library",
+    "loads": "library",
+    "synchronize": "bad_index",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _RUNTIME_MODULES:
+        raise AttributeError(f"module 'normgen' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"normgen.runtime.{_RUNTIME_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,79 @@
+"""CUDA text to machine code. It needs CuPy and NVRTC, but no GPU, driver or toolkit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from normgen.codegen.plan import Kernel
+from normgen.errors import DeviceError
+from normgen.schedule.target import OLDEST_ARCH
+
+OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+_INSTALL = 'install normgen with its extra for your CUDA version, "normgen[cu12]" or "normgen[cu13]"'
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    log: str  # what ptxas reported
+
+    @property
+    def registers(self) -> int | None:
+        """Per thread."""
+        return self._reported(r"Used (\d+) registers")
+
+    @property
+    def spilled_bytes(self) -> int | None:
+        return self._reported(r"(\d+) bytes spill stores")
+
+    def _reported(self, pattern: str) -> int | None:
+        return max(map(int, re.findall(pattern, self.log)), default=None)
+
+
+@cache
+def _bindings() -> Any:
+    try:
+        from cupy.cuda import nvrtc
+    except ImportError as error:
+        raise DeviceError(f"compiling kernels needs CuPy, which cannot be imported ({error}); {_INSTALL}") from error
+    try:
+        nvrtc.getVersion()
+    except Exception as error:  # the type depends on how this CuPy looks for libraries
+        raise DeviceError(f"compiling kernels needs NVRTC, which cannot be loaded ({error}); {_INSTALL}") from error
+    return nvrtc
+
+
+def version() -> str:
+    return "{}.{}".format(*_bindings().getVersion())
+
+
+def check_arch(arch: int) -> None:
+    if arch < OLDEST_ARCH:
+        raise DeviceError(f"sm_{arch} is too old: normgen needs sm_{OLDEST_ARCH} or later")
+    supported = [known for known in _bindings().getSupportedArchs() if known >= OLDEST_ARCH]
+    if arch not in supported:
+        raise DeviceError(
+            f"NVRTC {version()} cannot compile for sm_{arch}; install a newer NVRTC, or choose among "
+            + ", ".join(f"sm_{known}" for known in supported)
+        )
+
+
+def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Binary:
+    """Other threads run meanwhile."""
+    check_arch(arch)
+    nvrtc = _bindings()
+    # NVRTC is handed pointers into these bytes, so they need a name that keeps them alive.
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
+    try:
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}"])
+        return Binary(nvrtc.getCUBIN(program), nvrtc.getProgramLog(program))
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(
+            f"NVRTC {version()} failed on the kernel `{kernel.name}` for sm_{arch}: {error}\n"
+            + nvrtc.getProgramLog(program)
+        ) from None
+    finally:
+        nvrtc.destroyProgram(program)

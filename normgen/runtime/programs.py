@@ -1,0 +1,59 @@
+"""The programs of one op, each derived once."""
+
+from dataclasses import dataclass
+
+from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Load
+from normgen.ir.op import Op
+from normgen.ir.program import Program
+from normgen.passes.programs import Training, forward, training
+from normgen.passes.specialize import Variant
+
+NamedDTypes = tuple[tuple[str, DType], ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Names one program of an op. Every tuple is in the order of the signature."""
+
+    variant: Variant
+    wrt: tuple[str, ...] | None = None  # None for a plain call
+    cotangents: NamedDTypes | None = None  # by output; None for a forward pass
+    accumulate: NamedDTypes = ()  # by input
+
+    @property
+    def backward(self) -> bool:
+        return self.cotangents is not None
+
+
+class Programs:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._trainings: dict[tuple[Variant, tuple[str, ...]], Training] = {}
+        self._programs: dict[Recipe, Program] = {}
+
+    def __getitem__(self, recipe: Recipe) -> Program:
+        if recipe not in self._programs:
+            self._programs.setdefault(recipe, self._derive(recipe))
+        return self._programs[recipe]
+
+    def training(self, recipe: Recipe) -> Training:
+        assert recipe.wrt is not None
+        key = recipe.variant, recipe.wrt
+        if key not in self._trainings:
+            self._trainings.setdefault(key, training(self.op, *key))
+        return self._trainings[key]
+
+    def default_wrt(self, variant: Variant) -> tuple[str, ...]:
+        """Every float input that is given, but for state that no output reads."""
+        nodes = walk(output.value for output in self.op.outputs)
+        unread_state = self.op.updates.keys() - {node.tensor for node in nodes if isinstance(node, Load)}
+        return tuple(name for name, dtype in variant.inputs if dtype in FLOATS and name not in unread_state)
+
+    def _derive(self, recipe: Recipe) -> Program:
+        if recipe.wrt is None:
+            return forward(self.op, recipe.variant)
+        if recipe.cotangents is None:
+            return self.training(recipe).forward
+        return self.training(recipe).backward(dict(recipe.cotangents), dict(recipe.accumulate))
