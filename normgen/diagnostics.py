@@ -1,0 +1,141 @@
+"""Mistakes in a spec: where they are, what they are called and how they are shown."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+from normgen.errors import SpecError
+
+MAX_ERRORS = 100
+_SHOWN_WIDTH = 160  # of a quoted line, in characters
+
+
+class Code(Enum):
+    STRAY_CHARACTER = 1
+    SYNTAX = 2
+    LIMIT = 3
+    BAD_NUMBER = 4
+    DUPLICATE = 5
+    RESERVED_NAME = 6
+    BAD_DTYPE = 7
+    BAD_SHAPE = 8
+    UNKNOWN_SIZE = 9
+    BAD_SIGNATURE = 10
+    UNKNOWN_NAME = 11
+    UNKNOWN_AXIS = 12
+    UNKNOWN_FUNCTION = 13
+    BAD_ARGUMENTS = 14
+    MISSING_AXIS = 15
+    OUTER_PRODUCT = 16
+    BAD_INDEX = 17
+    BAD_DROPOUT = 18
+    UNASSIGNED_OUTPUT = 19
+    SHAPE_MISMATCH = 20
+    BAD_UPDATE = 21
+    UNKNOWN_OPTION = 22
+    BAD_OPTION = 23
+    UNKNOWN_OP = 24
+    BAD_BUILD = 25
+
+    def __str__(self) -> str:
+        return f"E{self.value:03}"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The characters `start` up to `end` of a spec."""
+
+    start: int
+    end: int
+
+    def to(self, last: "Span") -> "Span":
+        return Span(self.start, last.end)
+
+
+class Mistake(Exception):
+    """One error. `note` is shown under the span, and `help` says how to fix it."""
+
+    def __init__(self, code: Code, message: str, span: Span, help: str, note: str = "") -> None:
+        super().__init__(message)
+        self.code, self.message, self.span, self.help, self.note = code, message, span, help, note
+
+
+class Report:
+    """Collects the mistakes of one spec."""
+
+    def __init__(self, text: str, filename: str) -> None:
+        self._text = text
+        self._filename = filename
+        self.mistakes: list[Mistake] = []
+
+    def add(self, mistake: Mistake) -> None:
+        if len(self.mistakes) == MAX_ERRORS:
+            raise SpecError(f"{self._render()}\n\nstopped after {MAX_ERRORS} errors")
+        self.mistakes.append(mistake)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Records a mistake raised in the block, and carries on after it."""
+        try:
+            yield
+        except Mistake as mistake:
+            self.add(mistake)
+
+    def raise_if_any(self) -> None:
+        if self.mistakes:
+            raise SpecError(self._render())
+
+    def _render(self) -> str:
+        in_order = sorted(self.mistakes, key=lambda mistake: mistake.span.start)
+        return "\n\n".join(_render(mistake, self._text, self._filename) for mistake in in_order)
+
+
+def _render(mistake: Mistake, text: str, filename: str) -> str:
+    start = mistake.span.start
+    line_start = text.rfind("\n", 0, start) + 1
+    line = text[line_start:].partition("\n")[0]
+    number = text.count("\n", 0, start) + 1
+    column = start - line_start
+
+    first = max(0, column - _SHOWN_WIDTH // 2) if len(line) > _SHOWN_WIDTH else 0
+    last = first + _SHOWN_WIDTH
+    shown = _printable(line[first:last]).rstrip()
+    indent = " " * _columns(line[first:column])
+    carets = "^" * max(1, _columns(line[column : min(last, mistake.span.end - line_start)]))
+    gutter = " " * len(str(number))
+    return "\n".join(
+        [
+            f"error[{mistake.code}]: {mistake.message}",
+            f"{gutter}--> {filename}:{number}:{column + 1}",
+            f"{gutter} |",
+            f"{number} | {shown}".rstrip(),
+            f"{gutter} | {indent}{carets} {mistake.note}".rstrip(),
+            f"help: {mistake.help}",
+        ]
+    )
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text.replace("\t", "    "))
+
+
+def _columns(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in _printable(text))
+
+
+def listing(names: Iterable[str], conjunction: str = "and") -> str:
+    """`a`, `b` and `c`."""
+    quoted = [f"`{name}`" for name in names]
+    if len(quoted) < 2:
+        return quoted[0] if quoted else "none"
+    return f"{', '.join(quoted[:-1])} {conjunction} {quoted[-1]}"
+
+
+def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
+    """Offers the known name that is closest to a misspelt one, if any is close."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
+    return f"did you mean `{by_lowercase[close[0]]}`?" if close else otherwise

@@ -1,0 +1,112 @@
+"""Cuts the tokens into declarations, and those into lines that are parsed one by one."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+
+from lark import Token
+
+from normgen.diagnostics import Code, Mistake, Span
+from normgen.frontend.limits import MAX_TOKENS
+
+KEYWORDS = ("op", "norm", "gather", "build")
+# Tokens that only this module reads; no rule of the grammar has them.
+LAYOUT_TOKENS = ("RBRACE", "SEMICOLON", "STRAY")
+
+_OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "POWER", "COMPARE", "AND", "OR", "NOT"}
+_JOINS_BOTH_LINES = _OPERATORS | {"EQUAL", "UPDATE", "ARROW", "COLON", "COMMA"}
+_DEPTH_CHANGE = {"LPAR": 1, "LSQB": 1, "RPAR": -1, "RSQB": -1}
+
+Line = list[Token]
+
+
+@dataclass
+class Block:
+    """The lines of one declaration, or of stray text that begins with no keyword."""
+
+    head: Line = field(default_factory=list)
+    body: list[Line] = field(default_factory=list)
+    closing_brace: Token | None = None
+
+
+def span(token: Token) -> Span:
+    assert token.start_pos is not None
+    return Span(token.start_pos, token.start_pos + len(token))
+
+
+def one_line(line: Line) -> str:
+    """The text of some tokens, with no comment or line break."""
+    pieces = [str(line[0])]
+    for before, token in pairwise(line):
+        at_bracket = before.line != token.line and (before in ("(", "[") or token in (")", "]"))
+        if span(before).end < span(token).start and not at_bracket:
+            pieces.append(" ")
+        pieces.append(str(token))
+    return "".join(pieces)
+
+
+def blocks(tokens: Iterable[Token]) -> Iterator[Block]:
+    """Raises a mistake at a declaration that is too large, and reads no further."""
+    return (_block(declaration) for declaration in _declarations(tokens))
+
+
+def _declarations(tokens: Iterable[Token]) -> Iterator[list[Token]]:
+    current: list[Token] = []
+    before = None
+    for token, after in pairwise(chain(tokens, [None])):
+        assert token is not None
+        if token in KEYWORDS:
+            leads = before is None or before.line != token.line or before in (";", "}")
+            named = after is not None and (after.type == "NAME" or after in KEYWORDS)
+            if current and not (leads and named):
+                token.type = "NAME"
+            elif current:
+                yield current
+                current = []
+        if current or token != ";":
+            current.append(token)
+        if len(current) > MAX_TOKENS:
+            message = f"this declaration is over the limit of {MAX_TOKENS:,} tokens"
+            raise Mistake(Code.LIMIT, message, span(current[0]), "split it into smaller ops")
+        if token == "}" and current[0] in KEYWORDS:
+            yield current
+            current = []
+        before = token
+    if current:
+        yield current
+
+
+def _block(tokens: list[Token]) -> Block:
+    block = Block(closing_brace=tokens.pop() if len(tokens) > 1 and tokens[-1] == "}" else None)
+    line, depth = block.head, 0
+    for position, token in enumerate(tokens):
+        in_body = line is not block.head
+        after = tokens[position + 1] if position + 1 < len(tokens) else ""
+        if line and (token == ";" or _begins_line(line[-1], token, after, depth, in_body)):
+            line, depth = [], 0
+            block.body.append(line)
+        if token.type == "UPDATE" and len(line) != 1:
+            line += _less_than_minus(token)
+        elif token != ";":
+            line.append(token)
+        depth += _DEPTH_CHANGE.get(token.type, 0)
+    block.body = [line for line in block.body if line]
+    return block
+
+
+def _begins_line(before: Token, token: Token, after: str, depth: int, in_body: bool) -> bool:
+    if before == "{" and not in_body:
+        return True
+    if in_body and token.type == "NAME" and before == "," and after == ":" and depth == 0:
+        return True
+    if before.line == token.line or token == "{":
+        return False
+    # No expression continues with `name =`, so an open bracket above spoils only its own statement.
+    if in_body and token.type == "NAME" and after in ("=", ":") and before != "[":
+        return True
+    return depth <= 0 and before.type not in _JOINS_BOTH_LINES and token.type not in _JOINS_BOTH_LINES
+
+
+def _less_than_minus(arrow: Token) -> Line:
+    start = span(arrow).start
+    return [Token("COMPARE", "<", start, arrow.line), Token("MINUS", "-", start + 1, arrow.line)]

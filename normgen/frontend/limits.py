@@ -1,0 +1,9 @@
+"""Bounds on a spec, far above real use. docs/language.md states them."""
+
+MAX_FILE_SIZE = 1 << 20  # bytes of a file, characters of a string
+MAX_TOKENS = 10_000  # in one declaration
+MAX_TOKEN_LENGTH = 100
+MAX_NESTING = 64
+MAX_SIGNATURE = 64  # inputs, parameters and outputs together
+MAX_AXES = 32
+MAX_POSITION = 12  # a short form's positions lie in -MAX_POSITION..MAX_POSITION - 1

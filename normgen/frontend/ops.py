@@ -1,0 +1,153 @@
+"""Checks the statements of an op against its signature, and assembles the `Op`."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from normgen.diagnostics import Code, Mistake, Report, suggestion
+from normgen.frontend import syntax
+from normgen.frontend.expressions import Lowering
+from normgen.frontend.scope import AlreadyReported, Scope, load
+from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
+from normgen.frontend.spellings import shape_text
+from normgen.ir.graph import Label, Labels, walk
+from normgen.ir.nodes import Cast, Gather, Load, Node
+from normgen.ir.op import Op, Output, Shape, shape_axes
+
+
+def check_op(declaration: syntax.Op, report: Report) -> Op | None:
+    """The op, or None once its mistakes are reported."""
+    earlier = len(report.mistakes)
+    with report.collecting():
+        body = _Body(declaration, report)
+        op = body.check()
+        if len(report.mistakes) == earlier and not declaration.unparsed:
+            return _widen_gathered_inputs(op)
+    return None
+
+
+class _Body:
+    def __init__(self, declaration: syntax.Op, report: Report) -> None:
+        self._declaration = declaration
+        self._report = report
+        self._signature = check_signature(declaration.header, report)
+        self._scope = Scope(declaration, self._signature)
+        self._lowering = Lowering(self._scope, report)
+        self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
+        self._updates: dict[str, Node] = {}
+        self._labels: Labels = {}
+
+    def check(self) -> Op:
+        header, statements = self._declaration.header, self._declaration.statements
+        for statement in statements:
+            value = self._lowering.lower(statement.value)
+            with self._report.collecting(), suppress(AlreadyReported):
+                (self._update if statement.is_update else self._assign)(statement.target, value)
+            if value is not None:
+                self._label(value, statement)
+        outputs = []
+        for declared in self._signature.outputs.values():
+            with self._report.collecting(), suppress(AlreadyReported):
+                outputs.append(self._output(declared))
+        return Op(
+            header.name.text,
+            tuple(self._signature.inputs.values()),
+            tuple(self._signature.parameters.values()),
+            tuple(outputs),
+            self._updates,
+            self._labels,
+            text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
+        )
+
+    def _assign(self, target: syntax.Name, value: Node | None) -> None:
+        name = target.text
+        check_not_constant(target)
+        if name in self._signature.inputs:
+            fix = f"give the new value its own name, or overwrite the input with `{name} <- value`"
+            raise Mistake(Code.DUPLICATE, f"`{name}` is an input and cannot be assigned", target.span, fix)
+        if name in self._signature.parameters or name in self._targets:
+            fix = "each name has one value; give the new one its own name"
+            raise Mistake(Code.DUPLICATE, f"`{name}` already has a value", target.span, fix)
+        self._targets[name] = target
+        if value is None:
+            self._scope.faulty.add(name)
+        else:
+            self._scope.values[name] = value
+
+    def _update(self, target: syntax.Name, value: Node | None) -> None:
+        tensor = self._scope.input(target, Code.BAD_UPDATE, "`<-` overwrites an input; `=` names a value")
+        if tensor.name in self._targets:
+            message = f"`{tensor.name}` is updated twice"
+            raise Mistake(Code.BAD_UPDATE, message, target.span, "combine the two statements")
+        self._targets[tensor.name] = target
+        if value is not None:
+            self._check_fits(value, tensor.shape, target)
+            self._updates[tensor.name] = value
+
+    def _label(self, value: Node, statement: syntax.Statement) -> None:
+        for node in walk([value], stop=self._labels.__contains__):
+            if node.operands:
+                self._labels.setdefault(node, Label("", statement.text))
+        if not isinstance(value, Load) and not self._labels.get(value, Label()).name:
+            self._labels[value] = Label(statement.target.text, statement.text)
+
+    def _output(self, declared: DeclaredOutput) -> Output:
+        name = declared.name.text
+        if name not in self._scope.values:
+            if name in self._scope.faulty or self._declaration.unparsed:
+                raise AlreadyReported
+            locals_ = self._targets.keys() - self._signature.inputs.keys() - self._signature.outputs.keys()
+            fix = suggestion(name, sorted(locals_), f"add a statement `{name} = ...`")
+            raise Mistake(Code.UNASSIGNED_OUTPUT, f"`{name}` is never assigned", declared.name.span, fix)
+        value = self._scope.values[name]
+        shape = self._inferred_shape(declared.name, value) if declared.shape is None else declared.shape
+        self._check_fits(value, shape, self._targets[name])
+        return Output(name, shape, declared.dtype, value)
+
+    def _inferred_shape(self, name: syntax.Name, value: Node) -> Shape:
+        for tensor in self._signature.inputs.values():
+            if load(tensor).axes == value.axes:
+                return tensor.shape
+        if not self._signature.is_whole:
+            raise AlreadyReported
+        shape = shape_text(tuple((axis,) for axis in self._scope.order(value.axes, name.span)))
+        raise Mistake(
+            Code.SHAPE_MISMATCH,
+            f"`{name.text}` needs a shape",
+            name.span,
+            f"declare it, as in `{name.text}: {shape}`",
+            f"its value has {self._scope.describe(value.axes)}, and no input has just the same",
+        )
+
+    def _check_fits(self, value: Node, shape: Shape, target: syntax.Name) -> None:
+        if extra := value.axes.difference(shape_axes(shape)):
+            raise Mistake(
+                Code.SHAPE_MISMATCH,
+                f"this value does not fit `{target.text}: {shape_text(shape)}`",
+                target.span,
+                f"reduce over {self._scope.describe(extra)}, or change the shape in the signature",
+                f"the value has {self._scope.describe(value.axes)}",
+            )
+
+
+def _widen_gathered_inputs(op: Op) -> Op:
+    """Lets an input with no dtype take any, if all that happens to it is gathers that are stored."""
+    nodes = walk([*(output.value for output in op.outputs), *op.updates.values()])
+    origin: dict[Node, str] = {}  # the input whose elements a node holds unchanged
+    gathered, computed_with = set(), set(op.updates)
+    for node in nodes:
+        operands = node.operands
+        if isinstance(node, Load):
+            origin[node] = node.tensor
+        elif isinstance(node, Gather) and node.source in origin:
+            origin[node] = origin[node.source]
+            gathered.add(origin[node])
+            operands = (node.index,)
+        elif isinstance(node, Cast) and isinstance(node.to, str):
+            computed_with.add(node.to)
+        computed_with.update(origin[operand] for operand in operands if operand in origin)
+    computed_with.update(origin[value] for value in op.updates.values() if value in origin)
+    only_moved = gathered - computed_with
+    inputs = (
+        replace(i, dtype="any") if i.dtype == "float" and i.name in only_moved else i for i in op.inputs
+    )
+    return replace(op, inputs=tuple(inputs))

@@ -1,0 +1,108 @@
+"""Text to syntax tree. Each line is parsed alone, so every syntax error of a file is found at once."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from lark import Lark, Token, UnexpectedToken
+from lark.lark import PostLex
+
+from normgen.diagnostics import Code, Mistake, Report, listing, suggestion
+from normgen.frontend import syntax
+from normgen.frontend.layout import KEYWORDS, LAYOUT_TOKENS, Block, Line, blocks, one_line, span
+from normgen.frontend.syntax_errors import check_token, unexpected
+from normgen.frontend.tree_builder import TreeBuilder
+from normgen.resources import GRAMMAR
+
+
+class _KeepLayoutTokens(PostLex):
+    always_accept = LAYOUT_TOKENS
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+@cache
+def _parser() -> Lark:
+    grammar = (GRAMMAR / "norm.lark").read_text(encoding="utf-8")
+    return Lark(
+        grammar,
+        parser="lalr",
+        lexer="basic",
+        start=["declaration", "statement", "option"],
+        postlex=_KeepLayoutTokens(),
+        transformer=TreeBuilder(),
+    )
+
+
+def parse(text: str, report: Report) -> list[syntax.Declaration]:
+    declarations = []
+    try:
+        for block in blocks(_parser().lex(text)):
+            if (declaration := _declaration(block, report)) is not None:
+                declarations.append(declaration)
+    except Mistake as too_large:
+        report.add(too_large)
+        report.raise_if_any()
+    return declarations
+
+
+def _declaration(block: Block, report: Report) -> syntax.Declaration | None:
+    keyword = block.head[0]
+    if keyword not in KEYWORDS:
+        _report_stray_text(keyword, report)
+        return _unparsed(block.head)
+    head = _line(block.head, str(keyword), report)
+    if keyword == "build":
+        if head is not None and (block.body or block.closing_brace):
+            _report_stray_text(block.body[0][0] if block.body else block.closing_brace, report)
+        return head
+
+    form = "statement" if keyword == "op" else "option"
+    lines = [(line, _line(line, form, report)) for line in block.body] if block.head[-1] == "{" else []
+    if head is None:
+        return _unparsed(block.head)
+    if block.closing_brace is None:
+        brace = span(block.head[-1])
+        report.add(Mistake(Code.SYNTAX, "this `{` is never closed", brace, f"end the {keyword} with `}}`"))
+    if keyword == "op":
+        statements = tuple(tree._replace(text=one_line(line)) for line, tree in lines if tree is not None)
+        unparsed = frozenset(str(token) for line, tree in lines if tree is None for token in line)
+        return syntax.Op(head._replace(text=one_line(block.head[:-1])), statements, unparsed)
+    options = tuple(tree for _, tree in lines if tree is not None)
+    whole = span(keyword).to(span(block.closing_brace or keyword))
+    return syntax.ShortForm(str(keyword), head, options, len(options) == len(lines), whole)
+
+
+def _unparsed(head: Line) -> syntax.Unparsed | None:
+    named = len(head) > 1 and head[1].type == "NAME"
+    return syntax.Unparsed(syntax.Name(str(head[1]), span(head[1]))) if named else None
+
+
+def _report_stray_text(token: Token | None, report: Report) -> None:
+    assert token is not None
+    with report.collecting():
+        check_token(token)
+        fix = f"a declaration begins with {listing(KEYWORDS, 'or')}, and a comment with `#`"
+        message = f"expected a declaration, found `{token}`"
+        raise Mistake(Code.SYNTAX, message, span(token), suggestion(token, KEYWORDS, fix))
+
+
+def _line(line: Line, form: str, report: Report) -> Any:
+    """The tree of a line of the given form, or None once its mistake is reported."""
+    with report.collecting():
+        return _parse_line(line, form)
+    return None
+
+
+def _parse_line(line: Line, form: str) -> Any:
+    parser = _parser().parse_interactive("", start=form if form in ("statement", "option") else "declaration")
+    position = 0
+    try:
+        for token in line:
+            check_token(token)
+            parser.feed_token(token)
+            position += 1
+        return parser.feed_eof(line[-1])
+    except UnexpectedToken as error:
+        raise unexpected(line, position, set(error.expected), form) from None

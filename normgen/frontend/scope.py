@@ -1,0 +1,101 @@
+"""What an op's body can see: its values, its axes and the tensors that those lie in."""
+
+from normgen.diagnostics import Code, Mistake, Span, listing, suggestion
+from normgen.frontend import syntax
+from normgen.frontend.signature import Signature, input_kind
+from normgen.ir.nodes import Axes, Load, Node, Param, Size
+from normgen.ir.op import Input, is_group, shape_axes
+
+
+class AlreadyReported(Exception):
+    """A value cannot be built because of a mistake that has its report."""
+
+
+class Scope:
+    def __init__(self, op: syntax.Op, signature: Signature) -> None:
+        self.signature = signature
+        self.values: dict[str, Node] = {name: load(tensor) for name, tensor in signature.inputs.items()}
+        for name, parameter in signature.parameters.items():
+            is_size = name in signature.axes
+            self.values[name] = Size(frozenset({name})) if is_size else Param(name, parameter.kind)
+        # Names whose definition has a mistake. Reading one is no further mistake.
+        self.faulty = ({entry.name.text for entry in op.header.entries} | op.unparsed) - self.values.keys()
+        self._assigned = {statement.target.text for statement in op.statements if not statement.is_update}
+        shapes = [tensor.shape for tensor in signature.inputs.values()]
+        shapes += [output.shape for output in signature.outputs.values() if output.shape is not None]
+        self._holders = dict.fromkeys(shape_axes(shape) for shape in shapes)
+        self._orders: dict[Axes, tuple[str, ...]] = {}
+
+    def value(self, name: syntax.Name) -> Node:
+        if name.text in self.values:
+            return self.values[name.text]
+        if name.text in self.faulty:
+            raise AlreadyReported
+        self.faulty.add(name.text)
+        if name.text in self._assigned:
+            message, fix = f"`{name.text}` is read before it is assigned", "assign it on an earlier line"
+        elif name.text in self.signature.axes or is_group(name.text):
+            message = f"`{name.text}` is an axis, not a value"
+            fix = f"its length is `size({name.text})`; only reductions, `size` and `index` take axes"
+        else:
+            message = f"unknown name `{name.text}`"
+            fix = suggestion(name.text, self.values, "assign it first, or add it to the signature")
+        raise Mistake(Code.UNKNOWN_NAME, message, name.span, fix)
+
+    def input(self, name: syntax.Name, code: Code, rule: str) -> Input:
+        if name.text in self.faulty and name.text not in self.signature.inputs:
+            raise AlreadyReported
+        return self.signature.input_named(name, code, rule)
+
+    def axis(self, name: syntax.Name) -> str:
+        axes = self.signature.axes
+        if name.text not in axes:
+            note = (
+                f"the axes of this op are {listing(axes)}"
+                if len(axes) != 1
+                else f"this op has only `{axes[0]}`"
+            )
+            fix = suggestion(name.text, axes, "use an axis that the signature names")
+            raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix, note)
+        return name.text
+
+    def axis_of(self, value: Node, name: syntax.Name, action: str) -> str:
+        """An axis that `value` has."""
+        if self.axis(name) not in value.axes:
+            raise Mistake(
+                Code.MISSING_AXIS,
+                f"cannot {action} `{name.text}`, which this value lacks",
+                name.span,
+                f"name one of its axes; it is the same all along `{name.text}`",
+                f"the value has {self.describe(value.axes)}",
+            )
+        return name.text
+
+    def add_gather_result(self, axes: tuple[str, ...]) -> None:
+        self._holders[axes] = None
+
+    def order(self, axes: Axes, span: Span) -> tuple[str, ...]:
+        """The axes as the first tensor that holds them all orders them. There must be one."""
+        if axes not in self._orders:
+            holder = next((holder for holder in self._holders if axes.issubset(holder)), None)
+            if holder is None and not self.signature.is_whole:
+                raise AlreadyReported
+            if holder is None:
+                raise Mistake(
+                    Code.OUTER_PRODUCT,
+                    "no input, output or gather result has all the axes of this value",
+                    span,
+                    "check the axis names in the signature; for an outer product, declare an output with them",
+                    f"it would have {self.describe(axes)}",
+                )
+            self._orders[axes] = tuple(axis for axis in holder if axis in axes)
+        return self._orders[axes]
+
+    def describe(self, axes: Axes) -> str:
+        if not axes:
+            return "no axes"
+        return f"the {'axis' if len(axes) == 1 else 'axes'} {listing(self.signature.in_order(axes))}"
+
+
+def load(tensor: Input) -> Load:
+    return Load(tensor.name, frozenset(shape_axes(tensor.shape)), input_kind(tensor))

@@ -1,0 +1,61 @@
+"""Dtypes and numbers, as a spec writes them."""
+
+from normgen.diagnostics import Code, Mistake, listing, suggestion
+from normgen.frontend import syntax
+from normgen.ir.dtypes import DType
+from normgen.ir.op import Shape, Slot
+
+_NAMES = {dtype.value: dtype for dtype in DType}
+_ALIASES = {
+    **{dtype.numpy.name: dtype for dtype in DType},
+    "fp64": DType.F64,
+    "double": DType.F64,
+    "fp32": DType.F32,
+    "float": DType.F32,
+    "fp16": DType.F16,
+    "half": DType.F16,
+    "long": DType.I64,
+}
+
+
+def find_dtype(text: str) -> DType | None:
+    return _NAMES.get(text.lower()) or _ALIASES.get(text.lower())
+
+
+def means_any_integer(name: syntax.Name) -> bool:
+    return name.text.lower() == "int"
+
+
+def dtype_of(name: syntax.Name) -> DType:
+    """The dtype that a name spells, with `int` as i64."""
+    dtype = DType.I64 if means_any_integer(name) else find_dtype(name.text)
+    if dtype is None:
+        known = [*_NAMES, "int"]
+        fix = suggestion(name.text, [*known, *_ALIASES], f"the dtypes are {listing(known)}")
+        raise Mistake(Code.BAD_DTYPE, f"unknown dtype `{name.text}`", name.span, fix)
+    return dtype
+
+
+def number_of(literal: syntax.Literal) -> int | float:
+    if isinstance(literal, syntax.Name):
+        message = f"expected a number, found `{literal.text}`"
+        raise Mistake(Code.BAD_NUMBER, message, literal.span, "write a constant, such as `0` or `1e-6`")
+    return literal.value
+
+
+def integer_of(literal: syntax.Literal, name: str, is_size: bool = False) -> int:
+    value = number_of(literal)
+    if not isinstance(value, int):
+        fix = "write it with no point or exponent"
+        raise Mistake(Code.BAD_NUMBER, f"`{name}` takes an integer", literal.span, fix)
+    if is_size and value < 1:
+        raise Mistake(Code.BAD_NUMBER, f"`{name}` is the size of an axis", literal.span, "give 1 or more")
+    return value
+
+
+def slot_text(slot: Slot) -> str:
+    return f"({' '.join(slot)})" if len(slot) > 1 else slot[0] if slot else "1"
+
+
+def shape_text(shape: Shape) -> str:
+    return f"[{', '.join(map(slot_text, shape))}]"

@@ -1,0 +1,157 @@
+"""Builds the syntax tree as the parser reduces: one method for each rule of the grammar."""
+
+import math
+from typing import Any
+
+from lark import Token, Transformer, v_args
+
+from normgen.diagnostics import Code, Mistake, Span
+from normgen.frontend import syntax
+from normgen.frontend.layout import span
+from normgen.frontend.syntax import Expression, Literal, Name, Number
+
+_LARGEST_INTEGER = 2**63 - 1
+
+
+def _name(token: Token) -> Name:
+    return Name(str(token), span(token))
+
+
+def _optional_name(token: Token | None) -> Name | None:
+    return None if token is None else _name(token)
+
+
+def _number(token: Token) -> Number:
+    value = int(token) if token.replace("_", "").isdigit() else float(token)
+    if isinstance(value, int) and value > _LARGEST_INTEGER:
+        raise Mistake(Code.BAD_NUMBER, "this integer does not fit i64", span(token), "add `.0` for a real")
+    if math.isinf(value):
+        raise Mistake(Code.BAD_NUMBER, "this number does not fit f64", span(token), "write `inf`")
+    return Number(value, span(token))
+
+
+def _slot(slot: Token | Name | list[Name]) -> tuple[Name, ...]:
+    if isinstance(slot, list):
+        return tuple(slot)
+    if isinstance(slot, Name):
+        return (slot,)
+    if slot.type == "NAME":
+        return (_name(slot),)
+    if slot == "1":
+        return ()
+    fix = f"name the axis, as in `[..., D]`; a parameter `D = {slot}` then fixes its size"
+    raise Mistake(Code.BAD_SHAPE, "the only number that a shape may hold is `1`", span(slot), fix)
+
+
+def _size(token: Token) -> int | None:
+    if token == "?":
+        return None
+    value = _number(token).value
+    if not isinstance(value, int):
+        raise Mistake(Code.BAD_NUMBER, f"`{token}` is not a size", span(token), "write an integer, or `?`")
+    return value
+
+
+@v_args(inline=True)
+class TreeBuilder(Transformer):
+    def op_header(
+        self, name: Token, entries: tuple[syntax.Entry, ...], outputs: tuple[syntax.Entry, ...]
+    ) -> syntax.Header:
+        return syntax.Header(_name(name), entries, outputs)
+
+    def entries(self, *entries: syntax.Entry) -> tuple[syntax.Entry, ...]:
+        return entries
+
+    outputs = entries
+
+    def entry(self, name: Token, declared: syntax.Type | None, default: Literal | None) -> syntax.Entry:
+        return syntax.Entry(_name(name), declared or syntax.Type(), default)
+
+    def type(self, dtype: Token | Name, shape: syntax.Shape | None) -> syntax.Type:
+        if isinstance(dtype, Name):
+            return syntax.Type(like=dtype, shape=shape)
+        return syntax.Type(dtype=_name(dtype), shape=shape)
+
+    def shape_type(self, shape: syntax.Shape) -> syntax.Type:
+        return syntax.Type(shape=shape)
+
+    def like(self, word: Token, tensor: Token) -> Name:
+        if word != "like":
+            fix = f"write `like({tensor})`, or a shape in square brackets"
+            raise Mistake(Code.SYNTAX, f"expected `like`, found `{word}`", span(word), fix)
+        return _name(tensor)
+
+    def shape(self, *parts: Any) -> syntax.Shape:
+        opening, *slots, closing = parts
+        return syntax.Shape(tuple(map(_slot, slots)), span(opening).to(span(closing)))
+
+    def split(self, *factors: Token) -> list[Name]:
+        return [_name(factor) for factor in factors]
+
+    def group(self, *tokens: Token) -> Name:
+        return Name("".join(tokens), span(tokens[0]).to(span(tokens[-1])))
+
+    def literal(self, sign: Token | None, token: Token) -> Literal:
+        whole = span(sign or token).to(span(token))
+        if token.type == "NAME" and token.lower() != "inf":
+            return Name((sign or "") + token, whole)
+        value = math.inf if token.type == "NAME" else _number(token).value
+        return Number(-value if sign == "-" else value, whole)
+
+    def short_header(self, keyword: Token, name: Token) -> Name:
+        return _name(name)
+
+    def option(self, key: Token, *values: Literal) -> syntax.Option:
+        return syntax.Option(_name(key), values)
+
+    def build(self, op: Token, *arguments: syntax.Example | syntax.Setting) -> syntax.Build:
+        return syntax.Build(_name(op), arguments)
+
+    def example(
+        self,
+        name: Token,
+        dtype: Token | None,
+        sizes: tuple[tuple[int | None, ...], Span],
+        layout: Token | None,
+    ) -> syntax.Example:
+        return syntax.Example(_name(name), _optional_name(dtype), sizes[0], _optional_name(layout), sizes[1])
+
+    def dtype_example(self, name: Token, dtype: Token) -> syntax.Example:
+        return syntax.Example(_name(name), _name(dtype), None, None, span(dtype))
+
+    def setting(self, name: Token, value: Literal) -> syntax.Setting:
+        return syntax.Setting(_name(name), value)
+
+    def sizes(self, *tokens: Token) -> tuple[tuple[int | None, ...], Span]:
+        return tuple(map(_size, tokens[1:-1])), span(tokens[0]).to(span(tokens[-1]))
+
+    def statement(self, target: Token, operator: Token, value: Expression) -> syntax.Statement:
+        return syntax.Statement(_name(target), operator == "<-", value)
+
+    def chain(self, *parts: Any) -> Expression:
+        if len(parts) == 1:
+            return parts[0]
+        return syntax.Chain(parts[::2], tuple(map(_name, parts[1::2])), parts[0].span.to(parts[-1].span))
+
+    def unary(self, operator: Token, operand: Expression) -> Expression:
+        whole = span(operator).to(operand.span)
+        if operator == "-" and isinstance(operand, Number):
+            return Number(-operand.value, whole)
+        return syntax.Unary(str(operator), operand, whole)
+
+    def name(self, token: Token) -> Expression:
+        return Number(math.inf, span(token)) if token == "inf" else _name(token)
+
+    def number(self, token: Token) -> Number:
+        return _number(token)
+
+    def parenthesized(self, opening: Token, inner: Expression, closing: Token) -> Expression:
+        return inner._replace(span=span(opening).to(span(closing)))
+
+    def call(self, function: Token, *parts: Any) -> syntax.Call:
+        return syntax.Call(_name(function), parts[:-1], span(function).to(span(parts[-1])))
+
+    def pick(
+        self, source: Expression, axis: Token, position: Expression, fill: Literal | None, closing: Token
+    ) -> syntax.Pick:
+        return syntax.Pick(source, _name(axis), position, fill, source.span.to(span(closing)))
