@@ -1,17 +1,13 @@
 """The emulator itself: it runs correct kernels, and catches each kind of fault that it promises to."""
 
-import platform
-import shutil
-
 import numpy as np
 import pytest
 
+from tests.devices import can_emulate
 from tests.emulator.compiler import KernelFault
 from tests.emulator.launcher import EmulatedKernel, Region
 
-pytestmark = pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
-)
+pytestmark = pytest.mark.skipif(not can_emulate(), reason="the emulator needs g++ on x86-64")
 
 
 def run(body: str, blocks: int = 1, **options) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""Kernels run on the GPU where there is one, and on the emulator otherwise."""
+
+from contextlib import suppress
+
+import pytest
+
+import normgen
+from tests.devices import Emulator, Gpu, can_emulate, has_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="use the emulator even if there is a GPU")
+    parser.addoption(
+        "--thorough", action="store_true", help="run on the emulator all the cases that a GPU gets"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "thorough: runs on a GPU, or with --thorough")
+
+
+def _uses_gpu(config) -> bool:
+    return not config.getoption("emulate") and has_gpu()
+
+
+def pytest_collection_modifyitems(config, items):
+    if _uses_gpu(config):
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NORMGEN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def _kernel_host(request):
+    if _uses_gpu(request.config):
+        return Gpu()
+    if not can_emulate():
+        pytest.skip("needs a GPU, or g++ on x86-64 Linux for the emulator")
+    return Emulator()
+
+
+@pytest.fixture
+def device(_kernel_host):
+    """A `KernelHost`: `device.put(array)` makes an argument for an op, `device.get` reads a result."""
+    with _kernel_host.in_use():
+        yield _kernel_host
+    # A bad index that a failed test left behind must not fail the next one.
+    with suppress(normgen.BadIndex):
+        normgen.synchronize()

@@ -1,0 +1,84 @@
+"""The emulator as a device of the runtime. Work is done at once, so streams mean nothing."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from normgen.codegen.plan import Address, Kernel, Launch
+from normgen.runtime.cubins import Cubins
+from normgen.runtime.device import Device, Launcher
+from normgen.schedule.target import Target
+from tests.emulator.compiler import KernelFault
+from tests.emulator.launcher import EmulatedKernel, Region
+from tests.emulator.memory import allocate, allocation_at
+
+# So small that arrays of a few thousand elements need teams of blocks, and are read twice.
+TINY_GPU = Target(90, sms=4, shared_bytes=32 * 1024, threads=1024)
+_RESERVED_SHARED_BYTES = 1024  # what a GPU keeps for itself in each block
+
+
+class EmulatedDevice(Device):
+    name = "the emulated GPU"
+
+    def __init__(self, target: Target = TINY_GPU) -> None:
+        self.target, self.sms = target, target.sms
+        self.backwards = False  # the order in which blocks and threads run
+        self._kernels: dict[Kernel, EmulatedKernel] = {}
+        self._records: list[np.ndarray] = []
+
+    def load(self, kernels: Sequence[Kernel], cubins: Cubins) -> list[EmulatedKernel]:
+        from normgen.codegen.render import headers
+
+        for kernel in kernels:
+            if kernel not in self._kernels:
+                self._kernels[kernel] = EmulatedKernel(kernel.name, kernel.source, headers())
+        return [self._kernels[kernel] for kernel in kernels]
+
+    def launcher(self, function: EmulatedKernel, launch: Launch, blocks: int) -> Launcher:
+        formats = "".join("P" if isinstance(each, Address) else each.format for each in launch.arguments)
+        if formats != function.formats:
+            raise KernelFault(f"{launch.kernel.name} takes `{function.formats}`, and is given `{formats}`")
+        self._check_residency(launch, blocks)
+
+        def run(stream: int, values: Sequence[int | float]) -> None:
+            regions = [
+                Region(*found, argument.base.encode())
+                for argument, value in zip(launch.arguments, values, strict=True)
+                if isinstance(argument, Address) and (found := allocation_at(int(value)))
+            ]
+            options = launch.shared_bytes, launch.cooperative, launch.early, self.backwards
+            function.launch(blocks, launch.threads, values, regions, *options)
+
+        return run
+
+    def zero(self, stream: int, address: int, count: int) -> None:
+        ctypes.memset(_checked(address, count), 0, count)
+
+    def copy(self, stream: int, destination: int, source: int, count: int) -> None:
+        ctypes.memmove(_checked(destination, count), _checked(source, count), count)
+
+    def bad_index_record(self) -> int:
+        record = allocate(16)
+        record[:] = 0
+        self._records.append(record)
+        return record.ctypes.data
+
+    def synchronize(self, stream: int | None = None) -> None:
+        pass
+
+    def _check_residency(self, launch: Launch, blocks: int) -> None:
+        by_memory = self.target.shared_bytes // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
+        resident = self.sms * min(by_memory, self.target.threads // launch.threads)
+        if resident < (blocks if launch.cooperative else 1):
+            raise KernelFault(
+                f"{launch.kernel.name} launches {blocks} blocks of {launch.threads} threads and "
+                f"{launch.shared_bytes} bytes of shared memory, but {self.target} holds {resident}"
+            )
+
+
+def _checked(address: int, count: int) -> int:
+    found = allocation_at(address)
+    if count and (found is None or address + count > found[1]):
+        raise KernelFault(f"{count} bytes at {address:#x} are not within one allocation")
+    return address
