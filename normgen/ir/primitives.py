@@ -1,9 +1,16 @@
-"""The table of elementwise functions."""
+"""The table of elementwise functions: for each, its CUDA, its NumPy form, its error and its derivative."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
+
+from normgen.ir import error_rules as rules
+from normgen.ir import numerics
 from normgen.ir.dtypes import Kind
+from normgen.ir.error_rules import ErrorRule, Form
 from normgen.ir.nodes import Const, Map, Node
 
 
@@ -19,48 +26,201 @@ class Typing(Enum):
 
 
 @dataclass(frozen=True)
+class Slope:
+    """What a gradient is multiplied by on its way from a result to one operand."""
+
+    factors: tuple[Node, ...] = ()
+    coefficient: float = 1.0
+    singular: bool = False  # a zero gradient stays zero, whatever the factors are
+    only_where: Node | None = None  # elsewhere the gradient is dropped, even a NaN
+
+
+# (the result, the operands...) -> a slope for each operand, None where no gradient flows.
+Derivative = Callable[..., tuple[Slope | None, ...]]
+
+
+@dataclass(frozen=True)
 class Primitive:
     arity: int
     typing: Typing
     cuda: str  # a format string over the operands; helpers are in templates/include/math.cuh
+    numpy: Form
+    error: ErrorRule
+    derivative: Derivative | None = None  # None: it passes no gradient
     callable_in_spec: bool = True
 
 
-def _operator(arity: int, typing: Typing, cuda: str) -> Primitive:
-    return Primitive(arity, typing, cuda, callable_in_spec=False)
+def _operator(
+    arity: int, typing: Typing, cuda: str, numpy: Form, error: ErrorRule, derivative: Derivative | None = None
+) -> Primitive:
+    return Primitive(arity, typing, cuda, numpy, error, derivative, callable_in_spec=False)
 
+
+def _unary(
+    name: str, numpy: Form, error: ErrorRule, slope: Callable[[Node, Node], Slope] | None
+) -> Primitive:
+    """`slope` takes the result and the operand."""
+    derivative = None if slope is None else lambda y, x: (slope(y, x),)
+    return Primitive(1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative)
+
+
+def _times(*factors: Node, by: float = 1.0) -> Slope:
+    return Slope(factors, by)
+
+
+def _singular(*factors: Node, by: float = 1.0) -> Slope:
+    return Slope(factors, by, singular=True)
+
+
+def _unless(blocked: Node, *factors: Node) -> Slope:
+    return Slope(factors, only_where=apply("not", blocked))
+
+
+def reciprocal(value: Node) -> Node:
+    return apply("div", 1.0, value)
+
+
+def _div_slopes(y: Node, a: Node, b: Node) -> tuple[Slope, Slope]:
+    return _singular(reciprocal(b)), _singular(y, reciprocal(b), by=-1.0)
+
+
+def _pow_slopes(y: Node, a: Node, b: Node) -> tuple[Slope, Slope]:
+    lowered = apply("pow", a, apply("sub", b, 1.0))
+    flat = apply("and", apply("eq", a, 0.0), apply("ge", b, 0.0))
+    return (
+        Slope((b, lowered), singular=True, only_where=apply("ne", b, 0.0)),
+        _singular(apply("where", flat, 0.0, apply("mul", y, apply("log", a)))),
+    )
+
+
+def _extreme_slopes(loses: str) -> Derivative:
+    def slopes(y: Node, a: Node, b: Node) -> tuple[Slope, Slope]:
+        share = apply("where", apply("eq", a, b), 0.5, 1.0)
+        return _unless(apply(loses, a, b), share), _unless(apply(loses, b, a), share)
+
+    return slopes
+
+
+def _clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, Slope, Slope]:
+    return (
+        Slope(only_where=apply("and", apply("ge", x, low), apply("le", x, high))),
+        Slope(only_where=apply("and", apply("lt", x, low), apply("lt", low, high))),
+        Slope(only_where=apply("or", apply("gt", x, high), apply("lt", high, low))),
+    )
+
+
+def _sign(x: Node) -> Node:
+    return apply("where", apply("gt", x, 0.0), 1.0, apply("where", apply("lt", x, 0.0), -1.0, 0.0))
+
+
+def _one_minus_square(x: Node) -> Node:
+    return apply("sub", 1.0, apply("mul", x, x))
+
+
+def _bell(x: Node, rate: float) -> Node:
+    return apply("exp", apply("mul", apply("mul", x, -rate), x))
+
+
+def _silu_slope(y: Node, x: Node) -> Slope:
+    gate = apply("sigmoid", x)
+    return _times(apply("mul", gate, apply("add", apply("mul", x, apply("sub", 1.0, gate)), 1.0)))
+
+
+def _gelu_slope(y: Node, x: Node) -> Slope:
+    gate = apply("add", apply("mul", apply("erf", apply("mul", x, math.sqrt(0.5))), 0.5), 0.5)
+    density = apply("mul", _bell(x, 0.5), 1 / math.sqrt(2 * math.pi))
+    return _times(apply("add", apply("mul", x, density), gate))
+
+
+def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
+    scale, cubic = numerics.GELU_SCALE, numerics.GELU_SCALE * numerics.GELU_CUBIC
+    square = apply("mul", x, x)
+    tanh = apply("tanh", apply("mul", x, apply("add", apply("mul", square, cubic), scale)))
+    gate = apply("add", apply("mul", tanh, 0.5), 0.5)
+    half_inner_slope = apply("add", apply("mul", square, 1.5 * cubic), 0.5 * scale)
+    gate_slope = apply("mul", _one_minus_square(tanh), half_inner_slope)
+    return _times(apply("add", apply("mul", x, gate_slope), gate))
+
+
+_SAME, _NEGATED = Slope(), Slope(coefficient=-1.0)
+_LN2 = math.log(2)
+_SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
+_LOGIC, _HASH = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash)
+
+# name: (NumPy form, error rule, slope from the result y and the operand x)
+_UNARY: dict[str, tuple[Form, ErrorRule, Callable[[Node, Node], Slope] | None]] = {
+    # The factors are applied one by one, because y cubed leaves f32 long before the gradient does.
+    "rsqrt": (numerics.rsqrt, _SMOOTH, lambda y, x: _singular(y, y, y, by=-0.5)),
+    "sqrt": (np.sqrt, ErrorRule(rules.of_root, 8), lambda y, x: _singular(reciprocal(y), by=0.5)),
+    "exp": (np.exp, _SMOOTH, lambda y, x: _times(y)),
+    "log": (np.log, _SMOOTH, lambda y, x: _singular(reciprocal(x))),
+    "tanh": (np.tanh, _SMOOTH, lambda y, x: _times(_one_minus_square(y))),
+    "erf": (numerics.erf, _SMOOTH, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
+    "abs": (np.abs, ErrorRule(rules.of_sum), lambda y, x: _times(_sign(x))),
+    "round": (np.rint, _SELECTS, None),
+    "floor": (np.floor, _SELECTS, None),
+    "ceil": (np.ceil, _SELECTS, None),
+    "exp2": (np.exp2, _SMOOTH, lambda y, x: _times(y, by=_LN2)),
+    "log2": (np.log2, _SMOOTH, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
+    "sigmoid": (numerics.sigmoid, _SMOOTH, lambda y, x: _times(y, apply("sub", 1.0, y))),
+    "relu": (numerics.relu, _SELECTS, lambda y, x: _unless(apply("le", x, 0.0))),
+    "silu": (numerics.silu, _SMOOTH, _silu_slope),
+    "gelu": (numerics.gelu, rules.GATES, _gelu_slope),
+    "gelu_tanh": (numerics.gelu_tanh, rules.GATES, _gelu_tanh_slope),
+    "softplus": (numerics.softplus, _SMOOTH, lambda y, x: _times(apply("sigmoid", x))),
+}
 
 PRIMITIVES: dict[str, Primitive] = {
-    "add": _operator(2, Typing.EXACT, "{0} + {1}"),
-    "sub": _operator(2, Typing.EXACT, "{0} - {1}"),
-    "mul": _operator(2, Typing.EXACT, "{0} * {1}"),
-    "neg": _operator(1, Typing.EXACT, "-{0}"),
-    "div": _operator(2, Typing.REAL, "{0} / {1}"),
-    "pow": _operator(2, Typing.REAL, "ng::pow({0}, {1})"),
-    "lt": _operator(2, Typing.COMPARE, "{0} < {1}"),
-    "le": _operator(2, Typing.COMPARE, "{0} <= {1}"),
-    "gt": _operator(2, Typing.COMPARE, "{0} > {1}"),
-    "ge": _operator(2, Typing.COMPARE, "{0} >= {1}"),
-    "eq": _operator(2, Typing.COMPARE, "{0} == {1}"),
-    "ne": _operator(2, Typing.COMPARE, "{0} != {1}"),
-    "and": _operator(2, Typing.LOGIC, "{0} && {1}"),
-    "or": _operator(2, Typing.LOGIC, "{0} || {1}"),
-    "not": _operator(1, Typing.LOGIC, "!{0}"),
-    "where": Primitive(3, Typing.SELECT, "{0} ? {1} : {2}"),
-    "maximum": Primitive(2, Typing.EXACT, "ng::maximum({0}, {1})"),
-    "minimum": Primitive(2, Typing.EXACT, "ng::minimum({0}, {1})"),
-    "clamp": Primitive(3, Typing.REAL, "ng::clamp({0}, {1}, {2})"),
-    **{
-        name: Primitive(1, Typing.REAL, f"ng::{name}({{0}})")
-        for name in "rsqrt sqrt exp log tanh erf abs round floor ceil exp2 log2 sigmoid relu silu gelu "
-        "gelu_tanh softplus".split()
-    },
-    "detach": Primitive(1, Typing.REAL, "{0}"),
+    "add": _operator(2, Typing.EXACT, "{0} + {1}", np.add, rules.ADDS, lambda y, a, b: (_SAME, _SAME)),
+    "sub": _operator(
+        2, Typing.EXACT, "{0} - {1}", np.subtract, rules.ADDS, lambda y, a, b: (_SAME, _NEGATED)
+    ),
+    "mul": _operator(
+        2, Typing.EXACT, "{0} * {1}", np.multiply, rules.MULTIPLIES, lambda y, a, b: (_times(b), _times(a))
+    ),
+    "neg": _operator(1, Typing.EXACT, "-{0}", np.negative, ErrorRule(rules.of_sum), lambda y, a: (_NEGATED,)),
+    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes),
+    "pow": _operator(
+        2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes
+    ),
+    "lt": _operator(2, Typing.COMPARE, "{0} < {1}", np.less, rules.COMPARES),
+    "le": _operator(2, Typing.COMPARE, "{0} <= {1}", np.less_equal, rules.COMPARES),
+    "gt": _operator(2, Typing.COMPARE, "{0} > {1}", np.greater, rules.COMPARES),
+    "ge": _operator(2, Typing.COMPARE, "{0} >= {1}", np.greater_equal, rules.COMPARES),
+    "eq": _operator(2, Typing.COMPARE, "{0} == {1}", np.equal, rules.COMPARES),
+    "ne": _operator(2, Typing.COMPARE, "{0} != {1}", np.not_equal, rules.COMPARES),
+    "and": _operator(2, Typing.LOGIC, "{0} && {1}", np.logical_and, _LOGIC),
+    "or": _operator(2, Typing.LOGIC, "{0} || {1}", np.logical_or, _LOGIC),
+    "not": _operator(1, Typing.LOGIC, "!{0}", np.logical_not, _LOGIC),
+    "where": Primitive(
+        3,
+        Typing.SELECT,
+        "{0} ? {1} : {2}",
+        np.where,
+        ErrorRule(rules.of_choice),
+        lambda y, condition, a, b: (None, Slope(only_where=condition), _unless(condition)),
+    ),
+    "maximum": Primitive(
+        2, Typing.EXACT, "ng::maximum({0}, {1})", np.maximum, _SELECTS, _extreme_slopes("lt")
+    ),
+    "minimum": Primitive(
+        2, Typing.EXACT, "ng::minimum({0}, {1})", np.minimum, _SELECTS, _extreme_slopes("gt")
+    ),
+    "clamp": Primitive(3, Typing.REAL, "ng::clamp({0}, {1}, {2})", numerics.clamp, _SELECTS, _clamp_slopes),
+    **{name: _unary(name, *entry) for name, entry in _UNARY.items()},
+    "detach": Primitive(1, Typing.REAL, "{0}", np.positive, ErrorRule(rules.of_sum)),
     # `a * b`, but 0 wherever `a` is 0, even if `b` is infinite or NaN: how gradients cross a singularity.
-    "mul_or_zero": _operator(2, Typing.REAL, "ng::mul_or_zero({0}, {1})"),
+    "mul_or_zero": _operator(
+        2,
+        Typing.REAL,
+        "ng::mul_or_zero({0}, {1})",
+        numerics.mul_or_zero,
+        rules.MULTIPLIES,
+        lambda y, a, b: (_singular(b), _singular(a)),
+    ),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
-    "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})"),
-    "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})"),
+    "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
+    "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})", numerics.uniform, _HASH),
 }
 
 

@@ -1,0 +1,216 @@
+"""The reference evaluator: runs a program on NumPy arrays, with reals in float64."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import TypeVar
+
+import numpy as np
+
+from normgen.errors import BadIndex
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
+from normgen.ir.numerics import WORKING, round_to
+from normgen.ir.primitives import PRIMITIVES, operand_kinds
+from normgen.ir.program import Program, Tensor
+
+T = TypeVar("T")
+
+
+def evaluate(
+    program: Program,
+    arrays: Mapping[str, np.ndarray],
+    sizes: Mapping[str, int],
+    parameters: Mapping[str, int | float],
+) -> dict[str, np.ndarray]:
+    """The program's stores, as new arrays. Every array has one dimension per axis of its tensor.
+
+    Floats that the program moves as integers are read as their bits, and come back as the floats they were.
+    """
+    evaluator = Evaluator(program, arrays, sizes, parameters)
+
+    def checked(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+        if isinstance(node, Gather) and node.fill is None:
+            evaluator.check_index(node.axis, operands[1])
+        return evaluator.compute(node, operands)
+
+    results = {}
+    with np.errstate(all="ignore"):
+        for tensor, value in run(program, checked):
+            stored = round_to(evaluator.laid_out(value, tensor), tensor.dtype)
+            results[tensor.name] = np.array(stored, order="C").view(evaluator.caller_dtype(tensor))
+    return results
+
+
+def run(program: Program, compute: Callable[[Node, Sequence[T]], T]) -> Iterator[tuple[Tensor, T]]:
+    """Each stored tensor and its value. Other values are freed after their last use."""
+    nodes = walk(program.stores.values())
+    uses = Counter([*program.stores.values(), *(operand for node in nodes for operand in node.operands)])
+    values: dict[Node, T] = {}
+    for node in nodes:
+        values[node] = compute(node, [values[operand] for operand in node.operands])
+        for operand in node.operands:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    for name, node in program.stores.items():
+        yield program.tensors[name], values[node]
+
+
+def compute_map(node: Map, operands: Sequence[np.ndarray]) -> np.ndarray:
+    kinds = operand_kinds(node.function, node.arguments)
+    converted = [np.asarray(value, WORKING[kind]) for value, kind in zip(operands, kinds, strict=True)]
+    return np.asarray(PRIMITIVES[node.function].numpy(*converted), WORKING[node.kind])
+
+
+def compute_cast(value: np.ndarray, dtype: DType) -> np.ndarray:
+    return round_to(value, dtype).astype(WORKING[dtype.kind])
+
+
+def as_stored(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """The array itself, or its bits if `dtype` is an integer of its size."""
+    moves_bits = dtype.kind is Kind.INT and array.dtype.itemsize == dtype.size
+    return array.view(dtype.numpy) if moves_bits else array
+
+
+class Evaluator:
+    """Computes nodes as arrays with a dimension for each axis of the program, of size one where constant."""
+
+    def __init__(
+        self,
+        program: Program,
+        arrays: Mapping[str, np.ndarray],
+        sizes: Mapping[str, int],
+        parameters: Mapping[str, int | float],
+    ) -> None:
+        self.program = program
+        self.arrays = arrays
+        self.sizes = sizes
+        self.parameters = parameters
+
+    def compute(self, node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+        match node:
+            case Load():
+                return self._load(self.program.tensors[node.tensor])
+            case Param():
+                return self._scalar(self.parameters[node.name], node.kind)
+            case Const():
+                return self._scalar(node.value, node.kind)
+            case Size():
+                return self._scalar(self.count(node.of), node.kind)
+            case Index():
+                return self._positions(node.axis)
+            case Map():
+                return compute_map(node, operands)
+            case Cast(to=DType() as dtype):
+                return compute_cast(operands[0], dtype)
+            case Reduce():
+                return self.reduce(node.function, operands[0], node.over)
+            case Gather():
+                missing = np.nan if node.kind is Kind.REAL else 0
+                fill = self._scalar(missing if node.fill is None else node.fill.value, node.kind)
+                return self.gather(node, operands[0], operands[1], fill)
+            case Scatter():
+                return self.scatter(node, operands[0], operands[1])
+        raise TypeError(f"cannot evaluate {node!r}")
+
+    def count(self, axes: Axes) -> int:
+        return prod(self.sizes[axis] for axis in axes)
+
+    def reduce(self, function: str, value: np.ndarray, over: Axes) -> np.ndarray:
+        value = self._spread(np.asarray(value, np.float64), over)
+        dimensions = tuple(self._dimensions(sorted(over)))
+        if function == "max":
+            return value.max(dimensions, keepdims=True, initial=-np.inf)
+        if function == "min":
+            return value.min(dimensions, keepdims=True, initial=np.inf)
+        # A reference for f64 kernels has to add more exactly than they do.
+        wide = np.longdouble if self.program.real is DType.F64 else np.float64
+
+        def total(terms: np.ndarray) -> np.ndarray:
+            return np.asarray(terms.sum(dimensions, wide, keepdims=True), np.float64)
+
+        if function == "sum":
+            return total(value)
+        count = self.count(over)
+        pivot = total(value) / count
+        if function != "mean":
+            rounded = compute_cast(pivot, self.program.real)
+            pivot = np.where(np.isfinite(rounded), rounded, pivot)
+        if function == "pivot":
+            return pivot
+        shifted = value - pivot
+        offset = np.where(np.isfinite(pivot), total(shifted) / count, 0.0)
+        if function == "var":
+            return total(np.square(shifted - offset)) / count
+        return offset if function == "offset" else pivot + offset
+
+    def check_index(self, axis: str, index: np.ndarray) -> None:
+        bad = index[~self._in_range(axis, index)]
+        if bad.size:
+            raise BadIndex(
+                f"{self.program.name}: index {int(bad[0])} is outside axis `{axis}`, of size "
+                f"{self.sizes[axis]}; to allow that, give the gather an `else` value"
+            )
+
+    def gather(self, node: Gather, source: np.ndarray, index: np.ndarray, fill: np.ndarray) -> np.ndarray:
+        (dimension,) = self._dimensions([node.axis])
+        if not self.sizes[node.axis]:
+            return self._spread(fill, node.axes)
+        valid = self._in_range(node.axis, index)
+        picked = np.take_along_axis(self._spread(source, [node.axis]), np.where(valid, index, 0), dimension)
+        return np.where(valid, picked, fill)
+
+    def scatter(self, node: Scatter, value: np.ndarray, index: np.ndarray) -> np.ndarray:
+        destination = self._scalar(0, Kind.INT)
+        for axis in self.program.axes:
+            if axis in node.axes:
+                position = index if axis == node.axis else self._positions(axis)
+                destination = destination * self.sizes[axis] + position
+        destination, value, valid = np.broadcast_arrays(
+            destination, self._spread(value, node.over), self._in_range(node.axis, index)
+        )
+        sums = np.bincount(destination[valid], value[valid], self.count(node.axes))
+        return sums.astype(np.float64).reshape(self._shape(node.axes))
+
+    def laid_out(self, value: np.ndarray, tensor: Tensor) -> np.ndarray:
+        """A value with one dimension per axis of the tensor."""
+        value = np.broadcast_to(value, self._shape(tensor.axes))
+        value = np.moveaxis(value, self._dimensions(tensor.axes), range(len(tensor.axes)))
+        return value.reshape([self.sizes[axis] for axis in tensor.axes])
+
+    def caller_dtype(self, stored: Tensor) -> np.dtype:
+        """The dtype of a stored tensor, or the one that its bits came in as."""
+        node = self.program.stores[stored.name]
+        while isinstance(node, Gather) or (isinstance(node, Map) and node.function == "where"):
+            node = node.source if isinstance(node, Gather) else node.operands[1]
+        if isinstance(node, Load) and self.program.tensors[node.tensor].dtype is stored.dtype:
+            given = np.asarray(self.arrays[node.tensor]).dtype
+            if stored.dtype.kind is Kind.INT and given.itemsize == stored.dtype.size:
+                return given
+        return stored.dtype.numpy
+
+    def _load(self, tensor: Tensor) -> np.ndarray:
+        array = as_stored(np.asarray(self.arrays[tensor.name]), tensor.dtype)
+        array = array.astype(WORKING[tensor.dtype.kind], copy=False)
+        return array.transpose(np.argsort(self._dimensions(tensor.axes))).reshape(self._shape(tensor.axes))
+
+    def _scalar(self, number: float, kind: Kind) -> np.ndarray:
+        return np.full(self._shape(()), number, WORKING[kind])
+
+    def _positions(self, axis: str) -> np.ndarray:
+        return np.arange(self.sizes[axis], dtype=np.int64).reshape(self._shape([axis]))
+
+    def _in_range(self, axis: str, index: np.ndarray) -> np.ndarray:
+        return np.asarray((index >= 0) & (index < self.sizes[axis]))
+
+    def _dimensions(self, axes: Iterable[str]) -> list[int]:
+        return [self.program.axes.index(axis) for axis in axes]
+
+    def _shape(self, axes: Iterable[str]) -> tuple[int, ...]:
+        present = set(axes)
+        return tuple(self.sizes[axis] if axis in present else 1 for axis in self.program.axes)
+
+    def _spread(self, value: np.ndarray, axes: Iterable[str]) -> np.ndarray:
+        return np.broadcast_to(value, np.broadcast_shapes(value.shape, self._shape(axes)))

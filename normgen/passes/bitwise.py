@@ -1,0 +1,70 @@
+"""Moves tensors that are only gathered and stored as integers, so that every bit arrives."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import Labels, walk
+from normgen.ir.nodes import Const, Gather, Load, Node, Size
+from normgen.ir.numerics import round_to
+from normgen.ir.primitives import apply
+from normgen.ir.program import Tensor
+
+_INTEGER_OF_SIZE = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
+
+
+def move_as_bits(
+    candidates: Collection[str], tensors: dict[str, Tensor], stores: dict[str, Node], labels: Labels
+) -> tuple[dict[str, Tensor], dict[str, Node]]:
+    """Retypes each float candidate that is only copied to its own dtype, along with its copies."""
+    tensors, stores = dict(tensors), dict(stores)
+    for name in candidates:
+        source = tensors[name]
+        if source.dtype.kind is not Kind.REAL:
+            continue
+        copies = {
+            stored: _gathers(value)
+            for stored, value in stores.items()
+            if _origin(value) is source.load() and tensors[stored].dtype is source.dtype
+        }
+        other_uses = [value for stored, value in stores.items() if stored not in copies]
+        other_uses += [gather.index for gathers in copies.values() for gather in gathers]
+        if not copies or source.load() in walk(other_uses):
+            continue
+        for retyped in (name, *copies):
+            tensors[retyped] = replace(tensors[retyped], dtype=_INTEGER_OF_SIZE[source.dtype.size])
+        for stored, gathers in copies.items():
+            stores[stored] = tensors[name].load()
+            for gather in gathers:
+                stores[stored] = _gather_bits(gather, stores[stored], source.dtype)
+                if gather in labels:
+                    labels[stores[stored]] = labels[gather]
+    return tensors, stores
+
+
+def _gathers(value: Node) -> list[Gather]:
+    """The chain of gathers that ends in `value`, first to last."""
+    chain = []
+    while isinstance(value, Gather):
+        chain.append(value)
+        value = value.source
+    return chain[::-1]
+
+
+def _origin(value: Node) -> Load | None:
+    gathers = _gathers(value)
+    origin = gathers[0].source if gathers else value
+    return origin if isinstance(origin, Load) else None
+
+
+def _gather_bits(gather: Gather, source: Node, dtype: DType) -> Node:
+    fill = np.nan if gather.fill is None else gather.fill.value
+    bits = Const(round_to(np.asarray(fill), dtype).view(_INTEGER_OF_SIZE[dtype.size].numpy).item())
+    if gather.fill is not None:
+        return Gather(source, gather.axis, gather.index, bits)
+    # Only a gather with no fill reports a bad index, and that one gives 0 for integers.
+    size = Size(frozenset({gather.axis}))
+    in_range = apply("and", apply("ge", gather.index, 0), apply("lt", gather.index, size))
+    return apply("where", in_range, Gather(source, gather.axis, gather.index, None), bits)

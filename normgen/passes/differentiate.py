@@ -1,0 +1,160 @@
+"""Reverse-mode differentiation, from IR to IR.
+
+A gradient may lack axes of its value, along which it is constant.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import Label, Labels, rewrite, walk
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
+from normgen.passes.lower import suggest_name
+from normgen.passes.simplify import build, centered_over, simplify
+from normgen.passes.sums import Sums
+from normgen.passes.terms import Factor, Term
+
+
+def carrying_gradient(roots: Iterable[Node], wrt: Collection[Node]) -> set[Node]:
+    """The nodes from which a gradient reaches one of `wrt`."""
+    active: set[Node] = set()
+    for node in walk(roots):
+        if node in wrt or (
+            node.kind is Kind.REAL and any(o in active for o in _differentiable_operands(node))
+        ):
+            active.add(node)
+    return active
+
+
+def _differentiable_operands(node: Node) -> tuple[Node, ...]:
+    if not isinstance(node, Map):
+        return node.operands[:1]
+    derivative = PRIMITIVES[node.function].derivative
+    slopes = derivative(node, *node.arguments) if derivative else ()
+    return tuple(operand for operand, slope in zip(node.arguments, slopes, strict=False) if slope is not None)
+
+
+def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: Labels) -> list[Node]:
+    """The gradient of each of `wrt`, given stored values and the gradients of the tensors they go to."""
+    nodes = walk(value for value, _ in seeds)
+    active = carrying_gradient(nodes, set(wrt))
+    statistics: set[Node] = set()
+    for node in nodes:
+        if isinstance(node, Reduce) or any(operand in statistics for operand in node.operands):
+            statistics.add(node)
+    sums = Sums()
+    arriving: dict[Node, list[Term]] = defaultdict(list)
+
+    def send(term: Term, spanning: Axes, to: Node) -> None:
+        arriving[to] += sums.over(term, spanning - to.axes, guard_empty=to not in statistics)
+
+    for value, cotangent in seeds:
+        if value in active:
+            send(Term.of(cotangent), cotangent.axes, value)
+    found: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        if not arriving[node]:
+            continue
+        gradient = sums.add(arriving.pop(node))
+        _label(gradient.node(), node, labels)
+        if isinstance(node, Load):
+            found[node] = gradient.node()
+        for operand, term, spanning in _pull_back(node, gradient, active):
+            send(term, spanning, operand)
+    return [found.get(load, Const(0.0)) for load in wrt]
+
+
+def _label(gradient: Node, value: Node, labels: Labels) -> None:
+    label = Label(value.tensor) if isinstance(value, Load) else labels.get(value, Label())
+    if label.name and gradient.operands:
+        suggest_name(labels, gradient, f"d_{label.name}")
+
+
+def _pull_back(node: Node, gradient: Term, active: set[Node]) -> Iterator[tuple[Node, Term, Axes]]:
+    """For each operand: its share of the gradient, and the axes that the share spans before it is summed."""
+    match node:
+        case Map(function, operands):
+            derivative = PRIMITIVES[function].derivative
+            assert derivative is not None
+            for operand, slope in zip(operands, derivative(node, *operands), strict=True):
+                if slope is not None and operand in active:
+                    yield operand, _along_slope(gradient, slope), node.axes
+        case Cast(value):
+            yield value, gradient, node.axes
+        case Reduce(_, value, over):
+            yield value, _through_reduction(node, gradient), value.axes | over
+        case Gather(source, axis):
+            yield source, Term.of(_transpose(node, gradient.node())), source.axes | {axis}
+
+
+def _along_slope(gradient: Term, slope: Slope) -> Term:
+    if slope.only_where is not None and (condition := _simplified(slope.only_where)) is not Const(True):
+        # Selecting last drops an infinite slope along with the gradient.
+        passed = _along_slope(gradient, Slope(slope.factors, slope.coefficient, slope.singular))
+        selected = build("where", condition, Term(passed.factors).node(), 0.0)
+        return Term.of(selected).scaled(passed.coefficient)
+    for node in slope.factors:
+        gradient = gradient.times(*_as_factors(_simplified(node), slope.singular))
+    return gradient.scaled(slope.coefficient)
+
+
+def _simplified(root: Node, depth: int = 3) -> Node:
+    """Simplifies the top of a slope, which is all that is new in it."""
+    if not depth or not isinstance(root, Map):
+        return root
+    return simplify(root.with_operands(*(_simplified(operand, depth - 1) for operand in root.operands)))
+
+
+def _as_factors(node: Node, guarded: bool) -> list[Factor]:
+    """Turns a division by a smaller value into a product with its reciprocal."""
+    match node:
+        case Map("div", (value, divisor)) if divisor.axes < value.axes:
+            # Where a value is not finite, neither is its own statistic, and no guard could help.
+            source = value if centered_over(value) is None else value.operands[0]
+            needs_guard = guarded and source not in walk([divisor])
+            return [Factor(value, needs_guard), Factor(simplify(reciprocal(divisor)), guarded)]
+    return [Factor(node, guarded)]
+
+
+def _through_reduction(node: Reduce, gradient: Term) -> Term:
+    per_element = Factor(reciprocal(Size(node.over)))
+    match node.function:
+        case "sum":
+            return gradient
+        case "mean":
+            return gradient.times(per_element)
+        case "var":
+            centered = build("sub", node.value, Reduce("mean", node.value, node.over))
+            return gradient.times(per_element, Factor(centered)).scaled(2.0)
+        case "max" | "min":
+            tied = build("where", build("eq", node.value, node), 1.0, 0.0)
+            return gradient.times(Factor(reciprocal(Reduce("sum", tied, node.over))), Factor(tied))
+    raise ValueError(f"`{node.function}` appears only after differentiation")
+
+
+def _transpose(gather: Gather, gradient: Node) -> Node:
+    axis, position = gather.axis, Index(gather.axis)
+    # A reflection or a shift picks each element at most once, so the inverse gather needs no atomics.
+    match gather.index:
+        case Map("sub", (c, i)) if i is position and not c.axes:
+            inverse = gather.index
+        case Map("sub", (i, c)) if i is position and not c.axes:
+            inverse = build("add", position, c)
+        case Map("add", (a, b)) if position in (a, b) and not (a.axes and b.axes):
+            inverse = build("sub", position, b if a is position else a)
+        case index:
+            return Scatter(gradient, axis, index, index.axes - (gather.source.axes - {axis}))
+    return Gather(gradient, axis, inverse, Const(0.0))
+
+
+def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
+    """Gives each gather the fill that it implies: the forward pass has reported its bad indices."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Gather) or node.fill is not None:
+            return node
+        fill = {Kind.REAL: float("nan"), Kind.INT: 0, Kind.BOOL: False}[node.kind]
+        return Gather(node.source, node.axis, node.index, Const(fill))
+
+    return rewrite(roots, rule, labels)

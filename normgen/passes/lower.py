@@ -1,0 +1,87 @@
+"""Rewrites that keep values but would change gradients, and so come after differentiation."""
+
+from collections.abc import Iterable
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import Label, Labels, rewrite, walk
+from normgen.ir.nodes import Const, Map, Node, Reduce
+from normgen.ir.primitives import apply
+from normgen.passes.simplify import build, centered_over, is_map, simplify
+
+_LARGEST_UNROLLED_POWER = 4
+
+
+def lower(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
+    """Maps each root to the form that is compiled."""
+    roots = list(roots)
+    cheaper = rewrite(roots, _cheapen, labels)
+    split = _split_means([cheaper[root] for root in roots], labels)
+    for node in split.values():
+        if is_map(node, "rsqrt") and _is_shifted_variance(node.operands[0]):
+            suggest_name(labels, node, "rstd")
+    return {root: split[cheaper[root]] for root in roots}
+
+
+def suggest_name(labels: Labels, node: Node, name: str, statement: str = "") -> None:
+    """Names a node unless the user has."""
+    label = labels.get(node, Label())
+    labels[node] = Label(label.name or name, label.statement or statement)
+
+
+def _cheapen(node: Node) -> Node:
+    node = simplify(node)
+    match node:
+        case Map("detach", (value,)):
+            return value if value.kind is Kind.REAL else apply("mul", value, 1.0)
+        case Map("pow", (base, Const(exponent))) if base.kind is Kind.REAL and _is_small_integer(exponent):
+            power = _power(base, abs(int(exponent)))
+            return power if exponent > 0 else apply("div", 1.0, power)
+        case Map("div", (value, Map("sqrt", (square,)))) if value is Const(1.0) or square.axes < node.axes:
+            return build("mul", value, apply("rsqrt", square))
+    return node
+
+
+def _is_small_integer(exponent: float) -> bool:
+    return 1 <= abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent)
+
+
+def _power(base: Node, exponent: int) -> Node:
+    if exponent == 1:
+        return base
+    return apply("mul", _power(base, exponent - exponent // 2), _power(base, exponent // 2))
+
+
+def _is_shifted_variance(node: Node) -> bool:
+    match node.operands[0] if is_map(node, "add") else node:
+        case Reduce("var", _, _):
+            return True
+        case Reduce("mean", Map("mul", (a, b)), _):
+            return a is b
+    return False
+
+
+def _split_means(roots: list[Node], labels: Labels) -> dict[Node, Node]:
+    """Writes a mean as `pivot + offset` where it centres its own operand or has a variance beside it."""
+    nodes = walk(roots)
+    paired = {node.operands[1] for node in nodes if centered_over(node) is not None}
+    paired |= {
+        Reduce("mean", n.value, n.over) for n in nodes if isinstance(n, Reduce) and n.function == "var"
+    }
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        operands = [new[operand] for operand in node.operands]
+        label = labels.get(node, Label())
+        if isinstance(node, Reduce) and node in paired:
+            halves = Reduce("pivot", operands[0], node.over), Reduce("offset", operands[0], node.over)
+            for half in halves:
+                suggest_name(labels, half, f"{label.name or 'mean'}_{half.function}", label.statement)
+            new[node] = apply("add", *halves)
+        elif centered_over(node) is not None:
+            pivot, offset = operands[1].operands
+            new[node] = apply("sub", apply("sub", operands[0], pivot), offset)
+            label = Label(label.name or "centered", label.statement)
+        else:
+            new[node] = node.with_operands(*operands)
+        if label != Label():
+            suggest_name(labels, new[node], label.name, label.statement)
+    return new

@@ -1,0 +1,165 @@
+"""The passes in order: from an op and the dtypes of a call to its forward and backward programs."""
+
+from collections.abc import Iterable, Mapping
+
+from normgen.errors import CallError
+from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.graph import Labels, replace, walk
+from normgen.ir.nodes import NO_AXES, Load, Node, Reduce
+from normgen.ir.op import Op
+from normgen.ir.program import Program, Tensor
+from normgen.ir.verify import mentioned_axes, verify
+from normgen.passes import axes, save
+from normgen.passes.bitwise import move_as_bits
+from normgen.passes.differentiate import carrying_gradient, gradients, without_reports
+from normgen.passes.lower import lower
+from normgen.passes.simplify import build
+from normgen.passes.specialize import Specialized, Variant, specialize
+
+
+def forward(op: Op, variant: Variant) -> Program:
+    """Stores the outputs, and `new.<input>` for each update."""
+    formula = specialize(op, variant)
+    labels = dict(formula.labels)
+    stores = _mapped(formula.stores, lower(formula.stores.values(), labels))
+    return _forward_program(formula, formula.tensors, stores, labels)
+
+
+def training(op: Op, variant: Variant, wrt: tuple[str, ...]) -> "Training":
+    return Training(specialize(op, variant), wrt)
+
+
+class Training:
+    """A forward program that also stores `saved.*` and `old.*`, and the backward programs that read them."""
+
+    def __init__(self, formula: Specialized, wrt: tuple[str, ...]) -> None:
+        op, tensors = formula.op, dict(formula.tensors)
+        floats = {
+            t.name: tensors[t.name]
+            for t in op.inputs
+            if t.name in tensors and tensors[t.name].dtype in FLOATS
+        }
+        for name in wrt:
+            if name not in floats:
+                raise CallError(f"{op.name}: `{name}` has no gradient; wrt may name: {', '.join(floats)}")
+        active = carrying_gradient(formula.stores.values(), {tensor.load() for tensor in floats.values()})
+        self.differentiable = tuple(
+            output.name
+            for output in op.outputs
+            if tensors[output.name].dtype in FLOATS and formula.stores[output.name] in active
+        )
+        self._formula = formula
+        self._wrt = wrt
+        self._tensors = tensors
+
+        # What serves the gradients of all outputs is saved; it has to serve any few of them too.
+        stores, grads, labels = self._derive(self.differentiable)
+        statistics = save.statistics(stores.values(), list(grads.values()))
+        outputs = {output.name: stores[output.name] for output in op.outputs}
+        self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
+        needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
+        for node in filter(needed.__contains__, statistics):
+            name = _unused(f"saved.{_name_of(node, labels)}", tensors)
+            self._keep(Tensor(name, tuple(a for a in op.axes if a in node.axes), formula.real), node, stores)
+        needed = set(walk(grads.values(), stop=self._reads.__contains__))
+        for state in (tensors[name] for name in op.updates if name in tensors):
+            if state.load() in needed:
+                self._keep(Tensor(f"old.{state.name}", state.axes, state.dtype), state.load(), stores)
+        self.forward = _forward_program(formula, tensors, stores, labels)
+
+    def backward(
+        self, cotangents: Mapping[str, DType], accumulate: Mapping[str, DType] | None = None
+    ) -> Program:
+        """Stores `d.<input>` for each of `wrt`, added to `acc.<input>` for those in `accumulate`.
+
+        `cotangents` gives the dtype of `d.<output>` for the outputs whose gradient is not zero.
+        """
+        return self._backward_program(cotangents, accumulate or {}, self._reads)
+
+    def reference(
+        self, cotangents: Mapping[str, DType], accumulate: Mapping[str, DType] | None = None
+    ) -> Program:
+        """As `backward`, from the inputs and `d.<output>` alone."""
+        return self._backward_program(cotangents, accumulate or {}, {})
+
+    def _keep(self, tensor: Tensor, value: Node, stores: dict[str, Node]) -> None:
+        self._tensors[tensor.name] = tensor
+        self._reads[value] = tensor.load()
+        stores[tensor.name] = value
+
+    def _gradient_of(self, name: str, dtype: DType | None = None, prefix: str = "d") -> Tensor:
+        tensor = self._tensors[name]
+        return Tensor(f"{prefix}.{name}", tensor.axes, dtype or tensor.dtype)
+
+    def _derive(self, outputs: Iterable[str]) -> tuple[dict[str, Node], dict[str, Node], Labels]:
+        """The forward stores and the inputs' gradients, lowered together so that they share their nodes."""
+        stores, labels = self._formula.stores, dict(self._formula.labels)
+        seeds = [(stores[name], self._gradient_of(name).load()) for name in outputs]
+        grads = gradients(seeds, [self._tensors[name].load() for name in self._wrt], labels)
+        lowered = lower([*stores.values(), *grads], labels)
+        return _mapped(stores, lowered), _mapped(dict(zip(self._wrt, grads, strict=True)), lowered), labels
+
+    def _backward_program(
+        self, cotangents: Mapping[str, DType], accumulate: Mapping[str, DType], reads: dict[Node, Node]
+    ) -> Program:
+        outputs = [name for name in self.differentiable if name in cotangents]
+        _, grads, labels = self._derive(outputs)
+        grads = _mapped(grads, replace(grads.values(), reads, labels))
+        grads = _mapped(grads, without_reports(grads.values(), labels))
+        tensors = [*(self._gradient_of(name, cotangents[name]) for name in outputs), *self._tensors.values()]
+        stores = {}
+        for name, gradient in grads.items():
+            if name in accumulate:
+                tensors.append(self._gradient_of(name, accumulate[name], "acc"))
+                gradient = build("add", tensors[-1].load(), gradient)
+            tensors.append(self._gradient_of(name, accumulate.get(name)))
+            stores[f"d.{name}"] = gradient
+        return _program(f"{self._formula.op.name}_backward", self._formula, tensors, stores, labels)
+
+
+def _mapped(values: dict[str, Node], new: dict[Node, Node]) -> dict[str, Node]:
+    return {name: new[value] for name, value in values.items()}
+
+
+def _name_of(statistic: Node, labels: Labels) -> str:
+    if statistic in labels and labels[statistic].name:
+        return labels[statistic].name
+    return statistic.function if isinstance(statistic, Reduce) else "statistic"
+
+
+def _unused(name: str, taken: Mapping[str, Tensor]) -> str:
+    candidates = (name if number == 1 else f"{name}{number}" for number in range(1, len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _forward_program(
+    formula: Specialized, tensors: dict[str, Tensor], stores: dict[str, Node], labels: Labels
+) -> Program:
+    movable = [
+        tensor.name for tensor in formula.op.inputs if tensor.dtype == "any" and tensor.name in tensors
+    ]
+    tensors, stores = move_as_bits(movable, tensors, stores, labels)
+    return _program(formula.op.name, formula, tensors.values(), stores, labels)
+
+
+def _program(
+    name: str, formula: Specialized, tensors: Iterable[Tensor], stores: dict[str, Node], labels: Labels
+) -> Program:
+    """Keeps only the tensors, axes and labels that the stores need."""
+    nodes = walk(stores.values())
+    loaded = {node.tensor for node in nodes if isinstance(node, Load)}
+    used = [tensor for tensor in tensors if tensor.name in loaded or tensor.name in stores]
+    used.sort(key=lambda tensor: tensor.name in stores)
+    mentioned = NO_AXES.union(*map(mentioned_axes, nodes), *(tensor.axes for tensor in used))
+    program = Program(
+        name,
+        tuple(axis for axis in formula.op.axes if axis in mentioned),
+        {tensor.name: tensor for tensor in used},
+        stores,
+        formula.real,
+        {node: labels[node] for node in nodes if node in labels and node.operands},
+        axes.model_axes(formula.op) & mentioned,
+        axes.batch_axes(formula.op) & mentioned,
+    )
+    verify(program)
+    return program

@@ -1,0 +1,78 @@
+"""Chooses what a backward pass reads from the forward pass, in place of computing it again."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Cast, Gather, Load, Map, Node, Reduce
+from normgen.ir.program import Tensor
+from normgen.passes.simplify import is_map, stored_dtype
+
+
+def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node]:
+    """For each forward reduction that backward needs, the last value of its size that all uses go through."""
+    available = set(walk(forward))
+    for node in list(available):
+        if isinstance(node, Reduce) and node.function == "var":  # its state holds the mean too
+            available |= {Reduce("pivot", node.value, node.over), Reduce("offset", node.value, node.over)}
+
+    def is_saved(node: Node) -> bool:
+        return isinstance(node, Reduce) and node in available and not (node in compared and _may_drift(node))
+
+    compared = {operand for node in walk(backward) if is_map(node, "eq") for operand in node.operands}
+    nodes = walk(backward, stop=is_saved)
+    users: dict[Node, dict[Node, None]] = defaultdict(dict)
+    for node in nodes:
+        for operand in () if is_saved(node) else node.operands:
+            users[operand][node] = None
+
+    def furthest(node: Node) -> Node:
+        while len(users[node]) == 1 and node not in backward:
+            (user,) = users[node]
+            elementwise = isinstance(user, Map | Cast) and user.kind is Kind.REAL and user.axes == node.axes
+            if not elementwise or not available.issuperset(o for o in user.operands if o.operands or o.axes):
+                break
+            node = user
+        return node
+
+    chosen = {furthest(node) for node in nodes if is_saved(node)}
+    return [node for node in walk(backward, stop=chosen.__contains__) if node in chosen]
+
+
+def _may_drift(extreme: Reduce) -> bool:
+    """Whether another kernel could round the operand differently, and so find no element equal to it."""
+    value = extreme.value
+    while isinstance(value, Cast | Gather) or is_map(value, "abs", "neg"):
+        value = value.operands[0]
+    return extreme.function in ("max", "min") and not isinstance(value, Load)
+
+
+def outputs_to_read(
+    outputs: Mapping[str, Node],
+    backward: Collection[Node],
+    saved: Collection[Node],
+    tensors: Mapping[str, Tensor],
+    real: DType,
+) -> dict[Node, Node]:
+    """Loads of the outputs that hold a value exactly and spare more bytes than they cost."""
+    reads: dict[Node, Node] = {}
+    for name, value in outputs.items():
+        output = tensors[name]
+        holds_value = stored_dtype(value, {}) is output.dtype or (
+            output.dtype is real and value.kind is Kind.REAL
+        )
+        if holds_value and value.axes == set(output.axes) and value not in saved:
+            known = {*saved, *reads}
+            spared = _loaded(backward, known) - _loaded(backward, {*known, value})
+            if (
+                sum(tensors[load.tensor].dtype.size for load in spared if not load.axes < value.axes)
+                > output.dtype.size
+            ):
+                reads[value] = output.load()
+    return reads
+
+
+def _loaded(roots: Iterable[Node], known: set[Node]) -> set[Load]:
+    nodes = walk(roots, stop=known.__contains__)
+    return {node for node in nodes if isinstance(node, Load) and node not in known}

@@ -1,0 +1,143 @@
+"""Local rewrites that keep a value and its gradient: folding, identities, and spotting mean and variance."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.evaluate import compute_cast, compute_map
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Size
+from normgen.ir.primitives import apply, operand_kinds
+
+_PYTHON_TYPES: dict[Kind, type] = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
+# The narrower floats whose every value a float holds.
+_HOLDS = {
+    DType.F32: (DType.F16, DType.BF16, DType.F8E4M3, DType.F8E5M2),
+    DType.F16: (DType.F8E4M3, DType.F8E5M2),
+    DType.BF16: (DType.F8E4M3, DType.F8E5M2),
+}
+
+
+def constant(value: float, kind: Kind) -> Const:
+    return Const(_PYTHON_TYPES[kind](value))
+
+
+def is_map(node: Node, *functions: str) -> bool:
+    return isinstance(node, Map) and node.function in functions
+
+
+def centered_over(node: Node) -> Axes | None:
+    """The axes of the mean, if the node is `v - mean(v)`."""
+    match node:
+        case Map("sub", (value, Reduce("mean", averaged, over))) if averaged is value:
+            return over
+    return None
+
+
+def stored_dtype(node: Node, dtypes: Mapping[str, DType]) -> DType | None:
+    """A dtype that is known to hold the node's values exactly."""
+    while isinstance(node, Gather) and (node.fill is None or node.fill.value == 0):
+        node = node.source
+    if isinstance(node, Load):
+        return dtypes.get(node.tensor)
+    return node.to if isinstance(node, Cast) and isinstance(node.to, DType) else None
+
+
+def without_idle_cast(cast: Cast, dtypes: Mapping[str, DType], real: DType) -> Node:
+    """The cast, or its operand if it rounds nothing. `dtypes` are those of the tensors."""
+    assert isinstance(cast.to, DType)
+    if cast.value.kind is not cast.kind:
+        return cast
+    source = stored_dtype(cast.value, dtypes)
+    holds_its_kind = cast.to in (real, DType.F64, DType.I64, DType.BOOL)
+    return cast.value if holds_its_kind or source in (cast.to, *_HOLDS.get(cast.to, ())) else cast
+
+
+def simplify(node: Node) -> Node:
+    """One node, whose operands are simple already."""
+    match node:
+        case Map():
+            return _simplify_map(node)
+        case Cast(Const(value), DType() as dtype):
+            return Const(compute_cast(np.asarray(value), dtype).item())
+        case Reduce("mean", square, over):
+            return _variance(square, over) or node
+        case Gather(source, axis, Index(along)) if along == axis:
+            return source
+    return node
+
+
+def build(function: str, *operands: Node | float) -> Node:
+    """`apply`, simplified."""
+    return simplify(apply(function, *operands))
+
+
+def _simplify_map(node: Map) -> Node:
+    kinds = operand_kinds(node.function, node.arguments)
+    operands = [
+        constant(operand.value, kind) if isinstance(operand, Const) else operand
+        for operand, kind in zip(node.arguments, kinds, strict=True)
+    ]
+    typed = apply(node.function, *operands)
+    assert isinstance(typed, Map)
+    constants = [np.asarray(operand.value) for operand in operands if isinstance(operand, Const)]
+    if len(constants) == len(operands):
+        with np.errstate(all="ignore"):
+            return Const(compute_map(typed, constants).item())
+    simpler = _identity(typed)
+    # `count * 1.0` is what makes an integer real, so it stays.
+    return simpler if simpler is not None and simpler.kind is typed.kind else typed
+
+
+def _identity(node: Map) -> Node | None:
+    match node.function, *node.arguments:
+        case ("add" | "sub", x, Const(0)) | ("add", Const(0), x):
+            return x
+        case ("mul" | "mul_or_zero" | "div" | "pow", x, Const(1)) | ("mul" | "mul_or_zero", Const(1), x):
+            return x
+        case ("mul", x, Const(-1)) | ("mul", Const(-1), x):
+            return build("neg", x)
+        case ("mul_or_zero", x, Const(value) as factor) if np.isfinite(value):
+            return build("mul", x, factor)
+        case ("neg", Map("neg", (x,))) | ("not", Map("not", (x,))):
+            return x
+        case ("add", x, Map("neg", (y,))) | ("add", Map("neg", (y,)), x):
+            return build("sub", x, y)
+        case ("mul", Size(left), Size(right)) if not left & right:
+            return Size(left | right)
+        case ("div", Reduce("sum", value, over), Size(counted)) if over == counted:
+            return simplify(Reduce("mean", value, over))
+        case ("pow", _, Const(0)):
+            return Const(1.0)
+        case ("pow", x, Const(0.5)):
+            return apply("sqrt", x)
+        case ("pow", x, Const(-0.5)):
+            return apply("rsqrt", x)
+        case ("where", Const(condition), x, y):
+            return x if condition else y
+        case ("where", Map("not", (condition,)), x, y):
+            return build("where", condition, y, x)
+        case (
+            ("and", Const(True), x)
+            | ("and", x, Const(True))
+            | ("or", Const(False), x)
+            | ("or", x, Const(False))
+        ):
+            return x
+    return None
+
+
+def _variance(square: Node, over: Axes) -> Node | None:
+    """`var(v)`, if `square` is that of the distance from `v` to its mean over the same axes."""
+    match square:
+        case Map("mul", (deviation, other)) if deviation is other:
+            pass
+        case Map("pow", (deviation, Const(2))):
+            pass
+        case _:
+            return None
+    if is_map(deviation, "sub"):
+        for value, mean in (deviation.operands, deviation.operands[::-1]):
+            if mean is Reduce("mean", value, over):
+                return Reduce("var", value, over)
+    return None
