@@ -35,7 +35,10 @@ class Job:
         tensors = self.program.tensors
         return Geometry(
             {axis: self.extents[axis] for axis in self.program.axes},
-            {name: axis_strides(self.shapes[name], self.views[name].strides, self.extents) for name in tensors},
+            {
+                name: axis_strides(self.shapes[name], self.views[name].strides, self.extents)
+                for name in tensors
+            },
             {name: self.views[name].alignment for name in tensors},
         )
 
@@ -56,20 +59,20 @@ def forward_job(
     `inputs` lacks those that are left out, and `sizes` are the parameters that name an axis.
     """
     op, outs = programs.op, outs or {}
-    views: dict[str, View] = {}
-    for declared in op.inputs:
-        if declared.name in inputs:
-            views[declared.name] = _check_input(op.name, declared, inputs[declared.name], storage)
-        elif declared.default is None:
-            raise CallError(f"{op.name}: the input `{declared.name}` is required")
+    views = {i.name: _check_input(op.name, i, inputs[i.name], storage) for i in op.inputs if i.name in inputs}
     shapes = {declared.name: declared.shape for declared in op.inputs if declared.name in views}
     extents = bind_axes(op, views, sizes)
 
     chosen = {output.name: outs[output.name].dtype for output in op.outputs if output.name in outs}
     if out_dtype is not None:
         chosen = {output.name: out_dtype for output in op.outputs}
-    dtypes = {declared.name: views[declared.name].dtype if declared.name in views else None for declared in op.inputs}
-    typed = variant(op, dtypes, {o.name: chosen[o.name] for o in op.outputs if o.dtype is None and o.name in chosen})
+    dtypes = {
+        declared.name: views[declared.name].dtype if declared.name in views else None
+        for declared in op.inputs
+    }
+    typed = variant(
+        op, dtypes, {o.name: chosen[o.name] for o in op.outputs if o.dtype is None and o.name in chosen}
+    )
     recipe = Recipe(typed, None if wrt is None else _check_wrt(programs, typed, wrt))
     program = programs[recipe]
     for axis in program.axes:
@@ -93,7 +96,9 @@ def forward_job(
         if name in outs:
             if (outs[name].dtype, outs[name].shape) != (storage(tensor.dtype), views[name].shape):
                 needed = replace(views[name], dtype=storage(tensor.dtype))
-                raise CallError(f"{op.name}: the `out=` array for `{name}` is {outs[name]}, and must be {needed}")
+                raise CallError(
+                    f"{op.name}: the `out=` array for `{name}` is {outs[name]}, and must be {needed}"
+                )
             views[name] = replace(outs[name], dtype=tensor.dtype)
     return Job(recipe, program, deterministic, extents, shapes, views)
 
@@ -142,7 +147,9 @@ def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View
     return view
 
 
-def _check_wrt(programs: Programs, typed: Variant, wrt: Collection[str] | Literal["default"]) -> tuple[str, ...]:
+def _check_wrt(
+    programs: Programs, typed: Variant, wrt: Collection[str] | Literal["default"]
+) -> tuple[str, ...]:
     if wrt == "default":
         return programs.default_wrt(typed)
     dtypes = dict(typed.inputs)

@@ -37,11 +37,15 @@ def _bindings() -> Any:
     try:
         from cupy.cuda import nvrtc
     except ImportError as error:
-        raise DeviceError(f"compiling kernels needs CuPy, which cannot be imported ({error}); {_INSTALL}") from error
+        raise DeviceError(
+            f"compiling kernels needs CuPy, which cannot be imported ({error}); {_INSTALL}"
+        ) from error
     try:
         nvrtc.getVersion()
     except Exception as error:  # the type depends on how this CuPy looks for libraries
-        raise DeviceError(f"compiling kernels needs NVRTC, which cannot be loaded ({error}); {_INSTALL}") from error
+        raise DeviceError(
+            f"compiling kernels needs NVRTC, which cannot be loaded ({error}); {_INSTALL}"
+        ) from error
     return nvrtc
 
 

@@ -1,0 +1,83 @@
+"""A call that has been checked, for all arrays that differ from its own only in address and contents."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from normgen.errors import DeviceError
+from normgen.ir.evaluate import evaluate
+from normgen.runtime.arguments import Home, Number
+from normgen.runtime.jobs import Job
+from normgen.runtime.overlap import Overlaps
+from normgen.runtime.plans import Plans
+
+_MAX_REMEMBERED = 4096
+
+
+def remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:
+    """Bounds a memo whose keys hold sizes, of which a long-running program may see any number."""
+    if len(memo) >= _MAX_REMEMBERED:
+        memo.clear()
+    memo[key] = value
+
+
+class Call(ABC):
+    def __init__(self, plans: Plans, job: Job, home: Home, given: Mapping[str, int], count: int) -> None:
+        """`given` says where each tensor is among the caller's `count` arrays. The rest are allocated."""
+        self.job, self.home = job, home
+        self._plans, self._op = plans, plans.programs.op
+        self._overlaps = Overlaps(self._op.name, job.views, given, job.program.stores)
+        self._allocated = [name for name in job.program.stores if name not in given]
+        self._allocators = [
+            home.library.allocator(replace(view, dtype=home.library.storage(view.dtype)), home.device)
+            for view in (job.views[name] for name in self._allocated)
+        ]
+        self.places = {**given, **{name: count + at for at, name in enumerate(self._allocated)}}
+        self.count = count + len(self._allocated)
+        # State is left as it is when the first input is empty.
+        first = job.views.get(self._op.inputs[0].name)
+        empty = first is not None and not first.bytes
+        self._discarded = (
+            frozenset(f"new.{name}" for name in self._op.updates if empty) & job.program.stores.keys()
+        )
+        self.pullbacks: dict[Hashable, Call] = {}
+
+    @abstractmethod
+    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
+        """Adds what it allocates to `arrays` and `addresses`. Nothing is written before all is checked."""
+
+
+class HostCall(Call):
+    """Runs the reference evaluator."""
+
+    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
+        self._overlaps.aliases(self._overlaps.contacts(addresses))
+        library, program = self.home.library, self.job.program
+        sizes = {axis: prod(extents) for axis, extents in self.job.extents.items()}
+        loaded = {
+            name: library.as_numpy(arrays[self.places[name]]).reshape([sizes[axis] for axis in tensor.axes])
+            for name, tensor in program.tensors.items()
+            if name not in program.stores
+        }
+        keywords = {
+            parameter.name: value for parameter, value in zip(self._op.parameters, parameters, strict=True)
+        }
+        try:
+            # Copied, because a result may be a view of an input that another result overwrites.
+            results = {
+                name: np.array(result) for name, result in evaluate(program, loaded, sizes, keywords).items()
+            }
+            made = [allocate() for allocate in self._allocators]
+        except MemoryError as error:
+            raise DeviceError(
+                f"{self._op.name}: out of memory on the CPU, which computes in f64 ({error})"
+            ) from None
+        arrays += made
+        addresses += map(library.address, made)
+        for name in results.keys() - self._discarded:
+            target = library.as_numpy(arrays[self.places[name]])
+            target[...] = results[name].reshape(target.shape)

@@ -1,0 +1,171 @@
+"""A GPU, in its primary context: the one that CuPy and PyTorch use."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_int, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from normgen.codegen.plan import Kernel, Launch
+from normgen.errors import DeviceError
+from normgen.runtime.cubins import Cubins
+from normgen.runtime.cuda import driver
+from normgen.runtime.device import Device, Launcher, argument_formats
+from normgen.schedule.target import Target
+
+_PLAIN_SHARED_BYTES = 48 * 1024  # a function must ask for more
+_EARLY_ARCH = 90
+_MAX_BLOCKS = 2**31 - 1
+_PAGE_BYTES, _RECORD_BYTES = 4096, 16
+
+
+@dataclass
+class _Function:
+    handle: c_void_p
+    shared_bytes: int = _PLAIN_SHARED_BYTES
+
+
+class Gpu(Device):
+    """Modules and records are never freed, because a CUDA graph may use them at any later time."""
+
+    def __init__(self, ordinal: int) -> None:
+        handle = driver.fetch(c_int, "cuDeviceGet", ordinal)
+        major, minor, self.sms = (
+            driver.fetch(c_int, "cuDeviceGetAttribute", attribute, handle)
+            for attribute in (driver.DEVICE_MAJOR, driver.DEVICE_MINOR, driver.DEVICE_SM_COUNT)
+        )
+        model = ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", model, len(model), handle)
+        self.ordinal = ordinal
+        self.name = f"GPU {ordinal} ({model.value.decode()})"
+        self.target = Target.of(10 * major + minor)
+        self._driver = driver.library()
+        self._context = driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        self._functions: dict[Kernel, _Function] = {}
+        self._free_records: list[int] = []
+        self._lock = threading.Lock()
+
+    def load(self, kernels: Sequence[Kernel], cubins: Cubins) -> list[Any]:
+        for kernel in kernels:
+            if kernel not in self._functions and (cubin := cubins.from_package(kernel, self.target.arch)):
+                with suppress(DeviceError):  # built by a newer CUDA than this driver's: compile it again
+                    self._load(kernel, cubin)
+        missing = [kernel for kernel in kernels if kernel not in self._functions]
+        for kernel, cubin in zip(missing, cubins.from_compiler(missing, self.target.arch), strict=True):
+            self._load(kernel, cubin)
+        return [self._functions[kernel] for kernel in kernels]
+
+    def _load(self, kernel: Kernel, cubin: bytes) -> None:
+        with self._setting_up():
+            module = driver.fetch(c_void_p, "cuModuleLoadData", cubin)
+            handle = driver.fetch(c_void_p, "cuModuleGetFunction", module, kernel.name.encode())
+            self._functions.setdefault(kernel, _Function(c_void_p(handle)))
+
+    def launcher(self, function: _Function, launch: Launch, blocks: int) -> Launcher:
+        if blocks > _MAX_BLOCKS:
+            raise DeviceError(
+                f"`{launch.kernel.name}` needs more blocks than a GPU can launch; split the call"
+            )
+        with self._setting_up():
+            if launch.shared_bytes > function.shared_bytes:
+                attribute = driver.FUNCTION_MAX_DYNAMIC_SHARED_BYTES
+                driver.call("cuFuncSetAttribute", function.handle, attribute, launch.shared_bytes)
+                function.shared_bytes = launch.shared_bytes
+
+        config = self._config(launch, blocks)
+        formats = argument_formats(launch)
+        pack = struct.Struct(formats).pack_into
+        values = (ctypes.c_uint64 * len(formats))()
+        offsets = [struct.calcsize(formats[:at] + "0" + letter) for at, letter in enumerate(formats)]
+        pointers = (c_void_p * len(formats))(*(ctypes.addressof(values) + offset for offset in offsets))
+        arguments = (byref(config), function.handle, pointers, None)
+        launch_kernel = self._driver.cuLaunchKernelEx
+        lock = threading.Lock()  # the driver reads `config` and `values` while other threads run
+
+        def run(stream: int, numbers: Sequence[int | float]) -> None:
+            with lock:
+                config.stream = stream
+                pack(values, 0, *numbers)
+                if status := launch_kernel(*arguments):
+                    self._retry(status, f"the launch of `{launch.kernel.name}`", launch_kernel, *arguments)
+
+        return run
+
+    def _config(self, launch: Launch, blocks: int) -> driver.LaunchConfig:
+        wanted = [driver.LAUNCH_COOPERATIVE] if launch.cooperative else []
+        if launch.early and self.target.arch >= _EARLY_ARCH:
+            wanted.append(driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION)
+        attributes = (driver.LaunchAttribute * len(wanted))(
+            *(driver.LaunchAttribute(id=id_, value=1) for id_ in wanted)
+        )
+        grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
+        return driver.LaunchConfig(grid, block, launch.shared_bytes, None, attributes, len(wanted))
+
+    def zero(self, stream: int, address: int, count: int) -> None:
+        memset = self._driver.cuMemsetD8Async
+        if status := memset(address, 0, count, stream):
+            self._retry(status, "zeroing memory", memset, address, 0, count, stream)
+
+    def copy(self, stream: int, destination: int, source: int, count: int) -> None:
+        memcpy = self._driver.cuMemcpyDtoDAsync_v2
+        if status := memcpy(destination, source, count, stream):
+            self._retry(status, "copying memory", memcpy, destination, source, count, stream)
+
+    def _retry(self, status: int, doing: str, function: Any, *arguments: Any) -> None:
+        """A thread that has done no CUDA work has no context. Asking only after a failure costs no time."""
+        if driver.fetch(c_void_p, "cuCtxGetCurrent") is None:
+            driver.call("cuCtxSetCurrent", self._context)
+            status = function(*arguments)
+        if status:
+            raise driver.failure(f"{doing} on {self.name}", status)
+
+    def bad_index_record(self) -> int:
+        with self._setting_up():
+            if not self._free_records:
+                # With unified addressing, kernels see mapped memory at the host's address.
+                page = driver.fetch(
+                    c_void_p, "cuMemHostAlloc", _PAGE_BYTES, driver.HOST_PORTABLE | driver.HOST_MAPPED
+                )
+                ctypes.memset(page, 0, _PAGE_BYTES)
+                self._free_records = list(range(page, page + _PAGE_BYTES, _RECORD_BYTES))
+            return self._free_records.pop()
+
+    def synchronize(self, stream: int | None = None) -> None:
+        with self._current():
+            if stream is None:
+                driver.call("cuCtxSynchronize")
+                return
+            capturing = c_int()
+            driver.call("cuStreamIsCapturing", stream, byref(capturing))
+            if not capturing.value:
+                driver.call("cuStreamSynchronize", stream)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        driver.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """For one-off work that no graph records. A strict capture on any thread would forbid it."""
+        mode = c_int(driver.CAPTURE_MODE_RELAXED)
+        with self._lock, self._current():
+            driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                yield
+            finally:
+                self._driver.cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+_gpus: dict[int, Gpu] = {}
+
+
+def open_gpu(ordinal: int = 0) -> Gpu:
+    """Raises DeviceError if there is none."""
+    return _gpus.get(ordinal) or _gpus.setdefault(ordinal, Gpu(ordinal))

@@ -1,0 +1,111 @@
+"""A checked call on a device. Repeating it allocates and launches, and does nothing else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from normgen.codegen.plan import Plan
+from normgen.errors import CallError, DeviceError
+from normgen.runtime import bad_index
+from normgen.runtime.arguments import Home, Number
+from normgen.runtime.build_line import missing_build
+from normgen.runtime.call import Call, HostCall, remember
+from normgen.runtime.cubins import NotCompiled
+from normgen.runtime.jobs import Job
+from normgen.runtime.overlap import Aliases, Contacts
+from normgen.runtime.plans import COPY_FROM, COPY_TO, Plans
+from normgen.runtime.script import Location, Script
+from normgen.runtime.shapes import axis_strides
+from normgen.schedule.geometry import Geometry
+
+
+def make_call(plans: Plans, job: Job, home: Home, given: Mapping[str, int], count: int) -> Call:
+    return (HostCall if home.device is None else DeviceCall)(plans, job, home, given, count)
+
+
+class DeviceCall(Call):
+    def __init__(self, plans: Plans, job: Job, home: Home, given: Mapping[str, int], count: int) -> None:
+        super().__init__(plans, job, home, given, count)
+        assert home.device is not None
+        self._library, self._device = home.library, home.device
+        self._by_contacts: dict[Contacts, Script] = {}
+        self._by_aliases: dict[Aliases, Script] = {}
+        bad_index.watch(home.device)
+
+    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
+        library, device = self._library, self._device
+        if (switch := library.switch_to(device)) is not None:
+            with switch:
+                return self.run(arrays, addresses, parameters)
+        contacts = self._overlaps.contacts(addresses)
+        script = self._by_contacts.get(contacts) or self._prepare(contacts)
+        stream = library.current_stream(device)
+        for report in self._plans.reports:
+            if report.record[1]:
+                report.raise_pending(device, stream)
+        try:
+            for allocate in self._allocators:
+                array = allocate()
+                arrays.append(array)
+                addresses.append(library.address(array))
+            _owner, scratch = (
+                library.scratch(script.scratch_bytes, device, stream) if script.scratch_bytes else (None, 0)
+            )
+        except MemoryError as error:
+            needed = script.scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)
+            raise DeviceError(
+                f"{self._op.name}: out of memory on {device.name}: the call needs {needed:,} bytes; "
+                "free some arrays or use a smaller batch"
+            ) from error
+        return script.run(stream, addresses, scratch, parameters)
+
+    def _prepare(self, contacts: Contacts) -> Script:
+        aliases = self._overlaps.aliases(contacts)
+        with self._plans.lock:
+            if aliases not in self._by_aliases:
+                try:
+                    self._by_aliases[aliases] = self._write_script(aliases)
+                except NotCompiled:
+                    raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
+            remember(self._by_contacts, contacts, self._by_aliases[aliases])
+            return self._by_aliases[aliases]
+
+    def _write_script(self, aliases: Aliases) -> Script:
+        job, plan, detours = self._plan(aliases)
+        script = Script(self._plans, self._device, self.count)
+        homes = {name: Location(place) for name, place in self.places.items()}
+        temporaries = {name: script.reserve(job.views[name].bytes) for name in detours}
+        script.add_plan(plan, job.geometry, homes | temporaries)
+        for name, temporary in temporaries.items():
+            if name not in self._discarded:
+                self._add_copy(script, name, homes[name], temporary)
+        return script
+
+    def _plan(self, aliases: Aliases) -> tuple[Job, Plan, list[str]]:
+        """Also gives the stores that must go to a temporary, and the job in which they do."""
+        detours, program = set(self._discarded), self.job.program
+        while True:
+            views = {
+                name: view.compact() if name in detours else view for name, view in self.job.views.items()
+            }
+            job = replace(self.job, views=views)
+            plan = self._plans.for_job(job, self._device.target)
+            # A temporary may have other strides, and so another plan, with other pairs that are safe.
+            unsafe = {stored for stored, loaded in aliases - plan.in_place if loaded in program.tensors}
+            if unsafe <= detours:
+                return job, plan, sorted(detours)
+            detours |= unsafe
+
+    def _add_copy(self, script: Script, name: str, destination: Location, source: Location) -> None:
+        view, extents, tensor = self.job.views[name], self.job.extents, self.job.program.tensors[name]
+        if view.lies_like(view.compact()):
+            script.add_copy(destination, source, view.bytes)
+            return
+        views = {COPY_FROM: view.compact(), COPY_TO: view}
+        geometry = Geometry(
+            {axis: extents[axis] for axis in tensor.axes},
+            {side: axis_strides(self.job.shapes[name], of.strides, extents) for side, of in views.items()},
+            {side: of.alignment for side, of in views.items()},
+        )
+        plan = self._plans.for_copy(tensor, geometry, self._device.target)
+        script.add_plan(plan, geometry, {COPY_FROM: source, COPY_TO: destination})

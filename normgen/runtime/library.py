@@ -1,0 +1,82 @@
+"""Loads a spec, or a package compiled from one."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from normgen import frontend
+from normgen.errors import SpecError
+from normgen.runtime import package, stored
+from normgen.runtime.cubins import Cubins
+from normgen.runtime.operator import Operator
+from normgen.runtime.plans import Plans
+from normgen.runtime.programs import Programs
+
+
+class Library:
+    """The ops of a spec, as `ops.name` or `ops["name"]`. Iterating gives their names."""
+
+    def __init__(self, operators: dict[str, Operator]) -> None:
+        vars(self).update(operators)  # and nothing else, so that an op may have any name
+
+    def __getitem__(self, name: str) -> Operator:
+        if name not in vars(self):
+            raise KeyError(_no_such_op(name, list(self)))
+        return vars(self)[name]
+
+    def __getattr__(self, name: str) -> Operator:
+        raise AttributeError(_no_such_op(name, list(self)))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __repr__(self) -> str:
+        return f"<normgen ops: {', '.join(self)}>"
+
+
+def _no_such_op(name: str, names: list[str]) -> str:
+    close = difflib.get_close_matches(str(name), names, n=1)
+    return f"no op `{name}`; " + (
+        f"did you mean `{close[0]}`?" if close else f"the spec has ({', '.join(names)})"
+    )
+
+
+def load(path: str | os.PathLike[str], *, jit: bool = True) -> Library:
+    """The ops of a `.norm` file, or of the folder that `normgen compile` wrote.
+
+    With `jit=False`, a call that would compile raises `CallError` with the `build` line that it lacks.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise SpecError(f"`load` takes a path, not {type(path).__name__}")
+    if "\n" in os.fspath(path):
+        raise SpecError("`load` takes a path; for the text of a spec, use `loads`")
+    folder = Path(path).absolute()
+    if not os.path.isfile(folder / package.SPEC):
+        return _library(frontend.read_spec(Path(path)), os.fspath(path), jit, None)
+    text = frontend.read_spec(folder / package.SPEC)
+    return _library(text, str(folder / package.SPEC), jit, package.read(folder, text))
+
+
+def loads(text: str, *, jit: bool = True) -> Library:
+    """The ops of a spec that is given as text."""
+    if not isinstance(text, str):
+        raise SpecError(
+            f"`loads` takes the text of a spec, not {type(text).__name__}; for a file, use `load`"
+        )
+    return _library(text, "<string>", jit, None)
+
+
+def _library(text: str, filename: str, jit: bool, compiled: package.Package | None) -> Library:
+    cubins = Cubins(jit, compiled.cubins if compiled else {})
+    operators = {}
+    for name, op in frontend.check(text, filename).items():
+        if compiled is not None:
+            entries = tuple(entry for entry in compiled.entries if entry.op == name)
+        else:
+            entries = () if jit else stored.built_entries(op)
+        operators[name] = Operator(Plans(Programs(op), cubins, entries))
+    return Library(operators)

@@ -1,0 +1,131 @@
+"""An op as Python calls it."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+from normgen.errors import CallError
+from normgen.runtime.arguments import Examiner, Number, Signature, identify, parse_dtype
+from normgen.runtime.call import Call, remember
+from normgen.runtime.device_call import make_call
+from normgen.runtime.jobs import forward_job
+from normgen.runtime.overlap import role
+from normgen.runtime.plans import Plans
+from normgen.runtime.pullback import Pullback
+
+Wrt = tuple[str, ...] | Literal["default"] | None  # None for a plain call
+
+
+class _Prepared(NamedTuple):
+    call: Call
+    results: itemgetter  # picks the output, or a tuple of several, from the call's arrays
+
+
+class Operator:
+    """One op of a spec. Call it with its inputs, and its parameters by keyword. Threads may share it."""
+
+    def __init__(self, plans: Plans) -> None:
+        self._plans, self._op = plans, plans.programs.op
+        self._signature = Signature(self._op)
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self.__name__, self.__doc__ = self._op.name, self._op.text
+
+    def __repr__(self) -> str:
+        return f"<normgen op {self._op.name}>"
+
+    def __call__(
+        self,
+        /,
+        *inputs: Any,
+        out: Any = None,
+        out_dtype: Any = None,
+        deterministic: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """The output, or a tuple of several."""
+        arrays, parameters = self._signature.arrange(inputs, keywords)
+        if out is not None:
+            arrays += self._signature.outs(out)
+        (call, results), addresses = self._find(arrays, parameters, None, out_dtype, deterministic)
+        call.run(arrays, addresses, parameters)
+        return results(arrays)
+
+    def vjp(
+        self,
+        /,
+        *inputs: Any,
+        wrt: Iterable[str] | None = None,
+        out_dtype: Any = None,
+        deterministic: bool = False,
+        **keywords: Any,
+    ) -> tuple[Any, Pullback]:
+        """What a call returns, and the function that turns its gradients into those of the inputs `wrt`."""
+        if keywords.pop("out", None) is not None:
+            raise CallError(
+                f"{self._op.name}: `vjp` takes no `out=`, because the pullback reads the arrays again"
+            )
+        arrays, parameters = self._signature.arrange(inputs, keywords)
+        (call, results), addresses = self._find(arrays, parameters, self._wrt(wrt), out_dtype, deterministic)
+        call.run(arrays, addresses, parameters)
+        return results(arrays), Pullback(self._plans, call, arrays, addresses, parameters)
+
+    def _wrt(self, wrt: Any) -> Wrt:
+        if wrt is None:
+            return "default"
+        names = tuple(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else (wrt,)
+        if not all(isinstance(name, str) for name in names):
+            raise CallError(
+                f'{self._op.name}: `wrt` takes names of inputs, as in wrt=("{self._op.inputs[0].name}",)'
+            )
+        return names
+
+    def _find(
+        self, arrays: list[Any], parameters: Sequence[Number], wrt: Wrt, out_dtype: Any, deterministic: bool
+    ) -> tuple[_Prepared, list[int]]:
+        if out_dtype is not None:
+            out_dtype = parse_dtype(self._op.name, out_dtype)
+        if deterministic is not False and deterministic is not True:
+            raise CallError(f"{self._op.name}: `deterministic` must be True or False")
+        parts = [wrt, out_dtype, deterministic, self._signature.size_key(parameters)]
+        addresses = identify(arrays, parts)
+        key = tuple(parts)
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            prepared = self._prepare(arrays, parameters, wrt, out_dtype, deterministic)
+            remember(self._prepared, key, prepared)
+        return prepared, addresses
+
+    def _prepare(
+        self, arrays: list[Any], parameters: Sequence[Number], wrt: Wrt, out_dtype: Any, deterministic: bool
+    ) -> _Prepared:
+        """Checks the arrays: the inputs, then those of `out=` if there are any."""
+        op, examiner = self._op, Examiner(self._op.name)
+        names = [declared.name for declared in op.inputs] + [output.name for output in op.outputs]
+        inputs, outs, given = {}, {}, {}
+        for place, (name, array) in enumerate(zip(names, arrays, strict=False)):
+            if array is None:
+                if place < len(op.inputs) and op.inputs[place].default is None:
+                    raise CallError(f"{op.name}: the input `{name}` is required")
+                continue
+            given[name] = place
+            if place >= len(op.inputs):
+                outs[name] = examiner.view(array, role(name, written=True), written=True)
+            elif name in op.updates:
+                inputs[name] = examiner.view(array, role(f"new.{name}", written=True), written=True)
+                given[f"new.{name}"] = place
+            else:
+                inputs[name] = examiner.view(array, role(name, written=False))
+        home = examiner.home
+        with self._plans.lock:
+            job = forward_job(
+                self._plans.programs,
+                inputs,
+                self._signature.sizes(parameters),
+                wrt=wrt,
+                outs=outs,
+                out_dtype=out_dtype,
+                deterministic=deterministic,
+                storage=home.library.storage,
+            )
+        call = make_call(self._plans, job, home, given, len(arrays))
+        return _Prepared(call, itemgetter(*(call.places[output.name] for output in op.outputs)))
