@@ -1,0 +1,105 @@
+"""PyTorch and CuPy on one stream and one set of tensors, and the timing loop."""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import cupy
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.rows import Array, Row
+
+TORCH_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+CUPY_DTYPES = {
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
+    torch.float16: np.dtype(np.float16),
+    torch.float32: np.dtype(np.float32),
+    torch.int64: np.dtype(np.int64),
+    torch.float8_e4m3fn: np.dtype(np.uint8),
+}
+WORKING_SET_BYTES = 800_000_000  # many times any L2 cache
+WARM_UP_REPLAYS, REPLAYS = 3, 9
+
+
+@functools.cache
+def share_stream() -> cupy.cuda.Stream:
+    """Makes one side stream current in both libraries; the default stream cannot be captured."""
+    torch.cuda.init()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    torch.cuda.set_stream(torch.cuda.ExternalStream(stream.ptr))
+    return stream
+
+
+def free_memory() -> None:
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def as_cupy(tensor: Tensor) -> cupy.ndarray:
+    """A view of a dense tensor, in any memory order."""
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.device.index)
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    pointer = cupy.cuda.MemoryPointer(memory, 0)
+    return cupy.ndarray(tuple(tensor.shape), CUPY_DTYPES[tensor.dtype], pointer, strides)
+
+
+def as_torch(array: cupy.ndarray | Tensor) -> Tensor:
+    if isinstance(array, Tensor):
+        return array.detach()
+    dtype = next(ours for ours, theirs in CUPY_DTYPES.items() if theirs == array.dtype)
+    # The array interface has no name for bf16, so the bits cross as integers.
+    return torch.as_tensor(array.view(f"i{array.itemsize}"), device="cuda").view(dtype)
+
+
+def make(array: Array) -> Tensor:
+    if array.fill == "ids":
+        return torch.randint(array.limit, array.shape, device="cuda")
+    if array.fill == "even_ids":
+        return torch.randperm(math.prod(array.shape), device="cuda").view(array.shape) % array.limit
+    order = torch.channels_last if array.channels_last else torch.contiguous_format
+    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="cuda", memory_format=order)
+    return tensor.uniform_(0.5, 1.5) if array.fill == "state" else tensor.normal_()
+
+
+def make_inputs(row: Row) -> list[Tensor]:
+    return [
+        make(array).requires_grad_(row.trains and array.fill == "normal") for array in row.inputs.values()
+    ]
+
+
+def set_count(bytes_per_call: int) -> int:
+    """How many distinct sets of tensors keep a call from finding its data in L2."""
+    return min(max(WORKING_SET_BYTES // bytes_per_call, 4), 64)
+
+
+def microseconds(calls: Sequence[Callable[[], object]], replays: int = REPLAYS) -> float:
+    """The median time of one call, when all of them are replayed as a CUDA graph."""
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="relaxed")  # lets CuPy's pool grow
+    try:
+        results = [call() for call in calls]  # held, so that no two calls write the same memory
+    finally:
+        graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP_REPLAYS + replays)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    spans = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+    return statistics.median(spans[-replays:]) * 1000 / len(results)
+
+
+def copy_microseconds(bytes_moved: int) -> float:
+    """The time of an elementwise kernel that reads half of these bytes and writes the other half."""
+    sources = [torch.randn(bytes_moved // 8, device="cuda") for _ in range(set_count(bytes_moved))]
+    return microseconds([source.neg for source in sources])

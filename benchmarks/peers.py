@@ -1,0 +1,115 @@
+"""Other libraries' kernels, each as a differentiable function of a row's inputs.
+
+The libraries are imported on first use, so that a missing one costs only its own column.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.formulas import FORMULAS, GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula
+from benchmarks.rows import BACKWARD, Row
+
+
+@dataclass(frozen=True)
+class Peer:
+    module: str  # that must be installed
+    load: Callable[[str], Formula]  # from the op's name
+    ops: Collection[str]
+    forward_only: Collection[str] = ()
+
+    def covers(self, row: Row, direction: str) -> bool:
+        return row.op in self.ops and not (direction == BACKWARD and row.op in self.forward_only)
+
+
+def _compile(op: str) -> Formula:
+    importlib.import_module("torch._dynamo.config").recompile_limit = 64
+    # The same backward pass runs many times, so it may not reuse the memory of what forward saved.
+    importlib.import_module("torch._functorch.config").donated_buffer = False
+    return torch.compile(FORMULAS[op], dynamic=False, fullgraph=True)
+
+
+def _cudnn(op: str) -> Formula:
+    from benchmarks.cudnn_norm import RowNorm
+
+    return RowNorm.apply
+
+
+def _liger(op: str) -> Formula:
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
+    from liger_kernel.ops.group_norm import LigerGroupNormFunction
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    rms_options = (RMS_EPS, 0.0, "llama", False)  # no weight offset; dy is not overwritten
+    return {
+        "layer_norm": lambda *inputs: LigerLayerNormFunction.apply(*inputs, LAYER_EPS),
+        "rms_norm": lambda *inputs: LigerRMSNormFunction.apply(*inputs, *rms_options, None),
+        "add_rms_norm": lambda *inputs: LigerFusedAddRMSNormFunction.apply(*inputs, *rms_options),
+        "group_norm": lambda x, weight, bias: LigerGroupNormFunction.apply(
+            x, weight, bias, len(weight), GROUPS, LAYER_EPS
+        ),
+    }[op]
+
+
+def _gems(op: str) -> Formula:
+    from flag_gems import ops
+
+    class BatchNorm(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, *running: Tensor) -> Tensor:
+            y, mean, rstd = ops.batch_norm(x, weight, bias, *running, True, MOMENTUM, LAYER_EPS)
+            context.kept = (x, weight, *running, mean, rstd)
+            return y
+
+        @staticmethod
+        def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+            gradients = ops.batch_norm_backward(dy, *context.kept, True, LAYER_EPS, [True, True, True])
+            return (*gradients, None, None)
+
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Tensor, index: Tensor) -> Tensor:
+            context.kept = (x, 1, index)
+            return ops.gather(x, 1, index)
+
+        @staticmethod
+        def backward(context: Any, dy: Tensor) -> tuple[Tensor, None]:
+            return ops.gather_backward(dy, *context.kept, False), None
+
+    return BatchNorm.apply if op == "batch_norm" else Gather.apply
+
+
+def _quack(op: str) -> Formula:
+    kernels = importlib.import_module("quack.rmsnorm")  # the package hides this module behind a function
+
+    @functools.cache
+    def widened(parameter: Tensor) -> Tensor:
+        """Its layer norm takes only f32 parameters. A model would store them so: the cast is not timed."""
+        return parameter.detach().float()
+
+    return {
+        "layer_norm": lambda x, weight, bias: kernels.layernorm_fwd(
+            x.detach(), widened(weight), widened(bias), LAYER_EPS
+        ),
+        "rms_norm": lambda x, weight: kernels.rmsnorm(x, weight, eps=RMS_EPS),
+        "add_rms_norm": lambda x, residual, weight: kernels.rmsnorm(
+            x, weight, residual=residual, eps=RMS_EPS, prenorm=True
+        ),
+    }[op]
+
+
+# Those that take longest to compile come first.
+PEERS = {
+    "compile": Peer("triton", _compile, FORMULAS),
+    "gems": Peer("flag_gems", _gems, ("batch_norm", "gather_last", "gather_axis1")),
+    "quack": Peer("quack", _quack, ("layer_norm", "rms_norm", "add_rms_norm"), forward_only=("layer_norm",)),
+    "liger": Peer("liger_kernel", _liger, ("layer_norm", "rms_norm", "add_rms_norm", "group_norm")),
+    "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm")),
+    "eager": Peer("torch", FORMULAS.__getitem__, FORMULAS),
+}

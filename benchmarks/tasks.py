@@ -1,0 +1,77 @@
+"""What a worker does for an entry. Each task stands alone, so that a new process can take over."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from benchmarks import checks, gpu
+from benchmarks.contestants import COPY, NORMGEN, Entry, candidate_knobs, make_call
+from benchmarks.rows import FORWARD, Row
+
+CANDIDATE_REPLAYS = 5
+
+
+@functools.lru_cache(maxsize=1)
+def _sample(row: Row) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs and cotangents."""
+    torch.manual_seed(0)
+    return gpu.make_inputs(row), [gpu.make(output) for output in row.outputs if row.trains]
+
+
+@functools.lru_cache(maxsize=1)
+def _expected(row: Row, direction: str) -> list[Tensor]:
+    return checks.expected(row, direction, *_sample(row))
+
+
+@functools.lru_cache(maxsize=1)
+def _input_sets(row: Row) -> list[list[Tensor]]:
+    return [gpu.make_inputs(row) for _ in range(gpu.set_count(row.bytes_moved(FORWARD)))]
+
+
+def _inputs_with_own_state(row: Row) -> dict[str, Tensor]:
+    inputs = dict(zip(row.inputs, _sample(row)[0], strict=True))
+    return inputs | {name: inputs[name].clone() for name in row.names("state")}
+
+
+def candidates(entry: Entry) -> list[dict[str, int]]:
+    return [dict(knobs) for knobs in candidate_knobs(entry, _sample(entry.row)[0])]
+
+
+def compile_kernels(entry: Entry) -> None:
+    make_call(entry, list(_inputs_with_own_state(entry.row).values()), _sample(entry.row)[1])()
+
+
+def check(entry: Entry) -> None:
+    row = entry.row
+    inputs = _inputs_with_own_state(row)
+    results = [gpu.as_torch(result) for result in make_call(entry, list(inputs.values()), _sample(row)[1])()]
+    if entry.direction == FORWARD:
+        actual = {f"output {position}": result for position, result in enumerate(results)}
+        actual |= {name: inputs[name] for name in row.names("state")}
+    else:
+        actual = {f"d{name}": result for name, result in zip(row.names("normal"), results, strict=True)}
+    for (label, result), wanted in zip(actual.items(), _expected(row, entry.direction), strict=True):
+        if entry.contestant != NORMGEN:
+            tolerance = checks.PEER_TOLERANCE
+        elif wanted.dtype == torch.float8_e4m3fn:
+            tolerance = checks.FP8_TOLERANCE
+        else:
+            tolerance = checks.NORMGEN_TOLERANCES[row.dtype]
+        checks.compare(label, result, wanted, tolerance)
+
+
+def measure(entry: Entry) -> dict[str, float | str]:
+    row = entry.row
+    if entry.contestant == COPY:
+        microseconds = gpu.copy_microseconds(row.bytes_moved(entry.direction))
+    else:
+        calls = [make_call(entry, inputs, _sample(row)[1]) for inputs in _input_sets(row)]
+        microseconds = gpu.microseconds(calls, CANDIDATE_REPLAYS if entry.knobs else gpu.REPLAYS)
+    return {"us": round(microseconds, 2), "gpu": torch.cuda.get_device_name()}
+
+
+def release() -> None:
+    for cached in (_sample, _expected, _input_sets):
+        cached.cache_clear()
+    gpu.free_memory()

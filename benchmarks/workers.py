@@ -1,0 +1,111 @@
+"""Worker processes. A CUDA fault or a hang costs one call, and the next call gets a new process."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from benchmarks import gpu
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# Workers fork from a server that has paid for the slow imports and never touches the GPU.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
+_process_table = threading.Lock()  # starting one process polls all the others
+
+
+class Failure(Exception):
+    """A call raised, crashed its process or did not return."""
+
+
+def _gpu_works() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _serve(pipe: Connection) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers fill the cores already
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            gpu.share_stream()
+            result = function(*arguments)
+            torch.cuda.synchronize()
+            pipe.send((result, None, True))
+        except Exception as error:
+            message = " ".join(f"{type(error).__name__}: {error}".split())
+            pipe.send((None, message[:400], _gpu_works()))
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._link: tuple[Any, Connection] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._link is not None
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+        pipe = self._pipe()
+        try:
+            pipe.send((function, arguments))
+            if pipe.poll(seconds):
+                result, error, healthy = pipe.recv()
+            else:
+                result, error, healthy = None, f"no answer in {seconds:g} s", False
+        except (EOFError, OSError):
+            result, error, healthy = None, "the worker process died", False
+        if not healthy:
+            self.stop()
+        if error:
+            raise Failure(error)
+        return result
+
+    def stop(self) -> None:
+        if self._link:
+            process, pipe = self._link
+            self._link = None
+            with _process_table:
+                process.kill()
+                process.join(10)
+            pipe.close()
+
+    def _pipe(self) -> Connection:
+        if not self._link:
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+            with _process_table:
+                process.start()
+            theirs.close()
+            self._link = process, ours
+        return self._link[1]
+
+
+def spread(
+    workers: Sequence[Worker], work: Callable[[Worker, Job], Result], jobs: Iterable[Job]
+) -> list[Result]:
+    """Gives each job to the next idle worker."""
+    idle: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def run(job: Job) -> Result:
+        worker = idle.get()
+        try:
+            return work(worker, job)
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as threads:
+        return list(threads.map(run, jobs))

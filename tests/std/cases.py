@@ -1,0 +1,227 @@
+"""One small example of each built-in op, with its formula in PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+import normgen
+
+EPS = 0.01  # large, so that a misplaced epsilon shows
+MOMENTUM = 0.3
+DROPOUT = {"seed": 7, "p": 0.25}
+
+Maker = Callable[[np.random.Generator], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: dict[str, tuple[int, ...] | Maker]  # in the op's order; a shape stands for normal values
+    formula: Callable  # of the inputs; overwrites the running statistics as the op does
+    keywords: dict = field(default_factory=lambda: {"eps": EPS})
+
+    def arrays(self, dtype=np.float64) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        made = {
+            name: how(rng) if callable(how) else rng.normal(0.5, 2, how) for name, how in self.inputs.items()
+        }
+        return {
+            name: array.astype(dtype) if array.dtype.kind == "f" else array for name, array in made.items()
+        }
+
+
+def ids(limit, *shape, least=0):
+    return lambda rng: rng.integers(least, limit, shape)
+
+
+def layer_norm(x, weight=None, bias=None):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, EPS)
+
+
+def rms_norm(x, weight=None):
+    return F.rms_norm(x, x.shape[-1:], weight, EPS)
+
+
+def pre_norm(norm):
+    return lambda x, residual, *affine: (norm(x + residual, *affine), x + residual)
+
+
+def post_norm(norm):
+    return lambda x, residual, *affine: norm(x + residual, *affine)
+
+
+def with_dropout(op_name, norm):
+    def formula(x, residual, *affine):
+        # The mask depends on the seed and the positions alone, so the op's answer for ones reveals it.
+        _, stream = getattr(normgen.std, op_name)(np.ones(x.shape), np.zeros(x.shape), **DROPOUT)
+        kept = torch.from_numpy(stream != 0)
+        assert abs(kept.double().mean() - (1 - DROPOUT["p"])) < 0.1
+        return pre_norm(norm)(x * kept / (1 - DROPOUT["p"]), residual, *affine)
+
+    return formula
+
+
+def rotary(x, cos, sin):
+    first, second = x.chunk(2, dim=-1)
+    turned = torch.complex(first, second) * torch.complex(cos, sin)[:, None]
+    return torch.cat([turned.real, turned.imag], dim=-1)
+
+
+def quantize(values, dtype, block):
+    blocks = values.detach().unflatten(-1, (-1, block))
+    largest = 127 if dtype == torch.int8 else 448
+    scale = blocks.abs().amax(-1) / largest
+    scaled = (blocks / scale[..., None]).flatten(-2)
+    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale.float()
+
+
+def token_quantized(dtype):
+    return Case(RMS, lambda x, weight: quantize(rms_norm(x, weight), dtype, WIDTH))
+
+
+def block_quantized(dtype):
+    def formula(x, residual, weight):
+        return *quantize(rms_norm(x + residual, weight), dtype, 8), x + residual
+
+    return Case(ADD_RMS, formula, {"block": 8, "eps": EPS})
+
+
+def batch_norm(x, weight, bias, running_mean, running_var, training=True):
+    return F.batch_norm(x, running_mean, running_var, weight, bias, training, MOMENTUM, EPS)
+
+
+def masked_batch_norm(x, mask, *rest):
+    y = torch.zeros_like(x).movedim(1, -1)
+    y[mask] = batch_norm(x.movedim(1, -1)[mask], *rest)
+    return y.movedim(-1, 1)
+
+
+def group_norm(x, weight, bias):
+    return F.group_norm(x, 2, weight, bias, EPS)
+
+
+def instance_norm(x, weight, bias):
+    return F.instance_norm(x, weight=weight, bias=bias, eps=EPS)
+
+
+def global_response_norm(x, weight, bias):
+    x = x.movedim(1, -1)
+    length = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    return (weight * (x * length / (length.mean(-1, keepdim=True) + EPS)) + bias + x).movedim(-1, 1)
+
+
+def moe_combine(expert_out, rows, gates):
+    weights = torch.where(rows >= 0, gates, 0)
+    return F.embedding_bag(rows.clamp(min=0), expert_out, per_sample_weights=weights, mode="sum")
+
+
+WIDTH = 24
+TOKENS, FEATURES = (2, 5, WIDTH), (WIDTH,)
+RMS = {"x": TOKENS, "weight": FEATURES}
+ADD_RMS = {"x": TOKENS, "residual": TOKENS, "weight": FEATURES}
+LAYER, ADD_LAYER = RMS | {"bias": FEATURES}, ADD_RMS | {"bias": FEATURES}
+LIGHTSEQ = LAYER | {"residual_bias": FEATURES}
+QK, QK_WEIGHTS = {"q": (2, 5, 4, 16), "k": (2, 5, 2, 16)}, {"q_weight": (16,), "k_weight": (16,)}
+
+PICTURES, CHANNELS = (3, 6, 4, 5), (6,)
+AFFINE = {"weight": CHANNELS, "bias": CHANNELS}
+IMAGE, ADD_IMAGE = {"x": PICTURES} | AFFINE, {"x": PICTURES, "residual": PICTURES} | AFFINE
+RUNNING = {"running_mean": CHANNELS, "running_var": lambda rng: rng.uniform(0.5, 2, CHANNELS)}
+TRAINING, GROUPED = {"momentum": MOMENTUM, "eps": EPS}, {"groups": 2, "eps": EPS}
+
+CASES = {
+    "layer_norm": Case(LAYER, layer_norm),
+    "add_layer_norm": Case(ADD_LAYER, pre_norm(layer_norm)),
+    "add_layer_norm_post": Case(ADD_LAYER, post_norm(layer_norm)),
+    "layer_norm_residual_bias": Case(LIGHTSEQ, lambda x, w, b, extra: (layer_norm(x, w, b), x + extra)),
+    "layer_norm_residual_bias_post": Case(
+        LIGHTSEQ, lambda x, w, b, extra: (layer_norm(x, w, b), layer_norm(x, w, b) + extra)
+    ),
+    "dropout_add_layer_norm": Case(
+        ADD_LAYER, with_dropout("dropout_add_layer_norm", layer_norm), DROPOUT | {"eps": EPS}
+    ),
+    "adaptive_layer_norm": Case(
+        {"x": TOKENS, "scale": (2, WIDTH), "shift": (2, WIDTH)},
+        lambda x, scale, shift: torch.addcmul(shift[:, None], layer_norm(x), 1 + scale[:, None]),
+    ),
+    "dynamic_tanh": Case(
+        {"x": TOKENS, "alpha": lambda rng: np.array(0.4), "weight": FEATURES, "bias": FEATURES},
+        lambda x, alpha, weight, bias: torch.addcmul(bias, (x * alpha).tanh(), weight),
+        {},
+    ),
+    "rms_norm": Case(RMS, rms_norm),
+    "add_rms_norm": Case(ADD_RMS, pre_norm(rms_norm)),
+    "add_rms_norm_post": Case(ADD_RMS, post_norm(rms_norm)),
+    "dropout_add_rms_norm": Case(
+        ADD_RMS, with_dropout("dropout_add_rms_norm", rms_norm), DROPOUT | {"eps": EPS}
+    ),
+    "gemma_rms_norm": Case(RMS, lambda x, weight: rms_norm(x, weight + 1)),
+    "llama_rms_norm": Case(RMS, rms_norm),
+    "gated_rms_norm": Case(
+        {"x": TOKENS, "gate": TOKENS, "weight": FEATURES},
+        lambda x, gate, weight: rms_norm((x * F.silu(gate)).unflatten(-1, (2, -1))).flatten(-2) * weight,
+        GROUPED,
+    ),
+    "qk_norm": Case(QK | QK_WEIGHTS, lambda q, k, wq, wk: (rms_norm(q, wq), rms_norm(k, wk))),
+    "qk_norm_rotary": Case(
+        QK | {"cos": (5, 8), "sin": (5, 8)} | QK_WEIGHTS,
+        lambda q, k, cos, sin, wq, wk: (rotary(rms_norm(q, wq), cos, sin), rotary(rms_norm(k, wk), cos, sin)),
+    ),
+    "rms_norm_fp8": token_quantized(torch.float8_e4m3fn),
+    "rms_norm_int8": token_quantized(torch.int8),
+    "add_rms_norm_block_fp8": block_quantized(torch.float8_e4m3fn),
+    "add_rms_norm_block_int8": block_quantized(torch.int8),
+    # Some of these rows are shorter than eps.
+    "l2_norm": Case({"x": TOKENS}, lambda x: F.normalize(x, dim=-1, eps=10), {"eps": 10}),
+    "weight_norm": Case(
+        {"direction": (6, 4, 3), "magnitude": CHANNELS},
+        lambda direction, magnitude: F.normalize(direction, dim=(1, 2)) * magnitude[:, None, None],
+        {},
+    ),
+    "batch_norm": Case(IMAGE | RUNNING, batch_norm, TRAINING),
+    "batch_norm_relu": Case(IMAGE | RUNNING, lambda *inputs: batch_norm(*inputs).relu(), TRAINING),
+    "batch_norm_add_relu": Case(
+        ADD_IMAGE | RUNNING, lambda x, residual, *rest: (batch_norm(x, *rest) + residual).relu(), TRAINING
+    ),
+    "batch_norm_eval": Case(IMAGE | RUNNING, lambda *inputs: batch_norm(*inputs, training=False)),
+    "masked_batch_norm": Case(
+        {"x": PICTURES, "mask": lambda rng: rng.random((3, 4, 5)) < 0.6} | AFFINE | RUNNING,
+        masked_batch_norm,
+        TRAINING,
+    ),
+    "group_norm": Case(IMAGE, group_norm, GROUPED),
+    "group_norm_silu": Case(IMAGE, lambda *inputs: F.silu(group_norm(*inputs)), GROUPED),
+    "group_norm_add_relu": Case(
+        ADD_IMAGE, lambda x, residual, *affine: (group_norm(x, *affine) + residual).relu(), GROUPED
+    ),
+    "instance_norm": Case(IMAGE, instance_norm),
+    "instance_norm_relu": Case(IMAGE, lambda *inputs: instance_norm(*inputs).relu()),
+    "channel_layer_norm": Case(
+        IMAGE, lambda x, *affine: layer_norm(x.movedim(1, -1), *affine).movedim(-1, 1)
+    ),
+    "global_response_norm": Case(IMAGE, global_response_norm),
+    "gather_last": Case(
+        {"x": TOKENS, "index": ids(WIDTH, 2, 5, 31)}, lambda x, index: x.gather(-1, index), {}
+    ),
+    "gather_axis0": Case({"x": (7, 3, 8), "index": ids(7, 4, 3, 8)}, lambda x, index: x.gather(0, index), {}),
+    "gather_axis1": Case({"x": (3, 7, 8), "index": ids(7, 3, 9, 8)}, lambda x, index: x.gather(1, index), {}),
+    "index_select": Case({"x": (7, 3, 8), "index": ids(7, 9)}, lambda x, index: x.index_select(0, index), {}),
+    "embedding": Case(
+        {"table": (7, WIDTH), "ids": ids(7, 2, 5)}, lambda table, at: F.embedding(at, table), {}
+    ),
+    "embedding_layer_norm": Case(
+        {
+            "table": (7, WIDTH),
+            "ids": ids(7, 2, 5),
+            "positions": (5, WIDTH),
+            "weight": FEATURES,
+            "bias": FEATURES,
+        },
+        lambda table, at, positions, *affine: layer_norm(F.embedding(at, table) + positions, *affine),
+    ),
+    "moe_combine": Case(
+        {"expert_out": (6, WIDTH), "rows": ids(6, 9, 2, least=-1), "gates": (9, 2)}, moe_combine, {}
+    ),
+}
