@@ -1,0 +1,62 @@
+"""NVRTC compiles kernels of every kind for every generation of GPU. No GPU is needed."""
+
+import pytest
+
+import normgen
+from normgen import pipeline
+from normgen.ir.dtypes import DType
+from normgen.runtime import cubins, nvrtc
+from normgen.runtime.inspection import programs_of
+from normgen.runtime.jobs import backward_job, forward_job
+from normgen.runtime.view import View
+from normgen.schedule.pattern import classify
+from normgen.schedule.target import Target
+from tests.kernels import specs
+from tests.kernels.harness import cases, load
+
+pytest.importorskip("cupy")
+
+ARCHS = [75, 80, 86, 89, 90, 100, 120]
+CHANNELS_LAST = (4, 1, 3, 2)  # stands for strides, of which only the order counts
+
+# Between them they use every instruction that has a form of its own on older GPUs.
+SAMPLES = {
+    "fp8": (
+        specs.RMS_NORM_FP8,
+        {"x": View.dense(DType.BF16, (512, 4096)), "weight": View.dense(DType.BF16, (4096,))},
+    ),
+    "rows": (
+        specs.LAYER_NORM,
+        {"x": View.dense(DType.BF16, (512, 768)), "weight": View.dense(DType.F32, (768,))},
+    ),
+    "team": (specs.STATELESS_BATCH_NORM, {"x": View.dense(DType.F16, (64, 256, 56, 56), CHANNELS_LAST)}),
+    "embed": (
+        specs.EMBED,
+        {"table": View.dense(DType.F32, (1000, 256)), "ids": View.dense(DType.I64, (4096,))},
+    ),
+    "pick": (specs.PICK_LAST, {"x": View.dense(DType.F64, (64, 512)), "i": View.dense(DType.I32, (64, 512))}),
+}
+
+
+@cases(
+    "sample, arch",
+    [(sample, arch) for sample in SAMPLES for arch in (75, 90)]
+    + [("team", 80), ("rows", 86), ("fp8", 89), ("embed", 100), ("team", 120)],
+    list(SAMPLES),
+    ARCHS,
+)
+def test_kernels_compile(sample, arch):
+    spec, inputs = SAMPLES[sample]
+    programs = programs_of(load(spec))
+    jobs = [forward_job(programs, inputs, {}, wrt=None if sample == "fp8" else "default")]
+    if sample != "fp8":
+        jobs.append(backward_job(programs, jobs[0], {"y": jobs[0].views["y"]}))
+    for job in jobs:
+        plan = pipeline.build(job.program, classify(job.program, job.geometry), Target.of(arch))
+        assert plan.kernels
+        assert all(binary.cubin.startswith(b"\x7fELF") for binary in cubins.binaries(plan.kernels, arch))
+
+
+def test_an_unknown_architecture_is_named_beside_the_compiler():
+    with pytest.raises(normgen.DeviceError, match=rf"NVRTC {nvrtc.version()} .*sm_999"):
+        nvrtc.check_arch(999)
