@@ -27,10 +27,11 @@ def test_layer_norm_over_any_axes(device, axes, shape, lay_out):
 REDUCTIONS = ["sum", "mean", "var", "max", "min", "l2"]
 
 
-@cases("axes, kept", [("A", "B, C"), ("A, B, C", "")], [("C", "A, B"), ("B", "A, C"), ("A, C", "B")])
-def test_every_reduction(device, axes, kept):
+@cases("axes", ["A", "ABC"], ["C", "B", "AC"])
+def test_every_reduction(device, axes):
+    kept = ", ".join(axis for axis in "ABC" if axis not in axes)
     outputs = ", ".join(f"{name}_of: [{kept}]" for name in REDUCTIONS)
-    body = "; ".join(f"{name}_of = {name}(x, {axes})" for name in REDUCTIONS)
+    body = "; ".join(f"{name}_of = {name}(x, {', '.join(axes)})" for name in REDUCTIONS)
     check(device, f"op reduce(x: [A, B, C]) -> ({outputs}) {{ {body} }}", normal((70, 9, 20)))
 
 

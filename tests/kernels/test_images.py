@@ -64,29 +64,24 @@ def test_batch_norm_with_residual_and_relu(device, lay_out):
     check(device, spec, x, residual, *affine(shape), *statistics(shape))
 
 
-GROUPS = [
-    ((2, 40, 16, 16), 4),
-    ((3, 16, 7, 7), 2),
-    ((1, 8, 96, 96), 2),
-    ((5, 12), 3),
-    ((2, 6, 33), 6),
-    ((2, 8, 9), 1),
-]
+# The shape, then the count of groups.
+GROUPS = [(2, 40, 16, 16, 4), (3, 16, 7, 7, 2), (1, 8, 96, 96, 2), (5, 12, 3), (2, 6, 33, 6), (2, 8, 9, 1)]
 
 
 @cases(
-    "shape, groups, lay_out, dtype",
+    "sizes, lay_out, dtype",
     [
-        (*GROUPS[0], FIRST, "f16"),
-        (*GROUPS[0], LAST, "f16"),
-        (*GROUPS[1], FIRST, "f32"),
-        (*GROUPS[2], LAST, "f32"),
+        (GROUPS[0], FIRST, "f16"),
+        (GROUPS[0], LAST, "f16"),
+        (GROUPS[1], FIRST, "f32"),
+        (GROUPS[2], LAST, "f32"),
     ],
     GROUPS,
     LAYOUTS,
     DTYPES,
 )
-def test_group_norm_and_silu(device, shape, groups, lay_out, dtype):
+def test_group_norm_and_silu(device, sizes, lay_out, dtype):
+    *shape, groups = sizes
     spec = "norm group_silu { kind: group; activation: silu }"
     check(device, spec, lay_out(normal(shape, dtype)), *affine(shape, dtype), groups=groups)
 
