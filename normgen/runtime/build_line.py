@@ -23,11 +23,11 @@ def missing_build(op: Op, job: Job, arch: int) -> str:
         view = job.views.get(name)
         parts.append(f"{name}: {view}{_order(view) or ''}" if view else f"{name}: none")
     parts += [f"{p.name} = {job.extents[p.name][0]}" for p in op.parameters if p.name in job.extents]
-    lines = [
-        f"{op.name}: no {'backward' if job.recipe.backward else 'forward'} kernel is compiled for this call, and "
-        f"jit=False. Add this line to the spec, and run `normgen compile --arch sm_{arch}` on it:",
-        f"    build {op.name}({', '.join(parts)})",
-        "A line covers dense, aligned arrays with the default dtypes, `wrt` and `deterministic`, and a "
-        "gradient for every output. For any other call, make it once with jit=True, which fills the disk cache.",
-    ]
-    return "\n".join(lines)
+    direction = "backward" if job.recipe.backward else "forward"
+    return (
+        f"{op.name}: no {direction} kernel is compiled for this call, and jit=False. "
+        f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n"
+        f"    build {op.name}({', '.join(parts)})\n"
+        "A line covers aligned arrays with no gaps, the default `out_dtype`, `wrt` and `deterministic`, "
+        "and a gradient for every output. Make any other call once with jit=True, which fills the disk cache."
+    )

@@ -6,23 +6,12 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from normgen.errors import DeviceError
 from normgen.ir.evaluate import evaluate
 from normgen.runtime.arguments import Home, Number
 from normgen.runtime.jobs import Job
 from normgen.runtime.overlap import Overlaps
 from normgen.runtime.plans import Plans
-
-_MAX_REMEMBERED = 4096
-
-
-def remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:
-    """Bounds a memo whose keys hold sizes, of which a long-running program may see any number."""
-    if len(memo) >= _MAX_REMEMBERED:
-        memo.clear()
-    memo[key] = value
 
 
 class Call(ABC):
@@ -41,9 +30,10 @@ class Call(ABC):
         # State is left as it is when the first input is empty.
         first = job.views.get(self._op.inputs[0].name)
         empty = first is not None and not first.bytes
-        self._discarded = (
-            frozenset(f"new.{name}" for name in self._op.updates if empty) & job.program.stores.keys()
-        )
+        updates = [name for name in job.program.stores if name.startswith("new.")]
+        self._discarded = frozenset(updates if empty else ())
+        self.updated = [given[name] for name in updates if not empty and job.views[name].bytes]
+        self.inputs_read = [(i.name, given[i.name]) for i in self._op.inputs if i.name in job.program.tensors]
         self.pullbacks: dict[Hashable, Call] = {}
 
     @abstractmethod
@@ -67,10 +57,7 @@ class HostCall(Call):
             parameter.name: value for parameter, value in zip(self._op.parameters, parameters, strict=True)
         }
         try:
-            # Copied, because a result may be a view of an input that another result overwrites.
-            results = {
-                name: np.array(result) for name, result in evaluate(program, loaded, sizes, keywords).items()
-            }
+            results = evaluate(program, loaded, sizes, keywords)
             made = [allocate() for allocate in self._allocators]
         except MemoryError as error:
             raise DeviceError(

@@ -9,9 +9,10 @@ from normgen.errors import CallError, DeviceError
 from normgen.runtime import bad_index
 from normgen.runtime.arguments import Home, Number
 from normgen.runtime.build_line import missing_build
-from normgen.runtime.call import Call, HostCall, remember
+from normgen.runtime.call import Call, HostCall
 from normgen.runtime.cubins import NotCompiled
 from normgen.runtime.jobs import Job
+from normgen.runtime.memo import remember
 from normgen.runtime.overlap import Aliases, Contacts
 from normgen.runtime.plans import COPY_FROM, COPY_TO, Plans
 from normgen.runtime.script import Location, Script

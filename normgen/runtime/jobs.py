@@ -89,17 +89,18 @@ def forward_job(
             views[name] = views[owner] if role == "new" else views[owner].compact()
             continue
         tensor = program.tensors[name]
+        dtype = dict(typed.outputs).get(name, tensor.dtype)  # a program may move floats as integers
         shapes[name] = shape = declared_shapes.get(name, tuple((axis,) for axis in tensor.axes))
         order = next((order for order in orders if order.keys() == set(tensor.axes)), None)
         like = None if order is None else dimension_strides(shape, order, extents)
-        views[name] = View.dense(tensor.dtype, dimensions(shape, extents), like)
+        views[name] = View.dense(dtype, dimensions(shape, extents), like)
         if name in outs:
-            if (outs[name].dtype, outs[name].shape) != (storage(tensor.dtype), views[name].shape):
-                needed = replace(views[name], dtype=storage(tensor.dtype))
+            if (outs[name].dtype, outs[name].shape) != (storage(dtype), views[name].shape):
+                needed = replace(views[name], dtype=storage(dtype))
                 raise CallError(
                     f"{op.name}: the `out=` array for `{name}` is {outs[name]}, and must be {needed}"
                 )
-            views[name] = replace(outs[name], dtype=tensor.dtype)
+            views[name] = replace(outs[name], dtype=dtype)
     return Job(recipe, program, deterministic, extents, shapes, views)
 
 

@@ -5,10 +5,12 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from normgen.errors import CallError
+from normgen.runtime import state_writes
 from normgen.runtime.arguments import Examiner, Number, Signature, identify, parse_dtype
-from normgen.runtime.call import Call, remember
+from normgen.runtime.call import Call
 from normgen.runtime.device_call import make_call
 from normgen.runtime.jobs import forward_job
+from normgen.runtime.memo import remember
 from normgen.runtime.overlap import role
 from normgen.runtime.plans import Plans
 from normgen.runtime.pullback import Pullback
@@ -48,6 +50,8 @@ class Operator:
             arrays += self._signature.outs(out)
         (call, results), addresses = self._find(arrays, parameters, None, out_dtype, deterministic)
         call.run(arrays, addresses, parameters)
+        if call.updated:
+            state_writes.note(addresses[place] for place in call.updated)
         return results(arrays)
 
     def vjp(
@@ -67,6 +71,8 @@ class Operator:
         arrays, parameters = self._signature.arrange(inputs, keywords)
         (call, results), addresses = self._find(arrays, parameters, self._wrt(wrt), out_dtype, deterministic)
         call.run(arrays, addresses, parameters)
+        if call.updated:
+            state_writes.note(addresses[place] for place in call.updated)
         return results(arrays), Pullback(self._plans, call, arrays, addresses, parameters)
 
     def _wrt(self, wrt: Any) -> Wrt:

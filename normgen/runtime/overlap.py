@@ -92,7 +92,7 @@ class Overlaps:
             self._ranges.append((number, places[name], places[other], other_begin - end, other_end - begin))
 
     def contacts(self, addresses: Sequence[int]) -> Contacts:
-        """All that `aliases` depends on: the pairs whose ranges of bytes meet. Cheap enough for every call."""
+        """All that `aliases` depends on: the pairs whose ranges of bytes meet. Every call asks."""
         found: Contacts = ()
         for number, place, other_place, low, high in self._ranges:
             distance = addresses[place] - addresses[other_place]

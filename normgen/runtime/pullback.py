@@ -5,10 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from normgen.errors import CallError
+from normgen.runtime import state_writes
 from normgen.runtime.arguments import Examiner, Number, identify
-from normgen.runtime.call import Call, remember
+from normgen.runtime.call import Call
 from normgen.runtime.device_call import make_call
 from normgen.runtime.jobs import backward_job
+from normgen.runtime.memo import remember
 from normgen.runtime.overlap import role
 from normgen.runtime.plans import Plans
 
@@ -23,7 +25,7 @@ class Gradients(SimpleNamespace):
 class Pullback:
     """It reads the call's inputs and outputs again, so they must not change. It may be called many times."""
 
-    __slots__ = ("_addresses", "_arrays", "_forward", "_parameters", "_plans")
+    __slots__ = ("_addresses", "_arrays", "_forward", "_parameters", "_plans", "_time")
 
     def __init__(
         self,
@@ -35,9 +37,10 @@ class Pullback:
     ) -> None:
         self._plans, self._forward = plans, forward
         self._arrays, self._addresses, self._parameters = arrays, addresses, parameters
+        self._time = state_writes.now()
 
     def __call__(self, *gradients: Any, accumulate: Mapping[str, Any] | None = None) -> Gradients:
-        """Takes a gradient for each output, or None for zero. `accumulate` has arrays to add into, by input."""
+        """Takes a gradient for each output, or None for zero. `accumulate` has arrays to add into."""
         op = self._plans.programs.op
         if accumulate is None:
             accumulate = {}
@@ -51,6 +54,12 @@ class Pullback:
         if call is None:
             call = self._prepare(gradients, accumulate)
             remember(self._forward.pullbacks, key, call)
+        for name, place in call.inputs_read:
+            if state_writes.written_since(addresses[place], self._time):
+                raise CallError(
+                    f"{op.name}: the pullback needs `{name}` as it was, but a later call has updated it; "
+                    "call the pullback first, or give `vjp` a copy"
+                )
         arrays = self._arrays + added
         call.run(arrays, addresses, self._parameters)
         results = Gradients()

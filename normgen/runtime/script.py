@@ -19,7 +19,7 @@ class Location(NamedTuple):
 
 
 class Script:
-    """Steps pick their arguments from one table: the arrays' addresses, the scratch's, keywords, constants."""
+    """Steps pick their arguments from one table: addresses of arrays and scratch, keywords, constants."""
 
     def __init__(self, plans: Plans, device: Device, array_count: int) -> None:
         self._plans, self._device = plans, device
