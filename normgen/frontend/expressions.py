@@ -132,8 +132,8 @@ class Lowering:
             position = apply("add", position, 0)
 
         fill = None if pick.fill is None else Const(number_of(pick.fill))
-        if fill is not None and source.kind is not Kind.REAL:
-            source, fill = _in_one_kind(source, fill)
+        if fill is not None and fill.kind is Kind.REAL:
+            source = _as_real(source)
         source_axes = self._scope.order(source.axes, pick.source.span)
         added = self._scope.order(position.axes - (source.axes - {axis}), pick.position.span)
         at = source_axes.index(axis)
@@ -176,7 +176,7 @@ class Lowering:
         over = frozenset(self._scope.axis_of(value, axis, "reduce over") for axis in names)
         if name != "l2":
             return Reduce(cast(Reduction, name), value, over)
-        real = value if value.kind is Kind.REAL else apply("mul", value, 1.0)
+        real = _as_real(value)
         squares = Reduce("sum", apply("mul", real, real), over)
         # The guard changes no value. It makes the gradient 0 at 0, where that of `sqrt` is infinite.
         return apply("where", apply("eq", squares, 0.0), 0.0, apply("sqrt", squares))
@@ -255,13 +255,8 @@ def _check_count(call: syntax.Call, count: int, usage: str) -> None:
         raise Mistake(Code.BAD_ARGUMENTS, message, call.span, f"write `{name}({usage})`")
 
 
-def _in_one_kind(source: Node, fill: Const) -> tuple[Node, Const]:
-    """Widens an integer or bool source until it can hold the constant for a bad index."""
-    if fill.kind is Kind.REAL:
-        return apply("mul", source, 1.0), fill
-    if source.kind is Kind.BOOL:
-        return (source, Const(bool(fill.value))) if fill.value in (0, 1) else (apply("add", source, 0), fill)
-    return source, fill
+def _as_real(value: Node) -> Node:
+    return value if value.kind is Kind.REAL else apply("mul", value, 1.0)
 
 
 def _row_major_position(axes: tuple[str, ...]) -> Node:

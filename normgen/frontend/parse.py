@@ -96,11 +96,12 @@ def _line(line: Line, form: str, report: Report) -> Any:
 
 
 def _parse_line(line: Line, form: str) -> Any:
+    for token in line:  # first, because a stray character explains the syntax errors around it
+        check_token(token)
     parser = _parser().parse_interactive("", start=form if form in ("statement", "option") else "declaration")
     position = 0
     try:
         for token in line:
-            check_token(token)
             parser.feed_token(token)
             position += 1
         return parser.feed_eof(line[-1])

@@ -85,7 +85,7 @@ class Scope:
                     Code.OUTER_PRODUCT,
                     "no input, output or gather result has all the axes of this value",
                     span,
-                    "check the axis names in the signature; for an outer product, declare an output with them",
+                    "check the axes in the signature; an outer product needs an output with them all",
                     f"it would have {self.describe(axes)}",
                 )
             self._orders[axes] = tuple(axis for axis in holder if axis in axes)

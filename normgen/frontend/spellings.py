@@ -6,8 +6,9 @@ from normgen.ir.dtypes import DType
 from normgen.ir.op import Shape, Slot
 
 _NAMES = {dtype.value: dtype for dtype in DType}
+_NUMPY_NAMES = {dtype.numpy.name: dtype for dtype in DType}
 _ALIASES = {
-    **{dtype.numpy.name: dtype for dtype in DType},
+    **_NUMPY_NAMES,
     "fp64": DType.F64,
     "double": DType.F64,
     "fp32": DType.F32,
@@ -31,7 +32,7 @@ def dtype_of(name: syntax.Name) -> DType:
     dtype = DType.I64 if means_any_integer(name) else find_dtype(name.text)
     if dtype is None:
         known = [*_NAMES, "int"]
-        fix = suggestion(name.text, [*known, *_ALIASES], f"the dtypes are {listing(known)}")
+        fix = suggestion(name.text, [*known, *_NUMPY_NAMES], f"the dtypes are {listing(known)}")
         raise Mistake(Code.BAD_DTYPE, f"unknown dtype `{name.text}`", name.span, fix)
     return dtype
 

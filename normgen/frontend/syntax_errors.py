@@ -135,7 +135,7 @@ def _fix(line: Line, position: int, opened: Token | None, form: str) -> str:
         return "choose between values with `where(condition, a, b)`"
     if form == "statement" and found == "=" and opened == "(":
         return "arguments have no keywords, as in `mean(x, D)`; a comparison is `==`"
-    if form == "statement" and found == "=" and position == 2:
+    if form == "statement" and position == 1 and after == "=":
         return "each value is assigned once; give the new one its own name"
     if opened is not None and found in (")", "]", "->", "{") and found != _CLOSER[opened]:
         return f"close the `{opened}` on line {opened.line} with `{_CLOSER[opened]}` first"

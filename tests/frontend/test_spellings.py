@@ -1,0 +1,76 @@
+"""A spec means the same however it was saved or spelt."""
+
+import pytest
+
+from normgen import frontend
+from normgen.errors import SpecError
+from tests.frontend.support import TOUR, marked, meaning, op_text, refusal
+
+COMMENTED = "# Gr\u00f6\u00dfe \u2013 \u201cquoted\u201d */ {{ \\\n" + TOUR
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends(tmp_path, encoding, line_end):
+    path = tmp_path / "tour.norm"
+    path.write_bytes(COMMENTED.replace("\n", line_end).encode(encoding))
+    assert frontend.read_spec(path) == COMMENTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        COMMENTED,
+        "\ufeff" + TOUR,
+        TOUR.rstrip(),
+        TOUR.replace("\n", "\r\n"),
+        TOUR.replace("\n", "  \n\n"),
+        TOUR.replace(" ", "\t"),
+        TOUR.replace(" ", "\u00a0"),
+        TOUR.replace("1e-5", "1E-5").replace("0.5", ".5").replace("4096", "4_096"),
+        TOUR.replace("bf16", "bfloat16").replace("f16", "float16").replace("f32", "FP32"),
+        TOUR.replace("group\n", "Group\n")
+        .replace("true", "True")
+        .replace("rms", "RMS")
+        .replace("none", "None"),
+        TOUR.replace("weight, bias", "[Bias, WEIGHT,]").replace("kind", "Kind").replace("; ", ", "),
+    ],
+    ids=lambda text: "",
+)
+def test_spellings(text):
+    assert meaning(frontend.check(text)) == meaning(frontend.check(TOUR))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("norm a { kind: \u201crms\u201d }", "curly quote `\u201c` (U+201C"),
+        ("norm a { kind: \u2018rms\u2019 }", "curly quote `\u2018` (U+2018"),
+        ('norm a { kind: "rms" }', "remove the quotes"),
+        ("norm a { axes: [\u22121] }", "Unicode minus `\u2212` (U+2212"),
+        ("norm a { eps: 1e\u22125 }", "Unicode minus `\u2212` (U+2212"),
+        ("norm a { eps: 1e\u20135 }", "EN DASH"),
+        ("norm a { kind\uff1a rms }", "type the ASCII `:`"),
+        ("norm a\u200b {}", "ZERO WIDTH SPACE"),
+    ],
+)
+def test_typographic_characters_are_named(text, words):
+    assert [code for code, _ in marked(text)] == ["E001"]
+    assert words in refusal(text)
+
+
+def test_carets_line_up_after_tabs():
+    assert marked(op_text("\ty =\tx * oops").replace("\n", "\r\n")) == [("E011", "oops")]
+
+
+def test_files_that_are_no_spec(tmp_path):
+    (tmp_path / "weights.norm").write_bytes(bytes(range(256)) + bytes(64))
+    for name, words in [
+        ("weights.norm", "not a text file"),
+        ("absent.norm", "cannot read"),
+        ("", "cannot read"),
+    ]:
+        with pytest.raises(SpecError, match=words):
+            frontend.read_spec(tmp_path / name)
