@@ -28,9 +28,12 @@ class Peer:
 
 
 def _compile(op: str) -> Formula:
-    importlib.import_module("torch._dynamo.config").recompile_limit = 64
+    from torch._dynamo import config as dynamo_config
+    from torch._functorch import config as autograd_config
+
+    dynamo_config.recompile_limit = 64
     # The same backward pass runs many times, so it may not reuse the memory of what forward saved.
-    importlib.import_module("torch._functorch.config").donated_buffer = False
+    autograd_config.donated_buffer = False
     return torch.compile(FORMULAS[op], dynamic=False, fullgraph=True)
 
 
@@ -82,7 +85,9 @@ def _gems(op: str) -> Formula:
         def backward(context: Any, dy: Tensor) -> tuple[Tensor, None]:
             return ops.gather_backward(dy, *context.kept, False), None
 
-    return BatchNorm.apply if op == "batch_norm" else Gather.apply
+    if op == "batch_norm":
+        return BatchNorm.apply
+    return Gather.apply
 
 
 def _quack(op: str) -> Formula:

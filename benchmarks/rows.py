@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 ITEM_BYTES = {"f8e4m3": 1, "bf16": 2, "f16": 2, "f32": 4, "i64": 8}
 FORWARD, BACKWARD = "fwd", "bwd"
@@ -30,7 +31,7 @@ class Row:
     op: str = field(compare=False)
     inputs: Mapping[str, Array] = field(compare=False)  # in the op's order
     outputs: tuple[Array, ...] = field(compare=False)
-    keywords: Mapping[str, float] = field(compare=False, default_factory=dict)
+    keywords: Mapping[str, Any] = field(compare=False, default_factory=dict)
     trains: bool = field(compare=False, default=True)
     # What the best backward pass leaves out: inputs it need not read, gradients equal to another one.
     unread: tuple[str, ...] = field(compare=False, default=())
