@@ -98,7 +98,7 @@ def _quack(op: str) -> Formula:
         """Its layer norm takes only f32 parameters. A model would store them so: the cast is not timed."""
         return parameter.detach().float()
 
-    return {
+    functions: dict[str, Formula] = {
         "layer_norm": lambda x, weight, bias: kernels.layernorm_fwd(
             x.detach(), widened(weight), widened(bias), LAYER_EPS
         ),
@@ -106,7 +106,8 @@ def _quack(op: str) -> Formula:
         "add_rms_norm": lambda x, residual, weight: kernels.rmsnorm(
             x, weight, residual=residual, eps=RMS_EPS, prenorm=True
         ),
-    }[op]
+    }
+    return functions[op]
 
 
 # Those that take longest to compile come first.
