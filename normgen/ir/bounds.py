@@ -57,7 +57,9 @@ class Bounded:
         low, high = _rounded_range(Estimate(self.value, self.error), self.dtype)
         exact = self.rounded.astype(actual.dtype)
         same = (actual == exact) | (np.isnan(actual) & np.isnan(exact))
-        return np.asarray(same | np.isinf(self.error) | ((self.error > 0) & (low <= actual) & (actual <= high)))
+        return np.asarray(
+            same | np.isinf(self.error) | ((self.error > 0) & (low <= actual) & (actual <= high))
+        )
 
 
 def expected(
@@ -145,9 +147,9 @@ class _Estimator:
 
     def _of_map(self, node: Map, value: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
         match node:
-            case Map("sub", (Map("sub", (v, Reduce("pivot", p, over))), Reduce("offset", o, _) as offset)) if (
-                v is p is o and offset.over == over
-            ):
+            case Map(
+                "sub", (Map("sub", (v, Reduce("pivot", p, over))), Reduce("offset", o, _) as offset)
+            ) if v is p is o and offset.over == over:
                 return self._centering_errors[v, over]
         kinds = operand_kinds(node.function, node.arguments)
         operands = [self._convert(operand, kind) for operand, kind in zip(operands, kinds, strict=True)]
@@ -184,7 +186,10 @@ class _Estimator:
     def _of_reduction(self, node: Reduce, result: np.ndarray, operand: Estimate) -> np.ndarray:
         value, error = operand
         if node.function in ("max", "min"):
-            low, high = (self._evaluator.reduce(node.function, end, node.over) for end in (value - error, value + error))
+            low, high = (
+                self._evaluator.reduce(node.function, end, node.over)
+                for end in (value - error, value + error)
+            )
             return np.maximum(distance(low, result), distance(high, result))
         if node.function == "var":
             shift = self._average(np.square(error), node.over)
@@ -193,7 +198,9 @@ class _Estimator:
             # Centring is one operation: it loses bits of the spread, however large the mean is.
             pivot = self._evaluator.reduce("pivot", value, node.over)
             deviation = np.abs(value - pivot - result)
-            own = self._rounding(deviation, 2) + self._rounding(self._average(deviation, node.over), _SUM_ROUNDINGS)
+            own = self._rounding(deviation, 2) + self._rounding(
+                self._average(deviation, node.over), _SUM_ROUNDINGS
+            )
             self._centering_errors[node.value, node.over] = error + self._average(error, node.over) + own
         add_up = self._total if node.function == "sum" else self._average
         return add_up(error, node.over) + self._rounding(add_up(np.abs(value), node.over), _SUM_ROUNDINGS)
