@@ -11,15 +11,21 @@ from tests.kernels.harness import cases, check, load, run, same_bits
 from tests.kernels.specs import EMBED, PICK_LAST
 
 INTEGERS = ["i64", "i32", "i16", "i8", "u8"]
-# CuPy holds fp8 as uint8, so only a declared input is fp8 there.
-TYPED_EMBED = "op embed(table: {0}[V, D], ids: int[...]) -> y: {0}[..., D] {{ y = table[V = ids] }}"
+FP8 = ["f8e4m3", "f8e5m2"]
+OTHER_DTYPES = [str(dtype) for dtype in DType if str(dtype) not in FP8]
 
 
-@cases("dtype, width", [(str(dtype), 24) for dtype in DType], [str(dtype) for dtype in DType], [1, 7, 512])
+@cases("dtype, width", [(dtype, 24) for dtype in OTHER_DTYPES], OTHER_DTYPES, [1, 7, 512])
 def test_rows_of_every_dtype_keep_their_bits(device, dtype, width):
     table, ids = data.any_bits((11, width), dtype), indices((3, 5), 11)
-    spec = TYPED_EMBED.format(dtype) if dtype.startswith("f8") else EMBED
-    assert same_bits(run(device, spec, table, ids)[0], table[ids])
+    assert same_bits(run(device, EMBED, table, ids)[0], table[ids])
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_rows_declared_as_fp8(device, dtype):
+    spec = EMBED.replace("[V, D]", f"{dtype}[V, D]").replace("[..., D]", f"{dtype}[..., D]")
+    table, ids = data.any_bits((11, 24), dtype), indices((3, 5), 11)
+    np.testing.assert_array_equal(data.array(run(device, spec, table, ids)[0]), data.array(table[ids]))
 
 
 @cases("dtype", ["u8", "bf16", "i64"], ["bool", "i16", "f16", "f32", "f64"])

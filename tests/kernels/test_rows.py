@@ -16,7 +16,7 @@ DTYPES = ["f32", "bf16", "f16", "f64"]
 @cases(
     "width, dtype",
     zip(WIDTHS, ["f32", "f16", "bf16"] * 3, strict=False),
-    WIDTHS + [8, 64, 4096, 65536],
+    [*WIDTHS, 8, 64, 4096, 65536],
     DTYPES,
 )
 def test_layer_norm(device, width, dtype):
