@@ -26,6 +26,9 @@ class Target:
     shared_bytes: int  # per SM
     threads: int  # resident per SM
 
+    def shared_per_block(self, blocks_per_sm: int) -> int:
+        return self.shared_bytes // blocks_per_sm - 1024  # the driver keeps 1 KB for each block
+
     @staticmethod
     def of(arch: int) -> "Target":
         # An unknown GPU gets limits that every card since sm_75 meets.

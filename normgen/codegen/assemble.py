@@ -1,0 +1,87 @@
+"""Puts the kernels of a program in order, lays out their workspace, and finds what may run in place."""
+
+from dataclasses import replace
+
+from normgen.codegen.kernel import Written, write_kernel
+from normgen.codegen.plan import WORKSPACE, Address, Launch, Plan, Zero
+from normgen.codegen.text import identifier
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Load
+from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.formula import Formula, ceil_div, plus, times
+from normgen.schedule.pattern import NARROW_LIMIT, Pattern
+from normgen.schedule.space import Space
+from normgen.schedule.stage import Stage
+from normgen.schedule.tiling import Tiling
+
+_ALIGNMENT = 256
+_COUNTER_BYTES = 128  # a cache line for each team
+
+
+def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tiling, list[Write]]]) -> Plan:
+    written: list[Written] = []
+    zeroed: dict[str, Formula] = {}
+    plain: dict[str, Formula] = {}
+    for number, (tiling, partials) in enumerate(kernels):
+        kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
+        wide = pattern.wide or _outgrows_its_tensors(tiling.stage)
+        written.append(write_kernel(kernel_name, tiling, partials, wide))
+        if written[-1].mail_bytes:
+            zeroed[written[-1].counters] = times(tiling.blocks, _COUNTER_BYTES)
+            plain[written[-1].mail] = times(tiling.blocks, 2 * written[-1].mail_bytes)
+        needs_zeros = {write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes}
+        needs_zeros |= {write.tensor: False for write in partials}
+        needs_zeros |= {r.tensor: True for r in tiling.stage.reads if isinstance(r, Lookup) and r.counts}
+        for tensor, zero in needs_zeros.items():
+            buffer = space.buffers[tensor]
+            if buffer.temporary:
+                (zeroed if zero else plain)[tensor] = times(space.size(buffer.dims), buffer.dtype.size)
+
+    # What must start as zeros comes first, so that one memset covers it.
+    offsets: dict[str, Formula] = {}
+    end: Formula = 0
+    steps: list[Launch | Zero] = []
+    for sizes in (zeroed, plain):
+        for tensor, size in sizes.items():
+            offsets[tensor], end = end, plus(end, times(ceil_div(size, _ALIGNMENT), _ALIGNMENT))
+        if sizes is zeroed and zeroed:
+            steps.append(Zero(Address(WORKSPACE), end))
+    for kernel in written:
+        arguments = tuple(
+            Address(WORKSPACE, offsets[a.base]) if isinstance(a, Address) and a.base in offsets else a
+            for a in kernel.launch.arguments
+        )
+        steps.append(replace(kernel.launch, arguments=arguments))
+    return Plan(pattern, tuple(steps), end, _in_place(space, [tiling.stage for tiling, _ in kernels]))
+
+
+def _outgrows_its_tensors(stage: Stage) -> bool:
+    """A gather that is reduced at once can have more elements than any tensor."""
+    covered = any(buffer.dims >= stage.domain for buffer in stage.space.buffers.values())
+    return not covered and (stage.space.limit(stage.domain) or NARROW_LIMIT) >= NARROW_LIMIT
+
+
+def _in_place(space: Space, stages: list[Stage]) -> frozenset[tuple[str, str]]:
+    inputs = {read.tensor for stage in stages for read in stage.reads}
+    return frozenset(
+        (write.tensor, tensor)
+        for number, stage in enumerate(stages)
+        for write in stage.writes
+        for tensor in inputs
+        if not space.buffers[write.tensor].temporary
+        and not any(read.tensor == tensor for later in stages[number + 1 :] for read in later.reads)
+        and _may_overwrite(stage, write, tensor)
+    )
+
+
+def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
+    """Whether the only reads of each element that matter are by the thread that then overwrites it."""
+    reads = [read for read in stage.reads if read.tensor == tensor]
+    if not reads:
+        return True
+    if not write.is_plain or not all(isinstance(read, Load) and read.axes == write.domain for read in reads):
+        return False
+    if write.domain == stage.domain:
+        return True
+    others = [*stage.inner, *stage.side, *(other for other in stage.writes if other.domain != write.domain)]
+    return reads[0] not in walk(operand for other in others for operand in other.operands)

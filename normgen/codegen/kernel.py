@@ -1,0 +1,190 @@
+"""Writes one tiled stage as a kernel: its phases in order, whatever the family."""
+
+from dataclasses import dataclass
+
+from normgen.codegen.frame import Frame
+from normgen.codegen.loads import Loads
+from normgen.codegen.places import Places
+from normgen.codegen.plan import Address, Kernel, Launch
+from normgen.codegen.reductions import Reductions, state_of
+from normgen.codegen.render import KernelView, PhaseView, render
+from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.stores import Stores, sweep
+from normgen.codegen.table import Table
+from normgen.codegen.text import comment
+from normgen.codegen.values import Values
+from normgen.ir.nodes import Load
+from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.tiling import Spread, Tiling
+
+
+@dataclass(frozen=True)
+class Written:
+    """A launch whose addresses still name buffers, and what its team needs."""
+
+    launch: Launch
+    counters: str
+    mail: str
+    mail_bytes: int  # per block
+
+
+def write_kernel(name: str, tiling: Tiling, partials: list[Write], wide: bool) -> Written:
+    return _KernelWriter(name, tiling, partials, wide).write()
+
+
+class _KernelWriter:
+    def __init__(self, name: str, tiling: Tiling, partials: list[Write], wide: bool) -> None:
+        self.name = name
+        self.tiling = tiling
+        self.stage = tiling.stage
+        self.partials = partials
+        self.frame = Frame(tiling, wide)
+        self.places = Places(self.frame)
+        self.values = Values(self.places)
+        self.table = Table(self.places, tiling.tabled) if tiling.tabled else None
+        self.loads = Loads(self.values, self.table)
+        self.stores = Stores(self.values, self.table)
+        self.reductions = Reductions(self.values)
+        self.kernel = Scope()
+        self.tile = Scope(self.kernel, Loop.TILE)
+
+    def write(self) -> Written:
+        tiling, stage, frame, places = self.tiling, self.stage, self.frame, self.places
+        walks, stepping = bool(tiling.spread(Spread.WALK)), bool(tiling.spread(Spread.STEPS))
+        if self.table is not None:
+            self.table.open(self.kernel)
+        # All loads come before any store: they overlap, and an output may then be an input's own memory.
+        for read in sorted(stage.reads, key=lambda read: read.axes != stage.domain):
+            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read]:
+                self.loads.ensure(self.tile, read)
+        prefetch = self.loads.prefetch(self.kernel)
+        loads = self.tile.take()
+        phases = self._phases()
+
+        epilogue = Scope(self.kernel)
+        self._flush(epilogue, lasting=True)
+        if self.table is not None:
+            self.table.close(epilogue)
+        walker = places.walker(self.kernel) if walks else "0"
+        counters, mail = f".{self.name}.counters", f".{self.name}.mail"
+        view = KernelView(
+            name=self.name,
+            summary=describe(tiling),
+            headers=["merge.cuh" if stage.inner else "math.cuh", *["staging.cuh"] * bool(prefetch or self.table)],
+            threads=tiling.threads,
+            blocks_per_sm=tiling.blocks_per_sm,
+            index=frame.index,
+            walks=walks,
+            walker=walker,
+            walkers=places.walkers,
+            tiles=frame.number(tiling.count(Spread.WALK), "tiles"),
+            steps=places.steps if stepping else "",
+            constants=self._constants(counters, mail),
+            parameters=[text for text, _ in frame.parameters],
+            prologue=self.kernel.lines,
+            prefetch=prefetch,
+            loads=loads,
+            phases=phases,
+            epilogue=epilogue.lines,
+        )
+        cooperative = self.reductions.mail_bytes > 0
+        launch = Launch(
+            Kernel(self.name, render(view)),
+            tiling.blocks,
+            tiling.threads,
+            frame.shared_bytes,
+            tuple(argument for _, argument in frame.parameters),
+            cooperative=cooperative,
+            early=not cooperative,
+            schedule=view.summary,
+        )
+        return Written(launch, counters, mail, self.reductions.mail_bytes)
+
+    def _constants(self, counters: str, mail: str) -> list[str]:
+        tiling, frame, reductions = self.tiling, self.frame, self.reductions
+        shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
+        lines = [f"constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
+        if self.stage.inner:
+            lines.append(f"char* const scratch = {frame.reserve_shared(reductions.scratch_bytes)};")
+        if reductions.mail_bytes:
+            counter = frame.argument("unsigned*", "counters", Address(counters))
+            box = frame.argument("char*", "mail", Address(mail))
+            lines.append(f"ng::Team team({counter}, {box}, {self.places.team_size}, {reductions.mail_bytes});")
+        return frame.constants + lines
+
+    def _phases(self) -> list[PhaseView]:
+        stage, reductions, tile = self.stage, self.reductions, self.tile
+        phase_of = {sink: stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes)}
+        looped = [w for w in stage.writes if Loop.STEP in self.stores.loops(w)]
+        looping = [phase_of[sink] for sink in (*stage.inner, *stage.side, *looped)]
+        # Where elements are read again, nothing may overwrite them before the last time.
+        phase_of |= dict.fromkeys(looped, max(looping, default=0))
+
+        views = []
+        for phase in range(max(phase_of.values()) + 1):
+            inner = list(dict.fromkeys(state_of(r) for r in stage.inner if phase_of[r] == phase))
+            side = {state_of(r): r for r in stage.side if phase_of[r] == phase}
+            writes = [write for write in stage.writes if phase_of[write] == phase]
+            states = list(dict.fromkeys([*inner, *side]))
+            statements = (self.values.label(write.value).statement for write in writes)
+            named = {self.values.label(w.value).statement for w in writes if self.values.label(w.value).name}
+            tile.emit(*(comment(text) for text in dict.fromkeys(statements) if text and text not in named))
+            for state in states:
+                lasting = state in side and self.tiling.outlives_tiles(side[state])
+                reductions.declare(self.kernel if lasting else tile, state)
+
+            if self.tiling.spread(Spread.STEPS):
+                sweep(tile, [self.stores.sink(write) for write in writes if write not in looped])
+                writes, body = [write for write in writes if write in looped], Scope(tile, Loop.STEP)
+            else:
+                body = tile
+            self.loads.last_use = bool(self.tiling.held) and body is not tile and phase == max(looping)
+            self._load_ahead(body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes])
+            sinks = [reductions.begin_sweep(body, state) for state in states]
+            sweep(body, sinks + [self.stores.sink(write) for write in writes])
+            for state in states:
+                reductions.end_sweep(body, state)
+            before = tile.take()
+            reductions.merge(tile, inner, across_team=True)
+            if phase == max(phase_of.values()):
+                self._flush(tile, lasting=False)
+            step = body.lines if body is not tile else []
+            views.append(PhaseView(before, step, tile.take(), phase == 0, phase == max(looping, default=0)))
+        return views
+
+    def _load_ahead(self, scope: Scope, sinks: list) -> None:
+        """Starts every load of a sweep before its first use, the plain ones first."""
+        needed = self.stage.read_by(sinks)
+        reads = [read for read in self.stage.reads if read in needed]
+        for read in reads:
+            if isinstance(read, Load):
+                self.loads.ensure(scope, read)
+        if self.table is not None:
+            scope.emit("if (step == 0) table.await();")
+        for read in reads:
+            if isinstance(read, Lookup):
+                self.loads.ensure(scope, read)
+
+    def _flush(self, scope: Scope, lasting: bool) -> None:
+        """Writes the block's partial results of the side reductions."""
+        pairs = zip(self.stage.side, self.partials, strict=True)
+        due = [(reduce, write) for reduce, write in pairs if self.tiling.outlives_tiles(reduce) == lasting]
+        if due:
+            scope.emit(comment("This block's share of the reductions that the next kernel finishes."))
+        self.reductions.merge(scope, [state_of(reduce) for reduce, _ in due], across_team=False)
+        sinks = []
+        for reduce, write in due:
+            part_dims = self.frame.space.buffers[write.tensor].dims - write.domain
+            part = dict.fromkeys(part_dims, self.reductions.part(scope, reduce))
+            sinks.append(self.stores.sink(write, part, reduce.over))
+        sweep(scope, sinks)
+
+
+def describe(tiling: Tiling) -> str:
+    text = f"{tiling.family.capitalize()} family: {tiling.threads} threads, each with "
+    text += f"{tiling.main.packs} x {tiling.lanes} elements"
+    if tiling.team != 1:
+        text += ", in teams of blocks"
+    if tiling.held:
+        text += f", {tiling.depth} deep in shared memory"
+    return text

@@ -1,0 +1,119 @@
+"""The C expression for each node of a stage, under the name that the spec gave it."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import reduce
+
+from normgen.codegen.places import Places
+from normgen.codegen.plan import BAD_INDEX, Address
+from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import Label, walk
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.primitives import PRIMITIVES, operand_kinds
+from normgen.schedule.effects import InRange, Lookup
+
+_LONGEST_INLINE = 80
+_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
+
+Reader = Callable[[Scope, Node], str]
+
+
+class Values:
+    def __init__(self, places: Places) -> None:
+        self.places = places
+        self.frame = places.frame
+        stage = places.tiling.stage
+        self.readers: dict[type, Reader] = {}  # for loads and reductions, which live in arrays
+        self.loops: dict[Node, Loop] = {}
+        for node in stage.nodes:
+            # A value that waits for a reduction exists only inside a tile.
+            self.loops[node] = places.loops(node.axes) | (Loop.TILE if stage.phases[node] else Loop.NONE)
+        users = [*stage.nodes, *stage.writes]
+        self._uses = Counter(operand for user in users for operand in user.operands)
+        self._inlined: dict[Node, int] = {}  # with the precedence of its operator
+
+    def label(self, node: Node) -> Label:
+        return self.frame.space.labels.get(node, Label())
+
+    def of(self, scope: Scope, node: Node, kind: Kind | None = None) -> str:
+        """The node as `kind`, after defining whatever it needs."""
+        if kind is not None and kind is not node.kind:
+            if isinstance(node, Const):
+                return literal(node.value, kind, self.frame.space.real)
+            return f"{self.frame.type_of(kind)}({self.of(scope, node)})"
+
+        def is_known(node: Node) -> bool:
+            return not isinstance(node, Map | Cast | InRange) or scope.find(node) is not None
+
+        if is_known(node):
+            return scope.find(node) or self._leaf(scope, node)
+        for needed in walk([node], stop=is_known):
+            if not is_known(needed):
+                scope.once(needed, self.loops[needed], lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
+        return self.of(scope, node)
+
+    def _leaf(self, scope: Scope, node: Node) -> str:
+        frame = self.frame
+        match node:
+            case Const():
+                return literal(node.value, node.kind, frame.space.real)
+            case Param():
+                return frame.keyword(node.name, node.kind)
+            case Size():
+                sizes = [frame.size(dim) for dim in frame.space.ordered(node.of)] or ["1"]
+                return grouped(reduce(multiply, sizes[1:], f"ng::i64({sizes[0]})"))
+            case Index():
+                return f"ng::i64({self.places.coordinate(scope, node.axis, lane=True)})"
+        assert isinstance(node, Load | Lookup | Reduce)
+        return self.readers[type(node)](scope, node)
+
+    def _define(self, scope: Scope, node: Node) -> str:
+        text, label = self._expression(scope, node), self.label(node)
+        if not label.name and self._uses[node] <= 1 and len(text) <= _LONGEST_INLINE:
+            self._inlined[node] = _PRECEDENCE.get(node.function, 0) if isinstance(node, Map) else 0
+            return text
+        name = self.frame.name(node, label.name or "t")
+        quote = f"  {comment(label.statement)}" if label.name and label.statement else ""
+        scope.emit(f"const {self.frame.type_of(node.kind)} {name} = {text};{quote}")
+        return name
+
+    def _expression(self, scope: Scope, node: Node) -> str:
+        frame = self.frame
+        if isinstance(node, Cast):
+            assert isinstance(node.to, DType)
+            text = f"ng::round_to<{C_TYPES[node.to]}>({self.of(scope, node.value)})"
+            return self.as_computed(text, node.to)
+        if isinstance(node, InRange):
+            index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
+            if node.reported is Const(False):
+                return f"ng::in_range({index}, {size})"
+            reported = both(grouped(self.of(scope, node.reported)), self.places.exists(scope, node.axes, True))
+            record = frame.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
+            return f"ng::check_range({index}, {size}, {reported}, {record})"
+        assert isinstance(node, Map)
+        form, kinds = PRIMITIVES[node.function].cuda, operand_kinds(node.function, node.arguments)
+        if node.function == "where":  # both branches may have lost their kind to a constant
+            kinds = (Kind.BOOL, node.kind, node.kind)
+        texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
+        if node.function == "div" and self._shares_divisor(node):
+            texts[1] = f"ng::Divisor({texts[1]})"
+        if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):
+            own = _PRECEDENCE.get(node.function)
+            for place, operand in enumerate(node.arguments):
+                binds = own is not None and self._inlined.get(operand, 0) >= own + place
+                texts[place] = texts[place] if binds else grouped(texts[place])
+        text = form.format(*texts)
+        return f"{frame.real}({text})" if node.function == "uniform" else text
+
+    def _shares_divisor(self, node: Map) -> bool:
+        """Whether a thread divides many reals by one computed value, so that a reciprocal pays."""
+        dividend, divisor = node.arguments
+        repeated = (self.loops[node] & ~self.loops[divisor]) & (Loop.PACK | Loop.LANE)
+        return bool(repeated) and dividend.kind is Kind.REAL and bool(divisor.axes)
+
+    def as_computed(self, text: str, stored: DType) -> str:
+        """A widened element of that dtype, in the type that the kernel computes its kind in."""
+        widened = DType.F64 if stored is DType.F64 else DType.F32
+        return f"{self.frame.real}({text})" if stored.kind is Kind.REAL and widened is not self.frame.space.real else text

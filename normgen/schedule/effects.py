@@ -1,0 +1,84 @@
+"""The nodes that gathers and scatters lower to, and the writes that a program is made of."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.nodes import NO_AXES, Axes, Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookup(Node):
+    """A load at computed positions along the dims `picked`. It gives 0 outside the buffer."""
+
+    tensor: str
+    paired: Axes
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
+    holds: Kind
+    counts: bool = False  # adds one to the element, atomically, and gives what was there
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self.paired.union(*(position.axes for position in self.positions))
+
+    @cached_property
+    def kind(self) -> Kind:
+        return self.holds
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.positions
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Lookup(self.tensor, self.paired, self.picked, operands, self.holds, self.counts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InRange(Node):
+    """Whether `0 <= index < size`. If not, and `reported` holds, the host hears of it."""
+
+    index: Node
+    size: Node
+    reported: Node
+
+    @cached_property
+    def kind(self) -> Kind:
+        return Kind.BOOL
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.index, self.size, self.reported)
+
+    def with_operands(self, *operands: Node) -> Node:
+        return InRange(*operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """Puts a value into a buffer for each element of `domain`.
+
+    Along `picked` the places are computed, and those outside the buffer are dropped.
+    """
+
+    tensor: str
+    value: Node
+    domain: Axes
+    picked: tuple[str, ...] = ()
+    positions: tuple[Node, ...] = ()
+    combine: Literal["store", "add", "max"] = "store"
+    zeroed: bool = False  # the buffer must hold zeros beforehand
+    apart: bool = False  # shares a kernel only with writes like it, so that each operand is computed once
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value, *self.positions)
+
+    @property
+    def axes(self) -> Axes:
+        return NO_AXES.union(*(operand.axes for operand in self.operands))
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.picked and self.combine == "store" and not self.apart

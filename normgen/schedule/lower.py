@@ -1,0 +1,67 @@
+"""From a program over axes to writes over dims, with every gather pushed down to the loads."""
+
+from math import inf, nan
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import rewrite, walk
+from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Node, Reduce, Scatter, Size
+from normgen.ir.primitives import apply
+from normgen.ir.program import Program
+from normgen.schedule.effects import InRange, Write
+from normgen.schedule.pattern import Pattern
+from normgen.schedule.pick import flat_position, pick
+from normgen.schedule.scatter import lower_scatter
+from normgen.schedule.space import Buffer, Space
+
+_OVER_NOTHING = {"sum": 0.0, "max": -inf, "min": inf}
+
+
+def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
+    dims = {dim.name: dim for dim in pattern.dims if dim.size != 1}
+    buffers = {
+        layout.tensor: Buffer(
+            layout.tensor, program.tensors[layout.tensor].dtype, dict(layout.strides), layout.alignment
+        )
+        for layout in pattern.layouts
+    }
+    multiples = {dim.size: dim.multiple_of for dim in pattern.dims if isinstance(dim.size, str)}
+    multiples |= {symbol: multiple_of for symbol, _, _, multiple_of in pattern.free_strides}
+    space = Space(dims, buffers, program.real, {}, pattern.deterministic, multiples)
+    empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
+    stores = {name: v for name, v in program.stores.items() if empty.isdisjoint(program.tensors[name].axes)}
+    writes: list[Write] = []
+
+    def dims_of(axes: Axes) -> Axes:
+        return frozenset(dim.name for dim in dims.values() if dim.axis in axes)
+
+    def lower_node(node: Node) -> Node:
+        match node:
+            case Load():
+                return buffers[node.tensor].load()
+            case Size():
+                size = space.size(dims_of(node.of))
+                return Const(size) if isinstance(size, int) else Size(dims_of(node.of))
+            case Index():
+                return flat_position(space.ordered(dims_of(node.axes - empty)))
+            case Reduce() if node.over & empty:
+                return Const(_OVER_NOTHING.get(node.function, nan))
+            case Reduce():
+                return Reduce(node.function, node.value, dims_of(node.over))
+            case Gather():
+                size = lower_node(Size(frozenset({node.axis})))
+                valid = InRange(node.index, size, Const(node.fill is None))
+                fill = node.fill or Const({Kind.REAL: nan, Kind.INT: 0, Kind.BOOL: False}[node.kind])
+                if node.axis in empty:
+                    return apply("where", valid, fill, fill)
+                return apply("where", valid, pick(space, writes, node.source, {node.axis: node.index}), fill)
+            case Scatter() if node.over & empty or node.axis in empty:
+                return Const(0.0)
+            case Scatter():
+                return lower_scatter(space, writes, node.value, node.axis, node.index, dims_of(node.over))
+        return node
+
+    lowered = rewrite(stores.values(), lower_node)
+    for node in walk(stores.values()):
+        if node in program.labels:
+            space.labels.setdefault(lowered[node], program.labels[node])
+    return space, writes + [Write(name, lowered[value], buffers[name].dims) for name, value in stores.items()]

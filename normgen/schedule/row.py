@@ -1,0 +1,209 @@
+"""The row family: a slab stays in the registers of part of a warp, a warp, a block or a few blocks."""
+
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import prod
+
+from normgen.ir.nodes import Load
+from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.stage import Stage
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import (
+    MAX_THREADS,
+    REGISTERS_PER_SM,
+    SCRATCH_PER_THREAD,
+    WARP,
+    Knobs,
+    Run,
+    Spread,
+    Tiling,
+    can_hold,
+    full_lanes,
+    lanes_along,
+    power_of_two_above,
+    round_up,
+    slot_bytes,
+)
+
+_CACHE_LINE = 128
+_MAX_TEAM = 32
+_MAX_PACKS = 16
+# A running sum loses accuracy with its length, so no block adds more tiles than this.
+_MAX_TILES_PER_WALKER = 256
+_SPARE_REGISTERS = 32  # for addresses, statistics and temporaries
+
+
+@dataclass(frozen=True)
+class _Slab:
+    runs: tuple[Run, ...]  # the last is the main run
+    team: int = 1
+    ragged: bool = False
+
+
+def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
+    if not stage.slab or stage.space.limit(stage.slab) is None or knobs.get("team_family"):
+        return None
+    slab = (_along_memory if stage.order[0] in stage.slab else _across_memory)(stage, target, knobs)
+    if slab is None:
+        return None
+    space, main = stage.space, slab.runs[-1]
+    walks = bool(stage.side) or slab.team > 1 or slab.ragged or knobs.get("depth", 0) > 0
+    placed = frozenset(dim for run in slab.runs for dim in run.dims)
+    classes = stage.alike(stage.domain - placed)
+
+    def spread(dims: tuple[str, ...]) -> Spread:
+        return Spread.WALK if walks and (slab.team > 1 or stage.crossed_by_every_side(dims)) else Spread.GRID
+
+    runs = [replace(run, spread=spread(run.dims)) if run.spread is Spread.GRID else run for run in slab.runs]
+    kept = sorted((Run(dims, spread(dims)) for dims in classes), key=lambda run: run.spread is Spread.GRID)
+    slab_threads = prod(run.threads for run in runs)
+    if kept:
+        rows = knobs.get("threads", 256 if walks else 128) // slab_threads
+        rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
+        kept[0] = replace(kept[0], threads=rows)
+    tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
+
+    registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * main.packs * tiling.lanes)
+    per_sm = max(1, min(target.threads // tiling.threads, REGISTERS_PER_SM // (registers * tiling.threads)))
+    if not tiling.spread(Spread.WALK):
+        return tiling
+    return _walk(replace(tiling, blocks_per_sm=knobs.get("per_sm", min(per_sm, 4))), target, knobs)
+
+
+def _registers_per_element(stage: Stage) -> int:
+    """A rough count: a value per stream that is read, a sum per side reduction, half for each weight."""
+    streams = sum(read.axes == stage.domain for read in stage.reads)
+    weights = sum(read.axes != stage.domain and read.axes >= stage.slab for read in stage.reads)
+    sums = sum(not reduce.over >= stage.slab for reduce in stage.side)
+    return max(1, streams + sums + (weights + 1) // 2) * stage.space.real.size // 4
+
+
+def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
+    """Vectors lie inside a slab, as in a token's row."""
+    space, classes = stage.space, stage.alike(stage.slab)
+    piece = frozenset(takewhile(stage.slab.__contains__, stage.order))
+    if piece != stage.slab and space.typical(piece) * 16 < _CACHE_LINE * full_lanes(stage):
+        return None
+    ragged = _suits_ragged(stage) and knobs.get("ragged", 1) == 1
+    lanes = full_lanes(stage) if ragged else lanes_along(stage, classes[0])
+    runs: list[Run] = []
+    for dims in classes[:-1]:
+        vectors = -(-(space.limit(dims) or 0) // (1 if runs else lanes))
+        runs.append(Run(dims, Spread.WHOLE, _threads_for(vectors), lanes=1 if runs else lanes))
+    inner_threads = prod(run.threads for run in runs)
+    length = (space.limit(classes[-1]) or 0) + (lanes - 1 if ragged else 0)
+    vectors = length if runs else -(-length // lanes)
+
+    budget = (64 if stage.side else 48) // _registers_per_element(stage)
+    wanted = knobs.get("packs", min(8, max(1, min(budget, 32) // lanes)))
+    if "packs" not in knobs and space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
+        wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
+    most_threads = (MAX_THREADS // 2 if stage.side else MAX_THREADS) // max(inner_threads, 1)
+    # All that a block may use: the register file, shared among its threads.
+    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - _SPARE_REGISTERS
+    most_packs = min(_MAX_PACKS, max(1, room // (_registers_per_element(stage) * lanes)))
+    if inner_threads > MAX_THREADS // 2:
+        return None
+    team = 1
+    if vectors > most_threads * most_packs or "team" in knobs:
+        team = knobs.get("team", power_of_two_above(-(-vectors // (most_threads * wanted))))
+        # Only rows with sums to keep are worth spreading in registers; the team family holds the others.
+        long_rows = len(classes) == 1 and piece == stage.slab and not ragged
+        if not (long_rows and (stage.side or "team" in knobs)) or team > min(_MAX_TEAM, target.sms):
+            return None
+    share = -(-vectors // team)
+    threads, packs = _split(share, wanted, most_threads, inner_threads, lanes)
+    if packs > _MAX_PACKS:
+        return None
+    team = -(-vectors // (threads * packs))
+    main = Run(classes[-1], Spread.TEAM if team > 1 else Spread.WHOLE, threads, packs, 1 if runs else lanes)
+    return _Slab((*runs, main), team, ragged)
+
+
+def _threads_for(vectors: int) -> int:
+    """Shuffles need a power of two within a warp, and whole warps beyond."""
+    return power_of_two_above(vectors) if vectors <= WARP else round_up(vectors, WARP)
+
+
+def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int, lanes: int) -> tuple[int, int]:
+    """Threads and packs that cover the vectors with little padding and about `wanted` packs."""
+
+    def cost(option: tuple[int, int]) -> float:
+        threads, packs = option
+        padding = threads * packs / vectors
+        distance = max(packs / wanted, wanted / packs) ** (0.5 if packs > wanted else 0.25)
+        narrow = threads * inner_threads * lanes < min(vectors * lanes, 32)  # wastes part of a sector
+        return padding * distance * (2 if narrow else 1)
+
+    counts = [count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads]
+    return min(((threads, -(-vectors // threads)) for threads in counts), key=cost)
+
+
+def _suits_ragged(stage: Stage) -> bool:
+    """Dense rows of a fixed odd width, long enough that the two partial vectors are a small part."""
+    space, lanes = stage.space, full_lanes(stage)
+    if len(stage.order) != 2 or stage.slab != {stage.order[0]} or space.deterministic:
+        return False
+    width = space.dims[stage.order[0]].size
+    return (
+        isinstance(width, int)
+        and width >= 16 * lanes
+        and lanes_along(stage, stage.order[:1]) * 2 < lanes
+        and all(write.is_plain for write in stage.writes)
+        and all(isinstance(read, Load) for read in stage.reads)
+        and stage.crossed_by_every_side(stage.order[1:])
+        and all(
+            stream.strides == {stage.order[0]: 1, stage.order[1]: width} and stream.alignment == 16
+            for stream in stage.streams
+        )
+    )
+
+
+def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
+    """Each lane of a vector belongs to another slab, as in a norm over the channels of NCHW."""
+    space, classes = stage.space, stage.alike(stage.slab)
+    columns = stage.alike(stage.domain - stage.slab)[0]
+    rows = space.limit(stage.slab) or 0
+    if len(classes) > 1:
+        return None
+    # Every lane has statistics of its own to merge, so short vectors and many packs are cheaper.
+    lanes = min(lanes_along(stage, columns), knobs.get("lanes", 8 if rows <= 16 else 4))
+    line = knobs.get("line", _CACHE_LINE) * full_lanes(stage) // (16 * lanes)
+    across = min(line, power_of_two_above(space.typical(columns) // lanes))
+    wanted = knobs.get("packs", max(1, min(_MAX_PACKS, 96 // (_registers_per_element(stage) * lanes))))
+    threads = power_of_two_above(-(-rows // wanted))
+    if threads * across > MAX_THREADS // 2:
+        return None
+    while threads * across < 128 and across * lanes < space.typical(columns):
+        across *= 2
+    main = Run(classes[0], Spread.WHOLE, threads, -(-rows // threads))
+    return _Slab((Run(columns, Spread.GRID, across, lanes=lanes), main))
+
+
+def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
+    """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
+    stage, first = tiling.stage, tiling.runs[0]
+    walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
+    held = tuple(
+        load
+        for load in stage.loads_over(walked)
+        if can_hold(stage, load, first) or (tiling.ragged and load.axes == stage.domain)
+    )
+    tile_bytes = tiling.threads * sum(slot_bytes(stage, load, first, tiling.main) for load in held)
+    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.threads * SCRATCH_PER_THREAD
+    depth = min(knobs.get("depth", 2), room // tile_bytes) if held else 0
+
+    resident = times(SMS, tiling.blocks_per_sm)
+    tiles = tiling.count(Spread.WALK)
+    walkers: Formula
+    if tiling.team != 1:
+        walkers = most(floor_div(resident, tiling.team), 1)
+    else:
+        # How a sum is split must not depend on the sizes that it keeps, if results are to be repeatable.
+        others = 1 if stage.space.deterministic else tiling.count(Spread.GRID)
+        walkers = most(floor_div(resident, others), 1)
+        walkers = times(walkers, ceil_div(tiles, times(walkers, _MAX_TILES_PER_WALKER)))
+    walkers = least(walkers, tiles)
+    if tiling.ragged:
+        walkers = times(most(floor_div(walkers, tiling.lanes), 1), tiling.lanes)
+    return replace(tiling, walkers=walkers, held=held if depth > 0 else (), depth=max(depth, 0))

@@ -1,0 +1,103 @@
+"""What the stages of one program share: its dims, and the buffers in memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import gcd, prod
+
+from normgen.ir.dtypes import DType
+from normgen.ir.graph import Labels
+from normgen.ir.nodes import Axes, Load
+from normgen.schedule.formula import Formula, Operation, product, times
+from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.pattern import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor of the program, or a temporary in the workspace."""
+
+    name: str
+    dtype: DType
+    strides: dict[str, Formula]  # by dim, innermost first
+    alignment: int = VECTOR_BYTES
+    temporary: bool = False
+
+    @property
+    def dims(self) -> Axes:
+        return frozenset(self.strides)
+
+    def load(self) -> Load:
+        return Load(self.name, self.dims, self.dtype.kind)
+
+
+@dataclass(eq=False)
+class Space:
+    """Below this point the axes of a node are dims, and none has size one."""
+
+    dims: dict[str, Dim]
+    buffers: dict[str, Buffer]
+    real: DType
+    labels: Labels
+    deterministic: bool
+    multiples: dict[str, int] = field(default_factory=dict)  # symbol -> a number that divides it
+
+    def size(self, dims: Iterable[str]) -> Formula:
+        return product(self.dims[dim].size for dim in self.ordered(dims))
+
+    def typical(self, dims: Iterable[str]) -> int:
+        return prod(self.dims[dim].typical for dim in dims)
+
+    def limit(self, dims: Iterable[str]) -> int | None:
+        limits = [self.dims[dim].limit for dim in dims]
+        return None if None in limits else prod(limit or 0 for limit in limits)
+
+    def ordered(self, dims: Iterable[str]) -> list[str]:
+        wanted = set(dims)
+        return [dim for dim in self.dims if dim in wanted]
+
+    def divisor(self, formula: Formula) -> int:
+        """A number known to divide the formula."""
+        if isinstance(formula, Operation):
+            return self.divisor(formula.left) * self.divisor(formula.right) if formula.function == "*" else 1
+        return formula if isinstance(formula, int) else self.multiples.get(formula, 1)
+
+    def is_dense(self, buffer: Buffer, dims: tuple[str, ...]) -> bool:
+        """Whether `dims`, innermost first, step through the buffer as one longer dim would."""
+        return buffer.dims.issuperset(dims) and all(
+            buffer.strides[outer] == times(buffer.strides[inner], self.dims[inner].size)
+            for inner, outer in zip(dims, dims[1:], strict=False)
+        )
+
+    def alignment(self, buffer: Buffer, along: Iterable[str], lanes: int) -> int:
+        """The alignment in bytes of every vector of `lanes` elements along contiguous dims."""
+        others = (self.divisor(stride) for dim, stride in buffer.strides.items() if dim not in along)
+        return gcd(gcd(lanes, *others) * buffer.dtype.size, buffer.alignment)
+
+    def add_dim(self, hint: str, size: Formula, typical: int) -> str:
+        name = _unused(f".{hint}", self.dims)
+        exact = size if isinstance(size, int) else None
+        self.dims[name] = Dim(name, name, size, exact or typical, exact, exact or 1)
+        return name
+
+    def add_temporary(self, hint: str, dtype: DType, dims: Iterable[str]) -> Buffer:
+        """A dense buffer over `dims`, innermost first."""
+        strides: dict[str, Formula] = {}
+        stride: Formula = 1
+        for dim in dims:
+            strides[dim], stride = stride, times(stride, self.dims[dim].size)
+        name = _unused(f".{hint}", self.buffers)
+        self.buffers[name] = Buffer(name, dtype, strides, temporary=True)
+        return self.buffers[name]
+
+    def memory_order(self, dims: Axes, preferred: Iterable[Buffer] = ()) -> tuple[str, ...]:
+        """`dims`, innermost first, as they lie in the buffers that span the most of them."""
+        buffers = [*preferred, *self.buffers.values()]
+        moving = [[dim for dim, stride in b.strides.items() if dim in dims and stride != 0] for b in buffers]
+        order = [dim for found in sorted(moving, key=len, reverse=True) for dim in found]
+        return tuple(dict.fromkeys(order + self.ordered(dims)[::-1]))
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    while name in taken:
+        name += "'"
+    return name

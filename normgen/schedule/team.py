@@ -1,0 +1,139 @@
+"""The team family: blocks share a slab of any size, holding what fits in shared memory.
+
+It takes any stage whose reductions are all over the same dims, so it is also the general fallback.
+"""
+
+from dataclasses import replace
+from itertools import takewhile
+from math import gcd, lcm, prod
+
+from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.stage import Stage, domain_of
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import (
+    SCRATCH_PER_THREAD,
+    Knobs,
+    Run,
+    Spread,
+    Tiling,
+    can_hold,
+    full_lanes,
+    lanes_along,
+    power_of_two_above,
+    slot_bytes,
+)
+
+_SHORT_PIECE_BYTES = 256  # a contiguous piece of a slab below this is read together with its neighbours
+_SECTOR = 32
+# Up to here one block gets through a slab in about the time that a team needs to meet.
+_SOLO_BYTES = 160 * 1024
+
+
+def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
+    if len({reduce.over for reduce in stage.inner}) > 1:
+        return None
+    threads = min(knobs.get("threads", 256), target.threads)
+    runs = _runs(stage, target, threads, knobs)
+    if runs is None:
+        return None
+    (main,) = (run for run in runs if run.spread is Spread.STEPS)
+    per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
+    return _share(Tiling(stage, "team", runs, main, per_sm), target, knobs)
+
+
+def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run, ...] | None:
+    space, order, slab = stage.space, stage.order, stage.slab
+    columns = _columns(stage, target, threads, knobs)
+    outer = slab.difference(columns.dims if columns else ())
+    rows = tuple(dim for dim in order if dim in outer and stage.crossed_by_every_side((dim,)))
+    # Slab dims that a side reduction keeps (a group's channels): each thread must stay at one place.
+    bands = [Run(dims, Spread.WHOLE, space.limit(dims) or threads + 1) for dims in stage.alike(outer - set(rows))]
+    leads = columns is None and rows[:1] == order[:1]
+    spare = threads // prod(run.threads for run in [*bands, *filter(None, [columns])])
+    if spare < (4 if bands else 1) or (bands and not (columns or leads)):
+        return None
+    lanes = lanes_along(stage, rows) if leads else 1
+    if columns is None:
+        spare = 1 << spare.bit_length() - 1
+    streams = max(1, sum(read.axes == stage.domain for read in stage.reads))
+    vectors = -(-space.typical(rows) // lanes)
+    row_threads = min(spare, power_of_two_above(vectors))
+    packs = knobs.get("packs", max(1, min(4 if streams == 1 else 2, vectors // row_threads)))
+    main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
+    kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
+    return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
+
+
+def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | None:
+    """Where statistics lie side by side in memory, the run that keeps each thread on its own."""
+    space, order = stage.space, stage.order
+    piece = tuple(takewhile(stage.slab.__contains__, order))
+    if len(piece) == len(order):
+        return None
+    item = 16 // full_lanes(stage)
+    segment = space.size(piece)
+    dims = order[: len(piece) + 1]
+    if not isinstance(segment, int) or len(piece) > 1 or (piece and stage.slab == set(piece)):
+        return None
+    if segment * item >= _SHORT_PIECE_BYTES and segment % full_lanes(stage) == 0:
+        return None
+    # Within a run, a reduction can cross everything, nothing, or each segment.
+    if piece and any(dims[1] in reduce.over and dims[0] not in reduce.over for reduce in stage.side):
+        return None
+    lanes = min(lanes_along(stage, dims), knobs.get("lanes", 8))
+    unit = lcm(segment, lanes) // lanes
+    if unit > threads:
+        return None
+    vectors = -(-space.typical(dims) // lanes)
+    others = space.typical(stage.domain - stage.slab - set(dims))
+    rows = space.typical(stage.slab - set(piece))
+
+    def widen(line_bytes: int) -> int:
+        units = min(max(1, -(-line_bytes // (unit * lanes * item))), threads // unit, -(-vectors // unit))
+        whole = vectors // unit  # a count that divides it leaves no ragged last tile
+        return unit * next((n for n in range(units, 2 * units) if gcd(n, whole) == n and n * unit <= threads), units)
+
+    if "line" in knobs:
+        return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
+    across = widen(128)
+    # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
+    for line_bytes in (64, _SECTOR):
+        starved = others * -(-vectors // across) < target.sms // 2
+        if starved and rows * widen(_SECTOR) * lanes * item <= _SOLO_BYTES:
+            across = widen(line_bytes)
+    return Run(dims, Spread.WALK, across, lanes=lanes)
+
+
+def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
+    """Decides what is held, and how many blocks share a slab."""
+    stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
+    rows = frozenset(main.dims)
+    sweeps = {stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes) if domain_of(sink) & rows}
+    streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
+    step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
+    early = stage.read_by(stage.inner)
+    held = tuple(load for load in streamed if len(sweeps) > 1 and load in early and can_hold(stage, load, first))
+    held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
+    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.threads * SCRATCH_PER_THREAD - 2048
+    typical_steps = -(-space.typical(rows) // main.width)
+    depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
+    tiling = replace(tiling, held=held if depth else (), depth=depth)
+
+    slabs, chunks = tiling.count(Spread.WALK), tiling.chunks(main)
+    typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.WALK))
+    plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
+    small = typical_steps * step_bytes <= _SOLO_BYTES and space.limit(rows) is not None
+    resident = times(SMS, tiling.blocks_per_sm)
+    if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
+        return replace(tiling, walkers=least(slabs, resident) if depth else slabs)
+
+    # Slabs in flight: as many as fit on chip, counting on L2 for a part, evened out over the rounds.
+    capacity = depth * knobs.get("fill", 125) if depth else 100 * _SOLO_BYTES // step_bytes + 100
+    needed = least(ceil_div(times(chunks, 100), capacity), resident)
+    team: Formula = needed
+    teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, slabs)
+    if not space.deterministic:
+        teams = ceil_div(slabs, ceil_div(slabs, teams))
+        team = least(floor_div(resident, teams), chunks)
+    team = ceil_div(chunks, ceil_div(chunks, most(team, 1)))  # no block is left without work
+    return replace(tiling, team=team, walkers=teams)

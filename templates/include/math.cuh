@@ -1,0 +1,88 @@
+// The elementwise functions of the language. NaN, ties and bounds behave as in PyTorch.
+#pragma once
+#include "storage.cuh"
+
+namespace ng {
+
+#define NG_FROM_LIBRARY(name, library)                             \
+  NG_FUNCTION float name(float v) { return ::library##f(v); }      \
+  NG_FUNCTION double name(double v) { return ::library(v); }
+NG_FROM_LIBRARY(sqrt, sqrt)
+NG_FROM_LIBRARY(exp, exp)
+NG_FROM_LIBRARY(exp2, exp2)
+NG_FROM_LIBRARY(log, log)
+NG_FROM_LIBRARY(log2, log2)
+NG_FROM_LIBRARY(log1p, log1p)
+NG_FROM_LIBRARY(tanh, tanh)
+NG_FROM_LIBRARY(erf, erf)
+NG_FROM_LIBRARY(erfc, erfc)
+NG_FROM_LIBRARY(abs, fabs)
+NG_FROM_LIBRARY(round, rint)
+NG_FROM_LIBRARY(floor, floor)
+NG_FROM_LIBRARY(ceil, ceil)
+#undef NG_FROM_LIBRARY
+
+NG_FUNCTION float pow(float base, float exponent) { return ::powf(base, exponent); }
+NG_FUNCTION double pow(double base, double exponent) { return ::pow(base, exponent); }
+template <class T> NG_FUNCTION T rsqrt(T v) { return reciprocal_sqrt(v); }
+
+template <class T> NG_FUNCTION T maximum(T a, T b) {
+  if constexpr (same<T, float>) return max_or_nan(a, b);
+  else return a > b || a != a ? a : b;
+}
+template <class T> NG_FUNCTION T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> NG_FUNCTION T clamp(T v, T low, T high) { return minimum(maximum(v, low), high); }
+template <class T> NG_FUNCTION T relu(T v) { return maximum(v, T(0)); }
+
+// For a value in the normal range, such as a count.
+NG_FUNCTION float reciprocal(float v) { return quick_reciprocal(v); }
+NG_FUNCTION double reciprocal(double v) { return 1 / v; }
+
+template <class T> NG_FUNCTION T sigmoid(T v) { return reciprocal(1 + exp(-v)); }
+template <class T> NG_FUNCTION T silu(T v) { return v * sigmoid(v); }
+template <class T> NG_FUNCTION T gelu(T v) { return T(0.5) * v * erfc(v * T(-0.70710678118654752)); }
+template <class T> NG_FUNCTION T gelu_tanh(T v) {
+  return v * sigmoid(v * (T(1.5957691216057308) + T(0.071354816272600252) * v * v));
+}
+template <class T> NG_FUNCTION T softplus(T v) { return maximum(v, T(0)) + log1p(exp(-abs(v))); }
+template <class T> NG_FUNCTION T mul_or_zero(T a, T b) { return a == 0 ? T(0) : a * b; }
+
+// Division of many values by one. A denormal is scaled first, because its reciprocal would overflow.
+template <class T> struct Divisor {
+  T scale, inverse;
+  NG_FUNCTION Divisor(T v) : scale(abs(v) < T(sizeof(T) == 4 ? 1e-30 : 1e-290) ? T(0x1p60) : T(1)), inverse(1 / (v * scale)) {}
+};
+template <class T> NG_FUNCTION T operator/(T v, Divisor<T> by) { return v * by.inverse * by.scale; }
+
+// ---- Dropout's random bits: a function of the seed and the position alone. ----
+
+NG_FUNCTION i64 random_key(i64 seed, i64 which) {
+  unsigned long long z = seed + (which + 1) * 0x9E3779B97F4A7C15ull;
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+  return z ^ z >> 31;
+}
+
+NG_FUNCTION float uniform(i64 key, i64 position) {
+  unsigned h = unsigned(position) * 0x9E3779B1u + unsigned(key);
+  h = (h ^ h >> 16) * 0x21F0AAADu;
+  h ^= unsigned(key >> 32) + unsigned(position >> 32) * 0x85EBCA6Bu;
+  h = (h ^ h >> 15) * 0x735A2D97u;
+  h = (h ^ h >> 15) * 0x846CA68Bu;
+  return float(h >> 8) * 0x1p-24f;
+}
+
+// ---- Indices. ----
+
+NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
+
+// One 16-byte store, so that the host never sees one thread's index beside another's size.
+NG_FUNCTION bool check_range(i64 index, i64 size, bool reported, i64* record) {
+  if (reported && !in_range(index, size)) {
+    const i64 report[2] = {index, size + 1};
+    store<16>(record, report);
+  }
+  return in_range(index, size);
+}
+
+}  // namespace ng

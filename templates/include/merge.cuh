@@ -1,0 +1,215 @@
+// Merging reducer states across the threads of a block and the blocks of a team, always in one order.
+// Every thread of the block calls each merge, with arrays of N states, and ends up with the results.
+#pragma once
+#include "reducers.cuh"
+
+namespace ng {
+
+template <class T> NG_FUNCTION T load_state(const T* from) {
+  return bit_cast<T>([&] {
+    Pack<unsigned, sizeof(T) / 4> words;
+    words.template load<alignof(T)>(reinterpret_cast<const unsigned*>(from));
+    return words;
+  }());
+}
+
+template <class T> NG_FUNCTION void store_state(T* to, const T& state) {
+  bit_cast<Pack<unsigned, sizeof(T) / 4>>(state).template store<alignof(T)>(reinterpret_cast<unsigned*>(to));
+}
+
+template <bool XOR, class T> NG_FUNCTION T shuffle(T value, int lane) {
+  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (unsigned& word : words.word) word = XOR ? shuffle_xor(word, lane) : shuffle_from(word, lane);
+  return bit_cast<T>(words);
+}
+
+// One state in each of COUNT lanes of a warp, STRIDE apart.
+template <int STRIDE, int COUNT, class State> struct Lanes {
+  const State mine;
+  template <class F> NG_FUNCTION auto first(F f) const {
+    return shuffle<false>(f(mine), threadIdx.x % 32 & ~(STRIDE * (COUNT - 1)));
+  }
+  template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const {
+    auto total = f(mine);
+#pragma unroll
+    for (int lane = STRIDE; lane < STRIDE * COUNT; lane *= 2) total = combine(total, shuffle<true>(total, lane));
+    return total;
+  }
+};
+
+// At least one state, in memory.
+template <class State> struct List {
+  const State* states;
+  int count, stride;
+  template <class F> NG_FUNCTION auto first(F f) const { return f(load_state(states)); }
+  template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const {
+    auto total = first(f);
+#pragma unroll 8
+    for (int k = 1; k < count; k++) total = combine(total, f(load_state(states + k * stride)));
+    return total;
+  }
+};
+
+template <int STRIDE, int COUNT, class State> NG_FUNCTION State merge_lanes(const State& mine) {
+  if constexpr (COUNT == 1) return mine;
+  else return State::merge(Lanes<STRIDE, COUNT, State>{mine});
+}
+
+// LANES neighbouring lanes merge a list together, and each gets the result.
+template <int LANES, class State> NG_FUNCTION State merge_list(const State* states, int count, int stride) {
+  const int lane = threadIdx.x % LANES;
+  State mine;
+  if (lane < count) mine = State::merge(List<State>{states + lane * stride, (count - lane + LANES - 1) / LANES, stride * LANES});
+  return merge_lanes<1, LANES>(mine);
+}
+
+// The most lanes, up to `useful`, that each of `lists` lists can have.
+NG_FUNCTION constexpr int lanes_per_list(int threads, int lists, int useful) {
+  int lanes = 1;
+  while (lanes < 32 && lanes * 2 <= useful && lanes * 2 * lists <= threads) lanes *= 2;
+  return lanes;
+}
+
+// Calls `visit(states, place)` on each array, giving each its own room for `count` states of memory.
+template <class Visit, class... Arrays> NG_FUNCTION void each_array(char* memory, int count, Visit visit, Arrays&... arrays) {
+  ((visit(arrays, reinterpret_cast<decltype(+arrays)>(memory)), memory += (count * sizeof(arrays[0]) + 15) / 16 * 16), ...);
+}
+
+template <class State, int N, class... Rest> NG_FUNCTION constexpr int length_of(State (*)[N], Rest...) { return N; }
+
+// Merges LISTS lists of COUNT states, which start `apart` apart, into the first state of each.
+template <int THREADS, int LISTS, int COUNT, class State> NG_FUNCTION void merge_in_place(State* states, int apart, int stride) {
+  constexpr int LANES = lanes_per_list(THREADS, LISTS, COUNT / 4);
+  for (int base = 0; base < LISTS; base += THREADS / LANES) {
+    const int list = base + threadIdx.x / LANES;
+    const State merged = merge_list<LANES>(states + list * apart, list < LISTS ? COUNT : 0, stride);
+    if (list < LISTS && threadIdx.x % LANES == 0) store_state(states + list * apart, merged);
+  }
+}
+
+// Across the COUNT threads that lie STRIDE apart: first IN_WARP of them by shuffles, then the rest
+// through shared memory, BATCH states of each array at a time.
+template <int THREADS, int STRIDE, int COUNT, int IN_WARP = COUNT, int BATCH = 1, class... Arrays>
+NG_FUNCTION void merge_threads(char* scratch, Arrays&... arrays) {
+  constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), PARTS = COUNT / IN_WARP;
+  each_array(scratch, 0, [](auto& states, auto*) {
+#pragma unroll
+    for (int n = 0; n < N; n++) states[n] = merge_lanes<STRIDE, IN_WARP>(states[n]);
+  }, arrays...);
+  if constexpr (PARTS > 1) {
+    constexpr int RESULTS = THREADS / (STRIDE * COUNT) * STRIDE, LISTS = RESULTS * BATCH;
+    constexpr bool EVERYONE_MERGES = N * PARTS <= 8;
+    const int result = threadIdx.x / (STRIDE * COUNT) * STRIDE + threadIdx.x % STRIDE, member = threadIdx.x / STRIDE % COUNT;
+#pragma unroll
+    for (int base = 0; base < N; base += BATCH) {
+      sync_block();
+      each_array(scratch, LISTS * PARTS, [&](auto& states, auto* parts) {
+#pragma unroll
+        for (int n = 0; n < BATCH; n++)
+          if (result < RESULTS && member % IN_WARP == 0) store_state(parts + member / IN_WARP * LISTS + n * RESULTS + result, states[base + n]);
+      }, arrays...);
+      sync_block();
+      if constexpr (!EVERYONE_MERGES) {
+        each_array(scratch, LISTS * PARTS, [](auto&, auto* parts) { merge_in_place<THREADS, LISTS, PARTS>(parts, 1, LISTS); }, arrays...);
+        sync_block();
+      }
+      each_array(scratch, LISTS * PARTS, [&](auto& states, auto* parts) {
+#pragma unroll
+        for (int n = 0; n < BATCH; n++) {
+          const auto* list = parts + n * RESULTS + (result < RESULTS ? result : 0);
+          states[base + n] = EVERYONE_MERGES ? merge_list<1>(list, PARTS, LISTS) : load_state(list);
+        }
+      }, arrays...);
+    }
+  }
+}
+
+// The first ACROSS threads hold a state for each column of a tile, and the others repeat them.
+// Merges each SEGMENT neighbouring columns.
+template <int THREADS, int ACROSS, int SEGMENT, class... Arrays> NG_FUNCTION void merge_segments(char* scratch, Arrays&... arrays) {
+  constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), COLUMNS = ACROSS * N;
+  const int column = threadIdx.x % ACROSS * N;
+  sync_block();
+  each_array(scratch, COLUMNS, [&](auto& states, auto* columns) {
+#pragma unroll
+    for (int n = 0; n < N; n++)
+      if (threadIdx.x < ACROSS) store_state(columns + column + n, states[n]);
+  }, arrays...);
+  sync_block();
+  each_array(scratch, COLUMNS, [](auto&, auto* columns) { merge_in_place<THREADS, COLUMNS / SEGMENT, SEGMENT>(columns, SEGMENT, 1); }, arrays...);
+  sync_block();
+  each_array(scratch, COLUMNS, [&](auto& states, auto* columns) {
+#pragma unroll
+    for (int n = 0; n < N; n++) states[n] = load_state(columns + (column + n) / SEGMENT * SEGMENT);
+  }, arrays...);
+}
+
+// Blocks that share a slab, and are all resident. They leave states for each other in global memory, in
+// two mailboxes used in turn: whoever has passed a meeting knows that all have read the one before.
+struct Team {
+  static constexpr int COUNTER_STRIDE = 32;
+  unsigned* counter;  // zero at launch
+  char* mail;
+  int size, rank, mailbox_bytes;
+  unsigned meetings = 0;
+
+  NG_FUNCTION Team(unsigned* counters, char* all_mail, int size, int bytes_per_block)
+      : counter(counters + blockIdx.x / size * COUNTER_STRIDE), mail(all_mail + i64(blockIdx.x / size) * 2 * size * bytes_per_block),
+        size(size), rank(blockIdx.x % size), mailbox_bytes(size * bytes_per_block) {}
+
+  NG_FUNCTION char* mailbox() const { return mail + meetings % 2 * mailbox_bytes; }
+
+  NG_FUNCTION void meet() {
+    meetings++;
+    sync_block();
+    if (threadIdx.x == 0) arrive_and_wait(counter, meetings * size);
+    sync_block();
+  }
+
+  // Across the team, after `merge_threads` with this STRIDE and COUNT and `merge_segments` with this SEGMENT.
+  template <int THREADS, int STRIDE, int COUNT, int SEGMENT = 1, class... Arrays> NG_FUNCTION void merge(char* scratch, Arrays&... arrays) {
+    if (size == 1) return;
+    constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), RESULTS = THREADS / (STRIDE * COUNT) * STRIDE;
+    constexpr int SLOTS = RESULTS * N / SEGMENT;
+    const int result = threadIdx.x / (STRIDE * COUNT) * STRIDE + threadIdx.x % STRIDE;
+    char* const posted = mailbox();
+    each_array(posted, SLOTS * size, [&](auto& states, auto* box) {
+#pragma unroll
+      for (int n = 0; n < N; n++)
+        if (result < RESULTS && threadIdx.x / STRIDE % COUNT == 0 && (result * N + n) % SEGMENT == 0)
+          store_state(box + (result * N + n) / SEGMENT * size + rank, states[n]);
+    }, arrays...);
+    meet();
+
+    // If every block merged everything, a large team would read more mail than data.
+    constexpr int LANES = lanes_per_list(THREADS, SLOTS, 32);
+    const bool shared_out = SLOTS * size > 8 * THREADS;
+    char* const merged = shared_out ? mailbox() : scratch;
+    char* answers = merged;
+    each_array(posted, SLOTS * size, [&](auto& states, auto* box) {
+      const auto slots = reinterpret_cast<decltype(box)>(answers);
+      if (shared_out) {
+        for (int slot = rank + threadIdx.x / 32 * size; slot < SLOTS; slot += THREADS / 32 * size) {
+          const auto state = merge_list<32>(box + slot * size, size, 1);
+          if (threadIdx.x % 32 == 0) store_state(slots + slot, state);
+        }
+      } else {
+        for (int base = threadIdx.x / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
+          const int slot = base + threadIdx.x % 32 / LANES;
+          const auto state = merge_list<LANES>(box + slot * size, slot < SLOTS ? size : 0, 1);
+          if (slot < SLOTS && threadIdx.x % LANES == 0) store_state(slots + slot, state);
+        }
+      }
+      answers += (SLOTS * sizeof(states[0]) + 15) / 16 * 16;
+    }, arrays...);
+    if (shared_out) meet();
+    else sync_block();
+    each_array(merged, SLOTS, [&](auto& states, auto* slots) {
+#pragma unroll
+      for (int n = 0; n < N; n++) states[n] = load_state(slots + (result < RESULTS ? result * N + n : 0) / SEGMENT);
+    }, arrays...);
+  }
+};
+
+}  // namespace ng

@@ -1,0 +1,102 @@
+// Reductions as small states. Each can `add` values, and `merge` a group of states of its own kind.
+// A group offers `first(f)` and `fold(f, combine)` over `f(state)`, wherever its states lie.
+#pragma once
+#include "math.cuh"
+
+namespace ng {
+
+// The values that one thread has for one state. Padding is not present.
+template <class T, int N> struct Samples {
+  T value[N];
+  bool present[N];
+  NG_FUNCTION void put(int k, T v, bool is_present = true) { value[k] = v, present[k] = is_present; }
+};
+
+struct Plus {
+  template <class T> NG_FUNCTION T operator()(T a, T b) const { return a + b; }
+  static NG_FUNCTION float identity() { return 0; }
+};
+struct Greatest {
+  template <class T> NG_FUNCTION T operator()(T a, T b) const { return maximum(a, b); }
+  static NG_FUNCTION float identity() { return -infinity(); }
+};
+struct Least {
+  template <class T> NG_FUNCTION T operator()(T a, T b) const { return minimum(a, b); }
+  static NG_FUNCTION float identity() { return infinity(); }
+};
+
+template <class T, class Combine> struct Fold {
+  T result = Combine::identity();
+
+  NG_FUNCTION void add(T v, bool present = true) { result = present ? Combine()(result, v) : result; }
+
+  // A chunk at a time, which keeps a long sum accurate.
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
+    Fold chunk;
+#pragma unroll
+    for (int k = 0; k < N; k++) chunk.add(samples.value[k], samples.present[k]);
+    add(chunk.result);
+  }
+
+  template <class Group> static NG_FUNCTION Fold merge(const Group& group) {
+    return {group.fold([](const Fold& state) { return state.result; }, Combine())};
+  }
+};
+template <class T> using Sum = Fold<T, Plus>;
+template <class T> using Max = Fold<T, Greatest>;
+template <class T> using Min = Fold<T, Least>;
+
+template <class T> struct Pair {
+  T a, b;
+  NG_FUNCTION Pair operator+(Pair other) const { return {a + other.a, b + other.b}; }
+};
+
+// Mean and variance. The mean is `pivot + offset`, and squares are only ever taken of distances from a
+// pivot close to it, so nothing cancels and constant data gives exactly zero.
+template <class T> struct alignas(16) Moments {
+  T count = 0, pivot = 0, offset = 0, squares = 0;
+
+  NG_FUNCTION T variance() const { return maximum(squares, T(0)) / count; }
+
+  template <int N> static NG_FUNCTION Moments of(const Samples<T, N>& samples) {
+    T count = 0, anchor = 0, distance = 0, rest = 0, squares = 0;
+#pragma unroll
+    for (int k = N - 1; k >= 0; k--)
+      if (samples.present[k]) anchor = samples.value[k], count += 1;
+#pragma unroll
+    for (int k = 0; k < N; k++) distance += samples.present[k] ? samples.value[k] - anchor : 0;
+    const T share = count > 0 ? reciprocal(count) : 0, pivot = anchor + distance * share;
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+      const T d = samples.present[k] ? samples.value[k] - pivot : 0;
+      rest += d, squares += d * d;
+    }
+    return {count, pivot, rest * share, squares - rest * share * rest};
+  }
+
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
+    const Moments chunk = of(samples);
+    *this = merge(Two{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
+  }
+
+  // The group's first state must not be empty, unless all are.
+  template <class Group> static NG_FUNCTION Moments merge(const Group& group) {
+    const T anchor = group.first([](const Moments& m) { return m.pivot; });
+    const Pair<T> rough = group.fold([&](const Moments& m) { return Pair<T>{m.count, m.count * (m.pivot - anchor)}; }, Plus());
+    const T share = rough.a > 0 ? reciprocal(rough.a) : 0, pivot = anchor + rough.b * share;
+    const Pair<T> fine = group.fold([&](const Moments& m) {
+      const T d = (m.pivot - pivot) + m.offset;
+      return Pair<T>{m.count * d, m.squares + m.count * d * d};
+    }, Plus());
+    return {rough.a, pivot, fine.a * share, fine.b - fine.a * share * fine.a};
+  }
+
+ private:
+  struct Two {
+    const Moments a, b;
+    template <class F> NG_FUNCTION auto first(F f) const { return f(a); }
+    template <class F> NG_FUNCTION auto fold(F f, Plus) const { return f(a) + f(b); }
+  };
+};
+
+}  // namespace ng

@@ -1,0 +1,80 @@
+// Keeping data in shared memory: packs fetched ahead of their use, and tables for gather and scatter.
+#pragma once
+#include "storage.cuh"
+
+namespace ng {
+
+// Slots of PACKS packs for each thread. No thread touches another's, so no barrier is needed.
+template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
+  static constexpr int PIECES = N * sizeof(T) / ALIGN;
+  char* memory;
+
+  NG_FUNCTION char* place(int slot, int i, int piece) const {
+    return memory + (((slot * PACKS + i) * PIECES + piece) * THREADS + threadIdx.x) * ALIGN;
+  }
+
+  NG_FUNCTION void fetch(int slot, int i, const T* from) const {
+#pragma unroll
+    for (int k = 0; k < PIECES; k++) copy_async<ALIGN>(place(slot, i, k), from + k * (ALIGN / sizeof(T)));
+  }
+
+  NG_FUNCTION void fetch_within(int slot, int i, const T* from, i64 left) const {
+    if (left >= N) return fetch(slot, i, from);
+    Pack<T, N> last = {};
+    last.template load_within<ALIGN>(from, left);
+#pragma unroll
+    for (int k = 0; k < PIECES; k++) write<ALIGN>(place(slot, i, k), last.template piece<ALIGN>(k));
+  }
+
+  NG_FUNCTION Pack<T, N> get(int slot, int i) const {
+    Pack<T, N> packed;
+#pragma unroll
+    for (int k = 0; k < PIECES; k++) packed.template set_piece<ALIGN>(k, read<ALIGN>(place(slot, i, k)));
+    return packed;
+  }
+};
+
+// Rows of WIDTH elements that the whole block shares. They move N elements at a time, and only the
+// first `columns` of each exist in global memory, where rows are `stride` apart.
+template <class T, int WIDTH, int N, int THREADS> struct Table {
+  static constexpr int VECTORS = WIDTH / N, BYTES = N * sizeof(T) < 16 ? N * sizeof(T) : 16;
+  T* cells;
+  int rows, columns;
+
+  template <class Visit> NG_FUNCTION void each_vector(Visit visit) const {
+#pragma unroll 4
+    for (int k = threadIdx.x; k < rows * VECTORS; k += THREADS)
+      if (k % VECTORS * N < columns) visit(cells + k * N, k / VECTORS, k % VECTORS * N);
+  }
+
+  NG_FUNCTION void fill(const T* from, i64 stride) const {
+    each_vector([&](T* cell, int row, int column) {
+      if constexpr (BYTES >= 4) copy_async<BYTES>(cell, from + row * stride + column);
+      else write<BYTES>(cell, read<BYTES>(from + row * stride + column));
+    });
+    end_copy_batch();
+  }
+
+  NG_FUNCTION void clear() const {
+    each_vector([](T* cell, int, int) { Pack<T, N>{}.template store<BYTES>(cell); });
+  }
+
+  NG_FUNCTION void await() const {
+    await_copies<0>();
+    sync_block();
+  }
+
+  template <class Out> NG_FUNCTION void flush(Out* to, i64 stride) const {
+    sync_block();
+    each_vector([&](T* cell, int row, int column) {
+      Pack<T, N> sums = {};
+      sums.template load<BYTES>(cell);
+      decltype(sums[0]) values[N];
+#pragma unroll
+      for (int j = 0; j < N; j++) values[j] = sums[j];
+      store<N * sizeof(Out)>(to + row * stride + column, values);
+    });
+  }
+};
+
+}  // namespace ng

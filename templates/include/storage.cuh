@@ -1,0 +1,213 @@
+// The storage types, conversions between them, and vectors of them in registers and in memory.
+#pragma once
+#include "hardware.cuh"
+
+namespace ng {
+
+using i64 = long long;
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+struct f8e4m3 { unsigned char bits; };
+struct f8e5m2 { unsigned char bits; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool is_narrow = same<T, f16> || same<T, bf16> || same<T, f8e4m3> || same<T, f8e5m2>;
+template <class T> constexpr bool is_real = same<T, float> || same<T, double>;
+
+template <class To, class From> NG_FUNCTION To bit_cast(const From& from) {
+  union Both { From from; To to; NG_FUNCTION Both(const From& v) : from(v) {} };
+  return Both(from).to;
+}
+
+NG_FUNCTION float infinity() { return float_from_bits(0x7f800000u); }
+NG_FUNCTION float nan() { return float_from_bits(0x7fc00000u); }
+
+// ---- Widening: to float, double, i64 or bool. ----
+
+template <class T> NG_FUNCTION auto widen(T v) {
+  if constexpr (same<T, f16>) return f16_to_float(v.bits);
+  else if constexpr (same<T, bf16>) return float_from_bits(unsigned(v.bits) << 16);
+  else if constexpr (same<T, f8e5m2>) return f16_to_float(v.bits << 8);
+  else if constexpr (same<T, f8e4m3>)
+    return (v.bits & 0x7f) == 0x7f ? nan() : f16_to_float((v.bits & 0x80) << 8 | (v.bits & 0x7f) << 7) * 256.0f;
+  else if constexpr (is_real<T> || same<T, bool>) return v;
+  else return i64(v);
+}
+
+// ---- Narrowing: to nearest even; fp8 and integers saturate; NaN is 0 in an integer. ----
+
+// An inexact result is made odd, so that rounding it again is as good as rounding once.
+template <class V> NG_FUNCTION float to_float_for_narrowing(V v) {
+  if constexpr (same<V, double>) {
+    const float nearest = float(v);
+    if (double(nearest) == v || v != v) return nearest;
+    return float_from_bits((bits_of(nearest) - (fabs(double(nearest)) > fabs(v))) | 1);
+  } else if constexpr (same<V, i64>) {
+    return to_float_for_narrowing(double(v));
+  } else {
+    return float(v);
+  }
+}
+
+template <int MANTISSA, int BIAS> NG_FUNCTION unsigned float_to_fp8(float v, float largest) {
+  if (v != v) return 0x7f;
+  const float size = fminf(fabsf(v), largest);
+  constexpr int DROPPED = 23 - MANTISSA;
+  const unsigned bits = bits_of(size) - ((127 - BIAS) << 23);
+  const unsigned normal = (bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
+  const unsigned steps = unsigned(rintf(size * (1 << (BIAS - 1 + MANTISSA))) * (size < 1.0f));
+  return (bits_of(v) >> 24 & 0x80) | (size * (1 << (BIAS - 1)) < 1.0f ? steps : normal);
+}
+
+NG_FUNCTION unsigned float_to_bf16(float v) {
+  return v != v ? 0x7fff : (bits_of(v) + 0x7fff + (bits_of(v) >> 16 & 1)) >> 16;
+}
+
+// The bits of two narrow floats, side by side.
+template <class T> NG_FUNCTION unsigned narrow_pair(float low, float high) {
+  if constexpr (same<T, f16>) return floats_to_f16(low, high);
+#ifdef NG_CONVERTS_BF16
+  else if constexpr (same<T, bf16>) return floats_to_bf16(low, high);
+#else
+  else if constexpr (same<T, bf16>) return float_to_bf16(low) | float_to_bf16(high) << 16;
+#endif
+#ifdef NG_CONVERTS_FP8
+  else if constexpr (same<T, f8e4m3>) return floats_to_f8e4m3(low, high);
+  else return floats_to_f8e5m2(low, high);
+#else
+  else if constexpr (same<T, f8e4m3>) return float_to_fp8<3, 7>(low, 448) | float_to_fp8<3, 7>(high, 448) << 8;
+  else return float_to_fp8<2, 15>(low, 57344) | float_to_fp8<2, 15>(high, 57344) << 8;
+#endif
+}
+
+template <class T, class V> NG_FUNCTION T narrow(V v) {
+  if constexpr (is_narrow<T>) {
+    return T{decltype(T::bits)(narrow_pair<T>(to_float_for_narrowing(v), 0.0f))};
+  } else if constexpr (is_real<T> || same<T, bool> || same<V, bool> || same<T, V>) {
+    return T(v);
+  } else {
+    constexpr i64 HIGH = same<T, unsigned char> ? 255 : i64(~0ull >> (65 - 8 * sizeof(T)));
+    constexpr i64 LOW = same<T, unsigned char> ? 0 : -HIGH - 1;
+    if constexpr (same<V, float>) v = rintf(v);
+    if constexpr (same<V, double>) v = rint(v);
+    return v != v ? T(0) : v >= V(HIGH) ? T(HIGH) : v <= V(LOW) ? T(LOW) : T(v);
+  }
+}
+
+template <class T, class V> NG_FUNCTION auto round_to(V v) { return widen(narrow<T>(v)); }
+
+// ---- Packs: N neighbours in their storage type. Indexing widens one. ----
+
+template <class T, int N> struct Pack {
+  static constexpr int SIZE = sizeof(T), BYTES = N * SIZE, WORDS = (BYTES + 3) / 4;
+  unsigned word[WORDS];
+
+  NG_FUNCTION auto operator[](int j) const {
+    if constexpr (SIZE == 8) {
+      return widen(bit_cast<T>(Bytes<8>{{word[2 * j], word[2 * j + 1]}}));
+    } else if constexpr (same<T, bf16>) {
+      return float_from_bits(j % 2 ? word[j / 2] & 0xffff0000u : word[j / 2] << 16);
+    } else if constexpr (same<T, bool>) {
+      return (word[j / 4] >> j % 4 * 8 & 0xff) != 0;
+    } else {
+      return widen(bit_cast<T>(piece<SIZE>(j)));
+    }
+  }
+
+  // The k-th run of WIDTH bytes.
+  template <int WIDTH> NG_FUNCTION Bytes<WIDTH> piece(int k) const {
+    Bytes<WIDTH> bytes;
+    if constexpr (WIDTH < 4) {
+      bytes.word[0] = word[k * WIDTH / 4] >> k * WIDTH % 4 * 8;
+    } else {
+#pragma unroll
+      for (int w = 0; w < WIDTH / 4; w++) bytes.word[w] = word[k * (WIDTH / 4) + w];
+    }
+    return bytes;
+  }
+
+  // Fills a run of bytes that is still zero.
+  template <int WIDTH> NG_FUNCTION void set_piece(int k, Bytes<WIDTH> bytes) {
+    if constexpr (WIDTH < 4) {
+      word[k * WIDTH / 4] |= unsigned(bytes.word[0]) << k * WIDTH % 4 * 8;
+    } else {
+#pragma unroll
+      for (int w = 0; w < WIDTH / 4; w++) word[k * (WIDTH / 4) + w] = bytes.word[w];
+    }
+  }
+
+  // Reads the whole pack, ALIGN bytes at a time. LAST says that nobody will read it again soon.
+  template <int ALIGN, bool LAST = false> NG_FUNCTION void load(const T* from) {
+#pragma unroll
+    for (int k = 0; k < BYTES / ALIGN; k++) {
+      const T* at = from + k * (ALIGN / SIZE);
+      set_piece<ALIGN>(k, LAST ? read_last<ALIGN>(at) : read<ALIGN>(at));
+    }
+  }
+
+  NG_FUNCTION void load_lane(int j, const T* from) { set_piece<SIZE>(j, read<SIZE>(from)); }
+
+  // For a vector that may reach past the end of its tensor, which has `left` elements from here on.
+  template <int ALIGN> NG_FUNCTION void load_within(const T* from, i64 left) {
+    if (left >= N) return load<ALIGN>(from);
+#pragma unroll
+    for (int j = 0; j < N; j++)
+      if (j < left) load_lane(j, from + j);
+  }
+
+  template <int ALIGN, bool LAST = false> NG_FUNCTION void store(T* to) const {
+#pragma unroll
+    for (int k = 0; k < BYTES / ALIGN; k++) {
+      if constexpr (LAST) write_last<ALIGN>(to + k * (ALIGN / SIZE), piece<ALIGN>(k));
+      else write<ALIGN>(to + k * (ALIGN / SIZE), piece<ALIGN>(k));
+    }
+  }
+};
+
+template <class T, class V, int N> NG_FUNCTION Pack<T, N> pack(const V (&values)[N]) {
+  Pack<T, N> packed = {};
+  if constexpr (is_narrow<T> && N % 2 == 0) {
+#pragma unroll
+    for (int j = 0; j < N; j += 2) {
+      const unsigned pair = narrow_pair<T>(to_float_for_narrowing(values[j]), to_float_for_narrowing(values[j + 1]));
+      packed.word[j * sizeof(T) / 4] |= pair << j * sizeof(T) % 4 * 8;
+    }
+  } else {
+#pragma unroll
+    for (int j = 0; j < N; j++) packed.template set_piece<sizeof(T)>(j, bit_cast<Bytes<sizeof(T)>>(narrow<T>(values[j])));
+  }
+  return packed;
+}
+
+template <class T> NG_FUNCTION T load_one(const T* from) { return bit_cast<T>(read<sizeof(T)>(from)); }
+
+template <class T, class V> NG_FUNCTION void store_one(T* to, V value) {
+  write<sizeof(T)>(to, bit_cast<Bytes<sizeof(T)>>(narrow<T>(value)));
+}
+
+template <int ALIGN, bool LAST = false, class T, class V, int N> NG_FUNCTION void store(T* to, const V (&values)[N]) {
+  pack<T>(values).template store<ALIGN, LAST>(to);
+}
+
+// Stores the lanes of a vector at `column` that lie inside a row of `width` elements.
+template <int ALIGN, class T, class V, int N>
+NG_FUNCTION void store_within(T* to, const V (&values)[N], int column, int width) {
+  const Pack<T, N> packed = pack<T>(values);
+  if (column >= 0 && column + N <= width) return packed.template store<ALIGN>(to);
+#pragma unroll
+  for (int j = 0; j < N; j++)
+    if (unsigned(column + j) < unsigned(width)) write<sizeof(T)>(to + j, packed.template piece<sizeof(T)>(j));
+}
+
+template <int ALIGN, class T, class V, int N> NG_FUNCTION void add_to(T* to, const V (&values)[N]) {
+  if constexpr (same<T, float> && ALIGN == 16) {
+#pragma unroll
+    for (int j = 0; j < N; j += 4) atomic_add4(to + j, values[j], values[j + 1], values[j + 2], values[j + 3]);
+  } else {
+#pragma unroll
+    for (int j = 0; j < N; j++) atomic_add(to + j, T(values[j]));
+  }
+}
+
+}  // namespace ng
