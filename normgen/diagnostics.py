@@ -10,6 +10,7 @@ from enum import Enum
 from normgen.errors import SpecError
 
 MAX_ERRORS = 100
+_NAMES_COMPARED = 200  # the latest; more would make a huge file slow to refuse
 _SHOWN_WIDTH = 160  # of a quoted line, in characters
 
 
@@ -136,6 +137,6 @@ def listing(names: Iterable[str], conjunction: str = "and") -> str:
 
 def suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
     """Offers the known name that is closest to a misspelt one, if any is close."""
-    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    by_lowercase = {candidate.lower(): candidate for candidate in list(known)[-_NAMES_COMPARED:]}
     close = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
     return f"did you mean `{by_lowercase[close[0]]}`?" if close else otherwise

@@ -28,7 +28,9 @@ def read_spec(path: str | os.PathLike[str]) -> str:
     _refuse_if_large(len(data), path)
     text = _decode(data)
     if "\0" in text:
-        raise SpecError(f"error: {path} is not a text file\nhelp: save the spec as plain text, in UTF-8")
+        raise SpecError(
+            f"error: {path} holds a NUL byte, so it is not a text file\nhelp: save the spec as plain UTF-8"
+        )
     return normalize(text, path)
 
 
@@ -42,7 +44,7 @@ def _decode(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return data.decode(encoding, "replace")
-    if b"\0" in data:  # UTF-16 with no mark: each ASCII character has a zero high byte
+    if data.count(0) > len(data) // 4:  # UTF-16 with no mark: each ASCII character has a zero high byte
         little_endian = data[1::2].count(0) > data[0::2].count(0)
         encoding = "utf-16-le" if little_endian else "utf-16-be"
     else:

@@ -107,6 +107,8 @@ def _describe(expected: set[str], opened: Token | None, form: str) -> str:
         return "a value" if "LPAR" in expected or form == "option" else "a number"
     if form == "statement" and not expected & {"EQUAL", "NAME"}:
         return f"an operator or {closer}"
+    if form == "option" and "COMMA" in expected:
+        return f"`,` or {closer}"
     if "ELLIPSIS" in expected:
         return "an axis"
     # The tables merge the contexts of a rule, so they offer closers that do not fit this one.

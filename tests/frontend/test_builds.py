@@ -8,7 +8,8 @@ from normgen.ir.dtypes import DType
 from normgen.ir.op import Example
 from tests.frontend.support import marked
 
-OP = """op f(x: [N, (G K), ...], r: [N, (G K), ...], w: [K] = 1, i: int[N, 1], m: bool[], G = 4, eps = 1e-5) -> y {
+OP = """op f(x: [N, (G K), ...], r: [N, (G K), ...], w: [K] = 1, i: int[N, 1], m: bool[],
+             G = 4, eps = 1e-5) -> y {
     y = x
 }
 """

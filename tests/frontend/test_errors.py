@@ -151,6 +151,10 @@ def test_all_mistakes_of_a_file_come_at_once_and_in_order():
     ]
 
 
+def test_two_options_on_a_line_need_a_separator():
+    assert "expected `,` or the end of the line, found `eps`" in refusal("norm a { kind: rms eps: 1 }")
+
+
 def test_a_long_line_is_cut_around_the_mistake():
     text = op_text("y = " + "x + " * 200 + "oops" + " + x" * 200)
     assert marked(text) == [("E011", "oops")]

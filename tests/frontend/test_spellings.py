@@ -65,6 +65,14 @@ def test_carets_line_up_after_tabs():
     assert marked(op_text("\ty =\tx * oops").replace("\n", "\r\n")) == [("E011", "oops")]
 
 
+def test_one_nul_does_not_make_a_file_utf16(tmp_path):
+    path = tmp_path / "tour.norm"
+    for padding in ("", " "):
+        path.write_text(TOUR + "\0" + padding)
+        with pytest.raises(SpecError, match="NUL byte"):
+            frontend.read_spec(path)
+
+
 def test_files_that_are_no_spec(tmp_path):
     (tmp_path / "weights.norm").write_bytes(bytes(range(256)) + bytes(64))
     for name, words in [
