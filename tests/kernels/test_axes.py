@@ -86,6 +86,15 @@ def test_tensors_with_no_axes(device):
     check(device, "op scalars(a: [], b: []) -> y { y = a * tanh(b) }", data.array(2.0), data.array(0.5))
 
 
+def test_a_scaled_total(device):
+    check(
+        device,
+        "op total(x: [A, B], s: []) -> y: [] { y = sum(x, A, B) * s }",
+        normal((9, 20)),
+        data.array(0.5),
+    )
+
+
 @cases("shape", [(1,), (1, 1, 8)], [(8,), (5, 1, 1)])
 def test_axes_of_size_one(device, shape):
     check(device, LAYER_NORM, normal(shape), normal(shape[-1]), normal(shape[-1]))
