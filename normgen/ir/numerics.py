@@ -8,7 +8,7 @@ import numpy as np
 from normgen.ir.dtypes import FLOATS, DType, Kind
 
 # What the evaluator holds each kind of value in.
-WORKING: dict[Kind, type] = {Kind.BOOL: np.bool_, Kind.INT: np.int64, Kind.REAL: np.float64}
+WORKING = {Kind.BOOL: DType.BOOL.numpy, Kind.INT: DType.I64.numpy, Kind.REAL: DType.F64.numpy}
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715

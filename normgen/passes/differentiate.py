@@ -135,6 +135,7 @@ def _through_reduction(node: Reduce, gradient: Term) -> Term:
 
 def _transpose(gather: Gather, gradient: Node) -> Node:
     axis, position = gather.axis, Index(gather.axis)
+    inverse: Node
     # A reflection or a shift picks each element at most once, so the inverse gather needs no atomics.
     match gather.index:
         case Map("sub", (c, i)) if i is position and not c.axes:

@@ -90,38 +90,35 @@ def _simplify_map(node: Map) -> Node:
 
 
 def _identity(node: Map) -> Node | None:
-    match node.function, *node.arguments:
-        case ("add" | "sub", x, Const(0)) | ("add", Const(0), x):
+    match node:
+        case Map("add" | "sub", (x, Const(0))) | Map("add", (Const(0), x)):
             return x
-        case ("mul" | "mul_or_zero" | "div" | "pow", x, Const(1)) | ("mul" | "mul_or_zero", Const(1), x):
+        case Map("mul" | "div" | "pow", (x, Const(1))) | Map("mul" | "mul_or_zero", (Const(1), x)):
             return x
-        case ("mul", x, Const(-1)) | ("mul", Const(-1), x):
+        case Map("mul", (x, Const(-1)) | (Const(-1), x)):
             return build("neg", x)
-        case ("mul_or_zero", x, Const(value) as factor) if np.isfinite(value):
+        case Map("mul_or_zero", (x, Const(factor))) if np.isfinite(factor):
             return build("mul", x, factor)
-        case ("neg", Map("neg", (x,))) | ("not", Map("not", (x,))):
+        case Map("neg" | "not" as outer, (Map(inner, (x,)),)) if inner == outer:
             return x
-        case ("add", x, Map("neg", (y,))) | ("add", Map("neg", (y,)), x):
+        case Map("add", (x, Map("neg", (y,))) | (Map("neg", (y,)), x)):
             return build("sub", x, y)
-        case ("mul", Size(left), Size(right)) if not left & right:
+        case Map("mul", (Size(left), Size(right))) if not left & right:
             return Size(left | right)
-        case ("div", Reduce("sum", value, over), Size(counted)) if over == counted:
+        case Map("div", (Reduce("sum", value, over), Size(counted))) if over == counted:
             return simplify(Reduce("mean", value, over))
-        case ("pow", _, Const(0)):
+        case Map("pow", (_, Const(0))):
             return Const(1.0)
-        case ("pow", x, Const(0.5)):
+        case Map("pow", (x, Const(0.5))):
             return apply("sqrt", x)
-        case ("pow", x, Const(-0.5)):
+        case Map("pow", (x, Const(-0.5))):
             return apply("rsqrt", x)
-        case ("where", Const(condition), x, y):
-            return x if condition else y
-        case ("where", Map("not", (condition,)), x, y):
+        case Map("where", (Const(holds), x, y)):
+            return x if holds else y
+        case Map("where", (Map("not", (condition,)), x, y)):
             return build("where", condition, y, x)
-        case (
-            ("and", Const(True), x)
-            | ("and", x, Const(True))
-            | ("or", Const(False), x)
-            | ("or", x, Const(False))
+        case Map("and", (Const(True), x) | (x, Const(True))) | Map(
+            "or", (Const(False), x) | (x, Const(False))
         ):
             return x
     return None

@@ -6,6 +6,7 @@ import pytest
 from normgen.errors import BadIndex
 from normgen.ir import numerics
 from normgen.ir.dtypes import DType
+from normgen.ir.primitives import PRIMITIVES
 from tests.passes.helpers import LAYER_NORM, Case, formula
 
 NAN, INF = np.nan, np.inf
@@ -18,7 +19,7 @@ def row(body, x, dtype=DType.F32):
 
 @pytest.mark.parametrize(
     "name",
-    ["rsqrt", "sqrt", "exp", "log", "tanh", "erf", "abs", "round", "floor", "ceil", "exp2", "log2", "sigmoid", "relu", "silu", "gelu", "gelu_tanh", "softplus"],
+    [name for name, p in PRIMITIVES.items() if p.callable_in_spec and p.arity == 1 and name != "detach"],
 )
 def test_functions_match_pytorch(name):
     torch = pytest.importorskip("torch")

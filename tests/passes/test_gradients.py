@@ -10,6 +10,7 @@ from normgen.ir.primitives import PRIMITIVES
 from tests.passes.helpers import ADD_RMS_NORM, BATCH_NORM, LAYER_NORM, Case, formula
 
 STEP = 1e-6
+REDUCTIONS = ("sum", "mean", "var", "max", "min", "l2")
 WIDE = "x: [N, C, D], z: [N, C, D], w: [D], c: [C], r: [N], s: []"
 
 
@@ -50,7 +51,7 @@ def test_each_function(name):
     [
         *(f"y = x {operator} {other}" for operator in "+-*/" for other in "xzwcs"),
         *(f"y = (x * x + 1) ** {power}" for power in (0, 1, 2, 3, 4, 7, -1, -2, 0.5, -0.5, 1.7, "z", "w")),
-        *(f"y = z * {f}(x, {over})" for f in ["sum", "mean", "var", "max", "min", "l2"] for over in ("D", "N, D")),
+        *(f"y = z * {f}(x, {over})" for f in REDUCTIONS for over in ("D", "N, D")),
         "y = -x + 2 ** z + 1 / sqrt(w * w + 1)",
         "y = x + sum(w, D) * mean(c, C)",
         "y = x * index(D) / size(N, C)",
@@ -141,8 +142,21 @@ def test_ties_and_kinks(body, inputs, wanted):
 
 @pytest.mark.parametrize(
     "singular",
-    ["sqrt(x)", "rsqrt(x)", "log(x)", "log2(x)", "1 / x", "x ** -2", "x ** 0.3", "log(x) ** 2", "x ** x"]
-    + ["x / sum(x, D)", "x / sqrt(sum(x, D))", "log(x) / sum(x + 1, D)", "rsqrt(var(x, D))"],
+    [
+        "sqrt(x)",
+        "rsqrt(x)",
+        "log(x)",
+        "log2(x)",
+        "1 / x",
+        "x ** -2",
+        "x ** 0.3",
+        "log(x) ** 2",
+        "x ** x",
+        "x / sum(x, D)",
+        "x / sqrt(sum(x, D))",
+        "log(x) / sum(x + 1, D)",
+        "rsqrt(var(x, D))",
+    ],
 )
 def test_where_guards_a_singularity(singular):
     np.testing.assert_array_equal(gradients_at(f"y = where(x > 0, {singular}, x)", x=[0, 0])["x"], [1, 1])
