@@ -113,3 +113,5 @@ COMPARES = ErrorRule(of_comparison)
 SMOOTH = ErrorRule(at_corners, 8)
 # `1 + erf` and `1 + tanh` cancel for negative operands, so the error is relative to the operand.
 GATES = ErrorRule(at_corners, 8, lambda result, x: np.abs(x))
+# A gate below the smallest normal f32 is lost before the operand scales it back into range.
+SILU = ErrorRule(at_corners, 8, lambda result, x: np.abs(result) + np.abs(x) * 2.0**-105)

@@ -164,7 +164,7 @@ _UNARY: dict[str, tuple[Form, ErrorRule, Callable[[Node, Node], Slope] | None]] 
     "log2": (np.log2, _SMOOTH, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
     "sigmoid": (numerics.sigmoid, _SMOOTH, lambda y, x: _times(y, apply("sub", 1.0, y))),
     "relu": (numerics.relu, _SELECTS, lambda y, x: _unless(apply("le", x, 0.0))),
-    "silu": (numerics.silu, _SMOOTH, _silu_slope),
+    "silu": (numerics.silu, rules.SILU, _silu_slope),
     "gelu": (numerics.gelu, rules.GATES, _gelu_slope),
     "gelu_tanh": (numerics.gelu_tanh, rules.GATES, _gelu_tanh_slope),
     "softplus": (numerics.softplus, _SMOOTH, lambda y, x: _times(apply("sigmoid", x))),

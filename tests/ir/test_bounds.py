@@ -154,3 +154,9 @@ def test_a_scatter_may_lose_a_rounding_for_each_term():
     assert gradient.mismatch(chained) is None
     chained[0] -= 0.1
     assert gradient.mismatch(chained) is not None
+
+
+def test_silu_may_lose_only_a_gate_that_underflows():
+    y = bounds(formula("y = silu(x)"), x=[[-88, -80]])
+    assert y.mismatch(np.float32([[0, y.value[0, 1]]])) is None
+    assert "at [0, 1]" in y.mismatch(np.float32([[0, 0]]))
