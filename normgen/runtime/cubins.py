@@ -49,7 +49,7 @@ def binary(kernel: Kernel, arch: int) -> Binary:
     found = _cached(kernel, arch)
     if found is None:
         found = nvrtc.compile_kernel(kernel, _headers(), arch)
-        cache.write(_cache_name(kernel, arch), found.log.replace("\0", "").encode() + b"\0" + found.cubin)
+        cache.write(_cache_name(kernel, arch), found.log.encode() + b"\0" + found.cubin)
     return found
 
 

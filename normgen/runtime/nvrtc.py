@@ -64,20 +64,26 @@ def check_arch(arch: int) -> None:
         )
 
 
+def _log(program: int) -> str:
+    return _bindings().getProgramLog(program).replace("\0", "")
+
+
 def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Binary:
     """Other threads run meanwhile."""
     check_arch(arch)
     nvrtc = _bindings()
     # NVRTC is handed pointers into these bytes, so they need a name that keeps them alive.
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    # A hit in NVRTC's own cache would skip ptxas, and so its report.
+    no_cache = ["--no-cache"] if tuple(nvrtc.getVersion()) >= (12, 9) else []
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}"])
-        return Binary(nvrtc.getCUBIN(program), nvrtc.getProgramLog(program))
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}", *no_cache])
+        return Binary(nvrtc.getCUBIN(program), _log(program))
     except nvrtc.NVRTCError as error:
         raise DeviceError(
             f"NVRTC {version()} failed on the kernel `{kernel.name}` for sm_{arch}: {error}\n"
-            + nvrtc.getProgramLog(program)
+            + _log(program)
         ) from None
     finally:
         nvrtc.destroyProgram(program)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from normgen.errors import CallError
 from normgen.runtime.view import View
 
 # The question is NP-hard. Slices and transposes take a few steps; past this many the answer is "yes".
-_MAX_WORK = 1_000_000
+_MAX_WORK: Any = 1_000_000  # NumPy annotates this parameter too narrowly
 _SOME_ADDRESS = 2**56
 
 Contacts = tuple[tuple[int, int], ...]  # (which pair, the distance between its addresses)

@@ -64,8 +64,8 @@ class Pullback:
         call.run(arrays, addresses, self._parameters)
         results = Gradients()
         for declared in op.inputs:
-            place = call.places.get(f"d.{declared.name}")
-            vars(results)[declared.name] = None if place is None else arrays[place]
+            found = call.places.get(f"d.{declared.name}")
+            vars(results)[declared.name] = None if found is None else arrays[found]
         return results
 
     def _prepare(self, gradients: Sequence[Any], accumulate: Mapping[str, Any]) -> Call:

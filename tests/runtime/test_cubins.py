@@ -1,0 +1,130 @@
+"""Compiling with NVRTC, and a disk cache that can only save time."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import normgen
+from normgen.codegen.plan import Kernel
+from normgen.runtime import cache, cubins, nvrtc
+from normgen.runtime.cubins import Cubins, NotCompiled
+
+pytest.importorskip("cupy")
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+
+def kernel(value: int = 1) -> Kernel:
+    return Kernel(
+        "fill", f'#include "hardware.cuh"\nNG_KERNEL(32, 1) fill(int* out) {{ *out = {value}; }}  // é'
+    )
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that NVRTC has been given."""
+    kernels, compile_kernel = [], nvrtc.compile_kernel
+
+    def counting(kernel, *rest):
+        kernels.append(kernel)
+        return compile_kernel(kernel, *rest)
+
+    monkeypatch.setattr(nvrtc, "compile_kernel", counting)
+    return kernels
+
+
+def test_a_kernel_is_compiled_once_and_keeps_its_report(compiled):
+    first, second = cubins.binary(kernel(), 90), cubins.binary(kernel(), 90)
+    assert first == second and len(compiled) == 1
+    assert first.cubin.startswith(b"\x7fELF")
+    assert first.registers > 0 and first.spilled_bytes == 0
+
+
+def test_all_that_shapes_a_cubin_is_in_its_key(compiled, monkeypatch):
+    cubins.binaries([kernel(1), kernel(2)], 90)
+    cubins.binary(kernel(), 80)
+    headers = cubins.headers()
+    for change in [
+        (cubins, "headers", lambda: {**headers, "hardware.cuh": headers["hardware.cuh"] + "\n"}),
+        (nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo")),
+        (nvrtc, "version", lambda: "99.0"),
+    ]:
+        monkeypatch.setattr(*change)
+        cubins.binary(kernel(), 90)
+    assert len(compiled) == 6
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-9], lambda old: old[:-1] + b"?"])
+def test_a_damaged_file_is_compiled_again_and_repaired(compiled, cache_folder, damage):
+    cubins.binary(kernel(), 90)
+    (path,) = cache_folder.glob("kernels/*")
+    path.write_bytes(damage(path.read_bytes()))
+    assert cubins.binary(kernel(), 90) == cubins.binary(kernel(), 90)
+    assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_made(cache_folder):
+    cache_folder.write_text("a file is in the way")
+    assert cubins.binary(kernel(), 90).cubin.startswith(b"\x7fELF")
+
+
+def test_a_full_disk_keeps_the_old_file_and_leaves_no_draft(cache_folder, monkeypatch):
+    def full(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    assert cache.write("name", b"old")
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert not cache.write("name", b"new")
+    assert cache.read("name") == b"old"
+    assert [path.name for path in cache_folder.iterdir()] == ["name"]
+
+
+def test_eight_processes_never_see_half_a_file(cache_folder):
+    script = """
+import sys
+from normgen.runtime import cache
+for _ in range(50):
+    assert cache.write("shared", sys.argv[1].encode() * 100_000)
+    assert len(cache.read("shared")) == 100_000
+"""
+    writers = [subprocess.Popen([sys.executable, "-c", script, str(number)]) for number in range(8)]
+    assert [writer.wait() for writer in writers] == [0] * 8
+    assert os.listdir(cache_folder) == ["shared"]
+
+
+def test_without_jit_only_what_is_cached_is_found(compiled):
+    with pytest.raises(NotCompiled):
+        Cubins(jit=False).from_compiler([kernel()], 90)
+    assert not compiled
+    assert Cubins().from_compiler([kernel()], 90) == Cubins(jit=False).from_compiler([kernel()], 90)
+
+
+def test_a_damaged_packaged_cubin_is_not_used(tmp_path):
+    package = Cubins(packaged={cubins.kernel_key(kernel(), 90): (tmp_path / "a", cubins.checksum(b"whole"))})
+    assert package.from_package(kernel(), 90) is None
+    for content, expected in [(b"whole", b"whole"), (b"who", None)]:
+        (tmp_path / "a").write_bytes(content)
+        assert package.from_package(kernel(), 90) == expected
+
+
+@pytest.mark.parametrize(
+    ("arch", "message"), [(999, r"NVRTC \d+\.\d+ cannot compile for sm_999"), (70, "too old")]
+)
+def test_an_arch_that_cannot_be_compiled_for(arch, message):
+    with pytest.raises(normgen.DeviceError, match=message):
+        cubins.binary(kernel(), arch)
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(normgen.DeviceError, match=r"(?s)`broken`.*nonsense"):
+        cubins.binary(Kernel("broken", "int a = nonsense;"), 90)
+
+
+def test_no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    nvrtc._bindings.cache_clear()
+    with pytest.raises(normgen.DeviceError, match=r"needs CuPy.*normgen\[cu12\]"):
+        nvrtc.version()

@@ -1,0 +1,83 @@
+"""Compiled packages, and `jit=False`."""
+
+import json
+
+import pytest
+
+import normgen
+from normgen import pipeline
+from normgen.ir.dtypes import DType
+from normgen.runtime import cubins, inspection, package, stored
+from normgen.runtime.view import View
+from normgen.schedule.pattern import cover
+from tests.runtime.recording import RecordingDevice
+from tests.runtime.specs import TEXT
+
+pytest.importorskip("cupy")
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+
+def any_rows() -> tuple[stored.Entry, tuple]:
+    """The entry and the kernels for `scale(x: f32[?, 64], weight)`."""
+    gpu = RecordingDevice()
+    found = inspection.call_pass(normgen.loads(TEXT).scale, gpu.array(16, 64), gpu.array(64))
+    pattern = cover(found.job.program, found.job.geometry, frozenset({"..."}))[0]
+    kernels = pipeline.build(found.job.program, pattern, gpu.target).kernels
+    return stored.Entry("scale", 90, found.job.recipe, pattern), kernels
+
+
+@pytest.fixture
+def folder(tmp_path):
+    entry, kernels = any_rows()
+    files = {cubins.kernel_key(kernel, 90): (f"{kernel.name}.cubin", b"code") for kernel in kernels}
+    for name, content in files.values():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / package.SPEC).write_text(TEXT)
+    (tmp_path / package.MANIFEST).write_text(package.manifest(TEXT, [entry], files))
+    return tmp_path
+
+
+def call(ops, rows: int = 1000, arch: int = 90, **keywords) -> RecordingDevice:
+    gpu = RecordingDevice(arch)
+    ops.scale(gpu.array(rows, 64), gpu.array(64), **keywords)
+    return gpu
+
+
+def test_a_package_serves_every_size_that_its_pattern_fits(folder):
+    ops = normgen.load(folder, jit=False)
+    assert all(call(ops, rows).log for rows in (1, 7, 100_000))
+
+
+@pytest.mark.parametrize("change", [{"arch": 80}, {"deterministic": True}, {"out_dtype": "f16"}])
+def test_any_other_call_compiles_from_the_spec(folder, change):
+    with pytest.raises(normgen.CallError, match="jit=False"):
+        call(normgen.load(folder, jit=False), **change)
+    assert call(normgen.load(folder), **change).log
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"format": 0}, {"normgen": "0.0.1"}, {"spec": "edited"}, {"entries": [{"What": []}]}, {"cubins": 1}],
+)
+def test_a_stale_or_damaged_manifest_is_ignored(folder, change):
+    path = folder / package.MANIFEST
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert package.read(folder, TEXT) == package.Package()
+    assert call(normgen.load(folder)).log
+
+
+def test_a_spec_without_jit_finds_what_was_built_into_the_cache():
+    entry, kernels = any_rows()
+    cubins.binaries(kernels, 90)
+    stored.store_built(inspection.programs_of(normgen.loads(TEXT).scale).op, [entry])
+    assert call(normgen.loads(TEXT, jit=False)).log
+
+
+def test_the_missing_build_line_is_a_line_of_the_language():
+    gpu = RecordingDevice()
+    x = gpu.allocate(View(DType.BF16, (2, 8, 3, 5), (120, 1, 40, 8)))
+    with pytest.raises(normgen.CallError) as raised:
+        normgen.loads(TEXT, jit=False).centre(x, G=4)
+    line = "build centre(x: bf16[2, 8, 3, 5] channels_last, G = 4)"
+    assert line in str(raised.value) and not gpu.log
+    assert inspection.programs_of(normgen.loads(f"{TEXT}\n{line}").centre).op.builds
