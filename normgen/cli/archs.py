@@ -1,0 +1,17 @@
+"""What `--arch` stands for."""
+
+from argparse import Namespace
+
+from normgen.errors import DeviceError
+from normgen.runtime.cuda.gpu import open_gpu
+
+_WITHOUT_A_GPU = 90
+
+
+def chosen_archs(options: Namespace) -> list[int]:
+    if options.archs:
+        return list(dict.fromkeys(options.archs))
+    try:
+        return [open_gpu().target.arch]
+    except DeviceError:
+        return [_WITHOUT_A_GPU]

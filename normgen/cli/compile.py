@@ -1,0 +1,46 @@
+"""`normgen compile`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from normgen.cli import spec
+from normgen.cli.archs import chosen_archs
+from normgen.cli.output import counted, progress
+from normgen.runtime.programs import Programs
+from normgen.tools.builds import Unit, units
+from normgen.tools.compilation import compile_units
+from normgen.tools.examples import compiled_calls
+from normgen.tools.package import write_package
+from normgen.tools.python_modules import exported_names, python_name
+
+
+def run(options: Namespace) -> int:
+    checked, archs = spec.read(options), chosen_archs(options)
+    folder = options.output / python_name(Path(checked.filename).name.removesuffix(".norm"))
+    calls = {
+        unit: call
+        for programs in map(Programs, checked.ops)
+        for call in compiled_calls(programs.op)
+        for arch in archs
+        for unit in units(programs, call, arch)
+    }
+
+    def report(done: int, unit: Unit) -> None:
+        progress(done, len(calls), f"sm_{unit.entry.arch} {calls[unit]}: {unit.pass_name}")
+
+    binaries = compile_units(list(calls), report)
+    write_package(folder, checked.text, checked.ops, list(calls), binaries)
+    targets = ", ".join(f"sm_{arch}" for arch in archs)
+    print(
+        f"wrote {folder}: {counted(len(checked.ops), 'op')}, {counted(len(binaries), 'kernel')} for {targets}"
+    )
+    print(f"    {_how_to_use(folder, exported_names(checked.ops)[checked.ops[0].name])}")
+    return 0
+
+
+def _how_to_use(folder: Path, name: str) -> str:
+    parts = Path(os.path.relpath(folder)).parts
+    if all(python_name(part) == part for part in parts):
+        return f"from {'.'.join(parts)} import {name}"
+    return f"ops = normgen.load({str(folder)!r})"

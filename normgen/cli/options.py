@@ -1,0 +1,76 @@
+"""The commands and their options. Each command is the `run` of the module with its name."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import normgen
+
+_COMMANDS = {
+    "compile": "write an importable package with each kernel's source and cubin",
+    "check": "report every error in a spec",
+    "expand": "print a spec with its short forms written out as ops",
+    "explain": "print signatures, IR, schedules, launches, bytes moved and registers",
+    "verify": "compare the kernels with the float64 reference (needs a GPU)",
+    "bench": "time forward and backward against a copy of as many bytes (needs a GPU)",
+    "tune": "time the candidate schedules and store the winners (needs a GPU)",
+}
+
+
+def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Exits with status 2 on bad usage."""
+    parser = argparse.ArgumentParser(prog="normgen", description=normgen.__doc__)
+    parser.add_argument("--version", action="version", version=f"normgen {normgen.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        _add_options(name, commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser.parse_args(arguments)
+
+
+def _add_options(name: str, command: argparse.ArgumentParser) -> None:
+    command.set_defaults(lines=[])
+    command.add_argument("spec", metavar="SPEC", help="a path, with or without .norm, or `std`")
+    command.add_argument(
+        "--op", dest="ops", action="append", default=[], metavar="NAME", help="only this op; may repeat"
+    )
+    if name == "expand":
+        return
+    calls = command.add_mutually_exclusive_group()
+    calls.add_argument(
+        "--for",
+        dest="lines",
+        action="append",
+        metavar="ARGUMENTS",
+        help='in place of the build lines, as in "x: bf16[8192, 4096]"; may repeat',
+    )
+    if name in ("verify", "bench", "tune"):
+        calls.add_argument("--inputs", type=Path, metavar="FILE.npz", help="in place of made-up inputs")
+    if name in ("compile", "explain"):
+        command.add_argument(
+            "--arch",
+            dest="archs",
+            type=_arch,
+            action="append",
+            default=[],
+            metavar="sm_NN",
+            help="may repeat (default: the local GPU, or sm_90 without one)",
+        )
+    if name == "compile":
+        command.add_argument(
+            "-o",
+            "--output",
+            type=Path,
+            default=Path("generated"),
+            metavar="FOLDER",
+            help="where the package goes (default: generated)",
+        )
+    if name == "bench":
+        command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def _arch(text: str) -> int:
+    found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.lower())
+    if found is None:
+        raise argparse.ArgumentTypeError(f"`{text}` is no architecture; write it like sm_90")
+    return int(found[1] + found[2])

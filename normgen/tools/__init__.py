@@ -1,0 +1,1 @@
+"""What the commands are made of: example calls, compiled packages, verification, timing and tuning."""

@@ -1,0 +1,75 @@
+"""The passes of an example call, and the plans that are compiled for them ahead of time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from normgen import pipeline
+from normgen.codegen.plan import Plan
+from normgen.runtime import stored
+from normgen.runtime.cubins import Cubins
+from normgen.runtime.jobs import Job, backward_job, forward_job
+from normgen.runtime.operator import Operator
+from normgen.runtime.plans import Plans
+from normgen.runtime.programs import Programs
+from normgen.runtime.stored import Entry
+from normgen.runtime.view import View
+from normgen.schedule.pattern import cover
+from normgen.schedule.target import Target
+from normgen.tools.examples import ExampleCall
+
+FORWARD, TRAINING_FORWARD, BACKWARD = "forward", "training forward", "backward"
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One pass, for one pattern and one GPU."""
+
+    pass_name: str
+    job: Job
+    entry: Entry
+
+    @cached_property
+    def plan(self) -> Plan:
+        entry = self.entry
+        return pipeline.build(
+            self.job.program, entry.pattern, Target.of(entry.arch), dict(entry.knobs) or None
+        )
+
+
+def passes(
+    programs: Programs, inputs: Mapping[str, View], keywords: Mapping[str, int | float]
+) -> dict[str, Job]:
+    """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs."""
+    sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
+    jobs = {FORWARD: forward_job(programs, inputs, sizes)}
+    if programs.default_wrt(jobs[FORWARD].recipe.variant):
+        training = forward_job(programs, inputs, sizes, wrt="default")
+        cotangents = {
+            name: training.views[name] for name in programs.training(training.recipe).differentiable
+        }
+        if cotangents:
+            jobs |= {TRAINING_FORWARD: training, BACKWARD: backward_job(programs, training, cotangents)}
+    return jobs
+
+
+def example_passes(programs: Programs, call: ExampleCall) -> dict[str, Job]:
+    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords)
+
+
+def units(programs: Programs, call: ExampleCall, arch: int) -> Iterator[Unit]:
+    """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
+    for name, job in example_passes(programs, call).items():
+        for pattern in cover(job.program, job.geometry, call.unknown):
+            knobs = stored.tuned_knobs(programs.op, arch, job.recipe, pattern)
+            yield Unit(name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())))
+
+
+def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:
+    """An op that runs these units on the calls that they fit, as a compiled package would."""
+    return Operator(Plans(programs, Cubins(), [unit.entry for unit in chosen]))
+
+
+def bytes_moved(job: Job) -> int:
+    """The least that a pass can move: each tensor that it needs, once."""
+    return sum(job.views[name].bytes for name in job.program.tensors)

@@ -1,0 +1,206 @@
+"""Turns a `build` line into a whole example call: every dtype, size, memory order and keyword."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.op import Build, Example, Input, Op, Shape, Slot, is_group, shape_axes
+from normgen.runtime.shapes import Extents, dimensions
+from normgen.runtime.view import View
+
+_Partial = dict[str, tuple[int | None, ...]]
+
+# For `sized`: enough to fill a GPU, and few enough for the float64 reference.
+TIMED_ELEMENTS = 2**24
+# Above one, so that strides show the memory order, and whole vectors of any dtype.
+_STAND_IN_SIZE = 16
+# For a keyword with no default. The real serves as an epsilon, a probability or a momentum.
+_STAND_IN_KEYWORD: dict[Kind, int | float] = {Kind.INT: 1, Kind.REAL: 0.125}
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleCall:
+    op: Op
+    dtypes: dict[str, DType | None]  # None: the input is left out
+    sizes: _Partial  # by axis, several for a group; None is `?`
+    channels_last: frozenset[str]
+    parameters: dict[str, int | float]
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(tensor for tensor in self.op.inputs if self.dtypes[tensor.name] is not None)
+
+    @property
+    def unknown(self) -> frozenset[str]:
+        return frozenset(axis for axis, sizes in self.sizes.items() if None in sizes)
+
+    @property
+    def extents(self) -> Extents:
+        """The sizes, with a stand-in for each `?`."""
+        return {
+            axis: tuple(_STAND_IN_SIZE if size is None else size for size in sizes)
+            for axis, sizes in self.sizes.items()
+        }
+
+    @property
+    def keywords(self) -> dict[str, int | float]:
+        """A value for every parameter."""
+        extents = self.extents
+        made_up = {
+            parameter.name: extents[parameter.name][0]
+            if parameter.name in extents
+            else _STAND_IN_KEYWORD[parameter.kind]
+            for parameter in self.op.parameters
+        }
+        return made_up | self.parameters
+
+    def view(self, tensor: Input) -> View:
+        dtype, shape = self.dtypes[tensor.name], dimensions(tensor.shape, self.extents)
+        assert dtype is not None
+        channels_last = [1 if at == 1 else len(shape) + 1 - at for at in range(len(shape))]
+        return View.dense(dtype, shape, channels_last if tensor.name in self.channels_last else None)
+
+    def sized(self, elements: int, ragged: bool = False) -> "ExampleCall":
+        """Gives each `?` a size, such that no tensor holds many more than `elements`.
+
+        The sizes are powers of two, or if `ragged` distinct odd numbers.
+        """
+        places = [
+            (axis, at) for axis, sizes in self.sizes.items() for at, size in enumerate(sizes) if size is None
+        ]
+        shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.op.outputs]
+        chosen = dict.fromkeys(places, 2)
+
+        def extents() -> Extents:
+            return {
+                axis: tuple(chosen[axis, at] if size is None else size for at, size in enumerate(sizes))
+                for axis, sizes in self.sizes.items()
+            }
+
+        while places:
+            place = places.pop()
+            chosen[place] *= 2
+            holders = [shape for shape in shapes if place[0] in shape_axes(shape)]
+            if (
+                holders
+                and max(prod(dimensions(shape, extents())) or elements for shape in holders) < elements
+            ):
+                places.insert(0, place)
+        if ragged:
+            chosen = {place: size + 2 * number - 1 for number, (place, size) in enumerate(chosen.items())}
+        return replace(self, sizes=dict(extents()))
+
+    def __str__(self) -> str:
+        """The call as a `build` line has it, with only the inputs that tell something."""
+        parts: list[str] = []
+        seen: set[str] = set()
+        for tensor in self.op.inputs:
+            dtype, axes = self.dtypes[tensor.name], set(shape_axes(tensor.shape))
+            if dtype is None:
+                parts.append(f"{tensor.name}: none")
+            elif not axes <= seen or tensor.name in self.channels_last:
+                sizes = ", ".join(self._spell(slot) for slot in tensor.shape if self._spell(slot))
+                order = " channels_last" if tensor.name in self.channels_last else ""
+                parts.append(f"{tensor.name}: {dtype}[{sizes}]{order}")
+                seen |= axes
+            elif dtype is not _implied_dtype(tensor, _default_dtype(self.op, self.dtypes)):
+                parts.append(f"{tensor.name}: {dtype}")
+        defaults = {parameter.name: parameter.default for parameter in self.op.parameters}
+        parts += [f"{name} = {value}" for name, value in self.parameters.items() if value != defaults[name]]
+        return f"{self.op.name}({', '.join(parts)})"
+
+    def _spell(self, slot: Slot) -> str:
+        if _is_group_slot(slot):
+            return ", ".join("?" if size is None else str(size) for size in self.sizes[slot[0]])
+        return "?" if self.unknown.intersection(slot) else str(*dimensions((slot,), self.extents))
+
+
+def example_calls(op: Op) -> list[ExampleCall]:
+    """One call per `build` line; with no such line, f32 of any size."""
+    return [resolve(op, build) for build in op.builds or [Build({}, {})]]
+
+
+def compiled_calls(op: Op) -> list[ExampleCall]:
+    """As `example_calls`, but with no `build` line even the sizes that keywords give may be anything."""
+    calls = example_calls(op)
+    if op.builds:
+        return calls
+    keywords = {name: value for name, value in calls[0].parameters.items() if name not in op.axes}
+    return [replace(calls[0], sizes=dict.fromkeys(op.axes, (None,)), parameters=keywords)]
+
+
+def resolve(op: Op, build: Build) -> ExampleCall:
+    examples = {tensor.name: build.inputs.get(tensor.name, Example()) for tensor in op.inputs}
+    default = _default_dtype(op, {name: example.dtype for name, example in examples.items()})
+    dtypes = {
+        tensor.name: None
+        if examples[tensor.name].absent
+        else examples[tensor.name].dtype or _implied_dtype(tensor, default)
+        for tensor in op.inputs
+    }
+    parameters = {p.name: p.default for p in op.parameters if p.default is not None} | build.parameters
+
+    sizes: _Partial = {name: (int(value),) for name, value in parameters.items() if name in op.axes}
+    splits: list[tuple[Slot, int]] = []
+    for tensor in op.inputs:
+        for slot, given in _by_slot(tensor.shape, examples[tensor.name].sizes):
+            if len(slot) == 1:
+                known = sizes.get(slot[0], given)
+                sizes[slot[0]] = tuple(b if a is None else a for a, b in zip(known, given, strict=True))
+            elif slot and given[0] is not None:
+                splits.append((slot, given[0]))
+    sizes = {axis: sizes.get(axis, (None,)) for axis in op.axes}
+    _solve_splits(splits, sizes)
+    return ExampleCall(op, dtypes, sizes, _channels_last(op, examples), parameters)
+
+
+def _is_group_slot(slot: Slot) -> bool:
+    return len(slot) == 1 and is_group(slot[0])
+
+
+def _default_dtype(op: Op, dtypes: dict[str, DType | None]) -> DType:
+    """The dtype that a line's inputs take if it names none for them: that of the first data input."""
+    for tensor in op.inputs:
+        dtype = tensor.dtype if isinstance(tensor.dtype, DType) else dtypes[tensor.name]
+        if dtype is not None and tensor.dtype != "int" and (tensor.dtype == "any" or dtype.kind is Kind.REAL):
+            return dtype
+    return DType.F32
+
+
+def _implied_dtype(tensor: Input, default: DType) -> DType:
+    if isinstance(tensor.dtype, DType):
+        return tensor.dtype
+    if tensor.dtype == "int":
+        return DType.I64
+    return default if tensor.dtype == "any" or default in FLOATS else DType.F32
+
+
+def _by_slot(shape: Shape, sizes: tuple[int | None, ...] | None) -> list[tuple[Slot, tuple[int | None, ...]]]:
+    if sizes is None:
+        return []
+    pairs, position = [], 0
+    for slot in shape:
+        count = len(sizes) - len(shape) + 1 if _is_group_slot(slot) else 1
+        pairs.append((slot, sizes[position : position + count]))
+        position += count
+    return pairs
+
+
+def _solve_splits(splits: list[tuple[Slot, int]], sizes: _Partial) -> None:
+    """Finds the missing factor of each split axis. One answer may supply a factor of the next."""
+    for slot, total in splits * len(splits):
+        missing = [axis for axis in slot if sizes[axis] == (None,)]
+        known = prod(size for axis in slot for size in sizes[axis] if size is not None)
+        if len(missing) == 1 and known:
+            sizes[missing[0]] = (total // known,)
+
+
+def _channels_last(op: Op, examples: dict[str, Example]) -> frozenset[str]:
+    """An input whose sizes the line leaves out lies in memory like the marked input of its shape."""
+    marked = {tensor.shape for tensor in op.inputs if examples[tensor.name].channels_last}
+    return frozenset(
+        tensor.name
+        for tensor in op.inputs
+        if examples[tensor.name].channels_last
+        or (tensor.shape in marked and examples[tensor.name].sizes is None)
+    )

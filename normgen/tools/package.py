@@ -1,0 +1,43 @@
+"""Writes the folder that `runtime.package` reads."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from normgen.codegen.render import headers
+from normgen.ir.op import Op
+from normgen.runtime import package, stored
+from normgen.runtime.cubins import kernel_key
+from normgen.tools.builds import Unit
+from normgen.tools.compilation import Binaries
+from normgen.tools.folder import replace_files
+from normgen.tools.python_modules import python_modules
+
+_LONGEST_NAME = 100  # file systems stop at 255 bytes
+
+
+def write_package(
+    folder: Path, spec: str, ops: Sequence[Op], units: Sequence[Unit], binaries: Binaries
+) -> None:
+    texts = {package.SPEC: spec, **python_modules(ops)}
+    texts |= {f"include/{name}": text for name, text in headers().items()}
+    cubins: dict[str, tuple[str, bytes]] = {}
+    numbers: Counter[str] = Counter()
+    for unit in units:
+        arch = unit.entry.arch
+        stem = f"kernels/sm_{arch}/{unit.entry.op[:_LONGEST_NAME]}.{unit.pass_name.replace(' ', '_')}"
+        for kernel in unit.plan.kernels:
+            if (key := kernel_key(kernel, arch)) not in cubins:
+                texts[f"{stem}.{numbers[stem]}.cu"] = kernel.source
+                cubins[key] = f"{stem}.{numbers[stem]}.cubin", binaries[kernel, arch].cubin
+                numbers[stem] += 1
+    # Calls take the first entry that fits, so one for exact sizes must come before one for any size.
+    entries = sorted(dict.fromkeys(unit.entry for unit in units), key=_freedom)
+    texts[package.MANIFEST] = package.manifest(spec, entries, cubins)
+    replace_files(folder, dict(cubins.values()) | {name: text.encode() for name, text in texts.items()})
+    for op in ops:
+        stored.store_built(op, [entry for entry in entries if entry.op == op.name])
+
+
+def _freedom(entry: stored.Entry) -> tuple[int, bool]:
+    return sum(dim.limit is None for dim in entry.pattern.dims), entry.pattern.wide

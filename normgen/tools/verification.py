@@ -1,0 +1,212 @@
+"""Runs an op through its public calls, and compares all that they write with the float64 reference."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from normgen.errors import CallError, Error
+from normgen.ir.bounds import Bounded, expected
+from normgen.ir.dtypes import DType
+from normgen.ir.op import Op
+from normgen.ir.program import Program
+from normgen.runtime.arguments import parse_dtype
+from normgen.runtime.arrays import DTYPE_OF_NUMPY
+from normgen.runtime.bad_index import synchronize
+from normgen.runtime.inspection import programs_of
+from normgen.runtime.jobs import backward_job, forward_job
+from normgen.runtime.operator import Operator
+from normgen.runtime.view import View
+from normgen.tools.inputs import random_array
+
+Arrays = Mapping[str, np.ndarray]
+ToDevice = Callable[[np.ndarray], Any]  # gives new memory with the same strides
+ToHost = Callable[[Any], np.ndarray]  # fp8 may come back as uint8
+
+
+class Mismatch(Error):
+    """A result lies outside the reference's error bound, or an array that is only read was changed."""
+
+
+def verify(
+    operator: Operator,
+    inputs: Mapping[str, np.ndarray | None] | Sequence[np.ndarray | None],
+    keywords: Mapping[str, Any],
+    to_device: ToDevice,
+    to_host: ToHost,
+    *,
+    wrt: Sequence[str] | None = None,
+    cotangents: Arrays | None = None,
+    accumulate: Arrays | None = None,
+) -> dict[str, np.ndarray]:
+    """Checks a plain call, `vjp` and its pullback, or raises `Mismatch`. See `Verifier` for the arguments.
+
+    Returns the plain call's outputs and `new.<input>`, and each gradient as `d.<input>`.
+    """
+    verifier = Verifier(
+        operator, inputs, keywords, to_device, to_host, wrt=wrt, cotangents=cotangents, accumulate=accumulate
+    )
+    results = verifier.check_call(operator)
+    return verifier.check_vjp(operator) | results if verifier.wrt else results
+
+
+class Verifier:
+    """The reference for one call, worked out once. It can judge several operators of the same op."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        inputs: Mapping[str, np.ndarray | None] | Sequence[np.ndarray | None],
+        keywords: Mapping[str, Any],
+        to_device: ToDevice,
+        to_host: ToHost,
+        *,
+        wrt: Sequence[str] | None = None,
+        cotangents: Arrays | None = None,
+        accumulate: Arrays | None = None,
+    ) -> None:
+        """`inputs` go by name or position, and `keywords` may hold `deterministic` and `out_dtype`.
+
+        `cotangents` go by output, where a missing one is zero; by default all are random.
+        """
+        self._programs = programs_of(operator)
+        self.op = op = self._programs.op
+        if not isinstance(inputs, Mapping):
+            inputs = {op.inputs[place].name: array for place, array in enumerate(inputs)}
+        self.inputs = {name: array for name, array in inputs.items() if array is not None}
+        self.keywords = dict(keywords)
+        self._to_device, self._to_host = to_device, to_host
+        self._chosen_wrt, self._chosen_cotangents, self._accumulate = wrt, cotangents, accumulate or {}
+        self._parameters = _parameters(op, keywords)
+        out_dtype = keywords.get("out_dtype")
+        self._job = forward_job(
+            self._programs,
+            {name: view_of(array) for name, array in self.inputs.items()},
+            {name: int(value) for name, value in self._parameters.items() if name in op.axes},
+            wrt="default" if wrt is None else wrt,
+            out_dtype=None if out_dtype is None else parse_dtype(op.name, out_dtype),
+        )
+        self.wrt = self._job.recipe.wrt or ()
+        self._sizes = {axis: prod(extents) for axis, extents in self._job.extents.items()}
+
+    @cached_property
+    def cotangents(self) -> Arrays:
+        if self._chosen_cotangents is not None:
+            return self._chosen_cotangents
+        random = np.random.default_rng(1)
+        differentiable = self._programs.training(self._job.recipe).differentiable
+        return {name: random_array(random, self._job.views[name]) for name in differentiable}
+
+    def check_call(self, operator: Operator) -> dict[str, np.ndarray]:
+        inputs = self._upload(self.inputs)
+        outputs = operator(*self.in_order(inputs), **self.keywords)
+        return self._check_forward("the call", inputs, outputs)
+
+    def check_vjp(self, operator: Operator) -> dict[str, np.ndarray]:
+        """Both the training forward and its pullback."""
+        inputs, cotangents = self._upload(self.inputs), self._upload(self.cotangents)
+        outputs, pullback = operator.vjp(*self.in_order(inputs), wrt=self._chosen_wrt, **self.keywords)
+        results = self._check_forward("vjp", inputs, outputs)
+        accumulate = self._upload(self._accumulate)
+        gradients = pullback(*(cotangents.get(o.name) for o in self.op.outputs), accumulate=accumulate)
+        synchronize()
+        faults = self._changed(self.inputs, inputs) + self._changed(self.cotangents, cotangents, "d.")
+        faults += [
+            f"`d.{name}` is not the array given to `accumulate`"
+            for name in accumulate
+            if gradients[name] is not accumulate[name]
+        ]
+        found = {f"d.{name}": gradients[name] for name in self.wrt}
+        return results | self._compare("the pullback", found, *self._expected_backward, faults)
+
+    def in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """As the positional arguments of a call."""
+        return [inputs.get(declared.name) for declared in self.op.inputs]
+
+    @cached_property
+    def _expected_forward(self) -> dict[str, Bounded]:
+        return self._expect(self._programs[replace(self._job.recipe, wrt=None)], self.inputs)
+
+    @cached_property
+    def _expected_backward(self) -> tuple[dict[str, Bounded], dict[str, View]]:
+        cotangents = {name: view_of(array) for name, array in self.cotangents.items()}
+        accumulate = {name: view_of(array) for name, array in self._accumulate.items()}
+        job = backward_job(self._programs, self._job, cotangents, accumulate)
+        training = self._programs.training(job.recipe)
+        program = training.reference(dict(job.recipe.cotangents or ()), dict(job.recipe.accumulate))
+        arrays = self.inputs | {f"d.{name}": array for name, array in self.cotangents.items()}
+        arrays |= {f"acc.{name}": array for name, array in self._accumulate.items()}
+        return self._expect(program, arrays), job.views
+
+    def _expect(self, program: Program, arrays: Arrays) -> dict[str, Bounded]:
+        loaded = {
+            name: arrays[name].reshape([self._sizes[axis] for axis in tensor.axes])
+            for name, tensor in program.tensors.items()
+            if name not in program.stores
+        }
+        return expected(program, loaded, self._sizes, self._parameters)
+
+    def _check_forward(self, what: str, inputs: dict[str, Any], outputs: Any) -> dict[str, np.ndarray]:
+        synchronize()
+        outputs = outputs if len(self.op.outputs) > 1 else (outputs,)
+        found = {declared.name: array for declared, array in zip(self.op.outputs, outputs, strict=True)}
+        first = self.inputs.get(self.op.inputs[0].name)
+        updates_state = first is None or first.size > 0
+        if updates_state:
+            found |= {f"new.{name}": inputs[name] for name in self.op.updates if name in inputs}
+        faults = self._changed(self.inputs, inputs, with_state=not updates_state)
+        return self._compare(what, found, self._expected_forward, self._job.views, faults)
+
+    def _compare(
+        self,
+        what: str,
+        found: dict[str, Any],
+        right: dict[str, Bounded],
+        views: dict[str, View],
+        faults: list[str],
+    ) -> dict[str, np.ndarray]:
+        results = {name: self._download(array, views[name].dtype) for name, array in found.items()}
+        for name, result in results.items():
+            if (result.dtype, result.shape) != (views[name].dtype.numpy, views[name].shape):
+                faults.append(f"`{name}` is {view_of(result)}, and should be {views[name]}")
+            elif fault := right[name].mismatch(result.reshape(right[name].value.shape)):
+                faults.append(f"`{name}`: {fault}")
+        if faults:
+            raise Mismatch(
+                "\n  ".join([f"{self.op.name}: {what} disagrees with the float64 reference", *faults])
+            )
+        return results
+
+    def _changed(
+        self, originals: Arrays, on_device: dict[str, Any], prefix: str = "", with_state: bool = False
+    ) -> list[str]:
+        return [
+            f"`{prefix}{name}` was overwritten"
+            for name, original in originals.items()
+            if (with_state or name not in self.op.updates)
+            and self._to_host(on_device[name]).tobytes() != original.tobytes()
+        ]
+
+    def _upload(self, arrays: Arrays) -> dict[str, Any]:
+        return {name: self._to_device(array) for name, array in arrays.items()}
+
+    def _download(self, array: Any, dtype: DType) -> np.ndarray:
+        result = self._to_host(array)
+        is_fp8 = dtype in (DType.F8E4M3, DType.F8E5M2)
+        return result.view(dtype.numpy) if is_fp8 and result.dtype == np.uint8 else result
+
+
+def view_of(array: np.ndarray) -> View:
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return View(DTYPE_OF_NUMPY[array.dtype], array.shape, strides)
+
+
+def _parameters(op: Op, keywords: Mapping[str, Any]) -> dict[str, int | float]:
+    values = {parameter.name: keywords.get(parameter.name, parameter.default) for parameter in op.parameters}
+    for name, value in values.items():
+        if value is None:
+            raise CallError(f"{op.name}: the keyword `{name}` is required")
+    return values
