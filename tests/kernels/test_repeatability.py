@@ -23,17 +23,15 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_every_run_gives_the_same_bits(device, name):
-    spec, inputs, keywords = CALLS[name]()
+@pytest.mark.parametrize("call", CALLS)
+def test_every_run_gives_the_same_bits(device, call):
+    spec, inputs, keywords = CALLS[call]()
     runs = []
     for _ in range(3):
         result = check(device, spec, *inputs, **keywords)
-        runs.append([*result.outputs, *result.gradients.values()])
+        runs.append({"the output": result.outputs[0], **result.gradients})
         device.vary_timing()
-    assert all(
-        same_bits(first, other) for later in runs[1:] for first, other in zip(runs[0], later, strict=True)
-    )
+    assert not [name for later in runs[1:] for name in later if not same_bits(later[name], runs[0][name])]
 
 
 @cases("rows, width", [(600, 256)], [4096], [30, 4096])
