@@ -84,7 +84,11 @@ class DeviceCall(Call):
 
     def _plan(self, aliases: Aliases) -> tuple[Job, Plan, list[str]]:
         """Also gives the stores that must go to a temporary, and the job in which they do."""
-        detours, program = set(self._discarded), self.job.program
+        tensors = self.job.program.tensors
+        read = [(stored, loaded) for stored, loaded in aliases if loaded in tensors]
+        # Under other axes, as for a transposed output, one view puts an element in two places.
+        reordered = {stored for stored, loaded in read if tensors[stored].axes != tensors[loaded].axes}
+        detours = reordered | self._discarded
         while True:
             views = {
                 name: view.compact() if name in detours else view for name, view in self.job.views.items()
@@ -92,7 +96,7 @@ class DeviceCall(Call):
             job = replace(self.job, views=views)
             plan = self._plans.for_job(job, self._device.target)
             # A temporary may have other strides, and so another plan, with other pairs that are safe.
-            unsafe = {stored for stored, loaded in aliases - plan.in_place if loaded in program.tensors}
+            unsafe = {stored for stored, loaded in read if (stored, loaded) not in plan.in_place}
             if unsafe <= detours:
                 return job, plan, sorted(detours)
             detours |= unsafe

@@ -10,7 +10,7 @@ from normgen.codegen.plan import Kernel
 from normgen.errors import DeviceError
 from normgen.schedule.target import OLDEST_ARCH
 
-OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 _INSTALL = 'install normgen with its extra for your CUDA version, "normgen[cu12]" or "normgen[cu13]"'
 
 

@@ -180,3 +180,22 @@ def test_threads_share_an_op(place):
         results = list(threads.map(lambda factor: ops.scale(given, factor=factor), range(64)))
     for factor, result in enumerate(results):
         assert_array_equal(place.get(result), x * factor)
+
+
+def test_in_place_over_the_transpose(place):
+    op = normgen.loads("op f(x: [A, B]) -> y: [B, A] { y = x * 2 }").f
+    x = place.put(numbers(40, 40))
+    op(x, out=x)
+    assert_array_equal(place.get(x), numbers(40, 40).T * 2)
+
+
+def test_an_empty_wrt_gives_no_gradients(place):
+    y, pullback = ops.scale.vjp(place.put(numbers(3, 8)), wrt=())
+    assert vars(pullback(y)) == {"x": None, "weight": None}
+
+
+def test_a_tensor_with_no_axes(place):
+    op = normgen.loads("op f(x: [N], gain: []) -> total: [] { total = sum(x * gain, N) }").f
+    total, pullback = op.vjp(place.put(numbers(9)), place.put(np.array(3, np.float32)))
+    assert place.get(total).shape == () and place.get(total) == numbers(9).sum() * 3
+    assert place.get(pullback(place.put(np.array(2, np.float32))).gain) == numbers(9).sum() * 2
