@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from normgen.codegen.plan import Kernel
+from normgen.codegen.render import headers
 from normgen.runtime import cache, nvrtc
 from normgen.runtime.nvrtc import Binary
 
@@ -16,16 +17,10 @@ class NotCompiled(Exception):
     """A kernel would have to be compiled, and that is switched off."""
 
 
-def _headers() -> dict[str, str]:
-    from normgen.codegen.render import headers
-
-    return headers()
-
-
 def kernel_key(kernel: Kernel, arch: int) -> str:
     """Names all that goes into a cubin but the compiler."""
-    headers = [part for header in sorted(_headers().items()) for part in header]
-    return cache.digest(kernel.source, *headers, *nvrtc.OPTIONS, str(arch))
+    included = [part for header in sorted(headers().items()) for part in header]
+    return cache.digest(kernel.source, *included, *nvrtc.OPTIONS, str(arch))
 
 
 def checksum(cubin: bytes) -> str:
@@ -48,7 +43,7 @@ def binary(kernel: Kernel, arch: int) -> Binary:
     """From the disk cache, or compiled and put there."""
     found = _cached(kernel, arch)
     if found is None:
-        found = nvrtc.compile_kernel(kernel, _headers(), arch)
+        found = nvrtc.compile_kernel(kernel, headers(), arch)
         cache.write(_cache_name(kernel, arch), found.log.encode() + b"\0" + found.cubin)
     return found
 

@@ -82,8 +82,7 @@ def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Bin
         return Binary(nvrtc.getCUBIN(program), _log(program))
     except nvrtc.NVRTCError as error:
         raise DeviceError(
-            f"NVRTC {version()} failed on the kernel `{kernel.name}` for sm_{arch}: {error}\n"
-            + _log(program)
+            f"NVRTC {version()} failed on the kernel `{kernel.name}` for sm_{arch}: {error}\n" + _log(program)
         ) from None
     finally:
         nvrtc.destroyProgram(program)

@@ -48,7 +48,7 @@ def test_a_package_serves_every_size_that_its_pattern_fits(folder):
     assert all(call(ops, rows).log for rows in (1, 7, 100_000))
 
 
-@pytest.mark.parametrize("change", [{"arch": 80}, {"deterministic": True}, {"out_dtype": "f16"}])
+@pytest.mark.parametrize("change", [{"arch": 80}, {"out_dtype": "f16"}])
 def test_any_other_call_compiles_from_the_spec(folder, change):
     with pytest.raises(normgen.CallError, match="jit=False"):
         call(normgen.load(folder, jit=False), **change)
@@ -81,3 +81,11 @@ def test_the_missing_build_line_is_a_line_of_the_language():
     line = "build centre(x: bf16[2, 8, 3, 5] channels_last, G = 4)"
     assert line in str(raised.value) and not gpu.log
     assert inspection.programs_of(normgen.loads(f"{TEXT}\n{line}").centre).op.builds
+
+
+def test_a_deterministic_call_does_not_take_an_ordinary_entry(folder):
+    gpu = RecordingDevice()
+    found = inspection.call_pass(
+        normgen.load(folder).scale, gpu.array(9, 64), gpu.array(64), deterministic=True
+    )
+    assert found.plan.pattern.deterministic
