@@ -83,5 +83,6 @@ def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
         return False
     if write.domain == stage.domain:
         return True
-    others = [*stage.inner, *stage.side, *(other for other in stage.writes if other.domain != write.domain)]
+    alongside = (write.domain, stage.phase(write))
+    others = [*stage.inner, *stage.side, *(w for w in stage.writes if (w.domain, stage.phase(w)) != alongside)]
     return reads[0] not in walk(operand for other in others for operand in other.operands)

@@ -52,9 +52,9 @@ class Frame:
     def size(self, dim: str) -> str:
         size = self.space.dims[dim].size
         if not isinstance(size, int):
-            return self.number(size, f"{dim_word(dim)}s" if dim[0] == "." else f"{dim}_size")
+            return self.number(size, f"{dim_word(dim)}s" if dim[0] in ".$" else f"{dim}_size")
         if ("size", dim) not in self._known:
-            name = self.name(("size", dim), f"{dim_word(dim)}s" if dim[0] == "." else dim)
+            name = self.name(("size", dim), f"{dim_word(dim)}s" if dim[0] in ".$" else dim)
             self.constants.append(f"constexpr {self.index} {name} = {size};")
         return self._known["size", dim]
 
@@ -70,4 +70,4 @@ class Frame:
 
 def dim_word(dim: str) -> str:
     """What a position along the dim is called."""
-    return dim.replace("...", "row").lower().strip(".'*")
+    return dim.replace("...", "row").lower().strip("$'*")

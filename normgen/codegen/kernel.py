@@ -51,11 +51,13 @@ class _KernelWriter:
     def write(self) -> Written:
         tiling, stage, frame, places = self.tiling, self.stage, self.frame, self.places
         walks, stepping = bool(tiling.spread(Spread.WALK)), bool(tiling.spread(Spread.STEPS))
+        walkers, walker = places.walkers, places.walker(self.kernel) if walks else "0"
         if self.table is not None:
             self.table.open(self.kernel)
-        # All loads come before any store: they overlap, and an output may then be an input's own memory.
+        # Streams are loaded before any store, so an output may be an input's own memory.
         for read in sorted(stage.reads, key=lambda read: read.axes != stage.domain):
-            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read]:
+            waits = tiling.late and read.axes != stage.domain and read.axes >= stage.slab
+            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read] and not waits:
                 self.loads.ensure(self.tile, read)
         prefetch = self.loads.prefetch(self.kernel)
         loads = self.tile.take()
@@ -65,7 +67,6 @@ class _KernelWriter:
         self._flush(epilogue, lasting=True)
         if self.table is not None:
             self.table.close(epilogue)
-        walker = places.walker(self.kernel) if walks else "0"
         counters, mail = f".{self.name}.counters", f".{self.name}.mail"
         view = KernelView(
             name=self.name,
@@ -76,7 +77,7 @@ class _KernelWriter:
             index=frame.index,
             walks=walks,
             walker=walker,
-            walkers=places.walkers,
+            walkers=walkers,
             tiles=frame.number(tiling.count(Spread.WALK), "tiles"),
             steps=places.steps if stepping else "",
             constants=self._constants(counters, mail),
@@ -103,7 +104,7 @@ class _KernelWriter:
     def _constants(self, counters: str, mail: str) -> list[str]:
         tiling, frame, reductions = self.tiling, self.frame, self.reductions
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
-        lines = [f"constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
+        lines = [f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
         if self.stage.inner:
             lines.append(f"char* const scratch = {frame.reserve_shared(reductions.scratch_bytes)};")
         if reductions.mail_bytes:
@@ -126,9 +127,6 @@ class _KernelWriter:
             side = {state_of(r): r for r in stage.side if phase_of[r] == phase}
             writes = [write for write in stage.writes if phase_of[write] == phase]
             states = list(dict.fromkeys([*inner, *side]))
-            statements = (self.values.label(write.value).statement for write in writes)
-            named = {self.values.label(w.value).statement for w in writes if self.values.label(w.value).name}
-            tile.emit(*(comment(text) for text in dict.fromkeys(statements) if text and text not in named))
             for state in states:
                 lasting = state in side and self.tiling.outlives_tiles(side[state])
                 reductions.declare(self.kernel if lasting else tile, state)

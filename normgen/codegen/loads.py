@@ -50,6 +50,9 @@ class Loads:
         loops, buffer = self.values.loops[read], self.frame.space.buffers[read.tensor]
         name = self.frame.name(("packs", read), read.tensor)
         c_type = f"ng::Pack<{C_TYPES[buffer.dtype]}, {'LANES' if Loop.LANE in loops else 1}>"
+        if isinstance(read, Load) and read in self.tiling.held and not loops & (Loop.PACK | Loop.STEP):
+            scope.emit(f"const {c_type} {name} = {self._held(scope, read)}.get(slot, 0);")
+            return name
         scope.emit(f"{c_type} {name}{'[PACKS]' if Loop.PACK in loops else ''} = {{}};")
         pack = self._pack(name, read)
         with scope.inside(loops & Loop.PACK) as body:

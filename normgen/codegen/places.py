@@ -160,6 +160,7 @@ class Places:
     def exists(self, scope: Scope, dims: Axes, lane: bool = False) -> str:
         """Whether the thread's element lies inside the dims."""
         tiling = self.tiling
+        lane = lane and tiling.ragged and Loop.LANE in scope.loops  # otherwise a vector is all in or all out
         padded = tiling.active_threads < tiling.threads
         conditions = [f"threadIdx.x < {tiling.active_threads}"] * padded
         for run in tiling.runs:

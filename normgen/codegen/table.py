@@ -47,7 +47,8 @@ class Table:
 
     def _first_column(self, scope: Scope) -> str:
         assert self.columns is not None
-        return multiply(self.places.chunk(scope, self.columns), str(self.columns.width))
+        first = multiply(self.places.chunk(scope, self.columns), str(self.columns.width))
+        return f"{self.places.frame.index}({first})"
 
     def _in_memory(self, scope: Scope) -> str:
         given = {self.picked: "0"} | ({self.columns.dims[0]: self._first_column(scope)} if self.columns else {})

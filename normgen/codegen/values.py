@@ -37,6 +37,11 @@ class Values:
     def label(self, node: Node) -> Label:
         return self.frame.space.labels.get(node, Label())
 
+    def is_assigned(self, node: Node) -> bool:
+        """Whether the node is the very value that its statement assigns."""
+        label = self.label(node)
+        return bool(label.name) and label.statement.partition("=")[0].strip() == label.name
+
     def of(self, scope: Scope, node: Node, kind: Kind | None = None) -> str:
         """The node as `kind`, after defining whatever it needs."""
         if kind is not None and kind is not node.kind:
@@ -71,11 +76,12 @@ class Values:
 
     def _define(self, scope: Scope, node: Node) -> str:
         text, label = self._expression(scope, node), self.label(node)
-        if not label.name and self._uses[node] <= 1 and len(text) <= _LONGEST_INLINE:
+        reports = isinstance(node, InRange) and node.reported is not Const(False)  # so no `?:` may skip it
+        if not (label.name or reports) and self._uses[node] <= 1 and len(text) <= _LONGEST_INLINE:
             self._inlined[node] = _PRECEDENCE.get(node.function, 0) if isinstance(node, Map) else 0
             return text
-        name = self.frame.name(node, label.name or "t")
-        quote = f"  {comment(label.statement)}" if label.name and label.statement else ""
+        name = self.frame.name(node, label.name or ("valid" if isinstance(node, InRange) else "t"))
+        quote = f"  {comment(label.statement)}" if self.is_assigned(node) else ""
         scope.emit(f"const {self.frame.type_of(node.kind)} {name} = {text};{quote}")
         return name
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Gather, Load, Map, Node, Reduce
+from normgen.ir.nodes import Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.program import Tensor
 from normgen.passes.simplify import is_map, stored_dtype
 
@@ -31,7 +31,8 @@ def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node
         while len(users[node]) == 1 and node not in backward:
             (user,) = users[node]
             elementwise = isinstance(user, Map | Cast) and user.kind is Kind.REAL and user.axes == node.axes
-            if not elementwise or not available.issuperset(o for o in user.operands if o.operands or o.axes):
+            computed = (o for o in user.operands if not isinstance(o, Const | Param | Size))
+            if not elementwise or not available.issuperset(computed):
                 break
             node = user
         return node

@@ -27,6 +27,6 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     if across:
         return _grid(lanes=(2, 4, 8), packs=(3, 6, 12), line=(64, 128))
     if not tiling.spread(Spread.WALK):
-        return _grid(packs=(1, 2, 4, 8), threads=(64, 128, 256)) + _grid(packs=(2, 4), depth=(2,), per_sm=(2, 4))
+        return _grid(packs=(1, 2, 4, 8), registers=(40, 64), late=(0, 1)) + _grid(packs=(2, 4), depth=(2,), per_sm=(2, 4)) + _grid(threads=(64, 256, 512))
     teams = {"team": (8, 16)} if tiling.team != 1 else {}
-    return _occupancies([(512, 1), (256, 1), (256, 2), (128, 3), (256, 4)], _grid(packs=(1, 2, 4), depth=(2, 4), **teams))
+    return _occupancies([(512, 1), (256, 1), (256, 2), (128, 3), (256, 4)], _grid(packs=(1, 2, 4), depth=(2, 4) if not teams else (3,), **teams))

@@ -37,7 +37,7 @@ def cut(space: Space, writes: list[Write], target: Target, knobs: Knobs) -> list
 
 
 def _finishes(domain: Axes) -> bool:
-    return any(dim.startswith(".part") for dim in domain)
+    return any(dim.startswith("$") for dim in domain)
 
 
 def _tile(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
@@ -168,8 +168,7 @@ def _hand_over(tiling: Tiling, pending: list[Write], target: Target) -> tuple[Ti
         if reduce in stage.side:
             count = product(count for _, count in tiling.partial_runs(reduce))
             if count != 1 and count not in part_dims:
-                typical = target.sms * tiling.blocks_per_sm * (1 if tiling.outlives_tiles(reduce) else 2)
-                part_dims[count] = space.add_dim("part", count, typical)
+                part_dims[count] = space.add_dim("part", count, space.estimate(count, target.sms))
             parts = [part_dims[count]] if count != 1 else []
             buffer = space.add_temporary(f"{name}_parts", space.real, dims + parts)
             partials.append(Write(buffer.name, reduce, reduce.axes))

@@ -11,7 +11,8 @@ _SECTOR = 32
 def tile_table(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if stage.inner or stage.side or not stage.order:
         return None
-    scatters = [write for write in stage.writes if write.combine == "add" and write.zeroed]
+    space = stage.space
+    scatters = [write for write in stage.writes if write.zeroed and space.buffers[write.tensor].dtype is space.real]
     lookups = [read for read in stage.reads if isinstance(read, Lookup) and not read.counts]
     options: list[Lookup | Write] = [*scatters[:1], *lookups]
     return next(filter(None, (_tile(stage, access, target, knobs) for access in options)), None)

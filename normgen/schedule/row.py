@@ -66,15 +66,17 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * main.packs * tiling.lanes)
     per_sm = max(1, min(target.threads // tiling.threads, REGISTERS_PER_SM // (registers * tiling.threads)))
     if not tiling.spread(Spread.WALK):
-        return tiling
+        most_blocks = min(target.threads, REGISTERS_PER_SM // knobs.get("registers", registers)) // tiling.threads
+        return replace(tiling, blocks_per_sm=max(1, min(most_blocks, 16)), late=bool(knobs.get("late", 0)))
     return _walk(replace(tiling, blocks_per_sm=knobs.get("per_sm", min(per_sm, 4))), target, knobs)
 
 
 def _registers_per_element(stage: Stage) -> int:
     """A rough count: a value per stream that is read, a sum per side reduction, half for each weight."""
     streams = sum(read.axes == stage.domain for read in stage.reads)
-    weights = sum(read.axes != stage.domain and read.axes >= stage.slab for read in stage.reads)
-    sums = sum(not reduce.over >= stage.slab for reduce in stage.side)
+    each = stage.slab | set(stage.order[:1])
+    weights = sum(read.axes != stage.domain and read.axes >= each for read in stage.reads)
+    sums = sum(reduce.axes >= each for reduce in stage.side)
     return max(1, streams + sums + (weights + 1) // 2) * stage.space.real.size // 4
 
 
@@ -100,7 +102,7 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
     most_threads = (MAX_THREADS // 2 if stage.side else MAX_THREADS) // max(inner_threads, 1)
     # All that a block may use: the register file, shared among its threads.
-    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - _SPARE_REGISTERS
+    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - (8 if stage.side else _SPARE_REGISTERS)
     most_packs = min(_MAX_PACKS, max(1, room // (_registers_per_element(stage) * lanes)))
     if inner_threads > MAX_THREADS // 2:
         return None
@@ -112,7 +114,7 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         if not (long_rows and (stage.side or "team" in knobs)) or team > min(_MAX_TEAM, target.sms):
             return None
     share = -(-vectors // team)
-    threads, packs = _split(share, wanted, most_threads, inner_threads, lanes)
+    threads, packs = _split(share, wanted, most_threads, inner_threads)
     if packs > _MAX_PACKS:
         return None
     team = -(-vectors // (threads * packs))
@@ -125,15 +127,16 @@ def _threads_for(vectors: int) -> int:
     return power_of_two_above(vectors) if vectors <= WARP else round_up(vectors, WARP)
 
 
-def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int, lanes: int) -> tuple[int, int]:
+def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> tuple[int, int]:
     """Threads and packs that cover the vectors with little padding and about `wanted` packs."""
 
     def cost(option: tuple[int, int]) -> float:
         threads, packs = option
         padding = threads * packs / vectors
-        distance = max(packs / wanted, wanted / packs) ** (0.5 if packs > wanted else 0.25)
-        narrow = threads * inner_threads * lanes < min(vectors * lanes, 32)  # wastes part of a sector
-        return padding * distance * (2 if narrow else 1)
+        distance = max(packs / wanted, wanted / packs) ** 0.5
+        narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
+        uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
+        return padding**2 * distance * (2 if narrow else 1) * (1.1 if uneven else 1)
 
     counts = [count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads]
     return min(((threads, -(-vectors // threads)) for threads in counts), key=cost)
@@ -170,9 +173,10 @@ def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     lanes = min(lanes_along(stage, columns), knobs.get("lanes", 8 if rows <= 16 else 4))
     line = knobs.get("line", _CACHE_LINE) * full_lanes(stage) // (16 * lanes)
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
-    wanted = knobs.get("packs", max(1, min(_MAX_PACKS, 96 // (_registers_per_element(stage) * lanes))))
+    wanted = knobs.get("packs", max(1, min(_MAX_PACKS, 48 // (_registers_per_element(stage) * lanes))))
     threads = power_of_two_above(-(-rows // wanted))
-    if threads * across > MAX_THREADS // 2:
+    threads = min(threads, max(1, MAX_THREADS // 2 // across))
+    if rows > threads * _MAX_PACKS:
         return None
     while threads * across < 128 and across * lanes < space.typical(columns):
         across *= 2

@@ -7,7 +7,7 @@ from math import gcd, prod
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
 from normgen.ir.nodes import Axes, Load
-from normgen.schedule.formula import Formula, Operation, product, times
+from normgen.schedule.formula import SMS, Formula, Operation, evaluate, product, times
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import Dim
 
@@ -51,6 +51,11 @@ class Space:
         limits = [self.dims[dim].limit for dim in dims]
         return None if None in limits else prod(limit or 0 for limit in limits)
 
+    def estimate(self, formula: Formula, sms: int) -> int:
+        """The formula's value at typical sizes."""
+        sizes = {dim.size: dim.typical for dim in self.dims.values() if isinstance(dim.size, str)}
+        return evaluate(formula, {**sizes, SMS: sms})
+
     def ordered(self, dims: Iterable[str]) -> list[str]:
         wanted = set(dims)
         return [dim for dim in self.dims if dim in wanted]
@@ -74,7 +79,8 @@ class Space:
         return gcd(gcd(lanes, *others) * buffer.dtype.size, buffer.alignment)
 
     def add_dim(self, hint: str, size: Formula, typical: int) -> str:
-        name = _unused(f".{hint}", self.dims)
+        """A dim of the compiler's own. Its name starts with `$`, as no axis's does."""
+        name = _unused(f"${hint}", self.dims)
         exact = size if isinstance(size, int) else None
         self.dims[name] = Dim(name, name, size, exact or typical, exact, exact or 1)
         return name

@@ -58,7 +58,9 @@ def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run
     streams = max(1, sum(read.axes == stage.domain for read in stage.reads))
     vectors = -(-space.typical(rows) // lanes)
     row_threads = min(spare, power_of_two_above(vectors))
-    packs = knobs.get("packs", max(1, min(4 if streams == 1 else 2, vectors // row_threads)))
+    # With nothing to write back, nothing is held, and only loads in flight keep memory busy.
+    in_flight = 4 if any(write.domain == stage.domain for write in stage.writes) else 8
+    packs = knobs.get("packs", max(1, min(max(2, in_flight // streams), -(-vectors // row_threads))))
     main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
     kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
     return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
@@ -72,7 +74,7 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
         return None
     item = 16 // full_lanes(stage)
     segment = space.size(piece)
-    dims = order[: len(piece) + 1]
+    dims = order[: len(piece) + 1] if piece else stage.alike(stage.domain - stage.slab)[0]
     if not isinstance(segment, int) or len(piece) > 1 or (piece and stage.slab == set(piece)):
         return None
     if segment * item >= _SHORT_PIECE_BYTES and segment % full_lanes(stage) == 0:
@@ -95,7 +97,7 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
 
     if "line" in knobs:
         return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
-    across = widen(128)
+    across = widen(max(128, threads // power_of_two_above(rows) * lanes * item))
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
     for line_bytes in (64, _SECTOR):
         starved = others * -(-vectors // across) < target.sms // 2
@@ -122,7 +124,8 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     slabs, chunks = tiling.count(Spread.WALK), tiling.chunks(main)
     typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.WALK))
     plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
-    small = typical_steps * step_bytes <= _SOLO_BYTES and space.limit(rows) is not None
+    bounded = space.limit(dim for dim in rows if not dim.startswith("$")) is not None
+    small = bounded and typical_steps * step_bytes <= _SOLO_BYTES
     resident = times(SMS, tiling.blocks_per_sm)
     if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
         return replace(tiling, walkers=least(slabs, resident) if depth else slabs)

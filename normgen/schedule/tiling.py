@@ -62,6 +62,7 @@ class Tiling:
     # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows
     # that start equally far into a vector, which keeps each thread on its columns.
     ragged: bool = False
+    late: bool = False  # weights are loaded in the phase that needs them, which spares registers
     tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
 
     @property

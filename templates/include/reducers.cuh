@@ -51,6 +51,12 @@ template <class T> struct Pair {
   NG_FUNCTION Pair operator+(Pair other) const { return {a + other.a, b + other.b}; }
 };
 
+template <class State> struct Two {
+  const State a, b;
+  template <class F> NG_FUNCTION auto first(F f) const { return f(a); }
+  template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const { return combine(f(a), f(b)); }
+};
+
 // Mean and variance. The mean is `pivot + offset`, and squares are only ever taken of distances from a
 // pivot close to it, so nothing cancels and constant data gives exactly zero.
 template <class T> struct alignas(16) Moments {
@@ -76,7 +82,7 @@ template <class T> struct alignas(16) Moments {
 
   template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
     const Moments chunk = of(samples);
-    *this = merge(Two{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
+    *this = merge(Two<Moments>{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
   }
 
   // The group's first state must not be empty, unless all are.
@@ -90,13 +96,6 @@ template <class T> struct alignas(16) Moments {
     }, Plus());
     return {rough.a, pivot, fine.a * share, fine.b - fine.a * share * fine.a};
   }
-
- private:
-  struct Two {
-    const Moments a, b;
-    template <class F> NG_FUNCTION auto first(F f) const { return f(a); }
-    template <class F> NG_FUNCTION auto fold(F f, Plus) const { return f(a) + f(b); }
-  };
 };
 
 }  // namespace ng
