@@ -21,7 +21,8 @@ def prepare(
     for op in spec.read(options).ops:
         operator = operator_of(op)
         if options.inputs is not None:
-            makers.append(partial(lambda workload: workload, from_file(operator, options.inputs)))
+            makers.append(partial(from_file, operator, options.inputs))
+            makers[-1]()  # only to check the file
             continue
         for call, line in zip(example_calls(op), compiled_calls(op), strict=True):
             for ragged in (False, True) if also_ragged and call.unknown else (False,):

@@ -63,6 +63,12 @@ def from_file(operator: Operator, path: Path) -> Workload:
             f"{path} holds `{name}`, but `{op.name}` takes {', '.join(names)}\n"
             "help: name each array as in `numpy.savez(file, x=x)`, and pick the op with --op"
         )
+    for tensor in op.inputs:
+        if tensor.default is None and tensor.name not in arrays:
+            raise CallError(
+                f"{path} lacks `{tensor.name}`, which `{op.name}` needs\n"
+                f"help: save it as in `numpy.savez(file, ..., {tensor.name}=array)`"
+            )
     inputs = {t.name: _as_input(arrays[t.name], t, path) for t in op.inputs if t.name in arrays}
     keywords = {p.name: _as_keyword(arrays.get(p.name), p, op, path) for p in op.parameters}
     workload = Workload(operator, f"{op.name}({path})", inputs, keywords)

@@ -1,0 +1,230 @@
+"""`normgen compile`, and the package that it writes."""
+
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import normgen
+from normgen.codegen.render import headers
+from normgen.ir.dtypes import DType
+from normgen.runtime import nvrtc, stored
+from normgen.runtime.view import View
+from normgen.tools.python_modules import python_name
+from tests.cli.conftest import SMALL, files_under
+from tests.runtime.recording import RecordingDevice
+
+
+def compile_ok(cli, *arguments: str, arch: str = "sm_90") -> str:
+    outcome = cli("compile", *arguments, "--arch", arch)
+    assert outcome.status == 0, outcome.err
+    return outcome.out
+
+
+@pytest.fixture
+def import_package(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    yield lambda name: importlib.import_module(f"built.{name}")
+    for name in [name for name in sys.modules if name.split(".")[0] == "built"]:
+        del sys.modules[name]
+
+
+def test_a_package_has_source_and_cubin_of_each_pass_and_architecture(cli, project):
+    outcome = cli("compile", "small", "--arch", "sm_80", "--arch", "90")
+    assert outcome.status == 0
+    assert "from generated.small import scale" in outcome.out
+    assert outcome.err.splitlines()[-1] == "[8/8] sm_90 double(n: i32[64]): forward"
+    folder = project / "generated" / "small"
+    assert (folder / "spec.norm").read_text() == SMALL
+    assert json.loads((folder / "manifest.json").read_text())["format"] == stored.FORMAT
+    assert {path.name: path.read_text() for path in (folder / "include").iterdir()} == headers()
+    for arch in ("sm_80", "sm_90"):
+        for stem in ("scale.forward.0", "scale.backward.0", "double.forward.0"):
+            assert f"{stem.split('.')[0]}_" in (folder / "kernels" / arch / f"{stem}.cu").read_text()
+            assert (folder / "kernels" / arch / f"{stem}.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def forward_and_backward(op, device: RecordingDevice, *inputs) -> None:
+    op(*inputs)
+    outputs, pullback = op.vjp(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    pullback(*(device.allocate(output.view) for output in outputs))
+
+
+def test_a_moved_package_runs_any_batch_and_row_stride_without_compiling(cli, project, empty_cache):
+    compile_ok(cli, "llama")
+    shutil.rmtree(empty_cache)
+    moved = (project / "generated" / "llama").rename(project / "elsewhere")
+    op, device = normgen.load(moved, jit=False).add_rms_norm, RecordingDevice()
+
+    def run(view: View) -> None:
+        weight = device.array(view.shape[-1], dtype=DType.BF16)
+        forward_and_backward(op, device, device.allocate(view), device.allocate(view), weight)
+
+    for shape in [(1, 256), (7, 256), (4, 4096, 256), (2**23, 256), (256,)]:
+        run(View.dense(DType.BF16, shape))
+    run(View(DType.BF16, (33, 256), (768, 1)))
+    assert len(device.log) >= 6 * 3
+    with pytest.raises(normgen.CallError, match=r"build add_rms_norm\(x: bf16\[7, 128\]"):
+        run(View.dense(DType.BF16, (7, 128)))
+
+
+def test_an_op_with_no_build_line_takes_f32_of_any_size(cli, project, empty_cache):
+    (project / "any.norm").write_text("op f(x: [N, (G K)], G = 4) -> y { y = x - mean(x, K) }")
+    compile_ok(cli, "any")
+    shutil.rmtree(empty_cache)
+    op, device = normgen.load("generated/any", jit=False).f, RecordingDevice()
+    for shape, groups in [((3, 20), 4), ((1, 7), 7), ((5000, 4096), 32), ((2, 3), 1)]:
+        op(device.array(*shape), G=groups)
+    assert len(device.log) >= 4
+
+
+def test_the_spec_itself_finds_what_was_compiled(cli, empty_cache):
+    compile_ok(cli, "small", "--op", "double", "--for", "n: i32[?]")
+    device = RecordingDevice()
+    normgen.load("small.norm", jit=False).double(device.array(12345, dtype=DType.I32))
+    assert len(device.log) == 1
+
+
+def test_compiling_again_replaces_its_own_files_and_keeps_the_users(cli, project):
+    compile_ok(cli, "small", arch="sm_80")
+    folder = project / "generated" / "small"
+    (folder / "notes.txt").write_text("mine")
+    compile_ok(cli, "small", "--op", "double")
+    compile_ok(cli, "small", "--op", "double", "-o", "fresh")
+    assert files_under(folder) == files_under(project / "fresh" / "small") | {"notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["generated", "generated/small", "generated/small/__init__.py"])
+def test_a_file_of_the_users_is_never_overwritten(cli, project, name):
+    (project / name).parent.mkdir(parents=True, exist_ok=True)
+    (project / name).write_text("mine")
+    before = files_under(project)
+    outcome = cli("compile", "small", "--op", "double")
+    assert outcome.status == 1
+    assert f"`{name}` is in the way" in outcome.err
+    assert files_under(project) == before
+
+
+def test_an_edited_record_removes_nothing_outside_the_package(cli, project):
+    compile_ok(cli, "small", "--op", "double")
+    with open("generated/small/written-by-normgen.txt", "a") as record:
+        record.write(f"../../llama.norm\n{project / 'small.norm'}\n")
+    compile_ok(cli, "small", "--op", "double")
+    assert (project / "llama.norm").exists() and (project / "small.norm").exists()
+
+
+def test_an_architecture_that_nvrtc_lacks_names_both(cli, project):
+    outcome = cli("compile", "small", "--arch", "sm_990")
+    assert outcome.status == 1
+    assert "sm_990" in outcome.err and f"NVRTC {nvrtc.version()}" in outcome.err
+    assert not (project / "generated").exists()
+
+
+@pytest.mark.parametrize(
+    ("where", "failure", "status"),
+    [
+        ("normgen.runtime.cubins.binary", KeyboardInterrupt(), 130),
+        ("pathlib.Path.write_bytes", KeyboardInterrupt(), 130),
+        ("pathlib.Path.write_bytes", OSError(28, "No space left on device"), 1),
+    ],
+)
+def test_a_failure_on_the_way_leaves_the_last_package(cli, project, monkeypatch, where, failure, status):
+    compile_ok(cli, "small", "--op", "scale", "-o", "warms_the_cache")
+    compile_ok(cli, "small", "--op", "double")
+    before = files_under(project)
+
+    def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(where, fail)
+    assert cli("compile", "small", "--op", "scale", "--arch", "sm_90").status == status
+    assert files_under(project) == before
+
+
+def test_an_interrupt_among_the_renames_waits_for_the_last(cli, project, monkeypatch):
+    compile_ok(cli, "small", "--op", "scale", "-o", "whole")
+    compile_ok(cli, "small", "--op", "double")
+    rename = os.replace
+
+    def interrupted_rename(source, destination):
+        rename(source, destination)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "replace", interrupted_rename)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    try:
+        assert cli("compile", "small", "--op", "scale", "--arch", "sm_90").status == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert files_under(project / "generated") == files_under(project / "whole")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("my-spec.v2", "my_spec_v2"), ("3d", "_3d"), ("class", "class_"), ("__init__", "_init__"), ("", "_")],
+)
+def test_what_python_forbids_in_a_name_becomes_an_underscore(name, expected):
+    assert python_name(name) == expected
+
+
+AWKWARD = '''
+op lambda(self: i32[N], in: i32[N] = 0, def: int = 2) -> class: i32[N] {  # """ \\N{ {{ \\
+    class = def * self + in
+}
+op lambda_(x: i32[N] = 0, y: i32[N], keywords: int = 3, pass: int = 0) -> z: i32[N] {
+    z = keywords * y + x + pass
+}
+op _ops(x: i32[N]) -> y: i32[N] { y = 4 * x }
+op __path__(x: i32[N]) -> y: i32[N] { y = 5 * x }
+op tuple(x: i32[N]) -> (y: i32[N], z: i32[N]) { y = 6 * x; z = x }
+'''
+
+
+def test_names_cannot_break_the_package(cli, project, import_package):
+    (project / "for.norm").write_text(AWKWARD)
+    assert "from built.for_ import lambda__" in compile_ok(cli, "for", "-o", "built")
+    package, ones = import_package("for_"), np.ones(3, np.int32)
+    results = [
+        package.lambda__(ones),
+        package.lambda_(None, ones),
+        package._ops_(ones),
+        package._path__(ones),
+        package.tuple(ones)[0],
+    ]
+    assert [result[0] for result in results] == [2, 3, 4, 5, 6]
+
+
+def test_the_package_is_typed(cli, project):
+    pytest.importorskip("mypy")
+    (project / "typed.norm").write_text(AWKWARD + SMALL)
+    compile_ok(cli, "typed")
+    lines = [
+        "from generated.typed import lambda__, lambda_, scale, tuple as pair",
+        "class Array: ...",
+        "x: Array = scale(Array(), weight=None, deterministic=True)",
+        "x, pullback = scale.vjp(x, wrt=['x'])",
+        "x, y = pair(lambda__(x, x))",
+        "scale(x, wieght=x)",
+        "lambda_(x, x, keywords=0.5)",
+        "number: int = scale(x)",
+    ]
+    (project / "use.py").write_text("\n".join(lines))
+    (project / "mypy.ini").write_text(
+        "[mypy]\nexplicit_package_bases = True\n"
+        "[mypy-normgen.*]\nignore_errors = True\n"
+        "[mypy-numpy.*,cupy.*,torch.*,jinja2.*,lark.*,ml_dtypes.*]\nfollow_imports = skip\n"
+    )
+    environment = {**os.environ, "MYPYPATH": str(Path(normgen.__file__).parents[1])}
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", "use.py"], env=environment, capture_output=True, text=True
+    )
+    places = [line.split(": error")[0] for line in done.stdout.splitlines() if ": error" in line]
+    assert places == ["use.py:6", "use.py:7", "use.py:8"], done.stdout
