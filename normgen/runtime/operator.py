@@ -1,15 +1,18 @@
 """An op as Python calls it."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
+from normgen import interop
 from normgen.errors import CallError
 from normgen.runtime import state_writes
 from normgen.runtime.arguments import Examiner, Number, Signature, identify, parse_dtype
 from normgen.runtime.call import Call
-from normgen.runtime.device_call import make_call
+from normgen.runtime.groups import Sharding, parse_sharding
+from normgen.runtime.handles import new_handle
 from normgen.runtime.jobs import forward_job
+from normgen.runtime.make_call import make_call
 from normgen.runtime.memo import remember
 from normgen.runtime.overlap import role
 from normgen.runtime.plans import Plans
@@ -23,6 +26,13 @@ class _Prepared(NamedTuple):
     results: itemgetter  # picks the output, or a tuple of several, from the call's arrays
 
 
+def _has_tensor(inputs: Sequence[Any], keywords: dict[str, Any]) -> bool:
+    """Whether a call is on PyTorch tensors, found out without importing PyTorch."""
+    if inputs and inputs[0] is not None:
+        return hasattr(inputs[0], "requires_grad")
+    return any(hasattr(value, "requires_grad") for value in (*inputs, *keywords.values()))
+
+
 class Operator:
     """One op of a spec. Call it with its inputs, and its parameters by keyword. Threads may share it."""
 
@@ -30,6 +40,9 @@ class Operator:
         self._plans, self._op = plans, plans.programs.op
         self._signature = Signature(self._op)
         self._prepared: dict[Hashable, _Prepared] = {}
+        self._tensor_calls: dict[Hashable, Any] = {}  # as `_prepared`, for PyTorch
+        self._on_shards: dict[Sharding, Operator] = {}
+        self._handle = new_handle(self, self._op)
         self.__name__, self.__doc__ = self._op.name, self._op.text
 
     def __repr__(self) -> str:
@@ -42,9 +55,17 @@ class Operator:
         out: Any = None,
         out_dtype: Any = None,
         deterministic: bool = False,
+        sharded: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> Any:
         """The output, or a tuple of several."""
+        if sharded is not None:
+            keywords.update(out=out, out_dtype=out_dtype, deterministic=deterministic)
+            if _has_tensor(inputs, keywords):
+                return interop.eager.outside_graphs(self._call_sharded, sharded, inputs, keywords)
+            return self._call_sharded(sharded, inputs, keywords)
+        if _has_tensor(inputs, keywords):
+            return interop.eager.call(self, inputs, keywords, out, out_dtype, deterministic)
         arrays, parameters = self._signature.arrange(inputs, keywords)
         if out is not None:
             arrays += self._signature.outs(out)
@@ -61,9 +82,17 @@ class Operator:
         wrt: Iterable[str] | None = None,
         out_dtype: Any = None,
         deterministic: bool = False,
+        sharded: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> tuple[Any, Pullback]:
         """What a call returns, and the function that turns its gradients into those of the inputs `wrt`."""
+        if _has_tensor(inputs, keywords):
+            raise CallError(
+                f"{self._op.name}: PyTorch tensors need no `vjp`; call the op, and autograd differentiates it"
+            )
+        if sharded is not None:
+            keywords.update(wrt=wrt, out_dtype=out_dtype, deterministic=deterministic)
+            return self._sharded(sharded).vjp(*inputs, **keywords)
         if keywords.pop("out", None) is not None:
             raise CallError(
                 f"{self._op.name}: `vjp` takes no `out=`, because the pullback reads the arrays again"
@@ -74,6 +103,18 @@ class Operator:
         if call.updated:
             state_writes.note(addresses[place] for place in call.updated)
         return results(arrays), Pullback(self._plans, call, arrays, addresses, parameters)
+
+    def _sharded(self, sharded: Any) -> "Operator":
+        """The op whose every call is sharded so."""
+        sharding = parse_sharding(self._op, sharded)
+        if sharding is None:
+            return self
+        if sharding not in self._on_shards:
+            remember(self._on_shards, sharding, Operator(self._plans.on_shards(sharding)))
+        return self._on_shards[sharding]
+
+    def _call_sharded(self, sharded: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return self._sharded(sharded)(*inputs, **keywords)
 
     def _wrt(self, wrt: Any) -> Wrt:
         if wrt is None:
