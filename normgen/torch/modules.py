@@ -1,0 +1,70 @@
+"""PyTorch's norm modules with only the computation replaced, so constructors and state dicts are theirs."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from normgen.torch import functional
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _BatchNorm:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        momentum = self.momentum
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if momentum is None:  # the plain average of all batches
+                momentum = 1 / float(self.num_batches_tracked)
+        frozen = self.training and not self.track_running_stats
+        mean, variance = (None, None) if frozen else (self.running_mean, self.running_var)
+        uses_batch = self.training or (mean is None and variance is None)
+        return functional.batch_norm(
+            input, mean, variance, self.weight, self.bias, uses_batch, momentum or 0.0, self.eps
+        )
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    pass
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    pass
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    pass
+
+
+class _InstanceNorm:
+    # PyTorch's `forward` calls this, after its checks and with a batch axis added if there was none.
+    def _apply_instance_norm(self: Any, input: Tensor) -> Tensor:
+        uses_input = self.training or not self.track_running_stats
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return functional.instance_norm(input, *tensors, uses_input, self.momentum or 0.0, self.eps)
+
+
+class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
+    pass
+
+
+class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
+    pass
+
+
+class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
+    pass
