@@ -18,7 +18,7 @@ def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node
             available |= {Reduce("pivot", node.value, node.over), Reduce("offset", node.value, node.over)}
 
     def is_saved(node: Node) -> bool:
-        return isinstance(node, Reduce) and node in available and not (node in compared and _may_drift(node))
+        return isinstance(node, Reduce) and node in available and not (node in compared and may_drift(node))
 
     compared = {operand for node in walk(backward) if is_map(node, "eq") for operand in node.operands}
     nodes = walk(backward, stop=is_saved)
@@ -41,7 +41,7 @@ def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node
     return [node for node in walk(backward, stop=chosen.__contains__) if node in chosen]
 
 
-def _may_drift(extreme: Reduce) -> bool:
+def may_drift(extreme: Reduce) -> bool:
     """Whether another kernel could round the operand differently, and so find no element equal to it."""
     value = extreme.value
     while isinstance(value, Cast | Gather) or is_map(value, "abs", "neg"):

@@ -99,7 +99,7 @@ class Signature:
     def _unknown_keyword(self, name: str) -> CallError:
         if name == "wrt":
             return CallError(f"{self._op.name}: `wrt=` belongs to `{self._op.name}.vjp(...)`")
-        known = [*self._parameters, *self._inputs, "out", "out_dtype", "deterministic"]
+        known = [*self._parameters, *self._inputs, "out", "out_dtype", "deterministic", "sharded"]
         close = difflib.get_close_matches(name, known, n=1)
         fix = f"did you mean `{close[0]}`?" if close else f"it takes {', '.join(known)}"
         return CallError(f"{self._op.name}: unknown keyword `{name}`; {fix}")

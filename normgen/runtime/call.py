@@ -26,10 +26,11 @@ class Call(ABC):
             for view in (job.views[name] for name in self._allocated)
         ]
         self.places = {**given, **{name: count + at for at, name in enumerate(self._allocated)}}
+        self.places |= {f"d.{name}": self.places[f"d.{twin}"] for name, twin in job.recipe.shared}
         self.count = count + len(self._allocated)
-        # State is left as it is when the first input is empty.
+        # State is left as it is when the first input is empty. A shard's programs see to that themselves.
         first = job.views.get(self._op.inputs[0].name)
-        empty = first is not None and not first.bytes
+        empty = first is not None and not first.bytes and plans.sharding is None
         updates = [name for name in job.program.stores if name.startswith("new.")]
         self._discarded = frozenset(updates if empty else ())
         self.updated = [given[name] for name in updates if not empty and job.views[name].bytes]

@@ -9,7 +9,7 @@ from normgen.errors import CallError, DeviceError
 from normgen.runtime import bad_index
 from normgen.runtime.arguments import Home, Number
 from normgen.runtime.build_line import missing_build
-from normgen.runtime.call import Call, HostCall
+from normgen.runtime.call import Call
 from normgen.runtime.cubins import NotCompiled
 from normgen.runtime.jobs import Job
 from normgen.runtime.memo import remember
@@ -18,10 +18,6 @@ from normgen.runtime.plans import COPY_FROM, COPY_TO, Plans
 from normgen.runtime.script import Location, Script
 from normgen.runtime.shapes import axis_strides
 from normgen.schedule.geometry import Geometry
-
-
-def make_call(plans: Plans, job: Job, home: Home, given: Mapping[str, int], count: int) -> Call:
-    return (HostCall if home.device is None else DeviceCall)(plans, job, home, given, count)
 
 
 class DeviceCall(Call):

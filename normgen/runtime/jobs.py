@@ -1,6 +1,6 @@
 """Checks the dtypes and shapes of a call, and works out what it runs on. Needs views, not arrays."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -91,9 +91,7 @@ def forward_job(
         tensor = program.tensors[name]
         dtype = dict(typed.outputs).get(name, tensor.dtype)  # a program may move floats as integers
         shapes[name] = shape = declared_shapes.get(name, tuple((axis,) for axis in tensor.axes))
-        order = next((order for order in orders if order.keys() == set(tensor.axes)), None)
-        like = None if order is None else dimension_strides(shape, order, extents)
-        views[name] = View.dense(dtype, dimensions(shape, extents), like)
+        views[name] = dense_view(dtype, shape, extents, orders)
         if name in outs:
             if (outs[name].dtype, outs[name].shape) != (storage(dtype), views[name].shape):
                 needed = replace(views[name], dtype=storage(dtype))
@@ -109,8 +107,12 @@ def backward_job(
     forward: Job,
     cotangents: Mapping[str, View],
     accumulate: Mapping[str, View] | None = None,
+    share: bool = False,
 ) -> Job:
-    """A pullback, given gradients by output (a missing one is zero) and accumulators by input."""
+    """A pullback, given gradients by output (a missing one is zero) and accumulators by input.
+
+    With `share`, gradients that would be equal arrays, as for both terms of a sum, are stored once.
+    """
     op, wrt, accumulate = programs.op, forward.recipe.wrt or (), accumulate or {}
     shapes, views = dict(forward.shapes), dict(forward.views)
     for name, view in cotangents.items():
@@ -130,7 +132,18 @@ def backward_job(
         cotangents=tuple((name, cotangents[name].dtype) for name in differentiable if name in cotangents),
         accumulate=tuple((name, accumulate[name].dtype) for name in wrt if name in accumulate),
     )
+    if share:
+        stores, first = programs[recipe].stores, dict[object, str]()
+        twins = {n: first.setdefault((stores[f"d.{n}"], shapes[n], views[f"d.{n}"]), n) for n in wrt}
+        recipe = replace(recipe, shared=tuple((name, twin) for name, twin in twins.items() if name != twin))
     return Job(recipe, programs[recipe], forward.deterministic, forward.extents, shapes, views)
+
+
+def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:
+    """A new array in the first of `orders` (strides by axis) that has its axes, or else row-major."""
+    order = next((order for order in orders if order.keys() == set(shape_axes(shape))), None)
+    like = None if order is None else dimension_strides(shape, order, extents)
+    return View.dense(dtype, dimensions(shape, extents), like)
 
 
 def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View:

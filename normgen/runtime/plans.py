@@ -1,5 +1,6 @@
 """Chooses the plan for a job, and builds each plan once."""
 
+import copy
 import threading
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from normgen.runtime import stored
 from normgen.runtime.bad_index import Report
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.device import Device
+from normgen.runtime.groups import Sharding
 from normgen.runtime.jobs import Job
 from normgen.runtime.programs import Programs, Recipe
 from normgen.runtime.stored import Entry
@@ -38,9 +40,16 @@ class Plans:
         self.programs, self.cubins = programs, cubins
         self.lock = threading.RLock()  # held while a call is prepared, so that threads compile once
         self.reports: list[Report] = []
+        self.sharding: Sharding | None = None
         self._precompiled = precompiled
         self._knobs = {False: forward_knobs, True: backward_knobs}
         self._plans: dict[tuple[Recipe | Tensor, Pattern, Target], Plan] = {}
+
+    def on_shards(self, sharding: Sharding) -> "Plans":
+        """The same plans, lock and reports, for calls that are sharded so."""
+        sharded = copy.copy(self)
+        sharded.sharding = sharding
+        return sharded
 
     def for_job(self, job: Job, target: Target) -> Plan:
         pattern, knobs = self._choose(job, target)

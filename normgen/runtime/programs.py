@@ -1,13 +1,14 @@
 """The programs of one op, each derived once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
-from normgen.ir.op import Op
+from normgen.ir.op import Op, shape_axes
 from normgen.ir.program import Program
 from normgen.passes.programs import Training, forward, training
+from normgen.passes.shard.cut import Cut, cut
 from normgen.passes.specialize import Variant
 
 NamedDTypes = tuple[tuple[str, DType], ...]
@@ -21,6 +22,8 @@ class Recipe:
     wrt: tuple[str, ...] | None = None  # None for a plain call
     cotangents: NamedDTypes | None = None  # by output; None for a forward pass
     accumulate: NamedDTypes = ()  # by input
+    piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Cut.programs`
+    shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
 
     @property
     def backward(self) -> bool:
@@ -32,6 +35,7 @@ class Programs:
         self.op = op
         self._trainings: dict[tuple[Variant, tuple[str, ...]], Training] = {}
         self._programs: dict[Recipe, Program] = {}
+        self._cuts: dict[tuple[Recipe, str], Cut] = {}
 
     def __getitem__(self, recipe: Recipe) -> Program:
         if recipe not in self._programs:
@@ -45,6 +49,13 @@ class Programs:
             self._trainings.setdefault(key, training(self.op, *key))
         return self._trainings[key]
 
+    def cut(self, recipe: Recipe, axis: str) -> Cut:
+        if (recipe, axis) not in self._cuts:
+            first = self.op.inputs[0]
+            first_axes = shape_axes(first.shape) if dict(recipe.variant.inputs)[first.name] else ()
+            self._cuts.setdefault((recipe, axis), cut(self[recipe], axis, first_axes))
+        return self._cuts[recipe, axis]
+
     def default_wrt(self, variant: Variant) -> tuple[str, ...]:
         """Every float input that is given, but for state that no output reads."""
         nodes = walk(output.value for output in self.op.outputs)
@@ -56,4 +67,11 @@ class Programs:
             return forward(self.op, recipe.variant)
         if recipe.cotangents is None:
             return self.training(recipe).forward
+        if recipe.shared:
+            whole, dropped = self[replace(recipe, shared=())], {f"d.{name}" for name, _ in recipe.shared}
+            return replace(
+                whole,
+                tensors={name: tensor for name, tensor in whole.tensors.items() if name not in dropped},
+                stores={name: value for name, value in whole.stores.items() if name not in dropped},
+            )
         return self.training(recipe).backward(dict(recipe.cotangents), dict(recipe.accumulate))

@@ -8,8 +8,8 @@ from normgen.errors import CallError
 from normgen.runtime import state_writes
 from normgen.runtime.arguments import Examiner, Number, identify
 from normgen.runtime.call import Call
-from normgen.runtime.device_call import make_call
 from normgen.runtime.jobs import backward_job
+from normgen.runtime.make_call import make_call
 from normgen.runtime.memo import remember
 from normgen.runtime.overlap import role
 from normgen.runtime.plans import Plans
@@ -98,5 +98,5 @@ class Pullback:
                 given[f"acc.{name}"] = given[f"d.{name}"] = place
             place += 1
         with self._plans.lock:
-            job = backward_job(programs, forward.job, cotangents, accumulators)
+            job = backward_job(programs, forward.job, cotangents, accumulators, share=True)
         return make_call(self._plans, job, forward.home, given, place)

@@ -1,0 +1,155 @@
+"""Sorts the values that need every rank into rounds, and makes the programs around each exchange."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from normgen.errors import CallError
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import replace, walk
+from normgen.ir.nodes import NO_AXES, Axes, Cast, Gather, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.primitives import PRIMITIVES, Typing, apply
+from normgen.ir.program import Program, Tensor
+from normgen.ir.verify import mentioned_axes, verify
+from normgen.passes.save import may_drift
+from normgen.passes.shard.merges import RANK, merged
+from normgen.passes.shard.values import END, TOTAL, Crossing, RankValues
+
+
+@dataclass(frozen=True)
+class Round:
+    """One exchange. It has no parts and no programs if only the shards' sizes are needed.
+
+    Merging is a program of its own because no size of a shard enters it: every rank runs the same kernel
+    on the same numbers, and gets the same bits.
+    """
+
+    local: Program | None
+    parts: tuple[tuple[Tensor, Tensor], ...]  # what `local` stores, and the same of all ranks along RANK
+    merge: Program | None
+
+
+@dataclass(frozen=True)
+class Cut:
+    rounds: tuple[Round, ...]
+    last: Program  # has all the stores of the original, so nothing of the caller's is written before it
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for r in self.rounds for program in (r.local, r.merge) if program] + [self.last]
+
+
+def cut(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Cut:
+    """State keeps its value if the axes `first_input`, taken over all ranks, hold no element."""
+    if any(isinstance(n, Gather | Scatter) and n.axis == axis for n in walk(program.stores.values())):
+        raise CallError(
+            f"{program.name}: `{axis}` cannot be sharded, because the op gathers along it; "
+            "shard another axis, or collect this one on each rank first"
+        )
+    return _Cutter(program, axis, first_input).cut()
+
+
+class _Cutter:
+    def __init__(self, program: Program, axis: str, first_input: tuple[str, ...]) -> None:
+        self._program = program
+        self._axes = tuple(dict.fromkeys((RANK, *program.axes, *first_input)))
+        self._tensors = {tensor.name: tensor for tensor in (*program.tensors.values(), TOTAL, END)}
+        stores = {name: self._guarded(name, value, first_input) for name, value in program.stores.items()}
+        self._values = values = RankValues(program, axis, stores.values())
+        self._stores = {
+            name: values.share(value)
+            if name.startswith("d.") and axis not in program.tensors[name].axes
+            else values.whole[value]
+            for name, value in stores.items()
+        }
+        self._compared = {
+            operand
+            for node in values.whole.values()
+            if isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.COMPARE
+            for operand in node.operands
+        }
+        self._stored_earlier: dict[Node, Node] = {}
+
+    def _guarded(self, name: str, value: Node, first_input: tuple[str, ...]) -> Node:
+        if not name.startswith("new.") or not first_input:
+            return value
+        new = self._tensors[name]
+        old = self._tensors.setdefault(name[4:], Tensor(name[4:], new.axes, new.dtype))
+        if value.kind is not new.dtype.kind:
+            value = Cast(value, new.dtype, new.dtype.kind)
+        return apply("where", apply("gt", Size(frozenset(first_input)), 0), value, old.load())
+
+    def cut(self) -> Cut:
+        rounds = tuple(self._round(number, crossings) for number, crossings in enumerate(self._sorted(), 1))
+        return Cut(rounds, self._piece(self._program.name, self._stores))
+
+    def _sorted(self) -> Iterator[list[Crossing]]:
+        """The crossings that the stores need, each in the earliest round that it can be in."""
+        crossings = self._values.crossings
+        needed = set(walk(self._stores.values()))
+        for load in reversed(crossings):
+            if load in needed:
+                needed.update(walk([crossings[load].local], stop=needed.__contains__))
+        ready: dict[Node, int] = {TOTAL.load(): 1, END.load(): 1}  # after so many rounds
+        for load in filter(needed.__contains__, crossings):
+            for node in walk([crossings[load].local], stop=ready.__contains__):
+                ready.setdefault(node, max((ready.get(operand, 0) for operand in node.operands), default=0))
+            ready[load] = ready[crossings[load].local] + 1
+        for number in range(1, max((ready[node] for node in needed & ready.keys()), default=0) + 1):
+            yield [crossing for load, crossing in crossings.items() if ready.get(load) == number]
+
+    def _round(self, number: int, crossings: list[Crossing]) -> Round:
+        if not crossings:
+            return Round(None, (), None)
+        parts: dict[Node, tuple[Tensor, Tensor]] = {}
+
+        def exchange(local: Node) -> Node:
+            if local not in parts:
+                kind = local.function if isinstance(local, Reduce) else "sum" if local.axes else "scalar"
+                own = self._declare(f"part.{kind}", local.axes)
+                parts[local] = own, self._declare(f"parts.{kind}", local.axes | {RANK})
+            return parts[local][1].load()
+
+        results = {c.result.name: merged(c.local, exchange, self._program.real) for c in crossings}
+        self._tensors |= {crossing.result.name: crossing.result for crossing in crossings}
+        kept = {value: self._declare("kept.value", value.axes) for value in self._tied_values(crossings)}
+        stored = {local: own for local, (own, _) in parts.items()} | kept
+        name = f"{self._program.name}_round{number}"
+        local = self._piece(name, {tensor.name: value for value, tensor in stored.items()})
+        merge = self._piece(f"{name}_merge", results)
+        self._stored_earlier |= {value: tensor.load() for value, tensor in stored.items() if value.operands}
+        return Round(local, tuple(parts.values()), merge)
+
+    def _tied_values(self, crossings: Iterable[Crossing]) -> Iterator[Node]:
+        """Values that are compared with their own extreme, and could round differently if computed again."""
+        for crossing in crossings:
+            local = crossing.local
+            compared = crossing.result.load() in self._compared
+            if compared and isinstance(local, Reduce) and local.value.kind is Kind.REAL and may_drift(local):
+                yield local.value
+
+    def _declare(self, name: str, axes: Axes) -> Tensor:
+        ordered = tuple(axis for axis in self._axes if axis in axes)
+        tensor = Tensor(f"{name}{len(self._tensors)}", ordered, self._program.real)
+        self._tensors[tensor.name] = tensor
+        return tensor
+
+    def _piece(self, name: str, stores: dict[str, Node]) -> Program:
+        program, labels = self._program, self._values.labels
+        new = replace(stores.values(), self._stored_earlier, labels)
+        stores = {stored: new[value] for stored, value in stores.items()}
+        nodes = walk(stores.values())
+        names = [node.tensor for node in nodes if isinstance(node, Load)] + list(stores)
+        tensors = {name: self._tensors[name] for name in names}
+        axes = NO_AXES.union(*map(mentioned_axes, nodes), *(tensor.axes for tensor in tensors.values()))
+        piece = Program(
+            name,
+            tuple(axis for axis in self._axes if axis in axes),
+            tensors,
+            stores,
+            program.real,
+            {node: labels[node] for node in nodes if node in labels and node.operands},
+            (program.model_axes | {RANK}) & axes,
+            program.batch_axes & axes,
+        )
+        verify(piece)
+        return piece

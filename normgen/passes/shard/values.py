@@ -1,0 +1,97 @@
+"""Rewrites the values of a program, which speak of a whole axis, for a rank that holds one shard of it.
+
+The loss is the sum of the ranks' losses. So the gradient of a tensor that lacks the axis, whether it is
+loaded or stored, is a rank's share, and the shares add up to the whole.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from normgen.ir.dtypes import DType
+from normgen.ir.graph import rewrite, walk
+from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
+from normgen.ir.primitives import apply
+from normgen.ir.program import Program, Tensor
+from normgen.passes.shard.merges import RANK
+from normgen.passes.simplify import build
+
+# Known from the first exchange on: the size of the whole axis, and where this rank's shard ends in it.
+TOTAL = Tensor("shard.total", (), DType.I64)
+END = Tensor("shard.end", (), DType.I64)
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A value that needs every rank."""
+
+    local: Node  # the same over this rank's shard alone
+    result: Tensor
+
+
+class RankValues:
+    def __init__(self, program: Program, axis: str, roots: Iterable[Node]) -> None:
+        self._program, self._axis = program, axis
+        self.labels = dict(program.labels)
+        self.crossings: dict[Node, Crossing] = {}  # by the load of the result
+        self.whole = rewrite(roots, self._whole, self.labels)  # each value, as the unsharded op has it
+
+    def _whole(self, node: Node) -> Node:
+        axis = self._axis
+        match node:
+            case Size(of) if axis in of:
+                return build("mul", TOTAL.load(), Size(of - {axis}) if len(of) > 1 else 1)
+            case Param(name) if name == axis:
+                return TOTAL.load()
+            case Index(along) if along == axis:
+                return apply("add", node, apply("sub", END.load(), Size(node.axes)))
+            case Reduce(over=over) | Scatter(over=over) if axis in over:
+                return self._cross(node)
+            case Load() if _is_gradient(node) and axis not in node.axes:
+                return self._cross(node)
+        return node
+
+    def _cross(self, local: Node) -> Node:
+        kind = local.function if isinstance(local, Reduce) else "sum"
+        axes = tuple(axis for axis in self._program.axes if axis in local.axes)
+        result = Tensor(f"merged.{kind}{len(self.crossings)}", axes, self._program.real)
+        self.crossings[result.load()] = Crossing(local, result)
+        return result.load()
+
+    def share(self, gradient: Node) -> Node:
+        """This rank's share of a gradient that lacks the axis: its outermost sums stop at the shard."""
+        nodes = walk([gradient])
+        linear: set[Node] = set()  # in the gradients that come in
+        shares: dict[Node, Node] = {}
+        for node in nodes:
+            if _is_gradient(node) or not linear.isdisjoint(node.operands):
+                linear.add(node)
+            if self._axis not in node.axes:
+                shares[node] = self._share(node, shares, linear)
+        return shares[gradient]
+
+    def _share(self, node: Node, shares: dict[Node, Node], linear: set[Node]) -> Node:
+        whole = self.whole
+        match node:
+            case Const(0):
+                return node
+            case Load() if _is_gradient(node):
+                return node
+            case Reduce("sum", over=over) | Scatter(over=over) if self._axis in over:
+                return self.crossings[whole[node]].local
+            case Reduce("sum", value):
+                return node.with_operands(shares[value])
+            case Scatter(value, index=index) | Gather(value, index=index, fill=Const(0)):
+                return node.with_operands(shares[value], whole[index])
+            case Map("add" | "sub" | "neg" as function, operands):
+                return apply(function, *(shares[operand] for operand in operands))
+            case Map("where", (condition, a, b)):
+                return apply("where", whole[condition], shares[a], shares[b])
+            case Map("mul" | "mul_or_zero" | "div" as function, (a, b)) if a in linear:
+                return apply(function, shares[a], whole[b])
+            case Map("mul" | "mul_or_zero" as function, (a, b)):
+                return apply(function, whole[a], shares[b])
+        return apply("div", whole[node], Size(frozenset({RANK})))
+
+
+def _is_gradient(node: Node) -> bool:
+    return isinstance(node, Load) and node.tensor.startswith(("d.", "acc."))
