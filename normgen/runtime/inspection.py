@@ -34,6 +34,10 @@ def operator_of(op: Op) -> Operator:
     return Operator(Plans(Programs(op), Cubins()))
 
 
+def plans_of(operator: Operator) -> Plans:
+    return operator._plans
+
+
 def programs_of(operator: Operator) -> Programs:
     """Its `op` is the checked definition."""
     return operator._plans.programs
@@ -56,7 +60,7 @@ def vjp_passes(operator: Operator, /, *inputs: Any, wrt: Any = None, **keywords:
     programs = programs_of(operator)
     cotangents = {name: call.job.views[name] for name in programs.training(call.job.recipe).differentiable}
     return _pass(operator, call, call.job), _pass(
-        operator, call, backward_job(programs, call.job, cotangents)
+        operator, call, backward_job(programs, call.job, cotangents, share=True)
     )
 
 

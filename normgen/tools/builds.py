@@ -49,7 +49,10 @@ def passes(
             name: training.views[name] for name in programs.training(training.recipe).differentiable
         }
         if cotangents:
-            jobs |= {TRAINING_FORWARD: training, BACKWARD: backward_job(programs, training, cotangents)}
+            jobs |= {
+                TRAINING_FORWARD: training,
+                BACKWARD: backward_job(programs, training, cotangents, share=True),
+            }
     return jobs
 
 
