@@ -27,7 +27,8 @@ def run(options: Namespace) -> int:
     }
 
     def report(done: int, unit: Unit) -> None:
-        progress(done, len(calls), f"sm_{unit.entry.arch} {calls[unit]}: {unit.pass_name}")
+        offsets = ", 64-bit offsets" if unit.entry.pattern.wide else ""
+        progress(done, len(calls), f"sm_{unit.entry.arch} {calls[unit]}: {unit.pass_name}{offsets}")
 
     binaries = compile_units(list(calls), report)
     write_package(folder, checked.text, checked.ops, list(calls), binaries)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "verify": "compare the kernels with the float64 reference (needs a GPU)",
     "bench": "time forward and backward against a copy of as many bytes (needs a GPU)",
     "tune": "time the candidate schedules and store the winners (needs a GPU)",
+    "export": "write stand-alone .cu and .h files with C launchers",
 }
 
 
@@ -46,7 +47,7 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
     )
     if name in ("verify", "bench", "tune"):
         calls.add_argument("--inputs", type=Path, metavar="FILE.npz", help="in place of made-up inputs")
-    if name in ("compile", "explain"):
+    if name in ("compile", "explain", "export"):
         command.add_argument(
             "--arch",
             dest="archs",
@@ -56,14 +57,14 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
             metavar="sm_NN",
             help="may repeat (default: the local GPU, or sm_90 without one)",
         )
-    if name == "compile":
+    if name in ("compile", "export"):
         command.add_argument(
             "-o",
             "--output",
             type=Path,
             default=Path("generated"),
             metavar="FOLDER",
-            help="where the package goes (default: generated)",
+            help="where the new folder goes (default: generated)",
         )
     if name == "bench":
         command.add_argument("--json", action="store_true", help="print JSON in place of a table")

@@ -61,7 +61,7 @@ class ExampleCall:
         return View.dense(dtype, shape, channels_last if tensor.name in self.channels_last else None)
 
     def sized(self, elements: int, ragged: bool = False) -> "ExampleCall":
-        """Gives each `?` a size, such that no tensor holds many more than `elements`.
+        """Gives each `?` a size, such that the largest tensors hold about `elements`.
 
         The sizes are powers of two, or if `ragged` distinct odd numbers.
         """
@@ -77,14 +77,11 @@ class ExampleCall:
                 for axis, sizes in self.sizes.items()
             }
 
-        while places:
+        while places:  # double each in turn, the last first, until none has room
             place = places.pop()
-            chosen[place] *= 2
-            holders = [shape for shape in shapes if place[0] in shape_axes(shape)]
-            if (
-                holders
-                and max(prod(dimensions(shape, extents())) or elements for shape in holders) < elements
-            ):
+            counts = [prod(dimensions(shape, extents())) for shape in shapes if place[0] in shape_axes(shape)]
+            if 0 < 2 * max(counts, default=0) <= elements:
+                chosen[place] *= 2
                 places.insert(0, place)
         if ragged:
             chosen = {place: size + 2 * number - 1 for number, (place, size) in enumerate(chosen.items())}

@@ -11,7 +11,7 @@ from pathlib import Path
 from normgen.errors import Error
 
 RECORD = "written-by-normgen.txt"
-_RECORD_TITLE = "# `normgen compile` replaces these files, and leaves all others alone."
+_RECORD_TITLE = "# normgen replaces these files, and leaves all others alone."
 
 
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:

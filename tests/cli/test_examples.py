@@ -63,7 +63,7 @@ def test_made_up_sizes_keep_the_known_ones_and_come_near_the_count(ragged):
     call = call_of(GROUP_NORM, "x: f32[?, 64, ?, 3]").sized(2**18, ragged)
     n, channels, height, width = call.view(call.inputs[0]).shape
     assert (channels, width, n % 2, height % 2) == (64, 3, ragged, ragged)
-    assert 2**17 < prod([n, channels, height, width]) < 2**20
+    assert 2**17 < prod([n, channels, height, width]) <= 2**18
 
 
 @pytest.mark.parametrize(
