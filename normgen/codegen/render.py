@@ -43,18 +43,17 @@ class KernelView:
 
 
 @cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template("kernel.cu.j2")
 
 
 def render(kernel: KernelView) -> str:
-    return _template().render(kernel=kernel)
+    return environment().get_template("kernel.cu.j2").render(kernel=kernel)
 
 
 @cache

@@ -1,0 +1,43 @@
+"""The text of every exported file."""
+
+from collections.abc import Sequence
+
+from normgen.codegen.render import environment, headers
+from normgen.codegen.text import Names
+from normgen.ir.op import Op
+from normgen.resources import TEMPLATES
+from normgen.tools.export.launchers import launchers
+from normgen.tools.export.views import OpView
+
+_FOLDER = TEMPLATES / "export"
+_LONGEST_NAME = 100  # file systems stop at 255 bytes
+# With the folder on the include path, a header with one of these names would hide the real one.
+_TAKEN_FILES = """normgen assert ctype errno fenv float limits locale math signal stdarg stdbool stddef stdint
+stdio stdlib string strings time wchar features alloca endian memory"""
+
+
+def op_views(ops: Sequence[Op], archs: Sequence[int]) -> list[OpView]:
+    functions, files = Names(), Names()
+    for name in _TAKEN_FILES.split():
+        files.fresh(name)
+    return [
+        OpView(
+            files.fresh(op.name[:_LONGEST_NAME].lower()),  # some file systems ignore case
+            # A backslash at its end would join the next line to a comment.
+            [line.rstrip("\\ \t") for line in op.text.splitlines()],
+            list(headers()),
+            launchers(op, archs, functions),
+        )
+        for op in ops
+    ]
+
+
+def exported_files(ops: Sequence[OpView]) -> dict[str, str]:
+    """By path within the folder."""
+    files = {f"include/{name}": text for name, text in headers().items()}
+    files["include/launch.cuh"] = (_FOLDER / "launch.cuh").read_text("utf-8")
+    files["normgen.h"] = (_FOLDER / "normgen.h").read_text("utf-8")
+    for op in ops:
+        for suffix in ("h", "cu"):
+            files[f"{op.name}.{suffix}"] = environment().get_template(f"export/op.{suffix}.j2").render(op=op)
+    return files

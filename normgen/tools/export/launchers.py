@@ -1,0 +1,87 @@
+"""Sorts an op's plans into launchers: one for each pass, and each set of dtypes and memory orders."""
+
+from collections.abc import Hashable, Sequence
+
+from normgen.codegen.plan import BAD_INDEX, Address, Launch
+from normgen.codegen.text import Names
+from normgen.ir.op import Op
+from normgen.runtime.programs import Programs
+from normgen.tools.builds import Unit, example_passes, units
+from normgen.tools.examples import ExampleCall, compiled_calls
+from normgen.tools.export.interface import Interface
+from normgen.tools.export.plans import plan_view
+from normgen.tools.export.views import LauncherView, Parameter, Pointer
+
+_BAD_INDEX = Parameter("int64_t*", "bad_index", "[2]: set to an index outside its axis, and that size + 1")
+_LAST_PARAMETERS = [
+    Parameter("void*", "workspace", "aligned to 256 bytes; may be null if none is needed"),
+    Parameter("size_t", "workspace_bytes"),
+    Parameter("normgen_stream", "stream"),
+]
+
+
+def launchers(op: Op, archs: Sequence[int], names: Names) -> list[LauncherView]:
+    """`names` keeps the functions of all ops apart."""
+    programs, found = Programs(op), []
+    kernel_sets = _kernel_sets(programs)
+    for calls in kernel_sets:
+        stem = op.name if len(kernel_sets) == 1 else f"{op.name}_{_suffix(calls[0])}"
+        passes: dict[str, dict[Unit, ExampleCall]] = {}
+        # The first plan that fits is taken, so one for exact sizes must come before one for any size.
+        for call in sorted(calls, key=lambda call: len(call.unknown)):
+            for unit in (unit for arch in archs for unit in units(programs, call, arch)):
+                passes.setdefault(unit.pass_name, {})[unit] = call
+        found += [_launcher(op, names.fresh(f"{stem} {name}"), chosen) for name, chosen in passes.items()]
+    return found
+
+
+def _kernel_sets(programs: Programs) -> list[list[ExampleCall]]:
+    """The `build` lines, together where only their sizes differ."""
+    sets: dict[Hashable, list[ExampleCall]] = {}
+    for call in compiled_calls(programs.op):
+        jobs = example_passes(programs, call).values()
+        key = tuple((job.recipe, *Interface(programs.op, job).parameters()) for job in jobs)
+        sets.setdefault(key, []).append(call)
+    return list(sets.values())
+
+
+def _suffix(call: ExampleCall) -> str:
+    return f"{call.dtypes[call.inputs[0].name]}{'_channels_last' if call.channels_last else ''}"
+
+
+def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherView:
+    first = next(iter(chosen))
+    interface = Interface(op, first.job)
+    parameters, pointers = interface.parameters(), [interface.pointer(name) for name in interface.tensors]
+    if any(map(_reports_bad_index, chosen)):
+        parameters.append(_BAD_INDEX)
+        pointers.append(Pointer(_BAD_INDEX.name, "16", written=True))
+
+    def lie_alike(one: str, other: str) -> bool:
+        same_size = first.job.views[one].dtype.size == first.job.views[other].dtype.size
+        return same_size and interface.memory_order(one) == interface.memory_order(other)
+
+    # What holds for every plan, so that a caller need not know which one runs.
+    in_place = sorted(frozenset.intersection(*(unit.plan.in_place for unit in chosen)))
+    return LauncherView(
+        name,
+        first.pass_name,
+        list(dict.fromkeys(map(str, chosen.values()))),
+        list(dict.fromkeys(unit.entry.arch for unit in chosen)),
+        parameters + _LAST_PARAMETERS,
+        list(interface.sizes.values()),
+        pointers,
+        [
+            (interface.pointer(written), interface.pointer(read))
+            for written, read in in_place
+            if read in interface.tensors and lie_alike(written, read)
+        ],
+        [plan_view(interface, call, unit) for unit, call in chosen.items()],
+    )
+
+
+def _reports_bad_index(unit: Unit) -> bool:
+    arguments = (
+        argument for step in unit.plan.steps if isinstance(step, Launch) for argument in step.arguments
+    )
+    return any(isinstance(argument, Address) and argument.base == BAD_INDEX for argument in arguments)

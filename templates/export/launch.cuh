@@ -1,0 +1,147 @@
+// The host side of exported kernels: checks of the arguments, and launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "../normgen.h"
+
+// A kernel's name is unique only within its plan, which has a namespace of its own.
+#undef NG_KERNEL
+#define NG_KERNEL(threads, blocks_per_sm) __global__ void __launch_bounds__(threads, blocks_per_sm)
+
+namespace ng::host {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// Whether the sizes are positive and their product is below the limit. It cannot overflow.
+template <class... Size> bool fewer_than(int64_t limit, Size... sizes) {
+  int64_t room = limit - 1;
+  return ((sizes > 0 && (room /= sizes) > 0) && ...);
+}
+
+struct Gpu {
+  int arch;  // 90 for sm_90
+  int sms;
+};
+
+inline normgen_status current_gpu(Gpu& gpu) {
+  int device, major, minor;
+  if (cudaGetDevice(&device) || cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) ||
+      cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device) ||
+      cudaDeviceGetAttribute(&gpu.sms, cudaDevAttrMultiProcessorCount, device)) {
+    return NORMGEN_CUDA_ERROR;
+  }
+  gpu.arch = 10 * major + minor;
+  return NORMGEN_OK;
+}
+
+struct Memory {
+  const void* start;
+  int64_t bytes;
+  bool written;
+  int alignment;
+};
+
+// Two places in a list of Memory that may have the same start.
+struct InPlace {
+  int written, read;
+};
+
+template <int COUNT, class... Pair> normgen_status check_memory(const Memory (&memory)[COUNT], Pair... in_place) {
+  const auto start = [&](int at) { return reinterpret_cast<uintptr_t>(memory[at].start); };
+  for (int at = 0; at < COUNT; at++) {
+    if (memory[at].bytes && (!start(at) || start(at) % memory[at].alignment)) return NORMGEN_BAD_POINTER;
+  }
+  for (int one = 0; one < COUNT; one++) {
+    for (int other = 0; other < COUNT; other++) {
+      if (one == other || !memory[one].written || !memory[one].bytes || !memory[other].bytes) continue;
+      if (start(one) == start(other) && ((in_place.written == one && in_place.read == other) || ...)) continue;
+      if (start(one) < start(other) + memory[other].bytes && start(other) < start(one) + memory[one].bytes) {
+        return NORMGEN_OVERLAP;
+      }
+    }
+  }
+  return NORMGEN_OK;
+}
+
+// Becomes whatever kind of pointer a kernel takes.
+struct Address {
+  const void* base;
+  int64_t offset = 0;
+
+  template <class T> operator T*() const { return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + offset); }
+};
+
+enum Flags {
+  PLAIN = 0,
+  COOPERATIVE = 1,  // blocks wait for each other, so all must be resident
+  EARLY = 2,        // may start while the kernel before it drains
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads, shared_bytes, flags;
+};
+
+// The steps of a plan are gone through twice, first as a rehearsal, so that a refusal precedes any write.
+class Steps {
+ public:
+  template <class List> static normgen_status run(cudaStream_t stream, List list) {
+    Steps steps(stream);
+    list(steps);
+    steps.rehearsing_ = false;
+    list(steps);
+    return steps.status_;
+  }
+
+  void zero(Address address, int64_t bytes) {
+    if (!status_ && !rehearsing_ && bytes) note(cudaMemsetAsync(static_cast<char*>(address), 0, bytes, stream_));
+  }
+
+  template <class... Parameter, class... Argument>
+  void launch(void (*kernel)(Parameter...), Grid grid, Argument... arguments) {
+    if (status_ || !grid.blocks) return;
+    if (rehearsing_) {
+      if (grid.blocks > INT32_MAX) status_ = NORMGEN_BAD_SIZE;
+      else if (grid.shared_bytes > PLAIN_SHARED_BYTES) {
+        note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+      }
+      return;
+    }
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+    config.blockDim = dim3(grid.threads);
+    config.dynamicSmemBytes = grid.shared_bytes;
+    config.stream = stream_;
+    config.attrs = attributes;
+    if (grid.flags & COOPERATIVE) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
+      attributes[config.numAttrs++].val.cooperative = 1;
+    }
+    // Built with an older -arch, a kernel does not wait for the one before it, and so must not start early.
+    cudaFuncAttributes built = {};
+    if (grid.flags & EARLY) note(cudaFuncGetAttributes(&built, kernel));
+    if (built.ptxVersion >= 90) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (!status_) note(cudaLaunchKernelEx(&config, kernel, static_cast<Parameter>(arguments)...));
+  }
+
+ private:
+  static constexpr int PLAIN_SHARED_BYTES = 48 * 1024;  // a kernel must ask for more
+
+  explicit Steps(cudaStream_t stream) : stream_(stream) {}
+  void note(cudaError_t error) {
+    if (error != cudaSuccess) status_ = NORMGEN_CUDA_ERROR;
+  }
+
+  cudaStream_t stream_;
+  bool rehearsing_ = true;
+  normgen_status status_ = NORMGEN_OK;
+};
+
+}  // namespace ng::host
