@@ -1,11 +1,12 @@
 """A `torch.distributed` process group as the ranks of a sharded call."""
 
-from dataclasses import dataclass
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.runtime.groups import Group
 from normgen.runtime.view import View
@@ -13,9 +14,22 @@ from normgen.runtime.view import View
 _EXCHANGED = {DType.F32: torch.float32, DType.F64: torch.float64, DType.I64: torch.int64}
 
 
-@dataclass(frozen=True)
 class TorchGroup(Group):
-    group: dist.ProcessGroup
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        # Ops cache their calls for ever, which must not keep a destroyed group's threads and sockets.
+        self._group = weakref.ref(group)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchGroup) and self._group == other._group
+
+    def __hash__(self) -> int:
+        return hash(self._group)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        if (group := self._group()) is None:
+            raise CallError("the process group of this call was destroyed; run backward before that")
+        return group
 
     @property
     def rank(self) -> int:

@@ -26,7 +26,8 @@ class Call(ABC):
             for view in (job.views[name] for name in self._allocated)
         ]
         self.places = {**given, **{name: count + at for at, name in enumerate(self._allocated)}}
-        self.places |= {f"d.{name}": self.places[f"d.{twin}"] for name, twin in job.recipe.shared}
+        if job.recipe.piece is None:
+            self.places |= {f"d.{name}": self.places[f"d.{twin}"] for name, twin in job.recipe.shared}
         self.count = count + len(self._allocated)
         # State is left as it is when the first input is empty. A shard's programs see to that themselves.
         first = job.views.get(self._op.inputs[0].name)

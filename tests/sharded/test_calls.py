@@ -1,0 +1,154 @@
+"""Sharded calls with threads for ranks: on the reference evaluator, and as kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import normgen
+from normgen import std
+from tests.sharded.cases import CASES, LOCAL_GRADIENTS, Sharded
+from tests.sharded.threads import Host, ThreadGroup, World, train
+
+ALWAYS_AS_KERNELS = (
+    "batch_norm_constant",
+    "batch_norm_first_empty",
+    "rms_norm_tensor_parallel",
+    "size_and_index",
+)
+
+
+def check(name, host):
+    case = CASES[name]
+    results = train(case, World(2, host))
+    case.check(results)
+    if name in LOCAL_GRADIENTS:
+        case.check_local_gradient("weight", results)
+        case.check_local_gradient("bias", results)
+    if name == "batch_norm_constant":
+        for of in results:
+            assert np.all(of["y"] == case.arrays["bias"][:, None])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_evaluator_matches_the_unsharded_op(name):
+    check(name, Host)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ALWAYS_AS_KERNELS else pytest.param(name, marks=pytest.mark.thorough) for name in CASES],
+)
+def test_kernels_match_the_unsharded_op(device, name):
+    check(name, device)
+
+
+@pytest.mark.parametrize("shards", [(9,), (1, 0, 5, 0, 3)])
+@pytest.mark.parametrize(
+    "name", ["batch_norm_far_from_zero", "softmax", "statistics_as_outputs", "dropout_by_rows"]
+)
+def test_any_number_of_ranks(name, shards):
+    case = replace(CASES[name], shards=shards)
+    case.check(train(case, World(len(shards), Host)))
+
+
+@pytest.mark.parametrize("name", [name for name in dir(std) if "gather" not in name and "select" not in name])
+def test_every_axis_of_the_library_can_be_sharded_or_is_gathered(name):
+    sizes = dict.fromkeys(("groups", "B", "block", "S", "HQ", "HK", "F", "O", "R"), 2)
+    spec = getattr(std, name).__doc__
+    for axis in Sharded(spec, "N", (1,), sizes).case.op.axes:
+        case = Sharded(spec, axis, (1, 1) if axis == "P" else (3, 1), sizes)
+        if f"[{axis} =" in spec:
+            with pytest.raises(normgen.CallError, match="gathers along it"):
+                train(case, World(2, Host))
+        else:
+            case.check(train(case, World(2, Host)))
+
+
+@pytest.mark.parametrize(
+    ("name", "exchanges"),
+    [("batch_norm_unequal", 2), ("rms_norm_tensor_parallel", 2), ("dropout_by_columns", 4)],
+)
+def test_a_round_of_reductions_is_one_exchange(name, exchanges):
+    world = World(2, Host)
+    train(CASES[name], world)
+    assert world.exchanges == exchanges
+
+
+def test_an_axis_that_nothing_crosses_needs_no_exchange():
+    case, world = replace(CASES["rms_norm_tensor_parallel"], axis="...", sizes={"D": 8}), World(2, Host)
+    case.check(train(case, world))
+    assert world.exchanges == 0
+
+
+def test_in_place(device):
+    case = CASES["rms_norm_tensor_parallel"]
+    apart = train(case, World(2, device))
+
+    def work(group):
+        x, weight = map(device.put, case.inputs(group.rank).values())
+        assert case.op(x, weight, out=x, sharded={"D": group}) is x
+        return device.get(x)
+
+    for in_place, of in zip(World(2, device).run(work), apart, strict=True):
+        np.testing.assert_allclose(in_place, of["y"], rtol=1e-6)
+
+
+def test_accumulators_stay_local():
+    case = CASES["batch_norm_unequal"]
+    plain = train(case, World(2, Host))
+
+    def work(group):
+        _, pullback = case.op.vjp(**case.inputs(group.rank), sharded={"N": group})
+        total = np.full(5, 100 * group.rank + 1, np.float32)
+        return pullback(*case.cotangents(group.rank), accumulate={"bias": total}).bias
+
+    for rank, total in enumerate(World(2, Host).run(work)):
+        np.testing.assert_allclose(total, plain[rank]["d.bias"] + 100 * rank + 1, rtol=1e-6)
+
+
+def test_a_nan_on_one_rank_reaches_its_channel_on_all():
+    case = CASES["batch_norm_unequal"]
+
+    def work(group):
+        inputs = case.inputs(group.rank)
+        inputs["x"][0, 0, 0] = np.nan if group.rank else 0
+        return case.op(**inputs, sharded={"N": group})
+
+    for y in World(2, Host).run(work):
+        assert np.isnan(y[:, 0]).all() and np.isfinite(y[:, 1:]).all()
+
+
+def test_sizes_and_positions_are_exact_beyond_f32():
+    op = normgen.loads("op f(x: [N]) -> y: i64[N] { y = index(N) * 2 + size(N) }").f
+    before = 2**40 + 1
+
+    class AfterAHugeShard(ThreadGroup):
+        def add_up(self, table):
+            table[:, 0] += before
+
+    y = op(np.zeros(2, np.float32), sharded={"N": AfterAHugeShard(World(2, Host), 1)})
+    assert y.tolist() == [3 * before + 2, 3 * before + 4]
+
+
+X, WEIGHT = np.ones((4, 8), np.float32), np.ones(8, np.float32)
+REFUSALS = {
+    "must be a dict": lambda group: std.rms_norm(X, sharded=group),
+    "names 'd', but the axes are ..., D": lambda group: std.rms_norm(X, sharded={"d": group}),
+    "names 2 axes": lambda group: std.rms_norm(X, sharded={"D": group, "...": group}),
+    "pass a process group": lambda group: std.rms_norm(X, sharded={"D": None}),
+    "one name is one size": lambda group: std.rms_norm(X, WEIGHT[:3], sharded={"D": group}),
+    "overlaps": lambda group: std.rms_norm(X[:3], out=X[1:], sharded={"D": group}),
+    "did you mean `sharded`": lambda group: std.rms_norm(X, shard={"D": group}),
+    "gathers along it": lambda group: std.embedding(X, np.zeros(2, int), sharded={"V": group}),
+    "must have": lambda group: std.rms_norm.vjp(X, sharded={"...": group})[1](X[:2]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_bad_arguments_are_refused_before_any_exchange(message):
+    world = World(1, Host)
+    with pytest.raises(normgen.CallError, match=message):
+        world.run(REFUSALS[message])
+    assert world.exchanges == 0
+    assert np.all(X == 1)

@@ -1,0 +1,11 @@
+import subprocess
+import sys
+
+from tests.sharded.processes import ROOT, environment
+
+
+def test_the_example_runs():
+    command = [sys.executable, ROOT / "examples" / "sharded.py"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("of the unsharded one") == 4
