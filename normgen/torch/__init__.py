@@ -1,4 +1,4 @@
-"""Stand-ins for PyTorch's norm functions, norm modules and `gather`."""
+"""Stand-ins for PyTorch's norm functions, norm modules and `gather`, and two ways to offload a model's."""
 
 from normgen.torch.functional import batch_norm, gather, group_norm, instance_norm, layer_norm, rms_norm
 from normgen.torch.modules import (
@@ -12,6 +12,8 @@ from normgen.torch.modules import (
     LayerNorm,
     RMSNorm,
 )
+from normgen.torch.offload.backend import backend
+from normgen.torch.offload.patch import patch
 
 __all__ = [
     "BatchNorm1d",
@@ -23,10 +25,12 @@ __all__ = [
     "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
+    "backend",
     "batch_norm",
     "gather",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "patch",
     "rms_norm",
 ]

@@ -1,0 +1,1 @@
+"""Finds the norms of an existing model and runs them as normgen ops."""

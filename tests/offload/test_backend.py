@@ -1,0 +1,216 @@
+import logging
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import normgen.torch
+from tests.offload.support import DEVICE, Rewriter, assert_same, random, randomised, step
+
+ROW, IMAGE, VECTOR = (3, 5, 8), (3, 8, 4, 5), (8,)
+
+
+def llama(x, w):
+    h = x.to(torch.float32)
+    h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return w * h.to(x.dtype)
+
+
+def pre_norm(x, r, w):
+    h = x + r
+    return llama(h, w), h
+
+
+def channels_first_by_hand(x, w, b):
+    u = x.mean(1, keepdim=True)
+    s = (x - u).pow(2).mean(1, keepdim=True)
+    return w[:, None, None] * ((x - u) / torch.sqrt(s + 1e-6)) + b[:, None, None]
+
+
+def permuted(x, w, b):
+    return F.gelu(F.layer_norm(x.permute(0, 2, 3, 1), (8,), w, b).permute(0, 3, 1, 2), approximate="tanh")
+
+
+def resnet_end(x, r, w, b):
+    y = F.batch_norm(x, None, None, w, b, True)
+    y += F.batch_norm(r, None, None, b, w, True)
+    return F.relu(y, inplace=True)
+
+
+def sum_read_early(x, r, w):
+    h = x + r
+    return h.cumsum(0), llama(h, w)
+
+
+def norm_read_twice(x):
+    y = F.layer_norm(x, (8,))
+    return y, y.relu()
+
+
+def relu_as_a_statement(x):
+    y = F.group_norm(x, 2)
+    y.relu_()
+    return y
+
+
+def sum_into_a_view(x, r):
+    both = torch.cat([x, x])
+    half = both[:3]
+    half += r
+    return F.layer_norm(half, (8,)), both
+
+
+def operand_overwritten(x, r):
+    t = x.cumsum(0)
+    h = t + r
+    t.mul_(2)
+    return F.group_norm(h, 2), t
+
+
+def relu_without_gradient(x, r):
+    y = F.group_norm(x, 2)
+    with torch.no_grad():
+        z = y.relu()
+    return z + r
+
+
+def viewed(x, w, b):
+    return F.layer_norm(x.transpose(0, 1), (8,), w, b).view(15, 8)
+
+
+MATCHED = {
+    "layer": (lambda x, w, b: F.layer_norm(x, (8,), w, b, 0.1), [ROW, VECTOR, VECTOR], ["layer norm"]),
+    "two axes": (lambda x, w: torch.layer_norm(x, (5, 8), w), [ROW, (5, 8)], ["layer norm"]),
+    "post-norm": (lambda x, r: F.layer_norm(x + r, (8,)), [ROW, ROW], ["add + layer norm"]),
+    "rms": (lambda x, w: F.silu(F.rms_norm(x, (8,), w)), [ROW, VECTOR], ["RMS norm + silu"]),
+    "pre-norm": (pre_norm, [ROW, ROW, VECTOR], ["add + RMS norm"]),
+    "one token": (pre_norm, [(1, 1, 8), (1, 1, 8), VECTOR], ["add + RMS norm"]),
+    "gemma": (lambda x, w: llama(x, 1.0 + w.float()), [ROW, VECTOR], ["RMS norm"]),
+    "by hand": (channels_first_by_hand, [IMAGE, VECTOR, VECTOR], ["layer norm"]),
+    "permuted": (permuted, [IMAGE, VECTOR, VECTOR], ["layer norm + gelu_tanh"]),
+    "group": (lambda x, w: F.silu(F.group_norm(x, 4, w)), [IMAGE, VECTOR], ["group norm + silu"]),
+    "instance": (lambda x, b: F.instance_norm(x, bias=b).relu(), [IMAGE, VECTOR], ["instance norm + relu"]),
+    "resnet": (resnet_end, [IMAGE, IMAGE, VECTOR, VECTOR], ["batch norm + add + relu", "batch norm"]),
+    "checkpoint": (lambda *a: checkpoint(llama, *a, use_reentrant=False), [ROW, VECTOR], ["RMS norm"]),
+    "viewed": (viewed, [ROW, VECTOR, VECTOR], ["layer norm"]),
+    "stacked": (lambda x, w: llama(llama(x, w), w), [ROW, VECTOR], ["RMS norm", "RMS norm"]),
+    # In the rest, a neighbour must stay out of the op.
+    "broadcast sum": (lambda x, r: F.group_norm(x + r, 2), [IMAGE, (8, 1, 1)], ["group norm"]),
+    "scaled sum": (lambda x, r: F.group_norm(x.add(r, alpha=2), 2), [IMAGE, IMAGE], ["group norm"]),
+    "sum read early": (sum_read_early, [ROW, ROW, VECTOR], ["RMS norm"]),
+    "norm read twice": (norm_read_twice, [ROW], ["layer norm"]),
+    "relu as a statement": (relu_as_a_statement, [IMAGE], ["group norm"]),
+    "sum into a view": (sum_into_a_view, [ROW, ROW], ["layer norm"]),
+    "operand overwritten": (operand_overwritten, [IMAGE, IMAGE], ["group norm"]),
+    "gradient mode changes": (relu_without_gradient, [IMAGE, IMAGE], ["group norm"]),
+}
+
+
+def check(function, inputs, tolerance=None, everywhere=False, **options):
+    rewriter = Rewriter(everywhere)
+    actual = step(torch.compile(function, backend=rewriter, fullgraph=True, **options), inputs)
+    expected = step(function, inputs)
+    assert_same(actual, expected, tolerance)
+    assert actual[0].is_contiguous() == expected[0].is_contiguous()
+    return rewriter
+
+
+@pytest.mark.parametrize("case", MATCHED)
+def test_norms_are_found(case):
+    function, shapes, expected = MATCHED[case]
+    assert check(function, [random(*shape) for shape in shapes], everywhere=True).swapped == expected
+
+
+@pytest.mark.parametrize("case", ["pre-norm", "permuted", "group"])
+def test_dynamic_shapes_in_bf16(case):
+    function, shapes, expected = MATCHED[case]
+    inputs = [random(*shape, dtype=torch.bfloat16) for shape in shapes]
+    assert check(function, inputs, dynamic=True).swapped == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6),
+        lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6),
+        lambda x: x.T * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+        lambda x: x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-6),
+        lambda x: x / x.var(-1, keepdim=True).sqrt(),
+        lambda x: x.pow(2).mean(-1, keepdim=True).sqrt(),
+        lambda x: x * torch.rsqrt(x.double().pow(2).mean(-1, keepdim=True)),
+    ],
+)
+def test_lookalikes_are_left(function):
+    assert check(function, [random(8, 8)], everywhere=True).swapped == []
+
+
+@pytest.mark.parametrize(
+    "function, reason",
+    [
+        (lambda x, r: F.layer_norm(F.dropout(x, 1.0) + r, (8,)), "before it"),
+        (lambda x, r: F.layer_norm(x * r, (8,)), "before it"),
+        (lambda x, r: F.layer_norm(x, (8,)) * r, "after it"),
+        (lambda x, r: F.batch_norm(x, r[0, :, 0].detach(), r[1, :, 0].detach().exp()), "evaluation"),
+    ],
+)
+def test_inductor_keeps_what_it_fuses_better(function, reason):
+    rewriter = check(function, [random(*ROW), random(*ROW)])
+    assert not rewriter.swapped and reason in rewriter.left[0]
+
+
+def check_module(make, x, backend, **options):
+    original, twin = randomised(make()), make().to(DEVICE)
+    twin.load_state_dict(original.state_dict())
+    compiled = torch.compile(twin, backend=backend, fullgraph=True, **options)
+    assert_same(step(compiled, [x], twin.parameters()), step(original, [x], original.parameters()), 2e-4)
+    torch.testing.assert_close(twin.state_dict(), original.state_dict())
+    return compiled
+
+
+def convolutional(layout):
+    layers = nn.Conv2d(8, 72, 1, bias=False), nn.BatchNorm2d(72), nn.ReLU(inplace=True), nn.Conv2d(72, 4, 3)
+    return nn.Sequential(*layers).to(memory_format=layout)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_running_statistics_are_updated(dynamic):
+    rewriter, x = Rewriter(), random(*IMAGE).contiguous(memory_format=torch.channels_last)
+    check_module(lambda: convolutional(torch.channels_last), x, rewriter, dynamic=dynamic)
+    assert rewriter.swapped == ["batch norm + relu"]
+
+
+def test_a_layout_that_inductor_would_copy_is_left():
+    rewriter = Rewriter()
+    check_module(lambda: convolutional(torch.contiguous_format), random(*IMAGE), rewriter)
+    assert not rewriter.swapped and "channels-last" in rewriter.left[0]
+
+
+def test_autocast():
+    def block(x, r, w, matrix):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            h = r + F.linear(x, matrix)
+            return F.linear(F.layer_norm(h, (8,), w), matrix), F.layer_norm(F.linear(h, matrix), (8,), w)
+
+    inputs = [random(*shape) for shape in (ROW, ROW, VECTOR, (8, 8))]
+    assert check(block, inputs, 2**-5).swapped == ["add + layer norm", "layer norm"]
+
+
+def test_the_backend_by_name_with_inductor(caplog):
+    x = random(*IMAGE).contiguous(memory_format=torch.channels_last)
+    with caplog.at_level(logging.INFO, "normgen.torch"):
+        model = check_module(lambda: convolutional(torch.channels_last), x, "normgen")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(model, [x])
+    assert "swapped 1 x batch norm + relu" in caplog.text
+    assert {"normgen::forward", "normgen::backward"} <= {event.name for event in profile.events()}
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["torch_dynamo_backends"]["normgen"]
+    assert EntryPoint("normgen", value, "torch_dynamo_backends").load() is normgen.torch.backend
