@@ -31,7 +31,6 @@ static_assert static_cast struct switch template this thread_local throw true tr
 typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 threadIdx blockIdx blockDim gridDim warpSize assert errno linux unix math_errhandling offsetof"""
 _SKELETON = "ng i j tile slot step turn held_steps prefetch scratch team table active THREADS PACKS LANES DEPTH"
-_RESERVED = frozenset(f"{_LANGUAGE} {_SKELETON}".split())
 
 
 def identifier(name: str) -> str:
@@ -43,10 +42,10 @@ def identifier(name: str) -> str:
 
 
 class Names:
-    """Hands out each identifier once."""
+    """Hands out each identifier once, and none of the words in `taken`."""
 
-    def __init__(self) -> None:
-        self._taken = set(_RESERVED)
+    def __init__(self, taken: str = _SKELETON) -> None:
+        self._taken = set(f"{_LANGUAGE} {taken}".split())
         self._next: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:

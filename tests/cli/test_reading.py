@@ -12,7 +12,7 @@ import normgen
 from normgen import frontend
 from tests.cli.conftest import files_under
 
-COMMANDS = ["compile", "check", "expand", "explain", "verify", "bench", "tune"]
+COMMANDS = ["compile", "check", "expand", "explain", "verify", "bench", "tune", "export"]
 
 
 def run_module(*arguments: str, **environment: str) -> subprocess.CompletedProcess:

@@ -1,5 +1,6 @@
 """Wrapped ops among other JAX operations, against the same formula in `jax.numpy`."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -84,3 +85,10 @@ def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "jax_training.py"))
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_manual():
+    manual, names = (Path(__file__).parents[2] / "docs" / "jax.md").read_text(), {}
+    exec("".join(re.findall("```python\n(.*?)```", manual, re.S)), names)
+    np.testing.assert_allclose(names["gradient"], 16, rtol=1e-4)
+    np.testing.assert_allclose(names["state"]["running_mean"], 0.1)

@@ -17,9 +17,7 @@ stdio stdlib string strings time wchar features alloca endian memory"""
 
 
 def op_views(ops: Sequence[Op], archs: Sequence[int]) -> list[OpView]:
-    functions, files = Names(), Names()
-    for name in _TAKEN_FILES.split():
-        files.fresh(name)
+    functions, files = Names(), Names(_TAKEN_FILES)
     return [
         OpView(
             files.fresh(op.name[:_LONGEST_NAME].lower()),  # some file systems ignore case

@@ -13,7 +13,7 @@ Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has
 # What op.cu.j2 and the headers of C and CUDA use. A parameter with such a name would hide it.
 _TAKEN = """workspace workspace_bytes stream bad_index bytes choice status memory steps sms gpu ceil_div least
 most fewer_than current_gpu check_memory Address Choice Gpu InPlace Memory Steps normgen_status normgen_stream
-size_t int8_t uint8_t int16_t int32_t int64_t stdin stdout stderr I complex imaginary noreturn"""
+size_t int8_t uint8_t int16_t int32_t int64_t stdin stdout stderr ng I complex imaginary noreturn"""
 
 _ELEMENT_TYPES = {
     DType.F64: "double",
@@ -30,9 +30,7 @@ _ELEMENT_TYPES = {
 class Interface:
     def __init__(self, op: Op, job: Job) -> None:
         self._job = job
-        names = Names()
-        for name in _TAKEN.split():
-            names.fresh(name)
+        names = Names(_TAKEN)
         self.tensors = {name: names.fresh(name) for name in job.program.tensors}
         self._keywords = [parameter for parameter in op.parameters if parameter.name not in job.extents]
         self.keywords = {parameter.name: names.fresh(parameter.name) for parameter in self._keywords}

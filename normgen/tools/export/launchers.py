@@ -30,7 +30,9 @@ def launchers(op: Op, archs: Sequence[int], names: Names) -> list[LauncherView]:
         # The first plan that fits is taken, so one for exact sizes must come before one for any size.
         for call in sorted(calls, key=lambda call: len(call.unknown)):
             for unit in (unit for arch in archs for unit in units(programs, call, arch)):
-                passes.setdefault(unit.pass_name, {})[unit] = call
+                # A plan for whole vectors can ask more of a fixed size than it has.
+                if unit.entry.pattern.measure(unit.job.geometry) is not None:
+                    passes.setdefault(unit.pass_name, {})[unit] = call
         found += [_launcher(op, names.fresh(f"{stem} {name}"), chosen) for name, chosen in passes.items()]
     return found
 

@@ -29,7 +29,7 @@ def plan_view(interface: Interface, call: ExampleCall, unit: Unit) -> PlanView:
 
 
 def _symbols(interface: Interface, call: ExampleCall, unit: Unit) -> dict[str, Formula]:
-    """Each symbol of the pattern, from the launcher's sizes. Arrays have no gaps, so strides follow from sizes."""
+    """The pattern's symbols, from the launcher's sizes. Arrays have no gaps, so those give the strides."""
     pattern = unit.plan.pattern
     sizes = {
         name: product(call.sizes[axis][at] or interface.sizes[axis, at] for axis, at in extents)
@@ -47,7 +47,7 @@ def _extents_of_dims(unit: Unit) -> dict[str, list[Extent]]:
     """The dims of a group are runs of its extents; the example's sizes show where each one ends."""
     pattern, extents = unit.plan.pattern, unit.job.extents
     example = pattern.measure(unit.job.geometry)
-    assert example is not None, "an example fits the patterns that cover it"
+    assert example is not None, "only plans that fit their example are exported"
     waiting = {axis: list(range(len(sizes))) for axis, sizes in extents.items()}
     runs: dict[str, list[Extent]] = {}
     for dim in pattern.dims:
