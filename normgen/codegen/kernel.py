@@ -64,6 +64,7 @@ class _KernelWriter:
         phases = self._phases()
 
         epilogue = Scope(self.kernel)
+        epilogue.emit(*self.stores.closing)
         self._flush(epilogue, lasting=True)
         if self.table is not None:
             self.table.close(epilogue)
@@ -71,7 +72,7 @@ class _KernelWriter:
         view = KernelView(
             name=self.name,
             summary=describe(tiling),
-            headers=["merge.cuh" if stage.inner else "math.cuh", *["staging.cuh"] * bool(prefetch or self.table)],
+            headers=self._headers(),
             threads=tiling.threads,
             blocks_per_sm=tiling.blocks_per_sm,
             index=frame.index,
@@ -100,6 +101,15 @@ class _KernelWriter:
             schedule=view.summary,
         )
         return Written(launch, counters, mail, self.reductions.mail_bytes)
+
+    def _headers(self) -> list[str]:
+        needed = {
+            "math.cuh": not self.stage.inner,
+            "merge.cuh": self.stage.inner,
+            "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
+            "staging.cuh": self.tiling.held or self.table,
+        }
+        return [header for header, reason in needed.items() if reason]
 
     def _constants(self, counters: str, mail: str) -> list[str]:
         tiling, frame, reductions = self.tiling, self.frame, self.reductions

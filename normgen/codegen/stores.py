@@ -45,6 +45,7 @@ class Stores:
         self.frame = values.frame
         self.tiling = self.frame.tiling
         self.table = table
+        self.closing: list[str] = []  # for the end of the kernel
 
     def loops(self, write: Write) -> Loop:
         return self.places.ownership_loops(write.domain)
@@ -82,6 +83,9 @@ class Stores:
             if self.tiling.ragged:
                 column, width = places.position(scope, self.tiling.main), places.extent(self.tiling.main)
                 call = f"store_within<{alignment}>({address}, {lanes}, {column}, {width})"
+            elif write.combine == "add" and write.zeroed and self.tiling.family == "general":
+                scope.emit(guarded(condition, f"{self._adder(scope, write, alignment)}.add({address}, {lanes});"))
+                return
             elif write.combine == "add":
                 call = f"add_to<{alignment}>({address}, {lanes})"
             else:
@@ -96,6 +100,15 @@ class Stores:
             element=lambda scope: scope.emit(f"{lanes}[j] = {values.of(scope, write.value)};"),
             after=whole_vector,
         )
+
+    def _adder(self, scope: Scope, write: Write, alignment: int) -> str:
+        def declare(home: Scope) -> str:
+            name, dtype = self.frame.names.fresh("adder"), self.frame.space.buffers[write.tensor].dtype
+            home.emit(f"ng::Adder<{C_TYPES[dtype]}, LANES, {alignment}> {name};")
+            self.closing.append(f"{name}.finish();")
+            return name
+
+        return scope.once(("adder", write), Loop.NONE, declare)
 
     def _alignment(self, write: Write) -> int | None:
         buffer = self.frame.space.buffers[write.tensor]

@@ -16,6 +16,11 @@ from normgen.schedule.effects import InRange, Lookup
 
 _LONGEST_INLINE = 80
 _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
+_UNFUSED = {
+    "add": "ng::unfused_add({0}, {1})",
+    "sub": "ng::unfused_add({0}, -({1}))",
+    "mul": "ng::unfused_mul({0}, {1})",
+}
 
 Reader = Callable[[Scope, Node], str]
 
@@ -103,7 +108,9 @@ class Values:
         if node.function == "where":  # both branches may have lost their kind to a constant
             kinds = (Kind.BOOL, node.kind, node.kind)
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
-        if node.function == "div" and self._shares_divisor(node):
+        if frame.space.strict and node.kind is Kind.REAL:
+            form = _UNFUSED.get(node.function, form)
+        elif node.function == "div" and self._shares_divisor(node):
             texts[1] = f"ng::Divisor({texts[1]})"
         if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):
             own = _PRECEDENCE.get(node.function)

@@ -4,7 +4,7 @@ from math import inf, nan
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Map, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program
 from normgen.schedule.effects import InRange, Write
@@ -26,7 +26,7 @@ def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
     }
     multiples = {dim.size: dim.multiple_of for dim in pattern.dims if isinstance(dim.size, str)}
     multiples |= {symbol: multiple_of for symbol, _, _, multiple_of in pattern.free_strides}
-    space = Space(dims, buffers, program.real, {}, pattern.deterministic, multiples)
+    space = Space(dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(program), multiples)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {name: v for name, v in program.stores.items() if empty.isdisjoint(program.tensors[name].axes)}
     writes: list[Write] = []
@@ -65,3 +65,10 @@ def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
         if node in program.labels:
             space.labels.setdefault(lowered[node], program.labels[node])
     return space, writes + [Write(name, lowered[value], buffers[name].dims) for name, value in stores.items()]
+
+
+def _finds_extremes(program: Program) -> bool:
+    """Whether anything is compared with a maximum or a minimum, as their gradients do."""
+    comparisons = [n for n in walk(program.stores.values()) if isinstance(n, Map) and n.kind is Kind.BOOL]
+    compared = (operand for comparison in comparisons for operand in comparison.operands)
+    return any(isinstance(node, Reduce) and node.function in ("max", "min") for node in compared)

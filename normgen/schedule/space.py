@@ -39,6 +39,8 @@ class Space:
     real: DType
     labels: Labels
     deterministic: bool
+    # A value must get the same bits wherever it is computed, because it is compared with its own maximum.
+    strict: bool
     multiples: dict[str, int] = field(default_factory=dict)  # symbol -> a number that divides it
 
     def size(self, dims: Iterable[str]) -> Formula:

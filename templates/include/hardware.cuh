@@ -121,6 +121,12 @@ NG_FUNCTION float quick_reciprocal(float v) {
 NG_FUNCTION float reciprocal_sqrt(float v) { return rsqrtf(v); }
 NG_FUNCTION double reciprocal_sqrt(double v) { return ::rsqrt(v); }
 
+// Rounded on their own: never fused into a multiply-add.
+NG_FUNCTION float unfused_add(float a, float b) { return __fadd_rn(a, b); }
+NG_FUNCTION double unfused_add(double a, double b) { return __dadd_rn(a, b); }
+NG_FUNCTION float unfused_mul(float a, float b) { return __fmul_rn(a, b); }
+NG_FUNCTION double unfused_mul(double a, double b) { return __dmul_rn(a, b); }
+
 // NaN if either operand is.
 NG_FUNCTION float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800

@@ -17,13 +17,6 @@ template <class T> NG_FUNCTION void store_state(T* to, const T& state) {
   bit_cast<Pack<unsigned, sizeof(T) / 4>>(state).template store<alignof(T)>(reinterpret_cast<unsigned*>(to));
 }
 
-template <bool XOR, class T> NG_FUNCTION T shuffle(T value, int lane) {
-  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
-#pragma unroll
-  for (unsigned& word : words.word) word = XOR ? shuffle_xor(word, lane) : shuffle_from(word, lane);
-  return bit_cast<T>(words);
-}
-
 // One state in each of COUNT lanes of a warp, STRIDE apart.
 template <int STRIDE, int COUNT, class State> struct Lanes {
   const State mine;

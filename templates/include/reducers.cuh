@@ -32,9 +32,9 @@ template <class T, class Combine> struct Fold {
 
   // A chunk at a time, which keeps a long sum accurate.
   template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
-    Fold chunk;
+    Fold chunk = {samples.present[0] ? samples.value[0] : Combine::identity()};
 #pragma unroll
-    for (int k = 0; k < N; k++) chunk.add(samples.value[k], samples.present[k]);
+    for (int k = 1; k < N; k++) chunk.add(samples.value[k], samples.present[k]);
     add(chunk.result);
   }
 
@@ -81,8 +81,21 @@ template <class T> struct alignas(16) Moments {
   }
 
   template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
-    const Moments chunk = of(samples);
-    *this = merge(Two<Moments>{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
+    if constexpr (N > 4) {
+      const Moments chunk = of(samples);
+      *this = merge(Two<Moments>{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
+    } else {
+      // So few values can go straight against the mean so far: at most N times their share cancels.
+      if (count == 0 && samples.present[0]) pivot = samples.value[0];
+      T rest = count * offset, more = rest * offset;
+#pragma unroll
+      for (int k = 0; k < N; k++) {
+        const T d = samples.present[k] ? samples.value[k] - pivot : 0;
+        count += samples.present[k], rest += d, more += d * d;
+      }
+      const T shift = rest * reciprocal(count > 0 ? count : 1), moved = pivot + shift;
+      squares += more - rest * shift, offset = shift - (moved - pivot), pivot = moved;
+    }
   }
 
   // The group's first state must not be empty, unless all are.

@@ -200,14 +200,12 @@ NG_FUNCTION void store_within(T* to, const V (&values)[N], int column, int width
     if (unsigned(column + j) < unsigned(width)) write<sizeof(T)>(to + j, packed.template piece<sizeof(T)>(j));
 }
 
-template <int ALIGN, class T, class V, int N> NG_FUNCTION void add_to(T* to, const V (&values)[N]) {
-  if constexpr (same<T, float> && ALIGN == 16) {
+// The value of another lane of the warp: that `lane`, or with XOR the one that differs in those bits.
+template <bool XOR, class T> NG_FUNCTION T shuffle(T value, int lane) {
+  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
 #pragma unroll
-    for (int j = 0; j < N; j += 4) atomic_add4(to + j, values[j], values[j + 1], values[j + 2], values[j + 3]);
-  } else {
-#pragma unroll
-    for (int j = 0; j < N; j++) atomic_add(to + j, T(values[j]));
-  }
+  for (unsigned& word : words.word) word = XOR ? shuffle_xor(word, lane) : shuffle_from(word, lane);
+  return bit_cast<T>(words);
 }
 
 }  // namespace ng

@@ -105,6 +105,8 @@ inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denorma
 inline double reciprocal_sqrt(double v) { return 1 / ::sqrt(v); }
 inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }
 
+template <class T> T unfused_add(T a, T b) { return a + b; }
+template <class T> T unfused_mul(T a, T b) { return a * b; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 
 inline unsigned floats_to_f16(float low, float high) {
