@@ -4,9 +4,9 @@ import math
 
 from normgen.diagnostics import Code, Mistake, Report, Span, listing, suggestion
 from normgen.frontend import syntax
-from normgen.frontend.spellings import dtype_of, integer_of, number_of, shape_text, slot_text
+from normgen.frontend.spellings import dtype_of, integer_of, number_of
 from normgen.ir.dtypes import FLOATS, DType, Kind
-from normgen.ir.op import Build, Example, Input, Op, Slot, is_group
+from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text, slot_text
 
 Sizes = tuple[int | None, ...]
 

@@ -8,7 +8,6 @@ from normgen.diagnostics import Code, Mistake, Report, Span, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_NESTING
 from normgen.frontend.scope import AlreadyReported, Scope
-from normgen.frontend.signature import input_kind
 from normgen.frontend.spellings import find_dtype, number_of
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Node, Param, Reduce, Reduction, Size
@@ -219,7 +218,7 @@ class Lowering:
             message = "`cast` takes an input, not a dtype"
             raise Mistake(Code.BAD_ARGUMENTS, message, name.span, f"write `{dtype}(v)`")
         model = self._scope.input(name, Code.BAD_ARGUMENTS, "`cast` rounds to the dtype of an input")
-        return Cast(self._value(call.arguments[0]), model.name, input_kind(model))
+        return Cast(self._value(call.arguments[0]), model.name, model.kind)
 
     def _dropout(self, call: syntax.Call) -> Node:
         _check_count(call, 3, "v, p, seed")

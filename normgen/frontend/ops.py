@@ -8,10 +8,9 @@ from normgen.frontend import syntax
 from normgen.frontend.expressions import Lowering
 from normgen.frontend.scope import AlreadyReported, Scope, load
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
-from normgen.frontend.spellings import shape_text
 from normgen.ir.graph import Label, Labels, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node
-from normgen.ir.op import Op, Output, Shape, shape_axes
+from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
 
 
 def check_op(declaration: syntax.Op, report: Report) -> Op | None:

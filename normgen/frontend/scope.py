@@ -2,7 +2,7 @@
 
 from normgen.diagnostics import Code, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
-from normgen.frontend.signature import Signature, input_kind
+from normgen.frontend.signature import Signature
 from normgen.ir.nodes import Axes, Load, Node, Param, Size
 from normgen.ir.op import Input, is_group, shape_axes
 
@@ -98,4 +98,4 @@ class Scope:
 
 
 def load(tensor: Input) -> Load:
-    return Load(tensor.name, frozenset(shape_axes(tensor.shape)), input_kind(tensor))
+    return Load(tensor.name, frozenset(shape_axes(tensor.shape)), tensor.kind)

@@ -8,9 +8,9 @@ import numpy as np
 from normgen.diagnostics import Code, Mistake, Report, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_AXES, MAX_SIGNATURE
-from normgen.frontend.spellings import dtype_of, integer_of, means_any_integer, number_of, slot_text
+from normgen.frontend.spellings import dtype_of, integer_of, means_any_integer, number_of
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.op import Input, Parameter, Shape, is_group, shape_axes
+from normgen.ir.op import Input, Parameter, Shape, is_group, shape_axes, slot_text
 
 _CALL_KEYWORDS = ("out", "out_dtype", "wrt", "deterministic", "sharded")
 
@@ -40,12 +40,6 @@ class Signature:
             fix = suggestion(name.text, self.inputs, f"the inputs are {listing(self.inputs)}")
             raise Mistake(code, f"`{name.text}` is not an input", name.span, fix, rule)
         return self.inputs[name.text]
-
-
-def input_kind(tensor: Input) -> Kind:
-    if isinstance(tensor.dtype, DType):
-        return tensor.dtype.kind
-    return Kind.INT if tensor.dtype == "int" else Kind.REAL
 
 
 def check_not_constant(name: syntax.Name) -> None:
@@ -178,7 +172,7 @@ def _check_callable(header: syntax.Header, signature: Signature) -> None:
         message = f"`{header.name.text}` has no required input"
         fix = "declare a tensor with a shape and no default, as in `x: [..., D]`"
         raise Mistake(Code.BAD_SIGNATURE, message, header.name.span, fix)
-    if all(input_kind(tensor) is not Kind.REAL for tensor in inputs):
+    if all(tensor.kind is not Kind.REAL for tensor in inputs):
         for name, output in signature.outputs.items():
             if output.dtype is None:
                 note = "every input is an integer or a `bool`, so there is no default dtype"

@@ -3,7 +3,6 @@
 from normgen.diagnostics import Code, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.ir.dtypes import DType
-from normgen.ir.op import Shape, Slot
 
 _NAMES = {dtype.value: dtype for dtype in DType}
 _NUMPY_NAMES = {dtype.numpy.name: dtype for dtype in DType}
@@ -52,11 +51,3 @@ def integer_of(literal: syntax.Literal, name: str, is_size: bool = False) -> int
     if is_size and value < 1:
         raise Mistake(Code.BAD_NUMBER, f"`{name}` is the size of an axis", literal.span, "give 1 or more")
     return value
-
-
-def slot_text(slot: Slot) -> str:
-    return f"({' '.join(slot)})" if len(slot) > 1 else slot[0] if slot else "1"
-
-
-def shape_text(shape: Shape) -> str:
-    return f"[{', '.join(map(slot_text, shape))}]"

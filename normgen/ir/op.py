@@ -21,6 +21,14 @@ def shape_axes(shape: Shape) -> tuple[str, ...]:
     return tuple(axis for slot in shape for axis in slot)
 
 
+def slot_text(slot: Slot) -> str:
+    return f"({' '.join(slot)})" if len(slot) > 1 else slot[0] if slot else "1"
+
+
+def shape_text(shape: Shape) -> str:
+    return f"[{', '.join(map(slot_text, shape))}]"
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -28,6 +36,12 @@ class Input:
     # "float" is any of FLOATS, "int" any integer, "any" every dtype (only gathered and stored).
     dtype: DType | Literal["float", "int", "any"]
     default: int | float | None = None  # makes the input optional
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.dtype, DType):
+            return self.dtype.kind
+        return Kind.INT if self.dtype == "int" else Kind.REAL
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Gather, Reduce
 from normgen.ir.op import Op, is_group, shape_axes
-from normgen.passes.specialize import declared_kind
 
 
 def batch_axes(op: Op) -> Axes:
@@ -17,7 +16,7 @@ def model_axes(op: Op) -> Axes:
     """The axes whose sizes are compiled in."""
     reduced, gathered = _crossed(op)
     shapes = [tensor.shape for tensor in op.inputs] + [tensor.shape for tensor in op.outputs]
-    data = [tensor.shape for tensor in op.inputs if declared_kind(tensor) is Kind.REAL]
+    data = [tensor.shape for tensor in op.inputs if tensor.kind is Kind.REAL]
 
     axes = {axis for shape in shapes for slot in shape if len(slot) > 1 for axis in slot}
     if any(len(shape) > 1 for shape in shapes):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Labels, rewrite
 from normgen.ir.nodes import Cast, Const, Gather, Load, Node
-from normgen.ir.op import Input, Op, shape_axes
+from normgen.ir.op import Op, shape_axes
 from normgen.ir.program import Tensor
 from normgen.passes.simplify import constant, simplify, without_idle_cast
 
@@ -44,14 +44,8 @@ def variant(
     return Variant(tuple((tensor.name, inputs.get(tensor.name)) for tensor in op.inputs), tuple(outputs))
 
 
-def declared_kind(tensor: Input) -> Kind:
-    if isinstance(tensor.dtype, DType):
-        return tensor.dtype.kind
-    return Kind.INT if tensor.dtype == "int" else Kind.REAL
-
-
 def _default_dtype(op: Op, inputs: Mapping[str, DType | None]) -> DType:
-    given = (inputs.get(tensor.name) for tensor in op.inputs if declared_kind(tensor) is Kind.REAL)
+    given = (inputs.get(tensor.name) for tensor in op.inputs if tensor.kind is Kind.REAL)
     return next((dtype for dtype in given if dtype is not None), DType.F32)
 
 
@@ -62,7 +56,7 @@ def _resolve(dtype: DType | str, op: Op, inputs: Mapping[str, DType | None]) -> 
     if given := inputs.get(dtype):
         return given
     absent = next(tensor for tensor in op.inputs if tensor.name == dtype)
-    if declared_kind(absent) is Kind.REAL:
+    if absent.kind is Kind.REAL:
         return _default_dtype(op, inputs)
     # The formula was checked with an integer here, and may index with it.
     return absent.dtype if isinstance(absent.dtype, DType) else DType.I64

@@ -4,18 +4,10 @@ from collections.abc import Mapping
 from math import prod
 
 from normgen.errors import CallError
-from normgen.ir.op import Op, Shape, Slot, is_group, shape_axes
+from normgen.ir.op import Op, Shape, Slot, is_group, shape_axes, shape_text, slot_text
 from normgen.runtime.view import View
 
 Extents = dict[str, tuple[int, ...]]  # one size for an axis, zero or more for a group
-
-
-def show_shape(shape: Shape) -> str:
-    return "[" + ", ".join(_show_slot(slot) for slot in shape) + "]"
-
-
-def _show_slot(slot: Slot) -> str:
-    return f"({' '.join(slot)})" if len(slot) > 1 else slot[0] if slot else "1"
 
 
 def _is_group(slot: Slot) -> bool:
@@ -31,7 +23,7 @@ def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> E
         if declared.name not in inputs:
             continue
         shape = inputs[declared.name].shape
-        origin = f"`{declared.name}: {show_shape(declared.shape)}` of shape {list(shape)}"
+        origin = f"`{declared.name}: {shape_text(declared.shape)}` of shape {list(shape)}"
         for slot, found in _deal(op, declared.shape, shape, origin):
             if len(slot) > 1:
                 splits.append((slot, found[0], origin))
@@ -70,14 +62,14 @@ def _solve_split(op: Op, slot: Slot, size: int, origin: str, extents: Extents) -
     known = prod(extents[axis][0] for axis in slot if axis in extents)
     if len(unknown) > 1:
         raise CallError(
-            f"{op.name}: cannot split `{_show_slot(slot)}` in {origin}; "
+            f"{op.name}: cannot split `{slot_text(slot)}` in {origin}; "
             f"pass an input that gives the size of {' or '.join(f'`{axis}`' for axis in unknown)}"
         )
     rest = size // known if unknown and known else 1
     if known * rest != size:
         factors = ", ".join(f"{axis} = {extents[axis][0]}" for axis in slot if axis in extents)
         fault = "is no multiple of" if unknown else "is not the product of"
-        raise CallError(f"{op.name}: `{_show_slot(slot)}` is {size} in {origin}, which {fault} {factors}")
+        raise CallError(f"{op.name}: `{slot_text(slot)}` is {size} in {origin}, which {fault} {factors}")
     extents.update((axis, (rest,)) for axis in unknown)
 
 
