@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from normgen.runtime.view import View
 TORCH_DTYPE: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
 DTYPE_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # What Inductor's own code allocates with: `empty_strided` on the current device, without the dispatcher.
 _guards: Any = torch._C._dynamo.guards
@@ -66,9 +66,18 @@ class Tensors(ArrayLibrary):
         return None if torch._C._cuda_getDevice() == device.ordinal else torch.cuda.device(device.ordinal)
 
     def as_numpy(self, array: torch.Tensor) -> np.ndarray:
-        # PyTorch does not know NumPy's bf16 and fp8.
-        bits = array.detach().view(_INTEGER_OF_SIZE[array.element_size()])
-        return bits.numpy().view(DTYPE_OF_TORCH[array.dtype].numpy)
+        # `Tensor.numpy` knows no bf16 or fp8, and forbids resizing the storage ever after, which FSDP does.
+        dtype, shape = DTYPE_OF_TORCH[array.dtype].numpy, tuple(array.shape)
+        if not array.numel():
+            return np.empty(shape, dtype)
+        interface = {
+            "version": 3,
+            "typestr": f"|u{dtype.itemsize}",
+            "shape": shape,
+            "strides": tuple(stride * dtype.itemsize for stride in array.stride()),
+            "data": (array.data_ptr(), False),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(dtype)
 
 
 register(Tensors())
