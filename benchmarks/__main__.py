@@ -5,19 +5,25 @@ import importlib.util
 import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.contest import PEER_PATIENCE, Contest
-from benchmarks.peers import PEERS
-from benchmarks.rows import select
+from benchmarks import report, results, workers
+from benchmarks.rows import ROWS, SWEEP, select
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--rows", nargs="+", default=[""], metavar="PREFIX", help="only rows whose names start so")
-    add("--peers", nargs="+", default=list(PEERS), choices=[*PEERS, "none"], help="default: all")
+    add("--sweep", action="store_true", help="the sweep of widths and image shapes, in place of the table")
+    add(
+        "--rows",
+        nargs="+",
+        default=[""],
+        metavar="PREFIX",
+        help="only rows whose names start so; a prefix that the table lacks is looked up in the sweep",
+    )
+    add("--peers", nargs="+", choices=[*peers, "none"], help="default: all, or none with --sweep")
     add("--candidates", action="store_true", help="also time normgen's other schedules for each cell")
     add("-o", "--output", type=Path, default="benchmark.jsonl", help="JSON lines (default: %(default)s)")
     add("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="default: %(default)s")
@@ -25,32 +31,42 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout",
         type=float,
         default=40,
-        help=f"seconds until a step has hung (default: %(default)s); peers get {PEER_PATIENCE} times that",
+        help=f"seconds until a step has hung (default: %(default)s); peers get {patience} times that",
     )
     return parser
 
 
 def main() -> int:
-    parser = _parser()
+    start = time.monotonic()
+    workers.start_server()  # before the imports below, which take seconds
+    from benchmarks.contest import PEER_PATIENCE, Contest
+    from benchmarks.peers import PEERS
+
+    parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()
-    if unknown := [prefix for prefix in options.rows if not select([prefix])]:
-        parser.error(f"no row starts with {unknown[0]!r}; benchmarks/rows.py lists them")
+    rows = []
+    for prefix in options.rows:
+        found = select([prefix], SWEEP if options.sweep else ROWS) or select([prefix], SWEEP)
+        if not found:
+            parser.error(f"no row starts with {prefix!r}; benchmarks/rows.py lists them")
+        rows += [row for row in found if row not in rows]
     if options.workers < 1:
         parser.error("--workers must be at least 1")
+    wanted = options.peers or ([] if options.sweep else PEERS)
     peers = []
-    for name in filter(options.peers.__contains__, PEERS):
+    for name in filter(wanted.__contains__, PEERS):
         if importlib.util.find_spec(PEERS[name].module):
             peers.append(name)
         else:
             print(f"skipped: {name}, because `{PEERS[name].module}` is not installed", file=sys.stderr)
 
-    start = time.monotonic()
     with options.output.open("w") as output:
         contest = Contest(options.workers, options.timeout, output)
-        contest.run(select(options.rows), peers, options.candidates)
+        contest.run(rows, peers, options.candidates)
     failed = [record["who"] for record in contest.records if "error" in record]
-    print(*map(report.as_text, report.tables(contest.records)), sep="\n\n")
-    print(f"\n{time.monotonic() - start:.0f} s; {len(failed)} failures; every record is in {options.output}")
+    print(*map(report.as_text, report.summary(results.collect([contest.records]))), sep="\n\n")
+    phases = ", ".join(f"{seconds:.0f} {phase}" for phase, seconds in contest.seconds.items())
+    print(f"\n{time.monotonic() - start:.0f} s ({phases}); {len(failed)} failures; see {options.output}")
     return int("normgen" in failed)
 
 

@@ -34,6 +34,7 @@ class WrongResult(Exception):
     pass
 
 
+@torch.backends.cudnn.flags(enabled=False)  # every worker would take seconds to load it
 def expected(
     row: Row, direction: str, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -55,11 +56,12 @@ def compare(label: str, actual: Tensor, wanted: Tensor, tolerance: Tolerance) ->
         raise WrongResult(f"{label} has shape {list(actual.shape)}, not {list(wanted.shape)}")
     wanted = wanted.float()
     error = (actual.float() - wanted).abs_()
-    length = wanted.norm().item()
-    overall = error.norm().item() / length
+    length = wanted.norm()
+    relative = error.norm() / length
+    typical = length / wanted.numel() ** 0.5
+    wrong = (error.div_(wanted.abs().add_(typical)) > tolerance.element).count_nonzero()
+    overall, outliers = torch.stack([relative, wrong.float()]).tolist()  # one wait for the shared GPU
     if not overall <= tolerance.overall:  # NaN fails too
         raise WrongResult(f"{label} is off by {overall:.2g} of its length")
-    typical = length / wanted.numel() ** 0.5
-    outliers = int((error.div_(wanted.abs().add_(typical)) > tolerance.element).count_nonzero())
     if outliers > OUTLIER_SHARE * wanted.numel():
-        raise WrongResult(f"{label} has {outliers} wrong elements of {wanted.numel()}")
+        raise WrongResult(f"{label} has {outliers:.0f} wrong elements of {wanted.numel()}")

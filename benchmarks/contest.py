@@ -4,17 +4,19 @@ import json
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TextIO
 
 from benchmarks import tasks
 from benchmarks.contestants import COPY, NORMGEN, Entry
 from benchmarks.peers import PEERS
-from benchmarks.rows import Row
-from benchmarks.workers import Failure, Worker, spread
+from benchmarks.rows import FORWARD, Row
+from benchmarks.workers import Failure, Worker, spread, stop_all
 
-Job = list[Entry]  # entries of one row; the worker that compiles them also times them
+Job = list[Entry]  # the worker that compiles them also times them
 
 CHECKS_AT_ONCE = 6  # the f32 reference of the largest rows takes about 6 GB
 PEER_PATIENCE = 4  # peers compile and tune for much longer than normgen
@@ -23,6 +25,7 @@ PEER_PATIENCE = 4  # peers compile and tune for much longer than normgen
 class Contest:
     def __init__(self, workers: int, timeout: float, output: TextIO) -> None:
         self.records: list[dict[str, Any]] = []
+        self.seconds: dict[str, float] = {}  # by phase
         self._workers = [Worker() for _ in range(workers)]
         self._timeout = timeout
         self._output = output
@@ -30,26 +33,41 @@ class Contest:
         self._checking = threading.Semaphore(CHECKS_AT_ONCE)
 
     def run(self, rows: Sequence[Row], peers: Sequence[str], candidates: bool) -> None:
+        # Largest first: the workers finish together, and each row fits in memory that is already pooled.
+        rows = sorted(rows, key=lambda row: -row.bytes_moved(FORWARD))
         try:
-            jobs = [job for name in peers for row in rows if (job := _peer_job(name, row))]
-            jobs += self._candidate_jobs(rows) if candidates else [_entries(row, NORMGEN) for row in rows]
-            prepared = spread(self._workers, self._prepare, jobs)
-            for row in rows:
-                turns = [(worker, job) for worker, job in prepared if job and job[0].row == row]
-                self._time(turns[0][0] if turns else self._workers[0], _entries(row, COPY))
-                for worker, job in turns:
-                    self._time(worker, job)
+            with self._phase("compiling and checking"):
+                jobs = [job for name in peers for row in rows if (job := _peer_job(name, row))]
+                jobs += self._candidate_jobs(rows) if candidates else [_entries(row, NORMGEN) for row in rows]
+                prepared = spread(self._workers, self._prepare, jobs)
+            with self._phase("timing"):
+                self._time(self._workers[0], [[entry for row in rows for entry in _entries(row, COPY)]])
+                for worker in self._workers:
+                    own = [job for owner, job in prepared if owner is worker and job]
+                    self._time(worker, sorted(own, key=lambda job: rows.index(job[0].row)))
         finally:
-            for worker in self._workers:
-                worker.stop()
+            with self._phase("stopping"):
+                stop_all(self._workers)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[name] = time.monotonic() - start
 
     def _candidate_jobs(self, rows: Sequence[Row]) -> list[Job]:
-        def listed(worker: Worker, default: Entry) -> Job:
-            knobs = self._attempt(worker, tasks.candidates, default) or []
+        def listed(worker: Worker, row: Row) -> list[Job]:
+            cells = [
+                [
+                    replace(default, knobs=json.dumps(choice)) if choice else default
+                    for choice in self._attempt(worker, tasks.candidates, default) or []
+                ]
+                for default in _entries(row, NORMGEN)
+            ]
             self._release(worker)
-            return [replace(default, knobs=json.dumps(choice)) if choice else default for choice in knobs]
+            return cells
 
-        cells = spread(self._workers, listed, [entry for row in rows for entry in _entries(row, NORMGEN)])
+        cells = [cell for of_row in spread(self._workers, listed, rows) for cell in of_row]
         size = max(math.ceil(sum(map(len, cells)) / (3 * len(self._workers))), 1)
         return [cell[start : start + size] for cell in cells for start in range(0, len(cell), size)]
 
@@ -60,13 +78,15 @@ class Contest:
             self._release(worker)
         return worker, job
 
-    def _time(self, worker: Worker, job: Job) -> None:
-        for entry in job:
-            if measured := self._attempt(worker, tasks.measure, entry):
-                self._record(entry, measured)
-            else:
-                worker.stop()  # a capture that failed leaves its allocator in doubt
-        self._release(worker)
+    def _time(self, worker: Worker, jobs: Sequence[Job]) -> None:
+        """One worker's turn. It has the GPU to itself, so it keeps its pools of memory until the end."""
+        for job in jobs:
+            for entry in job:
+                if measured := self._attempt(worker, tasks.measure, entry):
+                    self._record(entry, measured)
+                else:
+                    worker.stop()  # a capture that failed leaves its allocator in doubt
+            self._release(worker, always=job is jobs[-1])
 
     def _attempt(self, worker: Worker, task: Callable[[Entry], Any], entry: Entry) -> Any:
         """The task's result, or True if it has none. A failure is recorded and gives False."""
@@ -81,10 +101,10 @@ class Contest:
             return False
         return True if result is None else result
 
-    def _release(self, worker: Worker) -> None:
+    def _release(self, worker: Worker, always: bool = True) -> None:
         try:
             if worker.running:
-                worker.call(self._timeout, tasks.release)
+                worker.call(self._timeout, tasks.release, always)
         except Failure:
             worker.stop()
 

@@ -65,11 +65,11 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
     if not row.trains:
         return lambda: as_tuple(op(*arrays, **row.keywords))
     wrt = tuple(row.names("normal"))
-    pullbacks = []  # held, so that no two calls save their statistics in the same memory
+    pullback: Any = None  # held, so that no two sets save their statistics in the same memory
 
     def forward() -> tuple[Any, ...]:
+        nonlocal pullback
         outputs, pullback = op.vjp(*arrays, wrt=wrt, **row.keywords)
-        pullbacks.append(pullback)
         return as_tuple(outputs)
 
     if entry.direction == FORWARD:
@@ -77,7 +77,7 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
     seeds = [gpu.as_cupy(seed) for seed in _laid_out_like(forward(), cotangents)]
 
     def backward() -> list[Any]:
-        gradients = pullbacks[0](*seeds)
+        gradients = pullback(*seeds)
         return [getattr(gradients, name) for name in wrt]
 
     return backward

@@ -24,6 +24,7 @@ CUPY_DTYPES = {
 }
 WORKING_SET_BYTES = 800_000_000  # many times any L2 cache
 WARM_UP_REPLAYS, REPLAYS = 3, 9
+ALIGNMENT = 512  # bytes, as in both libraries' pools
 
 
 @functools.cache
@@ -36,10 +37,23 @@ def share_stream() -> cupy.cuda.Stream:
     return stream
 
 
+def works() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def free_memory() -> None:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     cupy.get_default_memory_pool().free_all_blocks()
+
+
+def half_full() -> bool:
+    free, total = torch.cuda.mem_get_info()
+    return free < total / 2
 
 
 def as_cupy(tensor: Tensor) -> cupy.ndarray:
@@ -58,20 +72,41 @@ def as_torch(array: cupy.ndarray | Tensor) -> Tensor:
     return torch.as_tensor(array.view(f"i{array.itemsize}"), device="cuda").view(dtype)
 
 
-def make(array: Array) -> Tensor:
+def _spaced(count: int, length: int, dtype: torch.dtype) -> Tensor:
+    """`count` rows in one allocation, each as well aligned as an allocation of its own."""
+    step = ALIGNMENT // dtype.itemsize
+    return torch.empty(count, math.ceil(length / step) * step, dtype=dtype, device="cuda")
+
+
+def _make_many(array: Array, count: int) -> list[Tensor]:
+    length = math.prod(array.shape)
     if array.fill == "ids":
-        return torch.randint(array.limit, array.shape, device="cuda")
+        return [torch.randint(array.limit, array.shape, device="cuda") for _ in range(count)]
     if array.fill == "even_ids":
-        return torch.randperm(math.prod(array.shape), device="cuda").view(array.shape) % array.limit
+        return [torch.randperm(length, device="cuda").view(array.shape) % array.limit for _ in range(count)]
+    block = _spaced(count, length, TORCH_DTYPES[array.dtype])
+    block = block.uniform_(0.5, 1.5) if array.fill == "state" else block.normal_()
     order = torch.channels_last if array.channels_last else torch.contiguous_format
-    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="cuda", memory_format=order)
-    return tensor.uniform_(0.5, 1.5) if array.fill == "state" else tensor.normal_()
+    strides = torch.empty(array.shape, device="meta", memory_format=order).stride()
+    # Not views: those share a version counter, so updating one's running statistics would outdate all.
+    storage, spacing = block.untyped_storage(), block.stride(0)
+    return [block.new_empty(0).set_(storage, at * spacing, array.shape, strides) for at in range(count)]
+
+
+def make(array: Array) -> Tensor:
+    return _make_many(array, 1)[0]
+
+
+def make_input_sets(row: Row, count: int) -> list[list[Tensor]]:
+    columns = [
+        [tensor.requires_grad_(row.trains and array.fill == "normal") for tensor in _make_many(array, count)]
+        for array in row.inputs.values()
+    ]
+    return [list(inputs) for inputs in zip(*columns, strict=True)]
 
 
 def make_inputs(row: Row) -> list[Tensor]:
-    return [
-        make(array).requires_grad_(row.trains and array.fill == "normal") for array in row.inputs.values()
-    ]
+    return make_input_sets(row, 1)[0]
 
 
 def set_count(bytes_per_call: int) -> int:
@@ -101,5 +136,7 @@ def microseconds(calls: Sequence[Callable[[], object]], replays: int = REPLAYS) 
 
 def copy_microseconds(bytes_moved: int) -> float:
     """The time of an elementwise kernel that reads half of these bytes and writes the other half."""
-    sources = [torch.randn(bytes_moved // 8, device="cuda") for _ in range(set_count(bytes_moved))]
-    return microseconds([source.neg for source in sources])
+    count, length = set_count(bytes_moved), bytes_moved // 8
+    buffers = _spaced(2 * count, length, torch.float32).normal_()[:, :length].unbind()
+    pairs = zip(buffers[:count], buffers[count:], strict=True)
+    return microseconds([functools.partial(torch.neg, source, out=result) for source, result in pairs])

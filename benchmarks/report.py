@@ -1,132 +1,160 @@
-"""Tables from result records. `python -m benchmarks.report FILE...` prints them as Markdown."""
+"""Prints result files as Markdown, and draws them."""
 
 import argparse
 import json
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
-from benchmarks.rows import BACKWARD, FORWARD, GROUPS, ROWS, Row
+from benchmarks.results import BEST_PEER, Cell, Cells, collect
+from benchmarks.rows import BACKWARD, FORWARD, GROUPS, ROWS, SWEEP, Row
 
-Record = dict[str, Any]
 Table = list[list[str]]  # the first line is the header
 
-
-@dataclass
-class Cell:
-    """The times of one row's forward or backward pass, in microseconds. None is a failure."""
-
-    times: dict[str, float | None] = field(default_factory=dict)  # by contestant
-    candidates: dict[str, float | None] = field(default_factory=dict)  # by knobs
-
-    @property
-    def best_peer(self) -> str | None:
-        peers = {who: time for who, time in self.times.items() if time and who not in ("normgen", "copy")}
-        return min(peers, key=peers.__getitem__, default=None)
-
-    def time(self, who: str) -> float | None:
-        return self.times.get(self.best_peer or "") if who == "best peer" else self.times.get(who)
-
-    def ratio(self, who: str, to: str) -> float | None:
-        time, base = self.time(who), self.time(to)
-        return time / base if time and base else None
-
-
-Cells = dict[tuple[str, str], Cell]
-
-
-def collect(records: Iterable[Record]) -> Cells:
-    """Where two records are of the same thing, the later one counts."""
-    cells: Cells = {}
-    for record in records:
-        cell = cells.setdefault((record["row"], record["pass"]), Cell())
-        if "knobs" in record:
-            knobs = " ".join(f"{name}={value}" for name, value in record["knobs"].items())
-            cell.candidates[knobs] = record.get("us")
-        else:
-            cell.times[record["who"]] = record.get("us")
-    return cells
+PASSES = (FORWARD, BACKWARD)
+LARGE_BYTES = 32_000_000  # a cell that moves less is bound by its launches
+OTHER_RUN = "†"
 
 
 def _number(value: float | None, decimals: int) -> str:
     return "" if value is None else f"{value:.{decimals}f}"
 
 
-def _normgen_time(cell: Cell) -> str:
-    return _number(cell.time("normgen"), 1) or ("failed" if "normgen" in cell.times else "")
+def _time(cell: Cell, who: str) -> str:
+    if who == "normgen" and cell.failed:
+        return "failed"
+    text = _number(cell.time(who), 1)
+    return text + OTHER_RUN if text and cell.run_of(who) is not cell.run_of("normgen") else text
 
 
-def times_table(cells: Cells) -> Table:
-    table = [["row"]]
-    for direction in (FORWARD, BACKWARD):
-        table[0] += [f"{direction} us", "/ copy", "/ peer", "best peer"]
-    for row in ROWS:
-        line = []
-        for direction in (FORWARD, BACKWARD):
-            cell = cells.get((row.name, direction), Cell())
-            line += [
-                _normgen_time(cell),
-                _number(cell.ratio("normgen", "copy"), 2),
-                _number(cell.ratio("normgen", "best peer"), 2),
-                f"{cell.time('best peer'):.1f} {cell.best_peer}" if cell.best_peer else "",
-            ]
-        if any(line):
-            table.append([row.name, *line])
-    return table
+def _best_peer(cell: Cell) -> str:
+    return f"{_time(cell, peer)} {peer}" if (peer := cell.best_peer) else ""
+
+
+def _labelled(cells: Cells, rows: Iterable[Row], directions: Sequence[str] = PASSES) -> dict[str, Cell]:
+    return {
+        f"{row.name} {one}": cells[row.name, one] for row in rows for one in row.passes if one in directions
+    }
+
+
+def _columns(cell: Cell) -> list[str]:
+    ratios = [_number(cell.ratio("normgen", to), 2) for to in ("copy", BEST_PEER)]
+    return [_time(cell, "copy"), _time(cell, "normgen"), _best_peer(cell), *ratios]
+
+
+_COLUMNS = ["copy", "normgen", BEST_PEER, "/ copy", "/ peer"]
+
+
+def times_table(cells: Cells, direction: str) -> Table:
+    lines = [[row.name, *_columns(cells[row.name, direction])] for row in ROWS]
+    return [[f"{direction}, us", *_COLUMNS], *lines]
+
+
+def losses_table(cells: Cells) -> Table:
+    """The cells that a peer wins, the worst first."""
+    ratios = [
+        (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
+        for label, cell in _labelled(cells, ROWS).items()
+    ]
+    lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
+    return [["cell, us", *_COLUMNS], *lines]
 
 
 def means_table(cells: Cells) -> Table:
-    """Geometric means of the time over the copy's. One that lacks cells says how many it has."""
-    columns = ["normgen", "best peer", "compile", "eager"]
+    """Geometric means. One that lacks cells says how many it has."""
+    quotients = [(who, "copy") for who in ("normgen", BEST_PEER, "compile", "eager")]
+    quotients.append((BEST_PEER, "normgen"))
 
     def line(label: str, rows: Sequence[Row], directions: Sequence[str]) -> list[str]:
-        group = [
-            cells.get((row.name, one), Cell()) for row in rows for one in row.passes if one in directions
-        ]
+        group = _labelled(cells, rows, directions).values()
         texts = [label]
-        for who in columns:
-            ratios = [ratio for cell in group if (ratio := cell.ratio(who, "copy"))]
+        for who, to in quotients:
+            ratios = [ratio for cell in group if (ratio := cell.ratio(who, to))]
             share = "" if len(ratios) == len(group) else f" ({len(ratios)} of {len(group)})"
             texts.append(f"{geometric_mean(ratios):.3f}{share}" if ratios else "")
         return texts
 
-    lines = [
-        line(f"{name}, {one}", rows, [one]) for name, rows in GROUPS.items() for one in (FORWARD, BACKWARD)
+    lines = [line(f"{name}, {one}", rows, [one]) for name, rows in GROUPS.items() for one in PASSES]
+    header = ["geometric mean", *(f"{who} / {to}" for who, to in quotients)]
+    return [header, *lines, line("all", ROWS, PASSES)]
+
+
+def _large_sweep_cells(cells: Cells) -> list[tuple[float, str, Cell]]:
+    """With their time over the copy's, the worst first."""
+    found = [
+        (ratio, f"{row.name} {one}", cell)
+        for row in SWEEP
+        for one in row.passes
+        if row.bytes_moved(one) > LARGE_BYTES
+        and (ratio := (cell := cells[row.name, one]).ratio("normgen", "copy"))
     ]
-    lines.append(line("all", ROWS, [FORWARD, BACKWARD]))
-    return [["geometric mean of time / copy", *columns], *(texts for texts in lines if any(texts[1:]))]
+    return sorted(found, reverse=True)
 
 
-def candidates_table(cells: Cells) -> Table:
-    """Each cell's default schedule, and the three fastest of the others."""
-    table = [["cell", "us", "/ copy", "knobs"]]
-    for row in ROWS:
-        for direction in row.passes:
-            cell = cells.get((row.name, direction), Cell())
-            if not cell.candidates:
-                continue
-            timed = sorted((time, knobs) for knobs, time in cell.candidates.items() if time)
-            note = f"default; {len(timed)} others timed, {len(cell.candidates) - len(timed)} failed"
-            default_ratio = _number(cell.ratio("normgen", "copy"), 2)
-            table.append([f"{row.name} {direction}", _normgen_time(cell), default_ratio, note])
-            copy = cell.time("copy")
-            table += [
-                ["", f"{time:.1f}", _number(copy and time / copy, 2), knobs] for time, knobs in timed[:3]
-            ]
+def sweep_table(cells: Cells) -> Table:
+    """Every failure, then the large cells."""
+    failed = [[label, "failed", "", ""] for label, cell in _labelled(cells, SWEEP).items() if cell.failed]
+    timed = [
+        [label, f"{ratio:.2f}", _time(cell, "normgen"), _best_peer(cell)]
+        for ratio, label, cell in _large_sweep_cells(cells)
+    ]
+    return [[f"cell of over {LARGE_BYTES // 10**6} MB", "/ copy", "us", BEST_PEER], *failed, *timed]
+
+
+def sweep_means_table(cells: Cells) -> Table:
+    table = [["sweep", "large cells", "geometric mean / copy", "worst", "over twice the copy"]]
+    large = _large_sweep_cells(cells)
+    for op in dict.fromkeys(row.op for row in SWEEP):
+        labels = _labelled(cells, [row for row in SWEEP if row.op == op])
+        if ratios := [ratio for ratio, label, _ in large if label in labels]:
+            slow = sum(ratio > 2 for ratio in ratios)
+            table.append(
+                [op, f"{len(ratios)}", f"{geometric_mean(ratios):.3f}", f"{ratios[0]:.2f}", f"{slow}"]
+            )
     return table
 
 
-def tables(records: Iterable[Record]) -> list[Table]:
-    """The tables that have any lines, without their empty columns."""
-    cells = collect(records)
-    filled = []
-    for table in (candidates_table(cells), times_table(cells), means_table(cells)):
-        columns = [column for column in zip(*table, strict=True) if any(column[1:])]
-        if columns:
-            filled.append([list(line) for line in zip(*columns, strict=True)])
-    return filled
+def candidates_table(cells: Cells) -> Table:
+    """Each cell's default schedule, and the three fastest of the others, all from one run."""
+    table = [["cell", "us", "/ copy", "knobs"]]
+    for label, cell in _labelled(cells, ROWS + SWEEP).items():
+        run = next((run for run in reversed(cell.runs) if run.candidates), None)
+        if run is None:
+            continue
+        timed = sorted((time, knobs) for knobs, time in run.candidates.items() if time)
+        note = f"default; {len(timed)} others timed, {len(run.candidates) - len(timed)} failed"
+        copy = run.times.get("copy")
+        for time, knobs in [(run.times.get("normgen"), note), *timed[:3]]:
+            ratio = _number(time and copy and time / copy, 2)
+            table.append([label if knobs is note else "", _number(time, 1) or "failed", ratio, knobs])
+    return table
+
+
+def _trimmed(table: Table) -> Table:
+    """Without its empty lines and columns. Nothing is left of a table that has no lines."""
+    lines = [table[0], *(line for line in table[1:] if any(line[1:]))]
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    return [list(line) for line in zip(*columns, strict=True)]
+
+
+def summary(cells: Cells) -> list[Table]:
+    """What a run prints."""
+    tables = [candidates_table(cells), *(times_table(cells, one) for one in PASSES), means_table(cells)]
+    return list(filter(None, map(_trimmed, [*tables, sweep_table(cells), sweep_means_table(cells)])))
+
+
+def page(cells: Cells) -> dict[str, Table]:
+    """The tables of the performance page, by heading."""
+    tables = {
+        "Geometric means": means_table(cells),
+        "Forward": times_table(cells, FORWARD),
+        "Backward": times_table(cells, BACKWARD),
+        "Where normgen loses": losses_table(cells),
+        "The sweep": sweep_means_table(cells),
+        "The sweep's ten worst cells": sweep_table(cells)[:11],
+    }
+    return {heading: trimmed for heading, table in tables.items() if (trimmed := _trimmed(table))}
 
 
 def as_text(table: Table) -> str:
@@ -140,15 +168,29 @@ def as_markdown(table: Table) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.report", description="Prints results as Markdown."
-    )
-    parser.add_argument("files", nargs="+", type=Path, help="result files; later ones override earlier ones")
-    records = [
-        json.loads(line) for path in parser.parse_args().files for line in path.read_text().splitlines()
-    ]
-    gpus = sorted({record["gpu"] for record in records if "gpu" in record})
-    print(f"Measured on: {', '.join(gpus)}", *map(as_markdown, tables(records)), sep="\n\n")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="one for each run, the oldest first")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the table here; needs matplotlib")
+    parser.add_argument("--text", action="store_true", help="print what a run prints, in place of Markdown")
+    options = parser.parse_args()
+    try:
+        runs = [[json.loads(line) for line in path.read_text().splitlines()] for path in options.files]
+        cells = collect(runs)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"expected files that `python -m benchmarks` wrote: {error}")
+
+    if options.text:
+        blocks = [as_text(table) for table in summary(cells)]
+    else:
+        blocks = [f"## {heading}\n\n{as_markdown(table)}" for heading, table in page(cells).items()]
+    if any(OTHER_RUN in block for block in blocks):
+        blocks.append(f"{OTHER_RUN} From an earlier run. Its ratio is to normgen's time in that run.")
+    gpus = sorted({record["gpu"] for run in runs for record in run if "gpu" in record})
+    print(f"Measured on: {', '.join(gpus)}", *blocks, sep="\n\n")
+    if options.chart:
+        from benchmarks import chart
+
+        chart.draw(cells, options.chart)
 
 
 if __name__ == "__main__":

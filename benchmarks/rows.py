@@ -185,8 +185,39 @@ ROWS = (
 )
 
 
-def select(prefixes: Sequence[str]) -> list[Row]:
-    return [row for row in ROWS if row.name.startswith(tuple(prefixes))]
+# The sweep looks for cliffs between the table's rows. The two norms take turns at most widths.
+_LN_WIDTHS = (8, 17, 32, 100, 255, 384, 513, 1536, 2049, 3072, 6144, 8191, 16384, 20000, 50257, 65536, 262144)
+_RMS_WIDTHS = (8, 24, 33, 64, 256, 511, 1025, 2048, 2880, 4099, 7168, 12289, 32768, 100003, 131072, 262144)
+_FEW_ROWS = ((1, 8), (1, 4096), (1, 262144), (40, 262144), (300, 32768))
+# Channels, and the side of the map.
+_RESNET_50 = {64: (112, 56), 128: (56, 28), 256: (56, 28, 14), 512: (28, 14, 7), 1024: (14,), 2048: (7,)}
+_DIFFUSION_UNET = {320: (64,), 640: (32,), 960: (64,), 1280: (16, 8), 1920: (32,), 2560: (16,)}
+_DIFFUSION_VAE = {128: (512,), 256: (512, 256), 512: (128, 64)}
+
+
+def _filled(width: int) -> tuple[int, int]:
+    """A shape of 2^25 elements, or of a million rows if that is less."""
+    return min(2**25 // width, 2**20), width
+
+
+def _maps(batch: int, sides: Mapping[int, Sequence[int]], dtype: str) -> list[Array]:
+    shapes = [(batch, channels, side, side) for channels in sides for side in sides[channels]]
+    return [Array(shape, dtype, channels_last=last) for shape in shapes for last in (False, True)]
+
+
+SWEEP = (
+    *(_ln(*shape) for shape in (*map(_filled, _LN_WIDTHS), *_FEW_ROWS)),
+    *(_rms(*shape) for shape in (*map(_filled, _RMS_WIDTHS), *_FEW_ROWS)),
+    *map(_bn, _maps(128, _RESNET_50, "bf16")),
+    *(
+        _image("gn_silu", "group_norm_silu", x)
+        for x in _maps(8, _DIFFUSION_UNET, "f16") + _maps(1, _DIFFUSION_VAE, "f16")
+    ),
+)
+
+
+def select(prefixes: Sequence[str], rows: Sequence[Row] = ROWS) -> list[Row]:
+    return [row for row in rows if row.name.startswith(tuple(prefixes))]
 
 
 # The rows that each geometric mean covers. Plain row norms are those of one statistic per row, on

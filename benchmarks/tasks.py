@@ -11,6 +11,8 @@ from benchmarks.rows import FORWARD, Row
 
 CANDIDATE_REPLAYS = 5
 
+_copy_microseconds = functools.cache(gpu.copy_microseconds)  # many cells move the same bytes
+
 
 @functools.lru_cache(maxsize=1)
 def _sample(row: Row) -> tuple[list[Tensor], list[Tensor]]:
@@ -26,7 +28,7 @@ def _expected(row: Row, direction: str) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=1)
 def _input_sets(row: Row) -> list[list[Tensor]]:
-    return [gpu.make_inputs(row) for _ in range(gpu.set_count(row.bytes_moved(FORWARD)))]
+    return gpu.make_input_sets(row, gpu.set_count(row.bytes_moved(FORWARD)))
 
 
 def _inputs_with_own_state(row: Row) -> dict[str, Tensor]:
@@ -59,19 +61,23 @@ def check(entry: Entry) -> None:
         else:
             tolerance = checks.NORMGEN_TOLERANCES[row.dtype]
         checks.compare(label, result, wanted, tolerance)
+    if entry.contestant == NORMGEN:
+        for result in results:  # or the next candidate would find the right answer in its fresh arrays
+            result.zero_()
 
 
 def measure(entry: Entry) -> dict[str, float | str]:
-    row = entry.row
     if entry.contestant == COPY:
-        microseconds = gpu.copy_microseconds(row.bytes_moved(entry.direction))
+        microseconds = _copy_microseconds(entry.row.bytes_moved(entry.direction))
     else:
-        calls = [make_call(entry, inputs, _sample(row)[1]) for inputs in _input_sets(row)]
+        calls = [make_call(entry, inputs, _sample(entry.row)[1]) for inputs in _input_sets(entry.row)]
         microseconds = gpu.microseconds(calls, CANDIDATE_REPLAYS if entry.knobs else gpu.REPLAYS)
     return {"us": round(microseconds, 2), "gpu": torch.cuda.get_device_name()}
 
 
-def release() -> None:
+def release(always: bool) -> None:
+    """Drops a row's tensors. The driver is slow to take memory back and hand it out, so that can wait."""
     for cached in (_sample, _expected, _input_sets):
         cached.cache_clear()
-    gpu.free_memory()
+    if always or gpu.half_full():
+        gpu.free_memory()

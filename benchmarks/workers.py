@@ -1,17 +1,13 @@
 """Worker processes. A CUDA fault or a hang costs one call, and the next call gets a new process."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
-
-import torch
-
-from benchmarks import gpu
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -26,15 +22,16 @@ class Failure(Exception):
     """A call raised, crashed its process or did not return."""
 
 
-def _gpu_works() -> bool:
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
+def start_server() -> None:
+    """Returns at once, so that the server's imports and the caller's own run side by side."""
+    multiprocessing.forkserver.ensure_running()
 
 
 def _serve(pipe: Connection) -> None:
+    import torch
+
+    from benchmarks import gpu
+
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers fill the cores already
     while True:
         function, arguments = pipe.recv()
@@ -45,7 +42,7 @@ def _serve(pipe: Connection) -> None:
             pipe.send((result, None, True))
         except Exception as error:
             message = " ".join(f"{type(error).__name__}: {error}".split())
-            pipe.send((None, message[:400], _gpu_works()))
+            pipe.send((None, message[:400], gpu.works()))
 
 
 class Worker:
@@ -78,7 +75,9 @@ class Worker:
             self._link = None
             with _process_table:
                 process.kill()
-                process.join(10)
+            wait([process.sentinel], 10)
+            with _process_table:
+                process.join(0)
             pipe.close()
 
     def _pipe(self) -> Connection:
@@ -90,6 +89,12 @@ class Worker:
             theirs.close()
             self._link = process, ours
         return self._link[1]
+
+
+def stop_all(workers: Sequence[Worker]) -> None:
+    """Side by side, because the driver is slow to close a context."""
+    with ThreadPoolExecutor(len(workers)) as threads:
+        list(threads.map(Worker.stop, workers))
 
 
 def spread(
