@@ -77,6 +77,8 @@ class Stores:
         if alignment is None:
             return Sink(loops, one_lane)
         lanes = frame.name(("lanes", write), f"{write.tensor}_lanes")
+        moved = values.fits(write.value, buffer.dtype)
+        lane_type = C_TYPES[buffer.dtype] if moved else frame.type_of(write.value.kind)
 
         def whole_vector(scope: Scope) -> None:
             address, condition = target(scope, False)
@@ -96,7 +98,7 @@ class Stores:
 
         return Sink(
             loops,
-            before=lambda scope: scope.emit(f"{frame.type_of(write.value.kind)} {lanes}[LANES];"),
+            before=lambda scope: scope.emit(f"{lane_type} {lanes}[LANES];"),
             element=lambda scope: scope.emit(f"{lanes}[j] = {values.of(scope, write.value)};"),
             after=whole_vector,
         )

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from normgen.codegen.places import Places
 from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.scope import Loop, Scope
@@ -55,7 +57,8 @@ class Values:
             return f"{self.frame.type_of(kind)}({self.of(scope, node)})"
 
         def is_known(node: Node) -> bool:
-            return not isinstance(node, Map | Cast | InRange) or scope.find(node) is not None
+            computed = isinstance(node, Map | Cast | InRange)
+            return not computed or scope.find(node) is not None or self._is_per_lane(scope, node)
 
         if is_known(node):
             return scope.find(node) or self._leaf(scope, node)
@@ -64,9 +67,38 @@ class Values:
                 scope.once(needed, self.loops[needed], lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
         return self.of(scope, node)
 
+    def _is_per_lane(self, scope: Scope, node: Node) -> bool:
+        """Whether each lane has one value for all packs and steps, as a column's statistic does."""
+        sweeping = Loop.PACK | Loop.STEP
+        return Loop.LANE in self.loops[node] and bool(scope.loops & sweeping) and not self.loops[node] & sweeping
+
+    def _per_lane(self, scope: Scope, node: Node) -> str:
+        name = self.frame.name(("per lane", node), f"{self.label(node).name or 'factor'}_by_lane")
+        scope.emit(f"{self.frame.type_of(node.kind)} {name}[LANES];")
+        with scope.inside(Loop.LANE) as body:
+            body.emit(f"{name}[j] = {self.of(body, node)};")
+        return f"{name}[j]"
+
+    def fits(self, node: Node, dtype: DType) -> bool:
+        """Whether the node only ever picks among values of an integer dtype, so needs no saturation."""
+        picks = walk([node], stop=lambda node: not (isinstance(node, Map) and node.function == "where"))
+        leaves = [o for pick in picks if isinstance(pick, Map) and pick.function == "where" for o in pick.arguments[1:]]
+        return dtype.kind is Kind.INT and all(self._is_of(leaf, dtype) for leaf in [node, *leaves])
+
+    def _is_of(self, node: Node, dtype: DType) -> bool:
+        if isinstance(node, Const):
+            limits = np.iinfo(dtype.numpy)
+            return node.kind is Kind.INT and limits.min <= node.value <= limits.max
+        if isinstance(node, Load | Lookup):
+            return self.frame.space.buffers[node.tensor].dtype is dtype
+        return isinstance(node, Map) and node.function == "where"
+
     def _leaf(self, scope: Scope, node: Node) -> str:
         frame = self.frame
         match node:
+            case Map() | Cast() | InRange():
+                outside = self.loops[node] & ~Loop.LANE
+                return scope.once(("per lane", node), outside, lambda home: self._per_lane(home, node))
             case Const():
                 return literal(node.value, node.kind, frame.space.real)
             case Param():

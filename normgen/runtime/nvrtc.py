@@ -79,7 +79,8 @@ def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Bin
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
     try:
         nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}", *no_cache])
-        return Binary(nvrtc.getCUBIN(program), _log(program))
+        # CuPy drops the last byte, a zero, as if the cubin were text. Tools refuse a file without it.
+        return Binary(nvrtc.getCUBIN(program) + b"\0", _log(program))
     except nvrtc.NVRTCError as error:
         raise DeviceError(
             f"NVRTC {version()} failed on the kernel `{kernel.name}` for sm_{arch}: {error}\n" + _log(program)

@@ -62,7 +62,7 @@ template <class State> struct Two {
 template <class T> struct alignas(16) Moments {
   T count = 0, pivot = 0, offset = 0, squares = 0;
 
-  NG_FUNCTION T variance() const { return maximum(squares, T(0)) / count; }
+  NG_FUNCTION T variance() const { return maximum(squares, T(0)) * reciprocal(count); }
 
   template <int N> static NG_FUNCTION Moments of(const Samples<T, N>& samples) {
     T count = 0, anchor = 0, distance = 0, rest = 0, squares = 0;
