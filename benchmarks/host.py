@@ -13,6 +13,7 @@ import cupy
 import torch
 
 import normgen
+import normgen.torch
 from benchmarks import gpu, report
 from benchmarks.contestants import NORMGEN, Entry, make_call
 from benchmarks.rows import BACKWARD, FORWARD, ROWS, Array, Row, select
@@ -73,6 +74,26 @@ def host_time(row: Row) -> list[str]:
     return [_host_microseconds(call) for call in calls]
 
 
+def pytorch_host_time(row: Row) -> list[str]:
+    """An RMS norm of tensors, by each function: forward with no gradient, then forward and backward."""
+    x, weight = gpu.make_inputs(row)
+    shape, cotangent = tuple(weight.shape), torch.ones_like(x)
+    leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
+
+    def times(function: Callable[..., torch.Tensor]) -> list[str]:
+        calls = [
+            lambda: function(x, weight),
+            lambda: torch.autograd.grad(function(*leaves), leaves, cotangent),
+        ]
+        return [_host_microseconds(call) for call in calls]
+
+    return [
+        *times(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6)),
+        *times(lambda x, weight: normgen.torch.rms_norm(x, shape, weight, 1e-6)),
+        *times(lambda x, weight: torch.nn.functional.rms_norm(x, shape, weight, 1e-6)),
+    ]
+
+
 def scatter_time(row: Row) -> list[str]:
     cotangents = [gpu.make(output) for output in row.outputs]
     entry = Entry(row, BACKWARD, NORMGEN)
@@ -123,6 +144,14 @@ def main() -> int:
     show(
         ["host time, us", "call", "vjp", "vjp and pullback"],
         [line(worker, host_time, row, 3) for row in select(["rms 32x", "add_rms 32x"])],
+    )
+    functions = ("std.rms_norm", "normgen.torch.rms_norm", "F.rms_norm")
+    show(
+        [
+            "host time on tensors, us",
+            *(f"{name}{more}" for name in functions for more in ("", " and backward")),
+        ],
+        [line(worker, pytorch_host_time, row, 6) for row in select(["rms 32x"])],
     )
     show(["embedding", "backward, us"], [line(worker, scatter_time, row, 1) for row in _embedding_rows()])
     worker.stop()

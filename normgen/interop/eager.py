@@ -8,13 +8,16 @@ import torch
 from normgen import interop
 from normgen.errors import CallError
 from normgen.interop.backward import Backward, needed_gradients, refuse_second_derivative
+from normgen.interop.repeats import Run, repeat_of
 from normgen.interop.tensors import identify_plain, is_plain, is_watched, parse_out_dtype
-from normgen.runtime import state_writes
 from normgen.runtime.arguments import Number
+from normgen.runtime.device_call import DeviceCall
 from normgen.runtime.memo import remember
 
 if TYPE_CHECKING:
     from normgen.runtime.operator import Operator
+
+_REPEATS_PER_SHAPE = 8  # they are tried in turn
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 always_deterministic = torch._C._get_deterministic_algorithms
@@ -30,27 +33,57 @@ def call(
 ) -> Any:
     if _is_compiling():
         return interop.traced.call(operator._handle, inputs, keywords, out, out_dtype, deterministic)
-    if not is_watched():
-        signature = operator._signature
-        tensors, parameters = signature.arrange(inputs, keywords)
-        if out is not None:
-            tensors += signature.outs(out)
-        if out_dtype is not None:
-            out_dtype = parse_out_dtype(operator.__name__, out_dtype)
-        if deterministic is not False:
-            check_switch(operator.__name__, deterministic)
-        strict = deterministic or always_deterministic()
-        parts: list[Hashable] = [out_dtype, strict, _is_grad_enabled(), signature.size_key(parameters)]
-        addresses = identify_plain(tensors, parts)
-        if addresses is not None:
-            key = tuple(parts)
-            run = operator._tensor_calls.get(key)
-            if run is None and all(tensor is None or is_plain(tensor) for tensor in tensors):
-                run = _prepare(operator, tensors, parameters, out_dtype, strict)
-                remember(operator._tensor_calls, key, run)
-            if run is not None:
-                return run(tensors, addresses, parameters)
-    return interop.registered.call(operator._handle, inputs, keywords, out, out_dtype, deterministic)
+    if is_watched():
+        return interop.registered.call(operator._handle, inputs, keywords, out, out_dtype, deterministic)
+    first = inputs[0] if inputs and out is None else None
+    shape = first.shape if first is not None and not first.is_nested else None
+    repeats = operator._repeats.get(shape, ())
+    for repeat in repeats:
+        if (results := repeat(inputs, keywords, out_dtype, deterministic)) is not None:
+            return results
+
+    tensors, parameters = operator._signature.arrange(inputs, keywords)
+    if out is not None:
+        tensors += operator._signature.outs(out)
+    found = _find(operator, tensors, parameters, out_dtype, deterministic)
+    if found is None:
+        return interop.registered.call(operator._handle, inputs, keywords, out, out_dtype, deterministic)
+    route, addresses = found
+    results = route.run(tensors, addresses, parameters)
+    if shape is not None and len(repeats) < _REPEATS_PER_SHAPE:
+        run = route.fastest(parameters)
+        new = repeat_of(run, len(operator._op.inputs), parameters, inputs, keywords, out_dtype, deterministic)
+        if new is not None:
+            remember(operator._repeats, shape, (*repeats, new))
+    return results
+
+
+def _find(
+    operator: "Operator",
+    tensors: list[Any],
+    parameters: Sequence[Number],
+    out_dtype: Any,
+    deterministic: bool,
+) -> tuple["_Route", list[int]] | None:
+    """The checked call and the addresses. None unless all tensors are plain."""
+    out_dtype = parse_out_dtype(operator.__name__, out_dtype)
+    check_switch(operator.__name__, deterministic)
+    strict = deterministic or always_deterministic()
+    parts: list[Hashable] = [out_dtype, strict, _is_grad_enabled(), operator._signature.size_key(parameters)]
+    addresses = identify_plain(tensors, parts)
+    if addresses is None:
+        return None
+    key = tuple(parts)
+    route = operator._tensor_calls.get(key)
+    if route is None:
+        if not all(tensor is None or is_plain(tensor) for tensor in tensors):
+            return None
+        wrt = needed_gradients(operator._op, tensors)
+        route = (_TrainingRoute if wrt else _Route)(
+            operator, tensors, parameters, wrt or None, out_dtype, strict
+        )
+        remember(operator._tensor_calls, key, route)
+    return route, addresses
 
 
 def outside_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -63,71 +96,92 @@ def check_switch(op: str, deterministic: Any) -> None:
         raise CallError(f"{op}: `deterministic` must be True or False")
 
 
-def mark_written(tensors: list[torch.Tensor]) -> None:
-    """Makes autograd refuse a backward pass that needs what they held."""
-    torch._C._increment_version(tensors)
+class _Route:
+    """A checked call that needs no gradient. `run` adds what it allocates to its two lists."""
 
+    def __init__(self, operator: "Operator", tensors: list[Any], *settings: Any) -> None:
+        self.forward, self._results = operator._prepare(tensors, *settings)
+        outs = range(len(operator._op.inputs), len(tensors))
+        self._written = [*self.forward.updated, *(place for place in outs if tensors[place] is not None)]
 
-def _prepare(
-    operator: "Operator", tensors: list[Any], parameters: Sequence[Number], out_dtype: Any, strict: bool
-) -> Any:
-    """A function of the tensors, their addresses and the parameters."""
-    wrt = needed_gradients(operator._op, tensors)
-    prepared = operator._prepare(tensors, parameters, wrt or None, out_dtype, strict)
-    forward, results = prepared.call, prepared.results
-    outs = range(len(operator._op.inputs), len(tensors))
-    written = [*forward.updated, *(place for place in outs if tensors[place] is not None)]
+    def launch(self, tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
+        self.forward.run(tensors, addresses, parameters)
+        if self._written:
+            # Autograd then refuses a backward pass that needs what they held.
+            torch._C._increment_version([tensors[place] for place in self._written])
+        return self._results(tensors)
 
-    def run(tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
-        forward.run(tensors, addresses, parameters)
-        if written:
-            mark_written([tensors[place] for place in written])
-            state_writes.note(addresses[place] for place in forward.updated)
-        return results(tensors)
+    run = launch
 
-    if not wrt:
+    def fastest(self, parameters: Sequence[Number]) -> Run:
+        """Does what `run` does with these parameters."""
+        bare = self.forward.bare_launch(parameters) if isinstance(self.forward, DeviceCall) else None
+        if bare is None:
+            return self.run
+        allocators, launch, pick, rest = bare
+        device: Any = self.forward.home.device
+        ordinal, results = device.ordinal, self._results
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def run(tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
+            if current_device() != ordinal:
+                return self.run(tensors, addresses, parameters)
+            for allocate in allocators:
+                tensor = allocate()
+                tensors.append(tensor)
+                addresses.append(tensor.data_ptr())
+            launch(current_stream(ordinal), pick(addresses + rest))
+            return results(tensors)
+
         return run
-    step = _Step(operator, run, Backward(operator._plans, forward.job), forward.places)
-    return lambda tensors, addresses, parameters: _Differentiable.apply(
-        (step, tensors, addresses, parameters), *[tensors[place] for place in step.wrt]
-    )
 
 
-class _Step:
-    """A forward call that needs gradients, and where the tensors that concern autograd are in its list."""
+class _TrainingRoute(_Route):
+    """A checked call that needs gradients, and where the tensors that concern autograd are in its list."""
 
-    def __init__(self, operator: "Operator", run: Any, backward: Backward, places: dict[str, int]) -> None:
-        outputs = [output.name for output in operator._op.outputs]
-        self.handle, self.run, self.backward = operator._handle, run, backward
-        self.wrt = [places[name] for name in backward.wrt]
-        self.kept = [places[name] for name in backward.kept]
-        self.constant = [places[name] for name in outputs if name not in backward.differentiable]
-        self.gradients = [outputs.index(name) for name in backward.differentiable]
+    def __init__(self, operator: "Operator", tensors: list[Any], *settings: Any) -> None:
+        super().__init__(operator, tensors, *settings)
+        self.handle, self.backward = operator._handle, Backward(operator._plans, self.forward.job)
+        outputs, places = [output.name for output in operator._op.outputs], self.forward.places
+        self.wrt = [places[name] for name in self.backward.wrt]
+        self.kept = [places[name] for name in self.backward.kept]
+        self.constant = [places[name] for name in outputs if name not in self.backward.differentiable]
+        self.gradients = [outputs.index(name) for name in self.backward.differentiable]
+
+    def run(self, tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
+        return _apply((self, tensors, addresses, parameters), *[tensors[place] for place in self.wrt])
+
+    def fastest(self, parameters: Sequence[Number]) -> Run:
+        return self.run
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[_Step, list[Any], list[int], Sequence[Number]], *_wrt: Any) -> Any:
-        step, tensors, addresses, parameters = arguments
-        results = step.run(tensors, addresses, parameters)
-        ctx.step, ctx.parameters = step, parameters
-        ctx.save_for_backward(*[tensors[place] for place in step.kept])
+    def forward(ctx: Any, arguments: tuple[Any, ...], *_wrt: Any) -> Any:
+        route, tensors, addresses, parameters = arguments
+        results = route.launch(tensors, addresses, parameters)
+        ctx.route, ctx.parameters = route, parameters
+        ctx.save_for_backward(*[tensors[place] for place in route.kept])
         ctx.set_materialize_grads(False)
-        if step.constant:
-            ctx.mark_non_differentiable(*[tensors[place] for place in step.constant])
+        if route.constant:
+            ctx.mark_non_differentiable(*[tensors[place] for place in route.constant])
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        step, backward = ctx.step, ctx.step.backward
+        route, backward = ctx.route, ctx.route.backward
         refuse_second_derivative(backward.op)
-        cotangents = [gradients[place] for place in step.gradients]
+        cotangents = [gradients[place] for place in route.gradients]
         if all(cotangent is None for cotangent in cotangents):
-            return (None,) * (1 + len(step.wrt))
+            return (None,) * (1 + len(route.wrt))
         kept = ctx.saved_tensors
         results = None if is_watched() else backward.run([*kept, *cotangents], ctx.parameters)
         if results is None:
             results = interop.registered.gradients(
-                step.handle, backward, [*kept, *cotangents], ctx.parameters
+                route.handle, backward, [*kept, *cotangents], ctx.parameters
             )
         return None, *results
+
+
+# `Function.apply` spends microseconds on torch.func, whose tensors never get here.
+_apply = super(torch.autograd.Function, _Differentiable).apply  # type: ignore[misc]

@@ -5,6 +5,7 @@ statistics, and `call` copies what is to be written in place.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -17,8 +18,10 @@ from normgen.interop.eager import always_deterministic, check_switch
 from normgen.interop.tensors import check_traceable, empty, parse_out_dtype, view_of
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.op import Op
+from normgen.runtime.arguments import Examiner, identify
 from normgen.runtime.handles import pin
 from normgen.runtime.jobs import Job, forward_job
+from normgen.runtime.make_call import make_call
 from normgen.runtime.memo import remember
 from normgen.runtime.operator import Operator
 from normgen.runtime.overlap import role
@@ -36,7 +39,7 @@ _library.define(f"forward(str op, Tensor[] tensors, str names, {_SETTINGS}) -> T
 # Backward is not given inputs that it does not read, so `layouts` describes them all.
 _library.define(f"backward(str op, Tensor?[] tensors, SymInt[] layouts, {_SETTINGS}) -> Tensor[]", tags=_TAGS)
 
-_backwards: dict[Hashable, Backward] = {}
+_checked: dict[Hashable, Any] = {}  # a `_Forward` or a `Backward`, by all that it depends on
 
 
 def call(
@@ -95,11 +98,19 @@ def gradients(handle: str, backward: Backward, tensors: list[Any], parameters: S
     for tensor in tensors:
         if tensor is not None:
             check_traceable(op.name, "a gradient", tensor)
+    tensors = [tensor if tensor is None else _materialized(tensor) for tensor in tensors]
     layouts = [number for declared in op.inputs for number in _encode(job.views.get(declared.name))]
     # Without `out=`, all outputs that declare no dtype have the same one.
     out_dtype = next((job.views[o.name].dtype.value for o in op.outputs if o.dtype is None), "")
     settings = *_split(op, parameters), " ".join(backward.wrt), out_dtype, job.deterministic
     return torch.ops.normgen.backward(handle, tensors, layouts, *settings)
+
+
+def _materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """The dispatcher does this for the lazy zeros and negations of autograd, but not in an optional list."""
+    if tensor._is_zerotensor():
+        return empty(view_of(tensor).compact(), tensor.device).zero_()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def _fixed(value: Any) -> Any:
@@ -161,23 +172,12 @@ def _returned(op: Op, job: Job) -> list[str]:
     return names + [name for name in job.program.stores if name not in names]
 
 
-def _with_fresh_targets(op: Op, given: dict[str, torch.Tensor]) -> list[Any]:
-    """The inputs and `out=`, with new tensors in place of those that the op would write to."""
-    fresh = {each.name: _like(given[each.name]) for each in op.outputs if each.name in given}
-    fresh |= {name: _like(given[name]).copy_(given[name]) for name in op.updates if name in given}
-    return [fresh.get(name, given.get(name)) for name in _names(op)]
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return empty(view_of(tensor).compact(), tensor.device)
-
-
 def _job(operator: Operator, views: dict[str, View], *settings: Any) -> Job:
     """`views` are those of the inputs and of `out=`. Their sizes may be symbols."""
     reals, integers, wrt, out_dtype, deterministic = settings
     op = operator._op
     with operator._plans.lock:
-        return forward_job(
+        job = forward_job(
             operator._plans.programs,
             {each.name: views[each.name] for each in op.inputs if each.name in views},
             operator._signature.sizes(_join(op, reals, integers)),
@@ -186,33 +186,57 @@ def _job(operator: Operator, views: dict[str, View], *settings: Any) -> Job:
             out_dtype=DType(out_dtype) if out_dtype else None,
             deterministic=deterministic,
         )
+    new = {name: view.compact() for name, view in job.views.items() if name.startswith("new.")}
+    return replace(job, views=job.views | new)
 
 
-def _views(op: Op, tensors: Sequence[torch.Tensor], names: str) -> dict[str, View]:
-    views = dict(zip(names.split(), map(view_of, tensors), strict=True))
-    return {name: view.compact() if name in op.updates else view for name, view in views.items()}
+def _views(tensors: Sequence[torch.Tensor], names: str) -> dict[str, View]:
+    return dict(zip(names.split(), map(view_of, tensors), strict=True))
 
 
 def _device(tensors: Sequence[Any]) -> torch.device:
     return next(tensor.device for tensor in tensors if tensor is not None)
 
 
+class _Forward:
+    """A checked call that writes to none of its tensors."""
+
+    def __init__(self, operator: Operator, tensors: list[Any], names: list[str], *settings: Any) -> None:
+        op, examiner = operator._op, Examiner(operator.__name__)
+        views = {name: examiner.view(of, f"`{name}`") for name, of in zip(names, tensors, strict=True)}
+        job = _job(operator, views, *settings)
+        given = {each.name: names.index(each.name) for each in op.inputs if each.name in views}
+        states = [name for name in given if name in op.updates]
+        self._states = [(given[name], job.views[f"new.{name}"]) for name in states]
+        given |= {f"new.{name}": place for place, name in enumerate(states, len(names))}
+        self._call = make_call(operator._plans, job, examiner.home, given, len(names) + len(states))
+        self._returned = [self._call.places[name] for name in _returned(op, job)]
+
+    def run(self, tensors: list[Any], addresses: list[int], parameters: list[Any]) -> list[torch.Tensor]:
+        for place, view in self._states:
+            new = empty(view, tensors[place].device)
+            tensors.append(new if self._call.updated else new.copy_(tensors[place]))  # an empty batch
+            addresses.append(new.data_ptr())
+        self._call.run(tensors, addresses, parameters)
+        return [tensors[place] for place in self._returned]
+
+
 def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
-    reals, integers, wrt, out_dtype, deterministic = settings
     operator = pin(handle)
-    op = operator._op
-    tensors = _with_fresh_targets(op, dict(zip(names.split(), tensors, strict=True)))
-    parameters = _join(op, reals, integers)
-    prepared, addresses = operator._find(
-        tensors, parameters, tuple(wrt.split()) or None, out_dtype or None, deterministic
-    )
-    prepared.call.run(tensors, addresses, parameters)
-    return [tensors[prepared.call.places[name]] for name in _returned(op, prepared.call.job)]
+    parameters = _join(operator._op, *settings[:2])
+    parts: list[Hashable] = [handle, names, operator._signature.size_key(parameters), *settings[2:]]
+    addresses = identify(tensors, parts)
+    key = tuple(parts)
+    forward = _checked.get(key)
+    if forward is None:
+        forward = _Forward(operator, tensors, names.split(), *settings)
+        remember(_checked, key, forward)
+    return forward.run(list(tensors), addresses, parameters)
 
 
 def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
     operator = pin(handle)
-    job = _job(operator, _views(operator._op, tensors, names), *settings)
+    job = _job(operator, _views(tensors, names), *settings)
     return [empty(job.views[name], _device(tensors)) for name in _returned(operator._op, job)]
 
 
@@ -220,10 +244,10 @@ def _backward(handle: str, tensors: list[Any], layouts: list[int], *settings: An
     operator = pin(handle)
     parameters = _join(operator._op, *settings[:2])
     key = handle, tuple(layouts), operator._signature.size_key(parameters), *settings[2:]
-    backward = _backwards.get(key)
+    backward = _checked.get(key)
     if backward is None:
         backward = Backward(operator._plans, _job(operator, _decode(operator._op, layouts), *settings))
-        remember(_backwards, key, backward)
+        remember(_checked, key, backward)
     results = backward.run(list(tensors), parameters)
     if results is None:
         raise CallError(f"{operator.__name__}: a tensor that backward reads has lost its memory")
@@ -248,7 +272,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     if not needed:
         ctx.mark_non_differentiable(*output)
         return
-    job = _job(operator, _views(op, tensors, names), *settings)
+    job = _job(operator, _views(tensors, names), *settings)
     backward, returned = Backward(operator._plans, job), dict(zip(_returned(op, job), output, strict=True))
     ctx.record = handle, backward, _join(op, *settings[:2]), list(given), list(returned)
     ctx.save_for_backward(*((given | returned)[name] for name in backward.kept))

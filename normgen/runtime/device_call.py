@@ -56,6 +56,14 @@ class DeviceCall(Call):
             ) from error
         return script.run(stream, addresses, scratch, parameters)
 
+    def bare_launch(self, parameters: Sequence[Number]) -> tuple[Any, ...] | None:
+        """The allocators and `Script.only_step`, after a run that had nothing to check or to order."""
+        script = self._by_contacts.get(())
+        if script is None or self._plans.reports or len(self._allocated) < len(self.job.program.stores):
+            return None
+        step = script.only_step(parameters)
+        return step and (self._allocators, *step)
+
     def _prepare(self, contacts: Contacts) -> Script:
         aliases = self._overlaps.aliases(contacts)
         with self._plans.lock:

@@ -42,6 +42,7 @@ class Operator:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._tensor_calls: dict[Hashable, Any] = {}  # as `_prepared`, for PyTorch
         self._on_shards: dict[Sharding, Operator] = {}
+        self._repeats: dict[Hashable, tuple[Any, ...]] = {}  # a faster way to some of those
         self._handle = new_handle(self, self._op)
         self.__name__, self.__doc__ = self._op.name, self._op.text
 

@@ -40,6 +40,12 @@ class Script:
         for step, pick in self._steps:
             step(stream, pick(table))
 
+    def only_step(self, parameters: Sequence[int | float]) -> tuple[Launcher, Callable, list] | None:
+        """If a run is one step on the arrays alone: that step, its pick, and the table past the arrays."""
+        if len(self._steps) != 1 or self._offsets or self.scratch_bytes:
+            return None
+        return *self._steps[0], [0, *parameters, *self._constants]
+
     def reserve(self, count: int) -> Location:
         start = -(-self.scratch_bytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         if count:
