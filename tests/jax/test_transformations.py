@@ -24,6 +24,12 @@ def layers(norm):
     return lambda x, w: jax.lax.scan(lambda h, _: (jnp.tanh(h + norm(h, w)), None), x, length=3)[0]
 
 
+def per_device(norm):
+    mesh = jax.sharding.Mesh([jnp.zeros(()).device], ("batch",))
+    rows, whole = jax.sharding.PartitionSpec("batch"), jax.sharding.PartitionSpec()
+    return jax.shard_map(norm, mesh=mesh, in_specs=(rows, whole), out_specs=rows, check_vma=False)
+
+
 USES = {
     "between_other_operations": lambda norm: lambda x, w: x + norm(jnp.sin(x), 2 * w),
     "transposed": lambda norm: lambda x, w: norm(x.transpose(1, 0, 2), w).T,
@@ -31,6 +37,7 @@ USES = {
     "vmap": lambda norm: jax.vmap(norm, (0, None)),
     "checkpoint": lambda norm: jax.checkpoint(norm),
     "scan": layers,
+    "shard_map": per_device,
 }
 
 
