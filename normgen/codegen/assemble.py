@@ -29,7 +29,9 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
         if written[-1].mail_bytes:
             zeroed[written[-1].counters] = times(tiling.blocks, _COUNTER_BYTES)
             plain[written[-1].mail] = times(tiling.blocks, 2 * written[-1].mail_bytes)
-        needs_zeros = {write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes}
+        needs_zeros = {
+            write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes
+        }
         needs_zeros |= {write.tensor: False for write in partials}
         needs_zeros |= {r.tensor: True for r in tiling.stage.reads if isinstance(r, Lookup) and r.counts}
         for tensor, zero in needs_zeros.items():
@@ -84,5 +86,9 @@ def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
     if write.domain == stage.domain:
         return True
     alongside = (write.domain, stage.phase(write))
-    others = [*stage.inner, *stage.side, *(w for w in stage.writes if (w.domain, stage.phase(w)) != alongside)]
+    others = [
+        *stage.inner,
+        *stage.side,
+        *(w for w in stage.writes if (w.domain, stage.phase(w)) != alongside),
+    ]
     return reads[0] not in walk(operand for other in others for operand in other.operands)

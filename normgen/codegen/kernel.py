@@ -114,13 +114,17 @@ class _KernelWriter:
     def _constants(self, counters: str, mail: str) -> list[str]:
         tiling, frame, reductions = self.tiling, self.frame, self.reductions
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
-        lines = [f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
+        lines = [
+            f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"
+        ]
         if self.stage.inner:
             lines.append(f"char* const scratch = {frame.reserve_shared(reductions.scratch_bytes)};")
         if reductions.mail_bytes:
             counter = frame.argument("unsigned*", "counters", Address(counters))
             box = frame.argument("char*", "mail", Address(mail))
-            lines.append(f"ng::Team team({counter}, {box}, {self.places.team_size}, {reductions.mail_bytes});")
+            lines.append(
+                f"ng::Team team({counter}, {box}, {self.places.team_size}, {reductions.mail_bytes});"
+            )
         return frame.constants + lines
 
     def _phases(self) -> list[PhaseView]:
@@ -147,7 +151,9 @@ class _KernelWriter:
             else:
                 body = tile
             self.loads.last_use = bool(self.tiling.held) and body is not tile and phase == max(looping)
-            self._load_ahead(body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes])
+            self._load_ahead(
+                body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes]
+            )
             sinks = [reductions.begin_sweep(body, state) for state in states]
             sweep(body, sinks + [self.stores.sink(write) for write in writes])
             for state in states:

@@ -44,7 +44,9 @@ class Loads:
 
     def ensure(self, scope: Scope, read: Load | Lookup) -> str:
         """The name of the packs that hold the read, which are loaded if they are not there yet."""
-        return scope.once(("packs", read), self.values.loops[read] & ~UNROLLED, lambda home: self._load(home, read))
+        return scope.once(
+            ("packs", read), self.values.loops[read] & ~UNROLLED, lambda home: self._load(home, read)
+        )
 
     def _load(self, scope: Scope, read: Load | Lookup) -> str:
         loops, buffer = self.values.loops[read], self.frame.space.buffers[read.tensor]
@@ -75,7 +77,11 @@ class Loads:
         """None if each lane needs an access of its own."""
         buffer, loops = self.frame.space.buffers[read.tensor], self.values.loops
         if isinstance(read, Lookup):
-            if read.counts or read is self.tiling.tabled or any(Loop.LANE in loops[p] for p in read.positions):
+            if (
+                read.counts
+                or read is self.tiling.tabled
+                or any(Loop.LANE in loops[p] for p in read.positions)
+            ):
                 return None
         own = read.paired if isinstance(read, Lookup) else read.axes
         return self.places.vector_alignment(buffer, own) if Loop.LANE in loops[read] else buffer.dtype.size
@@ -83,7 +89,9 @@ class Loads:
     def _address(self, scope: Scope, read: Load | Lookup, lane: bool) -> tuple[str, str, str]:
         """The pointer, the offset, and the condition for touching it."""
         buffer, lookup = self.frame.space.buffers[read.tensor], isinstance(read, Lookup)
-        given, valid = picked_coordinates(self.values, scope, read) if isinstance(read, Lookup) else ({}, "true")
+        given, valid = (
+            picked_coordinates(self.values, scope, read) if isinstance(read, Lookup) else ({}, "true")
+        )
         condition = both(self.places.exists(scope, read.axes, lane), valid)
         if self.table is not None and read is self.tiling.tabled:
             return "table.cells", self.table.cell(scope, *given.values()), condition
@@ -100,7 +108,9 @@ class Loads:
         pointer, offset, condition = self._address(scope, read, lane=False)
         address, alignment = add(pointer, offset), self._alignment(read)
         if self._overhangs(read):
-            return guarded(condition, f"{pack}.load_within<{alignment}>({address}, {self._elements_left(offset)});")
+            return guarded(
+                condition, f"{pack}.load_within<{alignment}>({address}, {self._elements_left(offset)});"
+            )
         last = ", true" if self.last_use and read.axes == self.tiling.stage.domain else ""
         return guarded(condition, f"{pack}.load<{alignment}{last}>({address});")
 
@@ -115,8 +125,15 @@ class Loads:
 
     def _held(self, scope: Scope, load: Load) -> str:
         def declare(home: Scope) -> str:
-            tiling, loops, dtype = self.tiling, self.values.loops[load], self.frame.space.buffers[load.tensor].dtype
-            lanes, packs = (tiling.lanes if Loop.LANE in loops else 1), (tiling.main.packs if Loop.PACK in loops else 1)
+            tiling, loops, dtype = (
+                self.tiling,
+                self.values.loops[load],
+                self.frame.space.buffers[load.tensor].dtype,
+            )
+            lanes, packs = (
+                (tiling.lanes if Loop.LANE in loops else 1),
+                (tiling.main.packs if Loop.PACK in loops else 1),
+            )
             memory = self.frame.reserve_shared(tiling.depth * tiling.threads * packs * lanes * dtype.size)
             name = self.frame.names.fresh(f"{load.tensor}_held")
             shape = f"{C_TYPES[dtype]}, {lanes}, {packs}, THREADS, {self._alignment(load)}"
@@ -133,6 +150,10 @@ class Loads:
             with scope.inside(self.values.loops[load] & Loop.PACK) as body:
                 pointer, offset, condition = self._address(body, load, lane=False)
                 arguments = f"{'step' if stepping else 'slot'}, {'i' if body is not scope else 0}, {add(pointer, offset)}"
-                call = f"fetch_within({arguments}, {self._elements_left(offset)})" if self._overhangs(load) else f"fetch({arguments})"
+                call = (
+                    f"fetch_within({arguments}, {self._elements_left(offset)})"
+                    if self._overhangs(load)
+                    else f"fetch({arguments})"
+                )
                 body.emit(guarded(condition, f"{self._held(body, load)}.{call};"))
         return scope.lines

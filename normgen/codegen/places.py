@@ -65,7 +65,9 @@ class Places:
 
     def walker(self, scope: Scope) -> str:
         text = self._team_number() + (f" % {self.walkers}" if self.tiling.spread(Spread.GRID) else "")
-        return self._define(scope, ("walker",), "walker", Loop.NONE, "0" if self.tiling.walkers == 1 else text)
+        return self._define(
+            scope, ("walker",), "walker", Loop.NONE, "0" if self.tiling.walkers == 1 else text
+        )
 
     def thread(self, run: Run) -> str:
         if run.threads == 1:
@@ -141,7 +143,9 @@ class Places:
             if dims and len(dims) == len(run.dims) and self.space.is_dense(buffer, run.dims):
                 terms.append(multiply(self.position(scope, run, lane), self.stride(buffer, dims[0])))
             else:
-                terms += [multiply(self.coordinate(scope, d, lane), self.stride(buffer, d)) for d in dims[::-1]]
+                terms += [
+                    multiply(self.coordinate(scope, d, lane), self.stride(buffer, d)) for d in dims[::-1]
+                ]
         return add(*terms)
 
     def stride(self, buffer: Buffer, dim: str) -> str:
@@ -193,7 +197,9 @@ class Places:
         conditions = []
         for run in self.tiling.runs:
             if not dims.isdisjoint(run.dims):
-                conditions += [f"{self.coordinate(scope, dim, lane)} == 0" for dim in run.dims if dim not in dims]
+                conditions += [
+                    f"{self.coordinate(scope, dim, lane)} == 0" for dim in run.dims if dim not in dims
+                ]
                 continue
             parts = [self.thread(run)]
             if shared_out.isdisjoint(run.dims):
@@ -203,7 +209,9 @@ class Places:
 
     def ownership_loops(self, dims: Axes) -> Loop:
         """The loops that a write over the dims runs in: those of every run that it touches."""
-        return self.loops(dim for run in self.tiling.runs if not dims.isdisjoint(run.dims) for dim in run.dims)
+        return self.loops(
+            dim for run in self.tiling.runs if not dims.isdisjoint(run.dims) for dim in run.dims
+        )
 
     def vector_alignment(self, buffer: Buffer, own: Axes) -> int | None:
         """The alignment of the buffer's vectors, if the thread's lanes are neighbours along dims of `own`."""

@@ -57,12 +57,16 @@ class Reductions:
         return kept & self.loops(state)
 
     def _count(self, loops: Loop) -> int:
-        return (self.tiling.main.packs if Loop.PACK in loops else 1) * (self.tiling.lanes if Loop.LANE in loops else 1)
+        return (self.tiling.main.packs if Loop.PACK in loops else 1) * (
+            self.tiling.lanes if Loop.LANE in loops else 1
+        )
 
     @staticmethod
     def _slot(loops: Loop) -> str:
         lane = Loop.LANE in loops
-        return add(multiply("i" if Loop.PACK in loops else "0", "LANES" if lane else "1"), "j" if lane else "0")
+        return add(
+            multiply("i" if Loop.PACK in loops else "0", "LANES" if lane else "1"), "j" if lane else "0"
+        )
 
     @staticmethod
     def _length(loops: Loop) -> str:
@@ -78,17 +82,25 @@ class Reductions:
         assert isinstance(reduce, Reduce)
         state = state_of(reduce)
         # Every lane of a segment has its result, so a reader with no lane of its own takes the first.
-        slot = self._slot(self._kept(state)) if self._kept(state) in scope.loops else self._slot(self._kept(state) & ~Loop.LANE)
+        slot = (
+            self._slot(self._kept(state))
+            if self._kept(state) in scope.loops
+            else self._slot(self._kept(state) & ~Loop.LANE)
+        )
         text = f"{self._name(state)}[{slot}].{_FIELDS.get(reduce.function, 'result')}"
         if reduce.function == "mean":
-            sizes = [f"{self.frame.real}({self.frame.size(dim)})" for dim in self.frame.space.ordered(reduce.over)]
+            sizes = [
+                f"{self.frame.real}({self.frame.size(dim)})" for dim in self.frame.space.ordered(reduce.over)
+            ]
             text = f"({text} / {fold(lambda a, b: f'({a} * {b})', sizes)})" if sizes else text
         return text
 
     def declare(self, scope: Scope, state: State) -> None:
         statements = (self.values.label(reduce).statement for reduce in self._reduces[state])
         scope.emit(*map(comment, dict.fromkeys(filter(None, statements))))
-        scope.emit(f"ng::{state.reducer}<{self.frame.real}> {self._name(state)}[{self._length(self._kept(state))}];")
+        scope.emit(
+            f"ng::{state.reducer}<{self.frame.real}> {self._name(state)}[{self._length(self._kept(state))}];"
+        )
 
     def _in_chunks(self, state: State) -> bool:
         return state.reducer == "Moments" or (state.reducer == "Sum" and Loop.STEP in self.loops(state))
@@ -120,7 +132,11 @@ class Reductions:
         target, samples = f"{self._name(state)}[{slot}]", f"{self._name(state, 'samples')}[{slot}]"
         with scope.inside(self._kept(state)) as body:
             again = Loop.STEP in self.loops(state)
-            body.emit(f"{target}.add({samples});" if again else f"{target} = ng::Moments<{self.frame.real}>::of({samples});")
+            body.emit(
+                f"{target}.add({samples});"
+                if again
+                else f"{target} = ng::Moments<{self.frame.real}>::of({samples});"
+            )
 
     def merge(self, scope: Scope, states: list[State], across_team: bool) -> None:
         """Merges states of one shape together, so that they share their barriers."""
@@ -150,7 +166,11 @@ class Reductions:
             shape = f"THREADS, {stride}, {count}"
             if in_warp < count:
                 parts = tiling.threads // (stride * count) * stride * (count // in_warp)
-                fitting = [n for n in range(1, length + 1) if length % n == 0 and room(parts * n) <= tiling.threads * SCRATCH_PER_THREAD]
+                fitting = [
+                    n
+                    for n in range(1, length + 1)
+                    if length % n == 0 and room(parts * n) <= tiling.threads * SCRATCH_PER_THREAD
+                ]
                 batch = max(fitting, default=1)
                 self.scratch_bytes = max(self.scratch_bytes, room(parts * batch))
                 shape += f", {in_warp}, {batch}"
@@ -166,7 +186,10 @@ class Reductions:
             if count == 1:
                 stride = tiling.active_threads
             slots = tiling.threads // (stride * count) * stride * length // segment
-            self.scratch_bytes, self.mail_bytes = max(self.scratch_bytes, room(slots)), max(self.mail_bytes, room(slots))
+            self.scratch_bytes, self.mail_bytes = (
+                max(self.scratch_bytes, room(slots)),
+                max(self.mail_bytes, room(slots)),
+            )
             scope.emit(f"team.merge<THREADS, {stride}, {count}, {segment}>(scratch, {arrays});")
 
     def part(self, scope: Scope, reduce: Reduce) -> str:
@@ -176,6 +199,8 @@ class Reductions:
             if run is None:
                 digit = self.places.walker(scope)
             else:
-                digit = self.places.rank(scope) if run.spread is Spread.STEPS else self.places.chunk(scope, run)
+                digit = (
+                    self.places.rank(scope) if run.spread is Spread.STEPS else self.places.chunk(scope, run)
+                )
             text = add(multiply(text, self.frame.number(count, "count")), digit)
         return text

@@ -86,7 +86,9 @@ class Stores:
                 column, width = places.position(scope, self.tiling.main), places.extent(self.tiling.main)
                 call = f"store_within<{alignment}>({address}, {lanes}, {column}, {width})"
             elif write.combine == "add" and write.zeroed and self.tiling.family == "general":
-                scope.emit(guarded(condition, f"{self._adder(scope, write, alignment)}.add({address}, {lanes});"))
+                scope.emit(
+                    guarded(condition, f"{self._adder(scope, write, alignment)}.add({address}, {lanes});")
+                )
                 return
             elif write.combine == "add":
                 call = f"add_to<{alignment}>({address}, {lanes})"

@@ -23,7 +23,9 @@ class Table:
         if self.columns is None:
             return position
         column = multiply(self.places.thread(self.columns), str(self.columns.lanes))
-        return add(multiply(position, str(self.columns.width)), column, "j" if self.columns.lanes > 1 else "0")
+        return add(
+            multiply(position, str(self.columns.width)), column, "j" if self.columns.lanes > 1 else "0"
+        )
 
     def open(self, scope: Scope) -> None:
         frame, space, buffer = self.places.frame, self.places.space, self.buffer
@@ -38,8 +40,12 @@ class Table:
             width, rows, lanes = self.columns.width, length, gcd(lanes, self.columns.width)
             shape = f"int({size}), int({frame.size(contiguous)} - {self._first_column(scope)})"
         memory, c_type = frame.reserve_shared(rows * width * dtype.size), C_TYPES[dtype]
-        scope.emit(f"const ng::Table<{c_type}, {width}, {lanes}, THREADS> table{{({c_type}*)({memory}), {shape}}};")
-        scope.emit(f"table.fill({self._in_memory(scope)});" if isinstance(self.access, Lookup) else "table.clear();")
+        scope.emit(
+            f"const ng::Table<{c_type}, {width}, {lanes}, THREADS> table{{({c_type}*)({memory}), {shape}}};"
+        )
+        scope.emit(
+            f"table.fill({self._in_memory(scope)});" if isinstance(self.access, Lookup) else "table.clear();"
+        )
 
     def close(self, scope: Scope) -> None:
         if isinstance(self.access, Write):
@@ -51,7 +57,9 @@ class Table:
         return f"{self.places.frame.index}({first})"
 
     def _in_memory(self, scope: Scope) -> str:
-        given = {self.picked: "0"} | ({self.columns.dims[0]: self._first_column(scope)} if self.columns else {})
+        given = {self.picked: "0"} | (
+            {self.columns.dims[0]: self._first_column(scope)} if self.columns else {}
+        )
         pointer = self.places.frame.pointer(self.buffer, written=isinstance(self.access, Write))
         start = add(pointer, self.places.offset(scope, self.buffer, False, given))
         return f"{start}, {self.places.stride(self.buffer, self.picked)}"

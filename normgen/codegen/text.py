@@ -30,12 +30,16 @@ protected public register reinterpret_cast requires restrict return short signed
 static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
 typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 threadIdx blockIdx blockDim gridDim warpSize assert errno linux unix math_errhandling offsetof"""
-_SKELETON = "ng i j tile slot step turn held_steps prefetch scratch team table active THREADS PACKS LANES DEPTH"
+_SKELETON = (
+    "ng i j tile slot step turn held_steps prefetch scratch team table active THREADS PACKS LANES DEPTH"
+)
 
 
 def identifier(name: str) -> str:
     """The name as a C identifier, which no macro has: those are in capitals or start with `_`."""
-    text = re.sub(r"[^A-Za-z0-9]+", "_", name.replace("d.", "d", 1) if name.startswith("d.") else name).strip("_")
+    text = re.sub(r"[^A-Za-z0-9]+", "_", name.replace("d.", "d", 1) if name.startswith("d.") else name).strip(
+        "_"
+    )
     if not text[:1].isalpha() or text.startswith(("cuda", "CU")):
         text = f"v{text}"
     return text.lower() if len(text) > 2 and re.match(r"[A-Z][A-Z0-9_]", text) else text

@@ -70,7 +70,9 @@ class Values:
     def _is_per_lane(self, scope: Scope, node: Node) -> bool:
         """Whether each lane has one value for all packs and steps, as a column's statistic does."""
         sweeping = Loop.PACK | Loop.STEP
-        return Loop.LANE in self.loops[node] and bool(scope.loops & sweeping) and not self.loops[node] & sweeping
+        return (
+            Loop.LANE in self.loops[node] and bool(scope.loops & sweeping) and not self.loops[node] & sweeping
+        )
 
     def _per_lane(self, scope: Scope, node: Node) -> str:
         name = self.frame.name(("per lane", node), f"{self.label(node).name or 'factor'}_by_lane")
@@ -82,7 +84,12 @@ class Values:
     def fits(self, node: Node, dtype: DType) -> bool:
         """Whether the node only ever picks among values of an integer dtype, so needs no saturation."""
         picks = walk([node], stop=lambda node: not (isinstance(node, Map) and node.function == "where"))
-        leaves = [o for pick in picks if isinstance(pick, Map) and pick.function == "where" for o in pick.arguments[1:]]
+        leaves = [
+            o
+            for pick in picks
+            if isinstance(pick, Map) and pick.function == "where"
+            for o in pick.arguments[1:]
+        ]
         return dtype.kind is Kind.INT and all(self._is_of(leaf, dtype) for leaf in [node, *leaves])
 
     def _is_of(self, node: Node, dtype: DType) -> bool:
@@ -132,7 +139,9 @@ class Values:
             index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
             if node.reported is Const(False):
                 return f"ng::in_range({index}, {size})"
-            reported = both(grouped(self.of(scope, node.reported)), self.places.exists(scope, node.axes, True))
+            reported = both(
+                grouped(self.of(scope, node.reported)), self.places.exists(scope, node.axes, True)
+            )
             record = frame.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
             return f"ng::check_range({index}, {size}, {reported}, {record})"
         assert isinstance(node, Map)
@@ -161,4 +170,8 @@ class Values:
     def as_computed(self, text: str, stored: DType) -> str:
         """A widened element of that dtype, in the type that the kernel computes its kind in."""
         widened = DType.F64 if stored is DType.F64 else DType.F32
-        return f"{self.frame.real}({text})" if stored.kind is Kind.REAL and widened is not self.frame.space.real else text
+        return (
+            f"{self.frame.real}({text})"
+            if stored.kind is Kind.REAL and widened is not self.frame.space.real
+            else text
+        )

@@ -79,7 +79,9 @@ class _Work:
             )
             if isinstance(node, Reduce):
                 reduces.append(node)
-            under[node] = {node} if isinstance(node, Reduce) else set().union(*map(under.__getitem__, node.operands))
+            under[node] = (
+                {node} if isinstance(node, Reduce) else set().union(*map(under.__getitem__, node.operands))
+            )
         for sink in (*reduces, *pending):
             self.sinks.append(sink)
             self.needs[sink] = set().union(*(under[operand] for operand in sink.operands))
@@ -99,7 +101,9 @@ class _Work:
 
     def stages(self, domain: Axes) -> Iterator[Stage]:
         """Stages over the domain, from the most ambitious to one that the team family always takes."""
-        ready = [s for s in self.sinks if s not in self.blocked and not self.needs[s] and domain_of(s) == domain]
+        ready = [
+            s for s in self.sinks if s not in self.blocked and not self.needs[s] and domain_of(s) == domain
+        ]
         apart = tuple(sink for sink in ready if isinstance(sink, Write) and sink.apart)
         if apart:
             yield Stage(self.space, domain, (), (), apart)
@@ -127,7 +131,11 @@ class _Work:
             elif sink.over in overs:
                 inner.append(sink)
             elif overs and spreads_back(sink):
-                if nested and sink.over and all(over and (sink.over < over or over < sink.over) for over in overs):
+                if (
+                    nested
+                    and sink.over
+                    and all(over and (sink.over < over or over < sink.over) for over in overs)
+                ):
                     overs.append(sink.over)
                     inner.append(sink)
             elif overs and with_side and sink.function in _MERGEABLE_LATER:
@@ -145,7 +153,9 @@ def _write_table_directly(tiling: Tiling, pending: list[Write]) -> tuple[Tiling,
     copied = len(users) == 1 and users[0].value is total.load() and users[0].is_plain
     if not copied or users[0].domain != total.dims:
         return tiling, pending
-    if any(space.buffers[users[0].tensor].strides[dim] != 1 for dim, step in total.strides.items() if step == 1):
+    if any(
+        space.buffers[users[0].tensor].strides[dim] != 1 for dim, step in total.strides.items() if step == 1
+    ):
         return tiling, pending
     direct = replace(scatter, tensor=users[0].tensor)
     writes = tuple(direct if write is scatter else write for write in tiling.stage.writes)
@@ -153,7 +163,9 @@ def _write_table_directly(tiling: Tiling, pending: list[Write]) -> tuple[Tiling,
     return replace(tiling, stage=stage, tabled=direct), [write for write in pending if write is not users[0]]
 
 
-def _hand_over(tiling: Tiling, pending: list[Write], target: Target) -> tuple[Tiling, list[Write], list[Write]]:
+def _hand_over(
+    tiling: Tiling, pending: list[Write], target: Target
+) -> tuple[Tiling, list[Write], list[Write]]:
     """Stores the reductions that later kernels need, and makes those kernels load them."""
     stage, space = tiling.stage, tiling.space
     roots = [node for write in pending for node in write.operands]
@@ -172,7 +184,9 @@ def _hand_over(tiling: Tiling, pending: list[Write], target: Target) -> tuple[Ti
             parts = [part_dims[count]] if count != 1 else []
             buffer = space.add_temporary(f"{name}_parts", space.real, dims + parts)
             partials.append(Write(buffer.name, reduce, reduce.axes))
-            loads[reduce] = Reduce(reduce.function, buffer.load(), frozenset(parts)) if parts else buffer.load()
+            loads[reduce] = (
+                Reduce(reduce.function, buffer.load(), frozenset(parts)) if parts else buffer.load()
+            )
         elif reduce in used:
             buffer = space.add_temporary(name, space.real, dims)
             results.append(Write(buffer.name, reduce, reduce.axes))

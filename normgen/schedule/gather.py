@@ -12,7 +12,9 @@ def tile_table(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if stage.inner or stage.side or not stage.order:
         return None
     space = stage.space
-    scatters = [write for write in stage.writes if write.zeroed and space.buffers[write.tensor].dtype is space.real]
+    scatters = [
+        write for write in stage.writes if write.zeroed and space.buffers[write.tensor].dtype is space.real
+    ]
     lookups = [read for read in stage.reads if isinstance(read, Lookup) and not read.counts]
     options: list[Lookup | Write] = [*scatters[:1], *lookups]
     return next(filter(None, (_tile(stage, access, target, knobs) for access in options)), None)
@@ -48,4 +50,6 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) ->
     vectors = space.typical(rows) // lanes
     threads = min(threads, power_of_two_above(vectors))
     main = Run(rows, Spread.STEPS, threads, knobs.get("packs", max(1, min(4, vectors // threads))), lanes)
-    return Tiling(stage, "gather", (*runs, main, *[Run(others, Spread.GRID)] * bool(others)), main, 1, tabled=access)
+    return Tiling(
+        stage, "gather", (*runs, main, *[Run(others, Spread.GRID)] * bool(others)), main, 1, tabled=access
+    )

@@ -91,7 +91,7 @@ def classify(program: Program, geometry: Geometry, deterministic: bool = False) 
 def cover(program: Program, geometry: Geometry, unknown: Axes, deterministic: bool = False) -> list[Pattern]:
     """Patterns, fastest first, that together fit the geometry with any non-zero size of `unknown` axes.
 
-    Give those axes a size above one in `geometry`, so that its strides show the memory order.
+    Give those axes a multiple of 8 in `geometry`: its strides show the memory order and the best alignment.
     """
     if not unknown:
         return [classify(program, geometry, deterministic)]
@@ -137,7 +137,9 @@ def _merge_groups(geometry: Geometry, tensors: list[str], axes: tuple[str, ...])
     return _Merged(axis_of, sizes, strides, max([*reach, *counts, 0]) >= NARROW_LIMIT)
 
 
-def _describe(program: Program, geometry: Geometry, unknown: Axes, deterministic: bool, aligned: bool) -> Pattern:
+def _describe(
+    program: Program, geometry: Geometry, unknown: Axes, deterministic: bool, aligned: bool
+) -> Pattern:
     merged = _merge_groups(geometry, list(program.tensors), program.axes)
     # Dims along which some tensor with several dims is contiguous: there, divisibility buys vectors.
     widest = max((len(tensor.axes) for tensor in program.tensors.values()), default=0)
@@ -153,18 +155,22 @@ def _describe(program: Program, geometry: Geometry, unknown: Axes, deterministic
         axis, symbol = merged.axis_of[name], f"size{number}"
         odd_and_small = name in contiguous and axis not in leading and size < _SMALL_SIZE and size % 8 != 0
         if axis in unknown and size > 0 and not (deterministic and axis in program.model_axes):
-            multiple_of = VECTOR_BYTES // 2 if aligned and name in contiguous else 1
+            multiple_of = gcd(size, VECTOR_BYTES // 2) if aligned and name in contiguous else 1
             dims[name] = Dim(name, axis, symbol, _TYPICAL_SIZE, None, multiple_of)
         elif size <= 1 or axis in program.model_axes or odd_and_small:
             dims[name] = Dim(name, axis, size, size, size, max(size, 1))
         else:
             limit = 1 << (size - 1).bit_length()
-            dims[name] = Dim(name, axis, symbol, limit, limit, gcd(size, VECTOR_BYTES // 2) if name in contiguous else 1)
+            dims[name] = Dim(
+                name, axis, symbol, limit, limit, gcd(size, VECTOR_BYTES // 2) if name in contiguous else 1
+            )
 
     layouts: list[Layout] = []
     free: list[tuple[str, str, str, int]] = []
     for tensor in program.tensors.values():
-        steps = {name: step for name, step in merged.strides[tensor.name].items() if dims[name].size not in (0, 1)}
+        steps = {
+            name: step for name, step in merged.strides[tensor.name].items() if dims[name].size not in (0, 1)
+        }
         lanes = VECTOR_BYTES // tensor.dtype.size
         strides: list[tuple[str, Formula]] = []
         dense: Formula = 1  # the stride that the next dim has if the tensor has no gap there

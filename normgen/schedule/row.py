@@ -66,7 +66,9 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * main.packs * tiling.lanes)
     per_sm = max(1, min(target.threads // tiling.threads, REGISTERS_PER_SM // (registers * tiling.threads)))
     if not tiling.spread(Spread.WALK):
-        most_blocks = min(target.threads, REGISTERS_PER_SM // knobs.get("registers", registers)) // tiling.threads
+        most_blocks = (
+            min(target.threads, REGISTERS_PER_SM // knobs.get("registers", registers)) // tiling.threads
+        )
         return replace(tiling, blocks_per_sm=max(1, min(most_blocks, 16)), late=bool(knobs.get("late", 0)))
     return _walk(replace(tiling, blocks_per_sm=knobs.get("per_sm", min(per_sm, 4))), target, knobs)
 
@@ -102,7 +104,9 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
     most_threads = (MAX_THREADS // 2 if stage.side else MAX_THREADS) // max(inner_threads, 1)
     # All that a block may use: the register file, shared among its threads.
-    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - (8 if stage.side else _SPARE_REGISTERS)
+    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - (
+        8 if stage.side else _SPARE_REGISTERS
+    )
     most_packs = min(_MAX_PACKS, max(1, room // (_registers_per_element(stage) * lanes)))
     if inner_threads > MAX_THREADS // 2:
         return None
@@ -138,7 +142,9 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
         return padding**2 * distance * (2 if narrow else 1) * (1.1 if uneven else 1)
 
-    counts = [count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads]
+    counts = [
+        count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads
+    ]
     return min(((threads, -(-vectors // threads)) for threads in counts), key=cost)
 
 

@@ -87,7 +87,9 @@ def _through_buckets(scatter: _Scatter, value: Node) -> Node:
     turn = Lookup(counts.name, frozenset(), (axis,), (index,), Kind.INT, True)
     entry = apply("add", Index(source), 1)
     writes.append(Write(turns.name, turn, scatter.over, apart=True))
-    writes.append(Write(buckets.name, entry, scatter.over, (axis, slot), (index, turn), zeroed=True, apart=True))
+    writes.append(
+        Write(buckets.name, entry, scatter.over, (axis, slot), (index, turn), zeroed=True, apart=True)
+    )
 
     def at(buffer: Buffer, dim: str, position: Node) -> Node:
         return pick(space, writes, buffer.load(), {dim: position})
@@ -97,7 +99,9 @@ def _through_buckets(scatter: _Scatter, value: Node) -> Node:
     late = apply("ge", turns.load(), _BUCKET)
     late_value = pick(space, writes, value, {source: apply("where", late, Index(source), -1)})
     writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (crowded,)))
-    writes.append(Write(spill.name, late_value, scatter.domain, (axis,), (apply("where", late, index, -1),), "add"))
+    writes.append(
+        Write(spill.name, late_value, scatter.domain, (axis,), (apply("where", late, index, -1),), "add")
+    )
 
     total = at(spill, axis, crowded)
     for number in range(_BUCKET):
@@ -124,7 +128,9 @@ def _in_integers(scatter: _Scatter, value: Node) -> Node:
         half = apply("floor", apply("mul", power, 0.5))  # in two steps: 2^power may not be finite
         return apply("mul", apply("mul", term, apply("exp2", half)), apply("exp2", apply("sub", power, half)))
 
-    power = apply("where", apply("eq", largest, 0), 0.0, apply("sub", apply("add", bits, _EXPONENT_BIAS), largest))
+    power = apply(
+        "where", apply("eq", largest, 0), 0.0, apply("sub", apply("add", bits, _EXPONENT_BIAS), largest)
+    )
     term = scaled(ordinary, pick(space, scatter.writes, power, {scatter.axis: scatter.index}))
     total: Node = scatter.combine("whole", DType.I64, Cast(term, DType.I64, Kind.INT))
     if space.real is DType.F64:  # one integer holds too few bits

@@ -47,7 +47,9 @@ def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run
     outer = slab.difference(columns.dims if columns else ())
     rows = tuple(dim for dim in order if dim in outer and stage.crossed_by_every_side((dim,)))
     # Slab dims that a side reduction keeps (a group's channels): each thread must stay at one place.
-    bands = [Run(dims, Spread.WHOLE, space.limit(dims) or threads + 1) for dims in stage.alike(outer - set(rows))]
+    bands = [
+        Run(dims, Spread.WHOLE, space.limit(dims) or threads + 1) for dims in stage.alike(outer - set(rows))
+    ]
     leads = columns is None and rows[:1] == order[:1]
     spare = threads // prod(run.threads for run in [*bands, *filter(None, [columns])])
     if spare < (4 if bands else 1) or (bands and not (columns or leads)):
@@ -93,7 +95,9 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
     def widen(line_bytes: int) -> int:
         units = min(max(1, -(-line_bytes // (unit * lanes * item))), threads // unit, -(-vectors // unit))
         whole = vectors // unit  # a count that divides it leaves no ragged last tile
-        return unit * next((n for n in range(units, 2 * units) if gcd(n, whole) == n and n * unit <= threads), units)
+        return unit * next(
+            (n for n in range(units, 2 * units) if gcd(n, whole) == n and n * unit <= threads), units
+        )
 
     if "line" in knobs:
         return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
@@ -110,11 +114,15 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     """Decides what is held, and how many blocks share a slab."""
     stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
     rows = frozenset(main.dims)
-    sweeps = {stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes) if domain_of(sink) & rows}
+    sweeps = {
+        stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes) if domain_of(sink) & rows
+    }
     streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
     step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
     early = stage.read_by(stage.inner)
-    held = tuple(load for load in streamed if len(sweeps) > 1 and load in early and can_hold(stage, load, first))
+    held = tuple(
+        load for load in streamed if len(sweeps) > 1 and load in early and can_hold(stage, load, first)
+    )
     held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.threads * SCRATCH_PER_THREAD - 2048
     typical_steps = -(-space.typical(rows) // main.width)

@@ -1,0 +1,63 @@
+"""Paths that only some sizes, some data or the tuner reach."""
+
+import numpy as np
+import pytest
+
+import normgen
+from normgen.runtime import inspection
+from normgen.schedule import scatter
+from normgen.tools.verification import Verifier
+from tests.kernels import data
+from tests.kernels.data import indices, normal
+from tests.kernels.harness import cases, check, load
+from tests.kernels.specs import EMBED, GROUP_NORM, LAYER_NORM, PICK_LAST, RMS_NORM
+
+
+@cases("dtype", ["f32"], ["f32", "f64"])
+def test_the_gradient_of_a_computed_maximum_finds_its_element(device, dtype):
+    spec = """op peak(x: [A, B, C], w: [A, B]) -> y {
+        v = x / (abs(w) + 1) * 0.3 + x
+        y = v * max(v, A, C) - min(v, B)
+    }"""
+    check(device, spec, normal((40, 6, 72), dtype), normal((40, 6), dtype))
+
+
+@pytest.mark.parametrize("ids", ["spread", "crowded", "equal"])
+def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
+    monkeypatch.setattr(scatter, "_BUCKETS_FROM", 0)
+    op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
+    chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
+    inputs = normal((50, 128), "bf16"), chosen
+    assert len(inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels) == 4
+    Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
+
+
+def test_runs_of_equal_ids_are_summed_before_they_are_added(device):
+    check(device, EMBED, normal((30, 16)), np.repeat(indices(40, 30), indices(40, 200)))
+
+
+SWEPT = {
+    "rows": lambda: (LAYER_NORM, [normal((70, 1536), "bf16"), normal(1536), normal(1536)], {}),
+    "odd rows": lambda: (LAYER_NORM, [normal((70, 333), "f16"), normal(333), normal(333)], {}),
+    "long rows": lambda: (RMS_NORM, [normal((5, 32768), "bf16"), normal(32768)], {}),
+    "groups": lambda: (GROUP_NORM, [normal((2, 20, 64, 64), "bf16"), normal(20), normal(20)], {"groups": 2}),
+    "columns": lambda: (
+        GROUP_NORM,
+        [data.channels_last(normal((2, 80, 40, 40), "bf16")), normal(80), normal(80)],
+        {"groups": 8},
+    ),
+    "table": lambda: (PICK_LAST, [normal((70, 512)), indices((70, 1024), 512)], {}),
+}
+
+
+@cases("name, every", [("rows", 9), ("columns", 12)], SWEPT, [2])
+def test_the_tuner_s_candidates_are_right(device, name, every):
+    spec, inputs, keywords = SWEPT[name]()
+    op = load(spec)
+    forward, backward = inspection.vjp_passes(op, *map(device.put, inputs), **keywords)
+    verifier = Verifier(op, inputs, keywords, device.put, device.get)
+    assert len(forward.candidates) > 1 and len(backward.candidates) > 1
+    for knobs in forward.candidates[1::every]:
+        verifier.check_vjp(inspection.with_knobs(op, forward=knobs))
+    for knobs in backward.candidates[1::every]:
+        verifier.check_vjp(inspection.with_knobs(op, backward=knobs))

@@ -1,0 +1,39 @@
+"""Plans for an H100, made from shapes alone."""
+
+import normgen
+from normgen import pipeline
+from normgen.codegen.plan import Launch, Plan
+from normgen.ir.dtypes import DType
+from normgen.runtime import inspection
+from normgen.runtime.view import View
+from normgen.schedule.formula import SMS, evaluate
+from normgen.schedule.pattern import classify
+from normgen.schedule.target import Target
+from normgen.tools.builds import BACKWARD, TRAINING_FORWARD, passes
+
+H100 = Target.of(90)
+
+
+def tensor(*shape, dtype="bf16", channels_last=False):
+    order = (3, 0, 2, 1) if channels_last else None
+    return View.dense(DType(dtype), shape, order)
+
+
+class Planned:
+    def __init__(self, job):
+        pattern = classify(job.program, job.geometry)
+        self.plan: Plan = pipeline.build(job.program, pattern, H100)
+        self.symbols = {**pattern.measure(job.geometry), SMS: H100.sms}
+        self.launches = [step for step in self.plan.steps if isinstance(step, Launch)]
+        self.families = [launch.schedule.split()[0].lower() for launch in self.launches]
+        self.workspace_bytes = evaluate(self.plan.workspace_bytes, self.symbols)
+
+    def blocks(self, launch):
+        return evaluate(launch.blocks, self.symbols)
+
+
+def planned(op: normgen.Operator, **inputs: View) -> tuple[Planned, Planned]:
+    """The forward pass of training, and the backward pass."""
+    programs = inspection.programs_of(op)
+    jobs = passes(programs, inputs, {p.name: p.default for p in programs.op.parameters})
+    return Planned(jobs[TRAINING_FORWARD]), Planned(jobs[BACKWARD])
