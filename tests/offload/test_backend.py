@@ -163,6 +163,24 @@ def test_inductor_keeps_what_it_fuses_better(function, reason):
     assert not rewriter.swapped and reason in rewriter.left[0]
 
 
+@pytest.mark.parametrize("norm", [lambda t: F.layer_norm(t, (8,)), lambda t: llama(t, 2.0)])
+def test_a_widened_copy_that_is_overwritten_is_not_read_from_its_origin(norm):
+    def function(x):
+        t = x.float()
+        t.add_(3)
+        return norm(t)
+
+    check(function, [random(*ROW, dtype=torch.bfloat16)], everywhere=True)
+
+
+def test_a_widened_input_is_read_as_it_is():
+    def function(x, r):
+        return F.silu(F.group_norm((x + r).float(), 2).type(x.dtype))
+
+    inputs = [random(*IMAGE, dtype=torch.bfloat16) for _ in range(2)]
+    assert check(function, inputs).swapped == ["add + group norm + silu"]
+
+
 def check_module(make, x, backend, **options):
     original, twin = randomised(make()), make().to(DEVICE)
     twin.load_state_dict(original.state_dict())
@@ -181,7 +199,7 @@ def convolutional(layout):
 def test_running_statistics_are_updated(dynamic):
     rewriter, x = Rewriter(), random(*IMAGE).contiguous(memory_format=torch.channels_last)
     check_module(lambda: convolutional(torch.channels_last), x, rewriter, dynamic=dynamic)
-    assert rewriter.swapped == ["batch norm + relu"]
+    assert set(rewriter.swapped) == {"batch norm + relu"}  # Dynamo may trace twice, to fix a float
 
 
 def test_a_layout_that_inductor_would_copy_is_left():

@@ -67,7 +67,7 @@ def test_patched_models_give_the_same_outputs_and_gradients(name):
         (BERT, {"add + layer norm": 4}),
         (GPT2, {"layer norm": 1, "add + layer norm": 4}),
         (LLAMA, {"RMS norm": 1, "add + RMS norm": 4}),
-        (RESNET, {"batch norm + relu": 7, "batch norm + add + relu": 3, "batch norm": 1}),
+        (RESNET, {"batch norm + relu": 7, "batch norm + add + relu": 3, "batch norm": 2}),
     ],
 )
 def test_compiled_models_give_the_same_outputs_and_gradients(name, fused):

@@ -15,6 +15,7 @@ from normgen.torch.offload.nodes import (
     name_of,
     number,
     same_sizes,
+    widenings,
 )
 
 
@@ -29,6 +30,7 @@ class Core:
     dims: tuple[int, ...] = ()  # reduced, counted from the end; none for the norms over channels
     lines: tuple[str, ...] = ()  # none if it is written by hand
     inputs: dict[str, tuple[Node, str]] = field(default_factory=dict)  # with their shapes
+    casts: tuple[Node, ...] = ()  # between the source and a built-in norm
     state: tuple[Node, ...] = ()
     parameters: tuple[str, ...] = ()
 
@@ -109,7 +111,8 @@ def _built_in(
     kind = name_of(node).replace("_", " ").replace("rms", "RMS")
     example(given["input"])
     lines = [*lines, f"normed = unit{scale}{shift}"]
-    return Core(kind, node, before_widening(given["input"]), shape, lines=tuple(lines), inputs=inputs, **rest)
+    source, casts = before_widening(given["input"]), tuple(widenings(given["input"]))
+    return Core(kind, node, source, shape, lines=tuple(lines), inputs=inputs, casts=casts, **rest)
 
 
 def _standardise(axes: str, eps: Any) -> list[str]:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from normgen.torch.offload.nodes import EXAMPLE, name_of, only_user
+from normgen.torch.offload.nodes import EXAMPLE, example, is_real, name_of, only_user
 
 _IN_PLACE_OPERATORS = {
     name for name in vars(operator) if name.startswith("i") and name[1:] in vars(operator)
@@ -40,7 +40,9 @@ def _written(node: Node) -> list[Node]:
     if not name or "out" in node.kwargs or name.startswith("_foreach"):
         return operands
     if name in ("batch_norm", "instance_norm"):
-        return operands[1:]
+        return [
+            operand for operand in operands[1:] if is_real(operand) and not example(operand).requires_grad
+        ]
     # The functions with an `inplace` flag return their operand when it is set.
     flagged = any(flag is True for flag in (*node.args, *node.kwargs.values()))
     returns_operand = flagged and operands and node.meta.get(EXAMPLE) is operands[0].meta.get(EXAMPLE)
@@ -52,11 +54,11 @@ def can_merge(members: set[Node], reads: list[Node], state: Iterable[Node], save
 
     They read `reads` and overwrite `state`, and the backward pass will read `saved`.
     """
-    read, overwritten, kept = storages(reads), storages(state), storages(saved)
+    read, overwritten, kept = storages([*reads, *members]), storages(state), storages(saved)
     node, last = min(members), max(members)
     while node is not last:
         if node not in members:
-            changes_mode = node.op.startswith("call_") and not storages(node.all_input_nodes + [node])
+            changes_mode = node.op.startswith("call_") and not storages([node, *node.all_input_nodes])
             if changes_mode and not isinstance(node.meta.get(EXAMPLE), torch.SymInt | torch.SymFloat):
                 return False
             if storages(_written(node)) & read or storages(node.all_input_nodes) & overwritten:

@@ -35,11 +35,18 @@ class Fusion:
         """The node whose place the op takes."""
         return self.shortcut or self.formula.end
 
+    @property
+    def members(self) -> set[Node]:
+        """The nodes whose work the op does."""
+        core = self.formula.core
+        ends = (core.source if self.adds_residual else None), self.shortcut, self.activation
+        return {*self.formula.names, *core.casts, *filter(None, ends)}
+
     @cached_property
     def absorbed(self) -> set[Node]:
         """The nodes that nothing needs once the op is there."""
         absorbed = {self.result}
-        for node in sorted(self.formula.names, reverse=True):
+        for node in sorted([*self.formula.names, *self.formula.core.casts], reverse=True):
             if absorbed.issuperset(node.users):
                 absorbed.add(node)
         return absorbed

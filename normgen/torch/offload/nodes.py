@@ -61,7 +61,7 @@ def number(argument: Any) -> int | float:
     value = argument.meta.get(EXAMPLE) if isinstance(argument, Node) else argument
     if isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint():
         value = guard_scalar(value)
-    if not isinstance(value, int | float) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise Unmatched("a setting is not a finite constant")
     return value
 
@@ -93,10 +93,14 @@ def cast_operand(node: Node) -> Node | None:
     return None if moves else operand
 
 
+def widenings(node: Node) -> list[Node]:
+    """The casts that lose nothing and end in this node, from it backwards."""
+    operand = cast_operand(node)
+    if operand and torch.promote_types(example(operand).dtype, example(node).dtype) == example(node).dtype:
+        return [node, *widenings(operand)]
+    return []
+
+
 def before_widening(node: Node) -> Node:
-    """The tensor behind any casts that lose nothing."""
-    while operand := cast_operand(node):
-        if torch.promote_types(example(operand).dtype, example(node).dtype) != example(node).dtype:
-            break
-        node = operand
-    return node
+    casts = widenings(node)
+    return casts[-1].all_input_nodes[0] if casts else node

@@ -48,7 +48,7 @@ def patch(model: nn.Module) -> Report:
 
 
 def _looks_like_a_norm(module: nn.Module) -> bool:
-    is_named_so = any("Norm" in base.__name__ for base in type(module).__mro__)
+    is_named_so = any("Norm" in base.__name__ and base.__name__[0] != "_" for base in type(module).__mro__)
     return _torch_base(type(module)) is not None or (is_named_so and not module._modules)
 
 

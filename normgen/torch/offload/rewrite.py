@@ -57,12 +57,9 @@ def _choose(formula: Formula, everywhere: bool) -> Fusion:
 
 def _keeps_effects(fusion: Fusion) -> bool:
     core = fusion.formula.core
-    members = {*fusion.formula.names, fusion.result, fusion.activation or fusion.result}
     reads = [node for node, _ in fusion.inputs.values()]
-    if fusion.adds_residual:
-        members.add(core.source)
     saved = [node for name, (node, _) in fusion.inputs.items() if name not in core.inputs] + [core.source]
-    return can_merge(members, reads, core.state, saved if example(fusion.result).requires_grad else [])
+    return can_merge(fusion.members, reads, core.state, saved if example(fusion.result).requires_grad else [])
 
 
 def _replace(fusion: Fusion) -> None:

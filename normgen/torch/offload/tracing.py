@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from normgen.torch.offload.cores import core_at
 from normgen.torch.offload.formula import longest_formula
 from normgen.torch.offload.fusion import Fusion
-from normgen.torch.offload.nodes import CASTS, EXAMPLE, Unmatched, example, name_of
+from normgen.torch.offload.nodes import CASTS, EXAMPLE, Unmatched, example
 
 _PLAIN_TYPES = {bool, int, float, str, type(None), tuple, torch.Size, torch.dtype}
 _INPUT = "the input"  # no parameter can clash with it and still be an attribute
@@ -75,10 +75,13 @@ def _as_op(graph: Graph, result: Node | None) -> Traced:
             continue
         fusion = Fusion(formula)
         operands = [node for node, _ in fusion.inputs.values()]
-        # A built-in norm absorbs the casts that widen its input.
-        others = [node for node in calls - formula.names.keys() if name_of(node) not in CASTS]
         names = [node.meta.get("name") for node in operands]
-        if not others and not core.state and names[0] == _INPUT and not {None, _INPUT} & set(names[1:]):
+        if (
+            calls == fusion.members
+            and not core.state
+            and names[0] == _INPUT
+            and not {None, _INPUT} & set(names[1:])
+        ):
             return Traced(core.kind, fusion.operator(example(result).dtype), tuple(map(str, names[1:])))
     raise Unmatched("its forward is not just a norm that normgen can translate")
 
