@@ -57,7 +57,7 @@ class Backward:
         self._calls: dict[Hashable, tuple[Call, list[int]]] = {}
 
     def run(self, tensors: list[Any], parameters: Sequence[Number]) -> list[torch.Tensor] | None:
-        """The gradients of `wrt`, or None if a tensor is not plain.
+        """The gradients of `wrt`, of which equal ones are one tensor, or None if a tensor is not plain.
 
         `tensors` are those of `kept`, then a gradient or None for each of `differentiable`, not all None.
         Hooks and checkpointing may hand them back in another layout, so each is looked at anew.
@@ -79,6 +79,17 @@ class Backward:
         call.run(tensors, addresses, parameters)
         return [tensors[place] for place in places]
 
+    def twins(self, gradients: Sequence[Any]) -> dict[str, str]:
+        """For each of `wrt`, the first input with the very same gradient. Sizes may be symbols."""
+        job = self._job(self._given(gradients))
+        traits = [
+            (job.program.stores[f"d.{name}"], job.shapes[name], job.views[f"d.{name}"]) for name in self.wrt
+        ]
+        return {name: self.wrt[traits.index(mine)] for name, mine in zip(self.wrt, traits, strict=True)}
+
+    def _given(self, gradients: Sequence[Any]) -> list[str]:
+        return [name for name, of in zip(self.differentiable, gradients, strict=True) if of is not None]
+
     def _job(self, outputs: Iterable[str]) -> Job:
         cotangents = {name: self.forward.views[name] for name in outputs}
         with self._plans.lock:
@@ -86,8 +97,8 @@ class Backward:
 
     def _kept_suffice(self, gradients: Sequence[Any]) -> bool:
         """A term that cancels in the gradient of all outputs may remain in that of a few."""
-        given = (name for name, of in zip(self.differentiable, gradients, strict=True) if of is not None)
-        return (self._job(given).program.tensors.keys() & self.forward.views.keys()) <= set(self.kept)
+        read = self._job(self._given(gradients)).program.tensors.keys() & self.forward.views.keys()
+        return read <= set(self.kept)
 
     def _with_zeros(self, tensors: list[Any]) -> list[Any]:
         device = next(tensor.device for tensor in tensors if tensor is not None)
@@ -111,7 +122,7 @@ class Backward:
                 cotangents[name] = examiner.view(tensors[place], f"the gradient of `{name}`")
                 given[f"d.{name}"] = place
         with self._plans.lock:
-            job = backward_job(self._plans.programs, self.forward, cotangents)
+            job = backward_job(self._plans.programs, self.forward, cotangents, share=True)
         # Only now, so that gradients keep the order that the inputs had, as a compiled graph expects.
         job = replace(job, views=job.views | views)
         call = make_call(self._plans, job, examiner.home, given, len(tensors))

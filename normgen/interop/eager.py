@@ -184,4 +184,4 @@ class _Differentiable(torch.autograd.Function):
 
 
 # `Function.apply` spends microseconds on torch.func, whose tensors never get here.
-_apply = super(torch.autograd.Function, _Differentiable).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Differentiable).apply

@@ -48,7 +48,7 @@ def rms_norm(
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
     if not (_ends_with(input, normalized_shape) and _fit(input, normalized_shape, weight)):
-        return F.rms_norm(input, normalized_shape, weight, eps)  # type: ignore[arg-type]
+        return F.rms_norm(input, normalized_shape, weight, eps)
     if eps is None:
         eps = _F64_EPS if input.dtype is torch.float64 else _F32_EPS
     rank = len(normalized_shape)

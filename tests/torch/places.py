@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from normgen.interop import registered, tensors
+from normgen.interop import tensors, torch_ops
 from normgen.runtime import handles
 from tests.emulator import device as emulator
 
@@ -21,7 +21,7 @@ def _emulated_device() -> emulator.EmulatedDevice:
 
 def _forget_calls() -> None:
     """Checked calls remember their device, and cannot tell a stand-in from a CPU tensor."""
-    registered._checked.clear()
+    torch_ops._checked.clear()
     for operator in list(handles._living.values()):
         operator._prepared.clear()
         operator._tensor_calls.clear()

@@ -94,6 +94,15 @@ def test_the_streams_gradient_alone(where):
             assert torch.equal(gradient, torch.ones_like(x))
 
 
+def test_leaves_with_one_gradient_accumulate_apart(where):
+    inputs = x, residual, _ = leaves(where, ROWS, ROWS, WIDTH)
+    (expected,) = torch.autograd.grad(their_add_rms_norm(*inputs)[0].sum(), x)
+    for _ in range(2):
+        std.add_rms_norm(*inputs)[0].sum().backward()
+    x.sum().backward()
+    torch.testing.assert_close((x.grad, residual.grad), (2 * expected + 1, 2 * expected))
+
+
 def test_a_term_that_cancels_only_among_all_outputs(best):
     ops = normgen.loads("op pair(x: [N], w: [N]) -> (a, b) { a = x * w; b = x - x * w }")
     for pick in (0, 1):
