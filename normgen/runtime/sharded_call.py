@@ -44,6 +44,8 @@ class ShardedCall(Call):
         self._sharding = sharding = plans.sharding
         self._given, self._kind = given, kind
         self._shard_size = prod(job.extents.get(sharding.axis, ()))
+        if not self._shard_size:
+            self._check_factors_are_known()
         self._whole = replace(
             job,
             extents={**job.extents, RANK: (sharding.group.size,)},
@@ -79,6 +81,18 @@ class ShardedCall(Call):
         arrays += [known[name][0] for name in self._allocated]
         addresses += [known[name][1] for name in self._allocated]
 
+    def _check_factors_are_known(self) -> None:
+        """`(G K)` of size 0, with no `G` on this rank, says nothing of the `K` that the other ranks have."""
+        op, axis, shapes = self._op, self._sharding.axis, self.job.shapes
+        slots = [slot for each in op.inputs for slot in shapes.get(each.name, ())]
+        known = {factor for slot in slots if axis not in slot for factor in slot}
+        known |= {axis, *(parameter.name for parameter in op.parameters)}
+        if unknown := [factor for slot in slots for factor in slot if factor not in known]:
+            raise CallError(
+                f"{op.name}: this rank's shard of `{axis}` is empty, so nothing gives the size of "
+                f"`{unknown[0]}`; give every rank some of `{axis}`, or make `{unknown[0]}` a parameter"
+            )
+
     def _exchange(self, cut: Round, first: bool) -> _Exchange:
         """Lays out the table. A row is the same on all ranks, whatever their own arrays look like."""
         group, extents = self._sharding.group, self._whole.extents
@@ -87,7 +101,7 @@ class ShardedCall(Call):
             starts.append(row)
             view = self._declare(own, dense_view(own.dtype, _shape(own), extents, []))
             row += -(-view.bytes // VECTOR_BYTES) * VECTOR_BYTES
-        windows = {}
+        windows: dict[str, int] = {}
         for (own, gathered), start in zip(cut.parts, starts, strict=True):
             view = self._whole.views[own.name]
             strides = (row // own.dtype.size, *view.strides)
@@ -97,7 +111,7 @@ class ShardedCall(Call):
             if first and size.name in self._used:
                 self._declare(size, View.dense(size.dtype, ()))
                 windows[size.name] = rank * row
-        local, merge = (program and self._piece(program, windows) for program in (cut.local, cut.merge))
+        local, merge = (self._piece(each, windows) if each else None for each in (cut.local, cut.merge))
         return _Exchange(local, row // _WORD, windows, merge)
 
     def _declare(self, tensor: Tensor, view: View) -> View:

@@ -27,6 +27,7 @@ class Sharded:
     sizes: Mapping[str, int] = field(default_factory=dict)
     dtypes: Mapping[str, DType] = field(default_factory=dict)
     shape_x: Callable[[np.ndarray], np.ndarray] = np.asarray
+    given: Arrays = field(default_factory=dict)  # inputs that are not to be made up
 
     @cached_property
     def case(self) -> Case:
@@ -38,7 +39,7 @@ class Sharded:
 
     @cached_property
     def arrays(self) -> Arrays:
-        arrays = self.case.arrays()
+        arrays = self.case.arrays() | self.given
         first = self.case.op.inputs[0].name
         return arrays | {first: self.shape_x(arrays[first]).astype(arrays[first].dtype)}
 

@@ -67,7 +67,7 @@ def test_every_axis_of_the_library_can_be_sharded_or_is_gathered(name):
 
 @pytest.mark.parametrize(
     ("name", "exchanges"),
-    [("batch_norm_unequal", 2), ("rms_norm_tensor_parallel", 2), ("dropout_by_columns", 4)],
+    [("batch_norm_unequal", 2), ("rms_norm_tensor_parallel", 2), ("dropout_by_columns", 3)],
 )
 def test_a_round_of_reductions_is_one_exchange(name, exchanges):
     world = World(2, Host)
@@ -141,6 +141,9 @@ REFUSALS = {
     "overlaps": lambda group: std.rms_norm(X[:3], out=X[1:], sharded={"D": group}),
     "did you mean `sharded`": lambda group: std.rms_norm(X, shard={"D": group}),
     "gathers along it": lambda group: std.embedding(X, np.zeros(2, int), sharded={"V": group}),
+    "nothing gives the size of `K`": lambda group: std.group_norm(
+        X[:, :0], groups=0, sharded={"groups": group}
+    ),
     "must have": lambda group: std.rms_norm.vjp(X, sharded={"...": group})[1](X[:2]),
 }
 
