@@ -51,6 +51,10 @@ class ArrayLibrary(ABC):
         """A context in which the device is the current one, or None if it already is."""
         return None
 
+    def stream_finder(self, device: Device) -> Callable[[], int | None]:
+        """A function that gives the current stream, or None while the device is not the current one."""
+        return lambda: self.current_stream(device) if self.switch_to(device) is None else None
+
     def storage(self, dtype: DType) -> DType:
         """The dtype of the arrays that hold `dtype`."""
         return dtype

@@ -8,6 +8,7 @@ from typing import Any
 
 from normgen.errors import DeviceError
 from normgen.ir.evaluate import evaluate
+from normgen.runtime import state_writes
 from normgen.runtime.arguments import Home, Number
 from normgen.runtime.jobs import Job
 from normgen.runtime.overlap import Overlaps
@@ -36,11 +37,18 @@ class Call(ABC):
         self._discarded = frozenset(updates if empty else ())
         self.updated = [given[name] for name in updates if not empty and job.views[name].bytes]
         self.inputs_read = [(i.name, given[i.name]) for i in self._op.inputs if i.name in job.program.tensors]
+        self.gradients = [(i.name, self.places.get(f"d.{i.name}")) for i in self._op.inputs]
         self.pullbacks: dict[Hashable, Call] = {}
 
     @abstractmethod
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
         """Adds what it allocates to `arrays` and `addresses`. Nothing is written before all is checked."""
+
+    def run_and_note(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
+        """Also lets earlier pullbacks know of the state that it updates."""
+        self.run(arrays, addresses, parameters)
+        for place in self.updated:
+            state_writes.note(addresses[place])
 
 
 class HostCall(Call):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 from normgen.ir.dtypes import DType
@@ -38,10 +39,10 @@ class CuPyArrays(ArrayLibrary):
     def identify(self, array: Any) -> tuple[Hashable, int]:
         memory = array.data
         address = memory.ptr
-        return (array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
+        layout = array._c_contiguous or array.strides  # the flag is quicker to get, hash and compare
+        return (array.shape, layout, array.dtype, memory.device_id, address & 15), address
 
-    def address(self, array: Any) -> int:
-        return array.data.ptr
+    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def allocator(self, view: View, device: Device | None) -> Callable[[], Any]:
         ndarray, alloc = self._cupy.ndarray, self._cupy.cuda.alloc
@@ -60,6 +61,12 @@ class CuPyArrays(ArrayLibrary):
         assert isinstance(device, Gpu)
         cuda = self._cupy.cuda
         return None if cuda.runtime.getDevice() == device.ordinal else cuda.Device(device.ordinal)
+
+    def stream_finder(self, device: Device) -> Callable[[], int | None]:
+        assert isinstance(device, Gpu)
+        cuda, ordinal = self._cupy.cuda, device.ordinal
+        current_device, current_stream = cuda.runtime.getDevice, cuda.get_current_stream
+        return lambda: current_stream().ptr if current_device() == ordinal else None
 
     def scratch(self, count: int, device: Device, stream: int) -> tuple[Any, int]:
         cuda = self._cupy.cuda

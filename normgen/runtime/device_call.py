@@ -1,6 +1,7 @@
 """A checked call on a device. Repeating it allocates and launches, and does nothing else."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,36 +26,39 @@ class DeviceCall(Call):
         super().__init__(plans, job, home, given, count)
         assert home.device is not None
         self._library, self._device = home.library, home.device
+        self._find_stream, self._address = home.library.stream_finder(home.device), home.library.address
         self._by_contacts: dict[Contacts, Script] = {}
         self._by_aliases: dict[Aliases, Script] = {}
         bad_index.watch(home.device)
 
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        library, device = self._library, self._device
-        if (switch := library.switch_to(device)) is not None:
-            with switch:
+        stream = self._find_stream()
+        if stream is None:
+            with self._library.switch_to(self._device) or nullcontext():
                 return self.run(arrays, addresses, parameters)
-        contacts = self._overlaps.contacts(addresses)
+        contacts = self._overlaps.contacts(addresses) if self._overlaps.possible else ()
         script = self._by_contacts.get(contacts) or self._prepare(contacts)
-        stream = library.current_stream(device)
         for report in self._plans.reports:
             if report.record[1]:
-                report.raise_pending(device, stream)
+                report.raise_pending(self._device, stream)
+        scratch, address = 0, self._address
         try:
             for allocate in self._allocators:
                 array = allocate()
                 arrays.append(array)
-                addresses.append(library.address(array))
-            _owner, scratch = (
-                library.scratch(script.scratch_bytes, device, stream) if script.scratch_bytes else (None, 0)
-            )
+                addresses.append(address(array))
+            if script.scratch_bytes:
+                _owner, scratch = self._library.scratch(script.scratch_bytes, self._device, stream)
         except MemoryError as error:
-            needed = script.scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)
-            raise DeviceError(
-                f"{self._op.name}: out of memory on {device.name}: the call needs {needed:,} bytes; "
-                "free some arrays or use a smaller batch"
-            ) from error
+            raise self.out_of_memory(script.scratch_bytes) from error
         return script.run(stream, addresses, scratch, parameters)
+
+    def out_of_memory(self, scratch_bytes: int) -> DeviceError:
+        needed = scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)
+        return DeviceError(
+            f"{self._op.name}: out of memory on {self._device.name}: the call needs {needed:,} bytes; "
+            "free some arrays or use a smaller batch"
+        )
 
     def bare_launch(self, parameters: Sequence[Number]) -> tuple[Any, ...] | None:
         """The allocators and `Script.only_step`, after a run that had nothing to check or to order."""

@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from normgen import interop
 from normgen.errors import CallError
-from normgen.runtime import state_writes
 from normgen.runtime.arguments import Examiner, Number, Signature, identify, parse_dtype
 from normgen.runtime.call import Call
+from normgen.runtime.cupy_arrays import CuPyArrays
+from normgen.runtime.cupy_repeats import Repeater, repeater
 from normgen.runtime.groups import Sharding, parse_sharding
 from normgen.runtime.handles import new_handle
 from normgen.runtime.jobs import forward_job
@@ -43,6 +44,7 @@ class Operator:
         self._tensor_calls: dict[Hashable, Any] = {}  # as `_prepared`, for PyTorch
         self._on_shards: dict[Sharding, Operator] = {}
         self._repeats: dict[Hashable, tuple[Any, ...]] = {}  # a faster way to some of those
+        self._repeat_cupy: Repeater | None = None  # from the first call on CuPy arrays
         self._handle = new_handle(self, self._op)
         self.__name__, self.__doc__ = self._op.name, self._op.text
 
@@ -67,13 +69,16 @@ class Operator:
             return self._call_sharded(sharded, inputs, keywords)
         if _has_tensor(inputs, keywords):
             return interop.eager.call(self, inputs, keywords, out, out_dtype, deterministic)
+        repeat, usual = self._repeat_cupy, out is None and out_dtype is None and deterministic is False
+        if usual and repeat and (repeated := repeat(inputs, keywords)) is not None:
+            return repeated
         arrays, parameters = self._signature.arrange(inputs, keywords)
         if out is not None:
             arrays += self._signature.outs(out)
         (call, results), addresses = self._find(arrays, parameters, None, out_dtype, deterministic)
-        call.run(arrays, addresses, parameters)
-        if call.updated:
-            state_writes.note(addresses[place] for place in call.updated)
+        call.run_and_note(arrays, addresses, parameters)
+        if self._repeat_cupy is None and isinstance(call.home.library, CuPyArrays):
+            self._repeat_cupy = repeater(self._signature, self._run_checked)
         return results(arrays)
 
     def vjp(
@@ -100,10 +105,13 @@ class Operator:
             )
         arrays, parameters = self._signature.arrange(inputs, keywords)
         (call, results), addresses = self._find(arrays, parameters, self._wrt(wrt), out_dtype, deterministic)
-        call.run(arrays, addresses, parameters)
-        if call.updated:
-            state_writes.note(addresses[place] for place in call.updated)
+        call.run_and_note(arrays, addresses, parameters)
         return results(arrays), Pullback(self._plans, call, arrays, addresses, parameters)
+
+    def _run_checked(self, arrays: list[Any], parameters: Sequence[Number]) -> _Prepared:
+        prepared, addresses = self._find(arrays, parameters, None, None, False)
+        prepared.call.run_and_note(arrays, addresses, parameters)
+        return prepared
 
     def _sharded(self, sharded: Any) -> "Operator":
         """The op whose every call is sharded so."""

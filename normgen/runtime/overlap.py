@@ -87,6 +87,7 @@ class Overlaps:
             for other in tensors
             if other not in self._written[: number + 1]
         ]
+        self.possible = bool(self._pairs)
         self._ranges = []
         for number, (name, other) in enumerate(self._pairs):
             (begin, end), (other_begin, other_end) = _span(views[name]), _span(views[other])

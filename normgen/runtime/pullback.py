@@ -63,9 +63,9 @@ class Pullback:
         arrays = self._arrays + added
         call.run(arrays, addresses, self._parameters)
         results = Gradients()
-        for declared in op.inputs:
-            found = call.places.get(f"d.{declared.name}")
-            vars(results)[declared.name] = None if found is None else arrays[found]
+        by_name = vars(results)
+        for name, found in call.gradients:
+            by_name[name] = None if found is None else arrays[found]
         return results
 
     def _prepare(self, gradients: Sequence[Any], accumulate: Mapping[str, Any]) -> Call:

@@ -1,7 +1,6 @@
 """Notices an op updating state that an earlier call's pullback has yet to read."""
 
 import itertools
-from collections.abc import Iterable
 
 from normgen.runtime.memo import remember
 
@@ -10,9 +9,8 @@ now = itertools.count().__next__
 _last_written: dict[int, int] = {}
 
 
-def note(addresses: Iterable[int]) -> None:
-    for address in addresses:
-        remember(_last_written, address, now())
+def note(address: int) -> None:
+    remember(_last_written, address, now())
 
 
 def written_since(address: int, time: int) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from normgen.codegen.plan import Kernel, Launch
@@ -77,18 +78,19 @@ class Gpu(Device):
 
         config = self._config(launch, blocks)
         formats = argument_formats(launch)
-        pack = struct.Struct(formats).pack_into
         values = (ctypes.c_uint64 * len(formats))()
+        pack = partial(struct.Struct(formats).pack_into, memoryview(values).cast("B"), 0)
         offsets = [struct.calcsize(formats[:at] + "0" + letter) for at, letter in enumerate(formats)]
         pointers = (c_void_p * len(formats))(*(ctypes.addressof(values) + offset for offset in offsets))
-        arguments = (byref(config), function.handle, pointers, None)
+        # In the form that ctypes passes on without converting.
+        arguments = (byref(config), c_void_p.from_param(function.handle.value), byref(pointers), None)
         launch_kernel = self._driver.cuLaunchKernelEx
         lock = threading.Lock()  # the driver reads `config` and `values` while other threads run
 
         def run(stream: int, numbers: Sequence[int | float]) -> None:
             with lock:
                 config.stream = stream
-                pack(values, 0, *numbers)
+                pack(*numbers)
                 if status := launch_kernel(*arguments):
                     self._retry(status, f"the launch of `{launch.kernel.name}`", launch_kernel, *arguments)
 
