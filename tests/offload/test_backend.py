@@ -1,5 +1,7 @@
 import logging
+import runpy
 import tomllib
+from contextlib import nullcontext
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -10,8 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normgen.torch
+from tests.devices import can_emulate
 from tests.offload.support import DEVICE, Rewriter, assert_same, random, randomised, step
+from tests.torch.places import emulated
 
+ROOT = Path(__file__).parents[2]
 ROW, IMAGE, VECTOR = (3, 5, 8), (3, 8, 4, 5), (8,)
 
 
@@ -126,6 +131,15 @@ def test_norms_are_found(case):
     assert check(function, [random(*shape) for shape in shapes], everywhere=True).swapped == expected
 
 
+@pytest.mark.parametrize("case", ["pre-norm", "by hand", "permuted", "resnet"])
+def test_the_kernels_of_found_norms(case):
+    if DEVICE == "cpu" and not can_emulate():
+        pytest.skip("needs a GPU, or g++ on x86-64 Linux for the emulator")
+    function, shapes, expected = MATCHED[case]
+    with emulated() if DEVICE == "cpu" else nullcontext():
+        assert check(function, [random(*shape) for shape in shapes]).swapped == expected
+
+
 @pytest.mark.parametrize("case", ["pre-norm", "permuted", "group"])
 def test_dynamic_shapes_in_bf16(case):
     function, shapes, expected = MATCHED[case]
@@ -228,7 +242,18 @@ def test_the_backend_by_name_with_inductor(caplog):
     assert {"normgen::forward", "normgen::backward"} <= {event.name for event in profile.events()}
 
 
+def test_the_example(monkeypatch, capsys, caplog):
+    without_inductor = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: without_inductor(graph, inputs)
+    )
+    with caplog.at_level(logging.INFO, "normgen.torch"):
+        runpy.run_path(str(ROOT / "examples" / "offload.py"))
+    assert "swapped 1 x GroupNorm" in capsys.readouterr().out
+    assert "swapped 1 x group norm + silu" in caplog.text
+
+
 def test_the_entry_point_names_the_backend():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     value = project["entry-points"]["torch_dynamo_backends"]["normgen"]
     assert EntryPoint("normgen", value, "torch_dynamo_backends").load() is normgen.torch.backend

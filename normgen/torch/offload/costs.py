@@ -1,5 +1,7 @@
 """Where taking a norm away from Inductor would cost more passes over memory than it saves."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -61,7 +63,9 @@ def _is_elementwise(node: Node) -> bool:
     if operand := cast_operand(node):
         return example(operand).dtype != example(node).dtype
     if name_of(node) == "dropout":
-        given = {"p": 0.5} | dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        given: dict[str, Any] = (
+            {"p": 0.5} | dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        )
         return given["p"] != 0 and given.get("training", given.get("train")) is not False
     return name_of(node).removesuffix("_") in _ELEMENTWISE
 

@@ -32,7 +32,7 @@ _ARITHMETIC = {
     "rsqrt": "rsqrt({})",
 }
 _POWERS = {2: "{0} * {0}", 0.5: "sqrt({})", -0.5: "rsqrt({})"}
-_TRANSLATED = {*_ARITHMETIC, *CASTS, "pow", "mean", "var"}
+TRANSLATED = {*_ARITHMETIC, *CASTS, "pow", "mean", "var"}
 
 
 class Formula:
@@ -94,7 +94,7 @@ class Formula:
             node = pending.pop()
             if node is self.core.source or node is self.core.node:
                 return True
-            if node not in seen and node > self.core.source and name_of(node) in _TRANSLATED:
+            if node not in seen and node > self.core.source and name_of(node) in TRANSLATED:
                 seen.add(node)
                 pending += node.all_input_nodes[:1] if name_of(node) in CASTS else node.all_input_nodes
         return False
@@ -123,7 +123,7 @@ def longest_formula(core: Core) -> Formula | None:
     """Follows a core's result as far as it can be translated and nothing else reads it on the way."""
     formula = Formula(core, core.node)
     longest = formula if formula.is_norm else None
-    while (user := only_user(formula.end)) and name_of(user) in _TRANSLATED and is_real(user):
+    while (user := only_user(formula.end)) and name_of(user) in TRANSLATED and is_real(user):
         try:
             longer = Formula(core, user)
         except Unmatched:

@@ -35,7 +35,7 @@ def patch(model: nn.Module) -> Report:
         raise CallError(f"`patch` takes a torch.nn.Module, not {type(model).__name__}")
     report = Report()
     for name, module in model.named_modules():
-        kind = type(module)
+        kind: Any = type(module)
         try:
             norm = _examine(module)
         except Unmatched as reason:
@@ -107,5 +107,5 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     return _blank, (module._unpatched,), module.__getstate__()
 
 
-def _blank(kind: type[nn.Module]) -> nn.Module:
+def _blank(kind: Any) -> nn.Module:
     return object.__new__(_patched_class(kind))

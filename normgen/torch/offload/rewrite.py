@@ -24,7 +24,7 @@ def rewrite(module: GraphModule, everywhere: bool = False) -> Report:
     for node in list(module.graph.nodes):
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             body = node.args[0].target
-            inner = rewrite(module.get_submodule(body), everywhere)
+            inner = rewrite(getattr(module, body), everywhere)
             report.swapped.update({f"{body}.{name}": text for name, text in inner.swapped.items()})
             report.left.update({f"{body}.{name}": text for name, text in inner.left.items()})
         elif node.users:

@@ -1,6 +1,8 @@
 """Finds out what a module's `forward` computes, by running it on fake tensors."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from normgen.torch.offload.cores import core_at
-from normgen.torch.offload.formula import longest_formula
+from normgen.torch.offload.formula import TRANSLATED, longest_formula
 from normgen.torch.offload.fusion import Fusion
 from normgen.torch.offload.nodes import CASTS, EXAMPLE, Unmatched, example
 
 _PLAIN_TYPES = {bool, int, float, str, type(None), tuple, torch.Size, torch.dtype}
+_QUESTIONS = {"__get__", "size", "dim", "is_floating_point"}
+_KNOWN_CALLS = {*_QUESTIONS, *TRANSLATED, "layer_norm", "rms_norm", "group_norm"}
 _INPUT = "the input"  # no parameter can clash with it and still be an attribute
 
 
@@ -39,7 +43,7 @@ def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """The parameters, which FSDP and DataParallel turn into plain attributes."""
-    attributes = (*module._parameters.items(), *vars(module).items())
+    attributes: Sequence[tuple[str, Any]] = (*module._parameters.items(), *vars(module).items())
     return {name: value for name, value in attributes if issubclass(type(value), Tensor)}
 
 
@@ -55,15 +59,26 @@ def trace(kind: type[nn.Module], module: nn.Module, x: Operand, parameters: dict
         vars(stand_in)["_parameters"] = dict.fromkeys(module._parameters) | fakes
         before = settings_of(stand_in), list(vars(stand_in))
         try:
-            with recorder:
+            with _quietly(), recorder:
                 result = stand_in.forward(source)
         except Unmatched:
             raise
         except Exception as error:
-            raise Unmatched(f"its forward cannot be traced ({type(error).__name__})") from error
+            raise Unmatched(f"its forward cannot be traced on one input ({type(error).__name__})") from error
     if before != (settings_of(stand_in), list(vars(stand_in))):
         raise Unmatched("its forward changes the module")
     return _as_op(recorder.graph, recorder.nodes.get(id(result)))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log a traceback for every error, and here errors are expected."""
+    logger, refuse = logging.getLogger(FakeTensorMode.__module__), lambda record: False
+    logger.addFilter(refuse)
+    try:
+        yield
+    finally:
+        logger.removeFilter(refuse)
 
 
 def _as_op(graph: Graph, result: Node | None) -> Traced:
@@ -102,11 +117,13 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.__name__
-        if not torch.is_grad_enabled():
+        if name == "_set_grad_enabled" or not torch.is_grad_enabled():
             raise Unmatched("its forward turns gradients off or defines its own")
-        if name in ("__get__", "size", "dim", "is_floating_point") and not isinstance(result, Tensor):
+        if name not in _KNOWN_CALLS:
+            raise Unmatched(f"its forward calls `{name}`")
+        result = func(*args, **(kwargs or {}))
+        if name in _QUESTIONS and not isinstance(result, Tensor):
             return result
         if name in CASTS and result is args[0]:
             return result
