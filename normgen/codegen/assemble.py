@@ -44,8 +44,12 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
     end: Formula = 0
     steps: list[Launch | Zero] = []
     for sizes in (zeroed, plain):
-        for tensor, size in sizes.items():
-            offsets[tensor], end = end, plus(end, times(ceil_div(size, _ALIGNMENT), _ALIGNMENT))
+        # Buffers of one size lie together, so that hundreds of them still make a short formula.
+        for size in dict.fromkeys(sizes.values()):
+            alike = [tensor for tensor in sizes if sizes[tensor] == size]
+            padded = times(ceil_div(size, _ALIGNMENT), _ALIGNMENT)
+            offsets |= {tensor: plus(end, times(padded, place)) for place, tensor in enumerate(alike)}
+            end = plus(end, times(padded, len(alike)))
         if sizes is zeroed and zeroed:
             steps.append(Zero(Address(WORKSPACE), end))
     for kernel in written:
@@ -59,7 +63,8 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
 
 def _outgrows_its_tensors(stage: Stage) -> bool:
     """A gather that is reduced at once can have more elements than any tensor."""
-    covered = any(buffer.dims >= stage.domain for buffer in stage.space.buffers.values())
+    bounded = [b for b in stage.space.buffers.values() if not b.temporary or "$" in "".join(b.dims)]
+    covered = any(buffer.dims >= stage.domain for buffer in bounded)
     return not covered and (stage.space.limit(stage.domain) or NARROW_LIMIT) >= NARROW_LIMIT
 
 
@@ -86,9 +91,5 @@ def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
     if write.domain == stage.domain:
         return True
     alongside = (write.domain, stage.phase(write))
-    others = [
-        *stage.inner,
-        *stage.side,
-        *(w for w in stage.writes if (w.domain, stage.phase(w)) != alongside),
-    ]
+    others = (s for s in stage.sinks if not isinstance(s, Write) or (s.domain, stage.phase(s)) != alongside)
     return reads[0] not in walk(operand for other in others for operand in other.operands)

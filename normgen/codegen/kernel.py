@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 
+from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.frame import Frame
 from normgen.codegen.loads import Loads
+from normgen.codegen.merges import Merges
 from normgen.codegen.places import Places
 from normgen.codegen.plan import Address, Kernel, Launch
-from normgen.codegen.reductions import Reductions, state_of
 from normgen.codegen.render import KernelView, PhaseView, render
 from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.states import States, state_of
 from normgen.codegen.stores import Stores, sweep
 from normgen.codegen.table import Table
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load
 from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.stage import Sink
 from normgen.schedule.tiling import Spread, Tiling
 
 
@@ -44,7 +47,8 @@ class _KernelWriter:
         self.table = Table(self.places, tiling.tabled) if tiling.tabled else None
         self.loads = Loads(self.values, self.table)
         self.stores = Stores(self.values, self.table)
-        self.reductions = Reductions(self.values)
+        self.states = States(self.values)
+        self.merges = Merges(self.states)
         self.kernel = Scope()
         self.tile = Scope(self.kernel, Loop.TILE)
 
@@ -89,7 +93,7 @@ class _KernelWriter:
             phases=phases,
             epilogue=epilogue.lines,
         )
-        cooperative = self.reductions.mail_bytes > 0
+        cooperative = self.merges.mail_bytes > 0
         launch = Launch(
             Kernel(self.name, render(view)),
             tiling.blocks,
@@ -100,7 +104,7 @@ class _KernelWriter:
             early=not cooperative,
             schedule=view.summary,
         )
-        return Written(launch, counters, mail, self.reductions.mail_bytes)
+        return Written(launch, counters, mail, self.merges.mail_bytes)
 
     def _headers(self) -> list[str]:
         needed = {
@@ -112,26 +116,24 @@ class _KernelWriter:
         return [header for header, reason in needed.items() if reason]
 
     def _constants(self, counters: str, mail: str) -> list[str]:
-        tiling, frame, reductions = self.tiling, self.frame, self.reductions
+        tiling, frame, merges = self.tiling, self.frame, self.merges
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
         lines = [
             f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"
         ]
         if self.stage.inner:
-            lines.append(f"char* const scratch = {frame.reserve_shared(reductions.scratch_bytes)};")
-        if reductions.mail_bytes:
+            lines.append(f"char* const scratch = {frame.reserve_shared(merges.scratch_bytes)};")
+        if merges.mail_bytes:
             counter = frame.argument("unsigned*", "counters", Address(counters))
             box = frame.argument("char*", "mail", Address(mail))
-            lines.append(
-                f"ng::Team team({counter}, {box}, {self.places.team_size}, {reductions.mail_bytes});"
-            )
+            lines.append(f"ng::Team team({counter}, {box}, {self.places.team_size}, {merges.mail_bytes});")
         return frame.constants + lines
 
     def _phases(self) -> list[PhaseView]:
-        stage, reductions, tile = self.stage, self.reductions, self.tile
-        phase_of = {sink: stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes)}
+        stage, tile = self.stage, self.tile
+        phase_of = {sink: stage.phase(sink) for sink in stage.sinks}
         looped = [w for w in stage.writes if Loop.STEP in self.stores.loops(w)]
-        looping = [phase_of[sink] for sink in (*stage.inner, *stage.side, *looped)]
+        looping = [phase for sink, phase in phase_of.items() if sink in looped or not isinstance(sink, Write)]
         # Where elements are read again, nothing may overwrite them before the last time.
         phase_of |= dict.fromkeys(looped, max(looping, default=0))
 
@@ -143,7 +145,7 @@ class _KernelWriter:
             states = list(dict.fromkeys([*inner, *side]))
             for state in states:
                 lasting = state in side and self.tiling.outlives_tiles(side[state])
-                reductions.declare(self.kernel if lasting else tile, state)
+                self.states.declare(self.kernel if lasting else tile, state)
 
             if self.tiling.spread(Spread.STEPS):
                 sweep(tile, [self.stores.sink(write) for write in writes if write not in looped])
@@ -154,19 +156,19 @@ class _KernelWriter:
             self._load_ahead(
                 body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes]
             )
-            sinks = [reductions.begin_sweep(body, state) for state in states]
-            sweep(body, sinks + [self.stores.sink(write) for write in writes])
-            for state in states:
-                reductions.end_sweep(body, state)
+            accumulation = Accumulation(self.states, states)
+            sweep(body, accumulation.begin(tile, body) + [self.stores.sink(write) for write in writes])
+            accumulation.end_step(body)
             before = tile.take()
-            reductions.merge(tile, inner, across_team=True)
+            accumulation.end(tile)
+            self.merges.emit(tile, inner, across_team=True)
             if phase == max(phase_of.values()):
                 self._flush(tile, lasting=False)
             step = body.lines if body is not tile else []
             views.append(PhaseView(before, step, tile.take(), phase == 0, phase == max(looping, default=0)))
         return views
 
-    def _load_ahead(self, scope: Scope, sinks: list) -> None:
+    def _load_ahead(self, scope: Scope, sinks: list[Sink]) -> None:
         """Starts every load of a sweep before its first use, the plain ones first."""
         needed = self.stage.read_by(sinks)
         reads = [read for read in self.stage.reads if read in needed]
@@ -185,11 +187,11 @@ class _KernelWriter:
         due = [(reduce, write) for reduce, write in pairs if self.tiling.outlives_tiles(reduce) == lasting]
         if due:
             scope.emit(comment("This block's share of the reductions that the next kernel finishes."))
-        self.reductions.merge(scope, [state_of(reduce) for reduce, _ in due], across_team=False)
+        self.merges.emit(scope, [state_of(reduce) for reduce, _ in due], across_team=False)
         sinks = []
         for reduce, write in due:
             part_dims = self.frame.space.buffers[write.tensor].dims - write.domain
-            part = dict.fromkeys(part_dims, self.reductions.part(scope, reduce))
+            part = dict.fromkeys(part_dims, self.places.part(scope, reduce))
             sinks.append(self.stores.sink(write, part, reduce.over))
         sweep(scope, sinks)
 

@@ -1,7 +1,7 @@
 """Bringing a thread's elements into registers: from global memory, from held slots, or from a table."""
 
 from normgen.codegen.places import Places
-from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.scope import UNROLLED, Loop, Scope
 from normgen.codegen.table import Table
 from normgen.codegen.text import C_TYPES, add, both, guarded
 from normgen.codegen.values import Values
@@ -9,8 +9,6 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Load, Node
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.tiling import Spread
-
-UNROLLED = Loop.PACK | Loop.LANE
 
 
 def picked_coordinates(values: Values, scope: Scope, access: Lookup | Write) -> tuple[dict[str, str], str]:
@@ -76,13 +74,9 @@ class Loads:
     def _alignment(self, read: Load | Lookup) -> int | None:
         """None if each lane needs an access of its own."""
         buffer, loops = self.frame.space.buffers[read.tensor], self.values.loops
-        if isinstance(read, Lookup):
-            if (
-                read.counts
-                or read is self.tiling.tabled
-                or any(Loop.LANE in loops[p] for p in read.positions)
-            ):
-                return None
+        scattered = any(Loop.LANE in loops[position] for position in read.operands)
+        if scattered or read is self.tiling.tabled or (isinstance(read, Lookup) and read.counts):
+            return None
         own = read.paired if isinstance(read, Lookup) else read.axes
         return self.places.vector_alignment(buffer, own) if Loop.LANE in loops[read] else buffer.dtype.size
 
@@ -149,11 +143,9 @@ class Loads:
         for load in self.tiling.held:
             with scope.inside(self.values.loops[load] & Loop.PACK) as body:
                 pointer, offset, condition = self._address(body, load, lane=False)
-                arguments = f"{'step' if stepping else 'slot'}, {'i' if body is not scope else 0}, {add(pointer, offset)}"
-                call = (
-                    f"fetch_within({arguments}, {self._elements_left(offset)})"
-                    if self._overhangs(load)
-                    else f"fetch({arguments})"
-                )
+                place = f"{'step' if stepping else 'slot'}, {'i' if body is not scope else 0}"
+                call = f"fetch({place}, {add(pointer, offset)})"
+                if self._overhangs(load):
+                    call = f"fetch_within({place}, {add(pointer, offset)}, {self._elements_left(offset)})"
                 body.emit(guarded(condition, f"{self._held(body, load)}.{call};"))
         return scope.lines

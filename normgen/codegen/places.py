@@ -1,12 +1,12 @@
 """Where a thread is: its position in each run and dim, whether that exists, and its offset in a buffer."""
 
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import reduce as fold
 
 from normgen.codegen.frame import Frame, dim_word
 from normgen.codegen.scope import Loop, Scope
 from normgen.codegen.text import add, both, grouped, multiply
-from normgen.ir.nodes import Axes
+from normgen.ir.nodes import Axes, Reduce
 from normgen.schedule.formula import Formula, ceil_div, times
 from normgen.schedule.space import Buffer
 from normgen.schedule.tiling import Run, Spread
@@ -94,6 +94,18 @@ class Places:
     def chunks(self, run: Run) -> str:
         return self.frame.number(self.tiling.chunks(run), f"{self._word(run)}_chunks")
 
+    def part(self, scope: Scope, reduce: Reduce) -> str:
+        """Which of a side reduction's partial results is this block's."""
+        text = "0"
+        for run, count in self.tiling.partial_runs(reduce):
+            digit = self.walker(scope) if run is None else self._share(scope, run)
+            text = add(multiply(text, self.frame.number(count, "count")), digit)
+        return text
+
+    def _share(self, scope: Scope, run: Run) -> str:
+        """Which part of the run this block works on."""
+        return self.rank(scope) if run.spread is Spread.STEPS else self.chunk(scope, run)
+
     # ---- Positions. Without `lane`, they are those of a vector's first element. ----
 
     def _word(self, run: Run) -> str:
@@ -117,7 +129,7 @@ class Places:
         return add(start, "j") if lane and run.lanes > 1 else start
 
     def extent(self, run: Run) -> str:
-        return reduce(multiply, map(self.frame.size, run.dims), "1")
+        return fold(multiply, map(self.frame.size, run.dims), "1")
 
     def coordinate(self, scope: Scope, dim: str, lane: bool = False) -> str:
         run, lane_dims = self.run_of[dim], self.tiling.lane_dims
@@ -151,10 +163,10 @@ class Places:
     def stride(self, buffer: Buffer, dim: str) -> str:
         stride = buffer.strides[dim]
         dense: Formula = 1
-        names = []
+        names: list[str] = []
         for inner in buffer.strides:
             if dense == stride:
-                return reduce(multiply, map(self.frame.size, names), "1")
+                return fold(multiply, map(self.frame.size, names), "1")
             dense = times(dense, self.space.dims[inner].size)
             names.append(inner)
         return self.frame.number(stride, f"{buffer.name}_{dim_word(dim)}_stride")
@@ -203,7 +215,7 @@ class Places:
                 continue
             parts = [self.thread(run)]
             if shared_out.isdisjoint(run.dims):
-                parts.append(self.rank(scope) if run.spread is Spread.STEPS else self.chunk(scope, run))
+                parts.append(self._share(scope, run))
             conditions += [f"{part} == 0" for part in parts if part != "0"]
         return both(*conditions)
 

@@ -17,6 +17,8 @@ class Loop(Flag):
     LANE = auto()
 
 
+UNROLLED = Loop.PACK | Loop.LANE
+
 _HEADS = {Loop.PACK: "for (int i = 0; i < PACKS; i++)", Loop.LANE: "for (int j = 0; j < LANES; j++)"}
 
 

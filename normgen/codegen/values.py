@@ -8,13 +8,13 @@ import numpy as np
 
 from normgen.codegen.places import Places
 from normgen.codegen.plan import BAD_INDEX, Address
-from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.scope import UNROLLED, Loop, Scope
 from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
-from normgen.schedule.effects import InRange, Lookup
+from normgen.schedule.effects import InRange, Lookup, Write
 
 _LONGEST_INLINE = 80
 _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
@@ -37,7 +37,7 @@ class Values:
         for node in stage.nodes:
             # A value that waits for a reduction exists only inside a tile.
             self.loops[node] = places.loops(node.axes) | (Loop.TILE if stage.phases[node] else Loop.NONE)
-        users = [*stage.nodes, *stage.writes]
+        users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
 
@@ -164,7 +164,7 @@ class Values:
     def _shares_divisor(self, node: Map) -> bool:
         """Whether a thread divides many reals by one computed value, so that a reciprocal pays."""
         dividend, divisor = node.arguments
-        repeated = (self.loops[node] & ~self.loops[divisor]) & (Loop.PACK | Loop.LANE)
+        repeated = (self.loops[node] & ~self.loops[divisor]) & UNROLLED
         return bool(repeated) and dividend.kind is Kind.REAL and bool(divisor.axes)
 
     def as_computed(self, text: str, stored: DType) -> str:

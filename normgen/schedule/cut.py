@@ -72,18 +72,17 @@ class _Work:
         self.blocked: set[Sink] = set()  # by a temporary that is not complete yet
         under: dict[Node, set[Reduce]] = {}
         waits: dict[Node, bool] = {}
-        reduces = []
         for node in walk(node for write in pending for node in write.operands):
             waits[node] = any(waits[operand] for operand in node.operands) or (
                 isinstance(node, Load | Lookup) and node.tensor in unwritten
             )
             if isinstance(node, Reduce):
-                reduces.append(node)
+                self.sinks.append(node)
             under[node] = (
                 {node} if isinstance(node, Reduce) else set().union(*map(under.__getitem__, node.operands))
             )
-        for sink in (*reduces, *pending):
-            self.sinks.append(sink)
+        self.sinks += pending
+        for sink in self.sinks:
             self.needs[sink] = set().union(*(under[operand] for operand in sink.operands))
             if any(waits[operand] for operand in sink.operands):
                 self.blocked.add(sink)

@@ -11,7 +11,6 @@ from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
     MAX_THREADS,
     REGISTERS_PER_SM,
-    SCRATCH_PER_THREAD,
     WARP,
     Knobs,
     Run,
@@ -200,7 +199,7 @@ def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
         if can_hold(stage, load, first) or (tiling.ragged and load.axes == stage.domain)
     )
     tile_bytes = tiling.threads * sum(slot_bytes(stage, load, first, tiling.main) for load in held)
-    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.threads * SCRATCH_PER_THREAD
+    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     depth = min(knobs.get("depth", 2), room // tile_bytes) if held else 0
 
     resident = times(SMS, tiling.blocks_per_sm)

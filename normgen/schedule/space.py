@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import gcd, prod
 
 from normgen.ir.dtypes import DType
@@ -72,7 +73,7 @@ class Space:
         """Whether `dims`, innermost first, step through the buffer as one longer dim would."""
         return buffer.dims.issuperset(dims) and all(
             buffer.strides[outer] == times(buffer.strides[inner], self.dims[inner].size)
-            for inner, outer in zip(dims, dims[1:], strict=False)
+            for inner, outer in pairwise(dims)
         )
 
     def alignment(self, buffer: Buffer, along: Iterable[str], lanes: int) -> int:

@@ -24,6 +24,10 @@ class Stage:
     side: tuple[Reduce, ...]  # left as partial results, for a later kernel to finish
     writes: tuple[Write, ...]
 
+    @property
+    def sinks(self) -> list[Sink]:
+        return [*self.inner, *self.side, *self.writes]
+
     @cached_property
     def slab(self) -> Axes:
         """The dims whose elements share a statistic."""

@@ -11,7 +11,6 @@ from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, m
 from normgen.schedule.stage import Stage, domain_of
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
-    SCRATCH_PER_THREAD,
     Knobs,
     Run,
     Spread,
@@ -38,7 +37,10 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
         return None
     (main,) = (run for run in runs if run.spread is Spread.STEPS)
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
-    return _share(Tiling(stage, "team", runs, main, per_sm), target, knobs)
+    tiling = Tiling(stage, "team", runs, main, per_sm)
+    if tiling.scratch_limit > target.shared_per_block(per_sm):
+        return tile_team(stage, target, {**knobs, "threads": threads // 2})
+    return _share(tiling, target, knobs)
 
 
 def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run, ...] | None:
@@ -114,9 +116,7 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     """Decides what is held, and how many blocks share a slab."""
     stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
     rows = frozenset(main.dims)
-    sweeps = {
-        stage.phase(sink) for sink in (*stage.inner, *stage.side, *stage.writes) if domain_of(sink) & rows
-    }
+    sweeps = {stage.phase(sink) for sink in stage.sinks if domain_of(sink) & rows}
     streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
     step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
     early = stage.read_by(stage.inner)
@@ -124,7 +124,7 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
         load for load in streamed if len(sweeps) > 1 and load in early and can_hold(stage, load, first)
     )
     held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
-    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.threads * SCRATCH_PER_THREAD - 2048
+    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
     tiling = replace(tiling, held=held if depth else (), depth=depth)

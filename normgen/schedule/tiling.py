@@ -109,6 +109,15 @@ class Tiling:
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
 
+    @property
+    def scratch_limit(self) -> int:
+        """The most shared memory that merges may need: two arrays of states at a time."""
+        moments = {r.value for r in self.stage.inner if r.function in ("pivot", "offset", "var")}
+        others = any(r.function not in ("pivot", "offset", "var") for r in self.stage.inner)
+        state_bytes = self.space.real.size * {0: 2, 1: 4 + others}.get(len(moments), 8)
+        columns = self.runs[0].width if self.family == "team" and self.runs[0] is not self.main else 0
+        return max(self.threads * SCRATCH_PER_THREAD, max(self.threads, columns) * state_bytes) + 32
+
     def outlives_tiles(self, reduce: Reduce) -> bool:
         """Whether a side reduction goes on adding from one tile to the next."""
         return all(reduce.over.issuperset(run.dims) for run in self.spread(Spread.WALK))

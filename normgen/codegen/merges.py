@@ -1,0 +1,70 @@
+"""Merges reducer states across the threads, the columns and the blocks that share a result."""
+
+from itertools import groupby
+from math import gcd, prod
+
+from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.states import State, States
+from normgen.ir.nodes import Axes
+from normgen.schedule.tiling import SCRATCH_PER_THREAD, WARP, Spread, round_up
+
+_AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
+
+
+class Merges:
+    def __init__(self, states: States) -> None:
+        self.states = states
+        self.tiling = states.tiling
+        self.scratch_bytes = 0
+        self.mail_bytes = 0  # that one block posts to its team at once
+
+    def emit(self, scope: Scope, states: list[State], across_team: bool) -> None:
+        """States of one shape are merged together, so that they share their barriers."""
+        groups: dict[tuple[Axes, Loop], list[State]] = {}
+        for state in states:
+            groups.setdefault((state.over, self.states.kept(state)), []).append(state)
+        for group in groups.values():
+            for start in range(0, len(group), _AT_ONCE):
+                self._emit_alike(scope, group[start : start + _AT_ONCE], across_team)
+
+    def _bytes(self, states: list[State], count: int) -> int:
+        """Of `count` states of each array, as `each_array` in merge.cuh lays them out."""
+        real = self.tiling.space.real.size
+        return sum(round_up(count * real * (4 if state.reducer == "Moments" else 1), 16) for state in states)
+
+    def _emit_alike(self, scope: Scope, states: list[State], across_team: bool) -> None:
+        tiling, state, kept = self.tiling, states[0], self.states.kept(states[0])
+        length = (tiling.main.packs if Loop.PACK in kept else 1) * (tiling.lanes if Loop.LANE in kept else 1)
+
+        def call(function: str, shape: list[int], scratch_states: int) -> None:
+            self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
+            arrays = ", ".join(map(self.states.name, states))
+            scope.emit(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays});")
+
+        stride, count = tiling.active_threads, 1
+        for crossed, neighbours in groupby((run for run in tiling.runs if run.threads > 1), state.crosses):
+            runs = list(neighbours)
+            if not crossed:
+                continue
+            stride, count = tiling.thread_stride(runs[0]), prod(run.threads for run in runs)
+            in_warp = gcd(count, WARP // stride) if WARP % stride == 0 else 1
+            if in_warp == count:
+                call("ng::merge_threads", [stride, count], 0)
+                continue
+            parts = self._results(stride, count) * (count // in_warp)
+            room = tiling.threads * SCRATCH_PER_THREAD
+            batches = (n for n in range(1, length + 1) if length % n == 0)
+            batch = max((n for n in batches if self._bytes(states, parts * n) <= room), default=1)
+            call("ng::merge_threads", [stride, count, in_warp, batch], parts * batch)
+
+        first, segment = tiling.runs[0], 1
+        if not state.crosses(first) and not state.over.isdisjoint(first.dims):
+            segment = tiling.space.typical(state.over.intersection(first.dims))
+            call("ng::merge_segments", [first.threads, segment], first.threads * length)
+        if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
+            slots = self._results(stride, count) * length // segment
+            self.mail_bytes = max(self.mail_bytes, self._bytes(states, slots))
+            call("team.merge", [stride, count, segment], slots)
+
+    def _results(self, stride: int, count: int) -> int:
+        return self.tiling.threads // (stride * count) * stride
