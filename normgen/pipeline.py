@@ -2,6 +2,7 @@
 
 from normgen.codegen.assemble import assemble
 from normgen.codegen.plan import Launch, Plan
+from normgen.errors import CallError
 from normgen.ir.program import Program
 from normgen.schedule.candidates import knobs_to_try
 from normgen.schedule.cut import cut
@@ -12,10 +13,22 @@ from normgen.schedule.tiling import Knobs
 
 __all__ = ["Knobs", "build", "candidates"]
 
+MAX_ARGUMENTS = 32_764 // 8  # of one kernel, since CUDA 12.1
+
 
 def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | None = None) -> Plan:
+    """Knobs may be another release's: unknown ones are ignored, and so is a set that does not fit the GPU."""
     space, writes = lower(program, pattern)
-    return assemble(program.name, pattern, space, cut(space, writes, target, knobs or {}))
+    plan = assemble(program.name, pattern, space, cut(space, writes, target, knobs or {}))
+    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    if knobs and not all(_fits(launch, target) for launch in launches):
+        return build(program, pattern, target)
+    if (count := max((len(launch.arguments) for launch in launches), default=0)) > MAX_ARGUMENTS:
+        raise CallError(
+            f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "
+            f"over CUDA's limit of {MAX_ARGUMENTS:,}; pass dense arrays, or split the op into smaller ones"
+        )
+    return plan
 
 
 def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs]:
@@ -25,9 +38,7 @@ def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs
     largest = max(tilings, key=lambda tiling: space.typical(tiling.stage.domain), default=None)
     distinct: dict[object, Knobs] = {}
     for knobs in [{}, *(knobs_to_try(largest) if largest else [])]:
-        steps = build(program, pattern, target, knobs).steps
-        if all(_fits(step, target) for step in steps if isinstance(step, Launch)):
-            distinct.setdefault(steps, knobs)
+        distinct.setdefault(build(program, pattern, target, knobs).steps, knobs)
     return list(distinct.values())
 
 

@@ -29,6 +29,15 @@ def read(name: str) -> bytes | None:
     return content if checksum == hashlib.sha256(content).digest() else None
 
 
+def names(subfolder: str) -> list[str]:
+    """What may be read there, the newest first."""
+    try:
+        paths = sorted((folder() / subfolder).glob("[!.]*"), key=os.path.getmtime, reverse=True)
+    except OSError:
+        return []
+    return [f"{subfolder}/{path.name}" for path in paths]
+
+
 def write(name: str, content: bytes) -> bool:
     """Whether it was stored. Other processes see the whole file or none of it."""
     path = folder() / name

@@ -9,7 +9,7 @@ from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.ir.program import Program, Tensor
 from normgen.pipeline import Knobs
-from normgen.runtime import stored
+from normgen.runtime import tuned
 from normgen.runtime.bad_index import Report
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.device import Device
@@ -56,7 +56,7 @@ class Plans:
         key = job.recipe, pattern, target
         if key not in self._plans:
             if knobs is None:
-                knobs = stored.tuned_knobs(self.programs.op, target.arch, job.recipe, pattern)
+                knobs = tuned.tuned_knobs(self.programs.op, target.arch, job.recipe, pattern)
             self._plans[key] = pipeline.build(job.program, pattern, target, knobs or None)
         return self._plans[key]
 

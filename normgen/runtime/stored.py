@@ -1,7 +1,8 @@
-"""What outlives a process besides cubins: the patterns that were compiled, and tuning results."""
+"""The patterns that were compiled, in a form that outlives the process."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -50,38 +51,22 @@ def decode(value: Any) -> Any:
     return tuple(decode(item) for item in value) if isinstance(value, list) else value
 
 
-def _name(kind: str, op: Op, *parts: Any) -> str:
-    """Another format or release has other names, so it never reads these files."""
-    return f"{kind}/{cache.digest(str(FORMAT), normgen.__version__, op.text, json.dumps(encode(parts)))}"
-
-
-def _read(name: str) -> Any:
-    content = cache.read(name)
-    try:
-        return decode(json.loads(content)) if content else ()
-    except (KeyError, TypeError, ValueError):
-        return ()
-
-
-def _write(name: str, value: Any) -> bool:
-    return cache.write(name, json.dumps(encode(value)).encode())
-
-
-def tuned_knobs(op: Op, arch: int, recipe: Recipe, pattern: Pattern) -> dict[str, int]:
-    """Empty if there are none."""
-    return dict(_read(_name("tuned", op, arch, recipe, pattern)))
-
-
-def store_tuned(op: Op, entry: Entry) -> bool:
-    """Makes later calls of this pattern use the entry's knobs. False if the cache cannot be written."""
-    return _write(_name("tuned", op, entry.arch, entry.recipe, entry.pattern), entry.knobs)
+def _built_folder(op: Op) -> str:
+    """Another format or release has another folder, so it never reads these files."""
+    return f"built/{cache.digest(str(FORMAT), normgen.__version__, op.text)}"
 
 
 def built_entries(op: Op) -> tuple[Entry, ...]:
-    return _read(_name("built", op))
+    """Those of the latest `store_built` first."""
+    entries: list[Entry] = []
+    for name in cache.names(_built_folder(op)):
+        with suppress(KeyError, TypeError, ValueError):
+            entries += decode(json.loads(cache.read(name) or b""))
+    return tuple(dict.fromkeys(entries))
 
 
 def store_built(op: Op, entries: Sequence[Entry]) -> bool:
     """Tells `load(spec, jit=False)` which patterns of an op were compiled into the disk cache."""
-    earlier = [entry for entry in built_entries(op) if entry not in entries]
-    return _write(_name("built", op), [*entries, *earlier])
+    # A file for each list, so that processes which compile at once keep each other's.
+    text = json.dumps(encode(list(entries)))
+    return cache.write(f"{_built_folder(op)}/{cache.digest(text)}", text.encode())

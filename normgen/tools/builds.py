@@ -6,7 +6,7 @@ from functools import cached_property
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
-from normgen.runtime import stored
+from normgen.runtime import tuned
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.jobs import Job, backward_job, forward_job
 from normgen.runtime.operator import Operator
@@ -64,7 +64,7 @@ def units(programs: Programs, call: ExampleCall, arch: int) -> Iterator[Unit]:
     """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
     for name, job in example_passes(programs, call).items():
         for pattern in cover(job.program, job.geometry, call.unknown):
-            knobs = stored.tuned_knobs(programs.op, arch, job.recipe, pattern)
+            knobs = tuned.tuned_knobs(programs.op, arch, job.recipe, pattern)
             yield Unit(name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from normgen import pipeline
 from normgen.errors import DeviceError, Error
-from normgen.runtime import cache, stored
+from normgen.runtime import cache, tuned
 from normgen.runtime.inspection import programs_of
 from normgen.runtime.stored import Entry
 from normgen.schedule.pattern import classify
@@ -57,7 +57,7 @@ def tune(workbench: Workbench, workload: Workload) -> Iterator[Contest]:
         ]
         compile_units(candidates)
         contest = Contest(unit not in own, [_try(workbench, workload, verifier, one) for one in candidates])
-        if contest.winner is not None and not stored.store_tuned(op, contest.winner.unit.entry):
+        if contest.winner is not None and not tuned.store_tuned(op, contest.winner.unit.entry):
             raise Error(
                 f"cannot store tuning results in {cache.folder()}\n"
                 "help: set NORMGEN_CACHE_DIR to a writable folder"

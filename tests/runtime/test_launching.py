@@ -8,7 +8,7 @@ import normgen
 from normgen import pipeline
 from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Kernel, Keyword, Launch, Number, Plan, Zero
 from normgen.ir.dtypes import DType
-from normgen.runtime import inspection, stored
+from normgen.runtime import inspection, stored, tuned
 from normgen.runtime.view import View
 from normgen.schedule.formula import SMS, product, times
 from tests.runtime.recording import RecordingDevice
@@ -138,9 +138,9 @@ def test_knobs_come_from_the_copy_or_else_from_tuning(ops, planner, gpu):
     x = gpu.array(5, 8)
     forward, _ = inspection.vjp_passes(ops.scale, x)
     entry = stored.Entry("scale", 90, forward.job.recipe, forward.plan.pattern, (("threads", 64),))
-    assert stored.store_tuned(inspection.programs_of(ops.scale).op, entry)
+    assert tuned.store_tuned(inspection.programs_of(ops.scale).op, entry)
     inspection.vjp_passes(normgen.loads(TEXT).scale, x)
     inspection.vjp_passes(inspection.with_knobs(ops.scale, {}, {"threads": 32}), x)
     assert planner.knobs == [None, None, {"threads": 64}, None, None, {"threads": 32}]
     assert not gpu.log
-    assert stored.tuned_knobs(inspection.programs_of(ops.scale).op, 80, entry.recipe, entry.pattern) == {}
+    assert tuned.tuned_knobs(inspection.programs_of(ops.scale).op, 80, entry.recipe, entry.pattern) == {}

@@ -1,0 +1,88 @@
+"""One cache, and several real processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import normgen
+from normgen.ir.dtypes import DType
+from normgen.runtime import cache
+from tests.runtime.recording import RecordingDevice
+
+pytest.importorskip("cupy")
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+SPEC = "op double(n: i32[..., D]) -> m: i32[..., D] { m = 2 * n }"
+# Compiles for the GPU that is there, or else for one that only records its launches.
+CALLS = """
+import numpy as np, normgen
+from normgen.runtime import nvrtc
+from tests.devices import has_gpu
+from tests.runtime.recording import RecordingDevice
+
+compiled, compile_kernel = [], nvrtc.compile_kernel
+nvrtc.compile_kernel = lambda *given: compiled.append(given) or compile_kernel(*given)
+RecordingDevice.load = lambda self, kernels, source: source.from_compiler(kernels, 90)
+op = normgen.loads("op centre(x: [..., D]) -> y { y = x - max(x, D) }").centre
+for width in (128, 256):
+    if has_gpu():
+        import cupy
+        x = np.arange(5 * width, dtype=np.float32).reshape(5, width)
+        assert (op(cupy.asarray(x)).get() == x - x[:, -1:]).all()
+    else:
+        op(RecordingDevice().array(5, width))
+print(len(compiled))
+"""
+
+
+def kernels_compiled_by_a_process() -> int:
+    command = [sys.executable, "-c", CALLS]
+    return int(
+        subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout
+    )
+
+
+def test_a_second_process_compiles_nothing_even_from_a_read_only_cache(cache_folder):
+    assert kernels_compiled_by_a_process() == 2
+    paths = [cache_folder, *cache_folder.rglob("*")]
+    before = [path.stat().st_mtime_ns for path in paths]
+    try:
+        for path in paths:
+            path.chmod(0o555)
+        assert kernels_compiled_by_a_process() == 0
+    finally:
+        for path in paths:
+            path.chmod(0o755)
+    assert [path.stat().st_mtime_ns for path in paths] == before
+
+
+def test_eight_processes_that_compile_at_once_keep_each_others_work(tmp_path):
+    (spec := tmp_path / "double.norm").write_text(SPEC)
+    widths = [8, 16, 24, 32] * 2
+    command = [sys.executable, "-m", "normgen", "compile", str(spec), "--arch", "sm_90"]
+    processes = [
+        subprocess.Popen([*command, "--for", f"n: i32[?, {width}]", "-o", str(tmp_path / str(width))])
+        for width in widths
+    ]
+    assert [process.wait() for process in processes] == [0] * 8
+    for width in widths:
+        for source in (spec, tmp_path / str(width) / "double"):
+            gpu = RecordingDevice()
+            normgen.load(source, jit=False).double(gpu.array(77, width, dtype=DType.I32))
+            assert gpu.log
+
+
+def test_an_interrupt_while_the_cache_is_written_keeps_the_old_file(cache_folder, monkeypatch):
+    def interrupted(path, content):
+        path.write_text("half")
+        raise KeyboardInterrupt
+
+    assert cache.write("name", b"old")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "write_bytes", interrupted)
+        cache.write("name", b"new")
+    assert cache.read("name") == b"old"
+    assert os.listdir(cache_folder) == ["name"]
