@@ -6,10 +6,11 @@ from dataclasses import replace
 from normgen.diagnostics import Code, Mistake, Report, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.expressions import Lowering
+from normgen.frontend.limits import MAX_CHAIN
 from normgen.frontend.scope import AlreadyReported, Scope, load
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Gather, Load, Node
+from normgen.ir.nodes import Cast, Gather, Load, Node, Reduce
 from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
 
 
@@ -20,6 +21,7 @@ def check_op(declaration: syntax.Op, report: Report) -> Op | None:
         body = _Body(declaration, report)
         op = body.check()
         if len(report.mistakes) == earlier and not declaration.unparsed:
+            _check_chains(op, declaration.header.name)
             return _widen_gathered_inputs(op)
     return None
 
@@ -126,6 +128,17 @@ class _Body:
                 f"reduce over {self._scope.describe(extra)}, or change the shape in the signature",
                 f"the value has {self._scope.describe(value.axes)}",
             )
+
+
+def _check_chains(op: Op, name: syntax.Name) -> None:
+    lengths: dict[Node, int] = {}
+    for node in walk([*(output.value for output in op.outputs), *op.updates.values()]):
+        lengths[node] = max((lengths[o] for o in node.operands), default=0) + isinstance(
+            node, Reduce | Gather
+        )
+    if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
+        message = f"this op has a chain of {longest} reductions and gathers, over the limit of {MAX_CHAIN}"
+        raise Mistake(Code.LIMIT, message, name.span, "split it into smaller ops")
 
 
 def _widen_gathered_inputs(op: Op) -> Op:

@@ -1,12 +1,14 @@
 """From a program over axes to writes over dims, with every gather pushed down to the loads."""
 
+from functools import cache
 from math import inf, nan
 
-from normgen.ir.dtypes import Kind
-from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import Label, walk
+from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program
+from normgen.schedule.bands import bands
 from normgen.schedule.effects import InRange, Write
 from normgen.schedule.pattern import Pattern
 from normgen.schedule.pick import flat_position, pick
@@ -48,8 +50,8 @@ def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
             case Reduce():
                 return Reduce(node.function, node.value, dims_of(node.over))
             case Gather():
-                size = lower_node(Size(frozenset({node.axis})))
-                valid = InRange(node.index, size, Const(node.fill is None))
+                length = lower_node(Size(frozenset({node.axis})))
+                valid = InRange(node.index, length, Const(node.fill is None))
                 fill = node.fill or Const({Kind.REAL: nan, Kind.INT: 0, Kind.BOOL: False}[node.kind])
                 if node.axis in empty:
                     return apply("where", valid, fill, fill)
@@ -60,8 +62,21 @@ def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
                 return lower_scatter(space, writes, node.value, node.axis, node.index, dims_of(node.over))
         return node
 
-    lowered = rewrite(stores.values(), lower_node)
-    for node in walk(stores.values()):
+    @cache
+    def through_memory(value: Node) -> Node:
+        if isinstance(value, Load | Const | Param | Size | Index) or space.size(value.axes) == 0:
+            return value
+        dtype = {Kind.REAL: space.real, Kind.INT: DType.I64, Kind.BOOL: DType.BOOL}[value.kind]
+        name = space.labels.get(value, Label()).name or "value"
+        buffer = space.add_temporary(name, dtype, space.memory_order(value.axes))
+        writes.append(Write(buffer.name, value, buffer.dims))
+        return buffer.load()
+
+    lowered: dict[Node, Node] = {}
+    band = bands(stores.values())
+    for node in band:
+        operands = (through_memory(lowered[o]) if band[o] < band[node] else lowered[o] for o in node.operands)
+        lowered[node] = lower_node(node.with_operands(*operands))
         if node in program.labels:
             space.labels.setdefault(lowered[node], program.labels[node])
     return space, writes + [Write(name, lowered[value], buffers[name].dims) for name, value in stores.items()]

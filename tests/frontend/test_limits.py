@@ -14,6 +14,7 @@ from normgen.ir.graph import walk
 from tests.frontend.support import TOUR, checked, op_text, refusal, value_of
 
 DEEP = 2000  # beyond Python's recursion limit
+CHAIN = limits.MAX_CHAIN + 1
 
 
 def test_a_large_file_is_refused_unread(tmp_path):
@@ -37,8 +38,11 @@ def test_a_large_file_is_refused_unread(tmp_path):
         op_text("y = x * " + "9" * 5000),
         op_text("y = x", "x: [D], " + ", ".join(f"p{n}" for n in range(limits.MAX_SIGNATURE))),
         op_text("y = x", f"x: [D, {', '.join(f'A{n}' for n in range(limits.MAX_AXES))}]"),
+        op_text(
+            "v0 = x\n" + "".join(f"v{n + 1} = v{n} / sum(v{n}, D)\n" for n in range(CHAIN)) + f"y = v{CHAIN}"
+        ),
     ],
-    ids=["signs", "calls", "powers", "gathers", "tokens", "digits", "signature", "axes"],
+    ids=["signs", "calls", "powers", "gathers", "tokens", "digits", "signature", "axes", "chain"],
 )
 def test_each_limit_has_one_refusal(text):
     assert re.findall(r"error\[(E\d+)\].*limit of", refusal(text)) == ["E003"]

@@ -33,6 +33,7 @@ def test_the_limits_are_the_real_ones():
         str(limits.MAX_NESTING),
         str(limits.MAX_SIGNATURE),
         str(limits.MAX_AXES),
+        str(limits.MAX_CHAIN),
         f"{-limits.MAX_POSITION} to {limits.MAX_POSITION - 1}",
         str(MAX_ERRORS),
     ]

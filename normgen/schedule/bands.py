@@ -1,0 +1,47 @@
+"""Keeps the kernels of a very deep formula in step with its size.
+
+A kernel recomputes what a value needs in every phase that reads it, and under every gather of it. That is
+fastest for any real norm, but grows with the square of a chain of reductions, and exponentially with a chain
+of gathers. So a deep formula is cut into bands, and what passes from one to a later one goes through memory.
+"""
+
+from collections.abc import Iterable
+
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Gather, Node, Reduce, Scatter
+
+_ROUNDS_PER_BAND = 4
+# Up to here a formula stays whole: rounds of reduction, and nodes that gathers and scatters copy.
+_MOST_ROUNDS = 12
+_MOST_COPIED = 2000
+_COPIES_PER_SCATTER = 5  # at most, when it goes through buckets
+
+
+def bands(roots: Iterable[Node]) -> dict[Node, int]:
+    """The band of every node, operands first. All are 0 unless the formula is deep."""
+    nodes = walk(roots)
+    rounds: dict[Node, int] = {}
+    for node in nodes:
+        rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + isinstance(
+            node, Reduce
+        )
+    if max(rounds.values(), default=0) <= _MOST_ROUNDS and not _copies_too_much(nodes):
+        return dict.fromkeys(nodes, 0)
+    for node in nodes:
+        step = _ROUNDS_PER_BAND if isinstance(node, Gather | Scatter) else isinstance(node, Reduce)
+        rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + step
+    return {node: count // _ROUNDS_PER_BAND for node, count in rounds.items()}
+
+
+def _copies_too_much(nodes: list[Node]) -> bool:
+    copied: dict[Node, int] = {}
+    total = 0
+    for node in nodes:
+        if isinstance(node, Gather | Scatter):
+            beneath = walk(node.operands, stop=lambda node: isinstance(node, Reduce))
+            copies = _COPIES_PER_SCATTER if isinstance(node, Scatter) else 1
+            copied[node] = copies * sum(copied.get(inner, 1) for inner in beneath)
+            total += copied[node]
+            if total > _MOST_COPIED:
+                return True
+    return False
