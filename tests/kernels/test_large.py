@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import normgen
 from tests.kernels.data import array, normal, positive
 from tests.kernels.harness import check, load, same_bits, thorough
 from tests.kernels.specs import BATCH_NORM, EMBED, LAYER_NORM, PICK_LAST, RMS_NORM, STATELESS_BATCH_NORM
@@ -18,6 +19,21 @@ def test_many_short_rows(device):
 
 def test_one_long_channel(device):
     check(device, BATCH_NORM, normal((131072, 1)), normal(1), normal(1), normal(1), positive(1))
+
+
+def test_a_hundred_thousand_equal_ids(device):
+    _, pullback = load(EMBED).vjp(device.put(normal((6000, 16))), device.put(np.full(100_000, 7)))
+    gradient = device.get(pullback(device.put(np.ones((100_000, 16), np.float32))).table)
+    assert (gradient[7] == 100_000).all() and np.count_nonzero(gradient) == 16
+
+
+@pytest.mark.gpu
+def test_out_of_memory_is_a_clear_error_and_the_next_call_works(device):
+    row = device.put(normal((1, 4096)))
+    terabytes = device.cupy.broadcast_to(row, (2**28, 4096))
+    with pytest.raises(normgen.DeviceError, match=r"out of memory.*needs 4,398,[\d,]+ bytes"):
+        load(RMS_NORM)(terabytes)
+    check(device, RMS_NORM, normal((3, 4096)))
 
 
 @pytest.fixture

@@ -1,0 +1,83 @@
+"""One small call for each form of each schedule family, on the schedules of real GPUs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import normgen
+from normgen import frontend
+from tests.kernels import specs
+from tests.kernels.data import channels_last, dense, indices, normal, positive
+
+CHANNEL_NORM = "norm channel_norm { kind: layer; axes: [1] }"
+PICK_ROWS = "op pick_rows(x: [A, K, B], i: int[A, J, B]) -> y: [A, J, B] { y = x[K = i] }"
+
+Inputs = Callable[[], list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Form:
+    spec: str
+    inputs: Inputs
+    # Regular expressions that the source of a kernel of that pass must hold, or the form is not reached.
+    forward: str
+    backward: str
+    keywords: dict = field(default_factory=dict)
+
+    def operator(self) -> normgen.Operator:
+        """A new one, which has planned and loaded nothing."""
+        (name,) = frontend.check(self.spec)
+        return getattr(normgen.loads(self.spec), name)
+
+
+def _rows(rows: int, width: int) -> Inputs:
+    return lambda: [normal((rows, width), "bf16"), normal(width, "bf16"), normal(width, "bf16")]
+
+
+def _images(*shape: int, lay_out=dense, state: bool = False) -> Inputs:
+    vectors = [normal, normal, normal, positive] if state else [normal, normal]
+    return lambda: [lay_out(normal(shape, "f16")), *(make(shape[1]) for make in vectors)]
+
+
+def _gather(source: tuple[int, ...], index: tuple[int, ...], stop: int, dtype: str = "f32") -> Inputs:
+    return lambda: [normal(source, dtype), indices(index, stop)]
+
+
+_ROW, _GATHER, _GENERAL = "Row family", "Gather family", "General family"
+_IN_A_WARP = r"(?s)Row family.*merge_threads<THREADS, 1, \d+>"
+_IN_A_BLOCK = r"(?s)Row family.*merge_threads<THREADS, 1, \d+, 32, "
+_SOLO = r"Team family(?!.*in teams)"
+_COOPERATIVE = r"Team family.*in teams"
+
+FORMS = {
+    "row in a warp": Form(specs.LAYER_NORM, _rows(1500, 64), _IN_A_WARP, _IN_A_WARP),
+    "row in a block": Form(specs.LAYER_NORM, _rows(41, 4096), _IN_A_BLOCK, _IN_A_BLOCK),
+    "row in a team": Form(
+        specs.LAYER_NORM, _rows(5, 32768), "Row family|Team family", "Row family.*in teams"
+    ),
+    "row of odd width": Form(specs.LAYER_NORM, _rows(101, 1001), "Row family.* x 8 ", "Row family.* x 8 "),
+    "row across channels": Form(CHANNEL_NORM, _images(3, 96, 20, 20), _ROW, _ROW),
+    "row to fp8": Form(specs.RMS_NORM_FP8, lambda: _rows(37, 1024)()[:2], _ROW, _GENERAL),
+    "team solo": Form(specs.BATCH_NORM, _images(50, 16, 7, 7, state=True), _SOLO, _SOLO),
+    "team solo, channels last": Form(
+        specs.GROUP_NORM, _images(2, 40, 16, 16, lay_out=channels_last), _SOLO, _SOLO, {"groups": 4}
+    ),
+    "team cooperative": Form(
+        specs.BATCH_NORM, _images(6, 3, 128, 128, state=True), _COOPERATIVE, _COOPERATIVE
+    ),
+    "team cooperative, channels last": Form(
+        specs.BATCH_NORM,
+        _images(3, 64, 48, 48, lay_out=channels_last, state=True),
+        _COOPERATIVE,
+        _COOPERATIVE,
+    ),
+    "gather along rows": Form(specs.PICK_LAST, _gather((130, 256), (130, 200), 256), _GATHER, _GATHER),
+    "gather across rows": Form(PICK_ROWS, _gather((20, 64, 64), (20, 70, 64), 64), _GATHER, _GATHER),
+    "general with atomics": Form(specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, r"scatter\.cuh"),
+    # Few ids, so that some buckets overflow.
+    "general with buckets": Form(specs.EMBED, _gather((16384, 256), (600,), 150, "bf16"), _GENERAL, "bucket"),
+    "general in integers": Form(
+        specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, "atomic_max", {"deterministic": True}
+    ),
+}

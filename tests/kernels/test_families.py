@@ -1,0 +1,104 @@
+"""Each form of each family: as this GPU runs it, as sm_75 does, and on a GPU that has other work."""
+
+import re
+
+import pytest
+
+from normgen.codegen.plan import Kernel, Launch, Number
+from normgen.codegen.render import headers
+from normgen.runtime import cubins, nvrtc
+from normgen.runtime.cuda.gpu import open_gpu
+from normgen.runtime.inspection import vjp_passes
+from normgen.schedule.target import OLDEST_ARCH, Target
+from normgen.tools.verification import verify, view_of
+from tests.kernels.families import FORMS, Form
+from tests.kernels.harness import same_bits
+from tests.runtime.recording import RecordingDevice
+
+EACH_FORM = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
+
+SPIN = Kernel(
+    "spin",
+    """extern "C" __global__ void spin(long long cycles) {
+      for (const long long start = clock64(); clock64() - start < cycles;) {}
+    }""",
+)
+
+
+def passes_on(arch: int, form: Form):
+    gpu = RecordingDevice(arch)
+    arrays = [gpu.allocate(view_of(array)) for array in form.inputs()]
+    return vjp_passes(form.operator(), *arrays, **form.keywords)
+
+
+def portable(kernel: Kernel, arch: int) -> nvrtc.Binary:
+    """PTX in place of a cubin, which the driver compiles for the GPU that is there."""
+    bindings = pytest.importorskip("cupy.cuda.nvrtc")
+    texts, names = [text.encode() for text in headers().values()], [name.encode() for name in headers()]
+    program = bindings.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
+    try:
+        bindings.compileProgram(program, [*nvrtc.OPTIONS, f"-arch=compute_{arch}"])
+        return nvrtc.Binary(bindings.getPTX(program), "")
+    finally:
+        bindings.destroyProgram(program)
+
+
+@EACH_FORM
+@pytest.mark.parametrize("arch", [OLDEST_ARCH, 90])
+def test_the_call_reaches_its_form(form, arch):
+    for found, wanted in zip(passes_on(arch, form), [form.forward, form.backward], strict=True):
+        assert any(re.search(wanted, kernel.source) for kernel in found.plan.kernels)
+
+
+def test_the_ptx_for_sm_75_has_no_newer_instruction():
+    kernel = passes_on(OLDEST_ARCH, FORMS["row in a block"])[1].plan.kernels[0]
+    old, new = (portable(kernel, arch).cubin for arch in (OLDEST_ARCH, 90))
+    assert b".target sm_75" in old
+    for instruction in [b"cp.async", b"griddepcontrol", b"cvt.rn.bf16x2"]:
+        assert instruction in new and instruction not in old
+
+
+@pytest.mark.gpu
+@EACH_FORM
+def test_the_form_of_this_gpu(device, form):
+    verify(form.operator(), form.inputs(), form.keywords, device.put, device.get)
+
+
+@pytest.mark.gpu
+@EACH_FORM
+def test_the_form_of_sm_75(device, form, monkeypatch):
+    major, minor = device.cupy.cuda.nvrtc.getVersion()
+    if 1000 * major + 10 * minor > device.cupy.cuda.runtime.driverGetVersion():
+        pytest.skip("the driver cannot read the PTX of a newer NVRTC")
+    gpu = open_gpu()
+    monkeypatch.setattr(gpu, "target", Target.of(OLDEST_ARCH))
+    monkeypatch.setattr(gpu, "_functions", {})
+    monkeypatch.setattr(cubins, "binary", portable)
+    verify(form.operator(), form.inputs(), form.keywords, device.put, device.get)
+    assert gpu._functions
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in FORMS if "in a team" in name or "cooperative" in name])
+def test_blocks_that_wait_for_each_other_on_a_busy_gpu(device, name):
+    form, gpu, cuda = FORMS[name], open_gpu(), device.cupy.cuda
+    operator, inputs = form.operator(), [device.put(array) for array in form.inputs()]
+
+    def step() -> list:
+        y, pullback = operator.vjp(*inputs, **form.keywords)
+        gradients = pullback(inputs[0])
+        return [y, gradients.x, gradients.weight]
+
+    expected = [device.get(result) for result in step()]
+    # Blocks that each hold 1024 threads for a millisecond or so, on some SMs or on all of them.
+    (function,) = gpu.load([SPIN], cubins.Cubins())
+    launch = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, early=False, schedule="")
+    others = [gpu.launcher(function, launch, n) for n in (gpu.sms // 2, 2 * gpu.sms - 1, 5 * gpu.sms)]
+    ours, theirs = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
+    found = []
+    for other in others * 10:
+        other(theirs.ptr, [2_000_000])
+        with ours:
+            found.append(step())
+    for results in found:
+        assert all(same_bits(device.get(one), right) for one, right in zip(results, expected, strict=True))
