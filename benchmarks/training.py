@@ -14,7 +14,7 @@ import torch
 from benchmarks import training_step
 from benchmarks.training_models import MODELS
 from benchmarks.training_step import Variant
-from benchmarks.workers import Failure, Worker
+from benchmarks.workers import Failure, Worker, stop_all
 
 LEAST_SPEEDUP = 1 / 1.01
 LEAST_SPEEDUPS = {("unet", False): 1.25}
@@ -106,8 +106,7 @@ def main() -> int:
         except Failure as failure:
             succeeded = False
             print(f"{variant}: FAILED, {failure}", flush=True)
-        for worker in pair:
-            worker.stop()
+        stop_all(pair)
     return 0 if succeeded else 1
 
 
