@@ -200,7 +200,7 @@ def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     )
     tile_bytes = tiling.threads * sum(slot_bytes(stage, load, first, tiling.main) for load in held)
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
-    depth = min(knobs.get("depth", 2), room // tile_bytes) if held else 0
+    depth = min(knobs.get("depth") or 2, room // tile_bytes) if held else 0
 
     resident = times(SMS, tiling.blocks_per_sm)
     tiles = tiling.count(Spread.WALK)

@@ -10,7 +10,7 @@ from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Reduce, Size
 from normgen.ir.primitives import apply
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.pick import in_range, pick
-from normgen.schedule.space import Buffer, Space
+from normgen.schedule.space import Space
 
 # Sources that a destination row sums by itself; any more go through atomics.
 _BUCKET = 4
@@ -54,61 +54,64 @@ def lower_scatter(space: Space, writes: list[Write], value: Node, axis: str, ind
     scatter = _Scatter(space, writes, axis, index, over, space.memory_order(dims))
     if space.deterministic:
         return _in_integers(scatter, value)
-    if _suits_buckets(scatter, value):
+    if _suits_buckets(scatter):
         return _through_buckets(scatter, value)
     return scatter.combine("total", space.real, value)
 
 
-def _suits_buckets(scatter: _Scatter, value: Node) -> bool:
-    """Whole rows move, few to each destination, and they are cheap to compute where they arrive."""
+def _suits_buckets(scatter: _Scatter) -> bool:
+    """Whole rows move, few to each destination."""
     space, row = scatter.space, frozenset(scatter.order) - scatter.index.axes - {scatter.axis}
     return (
-        bool(scatter.picked)
-        and len(scatter.over) == 1
+        bool(scatter.picked and scatter.over)
         and scatter.index.axes == scatter.over
         and scatter.order[0] in row
         and space.typical(row) >= _BUCKET_ROW
         and space.typical(scatter.order) >= _BUCKETS_FROM
         and space.typical(scatter.over) <= _BUCKET * space.typical([scatter.axis])
-        and not any(isinstance(node, Reduce) for node in walk([value, scatter.index]))
+        and not any(isinstance(node, Reduce) for node in walk([scatter.index]))
     )
 
 
 def _through_buckets(scatter: _Scatter, value: Node) -> Node:
     """Lists the first sources of each destination, which then reads them: no wide sum passes memory."""
     space, writes, axis, index = scatter.space, scatter.writes, scatter.axis, scatter.index
-    (source,) = scatter.over
-    slot = space.add_dim("slot", _BUCKET, _BUCKET)
+    if any(isinstance(node, Reduce) for node in walk([value])):  # too dear to compute for every slot
+        rows = space.add_temporary("rows", space.real, space.memory_order(scatter.domain))
+        writes.append(Write(rows.name, value, rows.dims))
+        value = rows.load()
+    sources, slot = space.ordered(scatter.over), space.add_dim("slot", _BUCKET, _BUCKET)
     counts = space.add_temporary("count", DType.I32, [axis])
-    buckets = space.add_temporary("bucket", DType.I64, [slot, axis])  # a source's position + 1, or 0
-    turns = space.add_temporary("turn", DType.I32, [source])
+    turns = space.add_temporary("turn", DType.I32, sources[::-1])
     spill = space.add_temporary("spill", space.real, scatter.order)
+    # For each dim of the sources: a position + 1, or 0 in an empty slot.
+    buckets = {dim: space.add_temporary("bucket", DType.I64, [slot, axis]) for dim in sources}
 
     turn = Lookup(counts.name, frozenset(), (axis,), (index,), Kind.INT, True)
-    entry = apply("add", Index(source), 1)
     writes.append(Write(turns.name, turn, scatter.over, apart=True))
-    writes.append(
-        Write(buckets.name, entry, scatter.over, (axis, slot), (index, turn), zeroed=True, apart=True)
-    )
+    for dim, bucket in buckets.items():
+        entry = apply("add", Index(dim), 1)
+        writes.append(
+            Write(bucket.name, entry, scatter.over, (axis, slot), (index, turn), zeroed=True, apart=True)
+        )
 
-    def at(buffer: Buffer, dim: str, position: Node) -> Node:
-        return pick(space, writes, buffer.load(), {dim: position})
+    def listed(dim: str, number: int) -> Node:
+        return apply("sub", pick(space, writes, buckets[dim].load(), {slot: Const(number)}), 1)
 
-    # Only the rows of `spill` that a crowded destination needs are ever touched.
-    crowded = apply("where", apply("eq", at(buckets, slot, Const(_BUCKET - 1)), 0), -1, Index(axis))
+    # Only the rows of `spill` that a full bucket needs are ever touched.
+    first = sources[0]
+    full = apply("where", apply("lt", listed(first, _BUCKET - 1), 0), -1, Index(axis))
     late = apply("ge", turns.load(), _BUCKET)
-    late_value = pick(space, writes, value, {source: apply("where", late, Index(source), -1)})
-    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (crowded,)))
-    writes.append(
-        Write(spill.name, late_value, scatter.domain, (axis,), (apply("where", late, index, -1),), "add")
-    )
+    late_value = pick(space, writes, value, {first: apply("where", late, Index(first), -1)})
+    late_index = apply("where", late, index, -1)
+    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,)))
+    writes.append(Write(spill.name, late_value, scatter.domain, (axis,), (late_index,), "add"))
 
-    total = at(spill, axis, crowded)
+    total = pick(space, writes, spill.load(), {axis: full})
     for number in range(_BUCKET):
-        position = apply("sub", at(buckets, slot, Const(number)), 1)
-        term = pick(space, writes, value, {source: position})
-        if not isinstance(value, Load) or source not in value.axes:  # a bare lookup already gives 0
-            term = apply("where", in_range(position, source), term, 0.0)
+        term = pick(space, writes, value, {dim: listed(dim, number) for dim in sources})
+        if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0
+            term = apply("where", in_range(listed(first, number), first), term, 0.0)
         total = apply("add", total, term)
     return total
 

@@ -32,6 +32,20 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 
+def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
+    monkeypatch.setattr(scatter, "_BUCKETS_FROM", 0)
+    op = normgen.loads(
+        """op embed_norm(table: [V, D], ids: int[B, S], positions: [S, D]) -> y: [B, S, D] {
+            h = table[V = ids] + positions
+            y = h * rsqrt(mean(h * h, D))
+        }"""
+    ).embed_norm
+    inputs = normal((50, 128), "bf16"), indices((6, 15), 20), normal((15, 128), "bf16")
+    backward = inspection.vjp_passes(op, *map(device.put, inputs))[1]
+    assert any("bucket" in kernel.source for kernel in backward.plan.kernels)
+    Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
+
+
 def test_runs_of_equal_ids_are_summed_before_they_are_added(device):
     check(device, EMBED, normal((30, 16)), np.repeat(indices(40, 30), indices(40, 200)))
 
