@@ -48,7 +48,7 @@ def run_form(host, form) -> None:
     outputs, pullback = form.operator().vjp(*map(host.put, form.inputs()), **form.keywords)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     # Each output is its own gradient, but for fp8, which is held as uint8 and takes none.
-    gradients = pullback(*(None if output.dtype.kind == "u" else output for output in outputs))
+    gradients = pullback(*(None if host.get(output).itemsize == 1 else output for output in outputs))
     normgen.synchronize()
     # initcheck reports a copy of bytes that nothing has written.
     for result in (*outputs, *vars(gradients).values()):

@@ -23,6 +23,7 @@ SPIN = Kernel(
       for (const long long start = clock64(); clock64() - start < cycles;) {}
     }""",
 )
+SPINNING = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, early=False, schedule="")
 
 
 def passes_on(arch: int, form: Form):
@@ -33,7 +34,7 @@ def passes_on(arch: int, form: Form):
 
 def portable(kernel: Kernel, arch: int) -> nvrtc.Binary:
     """PTX in place of a cubin, which the driver compiles for the GPU that is there."""
-    bindings = pytest.importorskip("cupy.cuda.nvrtc")
+    bindings = nvrtc._bindings()
     texts, names = [text.encode() for text in headers().values()], [name.encode() for name in headers()]
     program = bindings.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
     try:
@@ -51,6 +52,7 @@ def test_the_call_reaches_its_form(form, arch):
 
 
 def test_the_ptx_for_sm_75_has_no_newer_instruction():
+    pytest.importorskip("cupy")
     kernel = passes_on(OLDEST_ARCH, FORMS["row in a block"])[1].plan.kernels[0]
     old, new = (portable(kernel, arch).cubin for arch in (OLDEST_ARCH, 90))
     assert b".target sm_75" in old
@@ -67,7 +69,7 @@ def test_the_form_of_this_gpu(device, form):
 @pytest.mark.gpu
 @EACH_FORM
 def test_the_form_of_sm_75(device, form, monkeypatch):
-    major, minor = device.cupy.cuda.nvrtc.getVersion()
+    major, minor = nvrtc._bindings().getVersion()
     if 1000 * major + 10 * minor > device.cupy.cuda.runtime.driverGetVersion():
         pytest.skip("the driver cannot read the PTX of a newer NVRTC")
     gpu = open_gpu()
@@ -92,8 +94,7 @@ def test_blocks_that_wait_for_each_other_on_a_busy_gpu(device, name):
     expected = [device.get(result) for result in step()]
     # Blocks that each hold 1024 threads for a millisecond or so, on some SMs or on all of them.
     (function,) = gpu.load([SPIN], cubins.Cubins())
-    launch = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, early=False, schedule="")
-    others = [gpu.launcher(function, launch, n) for n in (gpu.sms // 2, 2 * gpu.sms - 1, 5 * gpu.sms)]
+    others = [gpu.launcher(function, SPINNING, n) for n in (gpu.sms // 2, 2 * gpu.sms - 1, 5 * gpu.sms)]
     ours, theirs = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
     found = []
     for other in others * 10:
