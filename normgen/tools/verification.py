@@ -37,18 +37,13 @@ def verify(
     keywords: Mapping[str, Any],
     to_device: ToDevice,
     to_host: ToHost,
-    *,
-    wrt: Sequence[str] | None = None,
-    cotangents: Arrays | None = None,
-    accumulate: Arrays | None = None,
+    **options: Any,
 ) -> dict[str, np.ndarray]:
     """Checks a plain call, `vjp` and its pullback, or raises `Mismatch`. See `Verifier` for the arguments.
 
     Returns the plain call's outputs and `new.<input>`, and each gradient as `d.<input>`.
     """
-    verifier = Verifier(
-        operator, inputs, keywords, to_device, to_host, wrt=wrt, cotangents=cotangents, accumulate=accumulate
-    )
+    verifier = Verifier(operator, inputs, keywords, to_device, to_host, **options)
     results = verifier.check_call(operator)
     return verifier.check_vjp(operator) | results if verifier.wrt else results
 
