@@ -58,7 +58,9 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
             for a in kernel.launch.arguments
         )
         steps.append(replace(kernel.launch, arguments=arguments))
-    return Plan(pattern, tuple(steps), end, _in_place(space, [tiling.stage for tiling, _ in kernels]))
+    in_place = _in_place(space, [tiling.stage for tiling, _ in kernels])
+    fewest_sms = max((tiling.fewest_sms for tiling, _ in kernels), default=1)
+    return Plan(pattern, tuple(steps), end, in_place, fewest_sms)
 
 
 def _outgrows_its_tensors(stage: Stage) -> bool:

@@ -77,6 +77,7 @@ class Plan:
     workspace_bytes: Formula
     # (stored, loaded) tensors that may be the very same view. Any other pair needs a temporary.
     in_place: frozenset[tuple[str, str]]
+    fewest_sms: int = 1  # a smaller GPU needs a plan that is made for its own count
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -125,7 +125,7 @@ class _Callback:
 
     def _workspace_on(self, device: Device) -> int:
         with self._plans.lock:
-            plan = self._plans.for_job(self._job, device.target)
+            plan = self._plans.for_job(self._job, device)
         symbols = plan.pattern.measure(self._job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
         return evaluate(plan.workspace_bytes, {**symbols, SMS: device.sms})
@@ -136,7 +136,7 @@ class _Callback:
         locations = {name: Location(place) for name, place in self._places.items()}
         with self._plans.lock:
             try:
-                script.add_plan(self._plans.for_job(job, device.target), job.geometry, locations)
+                script.add_plan(self._plans.for_job(job, device), job.geometry, locations)
             except NotCompiled:
                 raise CallError(missing_build(self._op, job, device.target.arch)) from None
         bad_index.watch(device)

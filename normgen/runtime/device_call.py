@@ -102,7 +102,7 @@ class DeviceCall(Call):
                 name: view.compact() if name in detours else view for name, view in self.job.views.items()
             }
             job = replace(self.job, views=views)
-            plan = self._plans.for_job(job, self._device.target)
+            plan = self._plans.for_job(job, self._device)
             # A temporary may have other strides, and so another plan, with other pairs that are safe.
             unsafe = {stored for stored, loaded in read if (stored, loaded) not in plan.in_place}
             if unsafe <= detours:

@@ -76,5 +76,4 @@ def _checked(operator: Operator, wrt: Wrt, inputs: tuple[Any, ...], keywords: di
 def _pass(operator: Operator, call: Call, job: Job) -> Pass:
     if call.home.device is None:
         raise CallError(f"{operator.__name__}: arrays on the CPU run no kernels")
-    target = call.home.device.target
-    return Pass(job, target, operator._plans.for_job(job, target))
+    return Pass(job, call.home.device.target, operator._plans.for_job(job, call.home.device))

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
@@ -51,7 +52,13 @@ class Plans:
         sharded.sharding = sharding
         return sharded
 
-    def for_job(self, job: Job, target: Target) -> Plan:
+    def for_job(self, job: Job, device: Device) -> Plan:
+        plan = self._for_target(job, device.target)
+        if plan.fewest_sms > device.sms:
+            return self._for_target(job, replace(device.target, sms=device.sms))
+        return plan
+
+    def _for_target(self, job: Job, target: Target) -> Plan:
         pattern, knobs = self._choose(job, target)
         key = job.recipe, pattern, target
         if key not in self._plans:

@@ -25,7 +25,6 @@ from normgen.schedule.tiling import (
 )
 
 _CACHE_LINE = 128
-_MAX_TEAM = 32
 _MAX_PACKS = 16
 # A running sum loses accuracy with its length, so no block adds more tiles than this.
 _MAX_TILES_PER_WALKER = 256
@@ -111,16 +110,19 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         return None
     team = 1
     if vectors > most_threads * most_packs or "team" in knobs:
-        team = knobs.get("team", power_of_two_above(-(-vectors // (most_threads * wanted))))
-        # Only rows with sums to keep are worth spreading in registers; the team family holds the others.
-        long_rows = len(classes) == 1 and piece == stage.slab and not ragged
-        if not (long_rows and (stage.side or "team" in knobs)) or team > min(_MAX_TEAM, target.sms):
+        # A team meets once for each row, so its blocks take as much of the row as they can.
+        wanted = knobs.get("packs", min(most_packs, 3))
+        team = knobs.get("team", -(-vectors // (most_threads * wanted)))
+        # Unless there are sums to keep or vectors to align, the team family holds a long row better.
+        if len(classes) > 1 or piece != stage.slab or not (stage.side or ragged or "team" in knobs):
             return None
     share = -(-vectors // team)
     threads, packs = _split(share, wanted, most_threads, inner_threads)
     if packs > _MAX_PACKS:
         return None
     team = -(-vectors // (threads * packs))
+    if team > 1 and team * (lanes if ragged else 1) > target.sms:
+        return None
     main = Run(classes[-1], Spread.TEAM if team > 1 else Spread.WHOLE, threads, packs, 1 if runs else lanes)
     return _Slab((*runs, main), team, ragged)
 

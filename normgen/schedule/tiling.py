@@ -106,6 +106,13 @@ class Tiling:
     def blocks(self) -> Formula:
         return product([self.count(Spread.GRID), self.walkers, self.team])
 
+    @property
+    def fewest_sms(self) -> int:
+        """That a GPU must have for the blocks of a team of fixed size to be resident together."""
+        if not isinstance(self.team, int) or self.team == 1:
+            return 1
+        return -(-self.team * (self.lanes if self.ragged else 1) // self.blocks_per_sm)
+
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
 

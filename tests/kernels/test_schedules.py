@@ -1,5 +1,7 @@
 """Paths that only some sizes, some data or the tuner reach."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import normgen
 from normgen.runtime import inspection
 from normgen.schedule import scatter
 from normgen.tools.verification import Verifier
+from tests.devices import Emulator
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, load
@@ -48,6 +51,14 @@ def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
 
 def test_runs_of_equal_ids_are_summed_before_they_are_added(device):
     check(device, EMBED, normal((30, 16)), np.repeat(indices(40, 30), indices(40, 200)))
+
+
+@pytest.mark.parametrize("nominal_sms, real_sms", [(24, 24), (24, 4)])
+def test_long_odd_rows_on_a_gpu_with_many_or_few_sms(device, monkeypatch, nominal_sms, real_sms):
+    if isinstance(device, Emulator):
+        monkeypatch.setattr(device.device, "target", replace(device.device.target, sms=nominal_sms))
+        monkeypatch.setattr(device.device, "sms", real_sms)
+    check(device, LAYER_NORM, normal((19, 20001), "bf16"), normal(20001, "bf16"), normal(20001, "bf16"))
 
 
 SWEPT = {
