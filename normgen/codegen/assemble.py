@@ -15,7 +15,7 @@ from normgen.schedule.stage import Stage
 from normgen.schedule.tiling import Tiling
 
 _ALIGNMENT = 256
-_COUNTER_BYTES = 128  # a cache line for each team
+_LETTER_BYTES = 8
 
 
 def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tiling, list[Write]]]) -> Plan:
@@ -26,9 +26,8 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
         kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
         wide = pattern.wide or _outgrows_its_tensors(tiling.stage)
         written.append(write_kernel(kernel_name, tiling, partials, wide))
-        if written[-1].mail_bytes:
-            zeroed[written[-1].counters] = times(tiling.blocks, _COUNTER_BYTES)
-            plain[written[-1].mail] = times(tiling.blocks, 2 * written[-1].mail_bytes)
+        if written[-1].letters:
+            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * _LETTER_BYTES)
         needs_zeros = {
             write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes
         }

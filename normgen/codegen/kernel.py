@@ -26,9 +26,8 @@ class Written:
     """A launch whose addresses still name buffers, and what its team needs."""
 
     launch: Launch
-    counters: str
     mail: str
-    mail_bytes: int  # per block
+    letters: int  # per block and round
 
 
 def write_kernel(name: str, tiling: Tiling, partials: list[Write], wide: bool) -> Written:
@@ -72,7 +71,7 @@ class _KernelWriter:
         self._flush(epilogue, lasting=True)
         if self.table is not None:
             self.table.close(epilogue)
-        counters, mail = f".{self.name}.counters", f".{self.name}.mail"
+        mail = f".{self.name}.mail"
         view = KernelView(
             name=self.name,
             summary=describe(tiling),
@@ -85,7 +84,7 @@ class _KernelWriter:
             walkers=walkers,
             tiles=frame.number(tiling.count(Spread.WALK), "tiles"),
             steps=places.steps if stepping else "",
-            constants=self._constants(counters, mail),
+            constants=self._constants(mail),
             parameters=[text for text, _ in frame.parameters],
             prologue=self.kernel.lines,
             prefetch=prefetch,
@@ -93,7 +92,7 @@ class _KernelWriter:
             phases=phases,
             epilogue=epilogue.lines,
         )
-        cooperative = self.merges.mail_bytes > 0
+        cooperative = self.merges.letters > 0
         launch = Launch(
             Kernel(self.name, render(view)),
             tiling.blocks,
@@ -104,7 +103,7 @@ class _KernelWriter:
             early=not cooperative,
             schedule=view.summary,
         )
-        return Written(launch, counters, mail, self.merges.mail_bytes)
+        return Written(launch, mail, self.merges.letters)
 
     def _headers(self) -> list[str]:
         needed = {
@@ -112,10 +111,11 @@ class _KernelWriter:
             "merge.cuh": self.stage.inner,
             "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
             "staging.cuh": self.tiling.held or self.table,
+            "team.cuh": self.merges.letters,
         }
         return [header for header, reason in needed.items() if reason]
 
-    def _constants(self, counters: str, mail: str) -> list[str]:
+    def _constants(self, mail: str) -> list[str]:
         tiling, frame, merges = self.tiling, self.frame, self.merges
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
         lines = [
@@ -123,10 +123,9 @@ class _KernelWriter:
         ]
         if self.stage.inner:
             lines.append(f"char* const scratch = {frame.reserve_shared(merges.scratch_bytes)};")
-        if merges.mail_bytes:
-            counter = frame.argument("unsigned*", "counters", Address(counters))
-            box = frame.argument("char*", "mail", Address(mail))
-            lines.append(f"ng::Team team({counter}, {box}, {self.places.team_size}, {merges.mail_bytes});")
+        if merges.letters:
+            box = frame.argument("ng::Letter*", "mail", Address(mail))
+            lines.append(f"ng::Team team({box}, {self.places.team_size}, {merges.letters});")
         return frame.constants + lines
 
     def _phases(self) -> list[PhaseView]:

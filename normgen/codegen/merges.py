@@ -6,7 +6,7 @@ from math import gcd, prod
 from normgen.codegen.scope import Loop, Scope
 from normgen.codegen.states import State, States
 from normgen.ir.nodes import Axes
-from normgen.schedule.tiling import SCRATCH_PER_THREAD, WARP, Spread, round_up
+from normgen.schedule.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
 
 _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
 
@@ -16,13 +16,13 @@ class Merges:
         self.states = states
         self.tiling = states.tiling
         self.scratch_bytes = 0
-        self.mail_bytes = 0  # that one block posts to its team at once
+        self.letters = 0  # that one block posts to its team at once
 
     def emit(self, scope: Scope, states: list[State], across_team: bool) -> None:
         """States of one shape are merged together, so that they share their barriers."""
-        groups: dict[tuple[Axes, Loop], list[State]] = {}
+        groups: dict[tuple[str, Axes, Loop], list[State]] = {}
         for state in states:
-            groups.setdefault((state.over, self.states.kept(state)), []).append(state)
+            groups.setdefault((state.reducer, state.over, self.states.kept(state)), []).append(state)
         for group in groups.values():
             for start in range(0, len(group), _AT_ONCE):
                 self._emit_alike(scope, group[start : start + _AT_ONCE], across_team)
@@ -63,8 +63,8 @@ class Merges:
             call("ng::merge_segments", [first.threads, segment], first.threads * length)
         if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
             slots = self._results(stride, count) * length // segment
-            self.mail_bytes = max(self.mail_bytes, self._bytes(states, slots))
-            call("team.merge", [stride, count, segment], slots)
+            self.letters = max(self.letters, self._bytes(states, slots) // 4)
+            call("team.merge", [stride, count, segment], slots + MAX_TEAM)
 
     def _results(self, stride: int, count: int) -> int:
         return self.tiling.threads // (stride * count) * stride

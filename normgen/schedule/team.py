@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd, lcm, prod
 
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, times
 from normgen.schedule.stage import Stage, domain_of
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
+    MAX_TEAM,
     Knobs,
     Run,
     Spread,
@@ -146,5 +147,5 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     if not space.deterministic:
         teams = ceil_div(slabs, ceil_div(slabs, teams))
         team = least(floor_div(resident, teams), chunks)
-    team = ceil_div(chunks, ceil_div(chunks, most(team, 1)))  # no block is left without work
+    team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
     return replace(tiling, team=team, walkers=teams)

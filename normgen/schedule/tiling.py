@@ -16,6 +16,7 @@ from normgen.schedule.stage import Stage
 WARP = 32
 MAX_THREADS = 1024
 MAX_LANES = 8
+MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
 
@@ -123,7 +124,9 @@ class Tiling:
         others = any(r.function not in ("pivot", "offset", "var") for r in self.stage.inner)
         state_bytes = self.space.real.size * {0: 2, 1: 4 + others}.get(len(moments), 8)
         columns = self.runs[0].width if self.family == "team" and self.runs[0] is not self.main else 0
-        return max(self.threads * SCRATCH_PER_THREAD, max(self.threads, columns) * state_bytes) + 32
+        return (
+            max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, columns) + MAX_TEAM) * state_bytes) + 32
+        )
 
     def outlives_tiles(self, reduce: Reduce) -> bool:
         """Whether a side reduction goes on adding from one tile to the next."""

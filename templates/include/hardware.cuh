@@ -94,13 +94,27 @@ NG_FUNCTION void atomic_add4(float* to, float a, float b, float c, float d) {
 #endif
 }
 
-// Counts this block in, then waits until `count` arrivals are in. One thread calls it, between two
-// `sync_block`s; what any arrived block wrote before is then visible to the whole block.
-NG_FUNCTION void arrive_and_wait(unsigned* counter, unsigned count) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-  unsigned seen;
-  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  while (seen < count);
+// ---- Letters between blocks. A word travels in one 8-byte access with the number of its round, so
+// neither side needs a fence, which would wait for all of the thread's other stores. ----
+
+using Letter = unsigned long long;
+
+NG_FUNCTION void post(Letter* to, unsigned word, unsigned round) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(Letter(round) << 32 | word) : "memory");
+}
+
+// Waits until all the letters are of that round.
+template <int N> NG_FUNCTION void collect(const Letter* from, unsigned (&words)[N], unsigned round) {
+  bool complete;
+  do {
+    complete = true;
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+      Letter letter;
+      asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(letter) : "l"(from + k) : "memory");
+      words[k] = unsigned(letter), complete &= unsigned(letter >> 32) == round;
+    }
+  } while (!complete);
 }
 
 // ---- Numbers. ----
@@ -108,11 +122,7 @@ NG_FUNCTION void arrive_and_wait(unsigned* counter, unsigned count) {
 NG_FUNCTION float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
 NG_FUNCTION unsigned bits_of(float v) { return __float_as_uint(v); }
 
-// Within 2 ulp; denormal inputs and results are flushed to zero.
-NG_FUNCTION float quick_exp2(float v) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
-  return v;
-}
+// Within 1 ulp; denormal inputs and results are flushed to zero.
 NG_FUNCTION float quick_reciprocal(float v) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;

@@ -1,4 +1,4 @@
-// Merging reducer states across the threads of a block and the blocks of a team, always in one order.
+// Merging reducer states across the threads of a block, always in one order.
 // Every thread of the block calls each merge, with arrays of N states, and ends up with the results.
 #pragma once
 #include "reducers.cuh"
@@ -38,7 +38,7 @@ template <class State> struct List {
   template <class F> NG_FUNCTION auto first(F f) const { return f(load_state(states)); }
   template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const {
     auto total = first(f);
-#pragma unroll 8
+#pragma unroll 4
     for (int k = 1; k < count; k++) total = combine(total, f(load_state(states + k * stride)));
     return total;
   }
@@ -137,72 +137,5 @@ template <int THREADS, int ACROSS, int SEGMENT, class... Arrays> NG_FUNCTION voi
     for (int n = 0; n < N; n++) states[n] = load_state(columns + (column + n) / SEGMENT * SEGMENT);
   }, arrays...);
 }
-
-// Blocks that share a slab, and are all resident. They leave states for each other in global memory, in
-// two mailboxes used in turn: whoever has passed a meeting knows that all have read the one before.
-struct Team {
-  static constexpr int COUNTER_STRIDE = 32;
-  unsigned* counter;  // zero at launch
-  char* mail;
-  int size, rank, mailbox_bytes;
-  unsigned meetings = 0;
-
-  NG_FUNCTION Team(unsigned* counters, char* all_mail, int size, int bytes_per_block)
-      : counter(counters + blockIdx.x / size * COUNTER_STRIDE), mail(all_mail + i64(blockIdx.x / size) * 2 * size * bytes_per_block),
-        size(size), rank(blockIdx.x % size), mailbox_bytes(size * bytes_per_block) {}
-
-  NG_FUNCTION char* mailbox() const { return mail + meetings % 2 * mailbox_bytes; }
-
-  NG_FUNCTION void meet() {
-    meetings++;
-    sync_block();
-    if (threadIdx.x == 0) arrive_and_wait(counter, meetings * size);
-    sync_block();
-  }
-
-  // Across the team, after `merge_threads` with this STRIDE and COUNT and `merge_segments` with this SEGMENT.
-  template <int THREADS, int STRIDE, int COUNT, int SEGMENT = 1, class... Arrays> NG_FUNCTION void merge(char* scratch, Arrays&... arrays) {
-    if (size == 1) return;
-    constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), RESULTS = THREADS / (STRIDE * COUNT) * STRIDE;
-    constexpr int SLOTS = RESULTS * N / SEGMENT;
-    const int result = threadIdx.x / (STRIDE * COUNT) * STRIDE + threadIdx.x % STRIDE;
-    char* const posted = mailbox();
-    each_array(posted, SLOTS * size, [&](auto& states, auto* box) {
-#pragma unroll
-      for (int n = 0; n < N; n++)
-        if (result < RESULTS && threadIdx.x / STRIDE % COUNT == 0 && (result * N + n) % SEGMENT == 0)
-          store_state(box + (result * N + n) / SEGMENT * size + rank, states[n]);
-    }, arrays...);
-    meet();
-
-    // If every block merged everything, a large team would read more mail than data.
-    constexpr int LANES = lanes_per_list(THREADS, SLOTS, 32);
-    const bool shared_out = SLOTS * size > 8 * THREADS;
-    char* const merged = shared_out ? mailbox() : scratch;
-    char* answers = merged;
-    each_array(posted, SLOTS * size, [&](auto& states, auto* box) {
-      const auto slots = reinterpret_cast<decltype(box)>(answers);
-      if (shared_out) {
-        for (int slot = rank + threadIdx.x / 32 * size; slot < SLOTS; slot += THREADS / 32 * size) {
-          const auto state = merge_list<32>(box + slot * size, size, 1);
-          if (threadIdx.x % 32 == 0) store_state(slots + slot, state);
-        }
-      } else {
-        for (int base = threadIdx.x / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
-          const int slot = base + threadIdx.x % 32 / LANES;
-          const auto state = merge_list<LANES>(box + slot * size, slot < SLOTS ? size : 0, 1);
-          if (slot < SLOTS && threadIdx.x % LANES == 0) store_state(slots + slot, state);
-        }
-      }
-      answers += (SLOTS * sizeof(states[0]) + 15) / 16 * 16;
-    }, arrays...);
-    if (shared_out) meet();
-    else sync_block();
-    each_array(merged, SLOTS, [&](auto& states, auto* slots) {
-#pragma unroll
-      for (int n = 0; n < N; n++) states[n] = load_state(slots + (result < RESULTS ? result * N + n : 0) / SEGMENT);
-    }, arrays...);
-  }
-};
 
 }  // namespace ng

@@ -41,10 +41,10 @@ template <class Real> bool signbit(Real v) { return __builtin_signbit(v); }
 
 namespace ng {
 
-using machine::arrive_and_wait;
 using machine::await_previous_kernel;
 using machine::end_copy_batch;
 using machine::f16_to_float;
+using machine::post;
 using machine::shared_memory;
 using machine::sync_block;
 
@@ -96,11 +96,15 @@ inline void atomic_add4(float* to, float a, float b, float c, float d) {
   to[0] += a, to[1] += b, to[2] += c, to[3] += d;
 }
 
+using Letter = unsigned long long;
+template <int N> void collect(const Letter* from, unsigned (&words)[N], unsigned round) {
+  for (int k = 0; k < N; k++) words[k] = machine::collect(from + k, round);
+}
+
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }
 
 inline float flush_denormal(float v) { return ::fabsf(v) < __FLT_MIN__ ? ::copysignf(0, v) : v; }
-inline float quick_exp2(float v) { return flush_denormal(::exp2f(v)); }
 inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denormal(v)); }
 inline double reciprocal_sqrt(double v) { return 1 / ::sqrt(v); }
 inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }

@@ -292,12 +292,20 @@ void await_copies(int pending) {
   thread->copies.erase(thread->copies.begin(), copy);
 }
 
-void arrive_and_wait(unsigned* counter, unsigned count) {
-  check_global(counter);
-  check_access(counter, sizeof *counter, ATOMIC);
-  if (*counter >> 31) fail("arrive_and_wait on a counter that was not zeroed (%#x)", *counter);
-  ++*counter;
-  wait_until(counter, count, launch->cooperative ? "arrive_and_wait" : "arrive_and_wait, with no cooperative launch");
+void post(unsigned long long* to, unsigned word, unsigned round) {
+  check_global(to);
+  check_access(to, sizeof *to, ATOMIC);
+  if (*to >> 63) fail("post to a letter that was not zeroed (%#llx)", *to);
+  *to = (unsigned long long)round << 32 | word;
+}
+
+unsigned collect(const unsigned long long* from, unsigned round) {
+  check_global(from);
+  check_access(from, sizeof *from, ATOMIC);
+  const unsigned* halves = reinterpret_cast<const unsigned*>(from);
+  wait_until(halves + 1, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
+  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
+  return halves[0];
 }
 
 float f16_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

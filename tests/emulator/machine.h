@@ -21,7 +21,8 @@ void await_previous_kernel();
 void copy_async(void* shared, const void* global, int bytes);
 void end_copy_batch();
 void await_copies(int pending);
-void arrive_and_wait(unsigned* counter, unsigned count);
+void post(unsigned long long* to, unsigned word, unsigned round);
+unsigned collect(const unsigned long long* from, unsigned round);
 
 float f16_to_float(unsigned short bits);
 unsigned short float_to_f16(float value);

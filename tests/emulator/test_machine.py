@@ -33,11 +33,12 @@ def test_a_sum_over_warps_blocks_and_the_grid(backwards):
       if (t % 32 == 0) ng::write<4>(shared + t / 32, {sum});
       ng::sync_block();
       if (t == 0) {
-        data[1 + blockIdx.x] = shared[0] + shared[1];
-        ng::arrive_and_wait(data, gridDim.x);
-        data[4 + blockIdx.x] = data[1] + data[2] + data[3];
+        unsigned sums[3];
+        ng::post((ng::Letter*)data + blockIdx.x, shared[0] + shared[1], 1);
+        ng::collect((ng::Letter*)data, sums, 1);
+        data[6 + blockIdx.x] = sums[0] + sums[1] + sums[2];
       }"""
-    assert list(run(body, blocks=3, cooperative=True, backwards=backwards)[4:7]) == [sum(range(192))] * 3
+    assert list(run(body, blocks=3, cooperative=True, backwards=backwards)[6:9]) == [sum(range(192))] * 3
 
 
 def test_a_copy_lands_only_when_awaited():
@@ -59,7 +60,7 @@ FAULTS = {
     "misaligned 16-byte write": "ng::write<16>(data + 1, {});",
     "race at byte": "ng::write<4>(shared + t, {1}); ng::read<4>(shared + 63 - t);",
     "deadlock in a shuffle": "if (t != 5) ng::shuffle_from(1, 0);",
-    "no cooperative launch": "if (t == 0) ng::arrive_and_wait(data, 2); ng::sync_block();",
+    "no cooperative launch": "unsigned word[1]; ng::collect((ng::Letter*)data, word, 1);",
     "invalid access": "data[1LL << 50] = 1;",
     "division by zero": "data[0] = t / zero;",
     "outside a local array": "int held[4]; held[t] = 1;",

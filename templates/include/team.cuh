@@ -1,0 +1,80 @@
+// Merging reducer states across the blocks that share a slab, which must all be resident.
+#pragma once
+#include "merge.cuh"
+
+namespace ng {
+
+// Blocks post states to each other in rounds, using two mailboxes in turn: whoever has heard from all in
+// one round knows that they have read the round before.
+struct Team {
+  static constexpr int MOST_BLOCKS = 320;
+  Letter* mail;  // zero at launch
+  int size, rank, mailbox_letters;
+  unsigned round = 0;
+
+  NG_FUNCTION Team(Letter* all_mail, int size, int letters_per_block)
+      : mail(all_mail + i64(blockIdx.x / size) * 2 * size * letters_per_block),
+        size(size), rank(blockIdx.x % size), mailbox_letters(size * letters_per_block) {}
+
+  template <class State> NG_FUNCTION void send(int place, const State& state) const {
+    const auto words = bit_cast<Pack<unsigned, sizeof(State) / 4>>(state);
+#pragma unroll
+    for (int k = 0; k < words.WORDS; k++) post(mail + round % 2 * mailbox_letters + place * words.WORDS + k, words.word[k], round);
+  }
+
+  template <class State> NG_FUNCTION void receive(int place, State* to) const {
+    Pack<unsigned, sizeof(State) / 4> words;
+    collect(mail + round % 2 * mailbox_letters + place * words.WORDS, words.word, round);
+    store_state(to, bit_cast<State>(words));
+  }
+
+  // Follows `merge_threads` with this STRIDE and COUNT, and `merge_segments` with this SEGMENT.
+  // The arrays are of one type. A slot is a result that the block has a state for.
+  template <int THREADS, int STRIDE, int COUNT, int SEGMENT, class State, int N, class... More>
+  NG_FUNCTION void merge(char* scratch, State (&first)[N], More&... more) {
+    if (size == 1) return;
+    constexpr int ARRAYS = 1 + sizeof...(More), RESULTS = THREADS / (STRIDE * COUNT) * STRIDE;
+    constexpr int SLOTS = RESULTS * N / SEGMENT * ARRAYS, LANES = lanes_per_list(THREADS, SLOTS, 32);
+    State* const arrays[] = {first, more...};
+    State* const inbox = reinterpret_cast<State*>(scratch);
+    const int result = threadIdx.x / (STRIDE * COUNT) * STRIDE + threadIdx.x % STRIDE;
+    const auto each_state = [&](auto visit) {
+#pragma unroll
+      for (int k = 0; k < ARRAYS * N; k++) {
+        const int column = (result < RESULTS ? result : 0) * N + k % N;
+        visit(arrays[k / N][k % N], column / SEGMENT * ARRAYS + k / N, column % SEGMENT == 0);
+      }
+    };
+
+    round++;
+    if (result < RESULTS && threadIdx.x / STRIDE % COUNT == 0)
+      each_state([&](State& state, int slot, bool leads) { if (leads) send(slot * size + rank, state); });
+
+    // If every block merged every slot, a large team would read more mail than data. So it shares them out.
+    const bool shared_out = SLOTS * size > SLOTS + MOST_BLOCKS;
+    const int my_first = shared_out ? rank : 0, apart = shared_out ? size : 1, mine = (SLOTS - my_first + apart - 1) / apart;
+    sync_block();
+    for (int k = threadIdx.x; k < mine * size; k += THREADS) receive((my_first + k / size * apart) * size + k % size, inbox + k);
+    sync_block();
+
+    if (shared_out) {
+      round++;
+      for (int k = threadIdx.x / 32; k < mine; k += THREADS / 32) {
+        const State merged = merge_list<32>(inbox + k * size, size, 1);
+        if (threadIdx.x % 32 == 0) send(rank + k * size, merged);
+      }
+      sync_block();
+      for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) receive(slot, inbox + slot);
+    } else {
+      for (int base = threadIdx.x / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
+        const int slot = base + threadIdx.x % 32 / LANES;
+        const State merged = merge_list<LANES>(inbox + slot * size, slot < SLOTS ? size : 0, 1);
+        if (slot < SLOTS && threadIdx.x % LANES == 0) store_state(inbox + slot * size, merged);
+      }
+    }
+    sync_block();
+    each_state([&](State& state, int slot, bool) { state = load_state(inbox + (shared_out ? slot : slot * size)); });
+  }
+};
+
+}  // namespace ng
