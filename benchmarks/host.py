@@ -134,7 +134,7 @@ def main() -> int:
         print(report.as_markdown([header, *lines]), end="\n\n", flush=True)
 
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC and the driver keep a cache of their own
-    one_per_op = {row.op: row for row in ROWS if row.family == "row"}.values()
+    one_per_op = {row.op: row for row in ROWS}.values()
     workers = [Worker() for _ in range(max(len(os.sched_getaffinity(0)) // 3, 1))]
     show(
         ["first use", "read spec, s", "compile and run, s", "forward allocates, bytes", "beyond its outputs"],

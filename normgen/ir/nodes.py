@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
 from normgen.ir.dtypes import DType, Kind
@@ -23,7 +23,7 @@ Reduction = Literal["sum", "mean", "var", "max", "min", "pivot", "offset"]
 
 
 class _Interned(type):
-    _nodes: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[tuple, Any]] = WeakValueDictionary()
     _lock = threading.RLock()
 
     def __call__(cls, *fields: Any) -> Any:

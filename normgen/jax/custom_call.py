@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -87,12 +88,15 @@ class _Callback:
 
     def __init__(self, plans: Plans, job: Job, tensors: list[str], parameters: Sequence[Number]) -> None:
         self._plans, self._job, self._parameters = plans, job, parameters
+        # XLA may pass a slice of a buffer as it lies, which shows only when the program runs.
+        loose = {name: replace(view, alignment=view.dtype.size) for name, view in job.views.items()}
+        self._jobs = {True: job, False: replace(job, views=loose)}  # by whether all buffers are aligned
         self._op = plans.programs.op
         self._places = {name: place for place, name in enumerate(tensors)}
         self._devices = kernel_devices()
-        self._scripts: dict[Device, Script] = {}
-        needed = max(map(self._workspace_on, self._devices.values()), default=0)
-        self.workspace_bytes = needed + _WORKSPACE_ALIGNMENT
+        self._scripts: dict[tuple[Device, bool], Script] = {}
+        needs = [self._workspace(each, on) for each in self._jobs.values() for on in self._devices.values()]
+        self.workspace_bytes = max(needs, default=0) + _WORKSPACE_ALIGNMENT
 
     def __call__(self, context: Any, results: Sequence[Any], *operands: Any) -> None:
         *buffers, workspace = *operands, *results
@@ -110,29 +114,25 @@ class _Callback:
         call.run(arrays, [home.library.address(array) for array in arrays], self._parameters)
 
     def _launch(self, device: Device, stream: int, buffers: Sequence[Any], workspace: Any) -> None:
-        script = self._scripts.get(device) or self._prepare(device)
         addresses = [address_of(buffer) for buffer in buffers]
-        for name, address in zip(self._places, addresses, strict=True):
-            if address % VECTOR_BYTES and self._job.views[name].bytes:
-                raise CallError(
-                    f"{self._op.name}: `{name}` is not aligned to {VECTOR_BYTES} bytes; pass a copy"
-                )
+        aligned = not any(address % VECTOR_BYTES for address in addresses)
+        script = self._scripts.get((device, aligned)) or self._prepare(device, aligned)
         for report in self._plans.reports:
             if report.record[1]:
                 report.raise_pending(device, stream)
         start = address_of(workspace)
         script.run(stream, addresses, start + -start % _WORKSPACE_ALIGNMENT, self._parameters)
 
-    def _workspace_on(self, device: Device) -> int:
+    def _workspace(self, job: Job, device: Device) -> int:
         with self._plans.lock:
-            plan = self._plans.for_job(self._job, device)
-        symbols = plan.pattern.measure(self._job.geometry)
+            plan = self._plans.for_job(job, device)
+        symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
         return evaluate(plan.workspace_bytes, {**symbols, SMS: device.sms})
 
-    def _prepare(self, device: Device) -> Script:
+    def _prepare(self, device: Device, aligned: bool) -> Script:
         """Compiles only now, because JAX traces passes that it never runs."""
-        job, script = self._job, Script(self._plans, device, len(self._places))
+        job, script = self._jobs[aligned], Script(self._plans, device, len(self._places))
         locations = {name: Location(place) for name, place in self._places.items()}
         with self._plans.lock:
             try:
@@ -140,5 +140,5 @@ class _Callback:
             except NotCompiled:
                 raise CallError(missing_build(self._op, job, device.target.arch)) from None
         bad_index.watch(device)
-        self._scripts[device] = script
+        self._scripts[device, aligned] = script
         return script

@@ -99,3 +99,8 @@ def test_the_manual():
     exec("".join(re.findall("```python\n(.*?)```", manual, re.S)), names)
     np.testing.assert_allclose(names["gradient"], 16, rtol=1e-4)
     np.testing.assert_allclose(names["state"]["running_mean"], 0.1)
+
+
+def test_buffers_that_xla_has_not_aligned_get_kernels_of_their_own(kernels, monkeypatch):
+    monkeypatch.setattr(custom_call, "VECTOR_BYTES", 2**61 - 1)  # no address is a multiple of it
+    np.testing.assert_allclose(wrap(std.rms_norm)(X, W), plain_rms_norm(X, W), atol=1e-5)

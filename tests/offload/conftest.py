@@ -3,7 +3,8 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def _repeatable(monkeypatch):
+def _repeatable():
     torch.manual_seed(0)
     torch.compiler.reset()
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -88,6 +88,11 @@ def viewed(x, w, b):
     return F.layer_norm(x.transpose(0, 1), (8,), w, b).view(15, 8)
 
 
+def instance_norm_relu(x, b):
+    # On a GPU, PyTorch 2.11 cannot differentiate a bias that has no weight beside it.
+    return F.instance_norm(x, weight=b if x.is_cuda else None, bias=b).relu()
+
+
 MATCHED = {
     "layer": (lambda x, w, b: F.layer_norm(x, (8,), w, b, 0.1), [ROW, VECTOR, VECTOR], ["layer norm"]),
     "two axes": (lambda x, w: torch.layer_norm(x, (5, 8), w), [ROW, (5, 8)], ["layer norm"]),
@@ -99,7 +104,7 @@ MATCHED = {
     "by hand": (channels_first_by_hand, [IMAGE, VECTOR, VECTOR], ["layer norm"]),
     "permuted": (permuted, [IMAGE, VECTOR, VECTOR], ["layer norm + gelu_tanh"]),
     "group": (lambda x, w: F.silu(F.group_norm(x, 4, w)), [IMAGE, VECTOR], ["group norm + silu"]),
-    "instance": (lambda x, b: F.instance_norm(x, bias=b).relu(), [IMAGE, VECTOR], ["instance norm + relu"]),
+    "instance": (instance_norm_relu, [IMAGE, VECTOR], ["instance norm + relu"]),
     "resnet": (resnet_end, [IMAGE, IMAGE, VECTOR, VECTOR], ["batch norm + add + relu", "batch norm"]),
     "checkpoint": (lambda *a: checkpoint(llama, *a, use_reentrant=False), [ROW, VECTOR], ["RMS norm"]),
     "viewed": (viewed, [ROW, VECTOR, VECTOR], ["layer norm"]),

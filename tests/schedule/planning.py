@@ -15,7 +15,7 @@ H100 = Target.of(90)
 
 
 def tensor(*shape, dtype="bf16", channels_last=False):
-    order = (3, 0, 2, 1) if channels_last else None
+    order = (4, 1, 3, 2) if channels_last else None
     return View.dense(DType(dtype), shape, order)
 
 
