@@ -21,7 +21,7 @@ NG_KERNEL(128, 5) layer_norm_kernel(
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
     const int d = first_d + i * 1024;
-    x[i].load<16>(x_ptr + row * D + d);
+    x[i].load<16>(x_ptr + (row * D + d));
   }
   ng::Pack<ng::bf16, LANES> weight[PACKS] = {};
 #pragma unroll
@@ -62,6 +62,6 @@ NG_KERNEL(128, 5) layer_norm_kernel(
       y_lanes[j] = y;
     }
     const int d = first_d + i * 1024;
-    ng::store<16>(y_ptr + row * D + d, y_lanes);
+    ng::store<16>(y_ptr + (row * D + d), y_lanes);
   }
 }

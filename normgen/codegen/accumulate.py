@@ -2,9 +2,9 @@
 
 from normgen.codegen.factoring import split_product
 from normgen.codegen.scope import Loop, Scope
-from normgen.codegen.states import State, States, length, slot
+from normgen.codegen.states import State, States
 from normgen.codegen.stores import Sink
-from normgen.codegen.text import multiply
+from normgen.codegen.text import guarded, multiply
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Node
 
@@ -37,6 +37,14 @@ class Accumulation:
         stepping = Loop.STEP in self.states.loops(state)
         return state.reducer == "Moments" or (state.reducer == "Sum" and stepping)
 
+    def _runs(self, state: State) -> bool:
+        return state.reducer == "Moments" and Loop.STEP in self.states.loops(state)
+
+    def _for_each(self, scope: Scope, state: State, statement: str) -> None:
+        span = self.states.span(state)
+        with scope.inside(self.states.kept(state)) as body:
+            body.emit(guarded("true" if span == 1 else f"j % {span} == 0", statement))
+
     def _present(self, scope: Scope, dims: frozenset[str]) -> str:
         exists = self.values.places.exists(scope, dims, lane=True)
         return "" if exists == "true" else f", {exists}"
@@ -45,14 +53,18 @@ class Accumulation:
         for state in self._swept:
             if state.shared:
                 self.states.declare(tile, state)
+            elif self._runs(state):
+                name, length = self.states.name(state, "running"), self.states.kept_place(state)[1]
+                tile.emit(f"ng::RunningMoments<{self.states.frame.real}> {name}[{length}];")
         return [self._sink(body, state) for state in self._swept]
 
     def _sink(self, scope: Scope, state: State) -> Sink:
         states, call = self.states, f"{self.states.own(state)}.add("
         if self._in_chunks(state):
-            c_type = f"ng::Samples<{states.frame.real}, {length(states.folded(state))}>"
-            scope.emit(f"{c_type} {states.name(state, 'samples')}[{length(states.kept(state))}];")
-            call = f"{states.own(state, 'samples')}.put({slot(states.folded(state))}, "
+            place, count = states.folded_place(state)
+            c_type = f"ng::Samples<{states.frame.real}, {count}>"
+            scope.emit(f"{c_type} {states.name(state, 'samples')}[{states.kept_place(state)[1]}];")
+            call = f"{states.own(state, 'samples')}.put({place}, "
 
         def element(body: Scope) -> None:
             # Padding of a kept dim has states of its own, which nobody reads.
@@ -63,14 +75,17 @@ class Accumulation:
 
     def end_step(self, scope: Scope) -> None:
         for state in filter(self._in_chunks, self._swept):
-            own, samples = self.states.own(state), self.states.own(state, "samples")
-            with scope.inside(self.states.kept(state)) as body:
-                if Loop.STEP in self.states.loops(state):
-                    body.emit(f"{own}.add({samples});")
-                else:
-                    body.emit(f"{own} = ng::Moments<{self.states.frame.real}>::of({samples});")
+            own = self.states.own(state, "running" if self._runs(state) else "")
+            samples = self.states.own(state, "samples")
+            if Loop.STEP in self.states.loops(state):
+                self._for_each(scope, state, f"{own}.add({samples});")
+            else:
+                self._for_each(scope, state, f"{own} = ng::Moments<{self.states.frame.real}>::of({samples});")
 
     def end(self, tile: Scope) -> None:
+        for state in filter(self._runs, self._swept):
+            own, running = self.states.own(state), self.states.own(state, "running")
+            self._for_each(tile, state, f"{own} = {running}.settled();")
         for state, (base, factor) in self._multiples.items():
             with tile.inside(self.states.kept(state)) as body:
                 scale = "1" if factor is None else self.values.of(body, factor, Kind.REAL)

@@ -15,6 +15,7 @@ from normgen.codegen.stores import Stores, sweep
 from normgen.codegen.table import Table
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
+from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.stage import Sink
@@ -59,8 +60,7 @@ class _KernelWriter:
             self.table.open(self.kernel)
         # Streams are loaded before any store, so an output may be an input's own memory.
         for read in sorted(stage.reads, key=lambda read: read.axes != stage.domain):
-            waits = tiling.late and read.axes != stage.domain and read.axes >= stage.slab
-            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read] and not waits:
+            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read]:
                 self.loads.ensure(self.tile, read)
         prefetch = self.loads.prefetch(self.kernel)
         loads = self.tile.take()
@@ -151,7 +151,6 @@ class _KernelWriter:
                 writes, body = [write for write in writes if write in looped], Scope(tile, Loop.STEP)
             else:
                 body = tile
-            self.loads.last_use = bool(self.tiling.held) and body is not tile and phase == max(looping)
             self._load_ahead(
                 body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes]
             )
@@ -164,7 +163,8 @@ class _KernelWriter:
             if phase == max(phase_of.values()):
                 self._flush(tile, lasting=False)
             step = body.lines if body is not tile else []
-            views.append(PhaseView(before, step, tile.take(), phase == 0, phase == max(looping, default=0)))
+            sweeps = sum(bool(view.step) for view in views)
+            views.append(PhaseView(before, step, tile.take(), sweeps, phase == max(looping, default=0)))
         return views
 
     def _load_ahead(self, scope: Scope, sinks: list[Sink]) -> None:
@@ -176,9 +176,10 @@ class _KernelWriter:
                 self.loads.ensure(scope, read)
         if self.table is not None:
             scope.emit("if (step == 0) table.await();")
-        for read in reads:
-            if isinstance(read, Lookup):
-                self.loads.ensure(scope, read)
+        # Those that wait for no other lookup go first, so that their latencies overlap.
+        lookups = [read for read in reads if isinstance(read, Lookup)]
+        for read in sorted(lookups, key=lambda read: any(isinstance(n, Lookup) for n in walk(read.operands))):
+            self.loads.ensure(scope, read)
 
     def _flush(self, scope: Scope, lasting: bool) -> None:
         """Writes the block's partial results of the side reductions."""

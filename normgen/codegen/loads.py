@@ -28,7 +28,6 @@ class Loads:
         self.frame = values.frame
         self.tiling = self.frame.tiling
         self.table = table
-        self.last_use = False  # whether no later phase reads what is loaded now
         values.readers[Load] = values.readers[Lookup] = self._element
 
     def _element(self, scope: Scope, read: Node) -> str:
@@ -50,20 +49,14 @@ class Loads:
         loops, buffer = self.values.loops[read], self.frame.space.buffers[read.tensor]
         name = self.frame.name(("packs", read), read.tensor)
         c_type = f"ng::Pack<{C_TYPES[buffer.dtype]}, {'LANES' if Loop.LANE in loops else 1}>"
-        if isinstance(read, Load) and read in self.tiling.held and not loops & (Loop.PACK | Loop.STEP):
+        if isinstance(read, Load) and read in self.tiling.held and Loop.PACK not in loops:
             scope.emit(f"const {c_type} {name} = {self._held(scope, read)}.get(slot, 0);")
             return name
         scope.emit(f"{c_type} {name}{'[PACKS]' if Loop.PACK in loops else ''} = {{}};")
         pack = self._pack(name, read)
         with scope.inside(loops & Loop.PACK) as body:
             if read in self.tiling.held and isinstance(read, Load):
-                slot = "step" if Loop.STEP in loops else "slot"
-                get = f"{pack} = {self._held(body, read)}.get({slot}, {'i' if Loop.PACK in loops else 0});"
-                if Loop.STEP not in loops:
-                    body.emit(get)
-                    return name
-                direct = self._whole_pack(body, read, pack)
-                body.emit(f"if (step < held_steps) {get}", f"else {direct}")
+                body.emit(f"{pack} = {self._held(body, read)}.get(slot, i);")
             elif self._alignment(read) is not None:
                 body.emit(self._whole_pack(body, read, pack))
             else:
@@ -105,8 +98,7 @@ class Loads:
             return guarded(
                 condition, f"{pack}.load_within<{alignment}>({address}, {self._elements_left(offset)});"
             )
-        last = ", true" if self.last_use and read.axes == self.tiling.stage.domain else ""
-        return guarded(condition, f"{pack}.load<{alignment}{last}>({address});")
+        return guarded(condition, f"{pack}.load<{alignment}>({address});")
 
     def _one_lane(self, scope: Scope, read: Load | Lookup, pack: str) -> None:
         by_lane = Loop.LANE in scope.loops
@@ -143,7 +135,7 @@ class Loads:
         for load in self.tiling.held:
             with scope.inside(self.values.loops[load] & Loop.PACK) as body:
                 pointer, offset, condition = self._address(body, load, lane=False)
-                place = f"{'step' if stepping else 'slot'}, {'i' if body is not scope else 0}"
+                place = f"slot, {'i' if body is not scope else 0}"
                 call = f"fetch({place}, {add(pointer, offset)})"
                 if self._overhangs(load):
                     call = f"fetch_within({place}, {add(pointer, offset)}, {self._elements_left(offset)})"

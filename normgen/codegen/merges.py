@@ -34,7 +34,8 @@ class Merges:
 
     def _emit_alike(self, scope: Scope, states: list[State], across_team: bool) -> None:
         tiling, state, kept = self.tiling, states[0], self.states.kept(states[0])
-        length = (tiling.main.packs if Loop.PACK in kept else 1) * (tiling.lanes if Loop.LANE in kept else 1)
+        lanes = tiling.lanes // self.states.span(state) if Loop.LANE in kept else 1
+        length = lanes * (tiling.main.packs if Loop.PACK in kept else 1)
 
         def call(function: str, shape: list[int], scratch_states: int) -> None:
             self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
@@ -57,9 +58,8 @@ class Merges:
             batch = max((n for n in batches if self._bytes(states, parts * n) <= room), default=1)
             call("ng::merge_threads", [stride, count, in_warp, batch], parts * batch)
 
-        first, segment = tiling.runs[0], 1
-        if not state.crosses(first) and not state.over.isdisjoint(first.dims):
-            segment = tiling.space.typical(state.over.intersection(first.dims))
+        first, segment = tiling.runs[0], self.states.segment(state) // self.states.span(state)
+        if segment > 1:
             call("ng::merge_segments", [first.threads, segment], first.threads * length)
         if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
             slots = self._results(stride, count) * length // segment

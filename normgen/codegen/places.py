@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from functools import reduce as fold
+from math import gcd
 
 from normgen.codegen.frame import Frame, dim_word
+from normgen.codegen.plan import Number
 from normgen.codegen.scope import Loop, Scope
 from normgen.codegen.text import add, both, grouped, multiply
 from normgen.ir.nodes import Axes, Reduce
@@ -85,6 +87,7 @@ class Places:
             return add(multiply(self.rank(scope), self.steps), "step")
         text, peers = "tile", self.tiling.spread(run.spread)
         if run.spread is Spread.GRID:
+            peers = peers[::-1] if self.tiling.sliced else peers
             text = self._team_number() + ("" if self.tiling.walkers == 1 else f" / {self.walkers}")
             text = text if self.frame.index == "int" else f"ng::i64({text})"
         for peer in peers[: peers.index(run)]:
@@ -92,7 +95,7 @@ class Places:
         return text if run is peers[-1] else f"{text} % {self.chunks(run)}"
 
     def chunks(self, run: Run) -> str:
-        return self.frame.number(self.tiling.chunks(run), f"{self._word(run)}_chunks")
+        return self.frame.number(self.tiling.chunks(run), f"{self._word(run.dims)}_chunks")
 
     def part(self, scope: Scope, reduce: Reduce) -> str:
         """Which of a side reduction's partial results is this block's."""
@@ -108,8 +111,8 @@ class Places:
 
     # ---- Positions. Without `lane`, they are those of a vector's first element. ----
 
-    def _word(self, run: Run) -> str:
-        return "_".join(dim_word(dim) for dim in reversed(run.dims)) or "element"
+    def _word(self, dims: tuple[str, ...]) -> str:
+        return "_".join(dim_word(dim) for dim in reversed(dims)) or "element"
 
     def position(self, scope: Scope, run: Run, lane: bool = False) -> str:
         tiling, chunk = self.tiling, self.chunk(scope, run)
@@ -121,7 +124,7 @@ class Places:
             start = add(multiply(chunk, str(run.width)), within)
         if tiling.ragged and run is tiling.main:
             start = f"{self.frame.index}({start}) - {self.walker(scope)} % LANES * {self.extent(run)} % LANES"
-        loops, word = self._run_loops(run), self._word(run)
+        loops, word = self._run_loops(run), self._word(run.dims)
         if run.packs > 1:
             start = self._define(scope, ("start", run), f"first_{word}", loops & ~Loop.PACK, start)
             start = add(start, multiply("i", str(run.threads * run.lanes)))
@@ -136,18 +139,39 @@ class Places:
         lane = lane and dim in lane_dims
         if lane and len(lane_dims) == 1:
             return add(self.coordinate(scope, dim), "j")
-        text = self.position(scope, run, lane)
         if len(run.dims) == 1:
-            return text
-        text = f"unsigned({text})" if self.frame.index == "int" else grouped(text)
-        for inner in run.dims[: run.dims.index(dim)]:
-            text += f" / {self.frame.size(inner)}"
-        text += "" if dim == run.dims[-1] else f" % {self.frame.size(dim)}"
+            return self.position(scope, run, lane)
+        place = run.dims.index(dim)
+        text = self._quotient(scope, run, place, lane)
+        if dim != run.dims[-1]:
+            text += f" - {multiply(self._quotient(scope, run, place + 1, lane), self.frame.size(dim))}"
         loops = self._run_loops(run) | (Loop.LANE if lane else Loop.NONE)
         return self._define(scope, ("coordinate", dim, lane), dim_word(dim), loops, text)
 
+    def _quotient(self, scope: Scope, run: Run, count: int, lane: bool) -> str:
+        """The position in the run, counted in whole runs of its first `count` dims."""
+        if count == 0:
+            return self.position(scope, run, lane)
+        text, size = self.position(scope, run), self.space.size(run.dims[:count])
+        # Lanes that must agree get the same text, so that what they load is loaded once.
+        span = gcd(self.space.divisor(size), run.lanes)
+        lane = lane and span < run.lanes
+        if lane:
+            text = add(text, "j" if span == 1 else f"j / {span} * {span}")
+        divisor = grouped(fold(multiply, map(self.frame.size, run.dims[:count])))
+        if self.frame.index != "int":
+            text = f"{grouped(text)} / {divisor}"
+        elif isinstance(size, int):
+            text = f"unsigned({text}) / {divisor}"
+        else:
+            inverse = Number(ceil_div(2**62, size), "q")
+            hint = f"per_{self._word(run.dims[:count])}"
+            text = f"ng::quotient({text}, {self.frame.argument('ng::i64', hint, inverse)})"
+        loops = self._run_loops(run) | (Loop.LANE if lane else Loop.NONE)
+        return self._define(scope, ("quotient", run, count, lane), self._word(run.dims[count:]), loops, text)
+
     def offset(self, scope: Scope, buffer: Buffer, lane: bool, given: Mapping[str, str] | None = None) -> str:
-        """In elements. `given` holds the coordinates that are not the thread's own."""
+        """In elements, as one term, so it is widened once. `given` overrides the thread's coordinates."""
         given = given or {}
         terms = [multiply(text, self.stride(buffer, dim)) for dim, text in given.items()]
         for run in reversed(self.tiling.runs):
@@ -158,7 +182,7 @@ class Places:
                 terms += [
                     multiply(self.coordinate(scope, d, lane), self.stride(buffer, d)) for d in dims[::-1]
                 ]
-        return add(*terms)
+        return grouped(add(*terms)) if sum(term != "0" for term in terms) > 1 else add(*terms)
 
     def stride(self, buffer: Buffer, dim: str) -> str:
         stride = buffer.strides[dim]

@@ -15,7 +15,7 @@ class PhaseView:
     before: Lines
     step: Lines  # the body of the loop over a block's share of a slab, if there is one
     after: Lines
-    is_first: bool  # of the phases that have such a loop
+    sweep: int  # how many earlier phases have such a loop
     is_last: bool
 
 

@@ -1,6 +1,7 @@
 """The arrays of reducer states that a thread keeps: their names, lengths and results."""
 
 from dataclasses import dataclass
+from math import gcd
 
 from normgen.codegen.scope import UNROLLED, Loop, Scope
 from normgen.codegen.text import add, comment, multiply
@@ -29,14 +30,10 @@ def state_of(reduce: Reduce) -> State:
     return State(_REDUCERS.get(reduce.function, "Moments"), reduce.value, reduce.over)
 
 
-def slot(loops: Loop) -> str:
-    """The place of this iteration in an array over the unrolled loops."""
-    pack = "i" if Loop.PACK in loops else "0"
-    return add(multiply(pack, "LANES"), "j") if Loop.LANE in loops else pack
-
-
-def length(loops: Loop) -> str:
-    return multiply("PACKS" if Loop.PACK in loops else "1", "LANES" if Loop.LANE in loops else "1")
+def _place(loops: Loop, lane: str, lanes: str) -> tuple[str, str]:
+    return (
+        (add(multiply("i", lanes), lane), multiply("PACKS", lanes)) if Loop.PACK in loops else (lane, lanes)
+    )
 
 
 class States:
@@ -62,6 +59,28 @@ class States:
         """The unrolled loops whose iterations all add to one state."""
         return self.loops(state) & UNROLLED & ~self.kept(state)
 
+    def segment(self, state: State) -> int:
+        """How many neighbouring columns of the first run have one result, as a group's channels do."""
+        first = self.tiling.runs[0]
+        return 1 if state.crosses(first) else self.frame.space.typical(state.over.intersection(first.dims))
+
+    def span(self, state: State) -> int:
+        """How many neighbouring lanes share a state, where lanes are kept apart."""
+        apart = Loop.LANE in self.kept(state) and not state.shared
+        return gcd(self.segment(state), self.tiling.lanes) if apart else 1
+
+    def kept_place(self, state: State, within: Loop = UNROLLED) -> tuple[str, str]:
+        """This iteration's place in the array of states, and the array's length."""
+        loops, span = self.kept(state) & within, self.span(state)
+        lanes = ("j", "LANES") if span == 1 else (f"j / {span}", f"LANES / {span}")
+        return _place(loops, *(lanes if Loop.LANE in loops else ("0", "1")))
+
+    def folded_place(self, state: State) -> tuple[str, str]:
+        """This iteration's place among the values that add to one state, and their number."""
+        loops, span = self.folded(state), self.span(state)
+        lanes = ("0", "1") if span == 1 else (f"j % {span}", str(span))
+        return _place(loops, *(("j", "LANES") if Loop.LANE in loops else lanes))
+
     def name(self, state: State, suffix: str = "") -> str:
         names = [self.values.label(node).name for node in (*self._reduces.get(state, ()), state.value)]
         if state.reducer == "Moments":  # several results, so none of their names fits
@@ -71,18 +90,18 @@ class States:
 
     def own(self, state: State, suffix: str = "") -> str:
         """This iteration's element of the array."""
-        return f"{self.name(state, suffix)}[{slot(self.kept(state))}]"
+        return f"{self.name(state, suffix)}[{self.kept_place(state)[0]}]"
 
     def declare(self, scope: Scope, state: State) -> None:
         statements = (self.values.label(reduce).statement for reduce in self._reduces.get(state, ()))
         scope.emit(*map(comment, dict.fromkeys(filter(None, statements))))
-        scope.emit(f"ng::{state.reducer}<{self.frame.real}> {self.name(state)}[{length(self.kept(state))}];")
+        scope.emit(f"ng::{state.reducer}<{self.frame.real}> {self.name(state)}[{self.kept_place(state)[1]}];")
 
     def _result(self, scope: Scope, reduce: Node) -> str:
         assert isinstance(reduce, Reduce)
         state, frame = state_of(reduce), self.frame
         # Every lane of a segment has its result, so a reader with no lane of its own takes the first.
-        place = slot(self.kept(state) & scope.loops)
+        place = self.kept_place(state, scope.loops)[0]
         text = f"{self.name(state)}[{place}].{_FIELDS.get(reduce.function, 'result')}"
         if reduce.function != "mean" or not reduce.over:
             return text

@@ -93,8 +93,7 @@ class Stores:
             elif write.combine == "add":
                 call = f"add_to<{alignment}>({address}, {lanes})"
             else:
-                # A team leaves L2 to what it has to read twice.
-                streaming = self.tiling.family == "team" and self.tiling.held and not buffer.temporary
+                streaming = self.tiling.streaming and not buffer.temporary
                 call = f"store<{alignment}{', true' if streaming else ''}>({address}, {lanes})"
             scope.emit(guarded(condition, f"ng::{call};"))
 

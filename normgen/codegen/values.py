@@ -23,6 +23,7 @@ _UNFUSED = {
     "sub": "ng::unfused_add({0}, -({1}))",
     "mul": "ng::unfused_mul({0}, {1})",
 }
+_QUICK = {"sigmoid": "ng::quick_sigmoid({0})", "silu": "ng::quick_silu({0})"}
 
 Reader = Callable[[Scope, Node], str]
 
@@ -34,7 +35,11 @@ class Values:
         stage = places.tiling.stage
         self.readers: dict[type, Reader] = {}  # for loads and reductions, which live in arrays
         self.loops: dict[Node, Loop] = {}
+        self._after_statistics: set[Node] = set()  # the values that are computed from one
         for node in stage.nodes:
+            saved = isinstance(node, Load) and node.tensor.startswith("saved.")
+            if saved or isinstance(node, Reduce) or not self._after_statistics.isdisjoint(node.operands):
+                self._after_statistics.add(node)
             # A value that waits for a reduction exists only inside a tile.
             self.loops[node] = places.loops(node.axes) | (Loop.TILE if stage.phases[node] else Loop.NONE)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
@@ -151,6 +156,8 @@ class Values:
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
         if frame.space.strict and node.kind is Kind.REAL:
             form = _UNFUSED.get(node.function, form)
+        elif node.function in _QUICK and frame.space.real is DType.F32 and node in self._after_statistics:
+            form = _QUICK[node.function]
         elif node.function == "div" and self._shares_divisor(node):
             texts[1] = f"ng::Divisor({texts[1]})"
         if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):

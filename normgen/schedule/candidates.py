@@ -20,29 +20,24 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     # Whether neighbours in memory belong to different slabs or table columns.
     across = tiling.runs[0] is not tiling.main and tiling.runs[0].spread is not Spread.WHOLE
     if tiling.family == "general":
-        return _grid(threads=(128, 256, 512), packs=(1, 2, 4))
+        return _grid(threads=(128, 256, 512), packs=(1, 2, 4)) + _grid(sliced=(0, 1), line=(512, 2048))
     if tiling.family == "gather":
-        shapes = {"line": (32, 64, 128)} if across else {"lanes": (2, 4)}
-        return _grid(threads=(256, 512, 1024), packs=(1, 2, 4), **shapes)
+        return _grid(threads=(256, 512, 1024), packs=(2, 4), lanes=(1, 2, 4))
     if tiling.family == "team":
         return _team_columns() if across else _team_rows()
     if across:
         return _grid(lanes=(2, 4, 8), packs=(6, 12), line=(64, 128), depth=(0, 2))
     if not tiling.spread(Spread.WALK):
-        once = _grid(packs=(1, 2, 4, 8), registers=(40, 64), late=(0, 1))
-        return once + _grid(packs=(2, 4), depth=(2,), per_sm=(2, 4)) + _grid(threads=(64, 256, 512))
-    rest = {"depth": (2, 4)} if tiling.team == 1 else {"depth": (3,), "team": (8, 16)}
-    return _at([(512, 1), (256, 1), (256, 2), (128, 3), (256, 4)], _grid(packs=(1, 2, 4), **rest))
+        return _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96)) + _grid(threads=(64, 256), team_family=(0, 1))
+    teams = {} if tiling.team == 1 else {"team": (4, 8, 16)}
+    return _at([(128, 1), (128, 2), (256, 1), (256, 2)], _grid(packs=(2, 4), depth=(1, 2, 3), **teams))
 
 
 def _team_rows() -> list[Knobs]:
-    settings = _grid(packs=(2, 4), fill=(100, 200)) + _grid(packs=(4,), solo=(1,))
-    return _at([(256, 2), (512, 1), (256, 4), (512, 2), (1024, 1)], settings)
+    settings = _grid(packs=(2, 4), fill=(100, 200)) + _grid(packs=(2,), solo=(1,), stay=(0, 1))
+    return _at([(256, 4), (512, 1), (512, 2), (1024, 1)], settings)
 
 
 def _team_columns() -> list[Knobs]:
-    wide = _at([(256, 2), (512, 1)], _grid(line=(64, 128, 256, 1024), fill=(100, 200)))
-    short = _at(
-        [(512, 2), (1024, 1), (512, 1)], _grid(lanes=(4,), packs=(4,), line=(128, 256), fill=(100, 200))
-    )
-    return wide + short + _at([(256, 2), (512, 1)], _grid(packs=(2, 4)))
+    shapes = {"line": (128, 256, 512, 1024), "fill": (100, 200, 400)}
+    return _at([(256, 2)], _grid(**shapes)) + _at([(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes))

@@ -31,13 +31,15 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) ->
     contiguous = innermost if innermost in paired else picked
     if length is None or not rows or buffer.strides[contiguous] != 1 or space.typical(rows) * 4 < length:
         return None
-    item, threads = buffer.dtype.size, min(knobs.get("threads", 256), target.threads)
+    # Atomics on a table's columns collide on its banks, unless neighbouring threads take neighbours.
+    spread_out = isinstance(access, Write) and innermost in paired
+    item, threads = buffer.dtype.size, min(knobs.get("threads", 1024 if spread_out else 512), target.threads)
     runs: list[Run] = []
     if innermost in paired:
         width = min(knobs.get("line", 2 * _SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
         while width * item > _SECTOR and length * width * item > target.shared_per_block(2):
             width //= 2
-        lanes = min(lanes_along(stage, (innermost,)), knobs.get("lanes", 4), width)
+        lanes = min(lanes_along(stage, (innermost,)), knobs.get("lanes", 1 if spread_out else 4), width)
         runs.append(Run((innermost,), Spread.GRID, width // lanes, lanes=lanes))
         threads //= runs[0].threads
     table_bytes = length * item * (runs[0].width if runs else 1)
@@ -49,7 +51,8 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) ->
     lanes = 1 if runs else min(lanes_along(stage, rows), knobs.get("lanes", 4))
     vectors = space.typical(rows) // lanes
     threads = min(threads, power_of_two_above(vectors))
-    main = Run(rows, Spread.STEPS, threads, knobs.get("packs", max(1, min(4, vectors // threads))), lanes)
+    packs = knobs.get("packs", max(1, min(4 if spread_out else 2, vectors // threads)))
+    main = Run(rows, Spread.STEPS, threads, packs, lanes)
     return Tiling(
         stage, "gather", (*runs, main, *[Run(others, Spread.GRID)] * bool(others)), main, 1, tabled=access
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
 
-from normgen.ir.nodes import Load
+from normgen.ir.nodes import Load, Map
 from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -26,9 +26,13 @@ from normgen.schedule.tiling import (
 
 _CACHE_LINE = 128
 _MAX_PACKS = 16
+# What an SM should have on its way from memory. More than this makes an H100's memory slower.
+_BYTES_IN_FLIGHT = 36 * 1024
+_SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 # A running sum loses accuracy with its length, so no block adds more tiles than this.
 _MAX_TILES_PER_WALKER = 256
-_SPARE_REGISTERS = 32  # for addresses, statistics and temporaries
+_CHEAP = {"add", "sub", "mul", "neg", "abs", "where", "relu", "mul_or_zero", "lt", "le", "gt", "ge", "eq"}
+_SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
 
 
 @dataclass(frozen=True)
@@ -56,19 +60,39 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     kept = sorted((Run(dims, spread(dims)) for dims in classes), key=lambda run: run.spread is Spread.GRID)
     slab_threads = prod(run.threads for run in runs)
     if kept:
-        rows = knobs.get("threads", 256 if walks else 128) // slab_threads
+        rows = knobs.get("threads", 256 if walks and _is_costly(stage) else 128) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
     tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
 
-    registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * main.packs * tiling.lanes)
-    per_sm = max(1, min(target.threads // tiling.threads, REGISTERS_PER_SM // (registers * tiling.threads)))
-    if not tiling.spread(Spread.WALK):
-        most_blocks = (
-            min(target.threads, REGISTERS_PER_SM // knobs.get("registers", registers)) // tiling.threads
-        )
-        return replace(tiling, blocks_per_sm=max(1, min(most_blocks, 16)), late=bool(knobs.get("late", 0)))
-    return _walk(replace(tiling, blocks_per_sm=knobs.get("per_sm", min(per_sm, 4))), target, knobs)
+    if tiling.spread(Spread.WALK):
+        return _walk(tiling, target, knobs)
+    return _occupy(tiling, target, knobs)
+
+
+def _occupy(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling | None:
+    """For blocks that do one tile. Only other blocks keep memory busy meanwhile, so registers are capped."""
+    stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
+    if space.estimate(tiling.blocks, target.sms) <= target.sms:
+        return tiling
+    packed = sum(slot_bytes(stage, read, first, tiling.main) for read in stage.reads) // 4
+    statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
+
+    def blocks(spare: int) -> int:
+        registers = knobs.get("registers", round_up(packed + (spare + statistics) * space.real.size // 4, 8))
+        return min(min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads, 16)
+
+    count = max(blocks(min(16 + packed // 2, 36)), min(blocks(_SPARE_REGISTERS), 2), 1)
+    if count == 1 and len({reduce.over for reduce in stage.inner}) == 1 and "packs" not in knobs:
+        return None  # the team family fetches ahead, and so does better with an SM to itself
+    return replace(tiling, blocks_per_sm=count)
+
+
+def _is_costly(stage: Stage) -> bool:
+    """Whether arithmetic, and not memory, would hold back an SM that has only a few warps."""
+    maps = [node for node in stage.nodes if isinstance(node, Map) and node.axes == stage.domain]
+    instructions = sum(1 if node.function in _CHEAP else 15 for node in maps)
+    return instructions > 5 * sum(stream.dtype.size for stream in stage.streams)
 
 
 def _registers_per_element(stage: Stage) -> int:
@@ -84,7 +108,10 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     """Vectors lie inside a slab, as in a token's row."""
     space, classes = stage.space, stage.alike(stage.slab)
     piece = frozenset(takewhile(stage.slab.__contains__, stage.order))
-    if piece != stage.slab and space.typical(piece) * 16 < _CACHE_LINE * full_lanes(stage):
+    small = space.typical(stage.domain) <= _SMALL_DOMAIN
+    whole_vectors = lanes_along(stage, classes[0]) == full_lanes(stage)
+    shortest = _CACHE_LINE // 4 if small and whole_vectors else _CACHE_LINE
+    if piece != stage.slab and space.typical(piece) * 16 < shortest * full_lanes(stage):
         return None
     ragged = _suits_ragged(stage) and knobs.get("ragged", 1) == 1
     lanes = full_lanes(stage) if ragged else lanes_along(stage, classes[0])
@@ -96,25 +123,29 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     length = (space.limit(classes[-1]) or 0) + (lanes - 1 if ragged else 0)
     vectors = length if runs else -(-length // lanes)
 
-    budget = (64 if stage.side else 48) // _registers_per_element(stage)
-    wanted = knobs.get("packs", min(8, max(1, min(budget, 32) // lanes)))
-    if "packs" not in knobs and space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
+    per_element = _registers_per_element(stage)
+    wanted = min(4, max(1, min(64 // per_element, 32) // lanes))
+    most_threads = MAX_THREADS
+    if stage.side or ragged:  # such a block walks, with an SM's registers to itself
+        wanted = max(wanted, 2) if vectors <= 512 else 4
+        most_threads = max(1, min(REGISTERS_PER_SM // (per_element * lanes * 4 * 128), 4)) * 128
+    if space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
         wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
-    most_threads = (MAX_THREADS // 2 if stage.side else MAX_THREADS) // max(inner_threads, 1)
-    # All that a block may use: the register file, shared among its threads.
-    room = REGISTERS_PER_SM // (max(most_threads, 1) * inner_threads) - (
-        8 if stage.side else _SPARE_REGISTERS
-    )
-    most_packs = min(_MAX_PACKS, max(1, room // (_registers_per_element(stage) * lanes)))
-    if inner_threads > MAX_THREADS // 2:
+    wanted = knobs.get("packs", wanted)
+    if inner_threads > min(most_threads, MAX_THREADS // 2):
         return None
+    # All that a block may use: the register file, shared among its threads.
+    room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else _SPARE_REGISTERS)
+    most_packs = min(_MAX_PACKS, max(1, room // (per_element * lanes)))
+    most_threads //= inner_threads
     team = 1
     if vectors > most_threads * most_packs or "team" in knobs:
         # A team meets once for each row, so its blocks take as much of the row as they can.
-        wanted = knobs.get("packs", min(most_packs, 3))
+        wanted = knobs.get("packs", min(most_packs, 4))
         team = knobs.get("team", -(-vectors // (most_threads * wanted)))
         # Unless there are sums to keep or vectors to align, the team family holds a long row better.
-        if len(classes) > 1 or piece != stage.slab or not (stage.side or ragged or "team" in knobs):
+        has_sums = any(reduce.axes & stage.slab for reduce in stage.side)
+        if len(classes) > 1 or piece != stage.slab or not (has_sums or ragged or "team" in knobs):
             return None
     share = -(-vectors // team)
     threads, packs = _split(share, wanted, most_threads, inner_threads)
@@ -178,9 +209,11 @@ def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         return None
     # Every lane has statistics of its own to merge, so short vectors and many packs are cheaper.
     lanes = min(lanes_along(stage, columns), knobs.get("lanes", 8 if rows <= 16 else 4))
-    line = knobs.get("line", _CACHE_LINE) * full_lanes(stage) // (16 * lanes)
+    line = (
+        knobs.get("line", _CACHE_LINE if stage.side else _CACHE_LINE // 2) * full_lanes(stage) // (16 * lanes)
+    )
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
-    wanted = knobs.get("packs", max(1, min(_MAX_PACKS, 48 // (_registers_per_element(stage) * lanes))))
+    wanted = knobs.get("packs", 12 if stage.side else 6)
     threads = power_of_two_above(-(-rows // wanted))
     threads = min(threads, max(1, MAX_THREADS // 2 // across))
     if rows > threads * _MAX_PACKS:
@@ -201,8 +234,20 @@ def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
         if can_hold(stage, load, first) or (tiling.ragged and load.axes == stage.domain)
     )
     tile_bytes = tiling.threads * sum(slot_bytes(stage, load, first, tiling.main) for load in held)
-    room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
-    depth = min(knobs.get("depth") or 2, room // tile_bytes) if held else 0
+    streamed = tiling.threads * sum(
+        slot_bytes(stage, load, first, tiling.main) for load in held if load.axes == stage.domain
+    )
+    registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * tiling.main.packs * tiling.lanes)
+    registers = round_up(registers, 8)
+    most_blocks = max(1, min(min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads, 4))
+    in_flight = _BYTES_IN_FLIGHT + 4096 * len(stage.inner)  # each merge is time in which nothing is asked for
+    per_sm = -(-in_flight // (4 * streamed)) if streamed and not _is_costly(stage) else most_blocks
+    per_sm = knobs.get("per_sm", min(most_blocks, per_sm))
+    tiling = replace(tiling, blocks_per_sm=per_sm)
+    room = target.shared_per_block(per_sm) - tiling.scratch_limit
+    wanted = max(2 if tiling.team > 1 else 1, min(round(in_flight / (per_sm * streamed or 1)), 3))
+    wanted = knobs.get("depth") or wanted
+    depth = min(wanted, room // tile_bytes) if held else 0
 
     resident = times(SMS, tiling.blocks_per_sm)
     tiles = tiling.count(Spread.WALK)
@@ -217,4 +262,5 @@ def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     walkers = least(walkers, tiles)
     if tiling.ragged:
         walkers = times(most(floor_div(walkers, tiling.lanes), 1), tiling.lanes)
-    return replace(tiling, walkers=walkers, held=held if depth > 0 else (), depth=max(depth, 0))
+    held = held if depth > 0 else ()
+    return replace(tiling, walkers=walkers, held=held, depth=max(depth, 0), streaming=depth == 1)

@@ -32,16 +32,34 @@ _SOLO_BYTES = 160 * 1024
 def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if len({reduce.over for reduce in stage.inner}) > 1:
         return None
-    threads = min(knobs.get("threads", 256), target.threads)
+    threads = min(knobs.get("threads", 512 if _writes_back(stage) else 256), target.threads)
     runs = _runs(stage, target, threads, knobs)
     if runs is None:
         return None
     (main,) = (run for run in runs if run.spread is Spread.STEPS)
+    # Eight columns with statistics of their own need more registers than 1024 threads can have.
+    if runs[0] is not main and runs[0].lanes > 4 and threads > 256 and "threads" not in knobs:
+        return tile_team(stage, target, {**knobs, "threads": 256})
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
     tiling = Tiling(stage, "team", runs, main, per_sm)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
         return tile_team(stage, target, {**knobs, "threads": threads // 2})
     return _share(tiling, target, knobs)
+
+
+def _solo_bytes(slabs: int, target: Target) -> int:
+    return _SOLO_BYTES if slabs >= target.sms // 2 else _SOLO_BYTES // 3
+
+
+def _writes_back(stage: Stage) -> bool:
+    return any(write.domain == stage.domain for write in stage.writes)
+
+
+def _packs(stage: Stage, has_columns: bool) -> int:
+    streams = max(1, sum(read.axes == stage.domain for read in stage.reads))
+    if not _writes_back(stage):  # nothing is held, and only loads in flight keep memory busy
+        return max(2, min(8, 16 // streams))
+    return max(2, 4 // streams) if has_columns else 2
 
 
 def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run, ...] | None:
@@ -60,12 +78,9 @@ def _runs(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run
     lanes = lanes_along(stage, rows) if leads else 1
     if columns is None:
         spare = 1 << spare.bit_length() - 1
-    streams = max(1, sum(read.axes == stage.domain for read in stage.reads))
     vectors = -(-space.typical(rows) // lanes)
     row_threads = min(spare, power_of_two_above(vectors))
-    # With nothing to write back, nothing is held, and only loads in flight keep memory busy.
-    in_flight = 4 if any(write.domain == stage.domain for write in stage.writes) else 8
-    packs = knobs.get("packs", max(1, min(max(2, in_flight // streams), -(-vectors // row_threads))))
+    packs = knobs.get("packs", max(1, min(_packs(stage, bool(columns)), -(-vectors // row_threads))))
     main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
     kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
     return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
@@ -104,12 +119,14 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
 
     if "line" in knobs:
         return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
-    across = widen(max(128, threads // power_of_two_above(rows) * lanes * item))
+    row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
+    line_bytes = max(128, threads // row_threads * lanes * item)
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
-    for line_bytes in (64, _SECTOR):
-        starved = others * -(-vectors // across) < target.sms // 2
-        if starved and rows * widen(_SECTOR) * lanes * item <= _SOLO_BYTES:
-            across = widen(line_bytes)
+    solo_bytes = _solo_bytes(others * -(-vectors // widen(_SECTOR)), target)
+    narrowest = _SECTOR if rows * widen(_SECTOR) * lanes * item <= solo_bytes else 128
+    while line_bytes > narrowest and others * -(-vectors // widen(line_bytes)) < target.sms // 2:
+        line_bytes //= 2
+    across = widen(line_bytes)
     return Run(dims, Spread.WALK, across, lanes=lanes)
 
 
@@ -128,19 +145,19 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
-    tiling = replace(tiling, held=held if depth else (), depth=depth)
+    tiling = replace(tiling, held=held if depth else (), depth=depth, streaming=depth > 0)
 
     slabs, chunks = tiling.count(Spread.WALK), tiling.chunks(main)
     typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.WALK))
     plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
     bounded = space.limit(dim for dim in rows if not dim.startswith("$")) is not None
-    small = bounded and typical_steps * step_bytes <= _SOLO_BYTES
+    small = bounded and typical_steps * step_bytes <= _solo_bytes(typical_slabs, target)
     resident = times(SMS, tiling.blocks_per_sm)
     if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
-        return replace(tiling, walkers=least(slabs, resident) if depth else slabs)
+        return replace(tiling, walkers=least(slabs, resident) if knobs.get("stay", depth) else slabs)
 
     # Slabs in flight: as many as fit on chip, counting on L2 for a part, evened out over the rounds.
-    capacity = depth * knobs.get("fill", 125) if depth else 100 * _SOLO_BYTES // step_bytes + 100
+    capacity = depth * knobs.get("fill", 100) if depth else 100 * _SOLO_BYTES // step_bytes + 100
     needed = least(ceil_div(times(chunks, 100), capacity), resident)
     team: Formula = needed
     teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, slabs)

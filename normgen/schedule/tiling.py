@@ -60,10 +60,11 @@ class Tiling:
     walkers: Formula = 1  # blocks or teams that share the WALK runs
     held: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
     depth: int = 0  # how many tiles (or steps, with a STEPS run) of them it holds
+    streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
+    sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows
     # that start equally far into a vector, which keeps each thread on its columns.
     ragged: bool = False
-    late: bool = False  # weights are loaded in the phase that needs them, which spares registers
     tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
 
     @property
@@ -176,7 +177,7 @@ def can_hold(stage: Stage, load: Load, first: Run) -> bool:
     return contiguous and space.alignment(buffer, along, first.lanes) >= 4
 
 
-def slot_bytes(stage: Stage, load: Load, first: Run, main: Run) -> int:
+def slot_bytes(stage: Stage, load: Load | Lookup, first: Run, main: Run) -> int:
     """What one thread holds of a load, for one tile or step."""
     lanes = 1 if load.axes.isdisjoint(first.dims) else first.lanes
     return stage.item_bytes(load) * lanes * (1 if load.axes.isdisjoint(main.dims) else main.packs)

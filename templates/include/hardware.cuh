@@ -22,7 +22,6 @@ NG_FUNCTION unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(
 NG_FUNCTION void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -39,15 +38,7 @@ template <int BYTES> NG_FUNCTION void write(void* to, Bytes<BYTES> bytes) {
   *static_cast<Bytes<BYTES>*>(to) = bytes;
 }
 
-// For bytes that will not be needed again, so that they leave L2 first.
-template <int BYTES> NG_FUNCTION Bytes<BYTES> read_last(const void* from) {
-  if constexpr (BYTES == 16) {
-    const uint4 v = __ldcs(static_cast<const uint4*>(from));
-    return {{v.x, v.y, v.z, v.w}};
-  } else {
-    return read<BYTES>(from);
-  }
-}
+// For bytes that this kernel will not need again, so that they leave L2 first.
 template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
   if constexpr (BYTES == 16) __stcs(static_cast<uint4*>(to), make_uint4(b.word[0], b.word[1], b.word[2], b.word[3]));
   else write<BYTES>(to, b);
@@ -99,22 +90,23 @@ NG_FUNCTION void atomic_add4(float* to, float a, float b, float c, float d) {
 
 using Letter = unsigned long long;
 
-NG_FUNCTION void post(Letter* to, unsigned word, unsigned round) {
-  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(Letter(round) << 32 | word) : "memory");
+// One letter, or an aligned pair.
+template <int N> NG_FUNCTION void post(Letter* to, Bytes<4 * N> words, unsigned round) {
+  const Letter first = Letter(round) << 32 | words.word[0], last = Letter(round) << 32 | words.word[N - 1];
+  if constexpr (N == 1) asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(first) : "memory");
+  else asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(last) : "memory");
 }
 
-// Waits until all the letters are of that round.
-template <int N> NG_FUNCTION void collect(const Letter* from, unsigned (&words)[N], unsigned round) {
-  bool complete;
+// Waits until they are of that round.
+template <int N> NG_FUNCTION Bytes<4 * N> collect(const Letter* from, unsigned round) {
+  Letter got[2];
   do {
-    complete = true;
-#pragma unroll
-    for (int k = 0; k < N; k++) {
-      Letter letter;
-      asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(letter) : "l"(from + k) : "memory");
-      words[k] = unsigned(letter), complete &= unsigned(letter >> 32) == round;
-    }
-  } while (!complete);
+    if constexpr (N == 1) asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(got[0]) : "l"(from) : "memory");
+    else asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(got[0]), "=l"(got[1]) : "l"(from) : "memory");
+  } while (unsigned(got[0] >> 32) != round || unsigned(got[N - 1] >> 32) != round);
+  Bytes<4 * N> words;
+  words.word[0] = unsigned(got[0]), words.word[N - 1] = unsigned(got[N - 1]);
+  return words;
 }
 
 // ---- Numbers. ----
@@ -125,6 +117,11 @@ NG_FUNCTION unsigned bits_of(float v) { return __float_as_uint(v); }
 // Within 1 ulp; denormal inputs and results are flushed to zero.
 NG_FUNCTION float quick_reciprocal(float v) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+// Within 2 ulp; a denormal result is flushed to zero.
+NG_FUNCTION float quick_exp2(float v) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
 // Within 2 ulp, denormals included.

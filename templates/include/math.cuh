@@ -40,6 +40,9 @@ NG_FUNCTION double reciprocal(double v) { return 1 / v; }
 
 template <class T> NG_FUNCTION T sigmoid(T v) { return reciprocal(1 + exp(-v)); }
 template <class T> NG_FUNCTION T silu(T v) { return v * sigmoid(v); }
+// These round v once more, which is lost in the error of a v that was computed from a statistic.
+NG_FUNCTION float quick_sigmoid(float v) { return reciprocal(1 + quick_exp2(v * -1.44269504f)); }
+NG_FUNCTION float quick_silu(float v) { return v * quick_sigmoid(v); }
 template <class T> NG_FUNCTION T gelu(T v) { return T(0.5) * v * erfc(v * T(-0.70710678118654752)); }
 template <class T> NG_FUNCTION T gelu_tanh(T v) {
   return v * sigmoid(v * (T(1.5957691216057308) + T(0.071354816272600252) * v * v));
@@ -73,6 +76,12 @@ NG_FUNCTION float uniform(i64 key, i64 position) {
 }
 
 // ---- Indices. ----
+
+// position / size, given 2^62 / size rounded up. Exact while both are below 2^31.
+NG_FUNCTION int quotient(unsigned position, i64 inverse) {
+  using u64 = unsigned long long;
+  return (u64(position) * unsigned(inverse >> 32) + (u64(position) * unsigned(inverse) >> 32)) >> 30;
+}
 
 NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
 

@@ -51,12 +51,6 @@ template <class T> struct Pair {
   NG_FUNCTION Pair operator+(Pair other) const { return {a + other.a, b + other.b}; }
 };
 
-template <class State> struct Two {
-  const State a, b;
-  template <class F> NG_FUNCTION auto first(F f) const { return f(a); }
-  template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const { return combine(f(a), f(b)); }
-};
-
 // Mean and variance. The mean is `pivot + offset`, and squares are only ever taken of distances from a
 // pivot close to it, so nothing cancels and constant data gives exactly zero.
 template <class T> struct alignas(16) Moments {
@@ -80,24 +74,6 @@ template <class T> struct alignas(16) Moments {
     return {count, pivot, rest * share, squares - rest * share * rest};
   }
 
-  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
-    if constexpr (N > 4) {
-      const Moments chunk = of(samples);
-      *this = merge(Two<Moments>{count > 0 ? *this : chunk, count > 0 ? chunk : *this});
-    } else {
-      // So few values can go straight against the mean so far: at most N times their share cancels.
-      if (count == 0 && samples.present[0]) pivot = samples.value[0];
-      T rest = count * offset, more = rest * offset;
-#pragma unroll
-      for (int k = 0; k < N; k++) {
-        const T d = samples.present[k] ? samples.value[k] - pivot : 0;
-        count += samples.present[k], rest += d, more += d * d;
-      }
-      const T shift = rest * reciprocal(count > 0 ? count : 1), moved = pivot + shift;
-      squares += more - rest * shift, offset = shift - (moved - pivot), pivot = moved;
-    }
-  }
-
   // The group's first state must not be empty, unless all are.
   template <class Group> static NG_FUNCTION Moments merge(const Group& group) {
     const T anchor = group.first([](const Moments& m) { return m.pivot; });
@@ -108,6 +84,35 @@ template <class T> struct alignas(16) Moments {
       return Pair<T>{m.count * d, m.squares + m.count * d * d};
     }, Plus());
     return {rough.a, pivot, fine.a * share, fine.b - fine.a * share * fine.a};
+  }
+};
+
+// Moments while a loop adds to them: plain sums of distances from a pivot, which moves only if it has to.
+template <class T> struct RunningMoments {
+  T count = 0, pivot = 0, distances = 0, squares = 0;
+
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
+    // Among a few values the first will do as a pivot: at most N times their share cancels.
+    if (count == 0 && samples.present[0]) pivot = N > 4 ? Moments<T>::of(samples).pivot : samples.value[0];
+    int more = 0;
+    T more_distances = 0, more_squares = 0;
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+      const T d = samples.present[k] ? samples.value[k] - pivot : 0;
+      more += samples.present[k], more_distances += d, more_squares += d * d;
+    }
+    count += more, distances += more_distances, squares += more_squares;
+    if (distances * distances > T(0.5) * count * squares) move_pivot();
+  }
+
+  NG_FUNCTION Moments<T> settled() const {
+    const T offset = count > 0 ? distances * reciprocal(count) : 0;
+    return {count, pivot, offset, squares - offset * distances};
+  }
+
+  NG_FUNCTION void move_pivot() {
+    const T moved = pivot + distances * reciprocal(count), by = moved - pivot, rest = distances - count * by;
+    squares -= by * (distances + rest), distances = rest, pivot = moved;
   }
 };
 

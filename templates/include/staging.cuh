@@ -34,6 +34,19 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
   }
 };
 
+// Waits until at most `pending` batches of copies are on their way. The instruction takes only a constant.
+template <int MOST> NG_FUNCTION void await_all_but(int pending) {
+  if constexpr (MOST == 0) await_copies<0>();
+  else if (pending >= MOST) await_copies<MOST>();
+  else await_all_but<(MOST > 6 ? 6 : MOST - 1)>(pending);
+}
+
+// The turn of the last sweep whose step comes at this turn of the next. The steps that are still held come
+// first, and then the others, latest first, because those are still in L2.
+template <class Index> NG_FUNCTION int revisit(int turn, int held_steps, Index steps) {
+  return turn < held_steps ? steps - held_steps + turn : steps - 1 - turn;
+}
+
 // Rows of WIDTH elements that the whole block shares. They move N elements at a time, and only the
 // first `columns` of each exist in global memory, where rows are `stride` apart.
 template <class T, int WIDTH, int N, int THREADS> struct Table {

@@ -16,16 +16,27 @@ struct Team {
       : mail(all_mail + i64(blockIdx.x / size) * 2 * size * letters_per_block),
         size(size), rank(blockIdx.x % size), mailbox_letters(size * letters_per_block) {}
 
-  template <class State> NG_FUNCTION void send(int place, const State& state) const {
-    const auto words = bit_cast<Pack<unsigned, sizeof(State) / 4>>(state);
-#pragma unroll
-    for (int k = 0; k < words.WORDS; k++) post(mail + round % 2 * mailbox_letters + place * words.WORDS + k, words.word[k], round);
+  template <class State> static constexpr int WORDS = sizeof(State) / 4;
+  template <class State> static constexpr int AT_ONCE = WORDS<State> % 2 ? 1 : 2;
+
+  template <class State> NG_FUNCTION Letter* letters(int place) const {
+    return mail + round % 2 * mailbox_letters + place * WORDS<State>;
   }
 
-  template <class State> NG_FUNCTION void receive(int place, State* to) const {
-    Pack<unsigned, sizeof(State) / 4> words;
-    collect(mail + round % 2 * mailbox_letters + place * words.WORDS, words.word, round);
-    store_state(to, bit_cast<State>(words));
+  template <class State> NG_FUNCTION void send(int place, const State& state) const {
+    constexpr int N = AT_ONCE<State>;
+    const auto words = bit_cast<Pack<unsigned, WORDS<State>>>(state);
+#pragma unroll
+    for (int k = 0; k < WORDS<State> / N; k++) post<N>(letters<State>(place) + k * N, words.template piece<4 * N>(k), round);
+  }
+
+  // Neighbouring threads take neighbouring letters, because every block asks L2 for the same few lines.
+  template <int THREADS, class State, class Place> NG_FUNCTION void receive(State* inbox, int count, Place place_of) const {
+    constexpr int N = AT_ONCE<State>;
+#pragma unroll 1
+    for (unsigned k = threadIdx.x * N; k < count * WORDS<State>; k += THREADS * N)
+      write<4 * N>(reinterpret_cast<unsigned*>(inbox) + k, collect<N>(letters<State>(place_of(k / WORDS<State>)) + k % WORDS<State>, round));
+    sync_block();
   }
 
   // Follows `merge_threads` with this STRIDE and COUNT, and `merge_segments` with this SEGMENT.
@@ -52,27 +63,27 @@ struct Team {
 
     // If every block merged every slot, a large team would read more mail than data. So it shares them out.
     const bool shared_out = SLOTS * size > SLOTS + MOST_BLOCKS;
-    const int my_first = shared_out ? rank : 0, apart = shared_out ? size : 1, mine = (SLOTS - my_first + apart - 1) / apart;
+    const auto in_order = [](int k) { return k; };
     sync_block();
-    for (int k = threadIdx.x; k < mine * size; k += THREADS) receive((my_first + k / size * apart) * size + k % size, inbox + k);
-    sync_block();
-
     if (shared_out) {
+      const int mine = (SLOTS - rank + size - 1) / size;
+      receive<THREADS>(inbox, mine * size, [&](int k) { return (rank + k / size * size) * size + k % size; });
       round++;
       for (int k = threadIdx.x / 32; k < mine; k += THREADS / 32) {
         const State merged = merge_list<32>(inbox + k * size, size, 1);
         if (threadIdx.x % 32 == 0) send(rank + k * size, merged);
       }
       sync_block();
-      for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) receive(slot, inbox + slot);
+      receive<THREADS>(inbox, SLOTS, in_order);
     } else {
+      receive<THREADS>(inbox, SLOTS * size, in_order);
       for (int base = threadIdx.x / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
         const int slot = base + threadIdx.x % 32 / LANES;
         const State merged = merge_list<LANES>(inbox + slot * size, slot < SLOTS ? size : 0, 1);
         if (slot < SLOTS && threadIdx.x % LANES == 0) store_state(inbox + slot * size, merged);
       }
+      sync_block();
     }
-    sync_block();
     each_state([&](State& state, int slot, bool) { state = load_state(inbox + (shared_out ? slot : slot * size)); });
   }
 };

@@ -44,7 +44,6 @@ namespace ng {
 using machine::await_previous_kernel;
 using machine::end_copy_batch;
 using machine::f16_to_float;
-using machine::post;
 using machine::shared_memory;
 using machine::sync_block;
 
@@ -62,10 +61,6 @@ template <int BYTES> Bytes<BYTES> read(const void* from) {
 template <int BYTES> void write(void* to, Bytes<BYTES> bytes) {
   machine::check_access(to, BYTES, machine::WRITE);
   *static_cast<Bytes<BYTES>*>(to) = bytes;
-}
-template <int BYTES> Bytes<BYTES> read_last(const void* from) {
-  if (BYTES == 16) machine::check_global(from);
-  return read<BYTES>(from);
 }
 template <int BYTES> void write_last(void* to, Bytes<BYTES> bytes) {
   if (BYTES == 16) machine::check_global(to);
@@ -97,8 +92,15 @@ inline void atomic_add4(float* to, float a, float b, float c, float d) {
 }
 
 using Letter = unsigned long long;
-template <int N> void collect(const Letter* from, unsigned (&words)[N], unsigned round) {
-  for (int k = 0; k < N; k++) words[k] = machine::collect(from + k, round);
+template <int N> void post(Letter* to, Bytes<4 * N> words, unsigned round) {
+  machine::check_access(to, 8 * N, machine::ATOMIC);
+  for (int k = 0; k < N; k++) machine::post(to + k, words.word[k], round);
+}
+template <int N> Bytes<4 * N> collect(const Letter* from, unsigned round) {
+  machine::check_access(from, 8 * N, machine::ATOMIC);
+  Bytes<4 * N> words;
+  for (int k = 0; k < N; k++) words.word[k] = machine::collect(from + k, round);
+  return words;
 }
 
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -106,6 +108,7 @@ inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }
 
 inline float flush_denormal(float v) { return ::fabsf(v) < __FLT_MIN__ ? ::copysignf(0, v) : v; }
 inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denormal(v)); }
+inline float quick_exp2(float v) { return flush_denormal(::exp2f(v)); }
 inline double reciprocal_sqrt(double v) { return 1 / ::sqrt(v); }
 inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }
 
