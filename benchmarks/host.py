@@ -13,7 +13,6 @@ import cupy
 import torch
 
 import normgen
-import normgen.torch
 from benchmarks import gpu, report
 from benchmarks.contestants import NORMGEN, Entry, make_call
 from benchmarks.rows import BACKWARD, FORWARD, ROWS, Array, Row, select
@@ -76,7 +75,9 @@ def host_time(row: Row) -> list[str]:
 
 def pytorch_host_time(row: Row) -> list[str]:
     """An RMS norm of tensors, by each function: forward with no gradient, then forward and backward."""
-    x, weight = gpu.make_inputs(row)
+    from normgen.torch import rms_norm  # only here, because it takes seconds to import
+
+    x, weight = (tensor.detach() for tensor in gpu.make_inputs(row))
     shape, cotangent = tuple(weight.shape), torch.ones_like(x)
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
 
@@ -89,7 +90,7 @@ def pytorch_host_time(row: Row) -> list[str]:
 
     return [
         *times(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6)),
-        *times(lambda x, weight: normgen.torch.rms_norm(x, shape, weight, 1e-6)),
+        *times(lambda x, weight: rms_norm(x, shape, weight, 1e-6)),
         *times(lambda x, weight: torch.nn.functional.rms_norm(x, shape, weight, 1e-6)),
     ]
 
@@ -135,7 +136,7 @@ def main() -> int:
 
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC and the driver keep a cache of their own
     one_per_op = {row.op: row for row in ROWS}.values()
-    workers = [Worker() for _ in range(max(len(os.sched_getaffinity(0)) // 3, 1))]
+    workers = [Worker() for _ in range(max(len(os.sched_getaffinity(0)) * 2 // 3, 1))]
     show(
         ["first use", "read spec, s", "compile and run, s", "forward allocates, bytes", "beyond its outputs"],
         spread(workers, first_use, one_per_op),

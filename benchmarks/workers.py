@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 # Workers fork from a server that has paid for the slow imports and never touches the GPU.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
+_context.set_forkserver_preload(["cupy", "torch", "torch.fx.experimental.symbolic_shapes"])
 _process_table = threading.Lock()  # starting one process polls all the others
 
 

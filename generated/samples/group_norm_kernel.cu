@@ -14,8 +14,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
     int walkers,
     int steps,
     int rows,
-    ng::i64 per_row,
-    int tiles) {
+    ng::i64 per_row) {
   constexpr int K = 10;
   constexpr int groups = 32;
   [[maybe_unused]] constexpr int THREADS = 512, PACKS = 2, LANES = 8, DEPTH = 5;
@@ -27,7 +26,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
 
   // Starts one step of a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int step, int slot) {
-    if (tile < tiles) {
+    if (tile < walkers) {
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
@@ -41,7 +40,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
   for (int step = 0; step < held_steps; step++) prefetch(walker, step, step);
   int slot = 0;
 
-  for (int tile = walker; tile < tiles; tile += walkers) {
+  for (int tile = walker; tile < walkers; tile += walkers) {
 
     // mean = mean(x, K, ...)
     // rstd = rsqrt(var(x, K, ...) + eps)

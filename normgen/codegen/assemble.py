@@ -87,6 +87,8 @@ def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
     reads = [read for read in stage.reads if read.tensor == tensor]
     if not reads:
         return True
+    if stage.reads_back(write):  # it is written while later phases still read the inputs
+        return False
     if not write.is_plain or not all(isinstance(read, Load) and read.axes == write.domain for read in reads):
         return False
     if write.domain == stage.domain:

@@ -88,6 +88,7 @@ class _KernelWriter:
             parameters=[text for text, _ in frame.parameters],
             prologue=self.kernel.lines,
             prefetch=prefetch,
+            pinned=tiling.pinned,
             loads=loads,
             phases=phases,
             epilogue=epilogue.lines,
@@ -134,7 +135,7 @@ class _KernelWriter:
         looped = [w for w in stage.writes if Loop.STEP in self.stores.loops(w)]
         looping = [phase for sink, phase in phase_of.items() if sink in looped or not isinstance(sink, Write)]
         # Where elements are read again, nothing may overwrite them before the last time.
-        phase_of |= dict.fromkeys(looped, max(looping, default=0))
+        phase_of |= {write: max(looping) for write in looped if not stage.reads_back(write)}
 
         views = []
         for phase in range(max(phase_of.values()) + 1):
@@ -151,6 +152,7 @@ class _KernelWriter:
                 writes, body = [write for write in writes if write in looped], Scope(tile, Loop.STEP)
             else:
                 body = tile
+            self.loads.last_use = self.tiling.pinned and phase == max(looping)
             self._load_ahead(
                 body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes]
             )

@@ -28,6 +28,7 @@ class Loads:
         self.frame = values.frame
         self.tiling = self.frame.tiling
         self.table = table
+        self.last_use = False  # whether no later phase reads what is loaded now
         values.readers[Load] = values.readers[Lookup] = self._element
 
     def _element(self, scope: Scope, read: Node) -> str:
@@ -49,14 +50,19 @@ class Loads:
         loops, buffer = self.values.loops[read], self.frame.space.buffers[read.tensor]
         name = self.frame.name(("packs", read), read.tensor)
         c_type = f"ng::Pack<{C_TYPES[buffer.dtype]}, {'LANES' if Loop.LANE in loops else 1}>"
-        if isinstance(read, Load) and read in self.tiling.held and Loop.PACK not in loops:
-            scope.emit(f"const {c_type} {name} = {self._held(scope, read)}.get(slot, 0);")
+        held = read if isinstance(read, Load) and read in self.tiling.held else None
+        if held and Loop.PACK not in loops and not self.tiling.pinned:
+            scope.emit(f"const {c_type} {name} = {self._held(scope, held)}.get(slot, 0);")
             return name
         scope.emit(f"{c_type} {name}{'[PACKS]' if Loop.PACK in loops else ''} = {{}};")
         pack = self._pack(name, read)
         with scope.inside(loops & Loop.PACK) as body:
-            if read in self.tiling.held and isinstance(read, Load):
-                body.emit(f"{pack} = {self._held(body, read)}.get(slot, i);")
+            if held and self.tiling.pinned:
+                get = f"{pack} = {self._held(body, held)}.get(step, {'i' if Loop.PACK in loops else 0});"
+                direct = self._whole_pack(body, read, pack)
+                body.emit(f"if (step < held_steps) {get}", f"else {direct}")
+            elif held:
+                body.emit(f"{pack} = {self._held(body, held)}.get(slot, i);")
             elif self._alignment(read) is not None:
                 body.emit(self._whole_pack(body, read, pack))
             else:
@@ -98,7 +104,8 @@ class Loads:
             return guarded(
                 condition, f"{pack}.load_within<{alignment}>({address}, {self._elements_left(offset)});"
             )
-        return guarded(condition, f"{pack}.load<{alignment}>({address});")
+        last = ", true" if self.last_use and read.axes == self.tiling.stage.domain else ""
+        return guarded(condition, f"{pack}.load<{alignment}{last}>({address});")
 
     def _one_lane(self, scope: Scope, read: Load | Lookup, pack: str) -> None:
         by_lane = Loop.LANE in scope.loops

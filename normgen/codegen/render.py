@@ -37,6 +37,7 @@ class KernelView:
     constants: Lines
     prologue: Lines
     prefetch: Lines
+    pinned: bool
     loads: Lines
     phases: list[PhaseView]
     epilogue: Lines

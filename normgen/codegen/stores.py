@@ -93,7 +93,9 @@ class Stores:
             elif write.combine == "add":
                 call = f"add_to<{alignment}>({address}, {lanes})"
             else:
-                streaming = self.tiling.streaming and not buffer.temporary
+                streaming = self.tiling.streaming and not (
+                    buffer.temporary or self.tiling.stage.reads_back(write)
+                )
                 call = f"store<{alignment}{', true' if streaming else ''}>({address}, {lanes})"
             scope.emit(guarded(condition, f"ng::{call};"))
 

@@ -28,7 +28,9 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     if across:
         return _grid(lanes=(2, 4, 8), packs=(6, 12), line=(64, 128), depth=(0, 2))
     if not tiling.spread(Spread.WALK):
-        return _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96)) + _grid(threads=(64, 256), team_family=(0, 1))
+        return _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96)) + _grid(
+            threads=(64, 256), team_family=(0, 1)
+        )
     teams = {} if tiling.team == 1 else {"team": (4, 8, 16)}
     return _at([(128, 1), (128, 2), (256, 1), (256, 2)], _grid(packs=(2, 4), depth=(1, 2, 3), **teams))
 
@@ -39,5 +41,5 @@ def _team_rows() -> list[Knobs]:
 
 
 def _team_columns() -> list[Knobs]:
-    shapes = {"line": (128, 256, 512, 1024), "fill": (100, 200, 400)}
+    shapes = {"line": (128, 256, 512, 1024), "fill": (100, 200), "pinned": (0, 1)}
     return _at([(256, 2)], _grid(**shapes)) + _at([(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes))

@@ -10,6 +10,7 @@ from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.formula import product
 from normgen.schedule.gather import tile_table
 from normgen.schedule.general import tile_elementwise
+from normgen.schedule.read_back import read_back
 from normgen.schedule.row import tile_rows
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Sink, Stage, domain_of
@@ -30,6 +31,9 @@ def cut(space: Space, writes: list[Write], target: Target, knobs: Knobs) -> list
         own_knobs = knobs if space.typical(domain) == largest and not _finishes(domain) else {}
         tiling = next(filter(None, (_tile(stage, target, own_knobs) for stage in work.stages(domain))))
         pending = [write for write in pending if write not in tiling.stage.writes]
+        reads_twice = tiling.family == "team" and (tiling.pinned or not tiling.held)
+        if reads_twice and (leaner := read_back(tiling.stage)):
+            tiling = tile_team(leaner, target, own_knobs) or tiling
         tiling, pending = _write_table_directly(tiling, pending)
         tiling, partials, pending = _hand_over(tiling, pending, target)
         kernels.append((tiling, partials))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
 
-from normgen.ir.nodes import Load, Map
+from normgen.ir.nodes import Load
 from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -31,7 +31,6 @@ _BYTES_IN_FLIGHT = 36 * 1024
 _SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 # A running sum loses accuracy with its length, so no block adds more tiles than this.
 _MAX_TILES_PER_WALKER = 256
-_CHEAP = {"add", "sub", "mul", "neg", "abs", "where", "relu", "mul_or_zero", "lt", "le", "gt", "ge", "eq"}
 _SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
 
 
@@ -60,7 +59,10 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     kept = sorted((Run(dims, spread(dims)) for dims in classes), key=lambda run: run.spread is Spread.GRID)
     slab_threads = prod(run.threads for run in runs)
     if kept:
-        rows = knobs.get("threads", 256 if walks and _is_costly(stage) else 128) // slab_threads
+        # Four warps are enough for a block that walks, if each has much to fetch and little to compute.
+        own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
+        few = not walks or (own_bytes >= 96 and not _is_costly(stage))
+        rows = knobs.get("threads", 128 if few else 256) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
     tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
@@ -90,14 +92,12 @@ def _occupy(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling | None:
 
 def _is_costly(stage: Stage) -> bool:
     """Whether arithmetic, and not memory, would hold back an SM that has only a few warps."""
-    maps = [node for node in stage.nodes if isinstance(node, Map) and node.axes == stage.domain]
-    instructions = sum(1 if node.function in _CHEAP else 15 for node in maps)
-    return instructions > 5 * sum(stream.dtype.size for stream in stage.streams)
+    return stage.instructions_per_byte > 5
 
 
 def _registers_per_element(stage: Stage) -> int:
     """A rough count: a value per stream that is read, a sum per side reduction, half for each weight."""
-    streams = sum(read.axes == stage.domain for read in stage.reads)
+    streams = len(stage.streamed_reads)
     each = stage.slab | set(stage.order[:1])
     weights = sum(read.axes != stage.domain and read.axes >= each for read in stage.reads)
     sums = sum(reduce.axes >= each for reduce in stage.side)
@@ -138,24 +138,31 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else _SPARE_REGISTERS)
     most_packs = min(_MAX_PACKS, max(1, room // (per_element * lanes)))
     most_threads //= inner_threads
-    team = 1
+    team, group = 1, lanes if ragged else 1  # ragged rows take a team for each alignment
     if vectors > most_threads * most_packs or "team" in knobs:
         # A team meets once for each row, so its blocks take as much of the row as they can.
-        wanted = knobs.get("packs", min(most_packs, 4))
-        team = knobs.get("team", -(-vectors // (most_threads * wanted)))
+        if stage.side and (per_element > 4 or ragged):  # meeting takes registers too
+            most_threads, most_packs = min(most_threads, 256), max(most_packs, 200 // (per_element * lanes))
+        wanted = knobs.get("packs", min(most_packs, 5))
+        team = knobs.get("team", _team_size(-(-vectors // (most_threads * wanted)), target.sms // group))
         # Unless there are sums to keep or vectors to align, the team family holds a long row better.
         has_sums = any(reduce.axes & stage.slab for reduce in stage.side)
         if len(classes) > 1 or piece != stage.slab or not (has_sums or ragged or "team" in knobs):
             return None
     share = -(-vectors // team)
     threads, packs = _split(share, wanted, most_threads, inner_threads)
-    if packs > _MAX_PACKS:
+    if packs > _MAX_PACKS or (len(classes) > 1 and stage.side and packs > 5):
         return None
     team = -(-vectors // (threads * packs))
-    if team > 1 and team * (lanes if ragged else 1) > target.sms:
+    if team > 1 and team * group > target.sms:
         return None
     main = Run(classes[-1], Spread.TEAM if team > 1 else Spread.WHOLE, threads, packs, 1 if runs else lanes)
     return _Slab((*runs, main), team, ragged)
+
+
+def _team_size(least: int, places: int) -> int:
+    """The smallest whose teams leave few of the places empty."""
+    return next((size for size in range(least, places + 1) if places % size <= places // 8), least)
 
 
 def _threads_for(vectors: int) -> int:
@@ -169,10 +176,13 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
     def cost(option: tuple[int, int]) -> float:
         threads, packs = option
         padding = threads * packs / vectors
-        distance = max(packs / wanted, wanted / packs) ** 0.5
+        distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        return padding**2 * distance * (2 if narrow else 1) * (1.1 if uneven else 1)
+        barriers = threads > WARP
+        return (
+            padding**3 * distance * (2 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if barriers else 1)
+        )
 
     counts = [
         count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads
@@ -239,13 +249,17 @@ def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     )
     registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * tiling.main.packs * tiling.lanes)
     registers = round_up(registers, 8)
+    registers += 32 * _is_costly(stage)
     most_blocks = max(1, min(min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads, 4))
     in_flight = _BYTES_IN_FLIGHT + 4096 * len(stage.inner)  # each merge is time in which nothing is asked for
     per_sm = -(-in_flight // (4 * streamed)) if streamed and not _is_costly(stage) else most_blocks
     per_sm = knobs.get("per_sm", min(most_blocks, per_sm))
     tiling = replace(tiling, blocks_per_sm=per_sm)
     room = target.shared_per_block(per_sm) - tiling.scratch_limit
-    wanted = max(2 if tiling.team > 1 else 1, min(round(in_flight / (per_sm * streamed or 1)), 3))
+    wanted = max(
+        2 if tiling.team != 1 and not tiling.ragged else 1,
+        min(round(in_flight / (per_sm * streamed or 1)), 3),
+    )
     wanted = knobs.get("depth") or wanted
     depth = min(wanted, room // tile_bytes) if held else 0
 

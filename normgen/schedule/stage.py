@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Axes, Load, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.space import Buffer, Space
 
 Sink = Reduce | Write
+
+_CHEAP = {"add", "sub", "mul", "neg", "abs", "where", "relu", "mul_or_zero", "lt", "le", "gt", "ge", "eq"}
 
 
 def domain_of(sink: Sink) -> Axes:
@@ -42,9 +44,27 @@ class Stage:
         return [node for node in self.nodes if isinstance(node, Load | Lookup)]
 
     @cached_property
+    def streamed_reads(self) -> list[Load | Lookup]:
+        return [read for read in self.reads if read.axes == self.domain]
+
+    @cached_property
+    def has_costly_functions(self) -> bool:
+        return any(function not in _CHEAP for function in self._functions)
+
+    @cached_property
+    def instructions_per_byte(self) -> float:
+        """A rough count."""
+        instructions = sum(1 if function in _CHEAP else 15 for function in self._functions)
+        return instructions / max(1, sum(stream.dtype.size for stream in self.streams))
+
+    @cached_property
+    def _functions(self) -> list[str]:
+        return [node.function for node in self.nodes if isinstance(node, Map) and node.axes == self.domain]
+
+    @cached_property
     def streams(self) -> list[Buffer]:
         """The buffers with an element for each of the domain, loaded ones first."""
-        names = [read.tensor for read in self.reads if read.axes == self.domain]
+        names = [read.tensor for read in self.streamed_reads]
         names += [write.tensor for write in self.writes if write.domain == self.domain]
         return [self.space.buffers[name] for name in dict.fromkeys(names)]
 
@@ -68,6 +88,9 @@ class Stage:
         """What the sinks themselves compute from, which stops at the results of other reductions."""
         operands = (operand for sink in sinks for operand in sink.operands)
         return set(walk(operands, stop=lambda node: isinstance(node, Reduce)))
+
+    def reads_back(self, write: Write) -> bool:
+        return write.is_plain and self.space.buffers[write.tensor].load() in self.reads
 
     def loads_over(self, dims: Axes) -> list[Load]:
         return [read for read in self.reads if isinstance(read, Load) and read.axes & dims]

@@ -37,14 +37,23 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if runs is None:
         return None
     (main,) = (run for run in runs if run.spread is Spread.STEPS)
-    # Eight columns with statistics of their own need more registers than 1024 threads can have.
-    if runs[0] is not main and runs[0].lanes > 4 and threads > 256 and "threads" not in knobs:
-        return tile_team(stage, target, {**knobs, "threads": 256})
+    if "threads" not in knobs and threads > 256:
+        # Eight columns with statistics of their own need more registers than 1024 threads can have.
+        if runs[0] is not main and runs[0].lanes > 4:
+            return tile_team(stage, target, {**knobs, "threads": 256})
+        if runs[0] is main and _wants_a_whole_sm(stage, target):
+            return tile_team(stage, target, {"per_sm": 1, **knobs, "threads": 1024})
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
     tiling = Tiling(stage, "team", runs, main, per_sm)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
         return tile_team(stage, target, {**knobs, "threads": threads // 2})
     return _share(tiling, target, knobs)
+
+
+def _wants_a_whole_sm(stage: Stage, target: Target) -> bool:
+    slab_bytes = stage.space.typical(stage.slab) * sum(map(stage.item_bytes, stage.streamed_reads))
+    enough = stage.space.typical(stage.domain - stage.slab) >= target.sms
+    return enough and target.shared_per_block(2) < slab_bytes <= min(_SOLO_BYTES, target.shared_per_block(1))
 
 
 def _solo_bytes(slabs: int, target: Target) -> int:
@@ -56,7 +65,7 @@ def _writes_back(stage: Stage) -> bool:
 
 
 def _packs(stage: Stage, has_columns: bool) -> int:
-    streams = max(1, sum(read.axes == stage.domain for read in stage.reads))
+    streams = max(1, len(stage.streamed_reads))
     if not _writes_back(stage):  # nothing is held, and only loads in flight keep memory busy
         return max(2, min(8, 16 // streams))
     return max(2, 4 // streams) if has_columns else 2
@@ -120,10 +129,13 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
     if "line" in knobs:
         return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
     row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
-    line_bytes = max(128, threads // row_threads * lanes * item)
+    # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
+    hopeless = rows * 128 * min(len(stage.streamed_reads), 2) > 3 * target.sms * target.shared_bytes
+    usual = (256 if segment > 1 or hopeless else 128) * (2 if 128 % (unit * lanes * item) else 1)
+    line_bytes = max(usual, threads // row_threads * lanes * item)
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
     solo_bytes = _solo_bytes(others * -(-vectors // widen(_SECTOR)), target)
-    narrowest = _SECTOR if rows * widen(_SECTOR) * lanes * item <= solo_bytes else 128
+    narrowest = _SECTOR if rows * widen(_SECTOR) * lanes * item <= solo_bytes else usual
     while line_bytes > narrowest and others * -(-vectors // widen(line_bytes)) < target.sms // 2:
         line_bytes //= 2
     across = widen(line_bytes)
@@ -134,13 +146,11 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     """Decides what is held, and how many blocks share a slab."""
     stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
     rows = frozenset(main.dims)
-    sweeps = {stage.phase(sink) for sink in stage.sinks if domain_of(sink) & rows}
     streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
     step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
-    early = stage.read_by(stage.inner)
-    held = tuple(
-        load for load in streamed if len(sweeps) > 1 and load in early and can_hold(stage, load, first)
-    )
+    later = stage.read_by(sink for sink in stage.sinks if stage.phase(sink) and domain_of(sink) & rows)
+    twice = stage.read_by(stage.inner) & later
+    held = tuple(load for load in streamed if load in twice and can_hold(stage, load, first))
     held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     typical_steps = -(-space.typical(rows) // main.width)
@@ -151,13 +161,25 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.WALK))
     plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
     bounded = space.limit(dim for dim in rows if not dim.startswith("$")) is not None
-    small = bounded and typical_steps * step_bytes <= _solo_bytes(typical_slabs, target)
+    slab_bytes, has_columns = typical_steps * step_bytes, first is not main
+    small = bounded and slab_bytes <= _solo_bytes(typical_slabs, target)
     resident = times(SMS, tiling.blocks_per_sm)
     if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
-        return replace(tiling, walkers=least(slabs, resident) if knobs.get("stay", depth) else slabs)
+        stays = knobs.get("stay", depth and (has_columns or slab_bytes < _SOLO_BYTES // 4))
+        pinned = bool(depth and knobs.get("pinned", typical_steps > depth))
+        return replace(tiling, walkers=least(slabs, resident) if stays else slabs, pinned=pinned)
 
-    # Slabs in flight: as many as fit on chip, counting on L2 for a part, evened out over the rounds.
-    capacity = depth * knobs.get("fill", 100) if depth else 100 * _SOLO_BYTES // step_bytes + 100
+    # Memory idles while a team meets, unless other teams are out of step with it. Where they cannot be,
+    # it is cheaper to meet half as often, and to read half of each slab again from L2.
+    on_chip = target.sms * tiling.blocks_per_sm * room
+    overflows = slab_bytes * typical_slabs > 2 * on_chip if has_columns else slab_bytes > on_chip // 2
+    # A ring also overlaps the second read with arithmetic, which counts for more if there is much of it.
+    pinned = overflows and not (has_columns and stage.has_costly_functions)
+    tiling = replace(tiling, pinned=bool(depth and knobs.get("pinned", pinned)))
+    fill = knobs.get("fill", 200 if has_columns or overflows else 100)
+
+    # Slabs in flight: as many as that allows, evened out over the rounds.
+    capacity = depth * fill if depth else 100 * _SOLO_BYTES // step_bytes + 100
     needed = least(ceil_div(times(chunks, 100), capacity), resident)
     team: Formula = needed
     teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, slabs)

@@ -60,6 +60,9 @@ class Tiling:
     walkers: Formula = 1  # blocks or teams that share the WALK runs
     held: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
     depth: int = 0  # how many tiles (or steps, with a STEPS run) of them it holds
+    # Steps pass through shared memory as through a ring, unless the first are pinned there. The rest then
+    # go straight to registers, and last, so that L2 still has them when they are read again.
+    pinned: bool = False
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows

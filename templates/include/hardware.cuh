@@ -39,6 +39,14 @@ template <int BYTES> NG_FUNCTION void write(void* to, Bytes<BYTES> bytes) {
 }
 
 // For bytes that this kernel will not need again, so that they leave L2 first.
+template <int BYTES> NG_FUNCTION Bytes<BYTES> read_last(const void* from) {
+  if constexpr (BYTES == 16) {
+    const uint4 v = __ldcs(static_cast<const uint4*>(from));
+    return {{v.x, v.y, v.z, v.w}};
+  } else {
+    return read<BYTES>(from);
+  }
+}
 template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
   if constexpr (BYTES == 16) __stcs(static_cast<uint4*>(to), make_uint4(b.word[0], b.word[1], b.word[2], b.word[3]));
   else write<BYTES>(to, b);

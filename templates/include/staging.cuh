@@ -42,7 +42,7 @@ template <int MOST> NG_FUNCTION void await_all_but(int pending) {
 }
 
 // The turn of the last sweep whose step comes at this turn of the next. The steps that are still held come
-// first, and then the others, latest first, because those are still in L2.
+// first, and then the others, latest first.
 template <class Index> NG_FUNCTION int revisit(int turn, int held_steps, Index steps) {
   return turn < held_steps ? steps - held_steps + turn : steps - 1 - turn;
 }

@@ -137,10 +137,13 @@ template <class T, int N> struct Pack {
     }
   }
 
-  // Reads the whole pack, ALIGN bytes at a time.
-  template <int ALIGN> NG_FUNCTION void load(const T* from) {
+  // Reads the whole pack, ALIGN bytes at a time. LAST says that nobody will read it again soon.
+  template <int ALIGN, bool LAST = false> NG_FUNCTION void load(const T* from) {
 #pragma unroll
-    for (int k = 0; k < BYTES / ALIGN; k++) set_piece<ALIGN>(k, read<ALIGN>(from + k * (ALIGN / SIZE)));
+    for (int k = 0; k < BYTES / ALIGN; k++) {
+      const T* at = from + k * (ALIGN / SIZE);
+      set_piece<ALIGN>(k, LAST ? read_last<ALIGN>(at) : read<ALIGN>(at));
+    }
   }
 
   NG_FUNCTION void load_lane(int j, const T* from) { set_piece<SIZE>(j, read<SIZE>(from)); }

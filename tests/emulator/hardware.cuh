@@ -62,6 +62,10 @@ template <int BYTES> void write(void* to, Bytes<BYTES> bytes) {
   machine::check_access(to, BYTES, machine::WRITE);
   *static_cast<Bytes<BYTES>*>(to) = bytes;
 }
+template <int BYTES> Bytes<BYTES> read_last(const void* from) {
+  if (BYTES == 16) machine::check_global(from);
+  return read<BYTES>(from);
+}
 template <int BYTES> void write_last(void* to, Bytes<BYTES> bytes) {
   if (BYTES == 16) machine::check_global(to);
   write<BYTES>(to, bytes);

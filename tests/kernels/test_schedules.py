@@ -1,5 +1,6 @@
 """Paths that only some sizes, some data or the tuner reach."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -59,6 +60,30 @@ def test_long_odd_rows_on_a_gpu_with_many_or_few_sms(device, monkeypatch, nomina
         monkeypatch.setattr(device.device, "target", replace(device.device.target, sms=nominal_sms))
         monkeypatch.setattr(device.device, "sms", real_sms)
     check(device, LAYER_NORM, normal((19, 20001), "bf16"), normal(20001, "bf16"), normal(20001, "bf16"))
+
+
+@cases("lay_out", [data.dense, data.channels_last])
+def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
+    op = normgen.loads(
+        """op add_relu(x: [N, C, ...], r: [N, C, ...], w: [C]) -> y {
+            y = relu((x - mean(x, N, ...)) * rsqrt(var(x, N, ...)) * w + r)
+        }"""
+    ).add_relu
+    inputs = *(lay_out(normal((9, 16, 48, 48), "f16")) for _ in range(2)), normal(16)
+    pinned = inspection.with_knobs(op, backward={"pinned": 1, "fill": 300, "solo": 0})
+    (kernel,) = inspection.vjp_passes(pinned, *map(device.put, inputs))[1].plan.kernels
+    assert re.search(r"load<.*\(dr_ptr", kernel.source)
+    Verifier(op, inputs, {}, device.put, device.get).check_vjp(pinned)
+
+
+@cases("pinned, fill", [(0, 300), (1, 300)], [0, 1], [100, 150, 300])
+def test_three_sweeps_over_a_slab_that_is_held_in_part(device, pinned, fill):
+    op = normgen.loads(
+        "op softmax(x: [..., D]) -> y { e = exp(x - detach(max(x, D))); y = e / sum(e, D) }"
+    ).softmax
+    knobs = {"team_family": 1, "pinned": pinned, "fill": fill, "solo": 0}
+    verifier = Verifier(op, [normal((7, 200_000))], {}, device.put, device.get)
+    verifier.check_vjp(inspection.with_knobs(op, knobs, knobs))
 
 
 SWEPT = {

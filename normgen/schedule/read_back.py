@@ -1,0 +1,51 @@
+"""Lets the second sweep over a slab read an output of the first, in place of the inputs behind it."""
+
+from dataclasses import replace
+
+from normgen.ir.graph import replace as substitute
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Const, Load, Map, Node
+from normgen.schedule.effects import Write
+from normgen.schedule.space import Space
+from normgen.schedule.stage import Stage
+
+
+def read_back(stage: Stage) -> Stage | None:
+    """None unless an output holds its value exactly, and spares bytes."""
+    if any(stage.phase(reduce) for reduce in (*stage.inner, *stage.side)):
+        return None
+    late = [write for write in stage.writes if stage.phase(write)]
+    for early in stage.writes:
+        whole = early.is_plain and early.domain == early.value.axes == stage.domain
+        if early not in late and whole and _is_exact(stage.space, early):
+            stored: dict[Node, Node] = {reduce: reduce for reduce in stage.inner}
+            stored[early.value] = stage.space.buffers[early.tensor].load()
+            new = substitute([write.value for write in late], stored, stage.space.labels)
+            writes = tuple(replace(w, value=new[w.value]) if w in late else w for w in stage.writes)
+            changed = replace(stage, writes=writes)
+            rest = [write for write in writes if write is not early]
+            if _streamed_bytes(changed, rest) < _streamed_bytes(stage, list(stage.writes)):
+                return changed
+    return None
+
+
+def _streamed_bytes(stage: Stage, writes: list[Write]) -> int:
+    needed = stage.read_by(writes)
+    return sum(stage.item_bytes(read) for read in stage.streamed_reads if read in needed)
+
+
+def _is_exact(space: Space, write: Write) -> bool:
+    """Whether the value only picks among zeros and elements of the output's own dtype."""
+    dtype = space.buffers[write.tensor].dtype
+
+    def picks(node: Node) -> bool:
+        return isinstance(node, Map) and node.function == "where"
+
+    def fits(node: Node) -> bool:
+        is_stored = isinstance(node, Load) and space.buffers[node.tensor].dtype is dtype
+        return is_stored or picks(node) or (isinstance(node, Const) and node.value == 0)
+
+    choices = [
+        o for node in walk([write.value], lambda n: not picks(n)) if picks(node) for o in node.operands[1:]
+    ]
+    return dtype is space.real or all(map(fits, [write.value, *choices]))
