@@ -137,7 +137,7 @@ class _KernelWriter:
         # Where elements are read again, nothing may overwrite them before the last time.
         phase_of |= {write: max(looping) for write in looped if not stage.reads_back(write)}
 
-        views = []
+        views: list[PhaseView] = []
         for phase in range(max(phase_of.values()) + 1):
             inner = list(dict.fromkeys(state_of(r) for r in stage.inner if phase_of[r] == phase))
             side = {state_of(r): r for r in stage.side if phase_of[r] == phase}

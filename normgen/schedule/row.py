@@ -5,7 +5,7 @@ from itertools import takewhile
 from math import prod
 
 from normgen.ir.nodes import Load
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.residency import SPARE_REGISTERS, is_costly, occupy, registers_per_element, walk
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
@@ -16,22 +16,15 @@ from normgen.schedule.tiling import (
     Run,
     Spread,
     Tiling,
-    can_hold,
     full_lanes,
     lanes_along,
     power_of_two_above,
     round_up,
-    slot_bytes,
 )
 
 _CACHE_LINE = 128
 _MAX_PACKS = 16
-# What an SM should have on its way from memory. More than this makes an H100's memory slower.
-_BYTES_IN_FLIGHT = 36 * 1024
 _SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
-# A running sum loses accuracy with its length, so no block adds more tiles than this.
-_MAX_TILES_PER_WALKER = 256
-_SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
 
 
 @dataclass(frozen=True)
@@ -61,47 +54,12 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if kept:
         # Four warps are enough for a block that walks, if each has much to fetch and little to compute.
         own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
-        few = not walks or (own_bytes >= 96 and not _is_costly(stage))
+        few = not walks or (own_bytes >= 96 and not is_costly(stage))
         rows = knobs.get("threads", 128 if few else 256) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
     tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
-
-    if tiling.spread(Spread.WALK):
-        return _walk(tiling, target, knobs)
-    return _occupy(tiling, target, knobs)
-
-
-def _occupy(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling | None:
-    """For blocks that do one tile. Only other blocks keep memory busy meanwhile, so registers are capped."""
-    stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
-    if space.estimate(tiling.blocks, target.sms) <= target.sms:
-        return tiling
-    packed = sum(slot_bytes(stage, read, first, tiling.main) for read in stage.reads) // 4
-    statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
-
-    def blocks(spare: int) -> int:
-        registers = knobs.get("registers", round_up(packed + (spare + statistics) * space.real.size // 4, 8))
-        return min(min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads, 16)
-
-    count = max(blocks(min(16 + packed // 2, 36)), min(blocks(_SPARE_REGISTERS), 2), 1)
-    if count == 1 and len({reduce.over for reduce in stage.inner}) == 1 and "packs" not in knobs:
-        return None  # the team family fetches ahead, and so does better with an SM to itself
-    return replace(tiling, blocks_per_sm=count)
-
-
-def _is_costly(stage: Stage) -> bool:
-    """Whether arithmetic, and not memory, would hold back an SM that has only a few warps."""
-    return stage.instructions_per_byte > 5
-
-
-def _registers_per_element(stage: Stage) -> int:
-    """A rough count: a value per stream that is read, a sum per side reduction, half for each weight."""
-    streams = len(stage.streamed_reads)
-    each = stage.slab | set(stage.order[:1])
-    weights = sum(read.axes != stage.domain and read.axes >= each for read in stage.reads)
-    sums = sum(reduce.axes >= each for reduce in stage.side)
-    return max(1, streams + sums + (weights + 1) // 2) * stage.space.real.size // 4
+    return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, knobs)
 
 
 def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
@@ -123,46 +81,56 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     length = (space.limit(classes[-1]) or 0) + (lanes - 1 if ragged else 0)
     vectors = length if runs else -(-length // lanes)
 
-    per_element = _registers_per_element(stage)
-    wanted = min(4, max(1, min(64 // per_element, 32) // lanes))
-    most_threads = MAX_THREADS
-    if stage.side or ragged:  # such a block walks, with an SM's registers to itself
-        wanted = max(wanted, 2) if vectors <= 512 else 4
-        most_threads = max(1, min(REGISTERS_PER_SM // (per_element * lanes * 4 * 128), 4)) * 128
-    if space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
-        wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
-    wanted = knobs.get("packs", wanted)
-    if inner_threads > min(most_threads, MAX_THREADS // 2):
+    if (shares := _share_out(stage, target, knobs, vectors, lanes, inner_threads, ragged)) is None:
         return None
-    # All that a block may use: the register file, shared among its threads.
-    room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else _SPARE_REGISTERS)
-    most_packs = min(_MAX_PACKS, max(1, room // (per_element * lanes)))
-    most_threads //= inner_threads
-    team, group = 1, lanes if ragged else 1  # ragged rows take a team for each alignment
-    if vectors > most_threads * most_packs or "team" in knobs:
-        # A team meets once for each row, so its blocks take as much of the row as they can.
-        if stage.side and (per_element > 4 or ragged):  # meeting takes registers too
-            most_threads, most_packs = min(most_threads, 256), max(most_packs, 200 // (per_element * lanes))
-        wanted = knobs.get("packs", min(most_packs, 5))
-        team = knobs.get("team", _team_size(-(-vectors // (most_threads * wanted)), target.sms // group))
-        # Unless there are sums to keep or vectors to align, the team family holds a long row better.
-        has_sums = any(reduce.axes & stage.slab for reduce in stage.side)
-        if len(classes) > 1 or piece != stage.slab or not (has_sums or ragged or "team" in knobs):
-            return None
-    share = -(-vectors // team)
-    threads, packs = _split(share, wanted, most_threads, inner_threads)
-    if packs > _MAX_PACKS or (len(classes) > 1 and stage.side and packs > 5):
-        return None
+    threads, packs = shares
     team = -(-vectors // (threads * packs))
-    if team > 1 and team * group > target.sms:
+    # Unless there are sums to keep or vectors to align, the team family holds a long row better.
+    needs_registers = ragged or "team" in knobs or any(reduce.axes & stage.slab for reduce in stage.side)
+    if team > 1 and (runs or piece != stage.slab or not needs_registers):
+        return None
+    if packs > (5 if runs and stage.side else _MAX_PACKS) or (
+        team > 1 and team > _places(target, lanes, ragged)
+    ):
         return None
     main = Run(classes[-1], Spread.TEAM if team > 1 else Spread.WHOLE, threads, packs, 1 if runs else lanes)
     return _Slab((*runs, main), team, ragged)
 
 
-def _team_size(least: int, places: int) -> int:
-    """The smallest whose teams leave few of the places empty."""
-    return next((size for size in range(least, places + 1) if places % size <= places // 8), least)
+def _share_out(
+    stage: Stage, target: Target, knobs: Knobs, vectors: int, lanes: int, inner_threads: int, ragged: bool
+) -> tuple[int, int] | None:
+    """A block's threads and packs along the main run. If they do not cover it, a team does."""
+    per_element = registers_per_element(stage)
+    per_pack = per_element * lanes
+    wanted = min(4, max(1, min(64 // per_element, 32) // lanes))
+    most_threads = MAX_THREADS
+    if stage.side or ragged:  # such a block walks, with an SM's registers to itself
+        wanted = max(wanted, 2) if vectors <= 512 else 4
+        most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128
+    if stage.space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
+        wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
+    if inner_threads > min(most_threads, MAX_THREADS // 2):
+        return None
+    room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else SPARE_REGISTERS)
+    most_packs = min(_MAX_PACKS, max(1, room // per_pack))
+    most_threads //= inner_threads
+    if vectors <= most_threads * most_packs and "team" not in knobs:
+        return _split(vectors, knobs.get("packs", wanted), most_threads, inner_threads)
+
+    # A team meets once for each row, so its blocks take as much of the row as they can.
+    if stage.side and (per_element > 4 or ragged):  # meeting takes registers too
+        most_threads, most_packs = min(most_threads, 256), max(most_packs, 200 // per_pack)
+    wanted = knobs.get("packs", min(most_packs, 5))
+    fewest, places = -(-vectors // (most_threads * wanted)), _places(target, lanes, ragged)
+    filling = (size for size in range(fewest, places + 1) if places % size <= places // 8)
+    team = knobs.get("team", next(filling, fewest))
+    return _split(-(-vectors // team), wanted, most_threads, inner_threads)
+
+
+def _places(target: Target, lanes: int, ragged: bool) -> int:
+    """The SMs that teams may fill. Ragged rows take as many again for each alignment."""
+    return target.sms // lanes if ragged else target.sms
 
 
 def _threads_for(vectors: int) -> int:
@@ -179,10 +147,8 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        barriers = threads > WARP
-        return (
-            padding**3 * distance * (2 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if barriers else 1)
-        )
+        penalty = (2 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)  # barriers
+        return padding**3 * distance * penalty
 
     counts = [
         count for count in (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP)) if count <= most_threads
@@ -219,9 +185,8 @@ def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         return None
     # Every lane has statistics of its own to merge, so short vectors and many packs are cheaper.
     lanes = min(lanes_along(stage, columns), knobs.get("lanes", 8 if rows <= 16 else 4))
-    line = (
-        knobs.get("line", _CACHE_LINE if stage.side else _CACHE_LINE // 2) * full_lanes(stage) // (16 * lanes)
-    )
+    line_bytes = knobs.get("line", _CACHE_LINE if stage.side else _CACHE_LINE // 2)
+    line = line_bytes * full_lanes(stage) // (16 * lanes)
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
     wanted = knobs.get("packs", 12 if stage.side else 6)
     threads = power_of_two_above(-(-rows // wanted))
@@ -232,49 +197,3 @@ def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         across *= 2
     main = Run(classes[0], Spread.WHOLE, threads, -(-rows // threads))
     return _Slab((Run(columns, Spread.GRID, across, lanes=lanes), main))
-
-
-def _walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
-    """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
-    stage, first = tiling.stage, tiling.runs[0]
-    walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
-    held = tuple(
-        load
-        for load in stage.loads_over(walked)
-        if can_hold(stage, load, first) or (tiling.ragged and load.axes == stage.domain)
-    )
-    tile_bytes = tiling.threads * sum(slot_bytes(stage, load, first, tiling.main) for load in held)
-    streamed = tiling.threads * sum(
-        slot_bytes(stage, load, first, tiling.main) for load in held if load.axes == stage.domain
-    )
-    registers = min(255, _SPARE_REGISTERS + _registers_per_element(stage) * tiling.main.packs * tiling.lanes)
-    registers = round_up(registers, 8)
-    registers += 32 * _is_costly(stage)
-    most_blocks = max(1, min(min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads, 4))
-    in_flight = _BYTES_IN_FLIGHT + 4096 * len(stage.inner)  # each merge is time in which nothing is asked for
-    per_sm = -(-in_flight // (4 * streamed)) if streamed and not _is_costly(stage) else most_blocks
-    per_sm = knobs.get("per_sm", min(most_blocks, per_sm))
-    tiling = replace(tiling, blocks_per_sm=per_sm)
-    room = target.shared_per_block(per_sm) - tiling.scratch_limit
-    wanted = max(
-        2 if tiling.team != 1 and not tiling.ragged else 1,
-        min(round(in_flight / (per_sm * streamed or 1)), 3),
-    )
-    wanted = knobs.get("depth") or wanted
-    depth = min(wanted, room // tile_bytes) if held else 0
-
-    resident = times(SMS, tiling.blocks_per_sm)
-    tiles = tiling.count(Spread.WALK)
-    walkers: Formula
-    if tiling.team != 1:
-        walkers = most(floor_div(resident, tiling.team), 1)
-    else:
-        # How a sum is split must not depend on the sizes that it keeps, if results are to be repeatable.
-        others = 1 if stage.space.deterministic else tiling.count(Spread.GRID)
-        walkers = most(floor_div(resident, others), 1)
-        walkers = times(walkers, ceil_div(tiles, times(walkers, _MAX_TILES_PER_WALKER)))
-    walkers = least(walkers, tiles)
-    if tiling.ragged:
-        walkers = times(most(floor_div(walkers, tiling.lanes), 1), tiling.lanes)
-    held = held if depth > 0 else ()
-    return replace(tiling, walkers=walkers, held=held, depth=max(depth, 0), streaming=depth == 1)
