@@ -31,7 +31,7 @@ def cut(space: Space, writes: list[Write], target: Target, knobs: Knobs) -> list
         own_knobs = knobs if space.typical(domain) == largest and not _finishes(domain) else {}
         tiling = next(filter(None, (_tile(stage, target, own_knobs) for stage in work.stages(domain))))
         pending = [write for write in pending if write not in tiling.stage.writes]
-        reads_twice = tiling.family == "team" and (tiling.pinned or not tiling.held)
+        reads_twice = tiling.family == "team" and tiling.main.dims and (tiling.pinned or not tiling.held)
         if reads_twice and (leaner := read_back(tiling.stage)):
             tiling = tile_team(leaner, target, own_knobs) or tiling
         tiling, pending = _write_table_directly(tiling, pending)

@@ -76,6 +76,14 @@ def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(pinned)
 
 
+def test_nothing_is_read_back_where_a_slab_is_one_element(device):
+    spec = """op both(x: [B, C], w: [B, C]) -> (y, z) {
+        z = x * w
+        y = z / (sqrt(sum(z * z, C)) + 1)
+    }"""
+    check(device, spec, normal((300, 1)), normal((300, 1)))
+
+
 @cases("pinned, fill", [(0, 300), (1, 300)], [0, 1], [100, 150, 300])
 def test_three_sweeps_over_a_slab_that_is_held_in_part(device, pinned, fill):
     op = normgen.loads(
