@@ -60,6 +60,7 @@ class Merges:
 
         first, segment = tiling.runs[0], self.states.segment(state) // self.states.span(state)
         if segment > 1:
+            assert all(state.crosses(run) for run in tiling.runs[1:] if run.threads > 1)
             call("ng::merge_segments", [first.threads, segment], first.threads * length)
         if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
             slots = self._results(stride, count) * length // segment

@@ -28,6 +28,11 @@ _QUICK = {"sigmoid": "ng::quick_sigmoid({0})", "silu": "ng::quick_silu({0})"}
 Reader = Callable[[Scope, Node], str]
 
 
+def _is_product(node: Node) -> bool:
+    reals = all(operand.kind is Kind.REAL for operand in node.operands)
+    return isinstance(node, Map) and node.function == "mul" and reals
+
+
 class Values:
     def __init__(self, places: Places) -> None:
         self.places = places
@@ -67,7 +72,7 @@ class Values:
 
         if is_known(node):
             return scope.find(node) or self._leaf(scope, node)
-        for needed in walk([node], stop=is_known):
+        for needed in walk([node], stop=lambda node: is_known(node) or self._regrouped(node) is not node):
             if not is_known(needed):
                 scope.once(needed, self.loops[needed], lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
         return self.of(scope, node)
@@ -149,6 +154,7 @@ class Values:
             )
             record = frame.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
             return f"ng::check_range({index}, {size}, {reported}, {record})"
+        node = self._regrouped(node)
         assert isinstance(node, Map)
         form, kinds = PRIMITIVES[node.function].cuda, operand_kinds(node.function, node.arguments)
         if node.function == "where":  # both branches may have lost their kind to a constant
@@ -167,6 +173,18 @@ class Values:
                 texts[place] = texts[place] if binds else grouped(texts[place])
         text = form.format(*texts)
         return f"{frame.real}({text})" if node.function == "uniform" else text
+
+    def _regrouped(self, node: Node) -> Node:
+        """`(v * statistic) * w` as `v * (statistic * w)`, where only `v` changes from step to step."""
+        if self.frame.space.strict or not (_is_product(node) and _is_product(node.operands[0])):
+            return node
+        (varying, statistic), weight = node.operands[0].operands, node.operands[1]
+        fixed = Loop.STEP not in self.loops[statistic] | self.loops[weight]
+        if not (fixed and Loop.STEP in self.loops[varying] and statistic in self._after_statistics):
+            return node
+        factor = Map("mul", (statistic, weight), Kind.REAL)
+        self.loops[factor] = self.loops[statistic] | self.loops[weight]
+        return Map("mul", (varying, factor), Kind.REAL)
 
     def _shares_divisor(self, node: Map) -> bool:
         """Whether a thread divides many reals by one computed value, so that a reciprocal pays."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd, lcm, prod
 
+from normgen.ir.nodes import Node
 from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, times
 from normgen.schedule.stage import Stage, domain_of
 from normgen.schedule.target import Target
@@ -38,10 +39,10 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
         return None
     (main,) = (run for run in runs if run.spread is Spread.STEPS)
     if "threads" not in knobs and threads > 256:
-        # Eight columns with statistics of their own need more registers than 1024 threads can have.
-        if runs[0] is not main and runs[0].lanes > 4:
+        # Columns with statistics of their own need more registers than 1024 threads can have.
+        if runs[0] is not main:
             return tile_team(stage, target, {**knobs, "threads": 256})
-        if runs[0] is main and _wants_a_whole_sm(stage, target):
+        if _wants_a_whole_sm(stage, target):
             return tile_team(stage, target, {"per_sm": 1, **knobs, "threads": 1024})
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
     tiling = Tiling(stage, "team", runs, main, per_sm)
@@ -64,8 +65,13 @@ def _writes_back(stage: Stage) -> bool:
     return any(write.domain == stage.domain for write in stage.writes)
 
 
+def _read_twice(stage: Stage) -> set[Node]:
+    later = (sink for sink in stage.sinks if stage.phase(sink) and domain_of(sink) & stage.slab)
+    return stage.read_by(stage.inner).intersection(stage.read_by(later), stage.streamed_reads)
+
+
 def _packs(stage: Stage, has_columns: bool) -> int:
-    streams = max(1, len(stage.streamed_reads))
+    streams = max(1, len(stage.read_by(stage.inner).intersection(stage.streamed_reads)))
     if not _writes_back(stage):  # nothing is held, and only loads in flight keep memory busy
         return max(2, min(8, 16 // streams))
     return max(2, 4 // streams) if has_columns else 2
@@ -111,6 +117,9 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
     # Within a run, a reduction can cross everything, nothing, or each segment.
     if piece and any(dims[1] in reduce.over and dims[0] not in reduce.over for reduce in stage.side):
         return None
+    # Segments are merged once for the whole block, so a sum over them must cross all of the slab.
+    if piece and any(dims[0] in r.over and dims[1] not in r.over and stage.slab - r.over for r in stage.side):
+        return None
     lanes = min(lanes_along(stage, dims), knobs.get("lanes", 8))
     unit = lcm(segment, lanes) // lanes
     if unit > threads:
@@ -130,8 +139,10 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
         return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
     row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
-    hopeless = rows * 128 * min(len(stage.streamed_reads), 2) > 3 * target.sms * target.shared_bytes
-    usual = (256 if segment > 1 or hopeless else 128) * (2 if 128 % (unit * lanes * item) else 1)
+    twice = len(_read_twice(stage))
+    little_stays = rows * 128 * min(twice, 2) > 3 * target.sms * target.shared_bytes
+    little_stays |= 0 < twice < len(stage.streamed_reads)
+    usual = (256 if segment > 1 or little_stays else 128) * (2 if 128 % (unit * lanes * item) else 1)
     line_bytes = max(usual, threads // row_threads * lanes * item)
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
     solo_bytes = _solo_bytes(others * -(-vectors // widen(_SECTOR)), target)
@@ -148,8 +159,7 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     rows = frozenset(main.dims)
     streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
     step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
-    later = stage.read_by(sink for sink in stage.sinks if stage.phase(sink) and domain_of(sink) & rows)
-    twice = stage.read_by(stage.inner) & later
+    twice = _read_twice(stage) if rows else set()
     held = tuple(load for load in streamed if load in twice and can_hold(stage, load, first))
     held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit

@@ -59,7 +59,7 @@ FORMS = {
     "row of odd width": Form(specs.LAYER_NORM, _rows(101, 1001), "Row family.* x 8 ", "Row family.* x 8 "),
     "row across channels": Form(CHANNEL_NORM, _images(3, 96, 20, 20), _ROW, _ROW),
     "row to fp8": Form(specs.RMS_NORM_FP8, lambda: _rows(37, 1024)()[:2], _ROW, _GENERAL),
-    "team solo": Form(specs.BATCH_NORM, _images(50, 16, 7, 7, state=True), _SOLO, _SOLO),
+    "team solo": Form(specs.BATCH_NORM, _images(10, 16, 7, 7, state=True), _SOLO, _SOLO),
     "team solo, channels last": Form(
         specs.GROUP_NORM, _images(2, 40, 16, 16, lay_out=channels_last), _SOLO, _SOLO, {"groups": 4}
     ),

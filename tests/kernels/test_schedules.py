@@ -84,6 +84,14 @@ def test_nothing_is_read_back_where_a_slab_is_one_element(device):
     check(device, spec, normal((300, 1)), normal((300, 1)))
 
 
+def test_a_sum_over_part_of_a_slab_whose_pieces_lie_side_by_side(device):
+    spec = """op shares(x: [(G K), A], G = 3) -> (total: [(G K)], y: [(G K), A]) {
+        y = x / (l2(x, A, G) + 0.5)
+        total = sum(y, A)
+    }"""
+    check(device, spec, normal((300, 5), "bf16"))
+
+
 @cases("pinned, fill", [(0, 300), (1, 300)], [0, 1], [100, 150, 300])
 def test_three_sweeps_over_a_slab_that_is_held_in_part(device, pinned, fill):
     op = normgen.loads(
