@@ -1,12 +1,13 @@
 """The backward pass on tensors. Unlike a `Pullback` it holds none: autograd keeps those that it reads."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from normgen.errors import CallError
+from normgen.interop.repeats import backward_repeat
 from normgen.interop.tensors import DTYPE_OF_TORCH, empty, identify_plain, is_plain
 from normgen.ir.dtypes import FLOATS
 from normgen.ir.op import Op
@@ -55,6 +56,8 @@ class Backward:
         whole = self._job(self.differentiable)
         self.kept = [name for name in whole.program.tensors if name in forward.views]
         self._calls: dict[Hashable, tuple[Call, list[int]]] = {}
+        # As `run`, for tensors like the latest new ones, unless a mode of PyTorch's has a say. Else None.
+        self.repeat: Callable[[list[Any], Sequence[Number]], Any] = lambda tensors, parameters: None
 
     def run(self, tensors: list[Any], parameters: Sequence[Number]) -> list[torch.Tensor] | None:
         """The gradients of `wrt`, of which equal ones are one tensor, or None if a tensor is not plain.
@@ -75,6 +78,7 @@ class Backward:
                 return self.run(self._with_zeros(tensors), parameters)
             found = self._prepare(tensors)
             remember(self._calls, key, found)
+            self.repeat = backward_repeat(*found, tensors) or self.repeat
         call, places = found
         call.run(tensors, addresses, parameters)
         return [tensors[place] for place in places]

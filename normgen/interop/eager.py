@@ -8,11 +8,11 @@ import torch
 from normgen import interop
 from normgen.errors import CallError
 from normgen.interop.backward import Backward, needed_gradients, refuse_second_derivative
-from normgen.interop.repeats import Run, repeat_of
+from normgen.interop.repeats import repeat_of
 from normgen.interop.tensors import identify_plain, is_plain, is_watched, parse_out_dtype
 from normgen.runtime.arguments import Number
-from normgen.runtime.device_call import DeviceCall
 from normgen.runtime.memo import remember
+from normgen.runtime.unrolled import define, listed
 
 if TYPE_CHECKING:
     from normgen.runtime.operator import Operator
@@ -51,8 +51,8 @@ def call(
     route, addresses = found
     results = route.run(tensors, addresses, parameters)
     if shape is not None and len(repeats) < _REPEATS_PER_SHAPE:
-        run = route.fastest(parameters)
-        new = repeat_of(run, len(operator._op.inputs), parameters, inputs, keywords, out_dtype, deterministic)
+        count = len(operator._op.inputs)
+        new = repeat_of(route.run, count, parameters, inputs, keywords, out_dtype, deterministic)
         if new is not None:
             remember(operator._repeats, shape, (*repeats, new))
     return results
@@ -113,27 +113,9 @@ class _Route:
 
     run = launch
 
-    def fastest(self, parameters: Sequence[Number]) -> Run:
-        """Does what `run` does with these parameters."""
-        bare = self.forward.bare_launch(parameters) if isinstance(self.forward, DeviceCall) else None
-        if bare is None:
-            return self.run
-        allocators, launch, pick, rest = bare
-        device: Any = self.forward.home.device
-        ordinal, results = device.ordinal, self._results
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
-        def run(tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
-            if current_device() != ordinal:
-                return self.run(tensors, addresses, parameters)
-            for allocate in allocators:
-                tensor = allocate()
-                tensors.append(tensor)
-                addresses.append(tensor.data_ptr())
-            launch(current_stream(ordinal), pick(addresses + rest))
-            return results(tensors)
-
-        return run
+def _picker(places: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    return define("items", [f"return {listed(f'items[{place}]' for place in places)}"], {})
 
 
 class _TrainingRoute(_Route):
@@ -143,16 +125,13 @@ class _TrainingRoute(_Route):
         super().__init__(operator, tensors, *settings)
         self.handle, self.backward = operator._handle, Backward(operator._plans, self.forward.job)
         outputs, places = [output.name for output in operator._op.outputs], self.forward.places
-        self.wrt = [places[name] for name in self.backward.wrt]
-        self.kept = [places[name] for name in self.backward.kept]
+        self.wrt = _picker([places[name] for name in self.backward.wrt])
+        self.kept = _picker([places[name] for name in self.backward.kept])
         self.constant = [places[name] for name in outputs if name not in self.backward.differentiable]
-        self.gradients = [outputs.index(name) for name in self.backward.differentiable]
+        self.gradients = _picker([outputs.index(name) for name in self.backward.differentiable])
 
     def run(self, tensors: list[Any], addresses: list[int], parameters: Sequence[Number]) -> Any:
-        return _apply((self, tensors, addresses, parameters), *[tensors[place] for place in self.wrt])
-
-    def fastest(self, parameters: Sequence[Number]) -> Run:
-        return self.run
+        return _apply((self, tensors, addresses, parameters), *self.wrt(tensors))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -161,7 +140,7 @@ class _Differentiable(torch.autograd.Function):
         route, tensors, addresses, parameters = arguments
         results = route.launch(tensors, addresses, parameters)
         ctx.route, ctx.parameters = route, parameters
-        ctx.save_for_backward(*[tensors[place] for place in route.kept])
+        ctx.save_for_backward(*route.kept(tensors))
         ctx.set_materialize_grads(False)
         if route.constant:
             ctx.mark_non_differentiable(*[tensors[place] for place in route.constant])
@@ -170,16 +149,16 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         route, backward = ctx.route, ctx.route.backward
+        cotangents = route.gradients(gradients)
+        tensors = [*ctx.saved_tensors, *cotangents]
+        if (results := backward.repeat(tensors, ctx.parameters)) is not None:
+            return None, *results
         refuse_second_derivative(backward.op)
-        cotangents = [gradients[place] for place in route.gradients]
         if all(cotangent is None for cotangent in cotangents):
-            return (None,) * (1 + len(route.wrt))
-        kept = ctx.saved_tensors
-        results = None if is_watched() else backward.run([*kept, *cotangents], ctx.parameters)
+            return (None,) * (1 + len(backward.wrt))
+        results = None if is_watched() else backward.run(list(tensors), ctx.parameters)
         if results is None:
-            results = interop.registered.gradients(
-                route.handle, backward, [*kept, *cotangents], ctx.parameters
-            )
+            results = interop.registered.gradients(route.handle, backward, tensors, ctx.parameters)
         return None, *results
 
 

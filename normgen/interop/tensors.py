@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.runtime.arguments import parse_dtype
-from normgen.runtime.arrays import ArrayLibrary, Description, register
+from normgen.runtime.arrays import ArrayLibrary, Description, Shortcuts, register
 from normgen.runtime.cuda.gpu import open_gpu
 from normgen.runtime.device import Device
 from normgen.runtime.view import View
@@ -64,6 +64,18 @@ class Tensors(ArrayLibrary):
 
     def switch_to(self, device: Any) -> AbstractContextManager[Any] | None:
         return None if torch._C._cuda_getDevice() == device.ordinal else torch.cuda.device(device.ordinal)
+
+    def shortcuts(self, device: Any) -> Shortcuts:
+        names = {
+            "current_device": torch._C._cuda_getDevice,
+            "current_stream": torch._C._cuda_getCurrentRawStream,
+        }
+        return Shortcuts(
+            f"current_device() != {device.ordinal}",
+            f"current_stream({device.ordinal})",
+            "{}.data_ptr()",
+            names,
+        )
 
     def as_numpy(self, array: torch.Tensor) -> np.ndarray:
         # `Tensor.numpy` knows no bf16 or fp8, and forbids resizing the storage ever after, which FSDP does.

@@ -132,7 +132,7 @@ class _Callback:
 
     def _prepare(self, device: Device, aligned: bool) -> Script:
         """Compiles only now, because JAX traces passes that it never runs."""
-        job, script = self._jobs[aligned], Script(self._plans, device, len(self._places))
+        job, script = self._jobs[aligned], Script(self._plans, device)
         locations = {name: Location(place) for name, place in self._places.items()}
         with self._plans.lock:
             try:

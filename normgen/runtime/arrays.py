@@ -25,6 +25,16 @@ class Description:
     writable: bool = True
 
 
+@dataclass(frozen=True)
+class Shortcuts:
+    """Python expressions for what every call asks of its library, and the names in them."""
+
+    elsewhere: str  # whether another device is the current one
+    stream: str
+    address: str  # of the array `{}`
+    names: dict[str, Any]
+
+
 class ArrayLibrary(ABC):
     """A library needs only the abstract methods. The others are there to be specialised or sped up."""
 
@@ -51,9 +61,11 @@ class ArrayLibrary(ABC):
         """A context in which the device is the current one, or None if it already is."""
         return None
 
-    def stream_finder(self, device: Device) -> Callable[[], int | None]:
-        """A function that gives the current stream, or None while the device is not the current one."""
-        return lambda: self.current_stream(device) if self.switch_to(device) is None else None
+    def shortcuts(self, device: Device) -> Shortcuts:
+        names = {"library": self, "device": device}
+        return Shortcuts(
+            "library.switch_to(device)", "library.current_stream(device)", "library.address({})", names
+        )
 
     def storage(self, dtype: DType) -> DType:
         """The dtype of the arrays that hold `dtype`."""

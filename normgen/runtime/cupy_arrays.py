@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from normgen.ir.dtypes import DType
-from normgen.runtime.arrays import DTYPE_OF_NUMPY, ArrayLibrary, Description
+from normgen.runtime.arrays import DTYPE_OF_NUMPY, ArrayLibrary, Description, Shortcuts
 from normgen.runtime.cuda.gpu import Gpu, open_gpu
 from normgen.runtime.cuda.graph_memory import GraphMemory
 from normgen.runtime.device import Device
@@ -62,11 +62,13 @@ class CuPyArrays(ArrayLibrary):
         cuda = self._cupy.cuda
         return None if cuda.runtime.getDevice() == device.ordinal else cuda.Device(device.ordinal)
 
-    def stream_finder(self, device: Device) -> Callable[[], int | None]:
+    def shortcuts(self, device: Device) -> Shortcuts:
         assert isinstance(device, Gpu)
-        cuda, ordinal = self._cupy.cuda, device.ordinal
-        current_device, current_stream = cuda.runtime.getDevice, cuda.get_current_stream
-        return lambda: current_stream().ptr if current_device() == ordinal else None
+        cuda = self._cupy.cuda
+        names = {"current_device": cuda.runtime.getDevice, "current_stream": cuda.get_current_stream}
+        return Shortcuts(
+            f"current_device() != {device.ordinal}", "current_stream().ptr", "{}.data.ptr", names
+        )
 
     def scratch(self, count: int, device: Device, stream: int) -> tuple[Any, int]:
         cuda = self._cupy.cuda

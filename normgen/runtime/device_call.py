@@ -1,6 +1,6 @@
 """A checked call on a device. Repeating it allocates and launches, and does nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,10 @@ from normgen.runtime.overlap import Aliases, Contacts
 from normgen.runtime.plans import COPY_FROM, COPY_TO, Plans
 from normgen.runtime.script import Location, Script
 from normgen.runtime.shapes import axis_strides
+from normgen.runtime.unrolled import define, listed
 from normgen.schedule.geometry import Geometry
+
+Run = Callable[[list[Any], list[int], Sequence[Number]], None]
 
 
 class DeviceCall(Call):
@@ -26,62 +29,72 @@ class DeviceCall(Call):
         super().__init__(plans, job, home, given, count)
         assert home.device is not None
         self._library, self._device = home.library, home.device
-        self._find_stream, self._address = home.library.stream_finder(home.device), home.library.address
-        self._by_contacts: dict[Contacts, Script] = {}
-        self._by_aliases: dict[Aliases, Script] = {}
+        self._by_contacts: dict[Contacts, Run] = {}
+        self._by_aliases: dict[Aliases, Run] = {}
         bad_index.watch(home.device)
 
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        stream = self._find_stream()
-        if stream is None:
-            with self._library.switch_to(self._device) or nullcontext():
-                return self.run(arrays, addresses, parameters)
-        contacts = self._overlaps.contacts(addresses) if self._overlaps.possible else ()
-        script = self._by_contacts.get(contacts) or self._prepare(contacts)
-        for report in self._plans.reports:
-            if report.record[1]:
-                report.raise_pending(self._device, stream)
-        scratch, address = 0, self._address
-        try:
-            for allocate in self._allocators:
-                array = allocate()
-                arrays.append(array)
-                addresses.append(address(array))
-            if script.scratch_bytes:
-                _owner, scratch = self._library.scratch(script.scratch_bytes, self._device, stream)
-        except MemoryError as error:
-            raise self.out_of_memory(script.scratch_bytes) from error
-        return script.run(stream, addresses, scratch, parameters)
+        with self._library.switch_to(self._device) or nullcontext():
+            contacts = self._overlaps.contacts(addresses)
+            (self._by_contacts.get(contacts) or self._prepare(contacts))(arrays, addresses, parameters)
 
-    def out_of_memory(self, scratch_bytes: int) -> DeviceError:
+    def _prepare(self, contacts: Contacts) -> Run:
+        aliases = self._overlaps.aliases(contacts)
+        with self._plans.lock:
+            if aliases not in self._by_aliases:
+                try:
+                    script = self._write_script(aliases)
+                except NotCompiled:
+                    raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
+                self._by_aliases[aliases] = self._unroll(script, guarded=False)
+                if not aliases:  # the usual case goes straight there from now on
+                    vars(self)["run"] = self._unroll(script, guarded=True)
+            remember(self._by_contacts, contacts, self._by_aliases[aliases])
+            return self._by_aliases[aliases]
+
+    def _unroll(self, script: Script, guarded: bool) -> Run:
+        """Allocates, and runs the script. If `guarded`, it first leaves any other case to `run`."""
+        library, made = (
+            self._library.shortcuts(self._device),
+            [f"new{n}" for n in range(len(self._allocators))],
+        )
+        unusual = library.elsewhere + " or contacts(addresses)" * self._overlaps.possible
+        body = [f"if {unusual}: return general(call, arrays, addresses, parameters)"] * guarded + [
+            f"stream = {library.stream}",
+            "for report in reports:",
+            "    if report.record[1]: report.raise_pending(device, stream)",
+            "try:",
+            f"    {listed(made)} = {listed(f'allocate_{name}()' for name in made)}",
+            *[f"    owner, scratch = get_scratch({script.scratch_bytes}, device, stream)"]
+            * bool(script.scratch_bytes),
+            "except MemoryError as error:",
+            f"    raise call._out_of_memory({script.scratch_bytes}) from error",
+            *["scratch = 0"] * (not script.scratch_bytes),
+            f"arrays += {listed(made)}",
+            f"addresses += {listed(map(library.address.format, made))}",
+            *script.lines,
+        ]
+        names = {
+            **{f"allocate_{name}": allocate for name, allocate in zip(made, self._allocators, strict=True)},
+            "call": self,
+            "contacts": self._overlaps.contacts,
+            "device": self._device,
+            "general": DeviceCall.run,
+            "get_scratch": self._library.scratch,
+            "reports": self._plans.reports,
+        }
+        return define("arrays, addresses, parameters", body, names | library.names | script.names)
+
+    def _out_of_memory(self, scratch_bytes: int) -> DeviceError:
         needed = scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)
         return DeviceError(
             f"{self._op.name}: out of memory on {self._device.name}: the call needs {needed:,} bytes; "
             "free some arrays or use a smaller batch"
         )
 
-    def bare_launch(self, parameters: Sequence[Number]) -> tuple[Any, ...] | None:
-        """The allocators and `Script.only_step`, after a run that had nothing to check or to order."""
-        script = self._by_contacts.get(())
-        if script is None or self._plans.reports or len(self._allocated) < len(self.job.program.stores):
-            return None
-        step = script.only_step(parameters)
-        return step and (self._allocators, *step)
-
-    def _prepare(self, contacts: Contacts) -> Script:
-        aliases = self._overlaps.aliases(contacts)
-        with self._plans.lock:
-            if aliases not in self._by_aliases:
-                try:
-                    self._by_aliases[aliases] = self._write_script(aliases)
-                except NotCompiled:
-                    raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
-            remember(self._by_contacts, contacts, self._by_aliases[aliases])
-            return self._by_aliases[aliases]
-
     def _write_script(self, aliases: Aliases) -> Script:
         job, plan, detours = self._plan(aliases)
-        script = Script(self._plans, self._device, self.count)
+        script = Script(self._plans, self._device)
         homes = {name: Location(place) for name, place in self.places.items()}
         temporaries = {name: script.reserve(job.views[name].bytes) for name in detours}
         script.add_plan(plan, job.geometry, homes | temporaries)

@@ -71,7 +71,8 @@ def walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     wanted = max(shallowest, min(round(in_flight / (tiling.blocks_per_sm * streamed or 1)), 3))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     depth = max(0, min(knobs.get("depth") or wanted, room // sum(held.values()))) if held else 0
-    tiling = replace(tiling, held=tuple(held) if depth else (), depth=depth, streaming=depth == 1)
+    streaming = depth == 1 or tiling.team != 1  # long rows, which leave many partial sums for L2 to keep
+    tiling = replace(tiling, held=tuple(held) if depth else (), depth=depth, streaming=streaming)
     return replace(tiling, walkers=_walkers(tiling))
 
 

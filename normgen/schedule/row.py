@@ -59,6 +59,8 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
     tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
+    if tiling.scratch_limit > target.shared_per_block(1):
+        return None
     return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, knobs)
 
 

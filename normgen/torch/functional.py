@@ -36,7 +36,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    if not (_ends_with(input, normalized_shape) and _fit(input, normalized_shape, weight, bias)):
+    if not _fit_rows(input, normalized_shape, weight, bias):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     rank = len(normalized_shape)
     op = std.layer_norm if rank == 1 else getattr(functional_specs, f"layer_norm_{rank}")
@@ -47,7 +47,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    if not (_ends_with(input, normalized_shape) and _fit(input, normalized_shape, weight)):
+    if not _fit_rows(input, normalized_shape, weight):
         return F.rms_norm(input, normalized_shape, weight, eps)
     if eps is None:
         eps = _F64_EPS if input.dtype is torch.float64 else _F32_EPS
@@ -155,20 +155,23 @@ def _is_dense(input: Tensor) -> bool:
     return (input.is_cuda or input.is_cpu) and input.layout is torch.strided and not input.is_nested
 
 
-def _ends_with(input: Tensor, shape: Sequence[int]) -> bool:
-    return (
-        isinstance(shape, (tuple, list))
-        and len(shape) > 0
-        and _is_dense(input)
-        and input.shape[-len(shape) :] == tuple(shape)
-    )
+def _fit_rows(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
+    if type(shape) is not tuple:
+        if not isinstance(shape, (tuple, list)):
+            return False
+        shape = tuple(shape)
+    if not (shape and _is_dense(input)):
+        return False
+    sizes = input.shape  # a slice of it is slow to make
+    ends_with = sizes and sizes[-1] == shape[0] if len(shape) == 1 else sizes[-len(shape) :] == shape
+    return bool(ends_with) and _fit(input, shape, parameters)
 
 
-def _fit(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
+def _fit(input: Tensor, shape: tuple[int, ...], parameters: Sequence[Tensor | None]) -> bool:
     dtype = input.dtype
     for parameter in parameters:
         if parameter is not None and not (
-            parameter.shape == tuple(shape)
+            parameter.shape == shape
             and (parameter.dtype is dtype or (parameter.dtype is torch.float32 and dtype in _HALVES))
             and parameter.device == input.device
         ):
@@ -177,7 +180,7 @@ def _fit(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> boo
 
 
 def _fit_channels(input: Tensor, *parameters: Tensor | None) -> bool:
-    return _is_dense(input) and input.dim() >= 2 and _fit(input, input.shape[1:2], *parameters)
+    return _is_dense(input) and input.dim() >= 2 and _fit(input, input.shape[1:2], parameters)
 
 
 def _statistics_fit(mean: Tensor | None, variance: Tensor | None, required: bool) -> bool:
@@ -202,7 +205,7 @@ def _can_gather(input: Tensor, dim: int, index: Tensor) -> bool:
 
 
 def _autocast_dtype(function: str, input: Tensor) -> str | None:
-    widens = torch.is_autocast_enabled() and _AUTOCAST_WIDENS[function] and input.is_cuda
+    widens = _AUTOCAST_WIDENS[function] and torch.is_autocast_enabled() and input.is_cuda
     return "f32" if widens and input.dtype in _HALVES else None
 
 

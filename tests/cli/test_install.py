@@ -21,7 +21,9 @@ print(normgen.__file__, y.sum(), normgen.std.rms_norm(x, x[0], eps=0.0).sum())
 
 def test_an_installed_copy_compiles_a_spec_and_imports_the_result(project, tmp_path):
     pytest.importorskip("hatchling")
-    pytest.importorskip("pip")
+    # In a process of its own, because importing pip breaks a later import of setuptools.
+    if subprocess.run([sys.executable, "-c", "import pip"], capture_output=True).returncode:
+        pytest.skip("needs pip")
     site = tmp_path / "site"
     search_path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
 
