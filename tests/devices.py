@@ -49,6 +49,8 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tu
 class KernelHost(ABC):
     """What the `device` fixture gives. On it fp8 is held as uint8, and fresh memory is poisoned."""
 
+    arch: int
+
     def put(self, values: np.ndarray) -> Any:
         """A copy of the whole buffer behind `values`, seen as `values` sees it."""
         buffer = buffer_of(values)
@@ -75,6 +77,7 @@ class KernelHost(ABC):
 class Emulator(KernelHost):
     def __init__(self) -> None:
         self.device = EmulatedDevice()
+        self.arch = self.device.target.arch
         arrays.register(EmulatedArrays())
 
     def get(self, array: EmulatedArray) -> np.ndarray:
@@ -102,7 +105,7 @@ class Gpu(KernelHost):
     def __init__(self) -> None:
         import cupy
 
-        self.cupy = cupy
+        self.cupy, self.arch = cupy, int(cupy.cuda.Device().compute_capability)
 
     def get(self, array: Any) -> np.ndarray:
         runtime = self.cupy.cuda.runtime

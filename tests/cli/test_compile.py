@@ -18,7 +18,9 @@ from normgen.ir.dtypes import DType
 from normgen.runtime import nvrtc, stored
 from normgen.runtime.view import View
 from normgen.tools.python_modules import python_name
+from normgen.tools.verification import verify
 from tests.cli.conftest import SMALL, files_under
+from tests.kernels.data import normal
 from tests.runtime.recording import RecordingDevice
 
 
@@ -49,6 +51,16 @@ def test_a_package_has_source_and_cubin_of_each_pass_and_architecture(cli, proje
         for stem in ("scale.forward.0", "scale.backward.0", "double.forward.0"):
             assert f"{stem.split('.')[0]}_" in (folder / "kernels" / arch / f"{stem}.cu").read_text()
             assert (folder / "kernels" / arch / f"{stem}.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_the_readme_s_example_is_compiled_imported_and_right(cli, device, import_package, empty_cache, dtype):
+    spec = Path(__file__).parents[2] / "examples" / "llama.norm"
+    compile_ok(cli, str(spec), "--for", f"x: {dtype}[?, 4096]", "-o", "built", arch=str(device.arch))
+    shutil.rmtree(empty_cache)
+    inputs = normal((37, 4096), dtype), normal((37, 4096), dtype), normal(4096, dtype)
+    verify(import_package("llama").add_rms_norm, inputs, {}, device.put, device.get)
+    assert not empty_cache.exists()  # nothing was compiled again
 
 
 def forward_and_backward(op, device: RecordingDevice, *inputs) -> None:
