@@ -46,30 +46,28 @@ class DeviceCall(Call):
                     script = self._write_script(aliases)
                 except NotCompiled:
                     raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
-                self._by_aliases[aliases] = self._unroll(script, guarded=False)
-                if not aliases:  # the usual case goes straight there from now on
-                    vars(self)["run"] = self._unroll(script, guarded=True)
+                self._by_aliases[aliases] = self._unroll(script)
+                if "run" not in vars(self):  # from now on, calls like this first one go straight there
+                    vars(self)["run"] = self._unroll(script, only_for=contacts)
             remember(self._by_contacts, contacts, self._by_aliases[aliases])
             return self._by_aliases[aliases]
 
-    def _unroll(self, script: Script, guarded: bool) -> Run:
-        """Allocates, and runs the script. If `guarded`, it first leaves any other case to `run`."""
-        library, made = (
-            self._library.shortcuts(self._device),
-            [f"new{n}" for n in range(len(self._allocators))],
-        )
-        unusual = library.elsewhere + " or contacts(addresses)" * self._overlaps.possible
-        body = [f"if {unusual}: return general(call, arrays, addresses, parameters)"] * guarded + [
+    def _unroll(self, script: Script, only_for: Contacts | None = None) -> Run:
+        """Allocates, and runs the script. With `only_for`, it first leaves any other case to `run`."""
+        library = self._library.shortcuts(self._device)
+        made, count = [f"new{place}" for place in range(len(self._allocators))], script.scratch_bytes
+        unusual = library.elsewhere + " or contacts(addresses) != usual" * self._overlaps.possible
+        guard = f"if {unusual}: return general(call, arrays, addresses, parameters)"
+        body = [
+            *([] if only_for is None else [guard]),
             f"stream = {library.stream}",
             "for report in reports:",
             "    if report.record[1]: report.raise_pending(device, stream)",
             "try:",
             f"    {listed(made)} = {listed(f'allocate_{name}()' for name in made)}",
-            *[f"    owner, scratch = get_scratch({script.scratch_bytes}, device, stream)"]
-            * bool(script.scratch_bytes),
+            f"    owner, scratch = get_scratch({count}, device, stream)" if count else "    scratch = 0",
             "except MemoryError as error:",
-            f"    raise call._out_of_memory({script.scratch_bytes}) from error",
-            *["scratch = 0"] * (not script.scratch_bytes),
+            f"    raise call._out_of_memory({count}) from error",
             f"arrays += {listed(made)}",
             f"addresses += {listed(map(library.address.format, made))}",
             *script.lines,
@@ -82,6 +80,7 @@ class DeviceCall(Call):
             "general": DeviceCall.run,
             "get_scratch": self._library.scratch,
             "reports": self._plans.reports,
+            "usual": only_for,
         }
         return define("arrays, addresses, parameters", body, names | library.names | script.names)
 

@@ -28,9 +28,8 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     if across:
         return _grid(lanes=(2, 4, 8), packs=(6, 12), line=(64, 128), depth=(0, 2))
     if not tiling.spread(Spread.WALK):
-        return _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96)) + _grid(
-            threads=(64, 256), team_family=(0, 1)
-        )
+        shares = _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96))
+        return shares + _grid(threads=(64, 256), team_family=(0, 1))
     teams = {} if tiling.team == 1 else {"team": (4, 8, 16)}
     return _at([(128, 1), (128, 2), (256, 1), (256, 2)], _grid(packs=(2, 4), depth=(1, 2, 3), **teams))
 

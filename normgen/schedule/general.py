@@ -36,7 +36,7 @@ def _tile_picked_rows(stage: Stage, threads: int, packs: int, knobs: Knobs) -> T
     columns = tuple(takewhile(lambda dim: dim not in placing, stage.order))
     lanes, rows = lanes_along(stage, columns), stage.order[len(columns) :]
     vectors = stage.space.typical(columns) // lanes
-    if not positions or not rows or vectors < WARP or knobs.get("flat"):
+    if not positions or not rows or vectors < WARP:
         return None
     others = Run(rows, Spread.GRID, threads // WARP)
     if all(write.picked for write in stage.writes):  # most rows may go nowhere, and then cost one look

@@ -73,7 +73,7 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     shortest = _CACHE_LINE // 4 if small and whole_vectors else _CACHE_LINE
     if piece != stage.slab and space.typical(piece) * 16 < shortest * full_lanes(stage):
         return None
-    ragged = _suits_ragged(stage) and knobs.get("ragged", 1) == 1
+    ragged = _suits_ragged(stage)
     lanes = full_lanes(stage) if ragged else lanes_along(stage, classes[0])
     runs: list[Run] = []
     for dims in classes[:-1]:
