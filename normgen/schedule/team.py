@@ -12,6 +12,7 @@ from normgen.schedule.target import Target
 from normgen.schedule.team_runs import SOLO_BYTES, read_twice, runs_of, solo_bytes, writes_back
 from normgen.schedule.tiling import (
     MAX_TEAM,
+    WARP,
     Knobs,
     Spread,
     Tiling,
@@ -37,7 +38,8 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
     tiling = Tiling(stage, "team", runs, main, per_sm)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
-        return tile_team(stage, target, {**knobs, "threads": threads // 2})
+        smaller = {"threads": threads // 2} if threads > WARP or per_sm == 1 else {"per_sm": 1}
+        return tile_team(stage, target, {**knobs, **smaller})
     return _share(tiling, target, knobs)
 
 

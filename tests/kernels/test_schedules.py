@@ -92,6 +92,16 @@ def test_a_sum_over_part_of_a_slab_whose_pieces_lie_side_by_side(device):
     check(device, spec, normal((300, 5), "bf16"))
 
 
+def test_a_team_whose_states_need_most_of_an_sm_s_shared_memory(device):
+    spec = """op twice(x: [A, B]) -> y {
+        u = exp((x - mean(x, B)) * rsqrt(var(x, B)))
+        y = (u - mean(u, B)) * rsqrt(var(u, B))
+    }"""
+    op = load(spec)
+    verifier = Verifier(op, [normal((3, 5000), "f64")], {}, device.put, device.get)
+    verifier.check_call(inspection.with_knobs(op, {"team_family": 1}))
+
+
 @cases("pinned, fill", [(0, 300), (1, 300)], [0, 1], [100, 150, 300])
 def test_three_sweeps_over_a_slab_that_is_held_in_part(device, pinned, fill):
     op = normgen.loads(
