@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from normgen.codegen.kernel import Written, write_kernel
-from normgen.codegen.plan import WORKSPACE, Address, Launch, Plan, Zero
+from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Launch, Plan, Zero
 from normgen.codegen.text import identifier
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
@@ -14,7 +14,6 @@ from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
 from normgen.schedule.tiling import Tiling
 
-_ALIGNMENT = 256
 _LETTER_BYTES = 8
 
 
@@ -46,7 +45,7 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
         # Buffers of one size lie together, so that hundreds of them still make a short formula.
         for size in dict.fromkeys(sizes.values()):
             alike = [tensor for tensor in sizes if sizes[tensor] == size]
-            padded = times(ceil_div(size, _ALIGNMENT), _ALIGNMENT)
+            padded = times(ceil_div(size, WORKSPACE_ALIGNMENT), WORKSPACE_ALIGNMENT)
             offsets |= {tensor: plus(end, times(padded, place)) for place, tensor in enumerate(alike)}
             end = plus(end, times(padded, len(alike)))
         if sizes is zeroed and zeroed:

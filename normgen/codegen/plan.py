@@ -6,8 +6,9 @@ from normgen.schedule.formula import Formula
 from normgen.schedule.pattern import Pattern
 
 # Memory that is no tensor of the program.
-WORKSPACE = ".workspace"  # `Plan.workspace_bytes` of scratch, 256-byte aligned, private to one call
+WORKSPACE = ".workspace"  # `Plan.workspace_bytes` of scratch, private to one call
 BAD_INDEX = ".bad_index"  # two i64 in mapped host memory, 16-byte aligned: the index, and its size + 1
+WORKSPACE_ALIGNMENT = 256  # bytes; of its start, and of each buffer in it
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
+from normgen.passes.simplify import choices, is_map
 from normgen.schedule.effects import InRange, Lookup, Write
 
 _LONGEST_INLINE = 80
@@ -29,8 +30,7 @@ Reader = Callable[[Scope, Node], str]
 
 
 def _is_product(node: Node) -> bool:
-    reals = all(operand.kind is Kind.REAL for operand in node.operands)
-    return isinstance(node, Map) and node.function == "mul" and reals
+    return is_map(node, "mul") and all(operand.kind is Kind.REAL for operand in node.operands)
 
 
 class Values:
@@ -93,22 +93,13 @@ class Values:
 
     def fits(self, node: Node, dtype: DType) -> bool:
         """Whether the node only ever picks among values of an integer dtype, so needs no saturation."""
-        picks = walk([node], stop=lambda node: not (isinstance(node, Map) and node.function == "where"))
-        leaves = [
-            o
-            for pick in picks
-            if isinstance(pick, Map) and pick.function == "where"
-            for o in pick.arguments[1:]
-        ]
-        return dtype.kind is Kind.INT and all(self._is_of(leaf, dtype) for leaf in [node, *leaves])
+        return dtype.kind is Kind.INT and all(self._is_of(choice, dtype) for choice in choices(node))
 
     def _is_of(self, node: Node, dtype: DType) -> bool:
         if isinstance(node, Const):
             limits = np.iinfo(dtype.numpy)
             return node.kind is Kind.INT and limits.min <= node.value <= limits.max
-        if isinstance(node, Load | Lookup):
-            return self.frame.space.buffers[node.tensor].dtype is dtype
-        return isinstance(node, Map) and node.function == "where"
+        return isinstance(node, Load | Lookup) and self.frame.space.buffers[node.tensor].dtype is dtype
 
     def _leaf(self, scope: Scope, node: Node) -> str:
         frame = self.frame

@@ -40,6 +40,11 @@ class DType(Enum):
         return _NUMPY[self].itemsize
 
     @property
+    def bits(self) -> "DType":
+        """The integer of the same size, as which a value moves unchanged."""
+        return {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}[self.size]
+
+    @property
     def kind(self) -> Kind:
         if self is DType.BOOL:
             return Kind.BOOL

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from normgen.codegen.plan import WORKSPACE_ALIGNMENT
 from normgen.errors import CallError, DeviceError
 from normgen.runtime import bad_index
 from normgen.runtime.arguments import Home, Number
@@ -28,7 +29,6 @@ Arrays = dict[str, Any]  # by tensor
 Place = tuple[int, int]  # as DLPack names a device: its kind, and its number
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
-_WORKSPACE_ALIGNMENT = 256
 # A prototype of our own, because other libraries set the types of the one in `ctypes.pythonapi`.
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -96,7 +96,7 @@ class _Callback:
         self._devices = kernel_devices()
         self._scripts: dict[tuple[Device, bool], Script] = {}
         needs = [self._workspace(each, on) for each in self._jobs.values() for on in self._devices.values()]
-        self.workspace_bytes = max(needs, default=0) + _WORKSPACE_ALIGNMENT
+        self.workspace_bytes = max(needs, default=0) + WORKSPACE_ALIGNMENT
 
     def __call__(self, context: Any, results: Sequence[Any], *operands: Any) -> None:
         *buffers, workspace = *operands, *results
@@ -121,7 +121,7 @@ class _Callback:
             if report.record[1]:
                 report.raise_pending(device, stream)
         start = address_of(workspace)
-        script.run(stream, addresses, start + -start % _WORKSPACE_ALIGNMENT, self._parameters)
+        script.run(stream, addresses, start + -start % WORKSPACE_ALIGNMENT, self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
         with self._plans.lock:

@@ -12,8 +12,6 @@ from normgen.ir.numerics import round_to
 from normgen.ir.primitives import apply
 from normgen.ir.program import Tensor
 
-_INTEGER_OF_SIZE = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
-
 
 def move_as_bits(
     candidates: Collection[str], tensors: dict[str, Tensor], stores: dict[str, Node], labels: Labels
@@ -34,7 +32,7 @@ def move_as_bits(
         if not copies or source.load() in walk(other_uses):
             continue
         for retyped in (name, *copies):
-            tensors[retyped] = replace(tensors[retyped], dtype=_INTEGER_OF_SIZE[source.dtype.size])
+            tensors[retyped] = replace(tensors[retyped], dtype=source.dtype.bits)
         for stored, gathers in copies.items():
             stores[stored] = tensors[name].load()
             for gather in gathers:
@@ -61,7 +59,7 @@ def _origin(value: Node) -> Load | None:
 
 def _gather_bits(gather: Gather, source: Node, dtype: DType) -> Node:
     fill = np.nan if gather.fill is None else gather.fill.value
-    bits = Const(round_to(np.asarray(fill), dtype).view(_INTEGER_OF_SIZE[dtype.size].numpy).item())
+    bits = Const(round_to(np.asarray(fill), dtype).view(dtype.bits.numpy).item())
     if gather.fill is not None:
         return Gather(source, gather.axis, gather.index, bits)
     # Only a gather with no fill reports a bad index, and that one gives 0 for integers.

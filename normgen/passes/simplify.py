@@ -6,6 +6,7 @@ import numpy as np
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import compute_cast, compute_map
+from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Size
 from normgen.ir.primitives import apply, operand_kinds
 
@@ -24,6 +25,13 @@ def constant(value: float, kind: Kind) -> Const:
 
 def is_map(node: Node, *functions: str) -> bool:
     return isinstance(node, Map) and node.function in functions
+
+
+def choices(root: Node) -> list[Node]:
+    """The values that nested `where`s pick among, or the node itself if it is none."""
+    nodes = walk([root], stop=lambda node: not is_map(node, "where"))
+    branches = [branch for node in nodes if is_map(node, "where") for branch in node.operands[1:]]
+    return [node for node in (root, *branches) if not is_map(node, "where")]
 
 
 def centered_over(node: Node) -> Axes | None:

@@ -48,12 +48,6 @@ def overlaps_itself(view: View) -> bool:
     return False
 
 
-def _span(view: View) -> tuple[int, int]:
-    """The first byte and the one after the last, from the address."""
-    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.byte_strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + view.dtype.size
-
-
 def role(tensor: str, written: bool) -> str:
     """What the caller knows a tensor as."""
     prefix, _, name = tensor.rpartition(".")
@@ -90,7 +84,7 @@ class Overlaps:
         self.possible = bool(self._pairs)
         self._ranges = []
         for number, (name, other) in enumerate(self._pairs):
-            (begin, end), (other_begin, other_end) = _span(views[name]), _span(views[other])
+            (begin, end), (other_begin, other_end) = views[name].span, views[other].span
             self._ranges.append((number, places[name], places[other], other_begin - end, other_end - begin))
 
     def contacts(self, addresses: Sequence[int]) -> Contacts:

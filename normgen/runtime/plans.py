@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
-from normgen.ir.dtypes import DType
 from normgen.ir.program import Program, Tensor
 from normgen.pipeline import Knobs
 from normgen.runtime import tuned
@@ -24,7 +23,6 @@ from normgen.schedule.target import Target
 
 # The tensors of the program that moves a result from a temporary to its place.
 COPY_FROM, COPY_TO = "temporary", "result"
-_INTEGER_OF_SIZE = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
 
 
 class Plans:
@@ -76,7 +74,7 @@ class Plans:
         return classify(job.program, job.geometry, job.deterministic), self._knobs[job.recipe.backward]
 
     def for_copy(self, like: Tensor, geometry: Geometry, target: Target) -> Plan:
-        bits = _INTEGER_OF_SIZE[like.dtype.size]
+        bits = like.dtype.bits
         source, result = (Tensor(name, like.axes, bits) for name in (COPY_FROM, COPY_TO))
         program = Program("copy", like.axes, {COPY_FROM: source, COPY_TO: result}, {COPY_TO: source.load()})
         key = source, classify(program, geometry), target

@@ -4,14 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Argument, Keyword, Launch, Plan
+from normgen.codegen.plan import (
+    BAD_INDEX,
+    WORKSPACE,
+    WORKSPACE_ALIGNMENT,
+    Address,
+    Argument,
+    Keyword,
+    Launch,
+    Plan,
+)
 from normgen.runtime.device import Device
 from normgen.runtime.plans import Plans
 from normgen.runtime.unrolled import define, listed
 from normgen.schedule.formula import SMS, evaluate
 from normgen.schedule.geometry import Geometry
-
-_SCRATCH_ALIGNMENT = 256
 
 
 class Location(NamedTuple):
@@ -38,7 +45,7 @@ class Script:
         return define("stream, addresses, scratch, parameters", self.lines, self.names)
 
     def reserve(self, count: int) -> Location:
-        start = -(-self.scratch_bytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        start = -(-self.scratch_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         if count:
             self.scratch_bytes = start + count
         return Location(None, start)

@@ -8,6 +8,12 @@ from normgen.ir.dtypes import DType
 from normgen.schedule.geometry import VECTOR_BYTES
 
 
+def byte_span(shape: Sequence[int], byte_strides: Sequence[int], item_bytes: int) -> tuple[int, int]:
+    """An array's first byte and the one after its last, from its address. It must not be empty."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, byte_strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + item_bytes
+
+
 @dataclass(frozen=True)
 class View:
     dtype: DType
@@ -41,6 +47,10 @@ class View:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple(stride * self.dtype.size for stride in self.strides)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return byte_span(self.shape, self.byte_strides, self.dtype.size)
 
     def compact(self) -> "View":
         """A fresh array of this shape, dtype and memory order."""

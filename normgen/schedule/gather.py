@@ -3,9 +3,7 @@
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Knobs, Run, Spread, Tiling, lanes_along, power_of_two_above
-
-_SECTOR = 32
+from normgen.schedule.tiling import SECTOR, Knobs, Run, Spread, Tiling, lanes_along, power_of_two_above
 
 
 def tile_table(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
@@ -36,8 +34,8 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) ->
     item, threads = buffer.dtype.size, min(knobs.get("threads", 1024 if spread_out else 512), target.threads)
     runs: list[Run] = []
     if innermost in paired:
-        width = min(knobs.get("line", 2 * _SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
-        while width * item > _SECTOR and length * width * item > target.shared_per_block(2):
+        width = min(knobs.get("line", 2 * SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
+        while width * item > SECTOR and length * width * item > target.shared_per_block(2):
             width //= 2
         lanes = min(lanes_along(stage, (innermost,)), knobs.get("lanes", 1 if spread_out else 4), width)
         runs.append(Run((innermost,), Spread.GRID, width // lanes, lanes=lanes))

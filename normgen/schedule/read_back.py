@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from normgen.ir.graph import replace as substitute
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Load, Map, Node
+from normgen.ir.nodes import Const, Load, Node
+from normgen.passes.simplify import choices
 from normgen.schedule.effects import Write
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
@@ -38,14 +38,8 @@ def _is_exact(space: Space, write: Write) -> bool:
     """Whether the value only picks among zeros and elements of the output's own dtype."""
     dtype = space.buffers[write.tensor].dtype
 
-    def picks(node: Node) -> bool:
-        return isinstance(node, Map) and node.function == "where"
-
     def fits(node: Node) -> bool:
         is_stored = isinstance(node, Load) and space.buffers[node.tensor].dtype is dtype
-        return is_stored or picks(node) or (isinstance(node, Const) and node.value == 0)
+        return is_stored or (isinstance(node, Const) and node.value == 0)
 
-    choices = [
-        o for node in walk([write.value], lambda n: not picks(n)) if picks(node) for o in node.operands[1:]
-    ]
-    return dtype is space.real or all(map(fits, [write.value, *choices]))
+    return dtype is space.real or all(map(fits, choices(write.value)))

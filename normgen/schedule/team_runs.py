@@ -7,6 +7,7 @@ from normgen.ir.nodes import Node
 from normgen.schedule.stage import Stage, domain_of
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
+    SECTOR,
     Knobs,
     Run,
     Spread,
@@ -16,7 +17,6 @@ from normgen.schedule.tiling import (
 )
 
 _SHORT_PIECE_BYTES = 256  # a contiguous piece of a slab below this is read together with its neighbours
-_SECTOR = 32
 # Up to here one block gets through a slab in about the time that a team needs to meet.
 SOLO_BYTES = 160 * 1024
 
@@ -109,8 +109,8 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
     usual = (256 if segment > 1 or little_stays else 128) * (2 if 128 % (unit * lanes * item) else 1)
     line_bytes = max(usual, threads // row_threads * lanes * item)
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
-    most_bytes = solo_bytes(others * -(-vectors // widen(_SECTOR)), target)
-    narrowest = _SECTOR if rows * widen(_SECTOR) * lanes * item <= most_bytes else usual
+    most_bytes = solo_bytes(others * -(-vectors // widen(SECTOR)), target)
+    narrowest = SECTOR if rows * widen(SECTOR) * lanes * item <= most_bytes else usual
     while line_bytes > narrowest and others * -(-vectors // widen(line_bytes)) < target.sms // 2:
         line_bytes //= 2
     across = widen(line_bytes)

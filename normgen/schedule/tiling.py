@@ -16,6 +16,7 @@ from normgen.schedule.stage import Stage
 WARP = 32
 MAX_THREADS = 1024
 MAX_LANES = 8
+SECTOR = 32  # the fewest bytes that memory moves
 MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use

@@ -16,6 +16,7 @@ from normgen.runtime.cubins import Cubins
 from normgen.runtime.cuda.gpu import open_gpu
 from normgen.runtime.cupy_arrays import CuPyArrays
 from normgen.runtime.device import Device
+from normgen.runtime.view import byte_span
 from normgen.schedule.geometry import VECTOR_BYTES
 
 _REPLAYS, _WARM_REPLAYS = 9, 2
@@ -56,22 +57,22 @@ class GpuWorkbench:
         with self._reporting():
             if array.size == 0:
                 return self._cupy.ndarray(array.shape, dtype)
-            before, count = _span(array)
-            start = array.ctypes.data - before
+            begin, end = byte_span(array.shape, array.strides, array.itemsize)
+            start, count = array.ctypes.data + begin, end - begin
             memory = self._cupy.cuda.alloc(count + VECTOR_BYTES) + start % VECTOR_BYTES
             self._transfer(memory.ptr, start, count, self._runtime.memcpyHostToDevice)
-            return self._cupy.ndarray(array.shape, dtype, memory + before, array.strides)
+            return self._cupy.ndarray(array.shape, dtype, memory - begin, array.strides)
 
     def to_host(self, array: Any) -> np.ndarray:
         if array.size == 0:
             return np.empty(array.shape, array.dtype)
-        before, count = _span(array)
-        memory = np.empty(count, np.uint8)
+        begin, end = byte_span(array.shape, array.strides, array.itemsize)
+        memory = np.empty(end - begin, np.uint8)
         with self._reporting():
             self._transfer(
-                memory.ctypes.data, array.data.ptr - before, count, self._runtime.memcpyDeviceToHost
+                memory.ctypes.data, array.data.ptr + begin, memory.size, self._runtime.memcpyDeviceToHost
             )
-        return np.ndarray(array.shape, array.dtype, memory, before, array.strides)
+        return np.ndarray(array.shape, array.dtype, memory, -begin, array.strides)
 
     def time(self, calls: Sequence[Callable[[], object]]) -> float:
         cuda, stream = self._cupy.cuda, self._stream
@@ -117,9 +118,3 @@ class GpuWorkbench:
             yield
         except self._runtime.CUDARuntimeError as error:
             raise DeviceError(f"CuPy failed on {self.device.name}: {error}") from error
-
-
-def _span(array: Any) -> tuple[int, int]:
-    """How many bytes lie before the first element, and how many from the lowest to past the highest."""
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + array.dtype.itemsize

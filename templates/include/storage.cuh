@@ -180,8 +180,6 @@ template <class T, class V, int N> NG_FUNCTION Pack<T, N> pack(const V (&values)
   return packed;
 }
 
-template <class T> NG_FUNCTION T load_one(const T* from) { return bit_cast<T>(read<sizeof(T)>(from)); }
-
 template <class T, class V> NG_FUNCTION void store_one(T* to, V value) {
   write<sizeof(T)>(to, bit_cast<Bytes<sizeof(T)>>(narrow<T>(value)));
 }
