@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from normgen.errors import CallError
-from normgen.interop.repeats import backward_repeat
+from normgen.interop.repeats import call_repeat
 from normgen.interop.tensors import DTYPE_OF_TORCH, empty, identify_plain, is_plain
 from normgen.ir.dtypes import FLOATS
 from normgen.ir.op import Op
@@ -78,7 +78,7 @@ class Backward:
                 return self.run(self._with_zeros(tensors), parameters)
             found = self._prepare(tensors)
             remember(self._calls, key, found)
-            self.repeat = backward_repeat(*found, tensors) or self.repeat
+            self.repeat = call_repeat(*found, tensors) or self.repeat
         call, places = found
         call.run(tensors, addresses, parameters)
         return [tensors[place] for place in places]

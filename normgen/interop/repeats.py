@@ -66,8 +66,8 @@ def repeat_of(run: Run, count: int, parameters: Sequence[Any], *call: Any) -> Re
     return define("tensors, keywords, out_dtype, deterministic", body, names)
 
 
-def backward_repeat(call: Call, results: list[int], tensors: Sequence[Any]) -> Callable[..., Any] | None:
-    """Takes tensors like these and the parameters, and gives the `results` of the call."""
+def call_repeat(call: Call, results: list[int], tensors: Sequence[Any]) -> Callable[..., Any] | None:
+    """Takes tensors like these and the parameters, and gives the `results` of the call, outside autograd."""
     if not (recogniser := _recogniser(tensors)):
         return None
     lines, names = recogniser
@@ -75,6 +75,6 @@ def backward_repeat(call: Call, results: list[int], tensors: Sequence[Any]) -> C
         "if grad_enabled() or is_watched(): return None",
         *lines,
         "call.run(tensors, addresses, parameters)",
-        f"return {listed(f'tensors[{place}]' for place in results)}",
+        f"return [{', '.join(f'tensors[{place}]' for place in results)}]",
     ]
     return define("tensors, parameters", body, names | {"call": call, "is_watched": is_watched})

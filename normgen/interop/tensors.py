@@ -114,6 +114,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def plain_shape(tensor: torch.Tensor) -> torch.Size | None:
+    """None where the shape may be missing, or hold symbols."""
+    return tensor.shape if type(tensor) in _PLAIN_TYPES and not tensor.is_nested else None
+
+
 def identify_plain(tensors: Iterable[Any], key: list[Hashable]) -> list[int] | None:
     """The addresses, with all else that a call depends on added to `key`. None for an exotic tensor.
 

@@ -4,7 +4,7 @@ Both are functional, as `register_autograd` demands: `forward` returns the outpu
 statistics.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,10 +13,11 @@ import torch
 
 from normgen.errors import CallError
 from normgen.interop.backward import Backward
-from normgen.interop.tensors import empty, view_of
+from normgen.interop.repeats import call_repeat
+from normgen.interop.tensors import empty, identify_plain, is_plain, is_watched, plain_shape, view_of
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.op import Op
-from normgen.runtime.arguments import Examiner, identify
+from normgen.runtime.arguments import Examiner
 from normgen.runtime.handles import pin
 from normgen.runtime.jobs import Job, forward_job
 from normgen.runtime.make_call import make_call
@@ -39,7 +40,8 @@ LIBRARY.define(
     f"backward(str op, Tensor?[] tensors, SymInt[] layouts, str wanted, {_SETTINGS}) -> Tensor[]", tags=_TAGS
 )
 
-_checked: dict[Hashable, Any] = {}  # a `_Forward` or a `Backward`, by all that it depends on
+# A `_Forward` or a `Backward` by all that it depends on, and the latest forward's repeat by a part of that.
+_checked: dict[Hashable, Any] = {}
 
 
 def split_parameters(op: Op, parameters: Sequence[Any]) -> tuple[list[float], list[int]]:
@@ -49,6 +51,8 @@ def split_parameters(op: Op, parameters: Sequence[Any]) -> tuple[list[float], li
 
 
 def join_parameters(op: Op, reals: Sequence[float], integers: Sequence[int]) -> list[Any]:
+    if not (reals and integers):
+        return [*reals, *integers]
     next_real, next_integer = iter(reals).__next__, iter(integers).__next__
     return [next_real() if declared.kind is Kind.REAL else next_integer() for declared in op.parameters]
 
@@ -111,31 +115,35 @@ class _Forward:
         views = {name: examiner.view(of, f"`{name}`") for name, of in zip(names, tensors, strict=True)}
         job = job_of(operator, views, *settings)
         given = {each.name: names.index(each.name) for each in op.inputs if each.name in views}
-        states = [name for name in given if name in op.updates]
-        self._states = [(given[name], job.views[f"new.{name}"]) for name in states]
-        given |= {f"new.{name}": place for place, name in enumerate(states, len(names))}
-        self._call = make_call(operator._plans, job, examiner.home, given, len(names) + len(states))
-        self._returned = [self._call.places[name] for name in returned_names(op, job)]
+        self._call = call = make_call(operator._plans, job, examiner.home, given, len(names))
+        self._returned = [call.places[name] for name in returned_names(op, job)]
+        states = [(call.places[f"new.{name}"], given[name]) for name in given if name in op.updates]
+        self._unchanged = [] if call.updated else states  # by an empty batch
+        self.repeat = None if self._unchanged else call_repeat(call, self._returned, tensors)
 
     def run(self, tensors: list[Any], addresses: list[int], parameters: list[Any]) -> list[torch.Tensor]:
-        for place, view in self._states:
-            new = empty(view, tensors[place].device)
-            tensors.append(new if self._call.updated else new.copy_(tensors[place]))  # an empty batch
-            addresses.append(new.data_ptr())
         self._call.run(tensors, addresses, parameters)
+        for new, old in self._unchanged:
+            tensors[new].copy_(tensors[old])
         return [tensors[place] for place in self._returned]
 
 
-def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
+def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor] | None:
     operator = pin(handle)
     parameters = join_parameters(operator._op, *settings[:2])
-    parts: list[Hashable] = [handle, names, operator._signature.size_key(parameters), *settings[2:]]
-    addresses = identify(tensors, parts)
-    key = tuple(parts)
-    forward = _checked.get(key)
+    family = handle, names, operator._signature.size_key(parameters), plain_shape(tensors[0]), *settings[2:]
+    if (repeat := _checked.get(family)) and (results := repeat(list(tensors), parameters)) is not None:
+        return results
+    parts: list[Hashable] = [family]
+    if (addresses := identify_plain(tensors, parts)) is None:
+        return None
+    forward = _checked.get(key := tuple(parts))
     if forward is None:
+        if not all(map(is_plain, tensors)):
+            return None
         forward = _Forward(operator, tensors, names.split(), *settings)
         remember(_checked, key, forward)
+        remember(_checked, family, forward.repeat)
     return forward.run(list(tensors), addresses, parameters)
 
 
@@ -147,7 +155,7 @@ def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -
 
 def _backward(
     handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any
-) -> list[torch.Tensor]:
+) -> list[torch.Tensor] | None:
     operator = pin(handle)
     parameters = join_parameters(operator._op, *settings[:2])
     key = handle, tuple(layouts), operator._signature.size_key(parameters), *settings[2:]
@@ -157,14 +165,15 @@ def _backward(
             operator._plans, job_of(operator, _decode_views(operator._op, layouts), *settings)
         )
         remember(_checked, key, backward)
-    results = backward.run(list(tensors), parameters)
+    results = backward.repeat(list(tensors), parameters) or backward.run(list(tensors), parameters)
     if results is None:
-        raise CallError(f"{operator.__name__}: a tensor that backward reads has lost its memory")
-    distinct: list[torch.Tensor] = []
+        return None
+    distinct: dict[int, torch.Tensor] = {}
     for name in wanted.split():
         result = results[backward.wrt.index(name)]
-        distinct.append(result.clone() if any(result is other for other in distinct) else result)
-    return distinct
+        result = result.clone() if id(result) in distinct else result
+        distinct[id(result)] = result
+    return list(distinct.values())
 
 
 def _fake_backward(
@@ -174,6 +183,26 @@ def _fake_backward(
     return [empty(views[name].compact(), _device(tensors)) for name in wanted.split()]
 
 
-for _name, _real, _fake in (("forward", _forward, _fake_forward), ("backward", _backward, _fake_backward)):
-    LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"normgen::{_name}", _fake, lib=LIBRARY)
+def _register(name: str, on_plain: Callable[..., list[torch.Tensor] | None], fake: Callable[..., Any]) -> None:
+    """`on_plain` gives None unless all its tensors are plain."""
+    overload = getattr(torch.ops.normgen, name).default
+    dispatch, grad_enabled, modes = overload._op, torch.is_grad_enabled, torch._C._is_torch_function_mode_enabled
+
+    def dispatched(handle: str, *arguments: Any) -> list[torch.Tensor]:
+        if (results := on_plain(handle, *arguments)) is None:
+            raise CallError(f"{pin(handle).__name__}: a tensor that {name} reads has lost its memory")
+        return results
+
+    # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.
+    def direct(*arguments: Any, **keywords: Any) -> Any:
+        unusual = keywords or grad_enabled() or is_watched() or modes()
+        results = None if unusual else on_plain(*arguments)
+        return dispatch(*arguments, **keywords) if results is None else results
+
+    overload._op = direct
+    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"normgen::{name}", fake, lib=LIBRARY)
+
+
+_register("forward", _forward, _fake_forward)
+_register("backward", _backward, _fake_backward)

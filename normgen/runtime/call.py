@@ -35,7 +35,7 @@ class Call(ABC):
         empty = first is not None and not first.bytes and plans.sharding is None
         updates = [name for name in job.program.stores if name.startswith("new.")]
         self._discarded = frozenset(updates if empty else ())
-        self.updated = [given[name] for name in updates if not empty and job.views[name].bytes]
+        self.updated = [self.places[name] for name in updates if not empty and job.views[name].bytes]
         self.inputs_read = [(i.name, given[i.name]) for i in self._op.inputs if i.name in job.program.tensors]
         self.gradients = [(i.name, self.places.get(f"d.{i.name}")) for i in self._op.inputs]
         self.pullbacks: dict[Hashable, Call] = {}
