@@ -80,9 +80,9 @@ class Contest:
 
     def _time(self, worker: Worker, jobs: Sequence[Job]) -> None:
         """One worker's turn. It has the GPU to itself, so it keeps its pools of memory until the end."""
-        if jobs:  # a turn starts just after another process has freed gigabytes, so its first time is dropped
+        if jobs:
             try:
-                worker.call(self._timeout * PEER_PATIENCE, tasks.measure, jobs[0][0])
+                worker.call(self._timeout, tasks.await_quiet)
             except Failure:
                 worker.stop()
         for job in jobs:

@@ -19,6 +19,7 @@ from benchmarks.rows import BACKWARD, FORWARD, ROWS, Array, Row, select
 from benchmarks.workers import Failure, Worker, spread
 
 TIMEOUT = 60
+HOST_ROUNDS = 15
 HOST_CALLS = 200  # few enough that the launch queue never fills
 
 
@@ -53,15 +54,17 @@ def allocations(row: Row) -> list[str]:
     return [str(sum(requests)), str(sum(requests) - sum(output.nbytes for output in outputs))]
 
 
-def _host_microseconds(call: Callable[[], object]) -> str:
-    samples = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(HOST_CALLS):
-            call()
-        samples.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
-    return f"{statistics.median(samples):.1f}"
+def _host_microseconds(calls: list[Callable[[], object]]) -> list[str]:
+    """The calls take turns, because a machine's speed drifts."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(HOST_ROUNDS):
+        for call, taken in zip(calls, samples, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call()
+            taken.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
+    return [f"{statistics.median(taken):.1f}" for taken in samples]
 
 
 def host_time(row: Row) -> list[str]:
@@ -69,8 +72,7 @@ def host_time(row: Row) -> list[str]:
     op = getattr(normgen.std, row.op)
     arrays = [gpu.as_cupy(tensor) for tensor in gpu.make_inputs(row)]
     seeds = [gpu.as_cupy(gpu.make(output)) for output in row.outputs]
-    calls = [lambda: op(*arrays), lambda: op.vjp(*arrays), lambda: op.vjp(*arrays)[1](*seeds)]
-    return [_host_microseconds(call) for call in calls]
+    return _host_microseconds([lambda: op(*arrays), lambda: op.vjp(*arrays), lambda: op.vjp(*arrays)[1](*seeds)])
 
 
 def pytorch_host_time(row: Row) -> list[str]:
@@ -81,18 +83,14 @@ def pytorch_host_time(row: Row) -> list[str]:
     shape, cotangent = tuple(weight.shape), torch.ones_like(x)
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
 
-    def times(function: Callable[..., torch.Tensor]) -> list[str]:
-        calls = [
-            lambda: function(x, weight),
-            lambda: torch.autograd.grad(function(*leaves), leaves, cotangent),
-        ]
-        return [_host_microseconds(call) for call in calls]
+    def calls(function: Callable[..., torch.Tensor]) -> list[Callable[[], object]]:
+        return [lambda: function(x, weight), lambda: torch.autograd.grad(function(*leaves), leaves, cotangent)]
 
-    return [
-        *times(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6)),
-        *times(lambda x, weight: rms_norm(x, shape, weight, 1e-6)),
-        *times(lambda x, weight: torch.nn.functional.rms_norm(x, shape, weight, 1e-6)),
-    ]
+    return _host_microseconds(
+        calls(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6))
+        + calls(lambda x, weight: rms_norm(x, shape, weight, 1e-6))
+        + calls(lambda x, weight: torch.nn.functional.rms_norm(x, shape, weight, 1e-6))
+    )
 
 
 def scatter_time(row: Row) -> list[str]:

@@ -10,6 +10,7 @@ from benchmarks.contestants import COPY, NORMGEN, Entry, candidate_knobs, make_c
 from benchmarks.rows import FORWARD, Row
 
 CANDIDATE_REPLAYS = 5
+QUIET_BYTES, QUIET_TIMES = 400_000_000, 10
 
 _copy_microseconds = functools.cache(gpu.copy_microseconds)  # many cells move the same bytes
 
@@ -64,6 +65,13 @@ def check(entry: Entry) -> None:
     if entry.contestant == NORMGEN:
         for result in results:  # or the next candidate would find the right answer in its fresh arrays
             result.zero_()
+
+
+def await_quiet() -> None:
+    """Memory is slow for a while after another process has freed gigabytes, until a copy's time settles."""
+    times = [gpu.copy_microseconds(QUIET_BYTES) for _ in range(QUIET_TIMES)]
+    while max(times[-QUIET_TIMES:]) > 1.005 * min(times) and len(times) < 20 * QUIET_TIMES:
+        times.append(gpu.copy_microseconds(QUIET_BYTES))
 
 
 def measure(entry: Entry) -> dict[str, float | str]:

@@ -11,13 +11,11 @@ from normgen.interop.backward import Backward, needed_gradients, refuse_second_d
 from normgen.interop.repeats import repeat_of
 from normgen.interop.tensors import identify_plain, is_plain, is_watched, parse_out_dtype
 from normgen.runtime.arguments import Number
-from normgen.runtime.memo import remember
+from normgen.runtime.memo import REPEATS_PER_SHAPE, remember
 from normgen.runtime.unrolled import define, listed
 
 if TYPE_CHECKING:
     from normgen.runtime.operator import Operator
-
-_REPEATS_PER_SHAPE = 8  # they are tried in turn
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 always_deterministic = torch._C._get_deterministic_algorithms
@@ -50,7 +48,7 @@ def call(
         return interop.registered.call(operator._handle, inputs, keywords, out, out_dtype, deterministic)
     route, addresses = found
     results = route.run(tensors, addresses, parameters)
-    if shape is not None and len(repeats) < _REPEATS_PER_SHAPE:
+    if shape is not None and len(repeats) < REPEATS_PER_SHAPE:
         count = len(operator._op.inputs)
         new = repeat_of(route.run, count, parameters, inputs, keywords, out_dtype, deterministic)
         if new is not None:

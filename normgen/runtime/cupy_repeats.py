@@ -3,55 +3,67 @@
 A small kernel takes less time than Python does to launch it, so every function call here counts.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from normgen.runtime.arguments import Number, Signature
+from normgen.runtime.arguments import Signature
 from normgen.runtime.call import Call
-from normgen.runtime.memo import remember
+from normgen.runtime.unrolled import define, listed
+from normgen.schedule.geometry import VECTOR_BYTES
 
-# Takes the inputs and the keywords, and gives the results. None says that an input is no CuPy array.
-Repeater = Callable[[Sequence[Any], Mapping[str, Any]], Any]
-# Checks and runs a call. Takes the arrays and the parameters, and gives what picks the results too.
-FirstRun = Callable[[list[Any], Sequence[Number]], tuple[Call, Callable[[list[Any]], Any]]]
+# Takes the inputs and the keywords, and gives the results. None says that the call is another one.
+Repeat = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 
-def repeater(signature: Signature, first_run: FirstRun) -> Repeater:
-    from cupy import ndarray
+def repeat_of(
+    signature: Signature,
+    call: Call,
+    results: Callable[[list[Any]], Any],
+    inputs: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Repeat:
+    """For calls like this one, which `call` serves. The caller compares the first input's type and shape."""
+    arrays, parameters = signature.arrange(inputs, keywords)
+    names: dict[str, Any] = {"run": call.run_and_note if call.updated else call.run, "results": results}
+    names |= {"signature": signature, "known": parameters, "sizes": signature.size_key(parameters)}
+    every = [f"array{place}" for place in range(len(arrays))]
+    if keywords:
+        body = [
+            f"{listed(every)}, parameters = signature.arrange(inputs, keywords)",
+            "if signature.size_key(parameters) != sizes: return None",
+        ]
+    else:
+        body = [
+            f"if keywords or len(inputs) != {len(inputs)}: return None",
+            f"{listed(every[: len(inputs)])}, parameters = inputs, known",
+            *(f"{name} = None" for name in every[len(inputs) :]),
+        ]
+    for name, array in zip(every, arrays, strict=True):
+        body += _unless_alike(name, array, names)
+    body += [
+        f"arrays = [{', '.join(every)}]",
+        f"run(arrays, [{', '.join(f'{name}_address' for name in every)}], parameters)",
+        "return results(arrays)",
+    ]
+    return define("inputs, keywords", body, names)
 
-    # With what picks the results, the default parameters, and blanks for the inputs that are left out.
-    calls: dict[
-        Hashable, tuple[Call, Callable[[list[Any]], Any], Sequence[Number], list[None], list[int]]
-    ] = {}
 
-    def repeat(inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        key: list[Hashable] = []
-        if keywords:
-            inputs, parameters = signature.arrange(inputs, keywords)
-            key.append((signature.size_key(parameters),))
-        addresses = []
-        for array in inputs:
-            if type(array) is ndarray:
-                memory = array.data
-                address = memory.ptr
-                layout = array._c_contiguous or array.strides
-                key += array.shape, layout, array.dtype, memory.device_id, address & 15
-                addresses.append(address)
-            elif array is None:
-                key.append(None)
-                addresses.append(0)
-            else:
-                return None
-        if found := calls.get(tuple(key)):
-            call, results, defaults, absent, zeros = found
-            arrays = [*inputs, *absent]
-            run = call.run_and_note if call.updated else call.run
-            run(arrays, addresses + zeros, parameters if keywords else defaults)
-            return results(arrays)
-        arrays, parameters = (list(inputs), parameters) if keywords else signature.arrange(inputs, keywords)
-        left_out = len(arrays) - len(inputs)
-        call, results = first_run(arrays, parameters)
-        remember(calls, tuple(key), (call, results, parameters, [None] * left_out, [0] * left_out))
-        return results(arrays)
-
-    return repeat
+def _unless_alike(name: str, array: Any, names: dict[str, Any]) -> list[str]:
+    """Lines that return None unless the variable is like the array, and else find its address."""
+    if array is None:
+        return [f"if {name} is not None: return None", f"{name}_address = 0"]
+    names |= {f"{name}_type": type(array), f"{name}_dtype": array.dtype}
+    differences = [
+        # The flag is quicker to get and compare than the strides.
+        f"not {name}._c_contiguous" if array._c_contiguous else f"{name}.strides != {array.strides}",
+        f"{name}.dtype is not {name}_dtype",
+        f"memory.device_id != {array.data.device_id}",
+        f"{name}_address % {VECTOR_BYTES} != {array.data.ptr % VECTOR_BYTES}",
+    ]
+    unlike = f"type({name}) is not {name}_type or {name}.shape != {array.shape}"
+    return [
+        *([] if name == "array0" else [f"if {unlike}: return None"]),
+        f"memory = {name}.data",
+        f"{name}_address = memory.ptr",
+        f"if {' or '.join(differences)}: return None",
+    ]

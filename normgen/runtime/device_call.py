@@ -21,7 +21,7 @@ from normgen.runtime.shapes import axis_strides
 from normgen.runtime.unrolled import define, listed
 from normgen.schedule.geometry import Geometry
 
-Run = Callable[[list[Any], list[int], Sequence[Number]], None]
+Run = Callable[..., None]  # as `DeviceCall.run`
 
 
 class DeviceCall(Call):
@@ -36,7 +36,8 @@ class DeviceCall(Call):
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
         with self._library.switch_to(self._device) or nullcontext():
             contacts = self._overlaps.contacts(addresses)
-            (self._by_contacts.get(contacts) or self._prepare(contacts))(arrays, addresses, parameters)
+            run = self._by_contacts.get(contacts) or self._prepare(contacts)
+            run(arrays, addresses, parameters, sorted_out=True)
 
     def _prepare(self, contacts: Contacts) -> Run:
         aliases = self._overlaps.aliases(contacts)
@@ -46,20 +47,18 @@ class DeviceCall(Call):
                     script = self._write_script(aliases)
                 except NotCompiled:
                     raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
-                self._by_aliases[aliases] = self._unroll(script)
-                if "run" not in vars(self):  # from now on, calls like this first one go straight there
-                    vars(self)["run"] = self._unroll(script, only_for=contacts)
+                self._by_aliases[aliases] = self._unroll(script, contacts)
+                vars(self).setdefault("run", self._by_aliases[aliases])  # later calls try it first
             remember(self._by_contacts, contacts, self._by_aliases[aliases])
             return self._by_aliases[aliases]
 
-    def _unroll(self, script: Script, only_for: Contacts | None = None) -> Run:
-        """Allocates, and runs the script. With `only_for`, it first leaves any other case to `run`."""
+    def _unroll(self, script: Script, usual: Contacts) -> Run:
+        """Allocates, and runs the script. It hands any unusual call to `run`, which sorts it out."""
         library = self._library.shortcuts(self._device)
         made, count = [f"new{place}" for place in range(len(self._allocators))], script.scratch_bytes
         unusual = library.elsewhere + " or contacts(addresses) != usual" * self._overlaps.possible
-        guard = f"if {unusual}: return general(call, arrays, addresses, parameters)"
         body = [
-            *([] if only_for is None else [guard]),
+            f"if not sorted_out and ({unusual}): return general(call, arrays, addresses, parameters)",
             f"stream = {library.stream}",
             "for report in reports:",
             "    if report.record[1]: report.raise_pending(device, stream)",
@@ -80,9 +79,9 @@ class DeviceCall(Call):
             "general": DeviceCall.run,
             "get_scratch": self._library.scratch,
             "reports": self._plans.reports,
-            "usual": only_for,
+            "usual": usual,
         }
-        return define("arrays, addresses, parameters", body, names | library.names | script.names)
+        return define("arrays, addresses, parameters, sorted_out=False", body, names | library.names | script.names)
 
     def _out_of_memory(self, scratch_bytes: int) -> DeviceError:
         needed = scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)

@@ -9,12 +9,12 @@ from normgen.errors import CallError
 from normgen.runtime.arguments import Examiner, Number, Signature, identify, parse_dtype
 from normgen.runtime.call import Call
 from normgen.runtime.cupy_arrays import CuPyArrays
-from normgen.runtime.cupy_repeats import Repeater, repeater
+from normgen.runtime.cupy_repeats import Repeat, repeat_of
 from normgen.runtime.groups import Sharding, parse_sharding
 from normgen.runtime.handles import new_handle
 from normgen.runtime.jobs import forward_job
 from normgen.runtime.make_call import make_call
-from normgen.runtime.memo import remember
+from normgen.runtime.memo import REPEATS_PER_SHAPE, remember
 from normgen.runtime.overlap import role
 from normgen.runtime.plans import Plans
 from normgen.runtime.pullback import Pullback
@@ -44,7 +44,8 @@ class Operator:
         self._tensor_calls: dict[Hashable, Any] = {}  # as `_prepared`, for PyTorch
         self._on_shards: dict[Sharding, Operator] = {}
         self._repeats: dict[Hashable, tuple[Any, ...]] = {}  # a faster way to some of those
-        self._repeat_cupy: Repeater | None = None  # from the first call on CuPy arrays
+        self._cupy_type: type | None = None  # from the first call on CuPy arrays
+        self._cupy_repeats: dict[Hashable, tuple[Repeat, ...]] = {}
         self._handle = new_handle(self, self._op)
         self.__name__, self.__doc__ = self._op.name, self._op.text
 
@@ -67,18 +68,24 @@ class Operator:
             if _has_tensor(inputs, keywords):
                 return interop.eager.outside_graphs(self._call_sharded, sharded, inputs, keywords)
             return self._call_sharded(sharded, inputs, keywords)
-        if _has_tensor(inputs, keywords):
+        first = inputs[0] if inputs else None
+        if hasattr(first, "requires_grad") or (first is None and _has_tensor(inputs, keywords)):
             return interop.eager.call(self, inputs, keywords, out, out_dtype, deterministic)
-        repeat, usual = self._repeat_cupy, out is None and out_dtype is None and deterministic is False
-        if usual and repeat and (repeated := repeat(inputs, keywords)) is not None:
-            return repeated
+        usual = first is not None and out is None and out_dtype is None and deterministic is False
+        if usual and type(first) is self._cupy_type:
+            for repeat in self._cupy_repeats.get(inputs[0].shape, ()):
+                if (repeated := repeat(inputs, keywords)) is not None:
+                    return repeated
         arrays, parameters = self._signature.arrange(inputs, keywords)
         if out is not None:
             arrays += self._signature.outs(out)
         (call, results), addresses = self._find(arrays, parameters, None, out_dtype, deterministic)
         call.run_and_note(arrays, addresses, parameters)
-        if self._repeat_cupy is None and isinstance(call.home.library, CuPyArrays):
-            self._repeat_cupy = repeater(self._signature, self._run_checked)
+        if usual and isinstance(call.home.library, CuPyArrays):
+            self._cupy_type, shape = type(first), inputs[0].shape
+            if len(repeats := self._cupy_repeats.get(shape, ())) < REPEATS_PER_SHAPE:
+                repeat = repeat_of(self._signature, call, results, inputs, keywords)
+                remember(self._cupy_repeats, shape, (*repeats, repeat))
         return results(arrays)
 
     def vjp(
@@ -107,11 +114,6 @@ class Operator:
         (call, results), addresses = self._find(arrays, parameters, self._wrt(wrt), out_dtype, deterministic)
         call.run_and_note(arrays, addresses, parameters)
         return results(arrays), Pullback(self._plans, call, arrays, addresses, parameters)
-
-    def _run_checked(self, arrays: list[Any], parameters: Sequence[Number]) -> _Prepared:
-        prepared, addresses = self._find(arrays, parameters, None, None, False)
-        prepared.call.run_and_note(arrays, addresses, parameters)
-        return prepared
 
     def _sharded(self, sharded: Any) -> "Operator":
         """The op whose every call is sharded so."""
