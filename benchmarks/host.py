@@ -72,7 +72,9 @@ def host_time(row: Row) -> list[str]:
     op = getattr(normgen.std, row.op)
     arrays = [gpu.as_cupy(tensor) for tensor in gpu.make_inputs(row)]
     seeds = [gpu.as_cupy(gpu.make(output)) for output in row.outputs]
-    return _host_microseconds([lambda: op(*arrays), lambda: op.vjp(*arrays), lambda: op.vjp(*arrays)[1](*seeds)])
+    return _host_microseconds(
+        [lambda: op(*arrays), lambda: op.vjp(*arrays), lambda: op.vjp(*arrays)[1](*seeds)]
+    )
 
 
 def pytorch_host_time(row: Row) -> list[str]:
@@ -84,7 +86,10 @@ def pytorch_host_time(row: Row) -> list[str]:
     leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
 
     def calls(function: Callable[..., torch.Tensor]) -> list[Callable[[], object]]:
-        return [lambda: function(x, weight), lambda: torch.autograd.grad(function(*leaves), leaves, cotangent)]
+        return [
+            lambda: function(x, weight),
+            lambda: torch.autograd.grad(function(*leaves), leaves, cotangent),
+        ]
 
     return _host_microseconds(
         calls(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6))

@@ -20,10 +20,9 @@ def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | Non
     """Knobs may be another release's: unknown ones are ignored, and so is a set that does not fit the GPU."""
     space, writes = lower(program, pattern)
     plan = assemble(program.name, pattern, space, cut(space, writes, target, knobs or {}))
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
-    if knobs and not all(_fits(launch, target) for launch in launches):
+    if knobs and not all(_fits(launch, target) for launch in plan.steps):
         return build(program, pattern, target)
-    if (count := max((len(launch.arguments) for launch in launches), default=0)) > MAX_ARGUMENTS:
+    if (count := max((len(launch.arguments) for launch in plan.steps), default=0)) > MAX_ARGUMENTS:
         raise CallError(
             f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "
             f"over CUDA's limit of {MAX_ARGUMENTS:,}; pass dense arrays, or split the op into smaller ones"

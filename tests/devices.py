@@ -12,6 +12,7 @@ import numpy as np
 
 from normgen.ir.dtypes import DType
 from normgen.runtime import arrays
+from normgen.runtime.view import byte_span
 from tests.emulator.device import EmulatedDevice
 from tests.emulator.memory import POISON, EmulatedArray, EmulatedArrays, allocate
 
@@ -38,12 +39,10 @@ def buffer_of(view: np.ndarray) -> np.ndarray:
     return owner.ravel("K").view(np.uint8)
 
 
-def _span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+def _span(array: Any) -> tuple[int, int]:
     """How many bytes lie before the first element, and how many from the lowest to the highest."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
+    begin, end = byte_span(array.shape, array.strides, array.itemsize) if array.size else (0, 0)
+    return -begin, end - begin
 
 
 class KernelHost(ABC):
@@ -82,7 +81,7 @@ class Emulator(KernelHost):
 
     def get(self, array: EmulatedArray) -> np.ndarray:
         host = array.host
-        before, count = _span(host.shape, host.strides, host.itemsize)
+        before, count = _span(host)
         buffer = buffer_of(host)
         copy = buffer[host.ctypes.data - before - buffer.ctypes.data :][:count].copy()
         return np.ndarray(host.shape, host.dtype, copy, before, host.strides)
@@ -109,7 +108,7 @@ class Gpu(KernelHost):
 
     def get(self, array: Any) -> np.ndarray:
         runtime = self.cupy.cuda.runtime
-        before, count = _span(array.shape, array.strides, array.itemsize)
+        before, count = _span(array)
         copy = np.empty(count, np.uint8)
         runtime.deviceSynchronize()
         if count:

@@ -7,7 +7,7 @@ from textwrap import indent
 from normgen.cli import spec
 from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted
-from normgen.codegen.plan import Launch, Zero
+from normgen.codegen.plan import Launch
 from normgen.errors import DeviceError
 from normgen.ir.printer import show
 from normgen.ir.program import Program
@@ -75,11 +75,8 @@ def _schedule(unit: Unit, binaries: Binaries) -> Iterator[str]:
     if plan.workspace_bytes != 0:
         yield f"  workspace: {_amount(plan.workspace_bytes, 'byte')}"
     for step in plan.steps:
-        if isinstance(step, Zero):
-            yield f"  zero {_amount(step.bytes, 'byte')} of {step.address.base.lstrip('.')}"
-        else:
-            yield f"  launch {step.kernel.name}: {step.schedule}"
-            yield f"    {_resources(step, binaries.get((step.kernel, entry.arch)))}"
+        yield f"  launch {step.kernel.name}: {step.schedule}"
+        yield f"    {_resources(step, binaries.get((step.kernel, entry.arch)))}"
 
 
 def _dim(dim: Dim) -> str:

@@ -1,20 +1,23 @@
 """Puts the kernels of a program in order, lays out their workspace, and finds what may run in place."""
 
 from dataclasses import replace
+from functools import cache
 
 from normgen.codegen.kernel import Written, write_kernel
-from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Launch, Plan, Zero
+from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Kernel, Launch, Number, Plan
 from normgen.codegen.text import identifier
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
+from normgen.resources import TEMPLATES
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import Formula, ceil_div, plus, times
+from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, plus, times
+from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
-from normgen.schedule.tiling import Tiling
+from normgen.schedule.tiling import LETTER_BYTES, Tiling
 
-_LETTER_BYTES = 8
+_CLEARING_THREADS = 256  # as in clear.cu
 
 
 def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tiling, list[Write]]]) -> Plan:
@@ -26,7 +29,7 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
         wide = pattern.wide or _outgrows_its_tensors(tiling.stage)
         written.append(write_kernel(kernel_name, tiling, partials, wide))
         if written[-1].letters:
-            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * _LETTER_BYTES)
+            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * LETTER_BYTES)
         needs_zeros = {
             write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes
         }
@@ -37,10 +40,10 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
             if buffer.temporary:
                 (zeroed if zero else plain)[tensor] = times(space.size(buffer.dims), buffer.dtype.size)
 
-    # What must start as zeros comes first, so that one memset covers it.
+    # What must start as zeros comes first, so that one launch covers it.
     offsets: dict[str, Formula] = {}
     end: Formula = 0
-    steps: list[Launch | Zero] = []
+    steps: list[Launch] = []
     for sizes in (zeroed, plain):
         # Buffers of one size lie together, so that hundreds of them still make a short formula.
         for size in dict.fromkeys(sizes.values()):
@@ -49,7 +52,7 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
             offsets |= {tensor: plus(end, times(padded, place)) for place, tensor in enumerate(alike)}
             end = plus(end, times(padded, len(alike)))
         if sizes is zeroed and zeroed:
-            steps.append(Zero(Address(WORKSPACE), end))
+            steps.append(_clear(end))
     for kernel in written:
         arguments = tuple(
             Address(WORKSPACE, offsets[a.base]) if isinstance(a, Address) and a.base in offsets else a
@@ -59,6 +62,18 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
     in_place = _in_place(space, [tiling.stage for tiling, _ in kernels])
     fewest_sms = max((tiling.fewest_sms for tiling, _ in kernels), default=1)
     return Plan(pattern, tuple(steps), end, in_place, fewest_sms)
+
+
+@cache
+def clearing_kernel() -> Kernel:
+    return Kernel("clear_workspace", (TEMPLATES / "clear.cu").read_text("utf-8"))
+
+
+def _clear(count: Formula) -> Launch:
+    vectors = floor_div(count, VECTOR_BYTES)
+    blocks = least(ceil_div(vectors, _CLEARING_THREADS), times(SMS, 4))
+    arguments = Address(WORKSPACE), Number(vectors, "q")
+    return Launch(clearing_kernel(), blocks, _CLEARING_THREADS, 0, arguments, False, "Zeroes the workspace")
 
 
 def _outgrows_its_tensors(stage: Stage) -> bool:

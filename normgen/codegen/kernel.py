@@ -19,7 +19,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.stage import Sink
-from normgen.schedule.tiling import Spread, Tiling
+from normgen.schedule.tiling import LETTER_BYTES, Spread, Tiling
 
 
 @dataclass(frozen=True)
@@ -89,22 +89,23 @@ class _KernelWriter:
             prologue=self.kernel.lines,
             prefetch=prefetch,
             pinned=tiling.pinned,
+            stagger=tiling.stagger,
             loads=loads,
             phases=phases,
             epilogue=epilogue.lines,
         )
-        cooperative = self.merges.letters > 0
+        letters = 0 if tiling.clustered else self.merges.letters
         launch = Launch(
             Kernel(self.name, render(view)),
             tiling.blocks,
             tiling.threads,
             frame.shared_bytes,
             tuple(argument for _, argument in frame.parameters),
-            cooperative=cooperative,
-            early=not cooperative,
+            cooperative=letters > 0,
             schedule=view.summary,
+            cluster=tiling.cluster,
         )
-        return Written(launch, mail, self.merges.letters)
+        return Written(launch, mail, letters)
 
     def _headers(self) -> list[str]:
         needed = {
@@ -112,7 +113,7 @@ class _KernelWriter:
             "merge.cuh": self.stage.inner,
             "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
             "staging.cuh": self.tiling.held or self.table,
-            "team.cuh": self.merges.letters,
+            "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.letters,
         }
         return [header for header, reason in needed.items() if reason]
 
@@ -124,7 +125,10 @@ class _KernelWriter:
         ]
         if self.stage.inner:
             lines.append(f"char* const scratch = {frame.reserve_shared(merges.scratch_bytes)};")
-        if merges.letters:
+        if merges.letters and tiling.clustered:
+            boxes = frame.reserve_shared(2 * tiling.cluster * merges.letters * LETTER_BYTES)
+            lines.append(f"ng::Cluster<THREADS, {tiling.cluster}, {merges.letters}> cluster({boxes});")
+        elif merges.letters:
             box = frame.argument("ng::Letter*", "mail", Address(mail))
             lines.append(f"ng::Team team({box}, {self.places.team_size}, {merges.letters});")
         return frame.constants + lines
@@ -202,7 +206,7 @@ def describe(tiling: Tiling) -> str:
     text = f"{tiling.family.capitalize()} family: {tiling.threads} threads, each with "
     text += f"{tiling.main.packs} x {tiling.lanes} elements"
     if tiling.team != 1:
-        text += ", in teams of blocks"
+        text += f", in clusters of {tiling.team} blocks" if tiling.clustered else ", in teams of blocks"
     if tiling.held:
         text += f", {tiling.depth} deep in shared memory"
     return text

@@ -37,9 +37,10 @@ class Merges:
         lanes = tiling.lanes // self.states.span(state) if Loop.LANE in kept else 1
         length = lanes * (tiling.main.packs if Loop.PACK in kept else 1)
 
+        arrays = ", ".join(map(self.states.name, states))
+
         def call(function: str, shape: list[int], scratch_states: int) -> None:
             self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
-            arrays = ", ".join(map(self.states.name, states))
             scope.emit(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays});")
 
         stride, count = tiling.active_threads, 1
@@ -65,7 +66,11 @@ class Merges:
         if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
             slots = self._results(stride, count) * length // segment
             self.letters = max(self.letters, self._bytes(states, slots) // 4)
-            call("team.merge", [stride, count, segment], slots + MAX_TEAM)
+            if tiling.clustered:
+                assert slots == 1, "a cluster's blocks each work on one slab"
+                scope.emit(f"cluster.merge({arrays});")
+            else:
+                call("team.merge", [stride, count, segment], slots + MAX_TEAM)
 
     def _results(self, stride: int, count: int) -> int:
         return self.tiling.threads // (stride * count) * stride

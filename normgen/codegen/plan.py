@@ -46,7 +46,10 @@ Argument = Address | Keyword | Number
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch on a one-dimensional grid of one-dimensional blocks."""
+    """A launch on a one-dimensional grid of one-dimensional blocks.
+
+    It may start while the kernel before it drains, because every kernel waits before its first access.
+    """
 
     kernel: Kernel
     blocks: Formula
@@ -54,27 +57,19 @@ class Launch:
     shared_bytes: int  # dynamic; above 48 KB the function must opt in
     arguments: tuple[Argument, ...]
     cooperative: bool  # blocks wait for each other, so all must be resident
-    early: bool  # may be launched with programmatic stream serialization: it waits before any access
     schedule: str  # in words, for `normgen explain`
-
-
-@dataclass(frozen=True)
-class Zero:
-    """Sets bytes to zero."""
-
-    address: Address
-    bytes: Formula
+    cluster: int = 1  # neighbouring blocks that run together, and reach each other's shared memory
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Runs a program on any geometry that fits `pattern`.
 
-    Formulas are over the symbols of `pattern.measure(geometry)` and `formula.SMS`.
+    Formulas are over the symbols of `pattern.measure(geometry)` and `formula.gpu_symbols`.
     """
 
     pattern: Pattern
-    steps: tuple[Launch | Zero, ...]  # in stream order; none if there is nothing to write
+    steps: tuple[Launch, ...]  # in stream order; none if there is nothing to write
     workspace_bytes: Formula
     # (stored, loaded) tensors that may be the very same view. Any other pair needs a temporary.
     in_place: frozenset[tuple[str, str]]
@@ -82,4 +77,4 @@ class Plan:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+        return tuple(dict.fromkeys(step.kernel for step in self.steps))

@@ -38,6 +38,7 @@ class KernelView:
     prologue: Lines
     prefetch: Lines
     pinned: bool
+    stagger: int
     loads: Lines
     phases: list[PhaseView]
     epilogue: Lines

@@ -12,7 +12,7 @@ from normgen.frontend.spellings import find_dtype, number_of
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Node, Param, Reduce, Reduction, Size
 from normgen.ir.op import is_group
-from normgen.ir.primitives import PRIMITIVES, apply
+from normgen.ir.primitives import PRIMITIVES, apply, flat_position
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow", "and": "and", "or": "or"}
@@ -232,7 +232,7 @@ class Lowering:
             raise Mistake(Code.BAD_DROPOUT, message, call.arguments[2].span, fix)
         key = apply("random_key", seed, self._dropouts)
         self._dropouts += 1
-        position = _row_major_position(self._scope.order(value.axes, call.span))
+        position = flat_position(self._scope.order(value.axes, call.span))
         kept = apply("ge", apply("uniform", key, position), p)
         # Finite at `p = 1`, so that the gradient there is 0 and not 0 times infinity.
         scale = apply("where", apply("lt", p, 1.0), apply("div", 1.0, apply("sub", 1.0, p)), 0.0)
@@ -256,12 +256,3 @@ def _check_count(call: syntax.Call, count: int, usage: str) -> None:
 
 def _as_real(value: Node) -> Node:
     return value if value.kind is Kind.REAL else apply("mul", value, 1.0)
-
-
-def _row_major_position(axes: tuple[str, ...]) -> Node:
-    if not axes:
-        return Const(0)
-    position: Node = Index(axes[0])
-    for axis in axes[1:]:
-        position = apply("add", apply("mul", position, Size(frozenset({axis}))), Index(axis))
-    return position

@@ -94,6 +94,7 @@ def job_of(operator: Operator, views: dict[str, View], *settings: Any) -> Job:
             outs={each.name: views[each.name].compact() for each in op.outputs if each.name in views},
             out_dtype=DType(out_dtype) if out_dtype else None,
             deterministic=deterministic,
+            may_recompute=operator._plans.may_recompute,
         )
     new = {name: view.compact() for name, view in job.views.items() if name.startswith("new.")}
     return replace(job, views=job.views | new)
@@ -183,14 +184,20 @@ def _fake_backward(
     return [empty(views[name].compact(), _device(tensors)) for name in wanted.split()]
 
 
-def _register(name: str, on_plain: Callable[..., list[torch.Tensor] | None], fake: Callable[..., Any]) -> None:
+def _register(
+    name: str, on_plain: Callable[..., list[torch.Tensor] | None], fake: Callable[..., Any]
+) -> None:
     """`on_plain` gives None unless all its tensors are plain."""
     overload = getattr(torch.ops.normgen, name).default
-    dispatch, grad_enabled, modes = overload._op, torch.is_grad_enabled, torch._C._is_torch_function_mode_enabled
+    dispatch, grad_enabled, modes = (
+        overload._op,
+        torch.is_grad_enabled,
+        torch._C._is_torch_function_mode_enabled,
+    )
 
     def dispatched(handle: str, *arguments: Any) -> list[torch.Tensor]:
         if (results := on_plain(handle, *arguments)) is None:
-            raise CallError(f"{pin(handle).__name__}: a tensor that {name} reads has lost its memory")
+            raise CallError(f"{pin(handle).__name__}: a tensor that {name} reads has no values in memory")
         return results
 
     # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.

@@ -1,7 +1,7 @@
 """The table of elementwise functions: for each, its CUDA, its NumPy form, its error and its derivative."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -11,7 +11,7 @@ from normgen.ir import error_rules as rules
 from normgen.ir import numerics
 from normgen.ir.dtypes import Kind
 from normgen.ir.error_rules import ErrorRule, Form
-from normgen.ir.nodes import Const, Map, Node
+from normgen.ir.nodes import Const, Index, Map, Node, Size
 
 
 class Typing(Enum):
@@ -242,3 +242,11 @@ def apply(function: str, *operands: Node | float) -> Node:
     if PRIMITIVES[function].typing is Typing.COMPARE:
         return Map(function, nodes, Kind.BOOL)
     return Map(function, nodes, Kind.REAL if function == "uniform" else operand_kinds(function, nodes)[-1])
+
+
+def flat_position(axes: Sequence[str]) -> Node:
+    """The row-major position over `axes`, outermost first."""
+    position: Node = Index(axes[0]) if axes else Const(0)
+    for axis in axes[1:]:
+        position = apply("add", apply("mul", position, Size(frozenset({axis}))), Index(axis))
+    return position

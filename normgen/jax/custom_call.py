@@ -22,7 +22,7 @@ from normgen.runtime.jobs import Job
 from normgen.runtime.numpy_arrays import NumPyArrays
 from normgen.runtime.plans import Plans
 from normgen.runtime.script import Location, Script
-from normgen.schedule.formula import SMS, evaluate
+from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import VECTOR_BYTES
 
 Arrays = dict[str, Any]  # by tensor
@@ -128,7 +128,7 @@ class _Callback:
             plan = self._plans.for_job(job, device)
         symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
-        return evaluate(plan.workspace_bytes, {**symbols, SMS: device.sms})
+        return evaluate(plan.workspace_bytes, symbols | gpu_symbols(device.sms))
 
     def _prepare(self, device: Device, aligned: bool) -> Script:
         """Compiles only now, because JAX traces passes that it never runs."""

@@ -166,6 +166,7 @@ class _Function:
                 wrt=wrt,
                 out_dtype=settings.out_dtype,
                 deterministic=settings.deterministic,
+                may_recompute=self._plans.may_recompute,
             )
         # XLA hands a custom call row-major buffers, for its results too.
         return replace(job, views={name: View.dense(v.dtype, v.shape) for name, v in job.views.items()})

@@ -25,14 +25,15 @@ def forward(op: Op, variant: Variant) -> Program:
     return _forward_program(formula, formula.tensors, stores, labels)
 
 
-def training(op: Op, variant: Variant, wrt: tuple[str, ...]) -> "Training":
-    return Training(specialize(op, variant), wrt)
+def training(op: Op, variant: Variant, wrt: tuple[str, ...], recomputes: bool = False) -> "Training":
+    """With `recomputes`, no statistic is saved."""
+    return Training(specialize(op, variant), wrt, recomputes)
 
 
 class Training:
     """A forward program that also stores `saved.*` and `old.*`, and the backward programs that read them."""
 
-    def __init__(self, formula: Specialized, wrt: tuple[str, ...]) -> None:
+    def __init__(self, formula: Specialized, wrt: tuple[str, ...], recomputes: bool) -> None:
         op, tensors = formula.op, dict(formula.tensors)
         floats = {
             t.name: tensors[t.name]
@@ -54,7 +55,7 @@ class Training:
 
         # What serves the gradients of all outputs is saved; it has to serve any few of them too.
         stores, grads, labels = self._derive(self.differentiable)
-        statistics = save.statistics(stores.values(), list(grads.values()))
+        statistics = [] if recomputes else save.statistics(stores.values(), list(grads.values()))
         outputs = {output.name: stores[output.name] for output in op.outputs}
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))

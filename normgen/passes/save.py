@@ -1,13 +1,16 @@
 """Chooses what a backward pass reads from the forward pass, in place of computing it again."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from math import prod
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
-from normgen.ir.program import Tensor
+from normgen.ir.program import Program, Tensor
 from normgen.passes.simplify import is_map, stored_dtype
+
+_BURDEN = 0.03  # of the bytes that a forward pass moves
 
 
 def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node]:
@@ -39,6 +42,17 @@ def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node
 
     chosen = {furthest(node) for node in nodes if is_saved(node)}
     return [node for node in walk(backward, stop=chosen.__contains__) if node in chosen]
+
+
+def is_burdened(forward: Program, size_of: Callable[[str], int]) -> bool:
+    """Whether a pass normalizes rows so short that the statistics it saves are a real part of its bytes."""
+    slabs = {node.over for node in walk(forward.stores.values()) if isinstance(node, Reduce)}
+    if len(slabs) != 1 or not (slab := slabs.pop()) <= forward.model_axes:
+        return False
+    tensors = forward.tensors.values()
+    saved = sum(tensor.dtype.size for tensor in tensors if tensor.name.startswith("saved."))
+    streamed = sum(tensor.dtype.size for tensor in tensors if len(tensor.axes) == len(forward.axes))
+    return saved > 0 and streamed > 0 and prod(map(size_of, slab)) <= int(saved / streamed / _BURDEN)
 
 
 def may_drift(extreme: Reduce) -> bool:

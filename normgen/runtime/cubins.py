@@ -52,7 +52,6 @@ def binaries(kernels: Sequence[Kernel], arch: int) -> list[Binary]:
     """As `binary`, side by side."""
     if len(kernels) <= 1:
         return [binary(kernel, arch) for kernel in kernels]
-    nvrtc.check_arch(arch)  # loads NVRTC before threads race to
     with ThreadPoolExecutor(min(len(kernels), os.cpu_count() or 1)) as pool:
         return list(pool.map(lambda kernel: binary(kernel, arch), kernels))
 

@@ -48,7 +48,7 @@ class CuPyArrays(ArrayLibrary):
         ndarray, alloc = self._cupy.ndarray, self._cupy.cuda.alloc
         shape, dtype, count, strides = view.shape, view.dtype.numpy, view.bytes, view.byte_strides
         if view.lies_like(View.dense(view.dtype, shape)):
-            return partial(ndarray, shape, dtype)
+            return partial(ndarray.__new__, ndarray, shape, dtype)  # `__init__` only takes time
         return lambda: ndarray(shape, dtype, alloc(count), strides)
 
     def storage(self, dtype: DType) -> DType:
@@ -67,7 +67,10 @@ class CuPyArrays(ArrayLibrary):
         cuda = self._cupy.cuda
         names = {"current_device": cuda.runtime.getDevice, "current_stream": cuda.get_current_stream}
         return Shortcuts(
-            f"current_device() != {device.ordinal}", "current_stream().ptr", "{}.data.ptr", names
+            f"current_device() != {device.ordinal}",
+            f"current_stream({device.ordinal}).ptr",
+            "{}.data.ptr",
+            names,
         )
 
     def scratch(self, count: int, device: Device, stream: int) -> tuple[Any, int]:

@@ -32,9 +32,9 @@ class Device(ABC):
     def launcher(self, function: Any, launch: Launch, blocks: int) -> Launcher:
         """Does beforehand all that a launch of one or more blocks can do without its arguments."""
 
-    @abstractmethod
-    def zero(self, stream: int, address: int, count: int) -> None:
-        """Sets `count` bytes to zero."""
+    def clustered_sms(self, function: Any, launch: Launch) -> int:
+        """How many SMs the launch's clusters can fill, with one block on each."""
+        return self.sms
 
     @abstractmethod
     def copy(self, stream: int, destination: int, source: int, count: int) -> None:

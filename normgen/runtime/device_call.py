@@ -81,7 +81,9 @@ class DeviceCall(Call):
             "reports": self._plans.reports,
             "usual": usual,
         }
-        return define("arrays, addresses, parameters, sorted_out=False", body, names | library.names | script.names)
+        return define(
+            "arrays, addresses, parameters, sorted_out=False", body, names | library.names | script.names
+        )
 
     def _out_of_memory(self, scratch_bytes: int) -> DeviceError:
         needed = scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)

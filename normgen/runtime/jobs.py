@@ -53,6 +53,7 @@ def forward_job(
     out_dtype: DType | None = None,
     deterministic: bool = False,
     storage: Storage = lambda dtype: dtype,
+    may_recompute: Callable[[Recipe, Extents], bool] = lambda recipe, extents: True,
 ) -> Job:
     """A plain call if `wrt` is None, or else the forward pass of `vjp`.
 
@@ -79,6 +80,9 @@ def forward_job(
         if axis not in extents:
             holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
             raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
+    if wrt is not None and may_recompute(recipe, extents) and programs.gains_by_recomputing(recipe, extents):
+        recipe = replace(recipe, recomputes=True)
+        program = programs[recipe]
 
     orders = [axis_strides(shapes[name], views[name].strides, extents) for name in views]
     declared_shapes = {tensor.name: tensor.shape for tensor in op.outputs}

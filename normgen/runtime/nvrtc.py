@@ -1,6 +1,7 @@
 """CUDA text to machine code. It needs CuPy and NVRTC, but no GPU, driver or toolkit."""
 
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from normgen.schedule.target import OLDEST_ARCH
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 _INSTALL = 'install normgen with its extra for your CUDA version, "normgen[cu12]" or "normgen[cu13]"'
+_loading = threading.Lock()  # threads that race to load NVRTC leave it without its built-ins
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,13 @@ class Binary:
         return max(map(int, re.findall(pattern, self.log)), default=None)
 
 
-@cache
 def _bindings() -> Any:
+    with _loading:
+        return _load()
+
+
+@cache
+def _load() -> Any:
     try:
         from cupy.cuda import nvrtc
     except ImportError as error:

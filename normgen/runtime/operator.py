@@ -63,25 +63,25 @@ class Operator:
         **keywords: Any,
     ) -> Any:
         """The output, or a tuple of several."""
+        first = inputs[0] if inputs else None
+        usual = out is None and out_dtype is None and sharded is None and deterministic is False
+        if usual and type(first) is self._cupy_type:
+            for repeat in self._cupy_repeats.get(inputs[0].shape, ()):
+                if (repeated := repeat(inputs, keywords)) is not None:
+                    return repeated
         if sharded is not None:
             keywords.update(out=out, out_dtype=out_dtype, deterministic=deterministic)
             if _has_tensor(inputs, keywords):
                 return interop.eager.outside_graphs(self._call_sharded, sharded, inputs, keywords)
             return self._call_sharded(sharded, inputs, keywords)
-        first = inputs[0] if inputs else None
         if hasattr(first, "requires_grad") or (first is None and _has_tensor(inputs, keywords)):
             return interop.eager.call(self, inputs, keywords, out, out_dtype, deterministic)
-        usual = first is not None and out is None and out_dtype is None and deterministic is False
-        if usual and type(first) is self._cupy_type:
-            for repeat in self._cupy_repeats.get(inputs[0].shape, ()):
-                if (repeated := repeat(inputs, keywords)) is not None:
-                    return repeated
         arrays, parameters = self._signature.arrange(inputs, keywords)
         if out is not None:
             arrays += self._signature.outs(out)
         (call, results), addresses = self._find(arrays, parameters, None, out_dtype, deterministic)
         call.run_and_note(arrays, addresses, parameters)
-        if usual and isinstance(call.home.library, CuPyArrays):
+        if usual and first is not None and isinstance(call.home.library, CuPyArrays):
             self._cupy_type, shape = type(first), inputs[0].shape
             if len(repeats := self._cupy_repeats.get(shape, ())) < REPEATS_PER_SHAPE:
                 repeat = repeat_of(self._signature, call, results, inputs, keywords)
@@ -184,6 +184,7 @@ class Operator:
                 out_dtype=out_dtype,
                 deterministic=deterministic,
                 storage=home.library.storage,
+                may_recompute=self._plans.may_recompute,
             )
         call = make_call(self._plans, job, home, given, len(arrays))
         return _Prepared(call, itemgetter(*(call.places[output.name] for output in op.outputs)))

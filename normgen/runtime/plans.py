@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
@@ -16,6 +17,7 @@ from normgen.runtime.device import Device
 from normgen.runtime.groups import Sharding
 from normgen.runtime.jobs import Job
 from normgen.runtime.programs import Programs, Recipe
+from normgen.runtime.shapes import Extents
 from normgen.runtime.stored import Entry
 from normgen.schedule.geometry import Geometry
 from normgen.schedule.pattern import Pattern, classify
@@ -49,6 +51,18 @@ class Plans:
         sharded = copy.copy(self)
         sharded.sharding = sharding
         return sharded
+
+    def may_recompute(self, recipe: Recipe, extents: Extents) -> bool:
+        """Not on shards, whose ranks must agree, and not where only kernels that save are precompiled."""
+        lean = [
+            entry.pattern.dims
+            for entry in self._precompiled
+            if entry.recipe.recomputes
+            and (entry.recipe.variant, entry.recipe.wrt) == (recipe.variant, recipe.wrt)
+        ]
+        model = self.programs[recipe].model_axes
+        fits = any(all(d.size == prod(extents[d.axis]) for d in dims if d.axis in model) for dims in lean)
+        return self.sharding is None and (fits or not self._precompiled)
 
     def for_job(self, job: Job, device: Device) -> Plan:
         plan = self._for_target(job, device.target)

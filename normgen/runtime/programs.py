@@ -1,15 +1,18 @@
 """The programs of one op, each derived once."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
 from normgen.ir.op import Op, shape_axes
 from normgen.ir.program import Program
+from normgen.passes import save
 from normgen.passes.programs import Training, forward, training
 from normgen.passes.shard.cut import Cut, cut
 from normgen.passes.specialize import Variant
+from normgen.runtime.shapes import Extents
 
 NamedDTypes = tuple[tuple[str, DType], ...]
 
@@ -24,6 +27,7 @@ class Recipe:
     accumulate: NamedDTypes = ()  # by input
     piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Cut.programs`
     shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
+    recomputes: bool = False  # backward finds the statistics again, so forward saves none
 
     @property
     def backward(self) -> bool:
@@ -33,7 +37,7 @@ class Recipe:
 class Programs:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._trainings: dict[tuple[Variant, tuple[str, ...]], Training] = {}
+        self._trainings: dict[tuple[Variant, tuple[str, ...], bool], Training] = {}
         self._programs: dict[Recipe, Program] = {}
         self._cuts: dict[tuple[Recipe, str], Cut] = {}
 
@@ -44,10 +48,18 @@ class Programs:
 
     def training(self, recipe: Recipe) -> Training:
         assert recipe.wrt is not None
-        key = recipe.variant, recipe.wrt
+        key = recipe.variant, recipe.wrt, recipe.recomputes
         if key not in self._trainings:
             self._trainings.setdefault(key, training(self.op, *key))
         return self._trainings[key]
+
+    def gains_by_recomputing(self, recipe: Recipe, extents: Extents) -> bool:
+        """For the recipe of a forward pass that saves. Only the sizes of model axes count."""
+        if not save.is_burdened(self[recipe], lambda axis: prod(extents[axis])):
+            return False
+        saving, lean = (self.training(replace(recipe, recomputes=flag)) for flag in (False, True))
+        cotangents = dict.fromkeys(saving.differentiable, DType.F32)
+        return lean.backward(cotangents).tensors.keys() <= saving.backward(cotangents).tensors.keys()
 
     def cut(self, recipe: Recipe, axis: str) -> Cut:
         if (recipe, axis) not in self._cuts:

@@ -11,13 +11,12 @@ from normgen.codegen.plan import (
     Address,
     Argument,
     Keyword,
-    Launch,
     Plan,
 )
 from normgen.runtime.device import Device
 from normgen.runtime.plans import Plans
 from normgen.runtime.unrolled import define, listed
-from normgen.schedule.formula import SMS, evaluate
+from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import Geometry
 
 
@@ -37,7 +36,7 @@ class Script:
         self._plans, self._device = plans, device
         self._keywords = [parameter.name for parameter in plans.programs.op.parameters]
         self.lines: list[str] = []
-        self.names: dict[str, Callable[..., None]] = {"copy": device.copy, "zero": device.zero}
+        self.names: dict[str, Callable[..., None]] = {"copy": device.copy}
         self.scratch_bytes = 0
 
     @cached_property
@@ -56,8 +55,11 @@ class Script:
     def add_plan(self, plan: Plan, geometry: Geometry, tensors: Mapping[str, Location]) -> None:
         device, measured = self._device, plan.pattern.measure(geometry)
         assert measured is not None, "a geometry fits the pattern that was chosen for it"
-        symbols = {**measured, SMS: device.sms}
         functions = dict(zip(plan.kernels, device.load(plan.kernels, self._plans.cubins), strict=True))
+        filled = (
+            device.clustered_sms(functions[step.kernel], step) for step in plan.steps if step.cluster > 1
+        )
+        symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
         locations = {**tensors, WORKSPACE: self.reserve(evaluate(plan.workspace_bytes, symbols))}
 
         def spell(argument: Argument) -> str:
@@ -72,10 +74,7 @@ class Script:
             return str(Location(base.place, base.offset + offset))
 
         for step in plan.steps:
-            if isinstance(step, Launch):
-                if blocks := evaluate(step.blocks, symbols):
-                    name = f"launch{len(self.lines)}"
-                    self.names[name] = device.launcher(functions[step.kernel], step, blocks)
-                    self.lines.append(f"{name}(stream, {listed(map(spell, step.arguments))})")
-            elif count := evaluate(step.bytes, symbols):
-                self.lines.append(f"zero(stream, {spell(step.address)}, {count})")
+            if blocks := evaluate(step.blocks, symbols):
+                name = f"launch{len(self.lines)}"
+                self.names[name] = device.launcher(functions[step.kernel], step, blocks)
+                self.lines.append(f"{name}(stream, {listed(map(spell, step.arguments))})")

@@ -30,6 +30,8 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     if not tiling.spread(Spread.WALK):
         shares = _grid(packs=(1, 2, 4, 8), registers=(40, 64, 96))
         return shares + _grid(threads=(64, 256), team_family=(0, 1))
+    if tiling.clustered:
+        return _grid(cluster=(1, 2, 4, 8), threads=(256, 512), packs=(2, 4), depth=(1, 2))
     teams = {} if tiling.team == 1 else {"team": (4, 8, 16)}
     return _at([(128, 1), (128, 2), (256, 1), (256, 2)], _grid(packs=(2, 4), depth=(1, 2, 3), **teams))
 
@@ -41,4 +43,6 @@ def _team_rows() -> list[Knobs]:
 
 def _team_columns() -> list[Knobs]:
     shapes = {"line": (128, 256, 512, 1024), "fill": (100, 200), "pinned": (0, 1)}
-    return _at([(256, 2)], _grid(**shapes)) + _at([(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes))
+    return _at([(256, 2), (512, 1)], _grid(**shapes)) + _at(
+        [(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes)
+    )

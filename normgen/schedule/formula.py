@@ -27,6 +27,12 @@ class Operation:
 Formula = int | str | Operation  # a string is a symbol
 
 SMS = "sms"  # the symbol for the number of SMs of the GPU that runs the launch
+CLUSTERED_SMS = "clustered_sms"  # how many of them a plan's clusters can fill, with one block on each
+
+
+def gpu_symbols(sms: int, clustered_sms: int | None = None) -> dict[str, int]:
+    """Without `clustered_sms`, grids and workspaces come out no smaller than they will be."""
+    return {SMS: sms, CLUSTERED_SMS: sms if clustered_sms is None else clustered_sms}
 
 
 def _combine(function: str, left: Formula, right: Formula) -> Formula:

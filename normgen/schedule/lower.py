@@ -6,12 +6,12 @@ from math import inf, nan
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
-from normgen.ir.primitives import apply
+from normgen.ir.primitives import apply, flat_position
 from normgen.ir.program import Program
 from normgen.schedule.bands import bands
 from normgen.schedule.effects import InRange, Write
 from normgen.schedule.pattern import Pattern
-from normgen.schedule.pick import flat_position, pick
+from normgen.schedule.pick import pick
 from normgen.schedule.scatter import lower_scatter
 from normgen.schedule.space import Buffer, Space
 

@@ -1,20 +1,12 @@
 """Moves a gather through the arithmetic under it, so that only loads see computed positions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Size
 from normgen.ir.primitives import apply
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.space import Space
-
-
-def flat_position(dims: Sequence[str]) -> Node:
-    """The row-major position over `dims`, outermost first."""
-    position: Node = Index(dims[0]) if dims else Const(0)
-    for dim in dims[1:]:
-        position = apply("add", apply("mul", position, Size(frozenset({dim}))), Index(dim))
-    return position
 
 
 def in_range(position: Node, dim: str) -> Node:

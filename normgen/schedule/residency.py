@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.formula import CLUSTERED_SMS, SMS, Formula, ceil_div, floor_div, least, most, times
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import REGISTERS_PER_SM, Knobs, Spread, Tiling, can_hold, round_up, slot_bytes
@@ -65,9 +65,9 @@ def walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     per_sm = max(1, min(_fitting(tiling, target, registers + 32 * is_costly(stage)), 4))
     if streamed and not is_costly(stage):
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
-    tiling = replace(tiling, blocks_per_sm=knobs.get("per_sm", per_sm))
+    tiling = replace(tiling, blocks_per_sm=1 if tiling.clustered else knobs.get("per_sm", per_sm))
 
-    shallowest = 2 if tiling.team != 1 and not tiling.ragged else 1
+    shallowest = 2 if tiling.team != 1 and not (tiling.ragged or tiling.clustered) else 1
     wanted = max(shallowest, min(round(in_flight / (tiling.blocks_per_sm * streamed or 1)), 3))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     depth = max(0, min(knobs.get("depth") or wanted, room // sum(held.values()))) if held else 0
@@ -77,7 +77,8 @@ def walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
 
 
 def _walkers(tiling: Tiling) -> Formula:
-    resident, tiles = times(SMS, tiling.blocks_per_sm), tiling.count(Spread.WALK)
+    resident = CLUSTERED_SMS if tiling.clustered else times(SMS, tiling.blocks_per_sm)
+    tiles = tiling.count(Spread.WALK)
     if tiling.team != 1:
         walkers = most(floor_div(resident, tiling.team), 1)
     else:

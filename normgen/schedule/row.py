@@ -24,6 +24,7 @@ from normgen.schedule.tiling import (
 
 _CACHE_LINE = 128
 _MAX_PACKS = 16
+_CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
 _SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 
 
@@ -32,6 +33,7 @@ class _Slab:
     runs: tuple[Run, ...]  # the last is the main run
     team: int = 1
     ragged: bool = False
+    clustered: bool = False
 
 
 def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
@@ -51,14 +53,14 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     runs = [replace(run, spread=spread(run.dims)) if run.spread is Spread.GRID else run for run in slab.runs]
     kept = sorted((Run(dims, spread(dims)) for dims in classes), key=lambda run: run.spread is Spread.GRID)
     slab_threads = prod(run.threads for run in runs)
-    if kept:
+    if kept and not slab.clustered:
         # Four warps are enough for a block that walks, if each has much to fetch and little to compute.
         own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
         few = not walks or (own_bytes >= 96 and not is_costly(stage))
         rows = knobs.get("threads", 128 if few else 256) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
-    tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, ragged=slab.ragged)
+    tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
     return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, knobs)
@@ -83,12 +85,17 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     length = (space.limit(classes[-1]) or 0) + (lanes - 1 if ragged else 0)
     vectors = length if runs else -(-length // lanes)
 
+    keeps_sums = any(reduce.axes & stage.slab for reduce in stage.side)
+    if keeps_sums and not (runs or ragged) and piece == stage.slab:
+        main = Run(classes[-1], Spread.TEAM, lanes=lanes)
+        if slab := _in_a_cluster(stage, target, knobs, main, vectors):
+            return slab
     if (shares := _share_out(stage, target, knobs, vectors, lanes, inner_threads, ragged)) is None:
         return None
     threads, packs = shares
     team = -(-vectors // (threads * packs))
     # Unless there are sums to keep or vectors to align, the team family holds a long row better.
-    needs_registers = ragged or "team" in knobs or any(reduce.axes & stage.slab for reduce in stage.side)
+    needs_registers = ragged or "team" in knobs or keeps_sums
     if team > 1 and (runs or piece != stage.slab or not needs_registers):
         return None
     if packs > (5 if runs and stage.side else _MAX_PACKS) or (
@@ -97,6 +104,23 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
         return None
     main = Run(classes[-1], Spread.TEAM if team > 1 else Spread.WHOLE, threads, packs, 1 if runs else lanes)
     return _Slab((*runs, main), team, ragged)
+
+
+def _in_a_cluster(stage: Stage, target: Target, knobs: Knobs, main: Run, vectors: int) -> _Slab | None:
+    """For a row whose sums would crowd the registers of one block, if a few blocks can hold it."""
+    per_element = registers_per_element(stage)
+    most_threads = knobs.get("threads", 512 if per_element <= 4 else 256)
+    room = 200 if most_threads <= 256 else REGISTERS_PER_SM // most_threads
+    capacity = most_threads * min(_MAX_PACKS, room // (per_element * main.lanes))
+    share = max(1, min(capacity, _CLUSTER_SHARE * full_lanes(stage) // main.lanes))
+    most = min(target.cluster, power_of_two_above(target.sms + 1) // 2)
+    size = knobs.get("cluster", 1 if "team" in knobs else min(power_of_two_above(-(-vectors // share)), most))
+    if size not in (2, 4, 8) or size > most or vectors > size * capacity:
+        return None
+    threads, packs = _split(-(-vectors // size), knobs.get("packs", 2), most_threads, 1)
+    if threads < WARP or packs > _MAX_PACKS or vectors <= (size - 1) * threads * packs:
+        return None
+    return _Slab((replace(main, threads=threads, packs=packs),), size, clustered=True)
 
 
 def _share_out(
@@ -110,8 +134,10 @@ def _share_out(
     if stage.side or ragged:  # such a block walks, with an SM's registers to itself
         wanted = max(wanted, 2) if vectors <= 512 else 4
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128
-    if stage.space.typical(stage.domain) < target.sms * 256 * lanes * wanted:
-        wanted = max(1, wanted // 2)  # too little work to fill the GPU: shorten each thread's
+    shorter = max(1, wanted // 2)
+    idle = stage.space.typical(stage.domain) < target.sms * 256 * lanes * wanted
+    if idle and vectors * inner_threads <= 512 * shorter:  # a larger block would be slow to merge
+        wanted = shorter
     if inner_threads > min(most_threads, MAX_THREADS // 2):
         return None
     room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else SPARE_REGISTERS)
@@ -149,7 +175,9 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        penalty = (2 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)  # barriers
+        penalty = (
+            (2.5 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)
+        )  # barriers
         return padding**3 * distance * penalty
 
     counts = [

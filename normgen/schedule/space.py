@@ -8,7 +8,7 @@ from math import gcd, prod
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
 from normgen.ir.nodes import Axes, Load
-from normgen.schedule.formula import SMS, Formula, Operation, evaluate, product, times
+from normgen.schedule.formula import Formula, Operation, evaluate, gpu_symbols, product, times
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import Dim
 
@@ -57,7 +57,7 @@ class Space:
     def estimate(self, formula: Formula, sms: int) -> int:
         """The formula's value at typical sizes."""
         sizes = {dim.size: dim.typical for dim in self.dims.values() if isinstance(dim.size, str)}
-        return evaluate(formula, {**sizes, SMS: sms})
+        return evaluate(formula, sizes | gpu_symbols(sms))
 
     def ordered(self, dims: Iterable[str]) -> list[str]:
         wanted = set(dims)

@@ -14,6 +14,7 @@ _KNOWN = {
     103: (148, 228, 2048),
     120: (170, 100, 1536),
 }
+_CLUSTERED = (90, 100, 103)
 OLDEST_ARCH = min(_KNOWN)
 
 
@@ -25,6 +26,7 @@ class Target:
     sms: int
     shared_bytes: int  # per SM
     threads: int  # resident per SM
+    cluster: int = 1  # the most blocks that a cluster may have
 
     def shared_per_block(self, blocks_per_sm: int) -> int:
         return self.shared_bytes // blocks_per_sm - 1024  # the driver keeps 1 KB for each block
@@ -33,4 +35,4 @@ class Target:
     def of(arch: int) -> "Target":
         # An unknown GPU gets limits that every card since sm_75 meets.
         sms, shared_kb, threads = _KNOWN.get(arch, (128, 64, 1024))
-        return Target(arch, sms, shared_kb * 1024, threads)
+        return Target(arch, sms, shared_kb * 1024, threads, 8 if arch in _CLUSTERED else 1)

@@ -20,6 +20,8 @@ from normgen.schedule.tiling import (
     slot_bytes,
 )
 
+_BYTES_PER_NANOSECOND = 3000  # of an H100's memory
+
 
 def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if len({reduce.over for reduce in stage.inner}) > 1:
@@ -40,7 +42,23 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if tiling.scratch_limit > target.shared_per_block(per_sm):
         smaller = {"threads": threads // 2} if threads > WARP or per_sm == 1 else {"per_sm": 1}
         return tile_team(stage, target, {**knobs, **smaller})
-    return _share(tiling, target, knobs)
+    tiling = _share(tiling, target, knobs)
+    if not knobs and (wider := _on_whole_sms(tiling, target)):
+        return tile_team(stage, target, wider)
+    return tiling
+
+
+def _on_whole_sms(tiling: Tiling, target: Target) -> Knobs | None:
+    """Teams over columns that overflow the chip meet sooner with half as many blocks."""
+    stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
+    overflows = tiling.pinned or space.estimate(tiling.team, target.sms) > 1.5 * target.sms
+    holds_all = 0 < len(tiling.held) == len(stage.streamed_reads)
+    if first is tiling.main or tiling.team == 1 or not overflows or not holds_all:
+        return None
+    line = first.width * min(map(stage.item_bytes, tiling.held))
+    wide_slab = space.typical(tiling.main.dims) * 256 * len(tiling.held)
+    widens = line == 128 and wide_slab <= 3 * target.sms * target.shared_bytes
+    return {"threads": 512, "per_sm": 1, "line": 256 if widens else line}
 
 
 def _wants_a_whole_sm(stage: Stage, target: Target) -> bool:
@@ -93,4 +111,6 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
         teams = ceil_div(slabs, ceil_div(slabs, teams))
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
-    return replace(tiling, team=team, walkers=teams)
+    # Each team starts once memory has had the time to fill the blocks before it.
+    stagger = depth * held_bytes * knobs.get("stagger", 100) // (100 * _BYTES_PER_NANOSECOND)
+    return replace(tiling, team=team, walkers=teams, stagger=0 if 1 in (team, teams) else stagger)

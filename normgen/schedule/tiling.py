@@ -18,6 +18,7 @@ MAX_THREADS = 1024
 MAX_LANES = 8
 SECTOR = 32  # the fewest bytes that memory moves
 MAX_TEAM = 320  # as in team.cuh
+LETTER_BYTES = 8  # as in hardware.cuh
 REGISTERS_PER_SM = 64 * 1024
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
 
@@ -58,12 +59,14 @@ class Tiling:
     main: Run
     blocks_per_sm: int
     team: Formula = 1  # blocks that share a slab
+    clustered: bool = False  # they form a cluster, and meet in shared memory
     walkers: Formula = 1  # blocks or teams that share the WALK runs
     held: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
     depth: int = 0  # how many tiles (or steps, with a STEPS run) of them it holds
     # Steps pass through shared memory as through a ring, unless the first are pinned there. The rest then
     # go straight to registers, and last, so that L2 still has them when they are read again.
     pinned: bool = False
+    stagger: int = 0  # nanoseconds by which a team starts later, for each block before its own
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows
@@ -111,6 +114,10 @@ class Tiling:
     @property
     def blocks(self) -> Formula:
         return product([self.count(Spread.GRID), self.walkers, self.team])
+
+    @property
+    def cluster(self) -> int:
+        return self.team if self.clustered and isinstance(self.team, int) else 1
 
     @property
     def fewest_sms(self) -> int:

@@ -1,11 +1,12 @@
 """The passes of an example call, and the plans that are compiled for them ahead of time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
+from normgen.passes.axes import model_axes
 from normgen.runtime import tuned
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.jobs import Job, backward_job, forward_job
@@ -28,23 +29,27 @@ class Unit:
     pass_name: str
     job: Job
     entry: Entry
+    exported: bool = False
 
     @cached_property
     def plan(self) -> Plan:
-        entry = self.entry
-        return pipeline.build(
-            self.job.program, entry.pattern, Target.of(entry.arch), dict(entry.knobs) or None
-        )
+        entry, target = self.entry, Target.of(self.entry.arch)
+        if self.exported:  # the user's nvcc may build for an older GPU than the plan's
+            target = replace(target, cluster=1)
+        return pipeline.build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
 
 
 def passes(
-    programs: Programs, inputs: Mapping[str, View], keywords: Mapping[str, int | float]
+    programs: Programs, inputs: Mapping[str, View], keywords: Mapping[str, int | float], saving: bool = False
 ) -> dict[str, Job]:
-    """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs."""
+    """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs.
+
+    With `saving`, statistics are saved however short the rows are.
+    """
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
     jobs = {FORWARD: forward_job(programs, inputs, sizes)}
     if programs.default_wrt(jobs[FORWARD].recipe.variant):
-        training = forward_job(programs, inputs, sizes, wrt="default")
+        training = forward_job(programs, inputs, sizes, wrt="default", may_recompute=lambda *_: not saving)
         cotangents = {
             name: training.views[name] for name in programs.training(training.recipe).differentiable
         }
@@ -56,16 +61,20 @@ def passes(
     return jobs
 
 
-def example_passes(programs: Programs, call: ExampleCall) -> dict[str, Job]:
-    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords)
+def example_passes(programs: Programs, call: ExampleCall, exported: bool = False) -> dict[str, Job]:
+    """An exported launcher has the same parameters for every size, so it always saves."""
+    saving = exported or not call.unknown.isdisjoint(model_axes(programs.op))
+    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords, saving)
 
 
-def units(programs: Programs, call: ExampleCall, arch: int) -> Iterator[Unit]:
+def units(programs: Programs, call: ExampleCall, arch: int, exported: bool = False) -> Iterator[Unit]:
     """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
-    for name, job in example_passes(programs, call).items():
+    for name, job in example_passes(programs, call, exported).items():
         for pattern in cover(job.program, job.geometry, call.unknown):
             knobs = tuned.tuned_knobs(programs.op, arch, job.recipe, pattern)
-            yield Unit(name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())))
+            yield Unit(
+                name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())), exported
+            )
 
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:

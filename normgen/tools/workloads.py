@@ -32,8 +32,11 @@ class Workload:
 
     @cached_property
     def passes(self) -> dict[str, Job]:
+        return self._passes(saving=False)
+
+    def _passes(self, saving: bool) -> dict[str, Job]:
         views = {name: view_of(array) for name, array in self.inputs.items()}
-        return passes(programs_of(self.operator), views, self.keywords)
+        return passes(programs_of(self.operator), views, self.keywords, saving)
 
     def any_size_units(self, arch: int) -> list[Unit]:
         """The units for a `?` that a compiled package would run it with, where a call compiles its own."""
@@ -41,7 +44,8 @@ class Workload:
             return []
         chosen: dict[str, Unit] = {}
         for unit in units(programs_of(self.operator), self.line, arch):
-            if unit.entry.pattern.measure(self.passes[unit.pass_name].geometry) is not None:
+            job = self._passes(saving=not unit.entry.recipe.recomputes)[unit.pass_name]
+            if unit.entry.pattern.measure(job.geometry) is not None:
                 chosen.setdefault(unit.pass_name, unit)
         return list(chosen.values())
 

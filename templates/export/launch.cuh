@@ -74,15 +74,13 @@ struct Address {
   template <class T> operator T*() const { return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + offset); }
 };
 
-enum Flags {
-  PLAIN = 0,
-  COOPERATIVE = 1,  // blocks wait for each other, so all must be resident
-  EARLY = 2,        // may start while the kernel before it drains
-};
+// The blocks of a cooperative kernel wait for each other, so all must be resident.
+enum Kind { PLAIN, COOPERATIVE };
 
 struct Grid {
   int64_t blocks;
-  int threads, shared_bytes, flags;
+  int threads, shared_bytes;
+  Kind kind;
 };
 
 // The steps of a plan are gone through twice, first as a rehearsal, so that a refusal precedes any write.
@@ -94,10 +92,6 @@ class Steps {
     steps.rehearsing_ = false;
     list(steps);
     return steps.status_;
-  }
-
-  void zero(Address address, int64_t bytes) {
-    if (!status_ && !rehearsing_ && bytes) note(cudaMemsetAsync(static_cast<char*>(address), 0, bytes, stream_));
   }
 
   template <class... Parameter, class... Argument>
@@ -117,13 +111,13 @@ class Steps {
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream_;
     config.attrs = attributes;
-    if (grid.flags & COOPERATIVE) {
+    if (grid.kind == COOPERATIVE) {
       attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
       attributes[config.numAttrs++].val.cooperative = 1;
     }
     // Built with an older -arch, a kernel does not wait for the one before it, and so must not start early.
     cudaFuncAttributes built = {};
-    if (grid.flags & EARLY) note(cudaFuncGetAttributes(&built, kernel));
+    if (grid.kind == PLAIN || CUDART_VERSION >= 13000) note(cudaFuncGetAttributes(&built, kernel));
     if (built.ptxVersion >= 90) {
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;

@@ -25,6 +25,15 @@ NG_FUNCTION void await_previous_kernel() {
 #endif
 }
 
+NG_FUNCTION void pause(int nanoseconds) {
+  const auto now = [] {
+    unsigned time;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time)::"memory");
+    return time;
+  };
+  for (const unsigned start = now(); now() - start < unsigned(nanoseconds);) __nanosleep(100);
+}
+
 // ---- Memory. Addresses are aligned to BYTES. ----
 
 template <int BYTES> struct alignas(BYTES) Bytes { unsigned word[BYTES / 4]; };
@@ -115,6 +124,27 @@ template <int N> NG_FUNCTION Bytes<4 * N> collect(const Letter* from, unsigned r
   Bytes<4 * N> words;
   words.word[0] = unsigned(got[0]), words.word[N - 1] = unsigned(got[N - 1]);
   return words;
+}
+
+// ---- Clusters of blocks, which only plans for sm_90 and later have. Letters lie in shared memory. ----
+
+// Every thread calls both once. What any did before the first is done for all after the second.
+NG_FUNCTION void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+NG_FUNCTION void await_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+// To the same place in the block of that rank, which must still be running.
+NG_FUNCTION void post_in_cluster(int rank, Letter* to, Bytes<4> word, unsigned round) {
+  unsigned there = static_cast<unsigned>(__cvta_generic_to_shared(to));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(there) : "r"(rank));
+  asm volatile("st.relaxed.cluster.shared::cluster.b64 [%0], %1;" ::"r"(there), "l"(Letter(round) << 32 | word.word[0]) : "memory");
+}
+
+NG_FUNCTION Bytes<4> collect_in_cluster(const Letter* from, unsigned round) {
+  const unsigned here = static_cast<unsigned>(__cvta_generic_to_shared(from));
+  Letter got;
+  do asm volatile("ld.relaxed.cluster.shared::cta.b64 %0, [%1];" : "=l"(got) : "r"(here) : "memory");
+  while (unsigned(got >> 32) != round);
+  return {{unsigned(got)}};
 }
 
 // ---- Numbers. ----

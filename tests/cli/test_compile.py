@@ -16,6 +16,7 @@ import normgen
 from normgen.codegen.render import headers
 from normgen.ir.dtypes import DType
 from normgen.runtime import nvrtc, stored
+from normgen.runtime.inspection import vjp_passes
 from normgen.runtime.view import View
 from normgen.tools.python_modules import python_name
 from normgen.tools.verification import verify
@@ -96,6 +97,20 @@ def test_an_op_with_no_build_line_takes_f32_of_any_size(cli, project, empty_cach
     for shape, groups in [((3, 20), 4), ((1, 7), 7), ((5000, 4096), 32), ((2, 3), 1)]:
         op(device.array(*shape), G=groups)
     assert len(device.log) >= 4
+
+
+@pytest.mark.parametrize("widths", [["?"], ["16"], ["?", "16"]])
+def test_short_rows_run_on_the_kernels_that_were_built(cli, project, empty_cache, widths):
+    """A call that compiles for itself would save no statistics for them, and one built for `?` must."""
+    lines = "".join(f"build f(x: f32[?, {width}])\n" for width in widths)
+    (project / "short.norm").write_text(f"norm f {{ affine: none }}\n{lines}")
+    compile_ok(cli, "short")
+    shutil.rmtree(empty_cache)
+    op, device = normgen.load("generated/short", jit=False).f, RecordingDevice()
+    for width in (16, 24) if "?" in widths else (16,):
+        x = device.array(9, width)
+        forward_and_backward(op, device, x)
+        assert vjp_passes(op, x)[0].job.recipe.recomputes == (str(width) in widths)
 
 
 def test_the_spec_itself_finds_what_was_compiled(cli, empty_cache):

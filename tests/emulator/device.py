@@ -14,7 +14,7 @@ from tests.emulator.launcher import EmulatedKernel, Region
 from tests.emulator.memory import allocate, allocation_at
 
 # So small that arrays of a few thousand elements need teams of blocks, and are read twice.
-TINY_GPU = Target(90, sms=4, shared_bytes=32 * 1024, threads=1024)
+TINY_GPU = Target(90, sms=4, shared_bytes=32 * 1024, threads=1024, cluster=2)
 _RESERVED_SHARED_BYTES = 1024  # what a GPU keeps for itself in each block
 
 
@@ -47,13 +47,10 @@ class EmulatedDevice(Device):
                 for argument, value in zip(launch.arguments, values, strict=True)
                 if isinstance(argument, Address) and (found := allocation_at(int(value)))
             ]
-            options = launch.shared_bytes, launch.cooperative, launch.early, self.backwards
+            options = launch.shared_bytes, launch.cooperative, True, self.backwards, launch.cluster
             function.launch(blocks, launch.threads, values, regions, *options)
 
         return run
-
-    def zero(self, stream: int, address: int, count: int) -> None:
-        ctypes.memset(_checked(address, count), 0, count)
 
     def copy(self, stream: int, destination: int, source: int, count: int) -> None:
         ctypes.memmove(_checked(destination, count), _checked(source, count), count)
@@ -70,7 +67,7 @@ class EmulatedDevice(Device):
     def _check_residency(self, launch: Launch, blocks: int) -> None:
         by_memory = self.target.shared_bytes // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
         resident = self.sms * min(by_memory, self.target.threads // launch.threads)
-        if resident < (blocks if launch.cooperative else 1):
+        if resident < (blocks if launch.cooperative else launch.cluster):
             raise KernelFault(
                 f"{launch.kernel.name} launches {blocks} blocks of {launch.threads} threads and "
                 f"{launch.shared_bytes} bytes of shared memory, but {self.target} holds {resident}"

@@ -41,12 +41,15 @@ template <class Real> bool signbit(Real v) { return __builtin_signbit(v); }
 
 namespace ng {
 
+using machine::arrive_in_cluster;
+using machine::await_cluster;
 using machine::await_previous_kernel;
 using machine::end_copy_batch;
 using machine::f16_to_float;
 using machine::shared_memory;
 using machine::sync_block;
 
+inline void pause(int) {}
 inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
 inline unsigned shuffle_from(unsigned word, int lane) { return machine::shuffle(word, lane); }
 
@@ -106,6 +109,10 @@ template <int N> Bytes<4 * N> collect(const Letter* from, unsigned round) {
   for (int k = 0; k < N; k++) words.word[k] = machine::collect(from + k, round);
   return words;
 }
+inline void post_in_cluster(int rank, Letter* to, Bytes<4> word, unsigned round) {
+  machine::post_in_cluster(rank, to, word.word[0], round);
+}
+inline Bytes<4> collect_in_cluster(const Letter* from, unsigned round) { return {{machine::collect_in_cluster(from, round)}}; }
 
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }

@@ -28,6 +28,7 @@ class _Launch(ctypes.Structure):
         ("cooperative", ctypes.c_int),
         ("early", ctypes.c_int),
         ("backwards", ctypes.c_int),
+        ("cluster", ctypes.c_int),
     )
 
 
@@ -62,17 +63,18 @@ class EmulatedKernel:
         cooperative: bool = False,
         early: bool = False,
         backwards: bool = False,
+        cluster: int = 1,
     ) -> None:
         """Runs the grid to its end. `backwards` reverses the order in which blocks and threads run."""
         where = f"{self._path.with_name('kernel.cu')} <<<{blocks}, {threads}, {shared_bytes}>>>"
-        if not (0 < blocks < 2**31 and 0 < threads <= min(self._max_threads, 1024)):
+        if blocks % cluster or not (0 < blocks < 2**31 and 0 < threads <= min(self._max_threads, 1024)):
             raise KernelFault(f"invalid launch of {where}, which is bounded to {self._max_threads} threads")
         slots = b"".join(
             struct.pack(letter, value).ljust(8, b"\0")
             for letter, value in zip(self.formats, arguments, strict=True)
         )
         table = (Region * len(regions))(*regions)
-        shape = (blocks, threads, shared_bytes, cooperative, early, backwards)
+        shape = (blocks, threads, shared_bytes, cooperative, early, backwards, cluster)
         fault = _Fault()
         _machine().emulate(
             ctypes.byref(_Launch(self._thread, slots, table, len(table), *shape)), ctypes.byref(fault)

@@ -23,7 +23,7 @@ struct Launch {
   void (*thread)(long long*);
   long long* arguments;
   const Region* regions;
-  int region_count, blocks, threads, shared_bytes, cooperative, early, backwards;
+  int region_count, blocks, threads, shared_bytes, cooperative, early, backwards, cluster;
 };
 struct Fault {
   char message[512];
@@ -47,7 +47,7 @@ struct Thread {
   const unsigned* awaited = nullptr;
   unsigned threshold = 0;
   const char* waits_in = nullptr;
-  bool finished = false, awaited_previous_kernel = false;
+  bool finished = false, awaited_previous_kernel = false, awaited_cluster = false;
   std::vector<Copy> copies;
   int batches = 0;
 };
@@ -75,6 +75,8 @@ const char* const ACCESS_NAMES[] = {"read", "write", "atomic"};
 
 const Launch* launch;
 Fault* fault;
+std::vector<Block> resident;
+unsigned arrived_in_cluster;
 Block* block;
 Thread* thread;
 void* scheduler;
@@ -176,8 +178,9 @@ void check_ending(Block& ended) {
 }
 
 void run_grid() {
-  std::vector<Block> resident(launch->cooperative ? launch->blocks : 1);
+  resident = std::vector<Block>(launch->cooperative ? launch->blocks : launch->cluster);
   for (int first = 0; first < launch->blocks && !failed(); first += resident.size()) {
+    arrived_in_cluster = 0;
     for (size_t slot = 0; slot < resident.size(); ++slot)
       start_block(resident[slot], in_order(first + slot, launch->blocks), slot * launch->threads);
     for (bool moved = true; moved;) {
@@ -232,6 +235,21 @@ void check_regions(const char* address, int bytes, machine::Access access) {
   if (!nearest) fail("%s at %p, though the launch was given no memory", ACCESS_NAMES[access], address);
   fail("%d-byte %s out of bounds; the nearest is byte %ld of %s, which has %ld", bytes, ACCESS_NAMES[access],
        address - nearest->begin, nearest->name, nearest->end - nearest->begin);
+}
+
+unsigned await_letter(const unsigned long long* from, unsigned round, const char* waits_in) {
+  const unsigned* halves = reinterpret_cast<const unsigned*>(from);
+  wait_until(halves + 1, round, waits_in);
+  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
+  return halves[0];
+}
+
+// The letter's offset in shared memory.
+long check_cluster_letter(const unsigned long long* letter) {
+  const long offset = reinterpret_cast<const char*>(letter) - block->shared();
+  if (offset < 0 || offset + 8 > launch->shared_bytes) fail("a cluster's letter at byte %ld of shared memory", offset);
+  if (!thread->awaited_cluster) fail("a cluster's letter before %s", "await_cluster");
+  return offset;
 }
 
 }  // namespace
@@ -302,10 +320,29 @@ void post(unsigned long long* to, unsigned word, unsigned round) {
 unsigned collect(const unsigned long long* from, unsigned round) {
   check_global(from);
   check_access(from, sizeof *from, ATOMIC);
-  const unsigned* halves = reinterpret_cast<const unsigned*>(from);
-  wait_until(halves + 1, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
-  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
-  return halves[0];
+  return await_letter(from, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
+}
+
+void arrive_in_cluster() { ++arrived_in_cluster; }
+
+void await_cluster() {
+  wait_until(&arrived_in_cluster, launch->cluster * launch->threads, "await_cluster");
+  thread->awaited_cluster = true;
+}
+
+void post_in_cluster(int rank, unsigned long long* to, unsigned word, unsigned round) {
+  const long offset = check_cluster_letter(to);
+  for (Block& peer : resident)
+    if (int(peer.index % launch->cluster) == rank && peer.running) {
+      *reinterpret_cast<unsigned long long*>(peer.shared() + offset) = (unsigned long long)round << 32 | word;
+      return;
+    }
+  fail("post to rank %d of the cluster, which is not running", rank);
+}
+
+unsigned collect_in_cluster(const unsigned long long* from, unsigned round) {
+  check_cluster_letter(from);
+  return await_letter(from, round, "collect_in_cluster");
 }
 
 float f16_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -23,6 +23,10 @@ void end_copy_batch();
 void await_copies(int pending);
 void post(unsigned long long* to, unsigned word, unsigned round);
 unsigned collect(const unsigned long long* from, unsigned round);
+void arrive_in_cluster();
+void await_cluster();
+void post_in_cluster(int rank, unsigned long long* to, unsigned word, unsigned round);
+unsigned collect_in_cluster(const unsigned long long* from, unsigned round);
 
 float f16_to_float(unsigned short bits);
 unsigned short float_to_f16(float value);

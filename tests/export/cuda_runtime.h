@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 
+#define CUDART_VERSION 13000
 #define __global__
 #define __launch_bounds__(threads, blocks_per_sm)
 
@@ -10,7 +11,6 @@
 struct MockGpu {
   int arch, ptx_version, sms;
   void* (*allocate)(size_t bytes);
-  int (*zero)(void* start, size_t bytes);
   int (*launch)(void (*thread)(long long*), long long* slots, int count, int blocks, int threads,
                 int shared_bytes, int cooperative, int early);
 };
@@ -46,9 +46,6 @@ inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaMalloc(void** start, size_t bytes) { return *start = mock_gpu.allocate(bytes), cudaSuccess; }
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
   return __builtin_memcpy(to, from, bytes), cudaSuccess;
-}
-inline cudaError_t cudaMemsetAsync(void* start, int, size_t bytes, cudaStream_t) {
-  return cudaError_t(mock_gpu.zero(start, bytes));
 }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const int values[] = {mock_gpu.arch / 10, mock_gpu.arch % 10, mock_gpu.sms};

@@ -14,7 +14,6 @@ OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR = ran
 
 _SCALARS = {"double": c_double, "int64_t": c_int64, "size_t": c_size_t}
 _ALLOCATE = CFUNCTYPE(c_void_p, c_size_t)
-_ZERO = CFUNCTYPE(c_int, c_void_p, c_size_t)
 _LAUNCH = CFUNCTYPE(c_int, c_void_p, c_void_p, *[c_int] * 6)
 
 
@@ -60,7 +59,6 @@ class _MockGpu(ctypes.Structure):
     _fields_ = (
         *((name, c_int) for name in ("arch", "ptx_version", "sms")),
         ("allocate", _ALLOCATE),
-        ("zero", _ZERO),
         ("launch", _LAUNCH),
     )
 
@@ -84,8 +82,7 @@ class EmulatedLibrary(Library):
         self._allocations: list[object] = []
         self.gpu = _MockGpu.in_dll(self.code, "mock_gpu")
         self.gpu.arch, self.gpu.ptx_version, self.gpu.sms = 90, 90, 4
-        self.gpu.allocate, self.gpu.zero = _ALLOCATE(self._allocate), _ZERO(self._zero)
-        self.gpu.launch = _LAUNCH(self._launch)
+        self.gpu.allocate, self.gpu.launch = _ALLOCATE(self._allocate), _LAUNCH(self._launch)
 
     def call(self, function: str, **arguments) -> int:
         self.steps.clear()
@@ -98,20 +95,12 @@ class EmulatedLibrary(Library):
         self._allocations.append(memory.allocate(count))
         return self._allocations[-1].ctypes.data
 
-    def _zero(self, start: int, count: int) -> int:
-        self.steps.append("zero")
-        if start + count > (memory.allocation_at(start) or (0, 0))[1]:
-            self.faults.append(f"{count} bytes are not within one allocation")
-        else:
-            ctypes.memset(start, 0, count)
-        return len(self.faults)
-
     def _launch(self, thread, slots, count, blocks, threads, shared_bytes, cooperative, early) -> int:
         self.steps.append("launch" + " cooperative" * cooperative + " early" * early)
         spans = filter(None, map(memory.allocation_at, (c_int64 * count).from_address(slots)))
         regions = [launcher.Region(*span, b"an argument") for span in spans]
         table, fault = (launcher.Region * len(regions))(*regions), launcher._Fault()
-        grid = blocks, threads, shared_bytes, cooperative, early
+        grid = blocks, threads, shared_bytes, cooperative, early, False, 1
         launch = launcher._Launch(thread, ctypes.cast(slots, ctypes.c_char_p), table, len(table), *grid)
         self._machine.emulate(ctypes.byref(launch), ctypes.byref(fault))
         if fault.message:

@@ -47,15 +47,15 @@ def _gather(source: tuple[int, ...], index: tuple[int, ...], stop: int, dtype: s
 _ROW, _GATHER, _GENERAL = "Row family", "Gather family", "General family"
 _IN_A_WARP = r"(?s)Row family.*merge_threads<THREADS, 1, \d+>"
 _IN_A_BLOCK = r"(?s)Row family.*merge_threads<THREADS, 1, \d+, 32, "
+_LONG = "Row family|Team family"
 _SOLO = r"Team family(?!.*in teams)"
 _COOPERATIVE = r"Team family.*in teams"
 
 FORMS = {
     "row in a warp": Form(specs.LAYER_NORM, _rows(1500, 64), _IN_A_WARP, _IN_A_WARP),
     "row in a block": Form(specs.LAYER_NORM, _rows(41, 4096), _IN_A_BLOCK, _IN_A_BLOCK),
-    "row in a team": Form(
-        specs.LAYER_NORM, _rows(5, 32768), "Row family|Team family", "Row family.*in teams"
-    ),
+    "row in a cluster": Form(specs.LAYER_NORM, _rows(35, 32768), _LONG, "Row family.*in (clusters|teams)"),
+    "row in a team": Form(specs.LAYER_NORM, _rows(3, 131072), _LONG, "Row family.*in teams"),
     "row of odd width": Form(specs.LAYER_NORM, _rows(101, 1001), "Row family.* x 8 ", "Row family.* x 8 "),
     "row across channels": Form(CHANNEL_NORM, _images(3, 96, 20, 20), _ROW, _ROW),
     "row to fp8": Form(specs.RMS_NORM_FP8, lambda: _rows(37, 1024)()[:2], _ROW, _GENERAL),

@@ -29,6 +29,10 @@ SAMPLES = {
         specs.LAYER_NORM,
         {"x": View.dense(DType.BF16, (512, 768)), "weight": View.dense(DType.F32, (768,))},
     ),
+    "long rows": (
+        specs.RMS_NORM,
+        {"x": View.dense(DType.BF16, (512, 32768)), "weight": View.dense(DType.BF16, (32768,))},
+    ),
     "team": (specs.STATELESS_BATCH_NORM, {"x": View.dense(DType.F16, (64, 256, 56, 56), CHANNELS_LAST)}),
     "embed": (
         specs.EMBED,
@@ -41,7 +45,7 @@ SAMPLES = {
 @cases(
     "sample, arch",
     [(sample, arch) for sample in SAMPLES for arch in (75, 90)]
-    + [("team", 80), ("rows", 86), ("fp8", 89), ("embed", 100), ("team", 120)],
+    + [("team", 80), ("rows", 86), ("fp8", 89), ("embed", 100), ("long rows", 100), ("team", 120)],
     list(SAMPLES),
     ARCHS,
 )

@@ -23,7 +23,7 @@ SPIN = Kernel(
       for (const long long start = clock64(); clock64() - start < cycles;) {}
     }""",
 )
-SPINNING = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, early=False, schedule="")
+SPINNING = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, schedule="")
 
 
 def passes_on(arch: int, form: Form):
@@ -81,7 +81,7 @@ def test_the_form_of_sm_75(device, form, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in FORMS if "in a team" in name or "cooperative" in name])
+@pytest.mark.parametrize("name", [name for name in FORMS if re.search("in a (team|cluster)|coop", name)])
 def test_blocks_that_wait_for_each_other_on_a_busy_gpu(device, name):
     form, gpu, cuda = FORMS[name], open_gpu(), device.cupy.cuda
     operator, inputs = form.operator(), [device.put(array) for array in form.inputs()]

@@ -4,7 +4,6 @@ import pytest
 
 import normgen
 from normgen import pipeline
-from normgen.codegen.plan import Launch
 from normgen.frontend import limits
 from normgen.ir.dtypes import DType
 from normgen.runtime.inspection import programs_of, vjp_passes
@@ -30,9 +29,7 @@ def planned(spec: str, rows: int = 64, width: int = 256):
     ]
     y, pullback = op.vjp(*inputs)
     pullback(y)
-    launches = [
-        step for found in vjp_passes(op, *inputs) for step in found.plan.steps if isinstance(step, Launch)
-    ]
+    launches = [step for found in vjp_passes(op, *inputs) for step in found.plan.steps]
     assert {launch.kernel.name for launch in launches} <= {entry[0] for entry in gpu.log}
     assert all(launch.shared_bytes <= gpu.target.shared_per_block(1) for launch in launches)
     return launches

@@ -32,7 +32,7 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
     op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
     chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
     inputs = normal((50, 128), "bf16"), chosen
-    assert len(inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels) == 4
+    assert len(inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels) == 5
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 
@@ -62,6 +62,38 @@ def test_long_odd_rows_on_a_gpu_with_many_or_few_sms(device, monkeypatch, nomina
     check(device, LAYER_NORM, normal((19, 20001), "bf16"), normal(20001, "bf16"), normal(20001, "bf16"))
 
 
+@cases("size", [2, 8], [2, 4, 8])
+def test_long_rows_in_clusters(device, monkeypatch, size):
+    if isinstance(device, Emulator):
+        monkeypatch.setattr(device.device, "target", replace(device.device.target, sms=16, cluster=8))
+        monkeypatch.setattr(device.device, "sms", 16)
+    elif device.arch != 90:
+        pytest.skip("needs a GPU with clusters")
+    # Forward meets twice for each row, once with moments. The last block's share is short.
+    op = normgen.loads(
+        """op peaks(x: [R, D], w: [D]) -> (y, total: [D]) {
+            unit = (x - mean(x, D)) * rsqrt(var(x, D)) * w
+            y = unit / l2(unit, D)
+            total = sum(y, R)
+        }"""
+    ).peaks
+    inputs = normal((19, 4000), "bf16"), normal(4000, "bf16")
+    clustered = inspection.with_knobs(op, {"cluster": size}, {"cluster": size})
+    for found in inspection.vjp_passes(clustered, *map(device.put, inputs)):
+        assert found.plan.steps[0].cluster == size
+    for _ in range(2):
+        Verifier(op, inputs, {}, device.put, device.get).check_vjp(clustered)
+        device.vary_timing()
+
+
+@pytest.mark.parametrize("width, saves", [(24, False), (256, True)])
+def test_short_rows_save_no_statistics(device, width, saves):
+    inputs = normal((70, width), "bf16"), normal(width, "bf16"), normal(width, "bf16")
+    forward, _ = inspection.vjp_passes(load(LAYER_NORM), *map(device.put, inputs))
+    assert any(name.startswith("saved.") for name in forward.job.program.stores) == saves
+    check(device, LAYER_NORM, *inputs)
+
+
 @cases("lay_out", [data.dense, data.channels_last])
 def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
     op = normgen.loads(
@@ -71,7 +103,7 @@ def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
     ).add_relu
     inputs = *(lay_out(normal((9, 16, 48, 48), "f16")) for _ in range(2)), normal(16)
     pinned = inspection.with_knobs(op, backward={"pinned": 1, "fill": 300, "solo": 0})
-    (kernel,) = inspection.vjp_passes(pinned, *map(device.put, inputs))[1].plan.kernels
+    *_, kernel = inspection.vjp_passes(pinned, *map(device.put, inputs))[1].plan.kernels
     assert re.search(r"load<.*\(dr_ptr", kernel.source)
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(pinned)
 

@@ -32,6 +32,7 @@ template <class T, class V> CUresult give(T* result, V value) { return *result =
 
 extern "C" {
 int mock_status = 0;  // of cuInit and of every launch
+int mock_version = 13000;
 int mock_modules_to_refuse = 0;
 int mock_capture = 0;  // the id of the capture that every stream is in, if not 0
 
@@ -47,6 +48,7 @@ void mock_destroy_graphs() {
 }
 
 CUresult cuInit(unsigned) { return CUresult(mock_status); }
+CUresult cuDriverGetVersion(int* version) { return give(version, mock_version); }
 CUresult cuGetErrorName(CUresult, const char** text) { return give(text, "MOCK_ERROR"); }
 CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "as asked"); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
@@ -88,8 +90,11 @@ CUresult cuMemHostAlloc(void** memory, size_t count, unsigned flags) {
   *memory = memset(aligned_alloc(4096, count), 0xff, count);
   return flags & CU_MEMHOSTALLOC_DEVICEMAP ? setting_up() : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
-  return log("set", size_t(stream), to, int(value), count);
+// Groups of 18 SMs and one of 6, and room for two small blocks on each.
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction, const CUlaunchConfig* c) {
+  const int size = c->attrs[0].value.clusterDim.x, per_sm = c->sharedMemBytes > 114 * 1024 ? 1 : 2;
+  *count = 6 * (18 * per_sm / size) + 6 * per_sm / size;
+  return setting_up();
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t count, CUstream stream) {
   return log("copy", size_t(stream), to, from, count);
@@ -102,6 +107,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
   std::ostringstream rest;
   for (const CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
     if (a->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && a->value.cooperative) rest << "cooperative ";
+    if (const auto size = a->value.clusterDim; a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      rest << "cluster " << size.x * size.y * size.z << ' ';
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && a->value.programmaticStreamSerializationAllowed)
       rest << "early ";
   }

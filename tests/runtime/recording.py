@@ -43,9 +43,6 @@ class RecordingDevice(Device):
     def launcher(self, function, launch, blocks):
         return lambda stream, arguments: self.log.append((function, stream, blocks, *arguments))
 
-    def zero(self, stream, address, count):
-        self.log.append(("zero", stream, address, count))
-
     def copy(self, stream, destination, source, count):
         self.log.append(("copy", stream, destination, source, count))
 

@@ -125,6 +125,6 @@ def test_a_compile_error_carries_the_log():
 
 def test_no_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    nvrtc._bindings.cache_clear()
+    nvrtc._load.cache_clear()
     with pytest.raises(normgen.DeviceError, match=r"needs CuPy.*normgen\[cu12\]"):
         nvrtc.version()

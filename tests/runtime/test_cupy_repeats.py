@@ -62,7 +62,9 @@ def machine(monkeypatch):
     monkeypatch.setattr(cupy_arrays, "Gpu", RecordingDevice)
     monkeypatch.setattr(cupy_arrays, "open_gpu", lambda ordinal: machine.device)
     monkeypatch.setattr(cupy.cuda, "Device", lambda ordinal: machine)
-    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: SimpleNamespace(ptr=machine.device.stream))
+    monkeypatch.setattr(
+        cupy.cuda, "get_current_stream", lambda *_: SimpleNamespace(ptr=machine.device.stream)
+    )
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: machine.current)
     with cupy.cuda.using_allocator(machine.allocate):
         yield machine

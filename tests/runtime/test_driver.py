@@ -24,7 +24,7 @@ pytest.importorskip("cupy")
 
 PROBE = Kernel("probe", 'extern "C" __global__ void probe(int, float*, float, double, long long) {}')
 ARGUMENTS = (Number(0, "i"), Address("x"), Keyword("a", "f"), Keyword("b", "d"), Number(0, "q"))
-LAUNCH = Launch(PROBE, 0, 256, 1024, ARGUMENTS, cooperative=False, early=False, schedule="")
+LAUNCH = Launch(PROBE, 0, 256, 1024, ARGUMENTS, cooperative=False, schedule="")
 FAR = 2**46 + 16  # an address or a stream that a 32-bit conversion would cut
 
 
@@ -46,7 +46,7 @@ class Mock:
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(path)
         self.library.mock_take_log.restype = ctypes.c_char_p
-        self.set(status=0, modules_to_refuse=0, capture=0)
+        self.set(status=0, version=13000, modules_to_refuse=0, capture=0)
         self.log()
 
     def set(self, **values: int) -> None:
@@ -86,13 +86,29 @@ def test_the_real_count_of_sms_is_kept_out_of_the_target(mock):
 
 def test_arguments_reach_the_kernel(mock):
     launcher(Gpu(0))(FAR, (-3, FAR + 4, 0.5, -0.25, -(2**40)))
-    assert mock.log() == [f"launch {FAR} probe 70000 256 1024 -3 {FAR + 4} 0.5 -0.25 {-(2**40)}"]
+    assert mock.log() == [f"launch {FAR} probe 70000 256 1024 early -3 {FAR + 4} 0.5 -0.25 {-(2**40)}"]
 
 
-@pytest.mark.parametrize(("ordinal", "attributes"), [(0, "cooperative early"), (1, "cooperative")])
-def test_launch_attributes(mock, ordinal, attributes):
-    launcher(Gpu(ordinal), cooperative=True, early=True, shared_bytes=99000)(0, (1, 2, 3, 4, 5))
+@pytest.mark.parametrize(
+    ("ordinal", "version", "changes", "attributes"),
+    [
+        (0, 13000, {"cooperative": True}, "cooperative early"),
+        (0, 12040, {"cooperative": True}, "cooperative"),
+        (1, 13000, {"cooperative": True}, "cooperative"),
+        (0, 12040, {"cluster": 4}, "cluster 4 early"),
+    ],
+)
+def test_launch_attributes(mock, ordinal, version, changes, attributes):
+    mock.set(version=version)
+    launcher(Gpu(ordinal), shared_bytes=99000, **changes)(0, (1, 2, 3, 4, 5))
     assert mock.log() == ["allow_shared 99000", f"launch 0 probe 70000 256 99000 {attributes} 1 2 3 4 5"]
+
+
+@pytest.mark.parametrize(("size", "sms"), [(2, 114), (4, 100), (8, 96)])
+def test_clusters_fill_only_whole_places_in_a_group_of_sms(mock, size, sms):
+    gpu = Gpu(0)
+    (function,) = gpu.load([PROBE], Cubins())
+    assert gpu.clustered_sms(function, replace(LAUNCH, cluster=size)) == sms
 
 
 def test_threads_with_no_context_share_a_launcher(mock):
@@ -100,16 +116,14 @@ def test_threads_with_no_context_share_a_launcher(mock):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: launch(n, (n,) * 5), range(2000)))
     assert sorted(mock.log()) == sorted(
-        f"launch {n} probe 70000 256 1024 {n} {n} {n} {n} {n}" for n in range(2000)
+        f"launch {n} probe 70000 256 1024 early {n} {n} {n} {n} {n}" for n in range(2000)
     )
 
 
-def test_zero_and_copy_as_the_first_work_of_a_thread(mock):
-    gpu = Gpu(0)
-    for work in (lambda: gpu.zero(FAR, FAR + 1, 2**33), lambda: gpu.copy(FAR, FAR + 1, FAR + 2, 2**33)):
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(work).result()
-    assert mock.log() == [f"set {FAR} {FAR + 1} 0 {2**33}", f"copy {FAR} {FAR + 1} {FAR + 2} {2**33}"]
+def test_a_copy_as_the_first_work_of_a_thread(mock):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(Gpu(0).copy, FAR, FAR + 1, FAR + 2, 2**33).result()
+    assert mock.log() == [f"copy {FAR} {FAR + 1} {FAR + 2} {2**33}"]
 
 
 def test_a_failed_launch_is_named_and_the_next_one_works(mock):

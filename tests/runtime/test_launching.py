@@ -6,7 +6,7 @@ import pytest
 
 import normgen
 from normgen import pipeline
-from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Kernel, Keyword, Launch, Number, Plan, Zero
+from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Kernel, Keyword, Launch, Number, Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection, stored, tuned
 from normgen.runtime.view import View
@@ -21,14 +21,14 @@ class Planner:
     """Stands in for `pipeline.build`: one launch, given each tensor, the count of elements and `extra`."""
 
     def __init__(self) -> None:
-        self.knobs, self.extra, self.before, self.in_place = [], (), (), frozenset()
+        self.knobs, self.extra, self.workspace_bytes, self.in_place = [], (), 0, frozenset()
 
     def __call__(self, program, pattern, target, knobs=None):
         self.knobs.append(knobs)
         count = product(dim.size for dim in pattern.dims)
         arguments = (*map(Address, program.tensors), Number(count, "q"), *self.extra)
-        launch = Launch(Kernel(program.name, ""), times(SMS, 2), 128, 0, arguments, False, False, "")
-        return Plan(pattern, (*self.before, launch), 1000 if self.before else 0, self.in_place)
+        launch = Launch(Kernel(program.name, ""), times(SMS, 2), 128, 0, arguments, False, "")
+        return Plan(pattern, (launch,), self.workspace_bytes, self.in_place)
 
 
 @pytest.fixture
@@ -63,13 +63,12 @@ def test_a_size_class_is_built_once(ops, planner, gpu):
     assert len(planner.knobs) == 1
 
 
-def test_each_call_zeroes_a_workspace_of_its_own(ops, planner, gpu):
-    planner.before, planner.extra = (Zero(Address(WORKSPACE, 512), SMS),), (Address(WORKSPACE),)
+def test_each_call_has_a_workspace_of_its_own(ops, planner, gpu):
+    planner.workspace_bytes, planner.extra = 1000, (Address(WORKSPACE), Address(WORKSPACE, 512))
     for _ in range(2):
         ops.scale(gpu.array(5, 8))
-    first_zero, first_launch, second_zero, second_launch = gpu.log
-    assert first_zero == ("zero", 0, first_launch[-1] + 512, 100)
-    assert second_zero[2] == second_launch[-1] + 512 != first_zero[2]
+    first, second = gpu.log
+    assert first[-2] + 512 == first[-1] != second[-1] == second[-2] + 512
 
 
 def test_a_safe_alias_is_written_directly(ops, planner, gpu):

@@ -38,11 +38,12 @@ print(len(compiled))
 """
 
 
+def output_of(script: str) -> int:
+    return int(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]))
+
+
 def kernels_compiled_by_a_process() -> int:
-    command = [sys.executable, "-c", CALLS]
-    return int(
-        subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout
-    )
+    return output_of(CALLS)
 
 
 def test_a_second_process_compiles_nothing_even_from_a_read_only_cache(cache_folder):
@@ -86,3 +87,17 @@ def test_an_interrupt_while_the_cache_is_written_keeps_the_old_file(cache_folder
         cache.write("name", b"new")
     assert cache.read("name") == b"old"
     assert os.listdir(cache_folder) == ["name"]
+
+
+def test_threads_may_be_the_first_to_compile():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from normgen.codegen.plan import Kernel
+from normgen.runtime import nvrtc
+
+kernel = Kernel("empty", 'extern "C" __global__ void empty() {}')
+with ThreadPoolExecutor(4) as threads:
+    binaries = list(threads.map(lambda _: nvrtc.compile_kernel(kernel, {}, 90), range(4)))
+print(sum(bool(binary.cubin) for binary in binaries))
+"""
+    assert output_of(script) == 4

@@ -2,11 +2,12 @@
 
 import normgen
 from normgen import pipeline
-from normgen.codegen.plan import Launch, Plan
+from normgen.codegen.assemble import clearing_kernel
+from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
 from normgen.runtime.view import View
-from normgen.schedule.formula import SMS, evaluate
+from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
 from normgen.tools.builds import BACKWARD, TRAINING_FORWARD, passes
@@ -23,8 +24,8 @@ class Planned:
     def __init__(self, job):
         pattern = classify(job.program, job.geometry)
         self.plan: Plan = pipeline.build(job.program, pattern, H100)
-        self.symbols = {**pattern.measure(job.geometry), SMS: H100.sms}
-        self.launches = [step for step in self.plan.steps if isinstance(step, Launch)]
+        self.symbols = pattern.measure(job.geometry) | gpu_symbols(H100.sms)
+        self.launches = [step for step in self.plan.steps if step.kernel != clearing_kernel()]
         self.families = [launch.schedule.split()[0].lower() for launch in self.launches]
         self.workspace_bytes = evaluate(self.plan.workspace_bytes, self.symbols)
 

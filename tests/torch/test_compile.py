@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import normgen
 import normgen.torch
@@ -79,6 +80,26 @@ def test_state_is_updated_unless_the_batch_is_empty(where):
     for batch in (x, x[:0]):
         compiled(batch, state[:, 0], torch.ones(8, device=where))
         torch.testing.assert_close(state, torch.stack([x.mean(0), torch.zeros_like(x[0])], 1))
+
+
+def test_a_graph_skips_the_dispatcher_unless_a_mode_is_watching(where):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **keywords or {})
+
+    forward, seen = torch.ops.normgen.forward.default, []
+    rows = torch.randn(4, 16, 16, device=where)
+    with torch.no_grad():
+        for x in (*rows, rows[0].T, rows[1].half(), torch._neg_view(rows[2])):
+            arguments = registered.forward_arguments(std.rms_norm._handle, [x], {}, None, None, False)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                (y,) = forward(*arguments)
+            assert any(event.name == "normgen::forward" for event in profile.events()) == x.is_neg()
+            assert torch.equal(y, std.rms_norm(x))
+        with Watching():
+            forward(*registered.forward_arguments(std.rms_norm._handle, [rows[0]], {}, None, None, False))
+    assert forward in seen
 
 
 def test_checkpointing_inside_a_graph(best):

@@ -1,7 +1,7 @@
 """The few functions and structures of the CUDA driver that normgen uses."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ DEVICE_MAJOR = 75
 DEVICE_MINOR = 76
 FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 LAUNCH_COOPERATIVE = 2
+LAUNCH_CLUSTER_DIMENSION = 4
 LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 HOST_PORTABLE = 1
 HOST_MAPPED = 2
@@ -24,15 +25,9 @@ USER_OBJECT_MOVE = 1
 
 
 class LaunchAttribute(ctypes.Structure):
-    """CUlaunchAttribute: an id, then a union of 64 bytes, of which only a leading int is needed."""
+    """CUlaunchAttribute: an id, then a union of 64 bytes, of which only leading ints are needed."""
 
-    _fields_ = (
-        ("id", c_int),
-        ("gap", c_int),
-        ("value", c_int),
-        ("rest", c_int),
-        ("union_rest", c_uint64 * 7),
-    )
+    _fields_ = (("id", c_int), ("gap", c_int), ("value", c_int * 16))
 
 
 class LaunchConfig(ctypes.Structure):
@@ -50,6 +45,7 @@ class LaunchConfig(ctypes.Structure):
 
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (c_void_p,),
     "cuGetErrorName": (c_int, c_void_p),
     "cuGetErrorString": (c_int, c_void_p),
     "cuDeviceGet": (c_void_p, c_int),
@@ -68,8 +64,8 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (c_void_p, c_char_p),
     "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuOccupancyMaxActiveClusters": (c_void_p, c_void_p, c_void_p),
     "cuMemHostAlloc": (c_void_p, c_size_t, c_uint),
-    "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuUserObjectCreate": (c_void_p, c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphRetainUserObject": (c_void_p, c_void_p, c_uint, c_uint),

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from normgen.schedule.target import Target
 
 _PLAIN_SHARED_BYTES = 48 * 1024  # a function must ask for more
 _EARLY_ARCH = 90
+_EARLY_COOPERATIVE_DRIVER = 13_000
 _MAX_BLOCKS = 2**31 - 1
 _PAGE_BYTES, _RECORD_BYTES = 4096, 16
 
@@ -44,6 +45,7 @@ class Gpu(Device):
         self.name = f"GPU {ordinal} ({model.value.decode()})"
         self.target = Target.of(10 * major + minor)
         self._driver = driver.library()
+        self._driver_version = driver.fetch(c_int, "cuDriverGetVersion")
         self._context = driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle)
         self._functions: dict[Kernel, _Function] = {}
         self._free_records: list[int] = []
@@ -70,12 +72,7 @@ class Gpu(Device):
             raise DeviceError(
                 f"`{launch.kernel.name}` needs more blocks than a GPU can launch; split the call"
             )
-        with self._setting_up():
-            if launch.shared_bytes > function.shared_bytes:
-                attribute = driver.FUNCTION_MAX_DYNAMIC_SHARED_BYTES
-                driver.call("cuFuncSetAttribute", function.handle, attribute, launch.shared_bytes)
-                function.shared_bytes = launch.shared_bytes
-
+        self._allow_shared(function, launch.shared_bytes)
         config = self._config(launch, blocks)
         formats = argument_formats(launch)
         values = (ctypes.c_uint64 * len(formats))()
@@ -96,20 +93,36 @@ class Gpu(Device):
 
         return run
 
-    def _config(self, launch: Launch, blocks: int) -> driver.LaunchConfig:
-        wanted = [driver.LAUNCH_COOPERATIVE] if launch.cooperative else []
-        if launch.early and self.target.arch >= _EARLY_ARCH:
-            wanted.append(driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION)
-        attributes = (driver.LaunchAttribute * len(wanted))(
-            *(driver.LaunchAttribute(id=id_, value=1) for id_ in wanted)
-        )
-        grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
-        return driver.LaunchConfig(grid, block, launch.shared_bytes, None, attributes, len(wanted))
+    def clustered_sms(self, function: _Function, launch: Launch) -> int:
+        # A cluster lies within one group of SMs, and the sizes of those differ from card to card.
+        alone = replace(launch, shared_bytes=self.target.shared_per_block(1))
+        self._allow_shared(function, alone.shared_bytes)
+        config = self._config(alone, launch.cluster)
+        with self._setting_up():
+            clusters = driver.fetch(c_int, "cuOccupancyMaxActiveClusters", function.handle, byref(config))
+        return min(clusters * launch.cluster, self.sms)
 
-    def zero(self, stream: int, address: int, count: int) -> None:
-        memset = self._driver.cuMemsetD8Async
-        if status := memset(address, 0, count, stream):
-            self._retry(status, "zeroing memory", memset, address, 0, count, stream)
+    def _allow_shared(self, function: _Function, count: int) -> None:
+        with self._setting_up():
+            if count > function.shared_bytes:
+                attribute = driver.FUNCTION_MAX_DYNAMIC_SHARED_BYTES
+                driver.call("cuFuncSetAttribute", function.handle, attribute, count)
+                function.shared_bytes = count
+
+    def _config(self, launch: Launch, blocks: int) -> driver.LaunchConfig:
+        wanted = {
+            (driver.LAUNCH_COOPERATIVE, (1,)): launch.cooperative,
+            (driver.LAUNCH_CLUSTER_DIMENSION, (launch.cluster, 1, 1)): launch.cluster > 1,
+            (driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)): self._starts_early(launch),
+        }
+        chosen = [driver.LaunchAttribute(id=id_, value=value) for (id_, value), on in wanted.items() if on]
+        attributes = (driver.LaunchAttribute * len(chosen))(*chosen)
+        grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
+        return driver.LaunchConfig(grid, block, launch.shared_bytes, None, attributes, len(chosen))
+
+    def _starts_early(self, launch: Launch) -> bool:
+        known_to_work = not launch.cooperative or self._driver_version >= _EARLY_COOPERATIVE_DRIVER
+        return self.target.arch >= _EARLY_ARCH and known_to_work
 
     def copy(self, stream: int, destination: int, source: int, count: int) -> None:
         memcpy = self._driver.cuMemcpyDtoDAsync_v2

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from normgen.codegen.plan import BAD_INDEX, Address, Launch
+from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.text import Names
 from normgen.ir.op import Op
 from normgen.runtime.programs import Programs
@@ -29,7 +29,7 @@ def launchers(op: Op, archs: Sequence[int], names: Names) -> list[LauncherView]:
         passes: dict[str, dict[Unit, ExampleCall]] = {}
         # The first plan that fits is taken, so one for exact sizes must come before one for any size.
         for call in sorted(calls, key=lambda call: len(call.unknown)):
-            for unit in (unit for arch in archs for unit in units(programs, call, arch)):
+            for unit in (unit for arch in archs for unit in units(programs, call, arch, exported=True)):
                 # A plan for whole vectors can ask more of a fixed size than it has.
                 if unit.entry.pattern.measure(unit.job.geometry) is not None:
                     passes.setdefault(unit.pass_name, {})[unit] = call
@@ -41,7 +41,7 @@ def _kernel_sets(programs: Programs) -> list[list[ExampleCall]]:
     """The `build` lines, together where only their sizes differ."""
     sets: dict[Hashable, list[ExampleCall]] = {}
     for call in compiled_calls(programs.op):
-        jobs = example_passes(programs, call).values()
+        jobs = example_passes(programs, call, exported=True).values()
         key = tuple((job.recipe, *Interface(programs.op, job).parameters()) for job in jobs)
         sets.setdefault(key, []).append(call)
     return list(sets.values())
@@ -83,7 +83,5 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
 
 
 def _reports_bad_index(unit: Unit) -> bool:
-    arguments = (
-        argument for step in unit.plan.steps if isinstance(step, Launch) for argument in step.arguments
-    )
+    arguments = (argument for step in unit.plan.steps for argument in step.arguments)
     return any(isinstance(argument, Address) and argument.base == BAD_INDEX for argument in arguments)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Argument, Keyword, Launch, Zero
+from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Argument, Keyword, Launch
 from normgen.schedule.formula import SMS, Formula, evaluate, product, to_c
 from normgen.schedule.pattern import NARROW_LIMIT
 from normgen.tools.builds import Unit
 from normgen.tools.examples import ExampleCall
 from normgen.tools.export.interface import Extent, Interface
-from normgen.tools.export.views import LaunchView, PlanView, ZeroView
+from normgen.tools.export.views import LaunchView, PlanView
 
 _INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
 # More elements than any GPU holds, and few enough that no formula overflows.
@@ -94,13 +94,10 @@ class _Writer:
         value = self._symbols[symbol]
         return f"{value}LL" if isinstance(value, int) else to_c(value)  # a product of `int`s could overflow
 
-    def step(self, step: Launch | Zero) -> LaunchView | ZeroView:
-        if isinstance(step, Zero):
-            return ZeroView(self._argument(step.address), self.formula(step.bytes))
-        flags = ["COOPERATIVE"] * step.cooperative + ["EARLY"] * step.early
-        arguments = [self._argument(argument) for argument in step.arguments]
+    def step(self, step: Launch) -> LaunchView:
+        blocks, arguments = self.formula(step.blocks), [self._argument(each) for each in step.arguments]
         return LaunchView(
-            step.kernel.name, self.formula(step.blocks), step.threads, step.shared_bytes, flags, arguments
+            step.kernel.name, blocks, step.threads, step.shared_bytes, step.cooperative, arguments
         )
 
     def _argument(self, argument: Argument) -> str:

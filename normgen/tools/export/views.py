@@ -23,14 +23,8 @@ class LaunchView:
     blocks: str
     threads: int
     shared_bytes: int
-    flags: list[str]
+    cooperative: bool
     arguments: list[str]
-
-
-@dataclass(frozen=True)
-class ZeroView:
-    address: str
-    bytes: str
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class PlanView:
     conditions: list[str]  # on the sizes; those that rule out an overflow come first
     workspace_bytes: str
     kernels: list[str]  # their text, less the includes
-    steps: list[LaunchView | ZeroView]
+    steps: list[LaunchView]
 
 
 @dataclass(frozen=True)
