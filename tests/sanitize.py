@@ -27,7 +27,7 @@ TOOLS = {
     "memcheck": ["--padding", "64", "--report-api-errors", "no"],
     "racecheck": [],
     "initcheck": [],
-    "synccheck": [],
+    "synccheck": ["--num-cuda-barriers", "512"],  # it cannot count those of inline PTX by itself
 }
 # On so few SMs each block takes many tiles, and reuses its shared memory, even for small arrays.
 FEW_SMS = 4

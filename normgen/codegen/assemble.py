@@ -15,8 +15,9 @@ from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
-from normgen.schedule.tiling import LETTER_BYTES, Tiling
+from normgen.schedule.tiling import Tiling
 
+_LETTER_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
@@ -29,7 +30,7 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
         wide = pattern.wide or _outgrows_its_tensors(tiling.stage)
         written.append(write_kernel(kernel_name, tiling, partials, wide))
         if written[-1].letters:
-            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * LETTER_BYTES)
+            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * _LETTER_BYTES)
         needs_zeros = {
             write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes
         }

@@ -18,8 +18,11 @@ from normgen.codegen.values import Values
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
 from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.formula import SMS
 from normgen.schedule.stage import Sink
-from normgen.schedule.tiling import LETTER_BYTES, Spread, Tiling
+from normgen.schedule.tiling import Spread, Tiling
+
+_BELL_BYTES = 8  # as in hardware.cuh
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class _KernelWriter:
         self._flush(epilogue, lasting=True)
         if self.table is not None:
             self.table.close(epilogue)
-        mail = f".{self.name}.mail"
+        mail, stagger = f".{self.name}.mail", self._stagger() if tiling.stagger else ""
         view = KernelView(
             name=self.name,
             summary=describe(tiling),
@@ -89,7 +92,7 @@ class _KernelWriter:
             prologue=self.kernel.lines,
             prefetch=prefetch,
             pinned=tiling.pinned,
-            stagger=tiling.stagger,
+            stagger=stagger,
             loads=loads,
             phases=phases,
             epilogue=epilogue.lines,
@@ -106,6 +109,18 @@ class _KernelWriter:
             cluster=tiling.cluster,
         )
         return Written(launch, mail, letters)
+
+    def _stagger(self) -> str:
+        """It pays only if more tiles follow the first."""
+        tiling, frame, places = self.tiling, self.frame, self.places
+        if tiling.team == 1:
+            sms = frame.number(SMS, "sms")
+            return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
+        tiles, first = (
+            frame.number(tiling.count(Spread.WALK), "tiles"),
+            f"blockIdx.x - {places.rank(self.kernel)}",
+        )
+        return f"if ({tiles} > {places.walkers}) ng::pause(({first}) * {tiling.stagger});"
 
     def _headers(self) -> list[str]:
         needed = {
@@ -126,8 +141,8 @@ class _KernelWriter:
         if self.stage.inner:
             lines.append(f"char* const scratch = {frame.reserve_shared(merges.scratch_bytes)};")
         if merges.letters and tiling.clustered:
-            boxes = frame.reserve_shared(2 * tiling.cluster * merges.letters * LETTER_BYTES)
-            lines.append(f"ng::Cluster<THREADS, {tiling.cluster}, {merges.letters}> cluster({boxes});")
+            boxes = frame.reserve_shared(2 * (_BELL_BYTES + 4 * tiling.cluster * merges.letters))
+            lines.append(f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster({boxes});")
         elif merges.letters:
             box = frame.argument("ng::Letter*", "mail", Address(mail))
             lines.append(f"ng::Team team({box}, {self.places.team_size}, {merges.letters});")

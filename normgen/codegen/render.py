@@ -38,7 +38,7 @@ class KernelView:
     prologue: Lines
     prefetch: Lines
     pinned: bool
-    stagger: int
+    stagger: str  # a statement that delays some blocks
     loads: Lines
     phases: list[PhaseView]
     epilogue: Lines

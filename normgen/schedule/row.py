@@ -175,9 +175,7 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        penalty = (
-            (2.5 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)
-        )  # barriers
+        penalty = (5 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)  # barriers
         return padding**3 * distance * penalty
 
     counts = [

@@ -26,6 +26,13 @@ _BYTES_PER_NANOSECOND = 3000  # of an H100's memory
 def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if len({reduce.over for reduce in stage.inner}) > 1:
         return None
+    tiling = _tile(stage, target, knobs)
+    if tiling and not knobs and (wider := _on_whole_sms(tiling, target)):
+        return _tile(stage, target, wider) or tiling
+    return tiling
+
+
+def _tile(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     threads = min(knobs.get("threads", 512 if writes_back(stage) else 256), target.threads)
     runs = runs_of(stage, target, threads, knobs)
     if runs is None:
@@ -34,26 +41,24 @@ def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if "threads" not in knobs and threads > 256:
         # Columns with statistics of their own need more registers than 1024 threads can have.
         if runs[0] is not main:
-            return tile_team(stage, target, {**knobs, "threads": 256})
+            return _tile(stage, target, {**knobs, "threads": 256})
         if _wants_a_whole_sm(stage, target):
-            return tile_team(stage, target, {"per_sm": 1, **knobs, "threads": 1024})
+            return _tile(stage, target, {"per_sm": 1, **knobs, "threads": 1024})
     per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
     tiling = Tiling(stage, "team", runs, main, per_sm)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
         smaller = {"threads": threads // 2} if threads > WARP or per_sm == 1 else {"per_sm": 1}
-        return tile_team(stage, target, {**knobs, **smaller})
-    tiling = _share(tiling, target, knobs)
-    if not knobs and (wider := _on_whole_sms(tiling, target)):
-        return tile_team(stage, target, wider)
-    return tiling
+        return _tile(stage, target, {**knobs, **smaller})
+    return _share(tiling, target, knobs)
 
 
 def _on_whole_sms(tiling: Tiling, target: Target) -> Knobs | None:
-    """Teams over columns that overflow the chip meet sooner with half as many blocks."""
+    """Large teams over columns that overflow the chip meet sooner with half as many blocks."""
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
-    overflows = tiling.pinned or space.estimate(tiling.team, target.sms) > 1.5 * target.sms
+    team = space.estimate(tiling.team, target.sms)
+    overflows = (tiling.pinned and team >= 16) or team > 1.5 * target.sms
     holds_all = 0 < len(tiling.held) == len(stage.streamed_reads)
-    if first is tiling.main or tiling.team == 1 or not overflows or not holds_all:
+    if first is tiling.main or not overflows or not holds_all:
         return None
     line = first.width * min(map(stage.item_bytes, tiling.held))
     wide_slab = space.typical(tiling.main.dims) * 256 * len(tiling.held)
@@ -88,10 +93,14 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     slab_bytes, has_columns = typical_steps * step_bytes, first is not main
     small = bounded and slab_bytes <= solo_bytes(typical_slabs, target)
     resident = times(SMS, tiling.blocks_per_sm)
+    # A block starts once memory has had the time to fill those before it.
+    stagger = depth * held_bytes * knobs.get("stagger", 100) // (100 * _BYTES_PER_NANOSECOND)
     if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
         stays = knobs.get("stay", depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
         pinned = bool(depth and knobs.get("pinned", typical_steps > depth))
-        return replace(tiling, walkers=least(slabs, resident) if stays else slabs, pinned=pinned)
+        walkers = least(slabs, resident) if stays else slabs
+        alone = tiling.blocks_per_sm == 1 and not stays
+        return replace(tiling, walkers=walkers, pinned=pinned, stagger=stagger // 2 if alone else 0)
 
     # Memory idles while a team meets, unless other teams are out of step with it. Where they cannot be,
     # it is cheaper to meet half as often, and to read half of each slab again from L2.
@@ -111,6 +120,4 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
         teams = ceil_div(slabs, ceil_div(slabs, teams))
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
-    # Each team starts once memory has had the time to fill the blocks before it.
-    stagger = depth * held_bytes * knobs.get("stagger", 100) // (100 * _BYTES_PER_NANOSECOND)
     return replace(tiling, team=team, walkers=teams, stagger=0 if 1 in (team, teams) else stagger)

@@ -18,7 +18,6 @@ MAX_THREADS = 1024
 MAX_LANES = 8
 SECTOR = 32  # the fewest bytes that memory moves
 MAX_TEAM = 320  # as in team.cuh
-LETTER_BYTES = 8  # as in hardware.cuh
 REGISTERS_PER_SM = 64 * 1024
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
 
@@ -66,7 +65,7 @@ class Tiling:
     # Steps pass through shared memory as through a ring, unless the first are pinned there. The rest then
     # go straight to registers, and last, so that L2 still has them when they are read again.
     pinned: bool = False
-    stagger: int = 0  # nanoseconds by which a team starts later, for each block before its own
+    stagger: int = 0  # nanoseconds by which the first tiles start later, for each block before theirs
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows

@@ -4,36 +4,39 @@
 
 namespace ng {
 
-// Each block has two mailboxes and uses them in turn, as a `Team` does. SIZE is a power of two.
-template <int THREADS, int SIZE, int LETTERS> struct Cluster {
-  Letter* mail;
+// Each block has two mailboxes, of WORDS words from each of SIZE blocks, and uses them in turn as a `Team` does.
+template <int SIZE, int WORDS> struct Cluster {
+  Bell* bells;
   unsigned round = 0;
 
-  NG_FUNCTION Cluster(char* memory) : mail(reinterpret_cast<Letter*>(memory)) {
-    for (int k = threadIdx.x; k < 2 * SIZE * LETTERS; k += THREADS) write<8>(mail + k, {});
+  NG_FUNCTION Cluster(char* memory) : bells(reinterpret_cast<Bell*>(memory)) {
+    if (threadIdx.x < 2) set_up(bells + threadIdx.x);
     arrive_in_cluster();
   }
 
   // Follows a `merge_threads` of the whole block.
   template <class... State> NG_FUNCTION void merge(State (&... states)[1]) {
-    if (round++ == 0) await_cluster();  // every mailbox is empty
-    Letter* const mailbox = mail + round % 2 * SIZE * LETTERS;
-    Letter* place = mailbox + blockIdx.x % SIZE;
-    if (threadIdx.x < SIZE) (send(place, states[0]), ...);
+    if (round == 0) await_cluster();
+    Bell* const bell = bells + round % 2;
+    unsigned* const mailbox = reinterpret_cast<unsigned*>(bells + 2) + round % 2 * SIZE * WORDS;
+    unsigned* place = mailbox + blockIdx.x % SIZE;
+    if (threadIdx.x == 0) expect(bell, SIZE * (sizeof(State) + ...));
+    if (threadIdx.x < SIZE) (send(place, states[0], bell), ...);
+    await_bell(bell, round++ / 2);
     place = mailbox + threadIdx.x % SIZE;
     (receive(place, states[0]), ...);
   }
 
-  template <class State> NG_FUNCTION void send(Letter*& place, const State& state) const {
+  template <class State> static NG_FUNCTION void send(unsigned*& place, const State& state, Bell* bell) {
     const auto words = bit_cast<Pack<unsigned, sizeof(State) / 4>>(state);
 #pragma unroll
-    for (int k = 0; k < sizeof(State) / 4; k++, place += SIZE) post_in_cluster(threadIdx.x, place, words.template piece<4>(k), round);
+    for (int k = 0; k < sizeof(State) / 4; k++, place += SIZE) post_in_cluster(threadIdx.x, place, words.template piece<4>(k), bell);
   }
 
-  template <class State> NG_FUNCTION void receive(Letter*& place, State& state) const {
+  template <class State> static NG_FUNCTION void receive(unsigned*& place, State& state) {
     Pack<unsigned, sizeof(State) / 4> words;
 #pragma unroll
-    for (int k = 0; k < sizeof(State) / 4; k++, place += SIZE) words.template set_piece<4>(k, collect_in_cluster(place, round));
+    for (int k = 0; k < sizeof(State) / 4; k++, place += SIZE) words.template set_piece<4>(k, read<4>(place));
     state = merge_lanes<1, SIZE>(bit_cast<State>(words));
   }
 };

@@ -12,6 +12,8 @@ NG_FUNCTION char* shared_memory() {
   return dynamic_shared;
 }
 
+NG_FUNCTION unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
+
 NG_FUNCTION void sync_block() { __syncthreads(); }
 
 // Every lane of the warp must call these.
@@ -65,7 +67,7 @@ template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
 // once `await_copies` leaves only later batches pending.
 template <int BYTES> NG_FUNCTION void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  const unsigned to = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  const unsigned to = shared_address(shared);
   if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
 #else
@@ -126,25 +128,36 @@ template <int N> NG_FUNCTION Bytes<4 * N> collect(const Letter* from, unsigned r
   return words;
 }
 
-// ---- Clusters of blocks, which only plans for sm_90 and later have. Letters lie in shared memory. ----
+// ---- Clusters of blocks, which only plans for sm_90 and later have. ----
 
 // Every thread calls both once. What any did before the first is done for all after the second.
 NG_FUNCTION void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 NG_FUNCTION void await_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// To the same place in the block of that rank, which must still be running.
-NG_FUNCTION void post_in_cluster(int rank, Letter* to, Bytes<4> word, unsigned round) {
-  unsigned there = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(there) : "r"(rank));
-  asm volatile("st.relaxed.cluster.shared::cluster.b64 [%0], %1;" ::"r"(there), "l"(Letter(round) << 32 | word.word[0]) : "memory");
+// Lies in shared memory, and rings each time that the bytes which its block expects have come.
+using Bell = unsigned long long;
+
+NG_FUNCTION void set_up(Bell* bell) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(bell)) : "memory");
+}
+NG_FUNCTION void expect(Bell* bell, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(bell)), "r"(bytes) : "memory");
 }
 
-NG_FUNCTION Bytes<4> collect_in_cluster(const Letter* from, unsigned round) {
-  const unsigned here = static_cast<unsigned>(__cvta_generic_to_shared(from));
-  Letter got;
-  do asm volatile("ld.relaxed.cluster.shared::cta.b64 %0, [%1];" : "=l"(got) : "r"(here) : "memory");
-  while (unsigned(got >> 32) != round);
-  return {{unsigned(got)}};
+// To the same place and the same bell in the block of that rank, which must still be running.
+NG_FUNCTION void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Bell* bell) {
+  asm volatile(
+      "{.reg .b32 to, bell; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bell, %1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [bell];}"
+      ::"r"(shared_address(to)), "r"(shared_address(bell)), "r"(rank), "r"(word.word[0]) : "memory");
+}
+
+// For a bell that has rung `before` times, or once more.
+NG_FUNCTION void await_bell(Bell* bell, unsigned before) {
+  unsigned rung;
+  do asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                  : "=r"(rung) : "r"(shared_address(bell)), "r"(before % 2) : "memory");
+  while (!rung);
 }
 
 // ---- Numbers. ----

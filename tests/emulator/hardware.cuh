@@ -42,9 +42,12 @@ template <class Real> bool signbit(Real v) { return __builtin_signbit(v); }
 namespace ng {
 
 using machine::arrive_in_cluster;
+using machine::await_bell;
 using machine::await_cluster;
 using machine::await_previous_kernel;
+using machine::Bell;
 using machine::end_copy_batch;
+using machine::expect;
 using machine::f16_to_float;
 using machine::shared_memory;
 using machine::sync_block;
@@ -109,10 +112,9 @@ template <int N> Bytes<4 * N> collect(const Letter* from, unsigned round) {
   for (int k = 0; k < N; k++) words.word[k] = machine::collect(from + k, round);
   return words;
 }
-inline void post_in_cluster(int rank, Letter* to, Bytes<4> word, unsigned round) {
-  machine::post_in_cluster(rank, to, word.word[0], round);
-}
-inline Bytes<4> collect_in_cluster(const Letter* from, unsigned round) { return {{machine::collect_in_cluster(from, round)}}; }
+
+inline void set_up(Bell* bell) { *bell = {}; }
+inline void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Bell* bell) { machine::post_in_cluster(rank, to, word.word[0], bell); }
 
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }

@@ -237,19 +237,15 @@ void check_regions(const char* address, int bytes, machine::Access access) {
        address - nearest->begin, nearest->name, nearest->end - nearest->begin);
 }
 
-unsigned await_letter(const unsigned long long* from, unsigned round, const char* waits_in) {
-  const unsigned* halves = reinterpret_cast<const unsigned*>(from);
-  wait_until(halves + 1, round, waits_in);
-  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
-  return halves[0];
+// The same place in another block's shared memory.
+template <class T> T* in_block(Block& peer, T* here) {
+  const long offset = reinterpret_cast<char*>(here) - block->shared();
+  if (offset < 0 || offset + long(sizeof(T)) > launch->shared_bytes) fail("a cluster's mail at byte %ld of shared memory", offset);
+  return reinterpret_cast<T*>(peer.shared() + offset);
 }
 
-// The letter's offset in shared memory.
-long check_cluster_letter(const unsigned long long* letter) {
-  const long offset = reinterpret_cast<const char*>(letter) - block->shared();
-  if (offset < 0 || offset + 8 > launch->shared_bytes) fail("a cluster's letter at byte %ld of shared memory", offset);
-  if (!thread->awaited_cluster) fail("a cluster's letter before %s", "await_cluster");
-  return offset;
+void ring_if_due(machine::Bell* bell) {
+  if (bell->expecting && !bell->bytes_due) bell->expecting = false, ++bell->rings;
 }
 
 }  // namespace
@@ -320,7 +316,10 @@ void post(unsigned long long* to, unsigned word, unsigned round) {
 unsigned collect(const unsigned long long* from, unsigned round) {
   check_global(from);
   check_access(from, sizeof *from, ATOMIC);
-  return await_letter(from, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
+  const unsigned* halves = reinterpret_cast<const unsigned*>(from);
+  wait_until(halves + 1, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
+  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
+  return halves[0];
 }
 
 void arrive_in_cluster() { ++arrived_in_cluster; }
@@ -330,19 +329,24 @@ void await_cluster() {
   thread->awaited_cluster = true;
 }
 
-void post_in_cluster(int rank, unsigned long long* to, unsigned word, unsigned round) {
-  const long offset = check_cluster_letter(to);
+void expect(Bell* bell, int bytes) {
+  bell->bytes_due += bytes, bell->expecting = true;
+  ring_if_due(bell);
+}
+
+void post_in_cluster(int rank, unsigned* to, unsigned word, Bell* bell) {
+  if (!thread->awaited_cluster) fail("post_in_cluster before %s", "await_cluster");
   for (Block& peer : resident)
     if (int(peer.index % launch->cluster) == rank && peer.running) {
-      *reinterpret_cast<unsigned long long*>(peer.shared() + offset) = (unsigned long long)round << 32 | word;
-      return;
+      *in_block(peer, to) = word, in_block(peer, bell)->bytes_due -= sizeof word;
+      return ring_if_due(in_block(peer, bell));
     }
   fail("post to rank %d of the cluster, which is not running", rank);
 }
 
-unsigned collect_in_cluster(const unsigned long long* from, unsigned round) {
-  check_cluster_letter(from);
-  return await_letter(from, round, "collect_in_cluster");
+void await_bell(Bell* bell, unsigned before) {
+  wait_until(&bell->rings, before + 1, "await_bell");
+  if (bell->rings != before + 1) fail("a bell has rung %u times, and its mail of ring %u may be gone", bell->rings, before + 1);
 }
 
 float f16_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -25,8 +25,14 @@ void post(unsigned long long* to, unsigned word, unsigned round);
 unsigned collect(const unsigned long long* from, unsigned round);
 void arrive_in_cluster();
 void await_cluster();
-void post_in_cluster(int rank, unsigned long long* to, unsigned word, unsigned round);
-unsigned collect_in_cluster(const unsigned long long* from, unsigned round);
+
+struct Bell {
+  short bytes_due, expecting;
+  unsigned rings;
+};
+void expect(Bell* bell, int bytes);
+void post_in_cluster(int rank, unsigned* to, unsigned word, Bell* bell);
+void await_bell(Bell* bell, unsigned before);
 
 float f16_to_float(unsigned short bits);
 unsigned short float_to_f16(float value);
