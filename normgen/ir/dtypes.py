@@ -68,3 +68,8 @@ _NUMPY: dict[DType, np.dtype] = {
 
 # What an input with no declared dtype takes, and the only dtypes that carry a gradient.
 FLOATS = (DType.F64, DType.F32, DType.F16, DType.BF16)
+
+
+def holder_of(kind: Kind, real: DType) -> DType:
+    """The dtype that keeps any computed value of a kind, given the one that reals are computed in."""
+    return {Kind.REAL: real, Kind.INT: DType.I64, Kind.BOOL: DType.BOOL}[kind]

@@ -3,7 +3,7 @@
 from functools import cache
 from math import inf, nan
 
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import Kind, holder_of
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
 from normgen.ir.primitives import apply, flat_position
@@ -66,7 +66,7 @@ def lower(program: Program, pattern: Pattern) -> tuple[Space, list[Write]]:
     def through_memory(value: Node) -> Node:
         if isinstance(value, Load | Const | Param | Size | Index) or space.size(value.axes) == 0:
             return value
-        dtype = {Kind.REAL: space.real, Kind.INT: DType.I64, Kind.BOOL: DType.BOOL}[value.kind]
+        dtype = holder_of(value.kind, space.real)
         name = space.labels.get(value, Label()).name or "value"
         buffer = space.add_temporary(name, dtype, space.memory_order(value.axes))
         writes.append(Write(buffer.name, value, buffer.dims))

@@ -16,7 +16,8 @@ COMMANDS = ["compile", "check", "expand", "explain", "verify", "bench", "tune", 
 
 
 def run_module(*arguments: str, **environment: str) -> subprocess.CompletedProcess:
-    environment = {**os.environ, "PYTHONPATH": str(Path(normgen.__file__).parents[1]), **environment}
+    folders = filter(None, [str(Path(normgen.__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **environment}
     command = [sys.executable, "-m", "normgen", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

@@ -7,6 +7,8 @@ import pytest
 
 import normgen
 from normgen import std
+from normgen.ir.nodes import Load
+from normgen.passes.shard.cut import cut
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS, Sharded
 from tests.sharded.threads import Host, ThreadGroup, World, train
 
@@ -41,6 +43,15 @@ def test_the_evaluator_matches_the_unsharded_op(name):
 )
 def test_kernels_match_the_unsharded_op(device, name):
     check(name, device)
+
+
+@pytest.mark.parametrize("name", ["batch_norm_first_empty", "statistics_as_outputs"])
+def test_what_ranks_have_in_common_is_only_copied_by_kernels_that_differ(name):
+    """An empty shard's kernel may fuse another multiply-add than a full one's."""
+    case = CASES[name]
+    last = cut(case.case.forward, case.axis).last
+    values = [value for name, value in last.stores.items() if case.axis not in last.tensors[name].axes]
+    assert values and all(isinstance(value, Load) for value in values)
 
 
 @pytest.mark.parametrize("shards", [(9,), (1, 0, 5, 0, 3)])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from normgen.errors import CallError
-from normgen.ir.dtypes import Kind
+from normgen.ir.dtypes import Kind, holder_of
 from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import NO_AXES, Axes, Cast, Gather, Load, Map, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
@@ -17,10 +17,11 @@ from normgen.passes.shard.values import END, TOTAL, Crossing, RankValues
 
 @dataclass(frozen=True)
 class Round:
-    """One exchange. It has no parts and no programs if only the shards' sizes are needed.
+    """One exchange. It has no parts and no `local` if only the shards' sizes are needed.
 
     Merging is a program of its own because no size of a shard enters it: every rank runs the same kernel
-    on the same numbers, and gets the same bits.
+    on the same numbers, and gets the same bits. So the last one also computes the outputs and state that
+    all ranks have in common.
     """
 
     local: Program | None
@@ -50,7 +51,7 @@ def cut(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Cut:
 
 class _Cutter:
     def __init__(self, program: Program, axis: str, first_input: tuple[str, ...]) -> None:
-        self._program = program
+        self._program, self._axis = program, axis
         self._axes = tuple(dict.fromkeys((RANK, *program.axes, *first_input)))
         self._tensors = {tensor.name: tensor for tensor in (*program.tensors.values(), TOTAL, END)}
         stores = {name: self._guarded(name, value, first_input) for name, value in program.stores.items()}
@@ -79,7 +80,8 @@ class _Cutter:
         return apply("where", apply("gt", Size(frozenset(first_input)), 0), value, old.load())
 
     def cut(self) -> Cut:
-        rounds = tuple(self._round(number, crossings) for number, crossings in enumerate(self._sorted(), 1))
+        due = list(self._sorted())
+        rounds = tuple(self._round(n, crossings, n == len(due)) for n, crossings in enumerate(due, 1))
         return Cut(rounds, self._piece(self._program.name, self._stores))
 
     def _sorted(self) -> Iterator[list[Crossing]]:
@@ -97,9 +99,7 @@ class _Cutter:
         for number in range(1, max((ready[node] for node in needed & ready.keys()), default=0) + 1):
             yield [crossing for load, crossing in crossings.items() if ready.get(load) == number]
 
-    def _round(self, number: int, crossings: list[Crossing]) -> Round:
-        if not crossings:
-            return Round(None, (), None)
+    def _round(self, number: int, crossings: list[Crossing], is_last: bool) -> Round:
         parts: dict[Node, tuple[Tensor, Tensor]] = {}
 
         def exchange(local: Node) -> Node:
@@ -114,10 +114,23 @@ class _Cutter:
         kept = {value: self._declare("kept.value", value.axes) for value in self._tied_values(crossings)}
         stored = {local: own for local, (own, _) in parts.items()} | kept
         name = f"{self._program.name}_round{number}"
-        local = self._piece(name, {tensor.name: value for value, tensor in stored.items()})
-        merge = self._piece(f"{name}_merge", results)
+        local = self._piece(name, {of.name: value for value, of in stored.items()}) if stored else None
+        results |= self._take_common(results) if is_last else {}
+        merge = self._piece(f"{name}_merge", results) if results else None
         self._stored_earlier |= {value: tensor.load() for value, tensor in stored.items() if value.operands}
         return Round(local, tuple(parts.values()), merge)
+
+    def _take_common(self, merged: dict[str, Node]) -> dict[str, Node]:
+        """Results that lack the axis, by the tensor that the last program then copies each from."""
+        formulas: dict[Node, Node] = {self._tensors[name].load(): value for name, value in merged.items()}
+        common = {}
+        for name, value in self._stores.items():
+            is_own = self._axis in self._tensors[name].axes or name.startswith(("d.", "saved.", "old."))
+            if value.operands and not is_own:
+                tensor = self._declare("common.value", value.axes, value.kind)
+                common[tensor.name] = replace([value], formulas, self._values.labels)[value]
+                self._stores[name] = tensor.load()
+        return common
 
     def _tied_values(self, crossings: Iterable[Crossing]) -> Iterator[Node]:
         """Values that are compared with their own extreme, and could round differently if computed again."""
@@ -127,9 +140,9 @@ class _Cutter:
             if compared and isinstance(local, Reduce) and local.value.kind is Kind.REAL and may_drift(local):
                 yield local.value
 
-    def _declare(self, name: str, axes: Axes) -> Tensor:
+    def _declare(self, name: str, axes: Axes, kind: Kind = Kind.REAL) -> Tensor:
         ordered = tuple(axis for axis in self._axes if axis in axes)
-        tensor = Tensor(f"{name}{len(self._tensors)}", ordered, self._program.real)
+        tensor = Tensor(f"{name}{len(self._tensors)}", ordered, holder_of(kind, self._program.real))
         self._tensors[tensor.name] = tensor
         return tensor
 
