@@ -116,10 +116,8 @@ class _KernelWriter:
         if tiling.team == 1:
             sms = frame.number(SMS, "sms")
             return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
-        tiles, first = (
-            frame.number(tiling.count(Spread.WALK), "tiles"),
-            f"blockIdx.x - {places.rank(self.kernel)}",
-        )
+        tiles = frame.number(tiling.count(Spread.WALK), "tiles")
+        first = f"blockIdx.x - {places.rank(self.kernel)}"
         return f"if ({tiles} > {places.walkers}) ng::pause(({first}) * {tiling.stagger});"
 
     def _headers(self) -> list[str]:

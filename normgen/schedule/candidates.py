@@ -24,7 +24,7 @@ def knobs_to_try(tiling: Tiling) -> list[Knobs]:
     if tiling.family == "gather":
         return _grid(threads=(256, 512, 1024), packs=(2, 4), lanes=(1, 2, 4))
     if tiling.family == "team":
-        return _team_columns() if across else _team_rows()
+        return [*(_team_columns() if across else _team_rows()), {"stagger": 0}]
     if across:
         return _grid(lanes=(2, 4, 8), packs=(6, 12), line=(64, 128), depth=(0, 2))
     if not tiling.spread(Spread.WALK):
@@ -43,6 +43,5 @@ def _team_rows() -> list[Knobs]:
 
 def _team_columns() -> list[Knobs]:
     shapes = {"line": (128, 256, 512, 1024), "fill": (100, 200), "pinned": (0, 1)}
-    return _at([(256, 2), (512, 1)], _grid(**shapes)) + _at(
-        [(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes)
-    )
+    short_vectors = _at([(512, 2)], _grid(lanes=(4,), packs=(4,), **shapes))
+    return _at([(256, 2), (512, 1)], _grid(**shapes)) + short_vectors

@@ -4,8 +4,10 @@ import re
 
 import pytest
 
+from normgen.codegen.assemble import clearing_kernel
 from normgen.codegen.plan import Kernel, Launch, Number
 from normgen.codegen.render import headers
+from normgen.codegen.text import Names
 from normgen.runtime import cubins, nvrtc
 from normgen.runtime.cuda.gpu import open_gpu
 from normgen.runtime.inspection import vjp_passes
@@ -49,6 +51,17 @@ def portable(kernel: Kernel, arch: int) -> nvrtc.Binary:
 def test_the_call_reaches_its_form(form, arch):
     for found, wanted in zip(passes_on(arch, form), [form.forward, form.backward], strict=True):
         assert any(re.search(wanted, kernel.source) for kernel in found.plan.kernels)
+
+
+@EACH_FORM
+def test_no_name_of_a_user_can_meet_one_that_the_kernel_has_by_itself(form, monkeypatch):
+    fresh = Names.fresh
+    monkeypatch.setattr(Names, "fresh", lambda names, hint: f"{fresh(names, hint)}_chosen")
+    kernels = {kernel for found in passes_on(90, form) for kernel in found.plan.kernels} - {clearing_kernel()}
+    for kernel in kernels:
+        code = re.sub(r"//.*|#.*|\[\[.*?]]|NG_KERNEL.*", "", kernel.source)
+        own = {word for word in re.findall(r"(?<![\w.:])[A-Za-z_]\w*", code) if not word.endswith("_chosen")}
+        assert own and not {word for word in own if fresh(Names(), word) == word}
 
 
 def test_the_ptx_for_sm_75_has_no_newer_instruction():

@@ -25,7 +25,7 @@ TEMPLATE = """op {0}({1}: [{2}, {3}], {4}: [{3}], {5} = 1e-5) -> {6} {{
     ],
 )
 def test_names_that_mean_something_in_cuda(device, names):
-    check(device, TEMPLATE.format(*names.split()), normal((5, 24)), normal(24))
+    check(device, TEMPLATE.format(*names.split()), normal((5, 72)), normal(72))
 
 
 def test_such_names_in_a_gather(device):
