@@ -222,6 +222,8 @@ class Places:
             return False
         if run.spread is Spread.WHOLE:
             return size == run.width
+        if run.spread is Spread.TEAM:  # its blocks are counted for the largest size of the class
+            return size == times(self.tiling.team, run.width)
         uneven = run.spread is Spread.STEPS and self.tiling.team != 1
         return not uneven and self.space.divisor(size) % run.width == 0
 

@@ -86,6 +86,23 @@ def test_long_rows_in_clusters(device, monkeypatch, size):
         device.vary_timing()
 
 
+@pytest.mark.parametrize("knobs", [{"cluster": 4}, {"team": 4}], ids=str)
+def test_a_row_that_leaves_the_last_block_of_its_team_nothing(device, monkeypatch, knobs):
+    """The team is made for four pieces, the class of sizes that three belongs to."""
+    if isinstance(device, Emulator):
+        monkeypatch.setattr(device.device, "target", replace(device.device.target, cluster=4))
+    op = normgen.loads(
+        """op shares(x: [R, ..., D], w: [D]) -> (y, total: [..., D]) {
+            y = x / l2(x, ..., D)
+            total = sum(y, R)
+        }"""
+    ).shares
+    inputs = normal((5, 3, 1024)), normal(1024)
+    shared = inspection.with_knobs(op, knobs)
+    assert "rank" in inspection.call_pass(shared, *map(device.put, inputs)).plan.kernels[-2].source
+    Verifier(op, inputs, {}, device.put, device.get).check_call(shared)
+
+
 @pytest.mark.parametrize("width, saves", [(24, False), (256, True)])
 def test_short_rows_save_no_statistics(device, width, saves):
     inputs = normal((70, width), "bf16"), normal(width, "bf16"), normal(width, "bf16")
