@@ -65,7 +65,10 @@ def walk(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     per_sm = max(1, min(_fitting(tiling, target, registers + 32 * is_costly(stage)), 4))
     if streamed and not is_costly(stage):
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
-    tiling = replace(tiling, blocks_per_sm=1 if tiling.clustered else knobs.get("per_sm", per_sm))
+    per_sm = 1 if tiling.clustered else knobs.get("per_sm", per_sm)
+    while per_sm > 1 and tiling.scratch_limit > target.shared_per_block(per_sm):
+        per_sm -= 1  # or the blocks of a team could not all be resident
+    tiling = replace(tiling, blocks_per_sm=per_sm)
 
     shallowest = 2 if tiling.team != 1 and not (tiling.ragged or tiling.clustered) else 1
     wanted = max(shallowest, min(round(in_flight / (tiling.blocks_per_sm * streamed or 1)), 3))

@@ -103,6 +103,13 @@ def test_a_row_that_leaves_the_last_block_of_its_team_nothing(device, monkeypatc
     Verifier(op, inputs, {}, device.put, device.get).check_call(shared)
 
 
+def test_a_row_s_team_is_resident_whatever_the_tuner_asks(device):
+    op, inputs = load(LAYER_NORM), (normal((40, 1024), "f64"), normal(1024), normal(1024))
+    crowded = inspection.with_knobs(op, {"team": 2, "per_sm": 4, "packs": 1})
+    assert inspection.call_pass(crowded, *map(device.put, inputs)).plan.steps[-1].cooperative
+    Verifier(op, inputs, {}, device.put, device.get).check_call(crowded)
+
+
 @pytest.mark.parametrize("width, saves", [(24, False), (256, True)])
 def test_short_rows_save_no_statistics(device, width, saves):
     inputs = normal((70, width), "bf16"), normal(width, "bf16"), normal(width, "bf16")
