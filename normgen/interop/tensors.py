@@ -59,9 +59,6 @@ class Tensors(ArrayLibrary):
         owner = _guards._empty_strided_cuda((count,), (1,), torch.uint8)
         return owner, owner.data_ptr()
 
-    def current_stream(self, device: Any) -> int:
-        return torch._C._cuda_getCurrentRawStream(device.ordinal)
-
     def switch_to(self, device: Any) -> AbstractContextManager[Any] | None:
         return None if torch._C._cuda_getDevice() == device.ordinal else torch.cuda.device(device.ordinal)
 

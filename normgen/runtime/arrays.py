@@ -55,6 +55,7 @@ class ArrayLibrary(ABC):
         """
 
     def current_stream(self, device: Device) -> int:
+        """Only the default `shortcuts` asks."""
         return 0
 
     def switch_to(self, device: Device) -> AbstractContextManager[Any] | None:

@@ -54,9 +54,6 @@ class CuPyArrays(ArrayLibrary):
     def storage(self, dtype: DType) -> DType:
         return DType.U8 if dtype in (DType.F8E4M3, DType.F8E5M2) else dtype
 
-    def current_stream(self, device: Device) -> int:
-        return self._cupy.cuda.get_current_stream().ptr
-
     def switch_to(self, device: Device) -> AbstractContextManager[Any] | None:
         assert isinstance(device, Gpu)
         cuda = self._cupy.cuda

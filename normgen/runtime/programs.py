@@ -57,9 +57,9 @@ class Programs:
         """For the recipe of a forward pass that saves. Only the sizes of model axes count."""
         if not save.is_burdened(self[recipe], lambda axis: prod(extents[axis])):
             return False
-        saving, lean = (self.training(replace(recipe, recomputes=flag)) for flag in (False, True))
-        cotangents = dict.fromkeys(saving.differentiable, DType.F32)
-        return lean.backward(cotangents).tensors.keys() <= saving.backward(cotangents).tensors.keys()
+        cotangents = tuple((name, DType.F32) for name in self.training(recipe).differentiable)
+        saving = replace(recipe, cotangents=cotangents)
+        return self[replace(saving, recomputes=True)].tensors.keys() <= self[saving].tensors.keys()
 
     def cut(self, recipe: Recipe, axis: str) -> Cut:
         if (recipe, axis) not in self._cuts:

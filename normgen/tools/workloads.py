@@ -43,8 +43,9 @@ class Workload:
         if self.line is None or not self.line.unknown:
             return []
         chosen: dict[str, Unit] = {}
+        saving = self._passes(saving=True)
         for unit in units(programs_of(self.operator), self.line, arch):
-            job = self._passes(saving=not unit.entry.recipe.recomputes)[unit.pass_name]
+            job = (self.passes if unit.entry.recipe.recomputes else saving)[unit.pass_name]
             if unit.entry.pattern.measure(job.geometry) is not None:
                 chosen.setdefault(unit.pass_name, unit)
         return list(chosen.values())

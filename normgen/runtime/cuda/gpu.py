@@ -110,12 +110,14 @@ class Gpu(Device):
                 function.shared_bytes = count
 
     def _config(self, launch: Launch, blocks: int) -> driver.LaunchConfig:
-        wanted = {
-            (driver.LAUNCH_COOPERATIVE, (1,)): launch.cooperative,
-            (driver.LAUNCH_CLUSTER_DIMENSION, (launch.cluster, 1, 1)): launch.cluster > 1,
-            (driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)): self._starts_early(launch),
-        }
-        chosen = [driver.LaunchAttribute(id=id_, value=value) for (id_, value), on in wanted.items() if on]
+        wanted: dict[int, tuple[int, ...]] = {}
+        if launch.cooperative:
+            wanted[driver.LAUNCH_COOPERATIVE] = (1,)
+        if launch.cluster > 1:
+            wanted[driver.LAUNCH_CLUSTER_DIMENSION] = (launch.cluster, 1, 1)
+        if self._starts_early(launch):
+            wanted[driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
+        chosen = [driver.LaunchAttribute(id=id_, value=value) for id_, value in wanted.items()]
         attributes = (driver.LaunchAttribute * len(chosen))(*chosen)
         grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
         return driver.LaunchConfig(grid, block, launch.shared_bytes, None, attributes, len(chosen))
