@@ -9,19 +9,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import report, results, workers
-from benchmarks.rows import ROWS, SWEEP, select
+from benchmarks.rows import select
+from benchmarks.table import ROWS, SWEEP
+from benchmarks.user_rows import BAG, USER_ROWS
 
 
 def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--sweep", action="store_true", help="the sweep of widths and image shapes, in place of the table")
+    add("--users", action="store_true", help="the formulas that users bring, in place of the table")
     add(
         "--rows",
         nargs="+",
         default=[""],
         metavar="PREFIX",
-        help="only rows whose names start so; a prefix that the table lacks is looked up in the sweep",
+        help="only rows whose names start so; a prefix that the table lacks is looked up in the others",
     )
     add("--peers", nargs="+", choices=[*peers, "none"], help="default: all, or none with --sweep")
     add("--candidates", action="store_true", help="also time normgen's other schedules for each cell")
@@ -44,11 +47,11 @@ def main() -> int:
 
     parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()
-    rows = []
+    rows, chosen = [], SWEEP * options.sweep + (*USER_ROWS, BAG) * options.users or ROWS
     for prefix in options.rows:
-        found = select([prefix], SWEEP if options.sweep else ROWS) or select([prefix], SWEEP)
+        found = select([prefix], chosen) or select([prefix], (*SWEEP, *USER_ROWS, BAG))
         if not found:
-            parser.error(f"no row starts with {prefix!r}; benchmarks/rows.py lists them")
+            parser.error(f"no row starts with {prefix!r}; benchmarks/table.py and user_rows.py list them")
         rows += [row for row in found if row not in rows]
     if options.workers < 1:
         parser.error("--workers must be at least 1")

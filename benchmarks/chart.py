@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from benchmarks.results import BEST_PEER, Cells
-from benchmarks.rows import BACKWARD, FORWARD, ROWS
+from benchmarks.rows import BACKWARD, FORWARD
+from benchmarks.table import ROWS
 
 _TITLES = {FORWARD: "forward", BACKWARD: "backward"}
 _MARKS = {BEST_PEER: ("D", "#c2571a"), "normgen": ("o", "#1769aa")}

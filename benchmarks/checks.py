@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.contestants import as_tuple
-from benchmarks.formulas import FORMULAS
+from benchmarks.formulas import formula_of
 from benchmarks.rows import FORWARD, Row
 
 
@@ -43,12 +43,18 @@ def expected(
         name: tensor.detach().to(torch.float32, copy=True) if tensor.is_floating_point() else tensor
         for name, tensor in zip(row.inputs, inputs, strict=True)
     }
-    formula = FORMULAS[row.op]
+    formula = formula_of(row)
     if direction == FORWARD:
         return [*as_tuple(formula(*wide.values())), *(wide[name] for name in row.names("state"))]
-    sources = [wide[name].requires_grad_() for name in row.names("normal")]
+    sources = [wide[name].requires_grad_() for name in row.wrt]
     seeds = [cotangent.float() for cotangent in cotangents]
     return list(torch.autograd.grad(as_tuple(formula(*wide.values())), sources, seeds))
+
+
+def from_fp4(pairs: Tensor) -> Tensor:
+    """The values of bytes that each hold two 4-bit floats."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=pairs.device)
+    return torch.cat([sizes, -sizes])[torch.stack([pairs & 15, pairs >> 4], -1).int()]
 
 
 def compare(label: str, actual: Tensor, wanted: Tensor, tolerance: Tolerance) -> None:

@@ -39,7 +39,7 @@ def make_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tenso
     """For a backward pass, this runs the forward pass and takes its own copy of the cotangents."""
     if entry.contestant == NORMGEN:
         return _normgen_call(entry, inputs, cotangents)
-    function = _peer(entry.contestant, entry.row.op)
+    function = _peer(entry.contestant, entry.row)
     if entry.direction == FORWARD:
         return lambda: as_tuple(function(*inputs))
     outputs = as_tuple(function(*inputs))
@@ -50,26 +50,25 @@ def make_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tenso
 
 def candidate_knobs(entry: Entry, inputs: Sequence[Tensor]) -> list[Knobs]:
     row = entry.row
-    op = getattr(normgen.std, row.op)
+    op = row.operator
     arrays = [gpu.as_cupy(tensor) for tensor in inputs]
     if not row.trains:
         return inspection.call_pass(op, *arrays, **row.keywords).candidates
-    forward, backward = inspection.vjp_passes(op, *arrays, wrt=row.names("normal"), **row.keywords)
+    forward, backward = inspection.vjp_passes(op, *arrays, wrt=row.wrt, **row.keywords)
     return (forward if entry.direction == FORWARD else backward).candidates
 
 
 def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Call:
     row = entry.row
-    op = _operator(row.op, entry.direction, entry.knobs)
+    op = _operator(row, entry.direction, entry.knobs)
     arrays = [gpu.as_cupy(tensor) for tensor in inputs]
     if not row.trains:
         return lambda: as_tuple(op(*arrays, **row.keywords))
-    wrt = tuple(row.names("normal"))
     pullback: Any = None  # held, so that no two sets save their statistics in the same memory
 
     def forward() -> tuple[Any, ...]:
         nonlocal pullback
-        outputs, pullback = op.vjp(*arrays, wrt=wrt, **row.keywords)
+        outputs, pullback = op.vjp(*arrays, wrt=row.wrt, **row.keywords)
         return as_tuple(outputs)
 
     if entry.direction == FORWARD:
@@ -78,7 +77,7 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
 
     def backward() -> list[Any]:
         gradients = pullback(*seeds)
-        return [getattr(gradients, name) for name in wrt]
+        return [getattr(gradients, name) for name in row.wrt]
 
     return backward
 
@@ -89,8 +88,8 @@ def _laid_out_like(outputs: Sequence[Any], cotangents: Sequence[Tensor]) -> list
 
 
 @functools.cache
-def _operator(name: str, direction: str, knobs: str | None) -> normgen.Operator:
-    op = getattr(normgen.std, name)
+def _operator(row: Row, direction: str, knobs: str | None) -> normgen.Operator:
+    op = row.operator
     if knobs is None:
         return op
     if direction == FORWARD:
@@ -99,5 +98,5 @@ def _operator(name: str, direction: str, knobs: str | None) -> normgen.Operator:
 
 
 @functools.cache
-def _peer(name: str, op: str) -> Callable[..., Any]:
-    return PEERS[name].load(op)
+def _peer(name: str, row: Row) -> Callable[..., Any]:
+    return PEERS[name].load(row)

@@ -1,10 +1,14 @@
 """The timed ops in PyTorch: the reference for every check, and what eager and torch.compile run."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from benchmarks import user_formulas
+from benchmarks.rows import Row
 
 LAYER_EPS, RMS_EPS, MOMENTUM, GROUPS = 1e-5, 1e-6, 0.1, 32
 
@@ -83,7 +87,7 @@ def gather_axis1(x: Tensor, index: Tensor) -> Tensor:
 
 
 def index_select(x: Tensor, index: Tensor) -> Tensor:
-    return x.gather(0, index.unsqueeze(1).expand(-1, x.shape[1]))
+    return x.index_select(0, index)
 
 
 def embedding_layer_norm(
@@ -92,7 +96,7 @@ def embedding_layer_norm(
     return layer_norm(functional.embedding(ids, table) + positions, weight, bias)
 
 
-FORMULAS: dict[str, Formula] = {
+_FORMULAS: dict[str, Formula] = {
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
     "add_layer_norm": add_layer_norm,
@@ -112,3 +116,11 @@ FORMULAS: dict[str, Formula] = {
     "index_select": index_select,
     "embedding_layer_norm": embedding_layer_norm,
 }
+
+
+def formula_of(row: Row) -> Formula:
+    if row.pytorch:
+        names: dict[str, Any] = {"torch": torch, "functional": functional}
+        exec(row.pytorch, names)
+        return names[row.op]
+    return getattr(user_formulas, row.op) if row.family == "user" else _FORMULAS[row.op]

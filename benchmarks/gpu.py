@@ -20,7 +20,7 @@ CUPY_DTYPES = {
     torch.float16: np.dtype(np.float16),
     torch.float32: np.dtype(np.float32),
     torch.int64: np.dtype(np.int64),
-    torch.float8_e4m3fn: np.dtype(np.uint8),
+    torch.uint8: np.dtype(np.uint8),
 }
 WORKING_SET_BYTES = 800_000_000  # many times any L2 cache
 WARM_UP_REPLAYS, REPLAYS = 3, 9
@@ -85,12 +85,15 @@ def _make_many(array: Array, count: int) -> list[Tensor]:
     if array.fill == "even_ids":
         return [torch.randperm(length, device="cuda").view(array.shape) % array.limit for _ in range(count)]
     block = _spaced(count, length, TORCH_DTYPES[array.dtype])
-    block = block.uniform_(0.5, 1.5) if array.fill == "state" else block.normal_()
-    order = torch.channels_last if array.channels_last else torch.contiguous_format
-    strides = torch.empty(array.shape, device="meta", memory_format=order).stride()
+    if array.fill == "near":
+        positions = torch.arange(block.shape[1], device="cuda") // array.strides[array.limit]
+        whole = positions % array.shape[array.limit] + torch.randint_like(block, -2, 2)
+        block.uniform_(0.1, 0.9).add_(whole)  # away from the kinks at whole numbers
+    else:
+        block = block.uniform_(0.5, 1.5) if array.fill == "state" else block.normal_()
     # Not views: those share a version counter, so updating one's running statistics would outdate all.
     storage, spacing = block.untyped_storage(), block.stride(0)
-    return [block.new_empty(0).set_(storage, at * spacing, array.shape, strides) for at in range(count)]
+    return [block.new_empty(0).set_(storage, at * spacing, array.shape, array.strides) for at in range(count)]
 
 
 def make(array: Array) -> Tensor:
@@ -99,8 +102,8 @@ def make(array: Array) -> Tensor:
 
 def make_input_sets(row: Row, count: int) -> list[list[Tensor]]:
     columns = [
-        [tensor.requires_grad_(row.trains and array.fill == "normal") for tensor in _make_many(array, count)]
-        for array in row.inputs.values()
+        [tensor.requires_grad_(row.trains and name in row.wrt) for tensor in _make_many(array, count)]
+        for name, array in row.inputs.items()
     ]
     return [list(inputs) for inputs in zip(*columns, strict=True)]
 

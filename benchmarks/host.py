@@ -15,7 +15,8 @@ import torch
 import normgen
 from benchmarks import gpu, report
 from benchmarks.contestants import NORMGEN, Entry, make_call
-from benchmarks.rows import BACKWARD, FORWARD, ROWS, Array, Row, select
+from benchmarks.rows import BACKWARD, FORWARD, Array, Row, select
+from benchmarks.table import ROWS
 from benchmarks.workers import Failure, Worker, spread
 
 TIMEOUT = 60
@@ -147,7 +148,7 @@ def main() -> int:
     worker = workers[0]
     show(
         ["host time, us", "call", "vjp", "vjp and pullback"],
-        [line(worker, host_time, row, 3) for row in select(["rms 32x", "add_rms 32x"])],
+        [line(worker, host_time, row, 3) for row in select(["rms 32x", "add_rms 32x"], ROWS)],
     )
     functions = ("std.rms_norm", "normgen.torch.rms_norm", "F.rms_norm")
     show(
@@ -155,7 +156,7 @@ def main() -> int:
             "host time on tensors, us",
             *(f"{name}{more}" for name in functions for more in ("", " and backward")),
         ],
-        [line(worker, pytorch_host_time, row, 6) for row in select(["rms 32x"])],
+        [line(worker, pytorch_host_time, row, 6) for row in select(["rms 32x"], ROWS)],
     )
     show(["embedding", "backward, us"], [line(worker, scatter_time, row, 1) for row in _embedding_rows()])
     worker.stop()

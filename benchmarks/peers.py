@@ -12,38 +12,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.formulas import FORMULAS, GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula
+from benchmarks.formulas import GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula, formula_of
 from benchmarks.rows import BACKWARD, Row
 
 
 @dataclass(frozen=True)
 class Peer:
     module: str  # that must be installed
-    load: Callable[[str], Formula]  # from the op's name
-    ops: Collection[str]
+    load: Callable[[Row], Formula]
+    ops: Collection[str] | None = None  # None: any formula
     forward_only: Collection[str] = ()
 
     def covers(self, row: Row, direction: str) -> bool:
-        return row.op in self.ops and not (direction == BACKWARD and row.op in self.forward_only)
+        has_op = self.ops is None or (row.op in self.ops and not row.spec)
+        return has_op and not (direction == BACKWARD and row.op in self.forward_only)
 
 
-def _compile(op: str) -> Formula:
+def _compile(row: Row) -> Formula:
     from torch._dynamo import config as dynamo_config
     from torch._functorch import config as autograd_config
 
     dynamo_config.recompile_limit = 64
     # The same backward pass runs many times, so it may not reuse the memory of what forward saved.
     autograd_config.donated_buffer = False
-    return torch.compile(FORMULAS[op], dynamic=False, fullgraph=True)
+    return torch.compile(formula_of(row), dynamic=False, fullgraph=True)
 
 
-def _cudnn(op: str) -> Formula:
-    from benchmarks.cudnn_norm import RowNorm
+def _cudnn(row: Row) -> Formula:
+    from benchmarks.cudnn_norm import BatchNorm, RowNorm
 
-    return RowNorm.apply
+    if row.op == "batch_norm":
+        return lambda x, *vectors: BatchNorm.apply(x, None, *vectors)
+    return BatchNorm.apply if row.op == "batch_norm_add_relu" else RowNorm.apply
 
 
-def _liger(op: str) -> Formula:
+def _liger(row: Row) -> Formula:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.group_norm import LigerGroupNormFunction
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
@@ -57,10 +60,10 @@ def _liger(op: str) -> Formula:
         "group_norm": lambda x, weight, bias: LigerGroupNormFunction.apply(
             x, weight, bias, len(weight), GROUPS, LAYER_EPS
         ),
-    }[op]
+    }[row.op]
 
 
-def _gems(op: str) -> Formula:
+def _gems(row: Row) -> Formula:
     from flag_gems import ops
 
     class BatchNorm(torch.autograd.Function):
@@ -85,12 +88,12 @@ def _gems(op: str) -> Formula:
         def backward(context: Any, dy: Tensor) -> tuple[Tensor, None]:
             return ops.gather_backward(dy, *context.kept, False), None
 
-    if op == "batch_norm":
+    if row.op == "batch_norm":
         return BatchNorm.apply
     return Gather.apply
 
 
-def _quack(op: str) -> Formula:
+def _quack(row: Row) -> Formula:
     kernels = importlib.import_module("quack.rmsnorm")  # the package hides this module behind a function
 
     @functools.cache
@@ -107,15 +110,15 @@ def _quack(op: str) -> Formula:
             x, weight, residual=residual, eps=RMS_EPS, prenorm=True
         ),
     }
-    return functions[op]
+    return functions[row.op]
 
 
 # Those that take longest to compile come first.
 PEERS = {
-    "compile": Peer("triton", _compile, FORMULAS),
+    "compile": Peer("triton", _compile),
     "gems": Peer("flag_gems", _gems, ("batch_norm", "gather_last", "gather_axis1")),
     "quack": Peer("quack", _quack, ("layer_norm", "rms_norm", "add_rms_norm"), forward_only=("layer_norm",)),
     "liger": Peer("liger_kernel", _liger, ("layer_norm", "rms_norm", "add_rms_norm", "group_norm")),
-    "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm")),
-    "eager": Peer("torch", FORMULAS.__getitem__, FORMULAS),
+    "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
+    "eager": Peer("torch", formula_of),
 }

@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.results import BEST_PEER, Cell, Cells, collect
-from benchmarks.rows import BACKWARD, FORWARD, GROUPS, ROWS, SWEEP, Row
+from benchmarks.rows import BACKWARD, FORWARD, Row
+from benchmarks.table import GROUPS, ROWS, SWEEP
+from benchmarks.user_rows import BAG, USER_ROWS
 
 Table = list[list[str]]  # the first line is the header
 
@@ -51,11 +53,16 @@ def times_table(cells: Cells, direction: str) -> Table:
     return [[f"{direction}, us", *_COLUMNS], *lines]
 
 
+def users_table(cells: Cells) -> Table:
+    lines = [[label, *_columns(cell)] for label, cell in _labelled(cells, (*USER_ROWS, BAG)).items()]
+    return [["users' formulas, us", *_COLUMNS], *lines]
+
+
 def losses_table(cells: Cells) -> Table:
     """The cells that a peer wins, the worst first."""
     ratios = [
         (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
-        for label, cell in _labelled(cells, ROWS).items()
+        for label, cell in _labelled(cells, ROWS + USER_ROWS).items()
     ]
     lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
     return [["cell, us", *_COLUMNS], *lines]
@@ -77,7 +84,7 @@ def means_table(cells: Cells) -> Table:
 
     lines = [line(f"{name}, {one}", rows, [one]) for name, rows in GROUPS.items() for one in PASSES]
     header = ["geometric mean", *(f"{who} / {to}" for who, to in quotients)]
-    return [header, *lines, line("all", ROWS, PASSES)]
+    return [header, *lines, line("the whole table", ROWS, PASSES), line("users' formulas", USER_ROWS, PASSES)]
 
 
 def _large_sweep_cells(cells: Cells) -> list[tuple[float, str, Cell]]:
@@ -118,7 +125,7 @@ def sweep_means_table(cells: Cells) -> Table:
 def candidates_table(cells: Cells) -> Table:
     """Each cell's default schedule, and the three fastest of the others, all from one run."""
     table = [["cell", "us", "/ copy", "knobs"]]
-    for label, cell in _labelled(cells, ROWS + SWEEP).items():
+    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS).items():
         run = next((run for run in reversed(cell.runs) if run.candidates), None)
         if run is None:
             continue
@@ -140,8 +147,9 @@ def _trimmed(table: Table) -> Table:
 
 def summary(cells: Cells) -> list[Table]:
     """What a run prints."""
-    tables = [candidates_table(cells), *(times_table(cells, one) for one in PASSES), means_table(cells)]
-    return list(filter(None, map(_trimmed, [*tables, sweep_table(cells), sweep_means_table(cells)])))
+    tables = [candidates_table(cells), *(times_table(cells, one) for one in PASSES), users_table(cells)]
+    tables += [means_table(cells), sweep_table(cells), sweep_means_table(cells)]
+    return list(filter(None, map(_trimmed, tables)))
 
 
 def page(cells: Cells) -> dict[str, Table]:
@@ -150,6 +158,7 @@ def page(cells: Cells) -> dict[str, Table]:
         "Geometric means": means_table(cells),
         "Forward": times_table(cells, FORWARD),
         "Backward": times_table(cells, BACKWARD),
+        "Formulas that users bring": users_table(cells),
         "Where normgen loses": losses_table(cells),
         "The sweep": sweep_means_table(cells),
         "The sweep's ten worst cells": sweep_table(cells)[:11],

@@ -53,8 +53,12 @@ def check(entry: Entry) -> None:
         actual = {f"output {position}": result for position, result in enumerate(results)}
         actual |= {name: inputs[name] for name in row.names("state")}
     else:
-        actual = {f"d{name}": result for name, result in zip(row.names("normal"), results, strict=True)}
+        actual = {f"d{name}": result for name, result in zip(row.wrt, results, strict=True)}
     for (label, result), wanted in zip(actual.items(), _expected(row, entry.direction), strict=True):
+        if wanted.dtype == torch.float8_e4m3fn:  # which CuPy holds as bytes
+            result = result.view(wanted.dtype)
+        elif wanted.dtype == torch.uint8:
+            result, wanted = checks.from_fp4(result), checks.from_fp4(wanted)
         if entry.contestant != NORMGEN:
             tolerance = checks.PEER_TOLERANCE
         elif wanted.dtype == torch.float8_e4m3fn:
