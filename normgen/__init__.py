@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from normgen.runtime.operator import Operator
     from normgen.runtime.pullback import Gradients, Pullback
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BadIndex",
     "CallError",

@@ -4,12 +4,13 @@ from normgen.codegen.assemble import assemble
 from normgen.codegen.plan import Launch, Plan
 from normgen.errors import CallError
 from normgen.ir.program import Program
-from normgen.schedule.candidates import knobs_to_try
-from normgen.schedule.cut import cut
-from normgen.schedule.lower import lower
+from normgen.schedule.config import Knobs, SearchConfig
+from normgen.schedule.cut import Cut
+from normgen.schedule.families.candidates import configs_to_try
+from normgen.schedule.lowering.lower import lowerings
 from normgen.schedule.pattern import Pattern
+from normgen.schedule.search import Search, plainest
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Knobs
 
 __all__ = ["Knobs", "build", "candidates"]
 
@@ -18,27 +19,41 @@ MAX_ARGUMENTS = 32_764 // 8  # of one kernel, since CUDA 12.1
 
 def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | None = None) -> Plan:
     """Knobs may be another release's: unknown ones are ignored, and so is a set that does not fit the GPU."""
-    space, writes = lower(program, pattern)
-    plan = assemble(program.name, pattern, space, cut(space, writes, target, knobs or {}))
-    if knobs and not all(_fits(launch, target) for launch in plan.steps):
-        return build(program, pattern, target)
+    cut = choose_cut(program, pattern, target, SearchConfig.of(knobs or {}))
+    return _plan(program, pattern, target, cut, knobs or {})
+
+
+def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs]:
+    """The distinct schedules worth timing, the default (no overrides) first."""
+    usual = choose_cut(program, pattern, target, SearchConfig())
+    configs = configs_to_try(usual.largest[0].tiling) if usual.kernels else []
+    distinct: dict[object, Knobs] = {}
+    for config in [SearchConfig(), *configs]:
+        cut = choose_cut(program, pattern, target, config) if isinstance(config, SearchConfig) else usual
+        distinct.setdefault(_plan(program, pattern, target, cut, config.knobs).steps, config.knobs)
+    return list(distinct.values())
+
+
+def choose_cut(program: Program, pattern: Pattern, target: Target, config: SearchConfig) -> Cut:
+    if config.plain:
+        return plainest(next(lowerings(program, pattern)), target)
+    return Search(target, max(config.rank or 0, 0) + 1).cuts(lowerings(program, pattern))[-1]
+
+
+def _plan(program: Program, pattern: Pattern, target: Target, cut: Cut, knobs: Knobs) -> Plan:
+    if knobs.keys() - {"rank", "plain"}:
+        tuned = {kernel.choice: kernel.option for kernel in cut.largest}
+        plan = assemble(program.name, pattern, [*Search(target, 1, tuned, knobs).cuts([cut.lowering]), cut][0])
+        if not all(_fits(launch, target) for launch in plan.steps):
+            plan = assemble(program.name, pattern, cut)
+    else:
+        plan = assemble(program.name, pattern, cut)
     if (count := max((len(launch.arguments) for launch in plan.steps), default=0)) > MAX_ARGUMENTS:
         raise CallError(
             f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "
             f"over CUDA's limit of {MAX_ARGUMENTS:,}; pass dense arrays, or split the op into smaller ones"
         )
     return plan
-
-
-def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs]:
-    """The distinct schedules worth timing, the default (no overrides) first."""
-    space, writes = lower(program, pattern)
-    tilings = [tiling for tiling, _ in cut(space, writes, target, {})]
-    largest = max(tilings, key=lambda tiling: space.typical(tiling.stage.domain), default=None)
-    distinct: dict[object, Knobs] = {}
-    for knobs in [{}, *(knobs_to_try(largest) if largest else [])]:
-        distinct.setdefault(build(program, pattern, target, knobs).steps, knobs)
-    return list(distinct.values())
 
 
 def _fits(launch: Launch, target: Target) -> bool:

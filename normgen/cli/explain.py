@@ -72,8 +72,8 @@ def _schedule(unit: Unit, binaries: Binaries) -> Iterator[str]:
     yield f"schedule for sm_{entry.arch}, where {', '.join(facts)}:"
     if entry.knobs:
         yield "  tuned: " + ", ".join(f"{name}={value}" for name, value in entry.knobs)
-    if plan.workspace_bytes != 0:
-        yield f"  workspace: {_amount(plan.workspace_bytes, 'byte')}"
+    if plan.cost.workspace_bytes != 0:
+        yield f"  workspace: {_amount(plan.cost.workspace_bytes, 'byte')}"
     for step in plan.steps:
         yield f"  launch {step.kernel.name}: {step.schedule}"
         yield f"    {_resources(step, binaries.get((step.kernel, entry.arch)))}"

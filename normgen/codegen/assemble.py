@@ -1,45 +1,37 @@
-"""Puts the kernels of a program in order, lays out their workspace, and finds what may run in place."""
+"""Puts the kernels of a program in order, and lays out their workspace."""
 
 from dataclasses import replace
 from functools import cache
 
 from normgen.codegen.kernel import Written, write_kernel
-from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Kernel, Launch, Number, Plan
+from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Cost, Kernel, Launch, Number, Plan
 from normgen.codegen.text import identifier
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Load
 from normgen.resources import TEMPLATES
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, plus, times
+from normgen.schedule.costs.workspace import temporaries, zeroed_buffers
+from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, plus, times, total
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.in_place import in_place
+from normgen.schedule.launches import share_launches
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
-from normgen.schedule.space import Space
+from normgen.schedule.cut import Cut
 from normgen.schedule.stage import Stage
-from normgen.schedule.tiling import Tiling
 
 _LETTER_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
-def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tiling, list[Write]]]) -> Plan:
+def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
+    space, launches = cut.space, share_launches(cut.kernels)
+    tilings = [tiling for launch in launches for tiling in launch]
     written: list[Written] = []
-    zeroed: dict[str, Formula] = {}
-    plain: dict[str, Formula] = {}
-    for number, (tiling, partials) in enumerate(kernels):
+    zeroed = {buffer.name: space.bytes_of(buffer) for tiling in tilings for buffer in zeroed_buffers(tiling)}
+    plain = {b.name: space.bytes_of(b) for tiling in tilings for b in temporaries(tiling) if b.name not in zeroed}
+    for number, launch in enumerate(launches):
         kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
-        wide = pattern.wide or _outgrows_its_tensors(tiling.stage)
-        written.append(write_kernel(kernel_name, tiling, partials, wide))
+        wide = pattern.wide or any(_outgrows_its_tensors(tiling.stage) for tiling in launch)
+        written.append(write_kernel(kernel_name, space, launch, wide))
         if written[-1].letters:
-            zeroed[written[-1].mail] = times(tiling.blocks, 2 * written[-1].letters * _LETTER_BYTES)
-        needs_zeros = {
-            write.tensor: write.zeroed and write is not tiling.tabled for write in tiling.stage.writes
-        }
-        needs_zeros |= {write.tensor: False for write in partials}
-        needs_zeros |= {r.tensor: True for r in tiling.stage.reads if isinstance(r, Lookup) and r.counts}
-        for tensor, zero in needs_zeros.items():
-            buffer = space.buffers[tensor]
-            if buffer.temporary:
-                (zeroed if zero else plain)[tensor] = times(space.size(buffer.dims), buffer.dtype.size)
+            zeroed[written[-1].mail] = times(launch[0].blocks, 2 * written[-1].letters * _LETTER_BYTES)
 
     # What must start as zeros comes first, so that one launch covers it.
     offsets: dict[str, Formula] = {}
@@ -60,9 +52,9 @@ def assemble(name: str, pattern: Pattern, space: Space, kernels: list[tuple[Tili
             for a in kernel.launch.arguments
         )
         steps.append(replace(kernel.launch, arguments=arguments))
-    in_place = _in_place(space, [tiling.stage for tiling, _ in kernels])
-    fewest_sms = max((tiling.fewest_sms for tiling, _ in kernels), default=1)
-    return Plan(pattern, tuple(steps), end, in_place, fewest_sms)
+    moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in cut.kernels)])
+    fewest_sms = max((tiling.fewest_sms for tiling in tilings), default=1)
+    return Plan(pattern, tuple(steps), Cost(len(steps), moved, end, cut.microseconds), in_place(tilings), fewest_sms)
 
 
 @cache
@@ -78,36 +70,10 @@ def _clear(count: Formula) -> Launch:
 
 
 def _outgrows_its_tensors(stage: Stage) -> bool:
-    """A gather that is reduced at once can have more elements than any tensor."""
-    bounded = [b for b in stage.space.buffers.values() if not b.temporary or "$" in "".join(b.dims)]
-    covered = any(buffer.dims >= stage.domain for buffer in bounded)
-    return not covered and (stage.space.limit(stage.domain) or NARROW_LIMIT) >= NARROW_LIMIT
-
-
-def _in_place(space: Space, stages: list[Stage]) -> frozenset[tuple[str, str]]:
-    inputs = {read.tensor for stage in stages for read in stage.reads}
-    return frozenset(
-        (write.tensor, tensor)
-        for number, stage in enumerate(stages)
-        for write in stage.writes
-        for tensor in inputs
-        if not space.buffers[write.tensor].temporary
-        and not any(read.tensor == tensor for later in stages[number + 1 :] for read in later.reads)
-        and _may_overwrite(stage, write, tensor)
-    )
-
-
-def _may_overwrite(stage: Stage, write: Write, tensor: str) -> bool:
-    """Whether the only reads of each element that matter are by the thread that then overwrites it."""
-    reads = [read for read in stage.reads if read.tensor == tensor]
-    if not reads:
-        return True
-    if stage.reads_back(write):  # it is written while later phases still read the inputs
-        return False
-    if not write.is_plain or not all(isinstance(read, Load) and read.axes == write.domain for read in reads):
-        return False
-    if write.domain == stage.domain:
-        return True
-    alongside = (write.domain, stage.phase(write))
-    others = (s for s in stage.sinks if not isinstance(s, Write) or (s.domain, stage.phase(s)) != alongside)
-    return reads[0] not in walk(operand for other in others for operand in other.operands)
+    """A gather that is reduced at once can have more elements than any tensor, and a temporary too."""
+    space = stage.space
+    given = [buffer.dims for buffer in space.buffers.values() if not buffer.temporary]
+    touched = {space.buffers[access.tensor].dims for access in (*stage.reads, *stage.writes)}
+    counted = [frozenset(dim for dim in dims if not space.has_parts(frozenset({dim}))) for dims in (stage.domain, *touched)]
+    uncovered = (dims for dims in counted if not any(dims <= covering for covering in given))
+    return any((space.limit(dims) or NARROW_LIMIT) >= NARROW_LIMIT for dims in uncovered if dims)

@@ -1,24 +1,20 @@
 """Finds sums that differ only by a factor which a loop does not change, so that they can share its work."""
 
-from normgen.codegen.scope import Loop
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Map, Node
+from normgen.schedule.nest import Loops
 
 
-def split_product(value: Node, values: Values, moving: Loop) -> tuple[Node | None, Node | None]:
+def split_product(value: Node, values: Values, moving: Loops) -> tuple[Node | None, Node | None]:
     """The product of the factors that change in those loops, and that of the others. None is empty."""
 
     def varies(node: Node) -> bool:
-        return bool(values.loops[node] & moving)
+        return bool(values.loops(node) & moving)
 
     def times(left: Node | None, right: Node | None) -> Node | None:
-        if left is None or right is None:
-            return left or right
-        product = Map("mul", (left, right), Kind.REAL)
-        values.loops[product] = values.loops[left] | values.loops[right]
-        return product
+        return values.product(left, right) if left and right else left or right
 
     def is_factor(node: Node) -> bool:
         product = isinstance(node, Map) and node.function == "mul" and node.kind is Kind.REAL

@@ -1,24 +1,27 @@
-"""What one kernel declares: its arguments, constants and shared memory."""
+"""What a kernel declares: its arguments and constants, and each of its stages' loops and shared memory."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from functools import reduce
 
 from normgen.codegen.plan import Address, Argument, Keyword, Number
-from normgen.codegen.text import C_TYPES, Names
+from normgen.codegen.scope import Counter
+from normgen.codegen.text import C_TYPES, Names, add, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.schedule.formula import Formula
-from normgen.schedule.space import Buffer
-from normgen.schedule.tiling import Tiling, round_up
+from normgen.schedule.nest import ROLLED, Loop, Loops, Nest
+from normgen.schedule.space import Buffer, Space
+from normgen.schedule.tiling import Run, Spread, Tiling, round_up
 
 
-class Frame:
-    def __init__(self, tiling: Tiling, wide: bool) -> None:
-        self.tiling = tiling
-        self.space = tiling.space
+class Signature:
+    """What the stages of one kernel have in common."""
+
+    def __init__(self, space: Space, wide: bool) -> None:
+        self.space = space
         self.names = Names()
         self.index = "ng::i64" if wide else "int"
-        self.real = C_TYPES[self.space.real]
+        self.real = C_TYPES[space.real]
         self.constants: list[str] = []
-        self.shared_bytes = 0
         self._parameters: list[tuple[str, Argument]] = []
         self._known: dict[Hashable, str] = {}
 
@@ -50,17 +53,13 @@ class Frame:
         return self.argument(self.index, hint, Number(formula, "i" if self.index == "int" else "q"))
 
     def size(self, dim: str) -> str:
-        size = self.space.dims[dim].size
+        size, plural = self.space.dims[dim].size, dim[0] in ".$" or " " in dim
         if not isinstance(size, int):
-            return self.number(size, f"{dim_word(dim)}s" if dim[0] in ".$" else f"{dim}_size")
+            return self.number(size, f"{dim_word(dim)}s" if plural else f"{dim}_size")
         if ("size", dim) not in self._known:
-            name = self.name(("size", dim), f"{dim_word(dim)}s" if dim[0] in ".$" else dim)
+            name = self.name(("size", dim), f"{dim_word(dim)}s" if plural else dim)
             self.constants.append(f"constexpr {self.index} {name} = {size};")
         return self._known["size", dim]
-
-    def reserve_shared(self, size: int) -> str:
-        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + round_up(size, 16)
-        return "ng::shared_memory()" + (f" + {offset}" if offset else "")
 
     @property
     def parameters(self) -> list[tuple[str, Argument]]:
@@ -68,6 +67,55 @@ class Frame:
         return sorted(self._parameters, key=lambda entry: (Address, Keyword, Number).index(type(entry[1])))
 
 
+class Frame:
+    """Of one stage."""
+
+    def __init__(self, signature: Signature, tiling: Tiling) -> None:
+        self.signature, self.tiling, self.space = signature, tiling, signature.space
+        self.nest = nest = Nest(tiling)
+        self.shared: list[str] = []  # the declarations of what lies in shared memory, in its order there
+        self.shared_bytes = 0
+        self.counters = {loop: self._counter(run, loop) for of in (nest.packs, nest.lanes) for run, loop in of.items()}
+
+    def _counter(self, run: Run, loop: Loop) -> Counter:
+        if loop == self.nest.packs.get(self.tiling.main):
+            return Counter("i", "PACKS")
+        if loop == self.nest.lanes.get(self.tiling.runs[0]):
+            return Counter("j", "LANES")
+        word = run_word(run.dims)
+        if run not in self.tiling.serial_runs or run.spread is Spread.TURNS:
+            return Counter(self.signature.name(("counter", run), f"nth_{word}"), str(loop.count))
+        bound = self.signature.size(run.dims[0]) if run.lanes > 1 else str(loop.count)
+        return Counter(self.signature.name(("counter", run), word), bound)
+
+    def subscripts(self, loops: Iterable[Loop]) -> str:
+        """Of an array with a dimension for each of the unrolled loops."""
+        return "".join(f"[{self.counters[loop].name}]" for loop in sorted(set(loops) - ROLLED))
+
+    def dimensions(self, loops: Iterable[Loop]) -> str:
+        return "".join(f"[{self.counters[loop].bound}]" for loop in sorted(set(loops) - ROLLED))
+
+    def flat(self, loops: Loops | tuple[Loop, ...]) -> Counter:
+        """The place in an array with one dimension for all of them, and its length. A tuple keeps its order."""
+        return flattened(self.counters[loop] for loop in (loops if isinstance(loops, tuple) else sorted(loops)))
+
+    def reserve_shared(self, declaration: str, size: int) -> None:
+        """The declaration takes as many bytes from `shared`."""
+        self.shared.append(declaration)
+        self.shared_bytes += round_up(size, 16)
+
+
+def flattened(counters: Iterable[Counter]) -> Counter:
+    def within(outer: Counter, inner: Counter) -> Counter:
+        return Counter(add(multiply(outer.name, inner.bound), inner.name), multiply(outer.bound, inner.bound))
+
+    return reduce(within, counters, Counter("0", "1"))
+
+
 def dim_word(dim: str) -> str:
     """What a position along the dim is called."""
     return dim.replace("...", "row").lower().strip("$'*")
+
+
+def run_word(dims: tuple[str, ...]) -> str:
+    return "_".join(dim_word(dim) for dim in reversed(dims)) or "element"

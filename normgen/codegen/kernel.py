@@ -1,28 +1,32 @@
-"""Writes one tiled stage as a kernel: its phases in order, whatever the family."""
+"""Writes the stages of one launch as a kernel, whatever their families."""
 
 from dataclasses import dataclass
 
 from normgen.codegen.accumulate import Accumulation
-from normgen.codegen.frame import Frame
+from normgen.codegen.blocks import Blocks
+from normgen.codegen.frame import Frame, Signature
 from normgen.codegen.loads import Loads
 from normgen.codegen.merges import Merges
+from normgen.codegen.phases import Addition, Phases
 from normgen.codegen.places import Places
 from normgen.codegen.plan import Address, Kernel, Launch
-from normgen.codegen.render import KernelView, PhaseView, render
-from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.render import KernelView, StageView, StepsView, render, render_steps
+from normgen.codegen.scope import Scope
 from normgen.codegen.states import States, state_of
-from normgen.codegen.stores import Stores, sweep
+from normgen.codegen.stores import Stores
+from normgen.codegen.sweep import sweep
 from normgen.codegen.table import Table
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Load
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import SMS
-from normgen.schedule.stage import Sink
-from normgen.schedule.tiling import Spread, Tiling
+from normgen.ir.nodes import Load, Reduce
+from normgen.schedule.formula import SMS, Formula, plus
+from normgen.schedule.in_place import picks_in_block
+from normgen.schedule.nest import ROLLED, TILE
+from normgen.schedule.space import Space
+from normgen.schedule.tiling import WARP, Run, Spread, Tiling
 
 _BELL_BYTES = 8  # as in hardware.cuh
+_MARKS = "$'"  # of the dims that the compiler makes up
 
 
 @dataclass(frozen=True)
@@ -34,96 +38,146 @@ class Written:
     letters: int  # per block and round
 
 
-def write_kernel(name: str, tiling: Tiling, partials: list[Write], wide: bool) -> Written:
-    return _KernelWriter(name, tiling, partials, wide).write()
+def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> Written:
+    """Each stage has the next so many blocks of the grid."""
+    signature, mail = Signature(space, wide), f".{name}.mail"
+    blocks: Formula = 0
+    writers, stages = [], []
+    for tiling in tilings:
+        start, blocks = blocks, plus(blocks, tiling.blocks)
+        writers.append(_StageWriter(Frame(signature, tiling), start, blocks, is_last=tiling is tilings[-1]))
+        stages.append(writers[-1].view(mail))
+    first, headers = writers[0], dict.fromkeys(header for writer in writers for header in writer.headers())
+    view = KernelView(
+        name=name,
+        headers=list(headers),
+        threads=first.tiling.threads,
+        blocks_per_sm=min(tiling.blocks_per_sm for tiling in tilings),
+        index=signature.index,
+        parameters=[text for text, _ in signature.parameters],
+        constants=signature.constants,
+        stages=stages,
+    )
+    letters = 0 if first.tiling.clustered else first.merges.letters
+    launch = Launch(
+        Kernel(name, render(view)),
+        blocks,
+        view.threads,
+        max(writer.frame.shared_bytes for writer in writers),
+        tuple(argument for _, argument in signature.parameters),
+        cooperative=letters > 0,
+        schedule="; beside it ".join(stage.summary for stage in stages),
+        cluster=first.tiling.cluster,
+    )
+    return Written(launch, mail, letters)
 
 
-class _KernelWriter:
-    def __init__(self, name: str, tiling: Tiling, partials: list[Write], wide: bool) -> None:
-        self.name = name
-        self.tiling = tiling
-        self.stage = tiling.stage
-        self.partials = partials
-        self.frame = Frame(tiling, wide)
-        self.places = Places(self.frame)
-        self.values = Values(self.places)
-        self.table = Table(self.places, tiling.tabled) if tiling.tabled else None
+class _StageWriter:
+    def __init__(self, frame: Frame, start: Formula, end: Formula, is_last: bool) -> None:
+        self.frame, self.signature, self.tiling, self.stage = frame, frame.signature, frame.tiling, frame.tiling.stage
+        self.end = "" if is_last else self.signature.number(end, "blocks")
+        self.kernel = Scope(frame.counters)
+        self.blocks = Blocks(frame, self._block(start, end))
+        self.values = Values(Places(self.blocks))
+        self.table = Table(self.values.places, self.tiling.tabled) if self.tiling.tabled else None
         self.loads = Loads(self.values, self.table)
         self.stores = Stores(self.values, self.table)
-        self.states = States(self.values)
-        self.merges = Merges(self.states)
-        self.kernel = Scope()
-        self.tile = Scope(self.kernel, Loop.TILE)
+        self.merges = Merges(States(self.values))
+        self.phases = Phases(self.loads, self.stores, self.merges, self._step_loop)
+        self.walks = bool(self.tiling.spread(Spread.WALK))
+        self.loops_over_tiles = self.walks and self.tiling.walkers != self.tiling.count(Spread.WALK)
 
-    def write(self) -> Written:
-        tiling, stage, frame, places = self.tiling, self.stage, self.frame, self.places
-        walks, stepping = bool(tiling.spread(Spread.WALK)), bool(tiling.spread(Spread.STEPS))
-        walkers, walker = places.walkers, places.walker(self.kernel) if walks else "0"
+    def _block(self, start: Formula, end: Formula) -> str:
+        if self.tiling.backwards:
+            number = f"{self.signature.number(end, 'blocks')} - 1 - blockIdx.x"
+            self.kernel.emit(comment("From the end, which the kernel before has left in L2."))
+        elif start != 0:
+            number = f"blockIdx.x - {self.signature.number(start, 'blocks')}"
+        else:
+            return "blockIdx.x"
+        self.kernel.emit(f"const unsigned block = {number};")
+        return "block"
+
+    def view(self, mail: str) -> StageView:
+        tiling, blocks, kernel = self.tiling, self.blocks, self.kernel
+        walker, tile = blocks.walker(kernel) if self.walks else "0", kernel.child(TILE)
         if self.table is not None:
-            self.table.open(self.kernel)
-        # Streams are loaded before any store, so an output may be an input's own memory.
-        for read in sorted(stage.reads, key=lambda read: read.axes != stage.domain):
-            if isinstance(read, Load) and Loop.STEP not in self.values.loops[read]:
-                self.loads.ensure(self.tile, read)
-        prefetch = self.loads.prefetch(self.kernel)
-        loads = self.tile.take()
-        phases = self._phases()
+            self.table.open(kernel)
+        loads = self._first_loads(tile)
+        prefetch = self.loads.prefetch(kernel)
 
-        epilogue = Scope(self.kernel)
+        # Side reductions that go on from tile to tile are declared before the first, and written after the last.
+        sides = {write: write.value for write in tiling.partials if isinstance(write.value, Reduce)}
+        lasting = [write for write, reduce in sides.items() if self.walks and tiling.outlives_tiles(reduce)]
+        states = list(dict.fromkeys(state_of(sides[write]) for write in lasting))
+        accumulation = Accumulation(self.merges.states, kernel, states)
+        writes = [write for write in (*self.stage.writes, *tiling.partials) if write not in lasting]
+        self.phases.run(tile, [*(Addition(state, accumulation) for state in accumulation.swept), *writes])
+
+        epilogue = kernel.child()
         epilogue.emit(*self.stores.closing)
-        self._flush(epilogue, lasting=True)
+        if lasting:
+            epilogue.emit(comment("This block's share of the reductions that the next kernel finishes."))
+        accumulation.end(epilogue)
+        self.merges.emit(epilogue, states, across_team=False)
+        sweep(epilogue, [self.stores.visitor(write) for write in lasting])
         if self.table is not None:
             self.table.close(epilogue)
-        mail, stagger = f".{self.name}.mail", self._stagger() if tiling.stagger else ""
-        view = KernelView(
-            name=self.name,
+        return StageView(
             summary=describe(tiling),
-            headers=self._headers(),
-            threads=tiling.threads,
-            blocks_per_sm=tiling.blocks_per_sm,
-            index=frame.index,
-            walks=walks,
+            end=self.end,
+            stagger=self._stagger() if tiling.stagger else "",
+            walks=self.walks,
+            loops_over_tiles=self.loops_over_tiles,
             walker=walker,
-            walkers=walkers,
-            tiles=frame.number(tiling.count(Spread.WALK), "tiles"),
-            steps=places.steps if stepping else "",
+            walkers=blocks.walkers if self.walks else "1",
+            tiles=blocks.tiles if self.loops_over_tiles or prefetch else "",
+            steps=blocks.steps if tiling.spread(Spread.STEPS) else "",
             constants=self._constants(mail),
-            parameters=[text for text, _ in frame.parameters],
-            prologue=self.kernel.lines,
+            prologue=kernel.lines,
             prefetch=prefetch,
             pinned=tiling.pinned,
-            stagger=stagger,
             loads=loads,
-            phases=phases,
+            body=tile.lines,
             epilogue=epilogue.lines,
         )
-        letters = 0 if tiling.clustered else self.merges.letters
-        launch = Launch(
-            Kernel(self.name, render(view)),
-            tiling.blocks,
-            tiling.threads,
-            frame.shared_bytes,
-            tuple(argument for _, argument in frame.parameters),
-            cooperative=letters > 0,
-            schedule=view.summary,
-            cluster=tiling.cluster,
-        )
-        return Written(launch, mail, letters)
+
+    def _first_loads(self, tile: Scope) -> list[str]:
+        """What a tile's slot holds, and whatever else needs no statistic, is loaded before any store."""
+        stage, nest = self.stage, self.frame.nest
+        for read in sorted(stage.reads, key=lambda read: not stage.is_streamed(read)):
+            if isinstance(read, Load) and nest.of(read.axes) & ROLLED <= {TILE}:
+                self.loads.ensure(tile, read)
+        if picks := picks_in_block(self.tiling):
+            for read in picks:
+                self.loads.ensure(tile, read)
+            last = max((nest.run_of[dim] for read in picks for dim in read.picked), key=self._threads_up_to)
+            in_warp = WARP % self._threads_up_to(last) == 0
+            tile.emit(comment("All of a row is here before any of it is stored."), f"ng::sync_{'warp' if in_warp else 'block'}();")
+        return tile.take()
+
+    def _threads_up_to(self, run: Run) -> int:
+        return self.tiling.thread_stride(run) * run.threads if run in self.tiling.runs else 1
+
+    def _step_loop(self, body: list[str], earlier: int, is_last: bool) -> list[str]:
+        tiling, blocks = self.tiling, self.blocks
+        following = f"tile + {blocks.walkers}" if is_last and self.loops_over_tiles else ""
+        return render_steps(StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.walks, following, body))
 
     def _stagger(self) -> str:
         """It pays only if more tiles follow the first."""
-        tiling, frame, places = self.tiling, self.frame, self.places
+        tiling, blocks = self.tiling, self.blocks
         if tiling.team == 1:
-            sms = frame.number(SMS, "sms")
+            sms = self.signature.number(SMS, "sms")
             return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
-        tiles = frame.number(tiling.count(Spread.WALK), "tiles")
-        first = f"blockIdx.x - {places.rank(self.kernel)}"
-        return f"if ({tiles} > {places.walkers}) ng::pause(({first}) * {tiling.stagger});"
+        first = f"blockIdx.x - {blocks.rank(self.kernel)}"
+        return f"if ({blocks.tiles} > {blocks.walkers}) ng::pause(({first}) * {tiling.stagger});"
 
-    def _headers(self) -> list[str]:
+    def headers(self) -> list[str]:
+        reduces = any(isinstance(node, Reduce) for node in self.stage.nodes)
         needed = {
-            "math.cuh": not self.stage.inner,
-            "merge.cuh": self.stage.inner,
+            "math.cuh": not reduces,
+            "merge.cuh" if self.merges.merges else "reducers.cuh": reduces,
             "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
             "staging.cuh": self.tiling.held or self.table,
             "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.letters,
@@ -133,91 +187,25 @@ class _KernelWriter:
     def _constants(self, mail: str) -> list[str]:
         tiling, frame, merges = self.tiling, self.frame, self.merges
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
-        lines = [
-            f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"
-        ]
-        if self.stage.inner:
-            lines.append(f"char* const scratch = {frame.reserve_shared(merges.scratch_bytes)};")
+        lines = [f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
+        if merges.merges:
+            frame.reserve_shared(f"char* const scratch = shared.take({merges.scratch_bytes});", merges.scratch_bytes)
         if merges.letters and tiling.clustered:
-            boxes = frame.reserve_shared(2 * (_BELL_BYTES + 4 * tiling.cluster * merges.letters))
-            lines.append(f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster({boxes});")
-        elif merges.letters:
-            box = frame.argument("ng::Letter*", "mail", Address(mail))
-            lines.append(f"ng::Team team({box}, {self.places.team_size}, {merges.letters});")
-        return frame.constants + lines
-
-    def _phases(self) -> list[PhaseView]:
-        stage, tile = self.stage, self.tile
-        phase_of = {sink: stage.phase(sink) for sink in stage.sinks}
-        looped = [w for w in stage.writes if Loop.STEP in self.stores.loops(w)]
-        looping = [phase for sink, phase in phase_of.items() if sink in looped or not isinstance(sink, Write)]
-        # Where elements are read again, nothing may overwrite them before the last time.
-        phase_of |= {write: max(looping) for write in looped if not stage.reads_back(write)}
-
-        views: list[PhaseView] = []
-        for phase in range(max(phase_of.values()) + 1):
-            inner = list(dict.fromkeys(state_of(r) for r in stage.inner if phase_of[r] == phase))
-            side = {state_of(r): r for r in stage.side if phase_of[r] == phase}
-            writes = [write for write in stage.writes if phase_of[write] == phase]
-            states = list(dict.fromkeys([*inner, *side]))
-            for state in states:
-                lasting = state in side and self.tiling.outlives_tiles(side[state])
-                self.states.declare(self.kernel if lasting else tile, state)
-
-            if self.tiling.spread(Spread.STEPS):
-                sweep(tile, [self.stores.sink(write) for write in writes if write not in looped])
-                writes, body = [write for write in writes if write in looped], Scope(tile, Loop.STEP)
-            else:
-                body = tile
-            self.loads.last_use = self.tiling.pinned and phase == max(looping)
-            self._load_ahead(
-                body, [*side.values(), *(r for r in stage.inner if phase_of[r] == phase), *writes]
-            )
-            accumulation = Accumulation(self.states, states)
-            sweep(body, accumulation.begin(tile, body) + [self.stores.sink(write) for write in writes])
-            accumulation.end_step(body)
-            before = tile.take()
-            accumulation.end(tile)
-            self.merges.emit(tile, inner, across_team=True)
-            if phase == max(phase_of.values()):
-                self._flush(tile, lasting=False)
-            step = body.lines if body is not tile else []
-            sweeps = sum(bool(view.step) for view in views)
-            views.append(PhaseView(before, step, tile.take(), sweeps, phase == max(looping, default=0)))
-        return views
-
-    def _load_ahead(self, scope: Scope, sinks: list[Sink]) -> None:
-        """Starts every load of a sweep before its first use, the plain ones first."""
-        needed = self.stage.read_by(sinks)
-        reads = [read for read in self.stage.reads if read in needed]
-        for read in reads:
-            if isinstance(read, Load):
-                self.loads.ensure(scope, read)
-        if self.table is not None:
-            scope.emit("if (step == 0) table.await();")
-        # Those that wait for no other lookup go first, so that their latencies overlap.
-        lookups = [read for read in reads if isinstance(read, Lookup)]
-        for read in sorted(lookups, key=lambda read: any(isinstance(n, Lookup) for n in walk(read.operands))):
-            self.loads.ensure(scope, read)
-
-    def _flush(self, scope: Scope, lasting: bool) -> None:
-        """Writes the block's partial results of the side reductions."""
-        pairs = zip(self.stage.side, self.partials, strict=True)
-        due = [(reduce, write) for reduce, write in pairs if self.tiling.outlives_tiles(reduce) == lasting]
-        if due:
-            scope.emit(comment("This block's share of the reductions that the next kernel finishes."))
-        self.merges.emit(scope, [state_of(reduce) for reduce, _ in due], across_team=False)
-        sinks = []
-        for reduce, write in due:
-            part_dims = self.frame.space.buffers[write.tensor].dims - write.domain
-            part = dict.fromkeys(part_dims, self.places.part(scope, reduce))
-            sinks.append(self.stores.sink(write, part, reduce.over))
-        sweep(scope, sinks)
+            size = 2 * (_BELL_BYTES + 4 * tiling.cluster * merges.letters)
+            frame.reserve_shared(f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster(shared.take({size}));", size)
+        if frame.shared:
+            lines += ["ng::SharedMemory shared;", *frame.shared]
+        if merges.letters and not tiling.clustered:
+            box = self.signature.argument("ng::Letter*", "mail", Address(mail))
+            lines.append(f"ng::Team team({box}, {self.blocks.team_size}, {merges.letters});")
+        return lines
 
 
 def describe(tiling: Tiling) -> str:
-    text = f"{tiling.family.capitalize()} family: {tiling.threads} threads, each with "
+    text = f"{tiling.family.value} family: {tiling.threads} threads, each with "
     text += f"{tiling.main.packs} x {tiling.lanes} elements"
+    if serial := tiling.space.ordered(tiling.stage.serial):
+        text += f" for all of {', '.join(dim.strip(_MARKS) for dim in serial)}"
     if tiling.team != 1:
         text += f", in clusters of {tiling.team} blocks" if tiling.clustered else ", in teams of blocks"
     if tiling.held:

@@ -1,150 +1,157 @@
 """Bringing a thread's elements into registers: from global memory, from held slots, or from a table."""
 
-from normgen.codegen.places import Places
-from normgen.codegen.scope import UNROLLED, Loop, Scope
+from functools import reduce
+
+from normgen.codegen.frame import flattened
+from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.table import Table
-from normgen.codegen.text import C_TYPES, add, both, guarded
+from normgen.codegen.text import C_TYPES, add, both, guarded, multiply
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Load, Node
 from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
+from normgen.schedule.stage import Read
 from normgen.schedule.tiling import Spread
 
 
-def picked_coordinates(values: Values, scope: Scope, access: Lookup | Write) -> tuple[dict[str, str], str]:
-    """The computed coordinates of a gather or scatter, and the condition that all are in range."""
-    frame, coordinates, conditions = values.frame, {}, []
+def picked_coordinates(values: Values, scope: Scope, access: Lookup | Write, given: dict[str, str]) -> tuple[dict[str, str], str]:
+    """The computed coordinates of a gather or scatter, unless `given`, and the condition that all are in range."""
+    signature, coordinates, conditions = values.signature, {}, []
     for dim, position in zip(access.picked, access.positions, strict=True):
-        text = values.of(scope, position, Kind.INT)
-        coordinates[dim] = text if frame.index != "int" else f"int({text})"
-        conditions.append(f"ng::in_range({text}, {frame.size(dim)})")
+        text = given.get(dim) or values.of(scope, position, Kind.INT)
+        coordinates[dim] = text if signature.index != "int" or dim in given else f"int({text})"
+        conditions.append(f"ng::in_range({text}, {signature.size(dim)})")
     return coordinates, both(*conditions)
 
 
 class Loads:
+    """A read lies in an array of packs. A pack has its vector, or else its innermost lanes."""
+
     def __init__(self, values: Values, table: Table | None) -> None:
-        self.values = values
-        self.places: Places = values.places
-        self.frame = values.frame
+        self.values, self.table = values, table
+        self.places, self.frame, self.signature, self.nest = values.places, values.frame, values.signature, values.nest
         self.tiling = self.frame.tiling
-        self.table = table
         self.last_use = False  # whether no later phase reads what is loaded now
         values.readers[Load] = values.readers[Lookup] = self._element
 
-    def _element(self, scope: Scope, read: Node) -> str:
-        assert isinstance(read, Load | Lookup)
-        lane = "j" if Loop.LANE in self.values.loops[read] else "0"
-        text = f"{self._pack(self.ensure(scope, read), read)}[{lane}]"
-        return self.values.as_computed(text, self.frame.space.buffers[read.tensor].dtype)
+    def _packed(self, read: Read) -> tuple[Loop, ...]:
+        access = self.nest.access(read)
+        return access.vector or tuple(sorted(access.loops & self.nest.all_lanes)[-1:])
 
-    def _pack(self, name: str, read: Load | Lookup) -> str:
-        return f"{name}[i]" if Loop.PACK in self.values.loops[read] else name
+    def _spread(self, read: Read) -> Loops:
+        """The loops over its packs."""
+        return self.nest.access(read).loops.difference(self._packed(read), ROLLED)
 
-    def ensure(self, scope: Scope, read: Load | Lookup) -> str:
+    def _overlap(self, read: Read) -> int:
+        """How far into a vector the elements of a shifted pick start. It then takes two."""
+        return (self.nest.access(read).shift or 0) % self.tiling.lanes
+
+    def _element(self, scope: Scope, node: Node) -> str:
+        assert isinstance(node, Load | Lookup)
+        read, counters = self.tiling.stage.source_of(node), dict(self.frame.counters)
+        if isinstance(node, Lookup) and read is not node:
+            for dim, position in zip(node.picked, node.positions, strict=True):
+                loop = self.nest.lanes[self.nest.run_of[dim]]
+                at = f"ng::index_within({self.values.of(scope, position, Kind.INT)}, {counters[loop].bound})"
+                counters[loop] = Counter(at, counters[loop].bound)
+        text = self.ensure(scope, read) + "".join(f"[{counters[loop].name}]" for loop in sorted(self._spread(read)))
+        lane = flattened(counters[loop] for loop in self._packed(read)).name
+        if overlap := self._overlap(read):
+            text, lane = f"{text}[({lane} + {overlap}) / LANES]", f"({lane} + {overlap}) % LANES"
+        return self.values.as_computed(f"{text}[{lane}]", self.frame.space.buffers[read.tensor].dtype)
+
+    def ensure(self, scope: Scope, read: Read) -> str:
         """The name of the packs that hold the read, which are loaded if they are not there yet."""
-        return scope.once(
-            ("packs", read), self.values.loops[read] & ~UNROLLED, lambda home: self._load(home, read)
-        )
+        return scope.once(("packs", read), self.values.loops(read) & ROLLED, lambda home: self._load(home, read))
 
-    def _load(self, scope: Scope, read: Load | Lookup) -> str:
-        loops, buffer = self.values.loops[read], self.frame.space.buffers[read.tensor]
-        name = self.frame.name(("packs", read), read.tensor)
-        c_type = f"ng::Pack<{C_TYPES[buffer.dtype]}, {'LANES' if Loop.LANE in loops else 1}>"
-        held = read if isinstance(read, Load) and read in self.tiling.held else None
-        if held and Loop.PACK not in loops and not self.tiling.pinned:
-            scope.emit(f"const {c_type} {name} = {self._held(scope, held)}.get(slot, 0);")
+    def _load(self, scope: Scope, read: Read) -> str:
+        access, spread = self.nest.access(read), self._spread(read)
+        name = self.signature.name(("packs", read), read.tensor.removeprefix("saved."))
+        c_type = f"ng::Pack<{C_TYPES[access.buffer.dtype]}, {self.frame.flat(self._packed(read)).bound}>"
+        held = self._held(scope, read) if isinstance(read, Load) and read in self.tiling.held else None
+        if held and not spread and not self.tiling.pinned:
+            scope.emit(f"const {c_type} {name} = {held}.get(slot, 0);")
             return name
-        scope.emit(f"{c_type} {name}{'[PACKS]' if Loop.PACK in loops else ''} = {{}};")
-        pack = self._pack(name, read)
-        with scope.inside(loops & Loop.PACK) as body:
+        pack, place = name + self.frame.subscripts(spread), self.frame.flat(spread).name
+        with scope.inside(spread) as body:
+            scope.emit(f"{c_type} {name}{self.frame.dimensions(spread)}{'[2]' * bool(self._overlap(read))} = {{}};")
             if held and self.tiling.pinned:
-                get = f"{pack} = {self._held(body, held)}.get(step, {'i' if Loop.PACK in loops else 0});"
                 direct = self._whole_pack(body, read, pack)
-                body.emit(f"if (step < held_steps) {get}", f"else {direct}")
+                body.emit(f"if (step < held_steps) {pack} = {held}.get(step, {place});", f"else {direct}")
             elif held:
-                body.emit(f"{pack} = {self._held(body, held)}.get(slot, i);")
-            elif self._alignment(read) is not None:
+                body.emit(f"{pack} = {held}.get(slot, {place});")
+            elif self._overlap(read):
+                body.emit(*(self._whole_pack(body, read, f"{pack}[{half}]", half) for half in range(2)))
+            elif access.vector or not (self._packed(read) or self._is_special(read)):
                 body.emit(self._whole_pack(body, read, pack))
             else:
-                with body.inside(loops) as inner:
+                with body.inside(self._packed(read)) as inner:
                     self._one_lane(inner, read, pack)
         return name
 
-    def _alignment(self, read: Load | Lookup) -> int | None:
-        """None if each lane needs an access of its own."""
-        buffer, loops = self.frame.space.buffers[read.tensor], self.values.loops
-        scattered = any(Loop.LANE in loops[position] for position in read.operands)
-        if scattered or read is self.tiling.tabled or (isinstance(read, Lookup) and read.counts):
-            return None
-        own = read.paired if isinstance(read, Lookup) else read.axes
-        return self.places.vector_alignment(buffer, own) if Loop.LANE in loops[read] else buffer.dtype.size
+    def _is_special(self, read: Read) -> bool:
+        return isinstance(read, Lookup) and (read.counts or read is self.tiling.tabled)
 
-    def _address(self, scope: Scope, read: Load | Lookup, lane: bool) -> tuple[str, str, str]:
+    def _address(self, scope: Scope, read: Read, half: int = 0) -> tuple[str, str, str]:
         """The pointer, the offset, and the condition for touching it."""
-        buffer, lookup = self.frame.space.buffers[read.tensor], isinstance(read, Lookup)
-        given, valid = (
-            picked_coordinates(self.values, scope, read) if isinstance(read, Lookup) else ({}, "true")
-        )
-        condition = both(self.places.exists(scope, read.axes, lane), valid)
+        access = self.nest.access(read)
+        lanes, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
+        if access.shift is not None:
+            dim, start = self.tiling.runs[0].dims[0], access.shift - self._overlap(read) + half * self.tiling.lanes
+            column = f"{self.signature.index}({self.places.coordinate(scope, dim)})"
+            given[dim] = add(column, str(start)).replace("+ -", "- ")
+        if isinstance(read, Lookup):
+            given, valid = picked_coordinates(self.values, scope, read, given)
+        condition = both(self.places.exists(scope, read.axes, lanes), valid)
         if self.table is not None and read is self.tiling.tabled:
             return "table.cells", self.table.cell(scope, *given.values()), condition
-        pointer = self.frame.pointer(buffer, written=lookup and getattr(read, "counts", False))
-        return pointer, self.places.offset(scope, buffer, lane, given), condition
+        pointer = self.signature.pointer(access.buffer, written=isinstance(read, Lookup) and read.counts)
+        return pointer, self.places.offset(scope, access.buffer, lanes, given), condition
 
-    def _overhangs(self, read: Load | Lookup) -> bool:
-        return self.tiling.ragged and Loop.LANE in self.values.loops[read]
+    def _elements_left(self, read: Read, offset: str) -> str | None:
+        """For a ragged vector, which may reach past the end of its tensor."""
+        if not (self.tiling.ragged and self.nest.access(read).vector):
+            return None
+        return f"{reduce(multiply, map(self.signature.size, self.tiling.stage.order))} - ({offset})"
 
-    def _elements_left(self, offset: str) -> str:
-        return " * ".join(self.places.extent(run) for run in self.tiling.runs) + f" - ({offset})"
-
-    def _whole_pack(self, scope: Scope, read: Load | Lookup, pack: str) -> str:
-        pointer, offset, condition = self._address(scope, read, lane=False)
-        address, alignment = add(pointer, offset), self._alignment(read)
-        if self._overhangs(read):
-            return guarded(
-                condition, f"{pack}.load_within<{alignment}>({address}, {self._elements_left(offset)});"
-            )
-        last = ", true" if self.last_use and read.axes == self.tiling.stage.domain else ""
+    def _whole_pack(self, scope: Scope, read: Read, pack: str, half: int = 0) -> str:
+        pointer, offset, condition = self._address(scope, read, half)
+        address, alignment = add(pointer, offset), self.nest.access(read).alignment
+        if left := self._elements_left(read, offset):
+            return guarded(condition, f"{pack}.load_within<{alignment}>({address}, {left});")
+        last = ", true" if self.last_use and self.tiling.stage.is_streamed(read) else ""
         return guarded(condition, f"{pack}.load<{alignment}{last}>({address});")
 
-    def _one_lane(self, scope: Scope, read: Load | Lookup, pack: str) -> None:
-        by_lane = Loop.LANE in scope.loops
-        pointer, offset, condition = self._address(scope, read, by_lane)
+    def _one_lane(self, scope: Scope, read: Read, pack: str) -> None:
+        pointer, offset, condition = self._address(scope, read)
+        lane = self.frame.flat(self._packed(read)).name
         if isinstance(read, Lookup) and read.counts:
-            statement = f"{pack}.word[{'j' if by_lane else 0}] = ng::atomic_add({add(pointer, offset)}, 1);"
+            statement = f"{pack}.word[{lane}] = ng::atomic_add({add(pointer, offset)}, 1);"
         else:
-            statement = f"{pack}.load_lane({'j' if by_lane else 0}, {add(pointer, offset)});"
+            statement = f"{pack}.load_lane({lane}, {add(pointer, offset)});"
         scope.emit(guarded(condition, statement))
 
     def _held(self, scope: Scope, load: Load) -> str:
         def declare(home: Scope) -> str:
-            tiling, loops, dtype = (
-                self.tiling,
-                self.values.loops[load],
-                self.frame.space.buffers[load.tensor].dtype,
-            )
-            lanes, packs = (
-                (tiling.lanes if Loop.LANE in loops else 1),
-                (tiling.main.packs if Loop.PACK in loops else 1),
-            )
-            memory = self.frame.reserve_shared(tiling.depth * tiling.threads * packs * lanes * dtype.size)
-            name = self.frame.names.fresh(f"{load.tensor}_held")
-            shape = f"{C_TYPES[dtype]}, {lanes}, {packs}, THREADS, {self._alignment(load)}"
-            home.emit(f"const ng::Held<{shape}> {name}{{{memory}}};")
+            tiling, access = self.tiling, self.nest.access(load)
+            name = self.signature.name(("held", load), f"{load.tensor.removeprefix('saved.')}_held")
+            lanes, packs = iterations(access.vector), iterations(self._spread(load))
+            shape = f"{C_TYPES[access.buffer.dtype]}, {lanes}, {packs}, THREADS, {access.alignment}"
+            size = tiling.depth * tiling.threads * self.nest.slot_bytes(load)
+            self.frame.reserve_shared(f"const ng::Held<{shape}> {name}(shared, DEPTH);", size)
             return name
 
-        return scope.once(("held", load), Loop.NONE, declare)
+        return scope.once(("held", load), NO_LOOPS, declare)
 
     def prefetch(self, kernel: Scope) -> list[str]:
         """The body of the function that starts the held loads of one tile, or of one step of it."""
-        stepping = bool(self.tiling.spread(Spread.STEPS))
-        scope = Scope(kernel, Loop.TILE | (Loop.STEP if stepping else Loop.NONE))
+        scope = kernel.child(TILE, STEP) if self.tiling.spread(Spread.STEPS) else kernel.child(TILE)
         for load in self.tiling.held:
-            with scope.inside(self.values.loops[load] & Loop.PACK) as body:
-                pointer, offset, condition = self._address(body, load, lane=False)
-                place = f"slot, {'i' if body is not scope else 0}"
-                call = f"fetch({place}, {add(pointer, offset)})"
-                if self._overhangs(load):
-                    call = f"fetch_within({place}, {add(pointer, offset)}, {self._elements_left(offset)})"
+            with scope.inside(self._spread(load)) as body:
+                pointer, offset, condition = self._address(body, load)
+                arguments = f"slot, {self.frame.flat(self._spread(load)).name}, {add(pointer, offset)}"
+                left = self._elements_left(load, offset)
+                call = f"fetch_within({arguments}, {left})" if left else f"fetch({arguments})"
                 body.emit(guarded(condition, f"{self._held(body, load)}.{call};"))
         return scope.lines

@@ -3,9 +3,11 @@
 from itertools import groupby
 from math import gcd, prod
 
-from normgen.codegen.scope import Loop, Scope
+from normgen.codegen.scope import Scope
 from normgen.codegen.states import State, States
 from normgen.ir.nodes import Axes
+from normgen.ir.reductions import Reducer
+from normgen.schedule.nest import Loops
 from normgen.schedule.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
 
 _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
@@ -15,12 +17,13 @@ class Merges:
     def __init__(self, states: States) -> None:
         self.states = states
         self.tiling = states.tiling
+        self.merges = False  # whether any thread does with another
         self.scratch_bytes = 0
         self.letters = 0  # that one block posts to its team at once
 
     def emit(self, scope: Scope, states: list[State], across_team: bool) -> None:
         """States of one shape are merged together, so that they share their barriers."""
-        groups: dict[tuple[str, Axes, Loop], list[State]] = {}
+        groups: dict[tuple[Reducer, Axes, Loops], list[State]] = {}
         for state in states:
             groups.setdefault((state.reducer, state.over, self.states.kept(state)), []).append(state)
         for group in groups.values():
@@ -30,16 +33,14 @@ class Merges:
     def _bytes(self, states: list[State], count: int) -> int:
         """Of `count` states of each array, as `each_array` in merge.cuh lays them out."""
         real = self.tiling.space.real.size
-        return sum(round_up(count * real * (4 if state.reducer == "Moments" else 1), 16) for state in states)
+        return sum(round_up(count * real * state.reducer.reals, 16) for state in states)
 
     def _emit_alike(self, scope: Scope, states: list[State], across_team: bool) -> None:
-        tiling, state, kept = self.tiling, states[0], self.states.kept(states[0])
-        lanes = tiling.lanes // self.states.span(state) if Loop.LANE in kept else 1
-        length = lanes * (tiling.main.packs if Loop.PACK in kept else 1)
-
+        tiling, state, length = self.tiling, states[0], self.states.length(states[0])
         arrays = ", ".join(map(self.states.name, states))
 
         def call(function: str, shape: list[int], scratch_states: int) -> None:
+            self.merges = True
             self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
             scope.emit(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays});")
 

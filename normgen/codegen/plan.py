@@ -6,7 +6,7 @@ from normgen.schedule.formula import Formula
 from normgen.schedule.pattern import Pattern
 
 # Memory that is no tensor of the program.
-WORKSPACE = ".workspace"  # `Plan.workspace_bytes` of scratch, private to one call
+WORKSPACE = ".workspace"  # `Cost.workspace_bytes` of scratch, private to one call
 BAD_INDEX = ".bad_index"  # two i64 in mapped host memory, 16-byte aligned: the index, and its size + 1
 WORKSPACE_ALIGNMENT = 256  # bytes; of its start, and of each buffer in it
 
@@ -61,6 +61,14 @@ class Launch:
     cluster: int = 1  # neighbouring blocks that run together, and reach each other's shared memory
 
 
+@dataclass(frozen=True)
+class Cost:
+    launches: int
+    moved_bytes: Formula  # what the kernels read and write, scratch, zeroing and second reads included
+    workspace_bytes: Formula
+    microseconds: float  # a guess for an H100, at the largest sizes that the pattern admits
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Runs a program on any geometry that fits `pattern`.
@@ -70,7 +78,7 @@ class Plan:
 
     pattern: Pattern
     steps: tuple[Launch, ...]  # in stream order; none if there is nothing to write
-    workspace_bytes: Formula
+    cost: Cost
     # (stored, loaded) tensors that may be the very same view. Any other pair needs a temporary.
     in_place: frozenset[tuple[str, str]]
     fewest_sms: int = 1  # a smaller GPU needs a plan that is made for its own count

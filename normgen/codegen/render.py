@@ -1,5 +1,6 @@
 """Lays a kernel out as CUDA text."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,26 +10,28 @@ from normgen.resources import TEMPLATES
 
 Lines = list[str]
 
-
-@dataclass(frozen=True)
-class PhaseView:
-    before: Lines
-    step: Lines  # the body of the loop over a block's share of a slab, if there is one
-    after: Lines
-    sweep: int  # how many earlier phases have such a loop
-    is_last: bool
+_INDENTED_BLANKS = re.compile(r"^ +(?=#|$)", re.MULTILINE)  # before a pragma, or on an empty line
 
 
 @dataclass(frozen=True)
-class KernelView:
-    name: str
-    summary: str
-    headers: list[str]
-    threads: int
-    blocks_per_sm: int
-    index: str  # the C type of positions and offsets
-    parameters: list[str]
+class StepsView:
+    """A loop over a block's share of a slab."""
+
+    steps: str
+    holds: bool  # some of it, in shared memory
+    pinned: bool
+    earlier: int  # how many such loops the tile has been through
     walks: bool
+    following: str  # the tile to start on its way meanwhile, if any
+    body: Lines
+
+
+@dataclass(frozen=True)
+class StageView:
+    summary: str
+    end: str  # of its blocks, unless no other stage's follow
+    walks: bool
+    loops_over_tiles: bool  # otherwise each block has one
     # C expressions; `steps` is empty if phases have no loop.
     walker: str
     walkers: str
@@ -40,8 +43,20 @@ class KernelView:
     pinned: bool
     stagger: str  # a statement that delays some blocks
     loads: Lines
-    phases: list[PhaseView]
+    body: Lines
     epilogue: Lines
+
+
+@dataclass(frozen=True)
+class KernelView:
+    name: str
+    headers: list[str]
+    threads: int
+    blocks_per_sm: int
+    index: str  # the C type of positions and offsets
+    parameters: list[str]
+    constants: Lines
+    stages: list[StageView]
 
 
 @cache
@@ -55,7 +70,12 @@ def environment() -> jinja2.Environment:
 
 
 def render(kernel: KernelView) -> str:
-    return environment().get_template("kernel.cu.j2").render(kernel=kernel)
+    text = environment().get_template("kernel.cu.j2").render(kernel=kernel)
+    return _INDENTED_BLANKS.sub("", text)
+
+
+def render_steps(loop: StepsView) -> Lines:
+    return environment().get_template("steps.cu.j2").render(steps=loop).splitlines()
 
 
 @cache

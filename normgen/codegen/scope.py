@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from enum import Flag, auto
+from typing import NamedTuple
+
+from normgen.schedule.nest import NO_LOOPS, ROLLED, Loop, Loops
 
 
-class Loop(Flag):
-    """The loops of a kernel, outermost first."""
+class Counter(NamedTuple):
+    """The variable of an unrolled loop, and its bound."""
 
-    NONE = 0
-    TILE = auto()
-    STEP = auto()
-    PACK = auto()
-    LANE = auto()
-
-
-UNROLLED = Loop.PACK | Loop.LANE
-
-_HEADS = {Loop.PACK: "for (int i = 0; i < PACKS; i++)", Loop.LANE: "for (int j = 0; j < LANES; j++)"}
+    name: str
+    bound: str
 
 
 class Scope:
-    def __init__(self, parent: Scope | None = None, loop: Loop = Loop.NONE) -> None:
-        self.parent = parent
-        self.loops: Loop = loop | (parent.loops if parent else Loop.NONE)
+    def __init__(self, counters: Mapping[Loop, Counter], parent: Scope | None = None, loops: Iterable[Loop] = ()) -> None:
+        self.parent, self._counters = parent, counters
+        self.loops: Loops = (parent.loops if parent else NO_LOOPS).union(loops)
         self.lines: list[str] = []
         self._known: dict[Hashable, str] = {}
+
+    def child(self, *loops: Loop) -> Scope:
+        return Scope(self._counters, self, loops)
 
     def emit(self, *lines: str) -> None:
         self.lines += lines
@@ -37,10 +34,10 @@ class Scope:
         lines, self.lines = self.lines, []
         return lines
 
-    def outermost(self, needs: Loop) -> Scope:
-        assert needs in self.loops, f"{needs} is needed inside {self.loops}"
+    def outermost(self, needs: Loops) -> Scope:
+        assert needs <= self.loops, f"{needs} is needed inside {self.loops}"
         scope = self
-        while scope.parent is not None and needs in scope.parent.loops:
+        while scope.parent is not None and needs <= scope.parent.loops:
             scope = scope.parent
         return scope
 
@@ -50,7 +47,10 @@ class Scope:
             scope = scope.parent
         return scope._known[key] if scope else None
 
-    def once(self, key: Hashable, needs: Loop, make: Callable[[Scope], str]) -> str:
+    def define(self, key: Hashable, text: str) -> None:
+        self._known[key] = text
+
+    def once(self, key: Hashable, needs: Loops, make: Callable[[Scope], str]) -> str:
         """The C for `key`. The first time, `make` gives it, emitting what it must where that belongs."""
         text = self.find(key)
         if text is None:
@@ -59,16 +59,21 @@ class Scope:
         return text
 
     @contextmanager
-    def inside(self, loops: Loop) -> Iterator[Scope]:
-        """Unrolled loops over the packs, the lanes or both, unless this scope is in them already."""
-        loop = next((loop for loop in _HEADS if loop in loops and loop not in self.loops), None)
-        if loop is None:
+    def inside(self, loops: Iterable[Loop]) -> Iterator[Scope]:
+        """Opens those of the unrolled loops that this scope is not in already."""
+        missing = frozenset(loops) - self.loops - ROLLED
+        if not missing:
             yield self
             return
-        body = Scope(self, loop)
-        with body.inside(loops) as innermost:
+        body, (name, bound) = self.child(min(missing)), self._counters[min(missing)]
+        with body.inside(missing) as innermost:
             yield innermost
-        if len(body.lines) == 1 and not body.lines[0].startswith("//"):
-            self.emit("#pragma unroll", f"{_HEADS[loop]} {body.lines[0]}")
-        elif body.lines:
-            self.emit("#pragma unroll", f"{_HEADS[loop]} {{", *(f"  {line}" for line in body.lines), "}")
+        if body.lines:
+            self.emit("#pragma unroll")
+            self.emit_block(f"for (int {name} = 0; {name} < {bound}; {name}++)", body.lines)
+
+    def emit_block(self, head: str, lines: list[str]) -> None:
+        if len(lines) == 1 and not lines[0].startswith("//"):
+            self.emit(f"{head} {lines[0]}")
+        else:
+            self.emit(f"{head} {{", *(f"  {line}" for line in lines), "}")

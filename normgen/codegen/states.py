@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 from math import gcd
 
-from normgen.codegen.scope import UNROLLED, Loop, Scope
-from normgen.codegen.text import add, comment, multiply
+from normgen.codegen.frame import flattened
+from normgen.codegen.naming import name_for
+from normgen.codegen.scope import Counter, Scope
+from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Axes, Node, Reduce
+from normgen.ir.reductions import REDUCTIONS, Reducer
+from normgen.schedule.nest import ROLLED, Loops, iterations
 from normgen.schedule.tiling import Run
-
-_REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Max", "min": "Min"}  # the others share Moments
-_FIELDS = {"pivot": "pivot", "offset": "offset", "var": "variance()"}
 
 
 @dataclass(frozen=True)
 class State:
     """An array with one reducer state for each result that a thread has a part in."""
 
-    reducer: str
+    reducer: Reducer
     value: Node
     over: Axes
     shared: bool = False  # no reduction's own: several sums are multiples of it
@@ -25,39 +26,37 @@ class State:
     def crosses(self, run: Run) -> bool:
         return bool(run.dims) and self.over.issuperset(run.dims)
 
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.value.operands if self.reducer.takes_operands else (self.value,)
+
 
 def state_of(reduce: Reduce) -> State:
-    return State(_REDUCERS.get(reduce.function, "Moments"), reduce.value, reduce.over)
-
-
-def _place(loops: Loop, lane: str, lanes: str) -> tuple[str, str]:
-    return (
-        (add(multiply("i", lanes), lane), multiply("PACKS", lanes)) if Loop.PACK in loops else (lane, lanes)
-    )
+    return State(REDUCTIONS[reduce.function].reducer, reduce.value, reduce.over)
 
 
 class States:
     def __init__(self, values: Values) -> None:
-        self.values = values
-        self.frame = values.frame
-        self.tiling = self.frame.tiling
+        self.values, self.frame, self.signature, self.nest = values, values.frame, values.signature, values.nest
+        self.tiling = tiling = self.frame.tiling
+        self._lanes = self.nest.lanes.get(tiling.runs[0])
         self._reduces: dict[State, list[Reduce]] = {}
-        for reduce in (*self.tiling.stage.inner, *self.tiling.stage.side):
-            self._reduces.setdefault(state_of(reduce), []).append(reduce)
+        for reduce in (*tiling.stage.nodes, *(write.value for write in tiling.partials)):
+            if isinstance(reduce, Reduce):
+                self._reduces.setdefault(state_of(reduce), []).append(reduce)
         values.readers[Reduce] = self._result
 
-    def loops(self, state: State) -> Loop:
-        return self.values.places.loops(state.value.axes | state.over)
+    def loops(self, state: State) -> Loops:
+        return self.nest.of(state.value.axes | state.over)
 
-    def kept(self, state: State) -> Loop:
+    def kept(self, state: State) -> Loops:
         """The unrolled loops whose iterations have states of their own."""
-        packs = Loop.NONE if state.crosses(self.tiling.main) else Loop.PACK
-        lanes = Loop.NONE if state.crosses(self.tiling.runs[0]) else Loop.LANE
-        return (packs | lanes) & self.loops(state)
+        loops = (loop for of in (self.nest.packs, self.nest.lanes) for run, loop in of.items() if not state.crosses(run))
+        return self.loops(state).intersection(loops)
 
-    def folded(self, state: State) -> Loop:
+    def folded(self, state: State) -> Loops:
         """The unrolled loops whose iterations all add to one state."""
-        return self.loops(state) & UNROLLED & ~self.kept(state)
+        return self.loops(state) - ROLLED - self.kept(state)
 
     def segment(self, state: State) -> int:
         """How many neighbouring columns of the first run have one result, as a group's channels do."""
@@ -66,44 +65,51 @@ class States:
 
     def span(self, state: State) -> int:
         """How many neighbouring lanes share a state, where lanes are kept apart."""
-        apart = Loop.LANE in self.kept(state) and not state.shared
+        apart = self._lanes in self.kept(state) and not state.shared
         return gcd(self.segment(state), self.tiling.lanes) if apart else 1
 
-    def kept_place(self, state: State, within: Loop = UNROLLED) -> tuple[str, str]:
-        """This iteration's place in the array of states, and the array's length."""
-        loops, span = self.kept(state) & within, self.span(state)
-        lanes = ("j", "LANES") if span == 1 else (f"j / {span}", f"LANES / {span}")
-        return _place(loops, *(lanes if Loop.LANE in loops else ("0", "1")))
+    def length(self, state: State) -> int:
+        return iterations(self.kept(state)) // self.span(state)
 
-    def folded_place(self, state: State) -> tuple[str, str]:
+    def kept_place(self, state: State, within: Loops | None = None) -> Counter:
+        """This iteration's place in the array of states, and the array's length.
+
+        Every lane of a segment has its result, so a reader outside a loop takes the first.
+        """
+        counters, span = [], self.span(state)
+        for loop in sorted(self.kept(state)):
+            name, bound = self.frame.counters[loop]
+            if loop == self._lanes and span > 1:
+                name, bound = f"{name} / {span}", f"{bound} / {span}"
+            counters.append(Counter(name if within is None or loop in within else "0", bound))
+        return flattened(counters)
+
+    def folded_place(self, state: State) -> Counter:
         """This iteration's place among the values that add to one state, and their number."""
-        loops, span = self.folded(state), self.span(state)
-        lanes = ("0", "1") if span == 1 else (f"j % {span}", str(span))
-        return _place(loops, *(("j", "LANES") if Loop.LANE in loops else lanes))
+        span = self.span(state)
+        lanes = [Counter(f"j % {span}", str(span))] if span > 1 else []
+        return flattened([self.frame.flat(self.folded(state)), *lanes])
 
     def name(self, state: State, suffix: str = "") -> str:
-        names = [self.values.label(node).name for node in (*self._reduces.get(state, ()), state.value)]
-        if state.reducer == "Moments":  # several results, so none of their names fits
-            names = [getattr(state.value, "tensor", ""), names[-1]]
-        hint = next(filter(None, names), "")
-        return self.frame.name((state, suffix), f"{hint}_{suffix or state.reducer.lower()}")
+        reduces = self._reduces.get(state, [])
+        # A state with several results is named after its value.
+        names = [self.values.label(reduce).name for reduce in reduces if state.reducer.reals == 1]
+        hint = next(filter(None, names), None) or name_for(state.operands[-1], self.frame.space.labels)
+        return self.signature.name((state, suffix), f"{hint}_{suffix or state.reducer.name.lower()}")
 
     def own(self, state: State, suffix: str = "") -> str:
         """This iteration's element of the array."""
-        return f"{self.name(state, suffix)}[{self.kept_place(state)[0]}]"
+        return f"{self.name(state, suffix)}[{self.kept_place(state).name}]"
 
     def declare(self, scope: Scope, state: State) -> None:
         statements = (self.values.label(reduce).statement for reduce in self._reduces.get(state, ()))
         scope.emit(*map(comment, dict.fromkeys(filter(None, statements))))
-        scope.emit(f"ng::{state.reducer}<{self.frame.real}> {self.name(state)}[{self.kept_place(state)[1]}];")
+        scope.emit(f"ng::{state.reducer.name}<{self.signature.real}> {self.name(state)}[{self.kept_place(state).bound}];")
 
     def _result(self, scope: Scope, reduce: Node) -> str:
         assert isinstance(reduce, Reduce)
-        state, frame = state_of(reduce), self.frame
-        # Every lane of a segment has its result, so a reader with no lane of its own takes the first.
-        place = self.kept_place(state, scope.loops)[0]
-        text = f"{self.name(state)}[{place}].{_FIELDS.get(reduce.function, 'result')}"
-        if reduce.function != "mean" or not reduce.over:
-            return text
-        count = " * ".join(f"{frame.real}({frame.size(dim)})" for dim in frame.space.ordered(reduce.over))
-        return f"({text} / {count})" if len(reduce.over) == 1 else f"({text} / ({count}))"
+        state, signature, finish = state_of(reduce), self.signature, REDUCTIONS[reduce.function].finish
+        dims = self.frame.space.ordered(reduce.over) if "{count}" in finish else []
+        counts = [f"{signature.real}({signature.size(dim)})" for dim in dims] or ["1"]
+        count = counts[0] if len(counts) == 1 else f"({' * '.join(counts)})"
+        return finish.format(state=f"{self.name(state)}[{self.kept_place(state, scope.loops).name}]", count=count)

@@ -6,6 +6,7 @@ from normgen.codegen.places import Places
 from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, add, multiply
 from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.nest import NO_LOOPS
 from normgen.schedule.tiling import round_up
 
 
@@ -28,21 +29,21 @@ class Table:
         )
 
     def open(self, scope: Scope) -> None:
-        frame, space, buffer = self.places.frame, self.places.space, self.buffer
+        signature, space, buffer = self.places.signature, self.places.space, self.buffer
         dtype = buffer.dtype if isinstance(self.access, Lookup) else space.real
         contiguous = self.columns.dims[0] if self.columns else self.picked
         lanes = gcd(16 // max(dtype.size, buffer.dtype.size), space.dims[contiguous].multiple_of)
         lanes = space.alignment(buffer, [contiguous], lanes) // buffer.dtype.size
-        length, size = space.dims[self.picked].limit or 0, frame.size(self.picked)
+        length, size = space.dims[self.picked].limit or 0, signature.size(self.picked)
         if self.columns is None:
             width, rows, shape = round_up(length, lanes), 1, f"1, int({size})"
         else:
             width, rows, lanes = self.columns.width, length, gcd(lanes, self.columns.width)
-            shape = f"int({size}), int({frame.size(contiguous)} - {self._first_column(scope)})"
-        memory, c_type = frame.reserve_shared(rows * width * dtype.size), C_TYPES[dtype]
-        scope.emit(
-            f"const ng::Table<{c_type}, {width}, {lanes}, THREADS> table{{({c_type}*)({memory}), {shape}}};"
-        )
+            shape = f"int({size}), int({signature.size(contiguous)} - {self._first_column(scope)})"
+        c_type, taken = C_TYPES[dtype], rows * width * dtype.size
+        table = f"table{{({c_type}*)cells, {shape}}}"
+        self.places.frame.reserve_shared(f"char* const cells = shared.take({taken});", taken)
+        scope.emit(f"const ng::Table<{c_type}, {width}, {lanes}, THREADS> {table};")
         scope.emit(
             f"table.fill({self._in_memory(scope)});" if isinstance(self.access, Lookup) else "table.clear();"
         )
@@ -53,13 +54,13 @@ class Table:
 
     def _first_column(self, scope: Scope) -> str:
         assert self.columns is not None
-        first = multiply(self.places.chunk(scope, self.columns), str(self.columns.width))
-        return f"{self.places.frame.index}({first})"
+        first = multiply(self.places.blocks.chunk(scope, self.columns), str(self.columns.width))
+        return f"{self.places.signature.index}({first})"
 
     def _in_memory(self, scope: Scope) -> str:
         given = {self.picked: "0"} | (
             {self.columns.dims[0]: self._first_column(scope)} if self.columns else {}
         )
-        pointer = self.places.frame.pointer(self.buffer, written=isinstance(self.access, Write))
-        start = add(pointer, self.places.offset(scope, self.buffer, False, given))
+        pointer = self.places.signature.pointer(self.buffer, written=isinstance(self.access, Write))
+        start = add(pointer, self.places.offset(scope, self.buffer, NO_LOOPS, given))
         return f"{start}, {self.places.stride(self.buffer, self.picked)}"

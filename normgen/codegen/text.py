@@ -30,7 +30,7 @@ protected public register reinterpret_cast requires restrict return short signed
 static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
 typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 threadIdx blockIdx blockDim gridDim warpSize assert errno linux unix math_errhandling offsetof"""
-_SKELETON = """ng i j tile slot step turn held_steps prefetch scratch team cluster table
+_SKELETON = """ng i j tile slot step turn held_steps prefetch scratch team cluster table cells shared block
 THREADS PACKS LANES DEPTH"""
 
 

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import reduce
+from math import frexp
 
 import numpy as np
 
+from normgen.codegen.naming import name_for
 from normgen.codegen.places import Places
 from normgen.codegen.plan import BAD_INDEX, Address
-from normgen.codegen.scope import UNROLLED, Loop, Scope
+from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
@@ -16,15 +18,18 @@ from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce,
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.passes.simplify import choices, is_map
 from normgen.schedule.effects import InRange, Lookup, Write
+from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Loops
 
 _LONGEST_INLINE = 80
-_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
+_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2, "exact_mul": 2, "exact_div": 2}
 _UNFUSED = {
     "add": "ng::unfused_add({0}, {1})",
     "sub": "ng::unfused_add({0}, -({1}))",
     "mul": "ng::unfused_mul({0}, {1})",
+    "exact_mul": "ng::unfused_mul({0}, {1})",
 }
 _QUICK = {"sigmoid": "ng::quick_sigmoid({0})", "silu": "ng::quick_silu({0})"}
+_DIVISORS = {"div": "ng::Divisor", "exact_div": "ng::ExactDivisor"}
 
 Reader = Callable[[Scope, Node], str]
 
@@ -33,63 +38,78 @@ def _is_product(node: Node) -> bool:
     return is_map(node, "mul") and all(operand.kind is Kind.REAL for operand in node.operands)
 
 
+def is_computed(node: Node) -> bool:
+    return isinstance(node, Map | Cast | InRange)
+
+
 class Values:
     def __init__(self, places: Places) -> None:
-        self.places = places
-        self.frame = places.frame
-        stage = places.tiling.stage
+        self.places, self.frame, self.signature, self.nest = places, places.frame, places.signature, places.nest
+        self.space, stage = places.space, places.tiling.stage
         self.readers: dict[type, Reader] = {}  # for loads and reductions, which live in arrays
-        self.loops: dict[Node, Loop] = {}
-        self._after_statistics: set[Node] = set()  # the values that are computed from one
+        self.reduced: set[Node] = set()  # the values that are computed from a reduction of this stage
+        self._after_statistics: set[Node] = set()  # or from one that forward saved
         for node in stage.nodes:
+            if isinstance(node, Reduce) or not self.reduced.isdisjoint(node.operands):
+                self.reduced.add(node)
             saved = isinstance(node, Load) and node.tensor.startswith("saved.")
-            if saved or isinstance(node, Reduce) or not self._after_statistics.isdisjoint(node.operands):
+            if saved or node in self.reduced or not self._after_statistics.isdisjoint(node.operands):
                 self._after_statistics.add(node)
-            # A value that waits for a reduction exists only inside a tile.
-            self.loops[node] = places.loops(node.axes) | (Loop.TILE if stage.phases[node] else Loop.NONE)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)
+        self._added = {o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands}
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
+        self._sweeping = frozenset({STEP, TURN, self.nest.packs.get(places.tiling.main, STEP)})
+
+    def loops(self, node: Node) -> Loops:
+        """A value that waits for a reduction exists only inside a tile."""
+        waits = node in self.reduced or not self.reduced.isdisjoint(node.operands)
+        return self.nest.of(node.axes) | {TILE} if waits else self.nest.of(node.axes)
+
+    def product(self, left: Node, right: Node) -> Node:
+        """One that the stage does not have."""
+        product = Map("mul", (left, right), Kind.REAL)
+        if not self.reduced.isdisjoint(product.operands):
+            self.reduced.add(product)
+        return product
 
     def label(self, node: Node) -> Label:
-        return self.frame.space.labels.get(node, Label())
-
-    def is_assigned(self, node: Node) -> bool:
-        """Whether the node is the very value that its statement assigns."""
-        label = self.label(node)
-        return bool(label.name) and label.statement.partition("=")[0].strip() == label.name
+        return self.space.labels.get(node, Label())
 
     def of(self, scope: Scope, node: Node, kind: Kind | None = None) -> str:
         """The node as `kind`, after defining whatever it needs."""
         if kind is not None and kind is not node.kind:
             if isinstance(node, Const):
-                return literal(node.value, kind, self.frame.space.real)
-            return f"{self.frame.type_of(kind)}({self.of(scope, node)})"
+                return literal(node.value, kind, self.space.real)
+            return f"{self.signature.type_of(kind)}({self.of(scope, node)})"
 
         def is_known(node: Node) -> bool:
-            computed = isinstance(node, Map | Cast | InRange)
-            return not computed or scope.find(node) is not None or self._is_per_lane(scope, node)
+            return not is_computed(node) or scope.find(node) is not None or bool(self._hoisted(scope, node))
 
         if is_known(node):
             return scope.find(node) or self._leaf(scope, node)
         for needed in walk([node], stop=lambda node: is_known(node) or self._regrouped(node) is not node):
             if not is_known(needed):
-                scope.once(needed, self.loops[needed], lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
+                scope.once(needed, self.loops(needed), lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
         return self.of(scope, node)
 
-    def _is_per_lane(self, scope: Scope, node: Node) -> bool:
-        """Whether each lane has one value for all packs and steps, as a column's statistic does."""
-        sweeping = Loop.PACK | Loop.STEP
-        return (
-            Loop.LANE in self.loops[node] and bool(scope.loops & sweeping) and not self.loops[node] & sweeping
-        )
+    def _hoisted(self, scope: Scope, node: Node) -> Loops:
+        """The loops of a value that lie inside a sweep which does not change it, as a column's statistic's do."""
+        loops = self.loops(node)
+        idle = (scope.loops & self._sweeping) - loops
+        inside = frozenset(loop for loop in loops if idle and loop > min(idle))
+        return inside if inside.isdisjoint(ROLLED) else frozenset()
 
-    def _per_lane(self, scope: Scope, node: Node) -> str:
-        name = self.frame.name(("per lane", node), f"{self.label(node).name or 'factor'}_by_lane")
-        scope.emit(f"{self.frame.type_of(node.kind)} {name}[LANES];")
-        with scope.inside(Loop.LANE) as body:
-            body.emit(f"{name}[j] = {self.of(body, node)};")
-        return f"{name}[j]"
+    def keep(self, scope: Scope, node: Node) -> None:
+        """Computes a value for all of a thread's elements, into an array that later sweeps read."""
+        name = self.signature.name(("kept", node), name_for(node, self.space.labels))
+        loops = self.loops(node) - scope.loops
+        array = name + self.frame.subscripts(loops)
+        with scope.inside(loops) as body:
+            body.emit(f"{array} = {self._expression(body, node)};{self._quote(node)}")
+            scope.emit(f"{self.signature.type_of(node.kind)} {name}{self.frame.dimensions(loops)};")
+        scope.define(node, array)
+        self._inlined.pop(node, None)
 
     def fits(self, node: Node, dtype: DType) -> bool:
         """Whether the node only ever picks among values of an integer dtype, so needs no saturation."""
@@ -99,95 +119,99 @@ class Values:
         if isinstance(node, Const):
             limits = np.iinfo(dtype.numpy)
             return node.kind is Kind.INT and limits.min <= node.value <= limits.max
-        return isinstance(node, Load | Lookup) and self.frame.space.buffers[node.tensor].dtype is dtype
+        return isinstance(node, Load | Lookup) and self.space.buffers[node.tensor].dtype is dtype
 
     def _leaf(self, scope: Scope, node: Node) -> str:
-        frame = self.frame
+        signature = self.signature
         match node:
             case Map() | Cast() | InRange():
-                outside = self.loops[node] & ~Loop.LANE
-                return scope.once(("per lane", node), outside, lambda home: self._per_lane(home, node))
+                self.keep(scope.outermost(self.loops(node) - self._hoisted(scope, node)), node)
+                return self.of(scope, node)
             case Const():
-                return literal(node.value, node.kind, frame.space.real)
+                return literal(node.value, node.kind, self.space.real)
             case Param():
-                return frame.keyword(node.name, node.kind)
+                return signature.keyword(node.name, node.kind)
             case Size():
-                sizes = [frame.size(dim) for dim in frame.space.ordered(node.of)] or ["1"]
+                sizes = [signature.size(dim) for dim in self.space.ordered(node.of)] or ["1"]
                 return grouped(reduce(multiply, sizes[1:], f"ng::i64({sizes[0]})"))
             case Index():
-                return f"ng::i64({self.places.coordinate(scope, node.axis, lane=True)})"
+                return f"ng::i64({self.places.coordinate(scope, node.axis, self.nest.all_lanes)})"
         assert isinstance(node, Load | Lookup | Reduce)
         return self.readers[type(node)](scope, node)
 
+    def _quote(self, node: Node) -> str:
+        """The statement, beside the very value that it assigns or whose gradient this is."""
+        label = self.label(node)
+        assigned = label.statement.partition("=")[0].strip()
+        quotes = label.name and assigned in (label.name, f"gradient of {label.name.removeprefix('d_')}")
+        return f"  {comment(label.statement)}" if quotes else ""
+
     def _define(self, scope: Scope, node: Node) -> str:
-        text, label = self._expression(scope, node), self.label(node)
+        text = self._expression(scope, node)
         reports = isinstance(node, InRange) and node.reported is not Const(False)  # so no `?:` may skip it
-        if not (label.name or reports) and self._uses[node] <= 1 and len(text) <= _LONGEST_INLINE:
+        is_constant = all(isinstance(leaf, Const | Map) for leaf in walk([node])) if not node.axes else False
+        is_used_once = self._uses[node] <= 1 and not (self.label(node).name or reports)
+        if (is_used_once or is_constant) and len(text) <= _LONGEST_INLINE:
             self._inlined[node] = _PRECEDENCE.get(node.function, 0) if isinstance(node, Map) else 0
             return text
-        name = self.frame.name(node, label.name or ("valid" if isinstance(node, InRange) else "t"))
-        quote = f"  {comment(label.statement)}" if self.is_assigned(node) else ""
-        scope.emit(f"const {self.frame.type_of(node.kind)} {name} = {text};{quote}")
+        name = self.signature.name(node, name_for(node, self.space.labels))
+        scope.emit(f"const {self.signature.type_of(node.kind)} {name} = {text};{self._quote(node)}")
         return name
 
     def _expression(self, scope: Scope, node: Node) -> str:
-        frame = self.frame
         if isinstance(node, Cast):
             assert isinstance(node.to, DType)
-            text = f"ng::round_to<{C_TYPES[node.to]}>({self.of(scope, node.value)})"
-            return self.as_computed(text, node.to)
+            return self.as_computed(f"ng::round_to<{C_TYPES[node.to]}>({self.of(scope, node.value)})", node.to)
         if isinstance(node, InRange):
-            index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
-            if node.reported is Const(False):
-                return f"ng::in_range({index}, {size})"
-            reported = both(
-                grouped(self.of(scope, node.reported)), self.places.exists(scope, node.axes, True)
-            )
-            record = frame.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
-            return f"ng::check_range({index}, {size}, {reported}, {record})"
+            return self._in_range(scope, node)
         node = self._regrouped(node)
         assert isinstance(node, Map)
         form, kinds = PRIMITIVES[node.function].cuda, operand_kinds(node.function, node.arguments)
         if node.function == "where":  # both branches may have lost their kind to a constant
             kinds = (Kind.BOOL, node.kind, node.kind)
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
-        if frame.space.strict and node.kind is Kind.REAL:
+        if node.kind is Kind.REAL and (self.space.strict or (node.function == "exact_mul" and node in self._added)):
             form = _UNFUSED.get(node.function, form)
-        elif node.function in _QUICK and frame.space.real is DType.F32 and node in self._after_statistics:
+        elif node.function in _QUICK and self.space.real is DType.F32 and node in self._after_statistics:
             form = _QUICK[node.function]
-        elif node.function == "div" and self._shares_divisor(node):
-            texts[1] = f"ng::Divisor({texts[1]})"
+        elif node.function in _DIVISORS and self._shares_divisor(node):
+            texts[1] = f"{_DIVISORS[node.function]}({texts[1]})"
         if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):
             own = _PRECEDENCE.get(node.function)
             for place, operand in enumerate(node.arguments):
                 binds = own is not None and self._inlined.get(operand, 0) >= own + place
                 texts[place] = texts[place] if binds else grouped(texts[place])
         text = form.format(*texts)
-        return f"{frame.real}({text})" if node.function == "uniform" else text
+        return f"{self.signature.real}({text})" if node.function == "uniform" else text
+
+    def _in_range(self, scope: Scope, node: InRange) -> str:
+        index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
+        if node.reported is Const(False):
+            return f"ng::in_range({index}, {size})"
+        exists = self.places.exists(scope, node.axes, self.nest.all_lanes)
+        reported = both(grouped(self.of(scope, node.reported)), exists)
+        record = self.signature.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
+        return f"ng::check_range({index}, {size}, {reported}, {record})"
 
     def _regrouped(self, node: Node) -> Node:
         """`(v * statistic) * w` as `v * (statistic * w)`, where only `v` changes from step to step."""
-        if self.frame.space.strict or not (_is_product(node) and _is_product(node.operands[0])):
+        if self.space.strict or not (_is_product(node) and _is_product(node.operands[0])):
             return node
         (varying, statistic), weight = node.operands[0].operands, node.operands[1]
-        fixed = Loop.STEP not in self.loops[statistic] | self.loops[weight]
-        if not (fixed and Loop.STEP in self.loops[varying] and statistic in self._after_statistics):
+        fixed = STEP not in self.loops(statistic) | self.loops(weight)
+        if not (fixed and STEP in self.loops(varying) and statistic in self._after_statistics):
             return node
-        factor = Map("mul", (statistic, weight), Kind.REAL)
-        self.loops[factor] = self.loops[statistic] | self.loops[weight]
-        return Map("mul", (varying, factor), Kind.REAL)
+        return self.product(varying, self.product(statistic, weight))
 
     def _shares_divisor(self, node: Map) -> bool:
-        """Whether a thread divides many reals by one computed value, so that a reciprocal pays."""
+        """Whether a thread divides many reals by one value, so that a reciprocal pays."""
         dividend, divisor = node.arguments
-        repeated = (self.loops[node] & ~self.loops[divisor]) & UNROLLED
-        return bool(repeated) and dividend.kind is Kind.REAL and bool(divisor.axes)
+        is_power_of_two = isinstance(divisor, Const) and abs(frexp(divisor.value)[0]) == 0.5  # already a product
+        repeated = self.loops(node) - self.loops(divisor) - ROLLED
+        return bool(repeated) and dividend.kind is Kind.REAL and not is_power_of_two
 
     def as_computed(self, text: str, stored: DType) -> str:
         """A widened element of that dtype, in the type that the kernel computes its kind in."""
         widened = DType.F64 if stored is DType.F64 else DType.F32
-        return (
-            f"{self.frame.real}({text})"
-            if stored.kind is Kind.REAL and widened is not self.frame.space.real
-            else text
-        )
+        is_other = stored.kind is Kind.REAL and widened is not self.space.real
+        return f"{self.signature.real}({text})" if is_other else text

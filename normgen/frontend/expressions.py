@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import cast
 
 from normgen.diagnostics import Code, Mistake, Report, Span, suggestion
 from normgen.frontend import syntax
@@ -10,14 +9,15 @@ from normgen.frontend.limits import MAX_NESTING
 from normgen.frontend.scope import AlreadyReported, Scope
 from normgen.frontend.spellings import find_dtype, number_of
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Node, Param, Reduce, Reduction, Size
+from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Node, Param, Reduce, Size
 from normgen.ir.op import is_group
 from normgen.ir.primitives import PRIMITIVES, apply, flat_position
+from normgen.ir.reductions import REDUCTIONS
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow", "and": "and", "or": "or"}
 _UNARY = {"-": "neg", "not": "not"}
-_REDUCTIONS = ("sum", "mean", "var", "max", "min", "l2")
+_REDUCTIONS = (*(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec), "l2")
 _ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
 _ARGUMENT_NAMES = {"where": "condition, a, b", "clamp": "v, low, high"}
 _KNOWN_ELSEWHERE = {
@@ -174,7 +174,7 @@ class Lowering:
         names = self._axes(call.arguments[1:], fix)
         over = frozenset(self._scope.axis_of(value, axis, "reduce over") for axis in names)
         if name != "l2":
-            return Reduce(cast(Reduction, name), value, over)
+            return Reduce(name, value, over)
         real = _as_real(value)
         squares = Reduce("sum", apply("mul", real, real), over)
         # The guard changes no value. It makes the gradient 0 at 0, where that of `sqrt` is infinite.

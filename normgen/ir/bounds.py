@@ -16,11 +16,10 @@ from normgen.ir.nodes import Axes, Cast, Gather, Map, Node, Reduce, Scatter
 from normgen.ir.numerics import WORKING, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program
+from normgen.ir.reductions import SUM_ROUNDINGS, reference_of
 
 # In f64 the reference rounds as much as the kernel does, so each rounding counts twice.
 _UNIT_ROUNDOFF = {DType.F32: 2.0**-24, DType.F64: 2.0**-52}
-# What a sum may lose, in unit roundoffs of its terms' magnitudes, in whatever order a kernel adds them.
-_SUM_ROUNDINGS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,11 +159,13 @@ class _Estimator:
         match node:
             case Map("eq", (v, Reduce("max" | "min", candidates, over))) if v is candidates:
                 # Some element is the extreme, so if only one can be, it certainly is.
-                return np.where(self._total(np.maximum(spread, value), over) > 1, spread, 0.0)
+                return np.where(self._evaluator.along(over).total(np.maximum(spread, value)) > 1, spread, 0.0)
         if node.kind is not Kind.REAL or not rule.roundings:
             return spread
         own = self._rounding(rule.magnitude(value, *(operand.value for operand in operands)), rule.roundings)
-        if rule.correctly_rounded and self._real is DType.F32:
+        if rule.pinned:  # of exact operands, the result is the nearest number and no other
+            own = np.where(spread == 0, self._narrowing(value), own)
+        elif rule.correctly_rounded and self._real is DType.F32:
             own = np.where((spread == 0) & (self._narrowing(value) == 0), 0.0, own)
         return spread + own
 
@@ -177,33 +178,14 @@ class _Estimator:
         error = np.maximum(distance(low, value), distance(high, value))
         return np.where(np.isinf(operand.error), np.inf, np.where(operand.error > 0, error, 0.0))
 
-    def _total(self, terms: np.ndarray, over: Axes) -> np.ndarray:
-        return self._evaluator.reduce("sum", terms, over)
-
-    def _average(self, terms: np.ndarray, over: Axes) -> np.ndarray:
-        return self._total(terms, over) / max(self._evaluator.count(over), 1)
-
     def _of_reduction(self, node: Reduce, result: np.ndarray, operand: Estimate) -> np.ndarray:
-        value, error = operand
-        if node.function in ("max", "min"):
-            low, high = (
-                self._evaluator.reduce(node.function, end, node.over)
-                for end in (value - error, value + error)
-            )
-            return np.maximum(distance(low, result), distance(high, result))
-        if node.function == "var":
-            shift = self._average(np.square(error), node.over)
-            return 2 * np.sqrt(result * shift) + shift + self._rounding(result, _SUM_ROUNDINGS)
+        along = self._evaluator.along(node.over)
         if node.function == "offset":
             # Centring is one operation: it loses bits of the spread, however large the mean is.
-            pivot = self._evaluator.reduce("pivot", value, node.over)
-            deviation = np.abs(value - pivot - result)
-            own = self._rounding(deviation, 2) + self._rounding(
-                self._average(deviation, node.over), _SUM_ROUNDINGS
-            )
-            self._centering_errors[node.value, node.over] = error + self._average(error, node.over) + own
-        add_up = self._total if node.function == "sum" else self._average
-        return add_up(error, node.over) + self._rounding(add_up(np.abs(value), node.over), _SUM_ROUNDINGS)
+            deviation = np.abs(operand.value - along.pivot(operand.value) - result)
+            own = self._rounding(deviation, 2) + self._rounding(along.average(deviation), SUM_ROUNDINGS)
+            self._centering_errors[node.value, node.over] = operand.error + along.average(operand.error) + own
+        return reference_of(node).error(along, result, operand, self._rounding)
 
     def _of_gather(self, node: Gather, source: Estimate, index: Estimate) -> np.ndarray:
         is_real = node.kind is Kind.REAL and node.fill is not None
@@ -219,4 +201,4 @@ class _Estimator:
             for array in (terms.error, np.abs(terms.value), np.ones_like(terms.error))
         )
         # Atomic additions form one chain, with none of the accuracy of a tree.
-        return spread + self._rounding(magnitude, np.maximum(count, _SUM_ROUNDINGS))
+        return spread + self._rounding(magnitude, np.maximum(count, SUM_ROUNDINGS))

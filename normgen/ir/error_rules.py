@@ -104,6 +104,7 @@ class ErrorRule:
     roundings: int = 0  # the function's own error, in unit roundoffs of `magnitude`
     magnitude: Form = lambda result, *operands: np.abs(result)
     correctly_rounded: bool = False  # so a result that fits the type is exact
+    pinned: bool = False  # also never fused or rewritten
 
 
 SELECTS = ErrorRule(at_corners)

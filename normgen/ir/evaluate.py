@@ -8,12 +8,14 @@ from typing import TypeVar
 import numpy as np
 
 from normgen.errors import BadIndex
+from normgen.ir.along import Along
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
 from normgen.ir.numerics import WORKING, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
+from normgen.ir.reductions import reference_of
 
 T = TypeVar("T")
 
@@ -106,7 +108,7 @@ class Evaluator:
             case Cast(to=DType() as dtype):
                 return compute_cast(operands[0], dtype)
             case Reduce():
-                return self.reduce(node.function, operands[0], node.over)
+                return reference_of(node).numpy(self.along(node.over), operands[0])
             case Gather():
                 missing = np.nan if node.kind is Kind.REAL else 0
                 fill = self._scalar(missing if node.fill is None else node.fill.value, node.kind)
@@ -118,33 +120,8 @@ class Evaluator:
     def count(self, axes: Axes) -> int:
         return prod(self.sizes[axis] for axis in axes)
 
-    def reduce(self, function: str, value: np.ndarray, over: Axes) -> np.ndarray:
-        value = self._spread(np.asarray(value, np.float64), over)
-        dimensions = tuple(self._dimensions(sorted(over)))
-        if function == "max":
-            return value.max(dimensions, keepdims=True, initial=-np.inf)
-        if function == "min":
-            return value.min(dimensions, keepdims=True, initial=np.inf)
-        # A reference for f64 kernels has to add more exactly than they do.
-        wide = np.longdouble if self.program.real is DType.F64 else np.float64
-
-        def total(terms: np.ndarray) -> np.ndarray:
-            return np.asarray(terms.sum(dimensions, wide, keepdims=True), np.float64)
-
-        if function == "sum":
-            return total(value)
-        count = self.count(over)
-        pivot = total(value) / count
-        if function != "mean":
-            rounded = compute_cast(pivot, self.program.real)
-            pivot = np.where(np.isfinite(rounded), rounded, pivot)
-        if function == "pivot":
-            return pivot
-        shifted = value - pivot
-        offset = np.where(np.isfinite(pivot), total(shifted) / count, 0.0)
-        if function == "var":
-            return total(np.square(shifted - offset)) / count
-        return offset if function == "offset" else pivot + offset
+    def along(self, axes: Axes) -> Along:
+        return Along(tuple(self._dimensions(sorted(axes))), self._shape(axes), self.program.real)
 
     def check_index(self, axis: str, index: np.ndarray) -> None:
         bad = index[~self._in_range(axis, index)]

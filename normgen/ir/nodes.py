@@ -10,16 +10,13 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from normgen.ir.dtypes import DType, Kind
 
 Axes = frozenset[str]
 NO_AXES: Axes = frozenset()
-
-# `pivot + offset` is the mean, kept as a pair so that `(x - pivot) - offset` loses nothing.
-Reduction = Literal["sum", "mean", "var", "max", "min", "pivot", "offset"]
 
 
 class _Interned(type):
@@ -167,9 +164,9 @@ class Cast(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """A reduction, always real. `value` is broadcast along any axis of `over` that it lacks."""
+    """One of `REDUCTIONS`, always real. `value` is broadcast along any axis of `over` that it lacks."""
 
-    function: Reduction
+    function: str
     value: Node
     over: Axes
 

@@ -84,6 +84,14 @@ def mul_or_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(a == 0, 0.0, a * b)
 
 
+def times_exp(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a * np.exp(b)
+
+
+def whole_steps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b
+
+
 def random_key(seed: np.ndarray, number: np.ndarray) -> np.ndarray:
     """Output `number` of SplitMix64."""
     z = seed.astype(np.uint64) + (number.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15

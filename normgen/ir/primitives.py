@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -48,20 +48,28 @@ class Primitive:
     error: ErrorRule
     derivative: Derivative | None = None  # None: it passes no gradient
     callable_in_spec: bool = True
+    steps: bool = False  # it jumps, so the last bit of its operand can show
+    instructions: int = 1  # roughly, in f32; those of the special-function unit count four times
 
 
 def _operator(
-    arity: int, typing: Typing, cuda: str, numpy: Form, error: ErrorRule, derivative: Derivative | None = None
+    arity: int,
+    typing: Typing,
+    cuda: str,
+    numpy: Form,
+    error: ErrorRule,
+    derivative: Derivative | None = None,
+    instructions: int = 1,
 ) -> Primitive:
-    return Primitive(arity, typing, cuda, numpy, error, derivative, callable_in_spec=False)
+    return Primitive(arity, typing, cuda, numpy, error, derivative, False, instructions=instructions)
 
 
 def _unary(
-    name: str, numpy: Form, error: ErrorRule, slope: Callable[[Node, Node], Slope] | None
+    name: str, numpy: Form, error: ErrorRule, instructions: int, slope: Callable[[Node, Node], Slope] | None
 ) -> Primitive:
-    """`slope` takes the result and the operand."""
+    """`slope` takes the result and the operand. A function with none is flat between its steps."""
     derivative = None if slope is None else lambda y, x: (slope(y, x),)
-    return Primitive(1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative)
+    return Primitive(1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions)
 
 
 def _times(*factors: Node, by: float = 1.0) -> Slope:
@@ -134,6 +142,7 @@ def _gelu_slope(y: Node, x: Node) -> Slope:
 
 def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
     scale, cubic = numerics.GELU_SCALE, numerics.GELU_SCALE * numerics.GELU_CUBIC
+    x = apply("clamp", x, -_SATURATED, _SATURATED)
     square = apply("mul", x, x)
     tanh = apply("tanh", apply("mul", x, apply("add", apply("mul", square, cubic), scale)))
     gate = apply("add", apply("mul", tanh, 0.5), 0.5)
@@ -144,30 +153,31 @@ def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
 
 _SAME, _NEGATED = Slope(), Slope(coefficient=-1.0)
 _LN2 = math.log(2)
+_SATURATED = 20.0  # here the tanh in a GELU is 1 even in f64, and far beyond, its argument overflows
 _SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
 _LOGIC, _HASH = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash)
 
-# name: (NumPy form, error rule, slope from the result y and the operand x)
-_UNARY: dict[str, tuple[Form, ErrorRule, Callable[[Node, Node], Slope] | None]] = {
+# name: (NumPy form, error rule, instructions, slope from the result y and the operand x)
+_UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | None]] = {
     # The factors are applied one by one, because y cubed leaves f32 long before the gradient does.
-    "rsqrt": (numerics.rsqrt, _SMOOTH, lambda y, x: _singular(y, y, y, by=-0.5)),
-    "sqrt": (np.sqrt, ErrorRule(rules.of_root, 8), lambda y, x: _singular(reciprocal(y), by=0.5)),
-    "exp": (np.exp, _SMOOTH, lambda y, x: _times(y)),
-    "log": (np.log, _SMOOTH, lambda y, x: _singular(reciprocal(x))),
-    "tanh": (np.tanh, _SMOOTH, lambda y, x: _times(_one_minus_square(y))),
-    "erf": (numerics.erf, _SMOOTH, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
-    "abs": (np.abs, ErrorRule(rules.of_sum), lambda y, x: _times(_sign(x))),
-    "round": (np.rint, _SELECTS, None),
-    "floor": (np.floor, _SELECTS, None),
-    "ceil": (np.ceil, _SELECTS, None),
-    "exp2": (np.exp2, _SMOOTH, lambda y, x: _times(y, by=_LN2)),
-    "log2": (np.log2, _SMOOTH, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
-    "sigmoid": (numerics.sigmoid, _SMOOTH, lambda y, x: _times(y, apply("sub", 1.0, y))),
-    "relu": (numerics.relu, _SELECTS, lambda y, x: _unless(apply("le", x, 0.0))),
-    "silu": (numerics.silu, rules.SILU, _silu_slope),
-    "gelu": (numerics.gelu, rules.GATES, _gelu_slope),
-    "gelu_tanh": (numerics.gelu_tanh, rules.GATES, _gelu_tanh_slope),
-    "softplus": (numerics.softplus, _SMOOTH, lambda y, x: _times(apply("sigmoid", x))),
+    "rsqrt": (numerics.rsqrt, _SMOOTH, 6, lambda y, x: _singular(y, y, y, by=-0.5)),
+    "sqrt": (np.sqrt, ErrorRule(rules.of_root, 8, correctly_rounded=True), 12, lambda y, x: _singular(reciprocal(y), by=0.5)),
+    "exp": (np.exp, _SMOOTH, 9, lambda y, x: _times(y)),
+    "log": (np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x))),
+    "tanh": (np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
+    "erf": (numerics.erf, _SMOOTH, 24, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
+    "abs": (np.abs, ErrorRule(rules.of_sum), 0, lambda y, x: _times(_sign(x))),
+    "round": (np.rint, _SELECTS, 4, None),
+    "floor": (np.floor, _SELECTS, 4, None),
+    "ceil": (np.ceil, _SELECTS, 4, None),
+    "exp2": (np.exp2, _SMOOTH, 6, lambda y, x: _times(y, by=_LN2)),
+    "log2": (np.log2, _SMOOTH, 24, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
+    "sigmoid": (numerics.sigmoid, _SMOOTH, 12, lambda y, x: _times(y, apply("sub", 1.0, y))),
+    "relu": (numerics.relu, _SELECTS, 1, lambda y, x: _unless(apply("le", x, 0.0))),
+    "silu": (numerics.silu, rules.SILU, 13, _silu_slope),
+    "gelu": (numerics.gelu, rules.GATES, 15, _gelu_slope),
+    "gelu_tanh": (numerics.gelu_tanh, rules.GATES, 16, _gelu_tanh_slope),
+    "softplus": (numerics.softplus, _SMOOTH, 36, lambda y, x: _times(apply("sigmoid", x))),
 }
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -179,9 +189,9 @@ PRIMITIVES: dict[str, Primitive] = {
         2, Typing.EXACT, "{0} * {1}", np.multiply, rules.MULTIPLIES, lambda y, a, b: (_times(b), _times(a))
     ),
     "neg": _operator(1, Typing.EXACT, "-{0}", np.negative, ErrorRule(rules.of_sum), lambda y, a: (_NEGATED,)),
-    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes),
+    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 12),
     "pow": _operator(
-        2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes
+        2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes, 70
     ),
     "lt": _operator(2, Typing.COMPARE, "{0} < {1}", np.less, rules.COMPARES),
     "le": _operator(2, Typing.COMPARE, "{0} <= {1}", np.less_equal, rules.COMPARES),
@@ -218,9 +228,18 @@ PRIMITIVES: dict[str, Primitive] = {
         rules.MULTIPLIES,
         lambda y, a, b: (_singular(b), _singular(a)),
     ),
+    # Of a position and a step, for the inverse of a strided pick. It rounds towards zero.
+    "whole_steps": _operator(2, Typing.INT, "{0} / {1}", numerics.whole_steps, _HASH, None, 6),
+    # A weighted term of a `rescaled_sum`, whose reducer works it out.
+    "times_exp": _operator(2, Typing.REAL, "{0} * ng::exp({1})", numerics.times_exp, _SMOOTH, None, 4),
+    # Under a step function: rounded once, and never regrouped, fused or done through a bare reciprocal.
+    "exact_mul": _operator(2, Typing.REAL, "{0} * {1}", np.multiply, replace(rules.MULTIPLIES, pinned=True)),
+    "exact_div": _operator(
+        2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8, pinned=True), None, 12
+    ),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
     "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
-    "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})", numerics.uniform, _HASH),
+    "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})", numerics.uniform, _HASH, None, 14),
 }
 
 

@@ -9,7 +9,7 @@ from normgen.ir.program import Program
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or",
-    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "exact_mul": "*", "exact_div": "/",
 }  # fmt: skip
 _LONGEST_INLINE = 60
 

@@ -128,7 +128,7 @@ class _Callback:
             plan = self._plans.for_job(job, device)
         symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
-        return evaluate(plan.workspace_bytes, symbols | gpu_symbols(device.sms))
+        return evaluate(plan.cost.workspace_bytes, symbols | gpu_symbols(device.sms))
 
     def _prepare(self, device: Device, aligned: bool) -> Script:
         """Compiles only now, because JAX traces passes that it never runs."""

@@ -8,20 +8,22 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Label, Labels, rewrite, walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Load, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
+from normgen.ir.reductions import REDUCTIONS
 from normgen.passes.lower import suggest_name
+from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import build, centered_over, simplify
 from normgen.passes.sums import Sums
 from normgen.passes.terms import Factor, Term
 
 
-def carrying_gradient(roots: Iterable[Node], wrt: Collection[Node]) -> set[Node]:
-    """The nodes from which a gradient reaches one of `wrt`."""
+def carrying_gradient(roots: Iterable[Node], wrt: Collection[Node], fixed: Collection[Node] = ()) -> set[Node]:
+    """The nodes from which a gradient reaches one of `wrt`, other than through those that are `fixed`."""
     active: set[Node] = set()
     for node in walk(roots):
         if node in wrt or (
-            node.kind is Kind.REAL and any(o in active for o in _differentiable_operands(node))
+            node.kind is Kind.REAL and node not in fixed and any(o in active for o in _differentiable_operands(node))
         ):
             active.add(node)
     return active
@@ -38,7 +40,7 @@ def _differentiable_operands(node: Node) -> tuple[Node, ...]:
 def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: Labels) -> list[Node]:
     """The gradient of each of `wrt`, given stored values and the gradients of the tensors they go to."""
     nodes = walk(value for value, _ in seeds)
-    active = carrying_gradient(nodes, set(wrt))
+    active = carrying_gradient(nodes, set(wrt), idle_shifts([value for value, _ in seeds]))
     statistics: set[Node] = set()
     for node in nodes:
         if isinstance(node, Reduce) or any(operand in statistics for operand in node.operands):
@@ -46,8 +48,12 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
     sums = Sums()
     arriving: dict[Node, list[Term]] = defaultdict(list)
 
-    def send(term: Term, spanning: Axes, to: Node) -> None:
-        arriving[to] += sums.over(term, spanning - to.axes, guard_empty=to not in statistics)
+    def send(term: Term, spanning: Axes, to: Node, statement: str = "") -> None:
+        parts = sums.over(term, spanning - to.axes, guard_empty=to not in statistics)
+        arriving[to] += parts
+        for factor in (factor for part in parts for factor in part.factors):
+            if isinstance(factor.node, Reduce) and statement and factor.node not in statistics:
+                suggest_name(labels, factor.node, "", f"through {statement}")
 
     for value, cotangent in seeds:
         if value in active:
@@ -61,14 +67,15 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
         if isinstance(node, Load):
             found[node] = gradient.node()
         for operand, term, spanning in _pull_back(node, gradient, active):
-            send(term, spanning, operand)
+            send(term, spanning, operand, labels.get(node, Label()).statement)
     return [found.get(load, Const(0.0)) for load in wrt]
 
 
 def _label(gradient: Node, value: Node, labels: Labels) -> None:
     label = Label(value.tensor) if isinstance(value, Load) else labels.get(value, Label())
     if label.name and gradient.operands:
-        suggest_name(labels, gradient, f"d_{label.name}")
+        statement = label.statement and f"gradient of {label.statement}"
+        suggest_name(labels, gradient, f"d_{label.name}", statement)
 
 
 def _pull_back(node: Node, gradient: Term, active: set[Node]) -> Iterator[tuple[Node, Term, Axes]]:
@@ -84,8 +91,9 @@ def _pull_back(node: Node, gradient: Term, active: set[Node]) -> Iterator[tuple[
             yield value, gradient, node.axes
         case Reduce(_, value, over):
             yield value, _through_reduction(node, gradient), value.axes | over
-        case Gather(source, axis):
-            yield source, Term.of(_transpose(node, gradient.node())), source.axes | {axis}
+        case Gather(source, axis, index):
+            scatter = Scatter(gradient.node(), axis, index, index.axes - (source.axes - {axis}))
+            yield source, Term.of(scatter), source.axes | {axis}
 
 
 def _along_slope(gradient: Term, slope: Slope) -> Term:
@@ -118,35 +126,10 @@ def _as_factors(node: Node, guarded: bool) -> list[Factor]:
 
 
 def _through_reduction(node: Reduce, gradient: Term) -> Term:
-    per_element = Factor(reciprocal(Size(node.over)))
-    match node.function:
-        case "sum":
-            return gradient
-        case "mean":
-            return gradient.times(per_element)
-        case "var":
-            centered = build("sub", node.value, Reduce("mean", node.value, node.over))
-            return gradient.times(per_element, Factor(centered)).scaled(2.0)
-        case "max" | "min":
-            tied = build("where", build("eq", node.value, node), 1.0, 0.0)
-            return gradient.times(Factor(reciprocal(Reduce("sum", tied, node.over))), Factor(tied))
-    raise ValueError(f"`{node.function}` appears only after differentiation")
-
-
-def _transpose(gather: Gather, gradient: Node) -> Node:
-    axis, position = gather.axis, Index(gather.axis)
-    inverse: Node
-    # A reflection or a shift picks each element at most once, so the inverse gather needs no atomics.
-    match gather.index:
-        case Map("sub", (c, i)) if i is position and not c.axes:
-            inverse = gather.index
-        case Map("sub", (i, c)) if i is position and not c.axes:
-            inverse = build("add", position, c)
-        case Map("add", (a, b)) if position in (a, b) and not (a.axes and b.axes):
-            inverse = build("sub", position, b if a is position else a)
-        case index:
-            return Scatter(gradient, axis, index, index.axes - (gather.source.axes - {axis}))
-    return Gather(gradient, axis, inverse, Const(0.0))
+    slope = REDUCTIONS[node.function].gradient
+    if slope is None:
+        raise ValueError(f"`{node.function}` appears only after differentiation")
+    return _along_slope(gradient, slope(node))
 
 
 def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:

@@ -1,20 +1,26 @@
 """Rewrites that keep values but would change gradients, and so come after differentiation."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from normgen.ir.dtypes import Kind
-from normgen.ir.graph import Label, Labels, rewrite, walk
+from normgen.ir.graph import Label, Labels, walk
 from normgen.ir.nodes import Const, Map, Node, Reduce
 from normgen.ir.primitives import apply
+from normgen.passes.exact import pinned
 from normgen.passes.simplify import build, centered_over, is_map, simplify
 
 _LARGEST_UNROLLED_POWER = 4
 
 
-def lower(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
-    """Maps each root to the form that is compiled."""
+def lower(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> dict[Node, Node]:
+    """Maps each root to the form that is compiled. No rewrite changes the bits of the `exact` values."""
     roots = list(roots)
-    cheaper = rewrite(roots, _cheapen, labels)
+    cheaper: dict[Node, Node] = {}
+    for node in walk(roots):
+        new = simplify(node.with_operands(*(cheaper[operand] for operand in node.operands)))
+        cheaper[node] = pinned(_cheapen(pinned(new))) if node in exact else _cheapen(new)
+        if node in labels:
+            labels.setdefault(cheaper[node], labels[node])
     split = _split_means([cheaper[root] for root in roots], labels)
     for node in split.values():
         if is_map(node, "rsqrt") and _is_shifted_variance(node.operands[0]):
@@ -29,7 +35,6 @@ def suggest_name(labels: Labels, node: Node, name: str, statement: str = "") -> 
 
 
 def _cheapen(node: Node) -> Node:
-    node = simplify(node)
     match node:
         case Map("detach", (value,)):
             return value if value.kind is Kind.REAL else apply("mul", value, 1.0)

@@ -12,6 +12,7 @@ from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes import axes, save
 from normgen.passes.bitwise import move_as_bits
 from normgen.passes.differentiate import carrying_gradient, gradients, without_reports
+from normgen.passes.exact import under_steps
 from normgen.passes.lower import lower
 from normgen.passes.simplify import build
 from normgen.passes.specialize import Specialized, Variant, specialize
@@ -21,19 +22,19 @@ def forward(op: Op, variant: Variant) -> Program:
     """Stores the outputs, and `new.<input>` for each update."""
     formula = specialize(op, variant)
     labels = dict(formula.labels)
-    stores = _mapped(formula.stores, lower(formula.stores.values(), labels))
+    stores = _mapped(formula.stores, lower(formula.stores.values(), _exact(formula), labels))
     return _forward_program(formula, formula.tensors, stores, labels)
 
 
-def training(op: Op, variant: Variant, wrt: tuple[str, ...], recomputes: bool = False) -> "Training":
-    """With `recomputes`, no statistic is saved."""
+def training(op: Op, variant: Variant, wrt: tuple[str, ...], recomputes: tuple[str, ...] = ()) -> "Training":
+    """No statistic within the axes `recomputes` is saved."""
     return Training(specialize(op, variant), wrt, recomputes)
 
 
 class Training:
     """A forward program that also stores `saved.*` and `old.*`, and the backward programs that read them."""
 
-    def __init__(self, formula: Specialized, wrt: tuple[str, ...], recomputes: bool) -> None:
+    def __init__(self, formula: Specialized, wrt: tuple[str, ...], recomputes: tuple[str, ...]) -> None:
         op, tensors = formula.op, dict(formula.tensors)
         floats = {
             t.name: tensors[t.name]
@@ -55,7 +56,7 @@ class Training:
 
         # What serves the gradients of all outputs is saved; it has to serve any few of them too.
         stores, grads, labels = self._derive(self.differentiable)
-        statistics = [] if recomputes else save.statistics(stores.values(), list(grads.values()))
+        statistics = save.statistics(stores.values(), list(grads.values()), frozenset(recomputes))
         outputs = {output.name: stores[output.name] for output in op.outputs}
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
@@ -97,7 +98,7 @@ class Training:
         stores, labels = self._formula.stores, dict(self._formula.labels)
         seeds = [(stores[name], self._gradient_of(name).load()) for name in outputs]
         grads = gradients(seeds, [self._tensors[name].load() for name in self._wrt], labels)
-        lowered = lower([*stores.values(), *grads], labels)
+        lowered = lower([*stores.values(), *grads], _exact(self._formula), labels)
         return _mapped(stores, lowered), _mapped(dict(zip(self._wrt, grads, strict=True)), lowered), labels
 
     def _backward_program(
@@ -116,6 +117,10 @@ class Training:
             tensors.append(self._gradient_of(name, accumulate.get(name)))
             stores[f"d.{name}"] = gradient
         return _program(f"{self._formula.op.name}_backward", self._formula, tensors, stores, labels)
+
+
+def _exact(formula: Specialized) -> set[Node]:
+    return under_steps((value, formula.tensors[name].dtype) for name, value in formula.stores.items())
 
 
 def _mapped(values: dict[str, Node], new: dict[Node, Node]) -> dict[str, Node]:

@@ -6,22 +6,30 @@ from math import prod
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.op import is_group
 from normgen.ir.program import Program, Tensor
+from normgen.ir.reductions import REDUCTIONS
 from normgen.passes.simplify import is_map, stored_dtype
 
 _BURDEN = 0.03  # of the bytes that a forward pass moves
+_SHORT_BATCH = 32  # a longer axis that is not compiled in is taken for a batch, which a block cannot hold
 
 
-def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node]:
-    """For each forward reduction that backward needs, the last value of its size that all uses go through."""
+def statistics(forward: Iterable[Node], backward: Collection[Node], recomputed: Axes) -> list[Node]:
+    """For each forward reduction that backward needs, the last value of its size that all uses go through.
+
+    Reductions within the axes `recomputed` are left to backward.
+    """
     available = set(walk(forward))
     for node in list(available):
         if isinstance(node, Reduce) and node.function == "var":  # its state holds the mean too
             available |= {Reduce("pivot", node.value, node.over), Reduce("offset", node.value, node.over)}
 
     def is_saved(node: Node) -> bool:
-        return isinstance(node, Reduce) and node in available and not (node in compared and may_drift(node))
+        if not isinstance(node, Reduce) or node not in available or node.over <= recomputed:
+            return False
+        return not (node in compared and may_drift(node))
 
     compared = {operand for node in walk(backward) if is_map(node, "eq") for operand in node.operands}
     nodes = walk(backward, stop=is_saved)
@@ -44,15 +52,21 @@ def statistics(forward: Iterable[Node], backward: Collection[Node]) -> list[Node
     return [node for node in walk(backward, stop=chosen.__contains__) if node in chosen]
 
 
-def is_burdened(forward: Program, size_of: Callable[[str], int]) -> bool:
-    """Whether a pass normalizes rows so short that the statistics it saves are a real part of its bytes."""
-    slabs = {node.over for node in walk(forward.stores.values()) if isinstance(node, Reduce)}
-    if len(slabs) != 1 or not (slab := slabs.pop()) <= forward.model_axes:
-        return False
-    tensors = forward.tensors.values()
-    saved = sum(tensor.dtype.size for tensor in tensors if tensor.name.startswith("saved."))
-    streamed = sum(tensor.dtype.size for tensor in tensors if len(tensor.axes) == len(forward.axes))
-    return saved > 0 and streamed > 0 and prod(map(size_of, slab)) <= int(saved / streamed / _BURDEN)
+def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
+    """Those of reductions so short that the statistics which a pass saves are a real part of its bytes."""
+    nodes, tensors = walk(forward.stores.values()), forward.tensors.values()
+    widest = max((tensor.dtype.size for tensor in tensors if tensor.dtype.kind is Kind.REAL), default=1)
+    burdened = NO_AXES
+    for kept, over in {(node.axes, node.over) for node in nodes if isinstance(node, Reduce)}:
+        saved = sum(t.dtype.size for t in tensors if t.name.startswith("saved.") and set(t.axes) == kept)
+        streamed = sum(tensor.dtype.size for tensor in tensors if set(tensor.axes) >= kept | over) or widest
+        longest = int(saved / streamed / _BURDEN)
+        if not over <= forward.model_axes:
+            # A power of two, so that the sizes of one class choose alike.
+            longest = 0 if any(map(is_group, over)) else min(1 << longest.bit_length() >> 1, _SHORT_BATCH)
+        if longest and prod(map(size_of, over)) <= longest:
+            burdened |= over
+    return burdened
 
 
 def may_drift(extreme: Reduce) -> bool:
@@ -60,7 +74,7 @@ def may_drift(extreme: Reduce) -> bool:
     value = extreme.value
     while isinstance(value, Cast | Gather) or is_map(value, "abs", "neg"):
         value = value.operands[0]
-    return extreme.function in ("max", "min") and not isinstance(value, Load)
+    return REDUCTIONS[extreme.function].selects and not isinstance(value, Load)
 
 
 def outputs_to_read(

@@ -80,9 +80,9 @@ def forward_job(
         if axis not in extents:
             holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
             raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
-    if wrt is not None and may_recompute(recipe, extents) and programs.gains_by_recomputing(recipe, extents):
-        recipe = replace(recipe, recomputes=True)
-        program = programs[recipe]
+    lean = recipe if wrt is None else programs.leaner(recipe, extents)
+    if lean.recomputes and may_recompute(lean, extents):
+        recipe, program = lean, programs[lean]
 
     orders = [axis_strides(shapes[name], views[name].strides, extents) for name in views]
     declared_shapes = {tensor.name: tensor.shape for tensor in op.outputs}

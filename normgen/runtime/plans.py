@@ -54,14 +54,9 @@ class Plans:
 
     def may_recompute(self, recipe: Recipe, extents: Extents) -> bool:
         """Not on shards, whose ranks must agree, and not where only kernels that save are precompiled."""
-        lean = [
-            entry.pattern.dims
-            for entry in self._precompiled
-            if entry.recipe.recomputes
-            and (entry.recipe.variant, entry.recipe.wrt) == (recipe.variant, recipe.wrt)
-        ]
-        model = self.programs[recipe].model_axes
-        fits = any(all(d.size == prod(extents[d.axis]) for d in dims if d.axis in model) for dims in lean)
+        lean = [entry.pattern.dims for entry in self._precompiled if entry.recipe == recipe]
+        fixed = self.programs[recipe].model_axes.union(recipe.recomputes)
+        fits = any(all(dim.admits(prod(extents[dim.axis])) for dim in dims if dim.axis in fixed) for dims in lean)
         return self.sharding is None and (fits or not self._precompiled)
 
     def for_job(self, job: Job, device: Device) -> Plan:

@@ -27,7 +27,7 @@ class Recipe:
     accumulate: NamedDTypes = ()  # by input
     piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Cut.programs`
     shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
-    recomputes: bool = False  # backward finds the statistics again, so forward saves none
+    recomputes: tuple[str, ...] = ()  # backward finds the statistics within these axes again
 
     @property
     def backward(self) -> bool:
@@ -37,7 +37,7 @@ class Recipe:
 class Programs:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._trainings: dict[tuple[Variant, tuple[str, ...], bool], Training] = {}
+        self._trainings: dict[tuple[Variant, tuple[str, ...], tuple[str, ...]], Training] = {}
         self._programs: dict[Recipe, Program] = {}
         self._cuts: dict[tuple[Recipe, str], Cut] = {}
 
@@ -53,13 +53,19 @@ class Programs:
             self._trainings.setdefault(key, training(self.op, *key))
         return self._trainings[key]
 
-    def gains_by_recomputing(self, recipe: Recipe, extents: Extents) -> bool:
-        """For the recipe of a forward pass that saves. Only the sizes of model axes count."""
-        if not save.is_burdened(self[recipe], lambda axis: prod(extents[axis])):
-            return False
+    def leaner(self, recipe: Recipe, extents: Extents) -> Recipe:
+        """The recipe of a forward pass that saves, but for short statistics that backward can find for free."""
+        burdened = save.burdened_axes(self[recipe], lambda axis: prod(extents[axis]))
+        if not burdened:
+            return recipe
+        lean = replace(recipe, recomputes=tuple(axis for axis in self.op.axes if axis in burdened))
         cotangents = tuple((name, DType.F32) for name in self.training(recipe).differentiable)
-        saving = replace(recipe, cotangents=cotangents)
-        return self[replace(saving, recomputes=True)].tensors.keys() <= self[saving].tensors.keys()
+
+        def read(recipe: Recipe) -> set[str]:
+            tensors = self[replace(recipe, cotangents=cotangents)].tensors
+            return {name for name in tensors if not name.startswith("saved.")}
+
+        return lean if read(lean) <= read(recipe) else recipe
 
     def cut(self, recipe: Recipe, axis: str) -> Cut:
         if (recipe, axis) not in self._cuts:

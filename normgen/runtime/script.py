@@ -60,7 +60,7 @@ class Script:
             device.clustered_sms(functions[step.kernel], step) for step in plan.steps if step.cluster > 1
         )
         symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
-        locations = {**tensors, WORKSPACE: self.reserve(evaluate(plan.workspace_bytes, symbols))}
+        locations = {**tensors, WORKSPACE: self.reserve(evaluate(plan.cost.workspace_bytes, symbols))}
 
         def spell(argument: Argument) -> str:
             if isinstance(argument, Keyword):

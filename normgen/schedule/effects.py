@@ -1,6 +1,7 @@
 """The nodes that gathers and scatters lower to, and the writes that a program is made of."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -55,6 +56,31 @@ class InRange(Node):
         return InRange(*operands)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Scattering(Node):
+    """A `Scatter` along any number of axes at once."""
+
+    value: Node
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
+    over: Axes
+
+    @cached_property
+    def axes(self) -> Axes:
+        return (NO_AXES.union(*(operand.axes for operand in self.operands)) - self.over).union(self.picked)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return Kind.REAL
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value, *self.positions)
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Scattering(operands[0], self.picked, operands[1:], self.over)
+
+
 @dataclass(frozen=True, eq=False)
 class Write:
     """Puts a value into a buffer for each element of `domain`.
@@ -70,6 +96,7 @@ class Write:
     combine: Literal["store", "add", "max"] = "store"
     zeroed: bool = False  # the buffer must hold zeros beforehand
     apart: bool = False  # shares a kernel only with writes like it, so that each operand is computed once
+    alone: bool = True  # no other write adds into the buffer
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -82,3 +109,11 @@ class Write:
     @property
     def is_plain(self) -> bool:
         return not self.picked and self.combine == "store" and not self.apart
+
+
+def rewritten(writes: Iterable[Write], new: Mapping[Node, Node]) -> list[Write]:
+    return [replace(w, value=new[w.value], positions=tuple(new[p] for p in w.positions)) for w in writes]
+
+
+def operands_of(writes: Iterable[Write]) -> list[Node]:
+    return [operand for write in writes for operand in write.operands]

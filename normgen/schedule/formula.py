@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -78,10 +79,36 @@ def product(factors: Iterable[Formula]) -> Formula:
     return result
 
 
+def total(terms: Iterable[Formula]) -> Formula:
+    """Equal terms are counted, so that hundreds of them still make a short formula."""
+    result: Formula = 0
+    for term, count in Counter(terms).items():
+        result = plus(result, times(term, count))
+    return result
+
+
+def same_product(one: Formula, other: Formula) -> bool:
+    """Whether the two are equal but for the order of their factors."""
+    return one == other or _factors(one) == _factors(other)
+
+
+def _factors(formula: Formula) -> tuple[int, Counter[Formula]]:
+    if isinstance(formula, Operation) and formula.function == "*":
+        left, right = _factors(formula.left), _factors(formula.right)
+        return left[0] * right[0], left[1] + right[1]
+    return (formula, Counter()) if isinstance(formula, int) else (1, Counter([formula]))
+
+
 def evaluate(formula: Formula, symbols: Mapping[str, int]) -> int:
     if isinstance(formula, Operation):
         return _FUNCTIONS[formula.function](evaluate(formula.left, symbols), evaluate(formula.right, symbols))
     return formula if isinstance(formula, int) else symbols[formula]
+
+
+def substitute(formula: Formula, symbols: Mapping[str, int]) -> Formula:
+    if isinstance(formula, Operation):
+        return _combine(formula.function, substitute(formula.left, symbols), substitute(formula.right, symbols))
+    return formula if isinstance(formula, int) else symbols.get(formula, formula)
 
 
 def to_c(formula: Formula, spell: Callable[[str], str] = str) -> str:

@@ -4,13 +4,14 @@ A pattern keeps what kernel text depends on (model sizes, memory order, alignmen
 leaves the rest as symbols, so that a new batch size finds the kernels of the last one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.ir.program import Program
 from normgen.schedule.formula import Formula, evaluate, times
-from normgen.schedule.geometry import VECTOR_BYTES, Geometry
+from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES, Geometry
 
 # Offsets and positions are 32-bit below this, which leaves room for the padding of a last tile.
 NARROW_LIMIT = 2**30
@@ -31,6 +32,11 @@ class Dim:
     limit: int | None  # the size is at most this
     multiple_of: int
 
+    def admits(self, size: int) -> bool:
+        if isinstance(self.size, int):
+            return size == self.size
+        return 0 < size <= (self.limit or size) and size % self.multiple_of == 0
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -49,6 +55,8 @@ class Pattern:
     free_strides: tuple[tuple[str, str, str, int], ...]
     wide: bool  # offsets need 64 bits
     deterministic: bool
+    # More that is known of some of `dims`. It stands apart because the names of tuning results spell those out.
+    refined: tuple[Dim, ...] = ()
 
     def measure(self, geometry: Geometry) -> dict[str, int] | None:
         """The value of each symbol, or None if the geometry does not fit."""
@@ -58,12 +66,12 @@ class Pattern:
         symbols: dict[str, int] = {}
         for dim in self.dims:
             size = merged.sizes[dim.name]
+            if not dim.admits(size):
+                return None
             if isinstance(dim.size, str):
                 symbols[dim.size] = size
-                if size == 0 or size % dim.multiple_of or size > (dim.limit or size):
-                    return None
-            elif size != dim.size:
-                return None
+        if not all(dim.admits(merged.sizes[dim.name]) for dim in self.refined):
+            return None
         for symbol, tensor, name, multiple_of in self.free_strides:
             symbols[symbol] = merged.strides[tensor][name] if merged.sizes[name] > 1 else 0
             if symbols[symbol] % multiple_of:
@@ -188,4 +196,29 @@ def _describe(
                 dense, dense_step = times(stride, dim.size), step * merged.sizes[name]
                 dense_multiple *= dim.multiple_of
         layouts.append(Layout(tensor.name, tuple(strides), geometry.alignment[tensor.name]))
-    return Pattern(tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic)
+    refined = {
+        dim.name: dim
+        for tensor, layout in zip(program.tensors.values(), layouts, strict=True)
+        if len(tensor.axes) == widest
+        for dim in _completing(layout, MAX_LANES * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading)
+    }
+    return Pattern(
+        tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic, tuple(refined.values())
+    )
+
+
+def _completing(
+    layout: Layout, lanes: int, dims: dict[str, Dim], sizes: dict[str, int], leading: set[str]
+) -> Iterator[Dim]:
+    """After fixed sizes that end inside a vector, what the next dims must be known to have to complete it."""
+    length = 1
+    for name, _ in layout.strides:
+        dim, size, missing = dims[name], sizes[name], lanes // gcd(lanes, length)
+        if isinstance(dim.size, str):
+            if dim.limit is None or 1 in (length, missing):
+                return
+            if length * size >= _SMALL_SIZE or dim.axis in leading:
+                yield from [replace(dim, multiple_of=missing)] if size % missing == 0 else []
+                return
+            yield Dim(name, dim.axis, size, size, size, size)
+        length *= size

@@ -12,7 +12,7 @@ from normgen.schedule.stage import Stage
 
 def read_back(stage: Stage) -> Stage | None:
     """None unless an output holds its value exactly, and spares bytes."""
-    if any(stage.phase(reduce) for reduce in (*stage.inner, *stage.side)):
+    if stage.serial or any(stage.phase(reduce) for reduce in (*stage.inner, *stage.side)):
         return None
     late = [write for write in stage.writes if stage.phase(write)]
     for early in stage.writes:

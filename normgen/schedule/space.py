@@ -1,16 +1,19 @@
 """What the stages of one program share: its dims, and the buffers in memory."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from math import gcd, prod
 
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
-from normgen.ir.nodes import Axes, Load
-from normgen.schedule.formula import Formula, Operation, evaluate, gpu_symbols, product, times
+from normgen.ir.nodes import Axes, Const, Load, Node, Size
+from normgen.schedule.formula import Formula, Operation, evaluate, gpu_symbols, product, same_product, times
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import Dim
+
+PART = "part"
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,13 +25,22 @@ class Buffer:
     strides: dict[str, Formula]  # by dim, innermost first
     alignment: int = VECTOR_BYTES
     temporary: bool = False
+    seldom: bool = False  # most calls touch little of it or none
 
-    @property
+    @cached_property
     def dims(self) -> Axes:
         return frozenset(self.strides)
 
     def load(self) -> Load:
         return Load(self.name, self.dims, self.dtype.kind)
+
+
+@dataclass(frozen=True)
+class Filled:
+    """Of a dim along which only the first few terms of a sum are not zero, so that a loop may end there."""
+
+    count: Node
+    usual: float
 
 
 @dataclass(eq=False)
@@ -43,6 +55,25 @@ class Space:
     # A value must get the same bits wherever it is computed, because it is compared with its own maximum.
     strict: bool
     multiples: dict[str, int] = field(default_factory=dict)  # symbol -> a number that divides it
+    typicals: dict[str, int] = field(default_factory=dict)  # symbol -> the value that schedules assume
+    filled: dict[str, Filled] = field(default_factory=dict)  # by dim
+
+    def fork(self) -> "Space":
+        """For a line of search that may be given up."""
+        return replace(self, dims=dict(self.dims), buffers=dict(self.buffers))
+
+    @staticmethod
+    def has_parts(dims: Axes) -> bool:
+        """Whether one of them counts partial results."""
+        return any(dim.startswith(f"${PART}") for dim in dims)
+
+    def size_node(self, dims: Axes) -> Node:
+        size = self.size(dims)
+        return Const(size) if isinstance(size, int) else Size(dims)
+
+    def bytes_of(self, buffer: Buffer) -> Formula:
+        moving = (dim for dim, stride in buffer.strides.items() if stride != 0)
+        return times(self.size(moving), buffer.dtype.size)
 
     def size(self, dims: Iterable[str]) -> Formula:
         return product(self.dims[dim].size for dim in self.ordered(dims))
@@ -56,8 +87,7 @@ class Space:
 
     def estimate(self, formula: Formula, sms: int) -> int:
         """The formula's value at typical sizes."""
-        sizes = {dim.size: dim.typical for dim in self.dims.values() if isinstance(dim.size, str)}
-        return evaluate(formula, sizes | gpu_symbols(sms))
+        return formula if isinstance(formula, int) else evaluate(formula, self.typicals | gpu_symbols(sms))
 
     def ordered(self, dims: Iterable[str]) -> list[str]:
         wanted = set(dims)
@@ -72,7 +102,7 @@ class Space:
     def is_dense(self, buffer: Buffer, dims: tuple[str, ...]) -> bool:
         """Whether `dims`, innermost first, step through the buffer as one longer dim would."""
         return buffer.dims.issuperset(dims) and all(
-            buffer.strides[outer] == times(buffer.strides[inner], self.dims[inner].size)
+            same_product(buffer.strides[outer], times(buffer.strides[inner], self.dims[inner].size))
             for inner, outer in pairwise(dims)
         )
 
@@ -88,14 +118,14 @@ class Space:
         self.dims[name] = Dim(name, name, size, exact or typical, exact, exact or 1)
         return name
 
-    def add_temporary(self, hint: str, dtype: DType, dims: Iterable[str]) -> Buffer:
+    def add_temporary(self, hint: str, dtype: DType, dims: Iterable[str], seldom: bool = False) -> Buffer:
         """A dense buffer over `dims`, innermost first."""
         strides: dict[str, Formula] = {}
         stride: Formula = 1
         for dim in dims:
             strides[dim], stride = stride, times(stride, self.dims[dim].size)
         name = _unused(f".{hint}", self.buffers)
-        self.buffers[name] = Buffer(name, dtype, strides, temporary=True)
+        self.buffers[name] = Buffer(name, dtype, strides, temporary=True, seldom=seldom)
         return self.buffers[name]
 
     def memory_order(self, dims: Axes, preferred: Iterable[Buffer] = ()) -> tuple[str, ...]:

@@ -1,17 +1,22 @@
 """The work of one kernel, before any thread is given its share."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd, prod
 
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
-from normgen.schedule.effects import Lookup, Write
+from normgen.ir.primitives import PRIMITIVES
+from normgen.schedule.effects import Lookup, Write, operands_of
+from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
+from normgen.schedule.measured import BYTES_PER_THREAD, BYTES_PER_TURN
+from normgen.schedule.positions import is_static
 from normgen.schedule.space import Buffer, Space
 
 Sink = Reduce | Write
-
-_CHEAP = {"add", "sub", "mul", "neg", "abs", "where", "relu", "mul_or_zero", "lt", "le", "gt", "ge", "eq"}
+Read = Load | Lookup
 
 
 def domain_of(sink: Sink) -> Axes:
@@ -21,51 +26,92 @@ def domain_of(sink: Sink) -> Axes:
 @dataclass(frozen=True, eq=False)
 class Stage:
     space: Space
-    domain: Axes
-    inner: tuple[Reduce, ...]  # finished inside the kernel; their `over`s nest
+    domain: Axes  # the dims that threads share out
+    inner: tuple[Reduce, ...]  # finished inside the kernel, by several threads
     side: tuple[Reduce, ...]  # left as partial results, for a later kernel to finish
     writes: tuple[Write, ...]
+    # The serial dims, which each thread goes through by itself. Reductions within them are its `own`.
+    unrolled: Axes = NO_AXES  # their elements are in registers together
+    rolled: Axes = NO_AXES  # in one loop, whose turns load their elements
+    finished_alone: tuple[Reduce, ...] = ()  # own ones that only a later kernel may need
+
+    def in_space(self, space: Space) -> "Stage":
+        """For a fork of its space. What is known of the stage holds there too."""
+        moved = copy(self)
+        vars(moved)["space"] = space
+        return moved
 
     @property
     def sinks(self) -> list[Sink]:
         return [*self.inner, *self.side, *self.writes]
 
     @cached_property
+    def serial(self) -> Axes:
+        return self.unrolled | self.rolled
+
+    @property
+    def finishes(self) -> bool:
+        """Whether it is only as large as an earlier kernel's partial results."""
+        return any(self.space.has_parts(domain_of(r)) and domain_of(r) >= self.domain for r in (*self.inner, *self.own))
+
+    @cached_property
+    def overs(self) -> set[Axes]:
+        """What each inner reduction crosses of the domain."""
+        return {reduce.over - self.serial for reduce in self.inner}
+
+    @cached_property
     def slab(self) -> Axes:
         """The dims whose elements share a statistic."""
-        return NO_AXES.union(*(reduce.over for reduce in self.inner))
+        return NO_AXES.union(*self.overs)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return walk([*self.inner, *self.side, *(node for write in self.writes for node in write.operands)])
+        return walk([*self.inner, *self.side, *operands_of(self.writes), *self.finished_alone])
 
     @cached_property
-    def reads(self) -> list[Load | Lookup]:
-        return [node for node in self.nodes if isinstance(node, Load | Lookup)]
+    def own(self) -> list[Reduce]:
+        return [node for node in self.nodes if isinstance(node, Reduce) and node.over <= self.serial]
+
+    def source_of(self, read: Read) -> Read:
+        """For a pick among a thread's own registers, the load that fills them."""
+        if isinstance(read, Lookup) and self.unrolled.issuperset(read.picked) and not read.counts:
+            fixed = all(isinstance(self.space.dims[dim].size, int) for dim in read.picked)
+            if fixed and all(position.axes <= self.unrolled and is_static(position) for position in read.positions):
+                return self.space.buffers[read.tensor].load()
+        return read
+
+    def _reads_among(self, nodes: Iterable[Node]) -> list[Read]:
+        return list(dict.fromkeys(self.source_of(node) for node in nodes if isinstance(node, Read)))
 
     @cached_property
-    def streamed_reads(self) -> list[Load | Lookup]:
-        return [read for read in self.reads if read.axes == self.domain]
+    def reads(self) -> list[Read]:
+        return self._reads_among(self.nodes)
+
+    def is_streamed(self, read: Read) -> bool:
+        return read.axes >= self.domain
+
+    @cached_property
+    def streamed_reads(self) -> list[Read]:
+        return [read for read in self.reads if self.is_streamed(read)]
 
     @cached_property
     def has_costly_functions(self) -> bool:
-        return any(function not in _CHEAP for function in self._functions)
+        return any(PRIMITIVES[node.function].instructions > 2 for node in self._functions)
 
     @cached_property
     def instructions_per_byte(self) -> float:
-        """A rough count."""
-        instructions = sum(1 if function in _CHEAP else 15 for function in self._functions)
-        return instructions / max(1, sum(stream.dtype.size for stream in self.streams))
+        instructions = sum(PRIMITIVES[node.function].instructions * self.copies(node.axes) for node in self._functions)
+        return instructions / max(1, sum(map(self.element_bytes, self.streams)))
 
     @cached_property
-    def _functions(self) -> list[str]:
-        return [node.function for node in self.nodes if isinstance(node, Map) and node.axes == self.domain]
+    def _functions(self) -> list[Map]:
+        return [node for node in self.nodes if isinstance(node, Map) and node.axes >= self.domain]
 
     @cached_property
     def streams(self) -> list[Buffer]:
         """The buffers with an element for each of the domain, loaded ones first."""
         names = [read.tensor for read in self.streamed_reads]
-        names += [write.tensor for write in self.writes if write.domain == self.domain]
+        names += [write.tensor for write in self.writes if write.domain >= self.domain]
         return [self.space.buffers[name] for name in dict.fromkeys(names)]
 
     @cached_property
@@ -75,28 +121,80 @@ class Stage:
 
     @cached_property
     def phases(self) -> dict[Node, int]:
-        """How many rounds of reduction each node waits for."""
+        """How many rounds of merging each node waits for."""
         phases: dict[Node, int] = {}
         for node in self.nodes:
-            phases[node] = max((phases[o] for o in node.operands), default=0) + isinstance(node, Reduce)
+            merged = isinstance(node, Reduce) and not node.over <= self.serial
+            phases[node] = max((phases[operand] for operand in node.operands), default=0) + merged
         return phases
 
     def phase(self, sink: Sink) -> int:
         return max(self.phases[operand] for operand in sink.operands)
 
-    def read_by(self, sinks: Iterable[Sink]) -> set[Node]:
-        """What the sinks themselves compute from, which stops at the results of other reductions."""
+    def read_by(self, sinks: Iterable[Sink]) -> set[Read]:
+        """What the sinks themselves compute from, which stops at the results of merges."""
         operands = (operand for sink in sinks for operand in sink.operands)
-        return set(walk(operands, stop=lambda node: isinstance(node, Reduce)))
+        return set(self._reads_among(walk(operands, lambda n: isinstance(n, Reduce) and not n.over <= self.serial)))
 
     def reads_back(self, write: Write) -> bool:
         return write.is_plain and self.space.buffers[write.tensor].load() in self.reads
 
     def loads_over(self, dims: Axes) -> list[Load]:
-        return [read for read in self.reads if isinstance(read, Load) and read.axes & dims]
+        """Those that a thread makes once for each of its elements of the dims, and so can fetch ahead."""
+        return [r for r in self.reads if isinstance(r, Load) and r.axes & dims and r.axes.isdisjoint(self.rolled)]
 
-    def item_bytes(self, read: Load | Lookup) -> int:
-        return self.space.buffers[read.tensor].dtype.size
+    @cached_property
+    def turn_packs(self) -> int:
+        """The elements of the rolled dims that one turn of their loop takes."""
+        if not self.rolled:
+            return 1
+        reads = [read for read in self.streamed_reads if read.axes & self.rolled]
+        vector_bytes = VECTOR_BYTES * sum(self._unrolled_copies(read.axes) for read in reads)
+        merges = any(reduce.axes & self.rolled for reduce in (*self.inner, *self.side))
+        ends_early = not self.rolled.isdisjoint(self.space.filled)
+        most = max(1, BYTES_PER_TURN // max(vector_bytes, VECTOR_BYTES) // (2 if merges or ends_early else 1))
+        size = self.space.typical(self.rolled)
+        return min(range(1, most + 1), key=lambda count: (-size % count > size // 8, -count))
+
+    def _unrolled_copies(self, axes: Axes) -> int:
+        return self.space.typical(axes & self.unrolled)
+
+    def copies(self, axes: Axes) -> int:
+        """How many elements of a value a thread has at once, for each of the domain."""
+        return self._unrolled_copies(axes) * (self.turn_packs if axes & self.rolled else 1)
+
+    def item_bytes(self, read: Read) -> int:
+        """Of all the copies."""
+        return self.space.buffers[read.tensor].dtype.size * self.copies(read.axes)
+
+    def element_bytes(self, buffer: Buffer) -> int:
+        return buffer.dtype.size * self.copies(buffer.dims)
+
+    @cached_property
+    def full_lanes(self) -> int:
+        """The elements of the domain that fill a vector of each heavy stream, as far as registers allow."""
+        if not self.serial:
+            return min(MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4))
+        heaviest = max(map(self.element_bytes, self.streams), default=0)
+        pieces = [self._piece_bytes(s) for s in self.streams if 2 * self.element_bytes(s) >= heaviest]
+        lanes = min(MAX_LANES, max((VECTOR_BYTES // gcd(VECTOR_BYTES, piece) for piece in pieces), default=4))
+        # Values that wait for a reduction are widened.
+        reduces = (*self.inner, *self.own)
+        returns = [r for r in reduces if any(domain_of(s) & r.over for s in (*self.writes, *self.side))]
+        waiting = max((self.copies(domain_of(reduce)) for reduce in returns), default=0)
+        held = max(sum(map(self.item_bytes, self.streamed_reads)), waiting * self.space.real.size)
+        while lanes > 1 and held * lanes > BYTES_PER_THREAD:
+            lanes //= 2
+        return lanes
+
+    def _piece_bytes(self, buffer: Buffer) -> int:
+        """What is contiguous of one element of the domain."""
+        inner = []
+        for dim in buffer.strides:
+            if dim not in self.unrolled or not isinstance(self.space.dims[dim].size, int):
+                break
+            inner.append(self.space.dims[dim].typical)
+        return prod(inner) * buffer.dtype.size
 
     def alike(self, dims: Axes) -> list[tuple[str, ...]]:
         """`dims` in classes that every reduction takes or leaves whole, all innermost first."""

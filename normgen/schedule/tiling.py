@@ -1,28 +1,35 @@
 """Which elements of a stage each thread owns. Every family answers with one of these."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from math import gcd, prod
 
-from normgen.ir.nodes import Axes, Load, Reduce
+from normgen.ir.nodes import Load, Reduce
+from normgen.ir.reductions import REDUCTIONS
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import Formula, ceil_div, product, times
+from normgen.schedule.formula import Formula, ceil_div, plus, product, times
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.measured import SHORTEST_RAGGED
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
 
 WARP = 32
 MAX_THREADS = 1024
-MAX_LANES = 8
-SECTOR = 32  # the fewest bytes that memory moves
+SECTOR = 32  # the fewest bytes that L2 moves
+CACHE_LINE = 128
 MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
+MAX_REGISTERS = 255  # of a thread
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
 
-# Overrides of a family's own choices, for the tuner.
-Knobs = Mapping[str, int]
+
+class Family(Enum):
+    ROW = "Row"
+    TEAM = "Team"
+    SUMS = "Sums"
+    TABLE = "Gather"
+    GENERAL = "General"
 
 
 class Spread(Enum):
@@ -33,6 +40,7 @@ class Spread(Enum):
     WALK = "walk"  # a block, or a team, takes one after another, running all phases on each
     TEAM = "team"  # one to each block of a team
     STEPS = "steps"  # shared among a team, and each block loops over its share in every phase
+    TURNS = "turns"  # each thread loops over them all, wherever they are needed
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,8 @@ class Run:
     dims: tuple[str, ...]  # innermost first
     spread: Spread
     threads: int = 1
-    packs: int = 1  # above one in the main run only
-    lanes: int = 1  # above one in the first run only
+    packs: int = 1
+    lanes: int = 1  # they divide the run
 
     @property
     def width(self) -> int:
@@ -53,9 +61,9 @@ class Run:
 @dataclass(frozen=True, eq=False)
 class Tiling:
     stage: Stage
-    family: str
+    family: Family
     runs: tuple[Run, ...]  # neighbouring threads differ in the first
-    main: Run
+    main: Run  # the one of them that has packs
     blocks_per_sm: int
     team: Formula = 1  # blocks that share a slab
     clustered: bool = False  # they form a cluster, and meet in shared memory
@@ -68,10 +76,13 @@ class Tiling:
     stagger: int = 0  # nanoseconds by which the first tiles start later, for each block before theirs
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
-    # Rows of odd width: vectors start at aligned addresses, so before the row. A block takes only rows
-    # that start equally far into a vector, which keeps each thread on its columns.
+    # The innermost dim is of odd size, so vectors start at aligned addresses before each of its rows. In the
+    # row family a block takes only rows that start equally far into one, which keeps threads on their columns.
     ragged: bool = False
     tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
+    backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
+    partials: tuple[Write, ...] = ()  # of the side reductions
+    least_threads: int = WARP  # of a block that shares its launch
 
     @property
     def space(self) -> Space:
@@ -83,27 +94,54 @@ class Tiling:
 
     @cached_property
     def threads(self) -> int:
-        return round_up(self.active_threads, WARP)
+        return max(round_up(self.active_threads, WARP), self.least_threads)
 
     @property
     def lanes(self) -> int:
         return self.runs[0].lanes
 
     @cached_property
-    def lane_dims(self) -> Axes:
+    def serial_runs(self) -> tuple[Run, ...]:
+        stage, runs = self.stage, []
+        for dim in self.space.ordered(stage.unrolled):
+            size, limit = self.space.dims[dim].size, self.space.dims[dim].typical
+            runs.append(Run((dim,), Spread.WHOLE, lanes=size) if isinstance(size, int) else Run((dim,), Spread.WHOLE, packs=limit))
+        if stage.rolled:
+            runs.append(Run(self.space.memory_order(stage.rolled, stage.streams), Spread.TURNS, packs=stage.turn_packs))
+        return tuple(runs)
+
+    @cached_property
+    def all_runs(self) -> tuple[Run, ...]:
+        return self.runs + self.serial_runs
+
+    @cached_property
+    def ragged_dim(self) -> str | None:
+        return self.runs[0].dims[0] if self.ragged else None
+
+    @property
+    def keeps_columns(self) -> bool:
+        return self.ragged and self.family is Family.ROW
+
+    def lane_dims(self, run: Run) -> tuple[str, ...]:
         """The dims that change within a vector."""
-        if self.lanes == 1:
-            return frozenset()
-        dims = self.runs[0].dims
-        stays = self.space.dims[dims[0]].multiple_of % self.lanes == 0
-        return frozenset(dims[:1] if stays else dims)
+        if run.lanes == 1:
+            return ()
+        stays = run.dims[0] == self.ragged_dim or self.space.dims[run.dims[0]].multiple_of % run.lanes == 0
+        return run.dims[:1] if stays else run.dims
+
+    def size(self, dims: tuple[str, ...]) -> Formula:
+        """With the padding of ragged rows."""
+        if self.ragged_dim not in dims:
+            return self.space.size(dims)
+        vectors = ceil_div(plus(self.space.size(dims[:1]), self.lanes - 1), self.lanes)
+        return times(times(vectors, self.lanes), self.space.size(dims[1:]))
 
     def spread(self, *spreads: Spread) -> list[Run]:
-        return [run for run in self.runs if run.spread in spreads]
+        return [run for run in self.all_runs if run.spread in spreads]
 
     def chunks(self, run: Run) -> Formula:
-        size = self.space.size(run.dims)
-        if self.ragged and run.spread is Spread.WALK:
+        size = self.size(run.dims)
+        if self.keeps_columns and run.spread is Spread.WALK:
             return times(ceil_div(size, run.width * self.lanes), self.lanes)
         return 1 if run.spread is Spread.WHOLE else ceil_div(size, run.width)
 
@@ -123,7 +161,7 @@ class Tiling:
         """That a GPU must have for the blocks of a team of fixed size to be resident together."""
         if not isinstance(self.team, int) or self.team == 1:
             return 1
-        return -(-self.team * (self.lanes if self.ragged else 1) // self.blocks_per_sm)
+        return -(-self.team * (self.lanes if self.keeps_columns else 1) // self.blocks_per_sm)
 
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
@@ -131,17 +169,22 @@ class Tiling:
     @property
     def scratch_limit(self) -> int:
         """The most shared memory that merges may need: two arrays of states at a time."""
-        moments = {r.value for r in self.stage.inner if r.function in ("pivot", "offset", "var")}
-        others = any(r.function not in ("pivot", "offset", "var") for r in self.stage.inner)
-        state_bytes = self.space.real.size * {0: 2, 1: 4 + others}.get(len(moments), 8)
-        columns = self.runs[0].width if self.family == "team" and self.runs[0] is not self.main else 0
-        return (
-            max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, columns) + MAX_TEAM) * state_bytes) + 32
-        )
+        sizes = {(REDUCTIONS[r.function].reducer, r.value): REDUCTIONS[r.function].reducer.reals for r in self.stage.inner}
+        largest = sorted(sizes.values())[-2:]
+        state_bytes = self.space.real.size * max(2, sum(largest))
+        slots = self.runs[0].width if self.family is Family.TEAM and self.runs[0] is not self.main else 1
+        slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.inner), default=1)
+        return max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
+
+    def share_of(self, reduce: Reduce) -> Reduce:
+        """What a block finds of a side reduction. Where blocks only add up, it crosses no run in part."""
+        partly = [run.dims for run in self.runs if self.family is Family.SUMS and not reduce.over.issuperset(run.dims)]
+        return Reduce(reduce.function, reduce.value, reduce.over.difference(*partly))
 
     def outlives_tiles(self, reduce: Reduce) -> bool:
         """Whether a side reduction goes on adding from one tile to the next."""
-        return all(reduce.over.issuperset(run.dims) for run in self.spread(Spread.WALK))
+        walks = self.spread(Spread.WALK)
+        return reduce.axes.isdisjoint(self.stage.rolled) and all(reduce.over.issuperset(run.dims) for run in walks)
 
     def partial_runs(self, reduce: Reduce) -> list[tuple[Run | None, Formula]]:
         """What tells a side reduction's partial results apart, with their counts. None is the walker."""
@@ -163,31 +206,34 @@ def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
 
 
-def full_lanes(stage: Stage) -> int:
-    """The elements of a 16-byte vector of the stage's narrowest stream."""
-    return min(MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in stage.streams), default=4))
-
-
 def lanes_along(stage: Stage, dims: tuple[str, ...]) -> int:
     """The longest vector that divides a run, crossing from one dim into the next only if that is free."""
     space = stage.space
     if not dims:
         return 1
     dense = all(space.is_dense(stream, dims) for stream in stage.streams)
-    return gcd(full_lanes(stage), space.divisor(space.size(dims if dense else dims[:1])))
+    return gcd(stage.full_lanes, space.divisor(space.size(dims if dense else dims[:1])))
 
 
-def can_hold(stage: Stage, load: Load, first: Run) -> bool:
-    """Whether an asynchronous copy, which moves 4 to 16 aligned bytes, can fetch the load's vectors."""
-    space, buffer = stage.space, stage.space.buffers[load.tensor]
-    if first.lanes == 1 or load.axes.isdisjoint(first.dims):
-        return buffer.dtype.size >= 4
-    along = first.dims[:1] if space.dims[first.dims[0]].multiple_of % first.lanes == 0 else first.dims
-    contiguous = space.is_dense(buffer, along) and buffer.strides[along[0]] == 1
-    return contiguous and space.alignment(buffer, along, first.lanes) >= 4
+def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
+    """Whether rows of odd width lie alike in all streams, and are long enough to be read in whole vectors."""
+    space, lanes = stage.space, stage.full_lanes
+    if stage.serial or space.deterministic or not stage.streams or dims[:1] != stage.order[:1] or not dims:
+        return False
+    return (
+        lanes_along(stage, dims) * 2 < lanes
+        and space.dims[dims[0]].typical >= SHORTEST_RAGGED * lanes
+        and all(write.is_plain for write in stage.writes)
+        and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
+        and all(
+            stream.alignment == VECTOR_BYTES and stream.strides[dims[0]] == 1 and space.is_dense(stream, stage.order)
+            for stream in stage.streams
+        )
+    )
 
 
-def slot_bytes(stage: Stage, load: Load | Lookup, first: Run, main: Run) -> int:
-    """What one thread holds of a load, for one tile or step."""
-    lanes = 1 if load.axes.isdisjoint(first.dims) else first.lanes
-    return stage.item_bytes(load) * lanes * (1 if load.axes.isdisjoint(main.dims) else main.packs)
+def threads_across(vectors: int, most: int) -> int:
+    """For columns that blocks share out: all if they fit, and otherwise whole warps with little padding."""
+    if vectors <= most:
+        return vectors
+    return min(range(WARP, max(most, WARP) + 1, WARP), key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count))

@@ -1,6 +1,6 @@
 """The passes of an example call, and the plans that are compiled for them ahead of time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from normgen.runtime.cubins import Cubins
 from normgen.runtime.jobs import Job, backward_job, forward_job
 from normgen.runtime.operator import Operator
 from normgen.runtime.plans import Plans
-from normgen.runtime.programs import Programs
+from normgen.runtime.programs import Programs, Recipe
+from normgen.runtime.shapes import Extents
 from normgen.runtime.stored import Entry
 from normgen.runtime.view import View
 from normgen.schedule.pattern import cover
@@ -40,16 +41,23 @@ class Unit:
 
 
 def passes(
-    programs: Programs, inputs: Mapping[str, View], keywords: Mapping[str, int | float], saving: bool = False
+    programs: Programs,
+    inputs: Mapping[str, View],
+    keywords: Mapping[str, int | float],
+    unknown: Collection[str] = (),
 ) -> dict[str, Job]:
     """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs.
 
-    With `saving`, statistics are saved however short the rows are.
+    Statistics are saved, however short they are, if the choice would rest on an `unknown` axis.
     """
+
+    def may_recompute(recipe: Recipe, extents: Extents) -> bool:
+        return model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
+
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
     jobs = {FORWARD: forward_job(programs, inputs, sizes)}
     if programs.default_wrt(jobs[FORWARD].recipe.variant):
-        training = forward_job(programs, inputs, sizes, wrt="default", may_recompute=lambda *_: not saving)
+        training = forward_job(programs, inputs, sizes, wrt="default", may_recompute=may_recompute)
         cotangents = {
             name: training.views[name] for name in programs.training(training.recipe).differentiable
         }
@@ -63,8 +71,8 @@ def passes(
 
 def example_passes(programs: Programs, call: ExampleCall, exported: bool = False) -> dict[str, Job]:
     """An exported launcher has the same parameters for every size, so it always saves."""
-    saving = exported or not call.unknown.isdisjoint(model_axes(programs.op))
-    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords, saving)
+    unknown = programs.op.axes if exported else call.unknown
+    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords, unknown)
 
 
 def units(programs: Programs, call: ExampleCall, arch: int, exported: bool = False) -> Iterator[Unit]:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,20 +33,20 @@ class Workload:
 
     @cached_property
     def passes(self) -> dict[str, Job]:
-        return self._passes(saving=False)
+        return self._passes()
 
-    def _passes(self, saving: bool) -> dict[str, Job]:
+    def _passes(self, unknown: Collection[str] = ()) -> dict[str, Job]:
         views = {name: view_of(array) for name, array in self.inputs.items()}
-        return passes(programs_of(self.operator), views, self.keywords, saving)
+        return passes(programs_of(self.operator), views, self.keywords, unknown)
 
     def any_size_units(self, arch: int) -> list[Unit]:
         """The units for a `?` that a compiled package would run it with, where a call compiles its own."""
         if self.line is None or not self.line.unknown:
             return []
         chosen: dict[str, Unit] = {}
-        saving = self._passes(saving=True)
+        any_size = self._passes(self.line.unknown)
         for unit in units(programs_of(self.operator), self.line, arch):
-            job = (self.passes if unit.entry.recipe.recomputes else saving)[unit.pass_name]
+            job = any_size[unit.pass_name]
             if unit.entry.pattern.measure(job.geometry) is not None:
                 chosen.setdefault(unit.pass_name, unit)
         return list(chosen.values())

@@ -15,6 +15,7 @@ NG_FUNCTION char* shared_memory() {
 NG_FUNCTION unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 
 NG_FUNCTION void sync_block() { __syncthreads(); }
+NG_FUNCTION void sync_warp() { __syncwarp(); }
 
 // Every lane of the warp must call these.
 NG_FUNCTION unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(~0u, word, mask); }

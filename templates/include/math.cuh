@@ -15,7 +15,6 @@ NG_FROM_LIBRARY(log2, log2)
 NG_FROM_LIBRARY(log1p, log1p)
 NG_FROM_LIBRARY(tanh, tanh)
 NG_FROM_LIBRARY(erf, erf)
-NG_FROM_LIBRARY(erfc, erfc)
 NG_FROM_LIBRARY(abs, fabs)
 NG_FROM_LIBRARY(round, rint)
 NG_FROM_LIBRARY(floor, floor)
@@ -41,9 +40,17 @@ NG_FUNCTION double reciprocal(double v) { return 1 / v; }
 template <class T> NG_FUNCTION T sigmoid(T v) { return reciprocal(1 + exp(-v)); }
 template <class T> NG_FUNCTION T silu(T v) { return v * sigmoid(v); }
 // These round v once more, which is lost in the error of a v that was computed from a statistic.
-NG_FUNCTION float quick_sigmoid(float v) { return reciprocal(1 + quick_exp2(v * -1.44269504f)); }
+NG_FUNCTION float quick_exp(float v) { return quick_exp2(v * 1.44269504f); }
+NG_FUNCTION double quick_exp(double v) { return exp(v); }
+NG_FUNCTION float quick_sigmoid(float v) { return reciprocal(1 + quick_exp(-v)); }
 NG_FUNCTION float quick_silu(float v) { return v * quick_sigmoid(v); }
-template <class T> NG_FUNCTION T gelu(T v) { return T(0.5) * v * erfc(v * T(-0.70710678118654752)); }
+NG_FUNCTION double gelu(double v) { return 0.5 * v * ::erfc(v * -0.70710678118654752); }
+// The polynomial is a minimax fit to log2 of the normal distribution's tail, which it gives within 2^-24.
+NG_FUNCTION float gelu(float v) {
+  const float a = abs(v), high = ((-1.57465718e-6f * a + 2.5883046e-5f) * a - 1.29799315e-4f) * a - 2.54309824e-4f;
+  const float tail = quick_exp2(((((high * a + 7.192221e-3f) * a - 5.25684804e-2f) * a - 0.459189862f) * a - 1.15110672f) * a - 1);
+  return v * (v > 0 ? 1 - tail : tail);
+}
 template <class T> NG_FUNCTION T gelu_tanh(T v) {
   return v * sigmoid(v * (T(1.5957691216057308) + T(0.071354816272600252) * v * v));
 }
@@ -56,6 +63,27 @@ template <class T> struct Divisor {
   NG_FUNCTION Divisor(T v) : scale(abs(v) < T(sizeof(T) == 4 ? 1e-30 : 1e-290) ? T(0x1p60) : T(1)), inverse(1 / (v * scale)) {}
 };
 template <class T> NG_FUNCTION T operator/(T v, Divisor<T> by) { return v * by.inverse * by.scale; }
+
+// The same, with the bits of a true division: one step corrects the product by what it leaves over.
+// Both sides are scaled so that the divisor lies near 1, where nothing overflows before the quotient does.
+template <class T> struct ExactDivisor {
+  T v;
+  NG_FUNCTION ExactDivisor(T v) : v(v) {}
+  NG_FUNCTION T divide(T dividend) const { return dividend / v; }
+};
+template <> struct ExactDivisor<float> {
+  float scale, scaled, inverse;
+  NG_FUNCTION ExactDivisor(float v) {
+    const unsigned exponent = bits_of(v) >> 23 & 0xff;
+    scale = float_from_bits((bits_of(v) & 0x80000000u) | (exponent < 253 ? 253 - exponent : 1) << 23);
+    scaled = v * scale, inverse = 1 / scaled;
+  }
+  NG_FUNCTION float divide(float dividend) const {
+    const float v = dividend * scale, rough = v * inverse, right = fmaf(-fmaf(rough, scaled, -v), inverse, rough);
+    return right == right ? right : rough;
+  }
+};
+template <class T> NG_FUNCTION T operator/(T v, ExactDivisor<T> by) { return by.divide(v); }
 
 // ---- Dropout's random bits: a function of the seed and the position alone. ----
 
@@ -84,6 +112,13 @@ NG_FUNCTION int quotient(unsigned position, i64 inverse) {
 }
 
 NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
+
+// Whether it is not negative either.
+NG_FUNCTION bool is_below(int column, int width) { return unsigned(column) < unsigned(width); }
+NG_FUNCTION bool is_below(i64 column, i64 width) { return in_range(column, width); }
+
+// For a pick among registers, whose value nobody uses if it is out of range.
+NG_FUNCTION int index_within(i64 index, int size) { return in_range(index, size) ? int(index) : 0; }
 
 // One 16-byte store, so that the host never sees one thread's index beside another's size.
 NG_FUNCTION bool check_range(i64 index, i64 size, bool reported, i64* record) {

@@ -51,18 +51,23 @@ template <class T> struct Pair {
   NG_FUNCTION Pair operator+(Pair other) const { return {a + other.a, b + other.b}; }
 };
 
+template <class T> NG_FUNCTION T finite_or_zero(T v) { return abs(v) < infinity() ? v : 0; }
+
 // Mean and variance. The mean is `pivot + offset`, and squares are only ever taken of distances from a
-// pivot close to it, so nothing cancels and constant data gives exactly zero.
+// pivot close to it, so nothing cancels and constant data gives exactly zero. A mean that is not finite is
+// all in the pivot.
 template <class T> struct alignas(16) Moments {
   T count = 0, pivot = 0, offset = 0, squares = 0;
 
   NG_FUNCTION T variance() const { return maximum(squares, T(0)) * reciprocal(count); }
+  NG_FUNCTION T rest() const { return finite_or_zero(offset); }
 
   template <int N> static NG_FUNCTION Moments of(const Samples<T, N>& samples) {
     T count = 0, anchor = 0, distance = 0, rest = 0, squares = 0;
 #pragma unroll
     for (int k = N - 1; k >= 0; k--)
       if (samples.present[k]) anchor = samples.value[k], count += 1;
+    anchor = finite_or_zero(anchor);
 #pragma unroll
     for (int k = 0; k < N; k++) distance += samples.present[k] ? samples.value[k] - anchor : 0;
     const T share = count > 0 ? reciprocal(count) : 0, pivot = anchor + distance * share;
@@ -76,7 +81,7 @@ template <class T> struct alignas(16) Moments {
 
   // The group's first state must not be empty, unless all are.
   template <class Group> static NG_FUNCTION Moments merge(const Group& group) {
-    const T anchor = group.first([](const Moments& m) { return m.pivot; });
+    const T anchor = finite_or_zero(group.first([](const Moments& m) { return m.pivot; }));
     const Pair<T> rough = group.fold([&](const Moments& m) { return Pair<T>{m.count, m.count * (m.pivot - anchor)}; }, Plus());
     const T share = rough.a > 0 ? reciprocal(rough.a) : 0, pivot = anchor + rough.b * share;
     const Pair<T> fine = group.fold([&](const Moments& m) {
@@ -93,7 +98,7 @@ template <class T> struct RunningMoments {
 
   template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
     // Among a few values the first will do as a pivot: at most N times their share cancels.
-    if (count == 0 && samples.present[0]) pivot = N > 4 ? Moments<T>::of(samples).pivot : samples.value[0];
+    if (count == 0 && samples.present[0]) pivot = finite_or_zero(N > 4 ? Moments<T>::of(samples).pivot : samples.value[0]);
     int more = 0;
     T more_distances = 0, more_squares = 0;
 #pragma unroll
@@ -107,12 +112,44 @@ template <class T> struct RunningMoments {
 
   NG_FUNCTION Moments<T> settled() const {
     const T offset = count > 0 ? distances * reciprocal(count) : 0;
-    return {count, pivot, offset, squares - offset * distances};
+    return {count, finite_or_zero(offset) == offset ? pivot : offset, offset, squares - offset * distances};
   }
 
   NG_FUNCTION void move_pivot() {
     const T moved = pivot + distances * reciprocal(count), by = moved - pivot, rest = distances - count * by;
     squares -= by * (distances + rest), distances = rest, pivot = moved;
+  }
+};
+
+// A maximum, and a sum of exponentials that is kept relative to it as it grows.
+template <class T> struct alignas(2 * sizeof(T)) Exponentials {
+  T top = -infinity(), sum = 0;
+
+  // The terms that count lie near the top, where rounding an exponent once more costs nothing.
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& exponents) {
+    accumulate(exponents, [](T v) { return v; }, [](T v, T base) { return quick_exp(v - base); });
+  }
+
+  // Each is a weight and an exponent.
+  template <int N> NG_FUNCTION void add(const Samples<Pair<T>, N>& terms) {
+    accumulate(terms, [](Pair<T> term) { return term.b; }, [](Pair<T> term, T base) { return term.a * exp(term.b - base); });
+  }
+
+  template <class Group> static NG_FUNCTION Exponentials merge(const Group& group) {
+    const T top = group.fold([](const Exponentials& part) { return part.top; }, Greatest());
+    return {top, group.fold([&](const Exponentials& part) { return part.sum * exp(part.top - base_of(top)); }, Plus())};
+  }
+
+  // Terms of -inf are zeros, even before any other has come.
+  static NG_FUNCTION T base_of(T top) { return top == -infinity() ? 0 : top; }
+
+  template <class V, int N, class Exponent, class Term> NG_FUNCTION void accumulate(const Samples<V, N>& samples, Exponent exponent, Term term) {
+    T highest = top, more = 0;
+#pragma unroll
+    for (int k = 0; k < N; k++) highest = samples.present[k] ? maximum(highest, exponent(samples.value[k])) : highest;
+#pragma unroll
+    for (int k = 0; k < N; k++) more += samples.present[k] ? term(samples.value[k], base_of(highest)) : 0;
+    sum = sum * exp(top - base_of(highest)) + more, top = highest;
   }
 };
 

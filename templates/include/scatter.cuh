@@ -5,7 +5,7 @@
 namespace ng {
 
 template <int ALIGN, class T, class V, int N> NG_FUNCTION void add_to(T* to, const V (&values)[N]) {
-  if constexpr (same<T, float> && ALIGN == 16) {
+  if constexpr (same<T, float> && ALIGN == 16 && N % 4 == 0) {
 #pragma unroll
     for (int j = 0; j < N; j += 4) atomic_add4(to + j, values[j], values[j + 1], values[j + 2], values[j + 3]);
   } else {

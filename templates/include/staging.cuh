@@ -9,6 +9,8 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
   static constexpr int PIECES = N * sizeof(T) / ALIGN;
   char* memory;
 
+  NG_FUNCTION Held(SharedMemory& shared, int slots) : memory(shared.take(slots * PACKS * THREADS * N * sizeof(T))) {}
+
   NG_FUNCTION char* place(int slot, int i, int piece) const {
     return memory + (((slot * PACKS + i) * PIECES + piece) * THREADS + threadIdx.x) * ALIGN;
   }

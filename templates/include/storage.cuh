@@ -23,6 +23,16 @@ template <class To, class From> NG_FUNCTION To bit_cast(const From& from) {
 NG_FUNCTION float infinity() { return float_from_bits(0x7f800000u); }
 NG_FUNCTION float nan() { return float_from_bits(0x7fc00000u); }
 
+// Hands out a block's shared memory, piece by piece.
+struct SharedMemory {
+  char* next = shared_memory();
+  NG_FUNCTION char* take(int bytes) {
+    char* const piece = next;
+    next += (bytes + 15) / 16 * 16;
+    return piece;
+  }
+};
+
 // ---- Widening: to float, double, i64 or bool. ----
 
 template <class T> NG_FUNCTION auto widen(T v) {

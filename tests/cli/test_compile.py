@@ -110,7 +110,7 @@ def test_short_rows_run_on_the_kernels_that_were_built(cli, project, empty_cache
     for width in (16, 24) if "?" in widths else (16,):
         x = device.array(9, width)
         forward_and_backward(op, device, x)
-        assert vjp_passes(op, x)[0].job.recipe.recomputes == (str(width) in widths)
+        assert bool(vjp_passes(op, x)[0].job.recipe.recomputes) == (str(width) in widths)
 
 
 def test_the_spec_itself_finds_what_was_compiled(cli, empty_cache):

@@ -54,6 +54,7 @@ using machine::sync_block;
 
 inline void pause(int) {}
 inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
+inline void sync_warp() { machine::shuffle(0, threadIdx.x); }
 inline unsigned shuffle_from(unsigned word, int lane) { return machine::shuffle(word, lane); }
 
 template <int BYTES> struct alignas(BYTES) Bytes { unsigned word[BYTES / 4]; };

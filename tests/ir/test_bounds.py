@@ -96,7 +96,7 @@ def test_a_constant_row_must_give_exact_zeros():
 
 def test_a_cast_may_go_either_way_only_near_a_tie():
     tie = 1 + 2.0**-8
-    y = bounds(formula("y = bf16(sqrt(x))"), x=[[tie * tie, 1.001]])
+    y = bounds(formula("y = bf16(exp(x))"), x=[[np.log(tie), 0.001]])
     assert y.mismatch(np.float32([[1, 1]])) is None
     assert y.mismatch(np.float32([[1 + 2.0**-7, 1]])) is None
     assert "at [0, 1]" in y.mismatch(np.float32([[1, 1 + 2.0**-7]]))

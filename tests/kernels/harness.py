@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import normgen
-from normgen import frontend
+from normgen import frontend, pipeline
 from normgen.ir.dtypes import DType
 from normgen.ir.op import Op
+from normgen.schedule.lowering.context import Way
+from normgen.schedule.lowering.lower import lowerings
 from normgen.tools.verification import Verifier
 from tests.devices import KernelHost
 from tests.kernels import data
@@ -88,6 +90,16 @@ def check(
         return {name.removeprefix(prefix): results[name] for name in results if name.startswith(prefix)}
 
     return Checked([results[output.name] for output in verifier.op.outputs], named("new."), named("d."))
+
+
+def insist(monkeypatch: pytest.MonkeyPatch, way: Way) -> None:
+    """Plans take that way wherever it is open to them, as they would at some sizes."""
+
+    def only(program, pattern):
+        every = list(lowerings(program, pattern))
+        return [lowering for lowering in every if way in lowering.ways.chosen] or every
+
+    monkeypatch.setattr(pipeline, "lowerings", only)
 
 
 def same_bits(one: np.ndarray, other: np.ndarray) -> bool:

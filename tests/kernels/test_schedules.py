@@ -8,12 +8,12 @@ import pytest
 
 import normgen
 from normgen.runtime import inspection
-from normgen.schedule import scatter
+from normgen.schedule.lowering.context import Way
 from normgen.tools.verification import Verifier
 from tests.devices import Emulator
 from tests.kernels import data
 from tests.kernels.data import indices, normal
-from tests.kernels.harness import cases, check, load
+from tests.kernels.harness import cases, check, insist, load
 from tests.kernels.specs import EMBED, GROUP_NORM, LAYER_NORM, PICK_LAST, RMS_NORM
 
 
@@ -28,7 +28,7 @@ def test_the_gradient_of_a_computed_maximum_finds_its_element(device, dtype):
 
 @pytest.mark.parametrize("ids", ["spread", "crowded", "equal"])
 def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
-    monkeypatch.setattr(scatter, "_BUCKETS_FROM", 0)
+    insist(monkeypatch, Way.BUCKETS)
     op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
     chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
     inputs = normal((50, 128), "bf16"), chosen
@@ -37,7 +37,7 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
 
 
 def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
-    monkeypatch.setattr(scatter, "_BUCKETS_FROM", 0)
+    insist(monkeypatch, Way.BUCKETS)
     op = normgen.loads(
         """op embed_norm(table: [V, D], ids: int[B, S], positions: [S, D]) -> y: [B, S, D] {
             h = table[V = ids] + positions

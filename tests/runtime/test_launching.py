@@ -6,7 +6,7 @@ import pytest
 
 import normgen
 from normgen import pipeline
-from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Kernel, Keyword, Launch, Number, Plan
+from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Cost, Kernel, Keyword, Launch, Number, Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection, stored, tuned
 from normgen.runtime.view import View
@@ -28,7 +28,7 @@ class Planner:
         count = product(dim.size for dim in pattern.dims)
         arguments = (*map(Address, program.tensors), Number(count, "q"), *self.extra)
         launch = Launch(Kernel(program.name, ""), times(SMS, 2), 128, 0, arguments, False, "")
-        return Plan(pattern, (launch,), self.workspace_bytes, self.in_place)
+        return Plan(pattern, (launch,), Cost(1, 0, self.workspace_bytes, 0.0), self.in_place)
 
 
 @pytest.fixture

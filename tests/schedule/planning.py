@@ -27,7 +27,7 @@ class Planned:
         self.symbols = pattern.measure(job.geometry) | gpu_symbols(H100.sms)
         self.launches = [step for step in self.plan.steps if step.kernel != clearing_kernel()]
         self.families = [launch.schedule.split()[0].lower() for launch in self.launches]
-        self.workspace_bytes = evaluate(self.plan.workspace_bytes, self.symbols)
+        self.workspace_bytes = evaluate(self.plan.cost.workspace_bytes, self.symbols)
 
     def blocks(self, launch):
         return evaluate(launch.blocks, self.symbols)

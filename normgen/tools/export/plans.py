@@ -22,7 +22,7 @@ def plan_view(interface: Interface, call: ExampleCall, unit: Unit) -> PlanView:
     return PlanView(
         unit.entry.arch,
         _conditions(interface, call, unit, symbols),
-        writer.formula(unit.plan.workspace_bytes),
+        writer.formula(unit.plan.cost.workspace_bytes),
         [_INCLUDE.sub("", kernel.source).strip() for kernel in unit.plan.kernels],
         [writer.step(step) for step in unit.plan.steps],
     )

@@ -5,30 +5,35 @@ fastest for any real norm, but grows with the square of a chain of reductions, a
 of gathers. So a deep formula is cut into bands, and what passes from one to a later one goes through memory.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Gather, Node, Reduce, Scatter
+from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce
+from normgen.schedule.effects import Scattering
 
 _ROUNDS_PER_BAND = 4
 # Up to here a formula stays whole: rounds of reduction, and nodes that gathers and scatters copy.
 _MOST_ROUNDS = 12
 _MOST_COPIED = 2000
-_COPIES_PER_SCATTER = 5  # at most, when it goes through buckets
+_COPIES_PER_SCATTER = 3  # at most, when it goes through buckets
 
 
-def bands(roots: Iterable[Node]) -> dict[Node, int]:
-    """The band of every node, operands first. All are 0 unless the formula is deep."""
+def bands(roots: Iterable[Node], on_chip: Callable[[Axes], bool] = lambda axes: False) -> dict[Node, int]:
+    """The band of every node, operands first. All are 0 unless the formula is deep.
+
+    Rounds do not count if they are all within axes that are `on_chip`, where values wait in registers.
+    """
     nodes = walk(roots)
     rounds: dict[Node, int] = {}
     for node in nodes:
         rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + isinstance(
             node, Reduce
         )
-    if max(rounds.values(), default=0) <= _MOST_ROUNDS and not _copies_too_much(nodes):
+    reduced = NO_AXES.union(*(node.over for node in nodes if isinstance(node, Reduce)))
+    if (max(rounds.values(), default=0) <= _MOST_ROUNDS or on_chip(reduced)) and not _copies_too_much(nodes):
         return dict.fromkeys(nodes, 0)
     for node in nodes:
-        step = _ROUNDS_PER_BAND if isinstance(node, Gather | Scatter) else isinstance(node, Reduce)
+        step = _ROUNDS_PER_BAND if isinstance(node, Gather | Scattering) else isinstance(node, Reduce)
         rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + step
     return {node: count // _ROUNDS_PER_BAND for node, count in rounds.items()}
 
@@ -37,9 +42,9 @@ def _copies_too_much(nodes: list[Node]) -> bool:
     copied: dict[Node, int] = {}
     total = 0
     for node in nodes:
-        if isinstance(node, Gather | Scatter):
+        if isinstance(node, Gather | Scattering):
             beneath = walk(node.operands, stop=lambda node: isinstance(node, Reduce))
-            copies = _COPIES_PER_SCATTER if isinstance(node, Scatter) else 1
+            copies = _COPIES_PER_SCATTER if isinstance(node, Scattering) else 1
             copied[node] = copies * sum(copied.get(inner, 1) for inner in beneath)
             total += copied[node]
             if total > _MOST_COPIED:

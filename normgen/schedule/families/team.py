@@ -6,64 +6,60 @@ It takes any stage whose reductions are all over the same dims, so it is also th
 from dataclasses import replace
 from math import prod
 
+from normgen.schedule.config import TeamConfig, chosen
+from normgen.schedule.families.team_runs import read_twice, runs_of, solo_bytes, writes_back
 from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, times
+from normgen.schedule.measured import COLUMN_LINES, LARGE_TEAM, MEMORY_BYTES_PER_US, SOLO_BYTES
+from normgen.schedule.nest import Nest
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
-from normgen.schedule.team_runs import SOLO_BYTES, read_twice, runs_of, solo_bytes, writes_back
-from normgen.schedule.tiling import (
-    MAX_TEAM,
-    WARP,
-    Knobs,
-    Spread,
-    Tiling,
-    can_hold,
-    slot_bytes,
-)
-
-_BYTES_PER_NANOSECOND = 3000  # of an H100's memory
+from normgen.schedule.tiling import MAX_TEAM, WARP, Family, Spread, Tiling, suits_ragged
 
 
-def tile_team(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
-    if len({reduce.over for reduce in stage.inner}) > 1:
+def tile_team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
+    # A loop over a slab's steps cannot run inside the loop of one thread.
+    if len(stage.overs) != 1 or any(reduce.axes & stage.rolled for reduce in (*stage.inner, *stage.side)):
         return None
-    tiling = _tile(stage, target, knobs)
-    if tiling and not knobs and (wider := _on_whole_sms(tiling, target)):
+    tiling = _tile(stage, target, config)
+    if tiling and config == TeamConfig() and (wider := _on_whole_sms(tiling, target)):
         return _tile(stage, target, wider) or tiling
     return tiling
 
 
-def _tile(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
-    threads = min(knobs.get("threads", 512 if writes_back(stage) else 256), target.threads)
-    runs = runs_of(stage, target, threads, knobs)
+def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
+    threads = min(config.threads or (512 if writes_back(stage) and not stage.serial else 256), target.threads)
+    runs = runs_of(stage, target, threads, config)
     if runs is None:
         return None
     (main,) = (run for run in runs if run.spread is Spread.STEPS)
-    if "threads" not in knobs and threads > 256:
+    if not config.threads and threads > 256:
         # Columns with statistics of their own need more registers than 1024 threads can have.
         if runs[0] is not main:
-            return _tile(stage, target, {**knobs, "threads": 256})
+            return _tile(stage, target, replace(config, threads=256))
         if _wants_a_whole_sm(stage, target):
-            return _tile(stage, target, {"per_sm": 1, **knobs, "threads": 1024})
-    per_sm = min(knobs.get("per_sm", 2), target.threads // threads)
-    tiling = Tiling(stage, "team", runs, main, per_sm)
+            return _tile(stage, target, replace(config, per_sm=config.per_sm or 1, threads=1024))
+    per_sm = min(config.per_sm or 2, target.threads // threads)
+    ragged = runs[0] is main and suits_ragged(stage, main.dims)
+    tiling = Tiling(stage, Family.TEAM, runs, main, per_sm, ragged=ragged)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
-        smaller = {"threads": threads // 2} if threads > WARP or per_sm == 1 else {"per_sm": 1}
-        return _tile(stage, target, {**knobs, **smaller})
-    return _share(tiling, target, knobs)
+        if threads > WARP:
+            return _tile(stage, target, replace(config, threads=threads // 2))
+        return _tile(stage, target, replace(config, per_sm=1)) if per_sm > 1 else None
+    return _share(tiling, target, config)
 
 
-def _on_whole_sms(tiling: Tiling, target: Target) -> Knobs | None:
+def _on_whole_sms(tiling: Tiling, target: Target) -> TeamConfig | None:
     """Large teams over columns that overflow the chip meet sooner with half as many blocks."""
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     team = space.estimate(tiling.team, target.sms)
-    overflows = (tiling.pinned and team >= 16) or team > 1.5 * target.sms
+    overflows = (tiling.pinned and team >= LARGE_TEAM) or team > 1.5 * target.sms
     holds_all = 0 < len(tiling.held) == len(stage.streamed_reads)
     if first is tiling.main or not overflows or not holds_all:
         return None
-    line = first.width * min(map(stage.item_bytes, tiling.held))
-    wide_slab = space.typical(tiling.main.dims) * 256 * len(tiling.held)
-    widens = line == 128 and wide_slab <= 3 * target.sms * target.shared_bytes
-    return {"threads": 512, "per_sm": 1, "line": 256 if widens else line}
+    (narrow, wide), line = COLUMN_LINES, first.width * min(map(stage.item_bytes, tiling.held))
+    wide_slab = space.typical(tiling.main.dims) * wide * len(tiling.held)
+    widens = line == narrow and wide_slab <= 3 * target.sms * target.shared_bytes
+    return TeamConfig(threads=512, per_sm=1, line=wide if widens else line)
 
 
 def _wants_a_whole_sm(stage: Stage, target: Target) -> bool:
@@ -72,15 +68,15 @@ def _wants_a_whole_sm(stage: Stage, target: Target) -> bool:
     return enough and target.shared_per_block(2) < slab_bytes <= min(SOLO_BYTES, target.shared_per_block(1))
 
 
-def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
+def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     """Decides what is held, and how many blocks share a slab."""
     stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
-    rows = frozenset(main.dims)
-    streamed = [load for load in stage.loads_over(rows) if load.axes == stage.domain]
-    step_bytes = tiling.threads * max(4, sum(slot_bytes(stage, load, first, main) for load in streamed))
+    rows, nest = frozenset(main.dims), Nest(tiling)
+    streamed = [load for load in stage.loads_over(rows) if stage.is_streamed(load)]
+    step_bytes = tiling.threads * max(4, sum(map(nest.slot_bytes, stage.streamed_reads)))
     twice = read_twice(stage) if rows else set()
-    held = tuple(load for load in streamed if load in twice and can_hold(stage, load, first))
-    held_bytes = tiling.threads * sum(slot_bytes(stage, load, first, main) for load in held)
+    held = tuple(load for load in streamed if load in twice and nest.can_hold(load))
+    held_bytes = tiling.threads * sum(map(nest.slot_bytes, held))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
@@ -94,10 +90,11 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     small = bounded and slab_bytes <= solo_bytes(typical_slabs, target)
     resident = times(SMS, tiling.blocks_per_sm)
     # A block starts once memory has had the time to fill those before it.
-    stagger = depth * held_bytes * knobs.get("stagger", 100) // (100 * _BYTES_PER_NANOSECOND)
-    if knobs.get("solo", small or (plenty and (not depth or typical_steps <= depth))):
-        stays = knobs.get("stay", depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
-        pinned = bool(depth and knobs.get("pinned", typical_steps > depth))
+    percent = 100 if config.stagger is None else config.stagger
+    stagger = depth * held_bytes * percent * 10 // MEMORY_BYTES_PER_US
+    if chosen(config.solo, small or (plenty and (not depth or typical_steps <= depth))):
+        stays = chosen(config.stay, depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
+        pinned = bool(depth and chosen(config.pinned, typical_steps > depth))
         walkers = least(slabs, resident) if stays else slabs
         alone = tiling.blocks_per_sm == 1 and not stays
         return replace(tiling, walkers=walkers, pinned=pinned, stagger=stagger // 2 if alone else 0)
@@ -108,8 +105,8 @@ def _share(tiling: Tiling, target: Target, knobs: Knobs) -> Tiling:
     overflows = slab_bytes * typical_slabs > 2 * on_chip if has_columns else slab_bytes > on_chip // 2
     # A ring also overlaps the second read with arithmetic, which counts for more if there is much of it.
     pinned = overflows and not (has_columns and stage.has_costly_functions)
-    tiling = replace(tiling, pinned=bool(depth and knobs.get("pinned", pinned)))
-    fill = knobs.get("fill", 200 if has_columns or overflows else 100)
+    tiling = replace(tiling, pinned=bool(depth and chosen(config.pinned, pinned)))
+    fill = config.fill or (200 if has_columns or overflows else 100)
 
     # Slabs in flight: as many as that allows, evened out over the rounds.
     capacity = depth * fill if depth else 100 * SOLO_BYTES // step_bytes + 100

@@ -4,28 +4,28 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
 
-from normgen.ir.nodes import Load
-from normgen.schedule.residency import SPARE_REGISTERS, is_costly, occupy, registers_per_element, walk
+from normgen.schedule import measured
+from normgen.schedule.config import RowConfig
+from normgen.schedule.families.residency import is_costly, occupy, registers_per_element, walk
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
+    CACHE_LINE,
+    MAX_REGISTERS,
     MAX_THREADS,
     REGISTERS_PER_SM,
     WARP,
-    Knobs,
+    Family,
     Run,
     Spread,
     Tiling,
-    full_lanes,
     lanes_along,
     power_of_two_above,
     round_up,
+    suits_ragged,
 )
 
-_CACHE_LINE = 128
 _MAX_PACKS = 16
-_CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
-_SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class _Slab:
     clustered: bool = False
 
 
-def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
-    if not stage.slab or stage.space.limit(stage.slab) is None or knobs.get("team_family"):
+def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
+    if not stage.slab or stage.space.limit(stage.slab) is None:
         return None
-    slab = (_along_memory if stage.order[0] in stage.slab else _across_memory)(stage, target, knobs)
+    slab = (_along_memory if stage.order[0] in stage.slab else _across_memory)(stage, target, config)
     if slab is None:
         return None
     space, main = stage.space, slab.runs[-1]
-    walks = bool(stage.side) or slab.team > 1 or slab.ragged or knobs.get("depth", 0) > 0
+    walks = bool(stage.side) or slab.team > 1 or slab.ragged or bool(config.depth)
     placed = frozenset(dim for run in slab.runs for dim in run.dims)
     classes = stage.alike(stage.domain - placed)
 
@@ -56,27 +56,27 @@ def tile_rows(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
     if kept and not slab.clustered:
         # Four warps are enough for a block that walks, if each has much to fetch and little to compute.
         own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
-        few = not walks or (own_bytes >= 96 and not is_costly(stage))
-        rows = knobs.get("threads", 128 if few else 256) // slab_threads
+        few = not walks or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
+        rows = (config.threads or (128 if few else 256)) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(kept[0], threads=rows)
-    tiling = Tiling(stage, "row", (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
+    tiling = Tiling(stage, Family.ROW, (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
-    return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, knobs)
+    return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, config)
 
 
-def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
+def _along_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | None:
     """Vectors lie inside a slab, as in a token's row."""
     space, classes = stage.space, stage.alike(stage.slab)
     piece = frozenset(takewhile(stage.slab.__contains__, stage.order))
-    small = space.typical(stage.domain) <= _SMALL_DOMAIN
-    whole_vectors = lanes_along(stage, classes[0]) == full_lanes(stage)
-    shortest = _CACHE_LINE // 4 if small and whole_vectors else _CACHE_LINE
-    if piece != stage.slab and space.typical(piece) * 16 < shortest * full_lanes(stage):
+    small = space.typical(stage.domain) <= measured.SMALL_DOMAIN
+    whole_vectors = lanes_along(stage, classes[0]) == stage.full_lanes
+    shortest = CACHE_LINE // 4 if small and whole_vectors else CACHE_LINE
+    if piece != stage.slab and space.typical(piece) * 16 < shortest * stage.full_lanes:
         return None
     ragged = _suits_ragged(stage)
-    lanes = full_lanes(stage) if ragged else lanes_along(stage, classes[0])
+    lanes = stage.full_lanes if ragged else lanes_along(stage, classes[0])
     runs: list[Run] = []
     for dims in classes[:-1]:
         vectors = -(-(space.limit(dims) or 0) // (1 if runs else lanes))
@@ -86,17 +86,19 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     vectors = length if runs else -(-length // lanes)
 
     keeps_sums = any(reduce.axes & stage.slab for reduce in stage.side)
-    if keeps_sums and not (runs or ragged) and piece == stage.slab:
+    # Blocks that meet have one result each of a reduction, and go through no loop of their own meanwhile.
+    may_meet = not any(reduce.axes & stage.serial for reduce in stage.inner)
+    if keeps_sums and may_meet and not (runs or ragged) and piece == stage.slab:
         main = Run(classes[-1], Spread.TEAM, lanes=lanes)
-        if slab := _in_a_cluster(stage, target, knobs, main, vectors):
+        if slab := _in_a_cluster(stage, target, config, main, vectors):
             return slab
-    if (shares := _share_out(stage, target, knobs, vectors, lanes, inner_threads, ragged)) is None:
+    if (shares := _share_out(stage, target, config, vectors, lanes, inner_threads, ragged)) is None:
         return None
     threads, packs = shares
     team = -(-vectors // (threads * packs))
     # Unless there are sums to keep or vectors to align, the team family holds a long row better.
-    needs_registers = ragged or "team" in knobs or keeps_sums
-    if team > 1 and (runs or piece != stage.slab or not needs_registers):
+    needs_registers = ragged or config.team or keeps_sums
+    if team > 1 and (runs or piece != stage.slab or not (needs_registers and may_meet)):
         return None
     if packs > (5 if runs and stage.side else _MAX_PACKS) or (
         team > 1 and team > _places(target, lanes, ragged)
@@ -106,33 +108,34 @@ def _along_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     return _Slab((*runs, main), team, ragged)
 
 
-def _in_a_cluster(stage: Stage, target: Target, knobs: Knobs, main: Run, vectors: int) -> _Slab | None:
+def _in_a_cluster(stage: Stage, target: Target, config: RowConfig, main: Run, vectors: int) -> _Slab | None:
     """For a row whose sums would crowd the registers of one block, if a few blocks can hold it."""
     per_element = registers_per_element(stage)
-    most_threads = knobs.get("threads", 512 if per_element <= 4 else 256)
+    most_threads = config.threads or (512 if per_element <= 4 else 256)
     room = 200 if most_threads <= 256 else REGISTERS_PER_SM // most_threads
     capacity = most_threads * min(_MAX_PACKS, room // (per_element * main.lanes))
-    share = max(1, min(capacity, _CLUSTER_SHARE * full_lanes(stage) // main.lanes))
+    share = max(1, min(capacity, measured.CLUSTER_SHARE * stage.full_lanes // main.lanes))
     most = min(target.cluster, power_of_two_above(target.sms + 1) // 2)
-    size = knobs.get("cluster", 1 if "team" in knobs else min(power_of_two_above(-(-vectors // share)), most))
+    size = config.cluster or (1 if config.team else min(power_of_two_above(-(-vectors // share)), most))
     if size not in (2, 4, 8) or size > most or vectors > size * capacity:
         return None
-    threads, packs = _split(-(-vectors // size), knobs.get("packs", 2), most_threads, 1)
+    threads, packs = _split(-(-vectors // size), config.packs or 2, most_threads, 1)
     if threads < WARP or packs > _MAX_PACKS or vectors <= (size - 1) * threads * packs:
         return None
     return _Slab((replace(main, threads=threads, packs=packs),), size, clustered=True)
 
 
 def _share_out(
-    stage: Stage, target: Target, knobs: Knobs, vectors: int, lanes: int, inner_threads: int, ragged: bool
+    stage: Stage, target: Target, config: RowConfig, vectors: int, lanes: int, inner_threads: int, ragged: bool
 ) -> tuple[int, int] | None:
     """A block's threads and packs along the main run. If they do not cover it, a team does."""
     per_element = registers_per_element(stage)
     per_pack = per_element * lanes
-    wanted = min(4, max(1, min(64 // per_element, 32) // lanes))
+    wanted = min(measured.ROW_PACKS, max(1, measured.ROW_REGISTERS // max(per_element, 2) // lanes))
     most_threads = MAX_THREADS
     if stage.side or ragged:  # such a block walks, with an SM's registers to itself
-        wanted = max(wanted, 2) if vectors <= 512 else 4
+        if not stage.serial:
+            wanted = max(wanted, 2) if vectors <= 512 else measured.ROW_PACKS
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128
     shorter = max(1, wanted // 2)
     idle = stage.space.typical(stage.domain) < target.sms * 256 * lanes * wanted
@@ -140,19 +143,19 @@ def _share_out(
         wanted = shorter
     if inner_threads > min(most_threads, MAX_THREADS // 2):
         return None
-    room = min(REGISTERS_PER_SM // most_threads, 255) - (0 if stage.side else SPARE_REGISTERS)
+    room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (0 if stage.side else measured.SPARE_REGISTERS)
     most_packs = min(_MAX_PACKS, max(1, room // per_pack))
     most_threads //= inner_threads
-    if vectors <= most_threads * most_packs and "team" not in knobs:
-        return _split(vectors, knobs.get("packs", wanted), most_threads, inner_threads)
+    if vectors <= most_threads * most_packs and not config.team:
+        return _split(vectors, config.packs or wanted, most_threads, inner_threads)
 
     # A team meets once for each row, so its blocks take as much of the row as they can.
     if stage.side and (per_element > 4 or ragged):  # meeting takes registers too
         most_threads, most_packs = min(most_threads, 256), max(most_packs, 200 // per_pack)
-    wanted = knobs.get("packs", min(most_packs, 5))
+    wanted = config.packs or min(most_packs, 5)
     fewest, places = -(-vectors // (most_threads * wanted)), _places(target, lanes, ragged)
     filling = (size for size in range(fewest, places + 1) if places % size <= places // 8)
-    team = knobs.get("team", next(filling, fewest))
+    team = config.team or next(filling, fewest)
     return _split(-(-vectors // team), wanted, most_threads, inner_threads)
 
 
@@ -175,7 +178,8 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        penalty = (5 if narrow else 1) * (1.1 if uneven else 1) * (1.15 if threads > WARP else 1)  # barriers
+        penalty = (5 if narrow else 1) * (measured.UNEVEN_WARPS if uneven else 1)
+        penalty *= measured.WITH_BARRIERS if threads > WARP else 1
         return padding**3 * distance * penalty
 
     counts = [
@@ -185,26 +189,16 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
 
 
 def _suits_ragged(stage: Stage) -> bool:
-    """Dense rows of a fixed odd width, long enough that the two partial vectors are a small part."""
-    space, lanes = stage.space, full_lanes(stage)
-    if len(stage.order) != 2 or stage.slab != {stage.order[0]} or space.deterministic:
-        return False
-    width = space.dims[stage.order[0]].size
+    """Rows of one dim, over which blocks can walk."""
     return (
-        isinstance(width, int)
-        and width >= 16 * lanes
-        and lanes_along(stage, stage.order[:1]) * 2 < lanes
-        and all(write.is_plain for write in stage.writes)
-        and all(isinstance(read, Load) for read in stage.reads)
+        len(stage.order) == 2
+        and stage.slab == {stage.order[0]}
+        and suits_ragged(stage, stage.order[:1])
         and stage.crossed_by_every_side(stage.order[1:])
-        and all(
-            stream.strides == {stage.order[0]: 1, stage.order[1]: width} and stream.alignment == 16
-            for stream in stage.streams
-        )
     )
 
 
-def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
+def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | None:
     """Each lane of a vector belongs to another slab, as in a norm over the channels of NCHW."""
     space, classes = stage.space, stage.alike(stage.slab)
     columns = stage.alike(stage.domain - stage.slab)[0]
@@ -212,11 +206,11 @@ def _across_memory(stage: Stage, target: Target, knobs: Knobs) -> _Slab | None:
     if len(classes) > 1:
         return None
     # Every lane has statistics of its own to merge, so short vectors and many packs are cheaper.
-    lanes = min(lanes_along(stage, columns), knobs.get("lanes", 8 if rows <= 16 else 4))
-    line_bytes = knobs.get("line", _CACHE_LINE if stage.side else _CACHE_LINE // 2)
-    line = line_bytes * full_lanes(stage) // (16 * lanes)
+    lanes = min(lanes_along(stage, columns), config.lanes or (8 if rows <= 16 else 4))
+    line_bytes = config.line or (CACHE_LINE if stage.side else CACHE_LINE // 2)
+    line = line_bytes * stage.full_lanes // (16 * lanes)
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
-    wanted = knobs.get("packs", 12 if stage.side else 6)
+    wanted = config.packs or max(1, measured.COLUMN_PACKS[bool(stage.side)] // stage.copies(stage.serial))
     threads = power_of_two_above(-(-rows // wanted))
     threads = min(threads, max(1, MAX_THREADS // 2 // across))
     if rows > threads * _MAX_PACKS:

@@ -3,22 +3,11 @@
 from itertools import takewhile
 from math import gcd, lcm, prod
 
-from normgen.ir.nodes import Node
-from normgen.schedule.stage import Stage, domain_of
+from normgen.schedule.config import TeamConfig
+from normgen.schedule.measured import COLUMN_LINES, SHORT_PIECE_BYTES, SOLO_BYTES
+from normgen.schedule.stage import Read, Stage, domain_of
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import (
-    SECTOR,
-    Knobs,
-    Run,
-    Spread,
-    full_lanes,
-    lanes_along,
-    power_of_two_above,
-)
-
-_SHORT_PIECE_BYTES = 256  # a contiguous piece of a slab below this is read together with its neighbours
-# Up to here one block gets through a slab in about the time that a team needs to meet.
-SOLO_BYTES = 160 * 1024
+from normgen.schedule.tiling import SECTOR, Run, Spread, lanes_along, power_of_two_above, suits_ragged
 
 
 def solo_bytes(slabs: int, target: Target) -> int:
@@ -26,24 +15,27 @@ def solo_bytes(slabs: int, target: Target) -> int:
 
 
 def writes_back(stage: Stage) -> bool:
-    return any(write.domain == stage.domain for write in stage.writes)
+    return any(write.domain >= stage.domain for write in stage.writes)
 
 
-def read_twice(stage: Stage) -> set[Node]:
+def read_twice(stage: Stage) -> set[Read]:
     later = (sink for sink in stage.sinks if stage.phase(sink) and domain_of(sink) & stage.slab)
     return stage.read_by(stage.inner).intersection(stage.read_by(later), stage.streamed_reads)
 
 
 def _packs(stage: Stage, has_columns: bool) -> int:
-    streams = max(1, len(stage.read_by(stage.inner).intersection(stage.streamed_reads)))
+    reads = stage.read_by(stage.inner).intersection(stage.streamed_reads)
+    copies = max((stage.copies(read.axes) for read in reads), default=1)
     if not writes_back(stage):  # nothing is held, and only loads in flight keep memory busy
-        return max(2, min(8, 16 // streams))
-    return max(2, 4 // streams) if has_columns else 2
+        packs = max(2, min(8, 16 // max(1, len(reads))))
+    else:
+        packs = max(2, 4 // max(1, len(reads))) if has_columns else 2
+    return max(1, packs // copies)
 
 
-def runs_of(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[Run, ...] | None:
+def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> tuple[Run, ...] | None:
     space, order, slab = stage.space, stage.order, stage.slab
-    columns = _columns(stage, target, threads, knobs)
+    columns = _columns(stage, target, threads, config)
     outer = slab.difference(columns.dims if columns else ())
     rows = tuple(dim for dim in order if dim in outer and stage.crossed_by_every_side((dim,)))
     # Slab dims that a side reduction keeps (a group's channels): each thread must stay at one place.
@@ -54,29 +46,32 @@ def runs_of(stage: Stage, target: Target, threads: int, knobs: Knobs) -> tuple[R
     spare = threads // prod(run.threads for run in [*bands, *filter(None, [columns])])
     if spare < (4 if bands else 1) or (bands and not (columns or leads)):
         return None
-    lanes = lanes_along(stage, rows) if leads else 1
+    lanes = stage.full_lanes if leads and suits_ragged(stage, rows) else lanes_along(stage, rows) if leads else 1
     if columns is None:
         spare = 1 << spare.bit_length() - 1
     vectors = -(-space.typical(rows) // lanes)
     row_threads = min(spare, power_of_two_above(vectors))
-    packs = knobs.get("packs", max(1, min(_packs(stage, bool(columns)), -(-vectors // row_threads))))
+    packs = config.packs or max(1, min(_packs(stage, bool(columns)), -(-vectors // row_threads)))
     main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
     kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
     return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
 
 
-def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | None:
+def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> Run | None:
     """Where statistics lie side by side in memory, the run that keeps each thread on its own."""
     space, order = stage.space, stage.order
     piece = tuple(takewhile(stage.slab.__contains__, order))
     if len(piece) == len(order):
         return None
-    item = 16 // full_lanes(stage)
+    item = 16 // stage.full_lanes
     segment = space.size(piece)
     dims = order[: len(piece) + 1] if piece else stage.alike(stage.domain - stage.slab)[0]
     if not isinstance(segment, int) or len(piece) > 1 or (piece and stage.slab == set(piece)):
         return None
-    if segment * item >= _SHORT_PIECE_BYTES and segment % full_lanes(stage) == 0:
+    if segment * item >= SHORT_PIECE_BYTES and segment % stage.full_lanes == 0:
+        return None
+    # Segments are merged as arrays over the columns alone.
+    if piece and any(reduce.axes & stage.serial for reduce in (*stage.inner, *stage.side)):
         return None
     # Within a run, a reduction can cross everything, nothing, or each segment.
     if piece and any(dims[1] in reduce.over and dims[0] not in reduce.over for reduce in stage.side):
@@ -84,7 +79,7 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
     # Segments are merged once for the whole block, so a sum over them must cross all of the slab.
     if piece and any(dims[0] in r.over and dims[1] not in r.over and stage.slab - r.over for r in stage.side):
         return None
-    lanes = min(lanes_along(stage, dims), knobs.get("lanes", 8))
+    lanes = min(lanes_along(stage, dims), config.lanes or stage.full_lanes)
     unit = lcm(segment, lanes) // lanes
     if unit > threads:
         return None
@@ -99,14 +94,14 @@ def _columns(stage: Stage, target: Target, threads: int, knobs: Knobs) -> Run | 
             (n for n in range(units, 2 * units) if gcd(n, whole) == n and n * unit <= threads), units
         )
 
-    if "line" in knobs:
-        return Run(dims, Spread.WALK, widen(knobs["line"]), lanes=lanes)
+    if config.line:
+        return Run(dims, Spread.WALK, widen(config.line), lanes=lanes)
     row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
     twice = len(read_twice(stage))
-    little_stays = rows * 128 * min(twice, 2) > 3 * target.sms * target.shared_bytes
+    little_stays = rows * COLUMN_LINES[0] * min(twice, 2) > 3 * target.sms * target.shared_bytes
     little_stays |= 0 < twice < len(stage.streamed_reads)
-    usual = (256 if segment > 1 or little_stays else 128) * (2 if 128 % (unit * lanes * item) else 1)
+    usual = COLUMN_LINES[segment > 1 or little_stays] * (2 if COLUMN_LINES[0] % (unit * lanes * item) else 1)
     line_bytes = max(usual, threads // row_threads * lanes * item)
     # Small problems: narrower tiles give more SMs a slab of their own, and no team has to meet.
     most_bytes = solo_bytes(others * -(-vectors // widen(SECTOR)), target)

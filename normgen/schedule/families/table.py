@@ -1,24 +1,28 @@
 """The gather family: a block keeps the picked dim in shared memory, so random access stays on chip."""
 
+from normgen.schedule.config import TableConfig
 from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.measured import SHORTEST_TABLE_WORK, TABLE_THREADS
+from normgen.schedule.positions import is_regular
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import SECTOR, Knobs, Run, Spread, Tiling, lanes_along, power_of_two_above
+from normgen.schedule.tiling import SECTOR, Family, Run, Spread, Tiling, lanes_along, power_of_two_above
 
 
-def tile_table(stage: Stage, target: Target, knobs: Knobs) -> Tiling | None:
-    if stage.inner or stage.side or not stage.order:
+def tile_table(stage: Stage, target: Target, config: TableConfig) -> Tiling | None:
+    if stage.inner or stage.side or stage.serial or not stage.order:
         return None
     space = stage.space
     scatters = [
-        write for write in stage.writes if write.zeroed and space.buffers[write.tensor].dtype is space.real
+        write for write in stage.writes if write.zeroed and write.alone and space.buffers[write.tensor].dtype is space.real
     ]
     lookups = [read for read in stage.reads if isinstance(read, Lookup) and not read.counts]
+    lookups = [read for read in lookups if not all(map(is_regular, read.positions))]
     options: list[Lookup | Write] = [*scatters[:1], *lookups]
-    return next(filter(None, (_tile(stage, access, target, knobs) for access in options)), None)
+    return next(filter(None, (_tile(stage, access, target, config) for access in options)), None)
 
 
-def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) -> Tiling | None:
+def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableConfig) -> Tiling | None:
     space, innermost = stage.space, stage.order[0]
     buffer = space.buffers[access.tensor]
     if len(access.picked) != 1 or innermost not in access.positions[0].axes:
@@ -31,26 +35,27 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, knobs: Knobs) ->
         return None
     # Atomics on a table's columns collide on its banks, unless neighbouring threads take neighbours.
     spread_out = isinstance(access, Write) and innermost in paired
-    item, threads = buffer.dtype.size, min(knobs.get("threads", 1024 if spread_out else 512), target.threads)
+    item, threads = buffer.dtype.size, min(config.threads or TABLE_THREADS[spread_out], target.threads)
     runs: list[Run] = []
     if innermost in paired:
-        width = min(knobs.get("line", 2 * SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
+        width = min((config.line or 2 * SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
         while width * item > SECTOR and length * width * item > target.shared_per_block(2):
             width //= 2
-        lanes = min(lanes_along(stage, (innermost,)), knobs.get("lanes", 1 if spread_out else 4), width)
+        lanes = min(lanes_along(stage, (innermost,)), config.lanes or (1 if spread_out else 4), width)
         runs.append(Run((innermost,), Spread.GRID, width // lanes, lanes=lanes))
         threads //= runs[0].threads
     table_bytes = length * item * (runs[0].width if runs else 1)
     others = tuple(dim for dim in stage.order[1:] if dim in paired)
     blocks = space.typical(paired) // (runs[0].width if runs else 1)
     # A block reads all the rows of its table, so there must be blocks enough and work enough for each.
-    if table_bytes > target.shared_per_block(1) or blocks < target.sms // 2 or space.typical(rows) < 64:
+    if table_bytes > target.shared_per_block(1) or blocks < target.sms // 2 or space.typical(rows) < SHORTEST_TABLE_WORK:
         return None
-    lanes = 1 if runs else min(lanes_along(stage, rows), knobs.get("lanes", 4))
+    lanes = 1 if runs else min(lanes_along(stage, rows), config.lanes or 4)
     vectors = space.typical(rows) // lanes
     threads = min(threads, power_of_two_above(vectors))
-    packs = knobs.get("packs", max(1, min(4 if spread_out else 2, vectors // threads)))
+    packs = config.packs or max(1, min(4 if spread_out else 2, vectors // threads))
     main = Run(rows, Spread.STEPS, threads, packs, lanes)
-    return Tiling(
-        stage, "gather", (*runs, main, *[Run(others, Spread.GRID)] * bool(others)), main, 1, tabled=access
-    )
+    runs.append(main)
+    if others:
+        runs.append(Run(others, Spread.GRID))
+    return Tiling(stage, Family.TABLE, tuple(runs), main, 1, tabled=access)

@@ -1,0 +1,99 @@
+"""Where a block is: in its team, among those that walk, and in the chunks of each run."""
+
+from normgen.codegen.frame import Frame, run_word
+from normgen.codegen.scope import Scope
+from normgen.codegen.text import add, multiply
+from normgen.ir.nodes import Reduce
+from normgen.schedule.formula import ceil_div
+from normgen.schedule.nest import NO_LOOPS, Loops
+from normgen.schedule.tiling import Run, Spread
+
+
+class Blocks:
+    def __init__(self, frame: Frame, block: str) -> None:
+        """`block` is the C for its number among those of the stage."""
+        self.frame, self.tiling, self.signature, self.block = frame, frame.tiling, frame.signature, block
+
+    def define(self, scope: Scope, key: tuple, hint: str, needs: Loops, text: str) -> str:
+        """A name for a position, unless it is one already."""
+        if text.isidentifier() or text.isdigit():
+            return text
+
+        def make(home: Scope) -> str:
+            name = self.signature.name(key, hint)
+            home.emit(f"const {self.signature.index} {name} = {text};")
+            return name
+
+        return scope.once(key, needs, make)
+
+    @property
+    def team_size(self) -> str:
+        return self.signature.number(self.tiling.team, "team_size")
+
+    @property
+    def walkers(self) -> str:
+        return self.signature.number(self.tiling.walkers, "walkers")
+
+    @property
+    def tiles(self) -> str:
+        return self.signature.number(self.tiling.count(Spread.WALK), "tiles")
+
+    @property
+    def steps(self) -> str:
+        return self.signature.number(ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team), "steps")
+
+    @property
+    def turn(self) -> str:
+        (run,) = self.tiling.spread(Spread.TURNS)
+        return self.signature.name(("turn", run), run_word(run.dims) + "_turn" * (run.packs > 1))
+
+    def _team_number(self) -> str:
+        return self.block if self.tiling.team == 1 else f"{self.block} / {self.team_size}"
+
+    def rank(self, scope: Scope) -> str:
+        text = "0" if self.tiling.team == 1 else f"{self.block} % {self.team_size}"
+        return self.define(scope, ("rank",), "rank", NO_LOOPS, text)
+
+    def walker(self, scope: Scope) -> str:
+        text = self._team_number() + (f" % {self.walkers}" if self.tiling.spread(Spread.GRID) else "")
+        return self.define(scope, ("walker",), "walker", NO_LOOPS, "0" if self.tiling.walkers == 1 else text)
+
+    def chunk(self, scope: Scope, run: Run) -> str:
+        match run.spread:
+            case Spread.WHOLE:
+                return "0"
+            case Spread.TEAM:
+                return self.rank(scope)
+            case Spread.STEPS:
+                return add(multiply(self.rank(scope), self.steps), "step")
+            case Spread.TURNS:
+                return self.turn
+            case Spread.WALK:
+                return self._digit("tile", run, self.tiling.spread(Spread.WALK))
+            case Spread.GRID:
+                text = self._team_number() + ("" if self.tiling.walkers == 1 else f" / {self.walkers}")
+                peers = self.tiling.spread(Spread.GRID)
+                text = text if self.signature.index == "int" else f"ng::i64({text})"
+                return self._digit(text, run, peers[::-1] if self.tiling.sliced else peers)
+
+    def _digit(self, number: str, run: Run, peers: list[Run]) -> str:
+        if self.tiling.chunks(run) == 1 and run is not peers[-1]:
+            return "0"
+        for peer in peers[: peers.index(run)]:
+            number += "" if self.tiling.chunks(peer) == 1 else f" / {self.chunks(peer)}"
+        return number if run is peers[-1] else f"{number} % {self.chunks(run)}"
+
+    def chunks(self, run: Run) -> str:
+        return self.signature.number(self.tiling.chunks(run), f"{run_word(run.dims)}_chunks")
+
+    def share(self, scope: Scope, run: Run) -> str:
+        """Which part of the run this block works on."""
+        return self.rank(scope) if run.spread is Spread.STEPS else self.chunk(scope, run)
+
+    def part(self, scope: Scope, reduce: Reduce) -> str:
+        """Which of a side reduction's partial results is this block's."""
+        text = "0"
+        for run, count in self.tiling.partial_runs(reduce):
+            digit = self.walker(scope) if run is None else self.share(scope, run)
+            text = add(multiply(text, self.signature.number(count, "count")), digit)
+        return text

@@ -1,0 +1,129 @@
+"""The table of reductions: for each, its state in CUDA, its NumPy form, its error, gradient and merge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, nan
+
+import numpy as np
+
+from normgen.ir import parts
+from normgen.ir.along import Along
+from normgen.ir.error_rules import Estimate, distance
+from normgen.ir.nodes import Node, Reduce, Size
+from normgen.ir.primitives import Slope, apply, reciprocal
+
+# What a sum may lose, in unit roundoffs of its terms' magnitudes, in whatever order a kernel adds them.
+SUM_ROUNDINGS = 32
+
+Rounding = Callable[[np.ndarray, float], np.ndarray]  # (a magnitude, so many unit roundoffs) -> the error
+# (the axes, the result, the operand) -> how far a kernel's result can be off.
+ErrorOf = Callable[[Along, np.ndarray, Estimate, Rounding], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """A struct of templates/include/reducers.cuh, which has the state's `add` and `merge`."""
+
+    name: str
+    reals: int  # in its state
+    instructions: int  # for each element, roughly
+    in_chunks: bool = False  # it adds only `Samples`
+    running: str = ""  # the struct that stands in for it while a loop adds chunks
+    takes_operands: bool = False  # of the reduction's value, in place of the value
+
+
+SUM = Reducer("Sum", 1, 1)
+_MAX, _MIN = Reducer("Max", 1, 1), Reducer("Min", 1, 2)
+_MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
+_EXPONENTIALS = Reducer("Exponentials", 2, 7, in_chunks=True, takes_operands=True)
+
+
+@dataclass(frozen=True)
+class Reference:
+    numpy: Callable[[Along, np.ndarray], np.ndarray]
+    error: ErrorOf
+    over_nothing: float = nan
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Those with one reducer share a state, where they have the same value and axes."""
+
+    reducer: Reducer
+    finish: str  # in CUDA, a format string over `state` and `count`
+    merge: Callable[[Reduce, parts.Parts], Node]
+    reference: Reference | None = None  # None: only a schedule brings it in
+    gradient: Callable[[Reduce], Slope] | None = None  # None: it comes after differentiation
+    selects: bool = False  # the result is one of the elements, so its bits do not depend on their order
+
+    @property
+    def callable_in_spec(self) -> bool:
+        return self.gradient is not None
+
+
+def _of_terms(add_up: Callable[[Along, np.ndarray], np.ndarray]) -> ErrorOf:
+    return lambda along, result, operand, rounding: (
+        add_up(along, operand.error) + rounding(add_up(along, np.abs(operand.value)), SUM_ROUNDINGS)
+    )
+
+
+def _of_variance(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+    shift = along.average(np.square(operand.error))
+    return 2 * np.sqrt(result * shift) + shift + rounding(result, SUM_ROUNDINGS)
+
+
+def _per_element(node: Reduce) -> Node:
+    return reciprocal(Size(node.over))
+
+
+def _variance_slope(node: Reduce) -> Slope:
+    return Slope((_per_element(node), apply("sub", node.value, Reduce("mean", node.value, node.over))), 2.0)
+
+
+def _shared_among_ties(node: Reduce) -> Slope:
+    tied = apply("where", apply("eq", node.value, node), 1.0, 0.0)
+    return Slope((reciprocal(Reduce("sum", tied, node.over)), tied))
+
+
+def _extreme(reducer: Reducer, pick: Callable[[Along, np.ndarray], np.ndarray], empty: float) -> Reduction:
+    def error(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+        low, high = pick(along, operand.value - operand.error), pick(along, operand.value + operand.error)
+        return np.maximum(distance(low, result), distance(high, result))
+
+    reference = Reference(pick, error, empty)
+    return Reduction(reducer, "{state}.result", parts.alike, reference, _shared_among_ties, selects=True)
+
+
+_OF_MEAN = _of_terms(Along.average)
+
+REDUCTIONS: dict[str, Reduction] = {
+    "sum": Reduction(
+        SUM, "{state}.result", parts.alike, Reference(Along.total, _of_terms(Along.total), 0.0), lambda _: Slope()
+    ),
+    "mean": Reduction(
+        SUM,
+        "({state}.result / {count})",
+        parts.mean,
+        Reference(Along.mean, _OF_MEAN),
+        lambda node: Slope((_per_element(node),)),
+    ),
+    "var": Reduction(
+        _MOMENTS, "{state}.variance()", parts.variance, Reference(Along.variance, _of_variance), _variance_slope
+    ),
+    "max": _extreme(_MAX, Along.greatest, -inf),
+    "min": _extreme(_MIN, Along.least, inf),
+    # `pivot + offset` is the mean, kept as a pair so that `(x - pivot) - offset` loses nothing.
+    "pivot": Reduction(_MOMENTS, "{state}.pivot", parts.pivot, Reference(Along.pivot, _OF_MEAN)),
+    "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
+    "count": Reduction(_MOMENTS, "{state}.count", parts.count),
+    # Of `exp(v)` or `times_exp(w, v)`: the maximum of `v`, and the sum of `w * exp(v - that)`, both in one sweep.
+    "top": Reduction(_EXPONENTIALS, "{state}.top", parts.top, selects=True),
+    "rescaled_sum": Reduction(_EXPONENTIALS, "{state}.sum", parts.rescaled_sum),
+}
+
+
+def reference_of(node: Reduce) -> Reference:
+    reference = REDUCTIONS[node.function].reference
+    if reference is None:
+        raise ValueError(f"`{node.function}` belongs to a schedule, not to a program")
+    return reference

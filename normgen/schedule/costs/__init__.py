@@ -1,0 +1,1 @@
+"""What a tiled stage costs, worked out without a GPU."""

@@ -1,0 +1,36 @@
+"""A quick guess at work that has not been tiled: the time of one kernel that does nothing twice."""
+
+from collections.abc import Iterable
+
+from normgen.ir.nodes import Axes, Map, Node, Reduce
+from normgen.ir.primitives import PRIMITIVES
+from normgen.schedule import measured
+from normgen.schedule.effects import Write
+from normgen.schedule.space import Space
+from normgen.schedule.stage import Read, domain_of
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import WARP
+
+
+def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], target: Target) -> float:
+    touched = {write.tensor: write.domain for write in writes}
+    instructions: dict[Axes, float] = {}
+    for node in nodes:
+        if isinstance(node, Read):
+            touched[node.tensor] = node.axes
+        elif isinstance(node, Map) and node.function not in ("div", "exact_div"):
+            instructions[node.axes] = instructions.get(node.axes, 0) + PRIMITIVES[node.function].instructions
+        elif isinstance(node, Reduce):
+            instructions[domain_of(node)] = instructions.get(domain_of(node), 0) + 1
+    if not touched:
+        return 0.0
+    buffers = {space.buffers[name]: dims for name, dims in touched.items()}
+    moved = sum(b.dtype.size * min(space.typical(d), space.typical(b.dims)) for b, d in buffers.items() if not b.seldom)
+    run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
+    per_us = target.sms * WARP * measured.INSTRUCTIONS_PER_CYCLE * measured.CYCLES_PER_US
+    times = measured.HOPE * moved / measured.MEMORY_BYTES_PER_US, run / per_us, measured.LOAD_US
+    return measured.LAUNCH_US + overlapped(times)
+
+
+def overlapped(times: Iterable[float]) -> float:
+    return float(sum(time**measured.OVERLAP for time in times) ** (1 / measured.OVERLAP))

@@ -1,0 +1,63 @@
+"""How many cache lines and sectors an access touches, from the way that threads lie over a buffer."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from normgen.ir.nodes import Load
+from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.effects import Write
+from normgen.schedule.nest import Access
+from normgen.schedule.positions import is_regular
+from normgen.schedule.stage import Read
+from normgen.schedule.tiling import WARP, Run
+
+# Neighbouring positions that come from data are taken to be this far apart.
+_SCATTERED = 8
+
+Steps = list[tuple[float, float]]  # (bytes from one to the next, how many)
+
+
+class Footprint:
+    def __init__(self, repeats: Repeats, target: Read | Write) -> None:
+        self._repeats, self._target = repeats, target
+        self.access: Access = repeats.nest.access(target)
+
+    def of_warp(self, granule: int) -> float:
+        """In one instruction."""
+        steps, left = Steps(), WARP
+        for run in self._repeats.tiling.runs:
+            steps += self._along(run, min(run.threads, left), run.lanes)
+            left = max(1, left // run.threads)
+        return min(_granules(self.access.alignment, steps, granule), WARP)
+
+    def of_block(self, granule: int) -> float:
+        """In one tile, step or turn, within which L1 serves what is asked for again."""
+        steps = [step for run in self._repeats.tiling.all_runs for step in self._along(run, run.width, 1)]
+        return _granules(self.access.buffer.dtype.size, steps, granule)
+
+    def _along(self, run: Run, count: float, apart: float) -> Iterator[tuple[float, float]]:
+        """For `count` elements of the run, `apart` from each other."""
+        for dim in run.dims:
+            size = self._repeats.space.dims[dim].typical
+            if apart < size and count > 1:
+                yield self._stride(dim) * apart, min(count, ceil(size / apart))
+                count /= ceil(size / apart)
+            apart = max(1.0, apart / size)
+
+    def _stride(self, dim: str) -> float:
+        buffer, target = self.access.buffer, self._target
+        places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
+        moving = {picked: 1 if is_regular(p) else _SCATTERED for picked, p in places.items() if dim in p.axes}
+        if dim in buffer.dims and dim not in places:
+            moving[dim] = 1
+        return buffer.dtype.size * sum(self._repeats.typical(buffer.strides[d]) * by for d, by in moving.items())
+
+
+def _granules(extent: float, steps: Steps, granule: int) -> float:
+    pieces = 1.0
+    for stride, count in sorted(steps):
+        if stride <= max(extent, granule):
+            extent += stride * (count - 1)
+        else:
+            pieces *= count
+    return pieces * ceil(extent / granule)

@@ -1,0 +1,86 @@
+"""A rough count of the instructions that one thread runs."""
+
+from math import log2, prod
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.nodes import Cast, Load, Map, Node, Reduce
+from normgen.ir.primitives import PRIMITIVES
+from normgen.ir.reductions import REDUCTIONS
+from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.effects import InRange, Lookup, Write
+from normgen.schedule.measured import INSTRUCTIONS_PER_THREAD
+from normgen.schedule.nest import ROLLED, TILE, iterations
+from normgen.schedule.positions import is_static
+from normgen.schedule.stage import Read, domain_of
+from normgen.schedule.tiling import WARP
+
+_FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
+_SHARED_DIVISION = {"div": 2, "exact_div": 6}
+_ROUNDING = 3
+_ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
+_MERGE_THROUGH_MEMORY = 12  # for each real of a state
+
+
+def instructions(repeats: Repeats) -> float:
+    stage, nest = repeats.stage, repeats.nest
+    count = INSTRUCTIONS_PER_THREAD + sum(_of_access(repeats, access) for access in (*stage.reads, *stage.writes))
+    states = set()
+    for node in stage.nodes:
+        if not isinstance(node, Reduce):
+            each = _of_value(repeats, node)
+            loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
+            count += each and each * repeats.of_loops(loops) * repeats.sweeps(node)
+        elif (state := (REDUCTIONS[node.function].reducer, node.value, node.over)) not in states:
+            states.add(state)
+            count += state[0].instructions * repeats.of_loops(nest.of(domain_of(node))) * repeats.sweeps(node)
+            count += _of_merge(repeats, node)
+    return count
+
+
+def _of_value(repeats: Repeats, node: Node) -> float:
+    nest = repeats.nest
+    if node.kind is not Kind.REAL and node.axes <= repeats.stage.unrolled and is_static(node):
+        return 0
+    match node:
+        case Map("div" | "exact_div", (_, divisor)) if nest.of(node.axes) - nest.of(divisor.axes) - ROLLED:
+            return _SHARED_DIVISION[node.function]
+        case Map("mul", _, Kind.REAL):
+            return _FUSED_PRODUCT
+        case Map():
+            return PRIMITIVES[node.function].instructions * (2 if node.operands[-1].kind is Kind.INT else 1)
+        case Cast() | InRange():
+            return _ROUNDING
+        case Load() | Lookup():
+            return repeats.space.buffers[node.tensor].dtype.size < 4
+    return 0
+
+
+def _of_access(repeats: Repeats, target: Read | Write) -> float:
+    tiling, access = repeats.tiling, repeats.nest.access(target)
+    buffer, addressed = access.buffer, access.loops.difference(access.vector)
+    each = _ADDRESS if isinstance(target, Load) or not target.picked else _COMPUTED_ADDRESS
+    for run in tiling.runs:
+        if not buffer.dims.isdisjoint(run.dims) and not repeats.space.is_dense(buffer, run.dims):
+            each += _DIVISION * (len(run.dims) - 1) / max(1, len(repeats.stage.reads) / 2)
+    each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.held else 1)
+    if isinstance(target, Write):
+        return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * repeats.of_loops(addressed)
+    masks = 2 * iterations(access.vector) * tiling.ragged
+    return (each + masks) * repeats.of_loops(addressed) * repeats.sweeps(target)
+
+
+def sharers(repeats: Repeats, reduce: Reduce) -> int:
+    """The threads of a block that merge their states."""
+    return prod(run.threads for run in repeats.tiling.runs if not reduce.over.isdisjoint(run.dims))
+
+
+def merges(repeats: Repeats, reduce: Reduce) -> float:
+    """How often they do."""
+    lasts = reduce in repeats.stage.side and repeats.tiling.outlives_tiles(reduce)
+    return 1 if lasts else repeats.of_loops(repeats.nest.of(reduce.axes) & ROLLED | {TILE}) * repeats.sweeps(reduce)
+
+
+def _of_merge(repeats: Repeats, reduce: Reduce) -> float:
+    threads, reals = sharers(repeats, reduce), REDUCTIONS[reduce.function].reducer.reals
+    each = 2 * log2(min(threads, WARP)) + _MERGE_THROUGH_MEMORY * (threads > WARP)
+    return each * reals * iterations(repeats.nest.of(reduce.axes)) * merges(repeats, reduce)

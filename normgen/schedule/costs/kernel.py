@@ -1,0 +1,122 @@
+"""The time of one kernel, from the resources that may bound it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import log2
+
+from normgen.ir.graph import walk
+from normgen.schedule import measured
+from normgen.schedule.costs.bound import overlapped
+from normgen.schedule.costs.footprint import Footprint
+from normgen.schedule.costs.instructions import instructions, merges, sharers
+from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.costs.traffic import flows, found_in_l2
+from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.formula import Formula, total
+from normgen.schedule.nest import ROLLED, STEP, TILE, TURN
+from normgen.schedule.stage import Read
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Tiling
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    """Times are in microseconds at typical sizes, each as if nothing else took any."""
+
+    moved_bytes: Formula
+    touched: Mapping[str, float]  # bytes of each tensor
+    memory: float
+    caches: float
+    arithmetic: float
+    waiting: float  # for loads and merges, as far as other blocks do not fill it
+    meetings: float  # of teams, during which memory idles
+
+    @property
+    def microseconds(self) -> float:
+        times = self.memory, self.caches, self.arithmetic, self.waiting
+        return measured.LAUNCH_US + self.meetings + overlapped(times)
+
+
+def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> KernelCost:
+    """`before` is what the last kernel touched."""
+    repeats = Repeats(tiling, target)
+    moved = list(flows(repeats))
+    touched: dict[str, float] = {}
+    for flow in moved:
+        touched.setdefault(flow.tensor, flow.through_bus)
+    through_bus = sum(flow.through_bus for flow in moved) - found_in_l2(moved, before, tiling.backwards)
+
+    # Values that do not fit the registers go to memory and back, again and again.
+    spilled = max(1.0, repeats.registers / (repeats.allowed_registers * measured.REGISTER_SLACK)) ** 2
+    each = instructions(repeats) * spilled
+    warps_per_sm = max(1.0, repeats.blocks / target.sms) * tiling.threads / WARP
+    waves = max(1.0, repeats.blocks / repeats.resident_blocks)
+    alone = each * measured.CYCLES_PER_INSTRUCTION / measured.CYCLES_PER_US
+    return KernelCost(
+        total(flow.moved for flow in moved),
+        touched,
+        memory=through_bus / measured.MEMORY_BYTES_PER_US,
+        caches=_in_caches(repeats, warps_per_sm),
+        arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
+        waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
+        meetings=_meetings(repeats),
+    )
+
+
+def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
+    """L1 looks up a line in each cycle, and L2 moves whole sectors."""
+    tiling, stage = repeats.tiling, repeats.stage
+    lines = from_l2 = 0.0
+    targets: list[Read | Write] = [*stage.reads, *stage.writes]
+    is_seldom = all(repeats.space.buffers[write.tensor].seldom for write in stage.writes) and not stage.side
+    for target in targets:
+        footprint = Footprint(repeats, target)
+        access = footprint.access
+        if access.buffer.seldom or target is tiling.tabled or (is_seldom and isinstance(target, Lookup)):
+            continue
+        sweeps = 1 if isinstance(target, Write) or target in tiling.held else repeats.sweeps(target)
+        issued = repeats.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
+        lines += issued * footprint.of_warp(CACHE_LINE)
+        if isinstance(target, Write) and target.domain >= stage.domain:
+            rate = measured.L2_BYTES_PER_US if target.combine == "store" else measured.ATOMIC_BYTES_PER_US
+            from_l2 += issued * footprint.of_warp(SECTOR) * tiling.threads / WARP / rate
+        elif repeats.typical(repeats.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
+            fetches = repeats.of_loops(access.loops & ROLLED) * sweeps
+            from_l2 += fetches * footprint.of_block(SECTOR) / measured.L2_BYTES_PER_US
+    return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * repeats.blocks])
+
+
+def _loading(repeats: Repeats) -> float:
+    """The time that one block waits for loads, one after another."""
+    tiling, stage, nest = repeats.tiling, repeats.stage, repeats.nest
+    waits: dict[frozenset, float] = {}
+    for read in stage.reads:
+        loops = nest.of(read.axes) & ROLLED
+        chain = 1 + any(isinstance(node, Read) for node in walk(read.operands)) * measured.INDEX_SHARE
+        share = 1 / (tiling.depth + 1) if read in tiling.held else chain * repeats.sweeps(read)
+        waits[loops] = max(waits.get(loops, 0), share * repeats.of_loops(loops))
+    innermost = [wait for loops, wait in waits.items() if not any(loops < other for other in waits) or {STEP, TURN} & loops]
+    return measured.LOAD_US * max(1.0, sum(innermost))
+
+
+def _merging(repeats: Repeats) -> float:
+    stage = repeats.stage
+    rounds = {(stage.phase(reduce), reduce.over): reduce for reduce in (*stage.inner, *stage.side)}
+    time = 0.0
+    for reduce in rounds.values():
+        threads = sharers(repeats, reduce)
+        each = measured.SHUFFLE_US * log2(min(threads, WARP)) + measured.BARRIER_US * (threads > WARP)
+        time += each * merges(repeats, reduce)
+    return time
+
+
+def _meetings(repeats: Repeats) -> float:
+    tiling, stage = repeats.tiling, repeats.stage
+    if not stage.inner or repeats.typical(tiling.team) == 1:
+        return 0.0
+    rounds = len({stage.phase(reduce) for reduce in stage.inner}) * repeats.trips[TILE]
+    if tiling.clustered:
+        return rounds * measured.CLUSTER_MEETING_US
+    teams = repeats.typical(tiling.walkers)
+    # While one of several teams meets, the others keep memory busy.
+    return measured.LAUNCH_US + measured.TEAM_MEETING_US * (1 + (rounds - 1) / min(teams, measured.TEAMS_THAT_HIDE))

@@ -1,0 +1,94 @@
+"""How often a thread comes to each node of a stage, and how many threads are at work together."""
+
+from collections import Counter
+from functools import cached_property
+from math import ceil, prod
+
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Node, Reduce
+from normgen.ir.reductions import REDUCTIONS
+from normgen.schedule.effects import Lookup
+from normgen.schedule.families.residency import waiting_values
+from normgen.schedule.formula import Formula, ceil_div
+from normgen.schedule.measured import SPARE_REGISTERS
+from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
+from normgen.schedule.stage import Sink, domain_of
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
+
+_MOST_BLOCKS = 32  # on one SM
+
+
+class Repeats:
+    def __init__(self, tiling: Tiling, target: Target) -> None:
+        self.tiling, self.nest, self._target = tiling, Nest(tiling), target
+        self.stage, self.space = tiling.stage, tiling.space
+        self.blocks = self.typical(tiling.blocks)
+        filled = [self.space.filled[dim].usual for dim in self.stage.rolled if dim in self.space.filled]
+        self.trips: dict[Loop, float] = {
+            TILE: ceil(self.typical(tiling.count(Spread.WALK)) / self.typical(tiling.walkers)),
+            STEP: self.typical(self.steps),
+            TURN: 0.5 + filled[0] / self.stage.turn_packs if filled else self.typical(tiling.count(Spread.TURNS)),
+        }
+
+    def typical(self, formula: Formula) -> int:
+        return self.space.estimate(formula, self._target.sms)
+
+    @property
+    def steps(self) -> Formula:
+        return ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
+
+    def of_loops(self, loops: Loops) -> float:
+        return prod(loop.count or self.trips[loop] for loop in loops)
+
+    def sweeps(self, node: Node) -> int:
+        """What changes in a loop over steps or turns is computed again each time that the loop runs."""
+        return max(self.passes[STEP][1][node], 1) * max(self.passes[TURN][1][node], 1)
+
+    @cached_property
+    def passes(self) -> dict[Loop, tuple[int, Counter[Node]]]:
+        """For each of the two loops: how often it runs, and in how many of those runs each node is needed."""
+        return {loop: self._passes(loop) for loop in (STEP, TURN)}
+
+    def _passes(self, loop: Loop) -> tuple[int, Counter[Node]]:
+        stage, nest = self.stage, self.nest
+        if not self.tiling.spread(Spread.STEPS if loop is STEP else Spread.TURNS):
+            return 0, Counter()
+
+        def ends_it(node: Node) -> bool:
+            return isinstance(node, Reduce) and loop in nest.of(node.over) - nest.of(node.axes)
+
+        rounds: dict[Node, int] = {}
+        for node in stage.nodes:
+            rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + ends_it(node)
+        by_round: dict[int, list[Node]] = {}
+        sinks: list[Sink] = [*stage.own, *stage.sinks]
+        for sink in sinks:
+            if loop in nest.of(domain_of(sink)) and (not isinstance(sink, Reduce) or ends_it(sink) or sink in stage.side):
+                by_round.setdefault(max(rounds[o] for o in sink.operands), []).extend(sink.operands)
+        counts: Counter[Node] = Counter()
+        for roots in by_round.values():
+            needed = {stage.source_of(n) if isinstance(n, Lookup) else n for n in walk(roots, stop=ends_it)}
+            counts.update(node for node in needed if loop in nest.of(node.axes))
+        return len(by_round), counts
+
+    @cached_property
+    def registers(self) -> int:
+        """That a thread would like to have."""
+        stage, nest = self.stage, self.nest
+        loaded = sum(map(nest.slot_bytes, stage.reads)) // 4
+        states = {(REDUCTIONS[r.function].reducer, r.value, r.axes) for r in (*stage.inner, *stage.side)}
+        kept = sum(reducer.reals * iterations(nest.of(axes)) for reducer, _, axes in states)
+        return loaded + (SPARE_REGISTERS + kept + waiting_values(nest)) * self.space.real.size // 4
+
+    @property
+    def allowed_registers(self) -> int:
+        return min(MAX_REGISTERS, REGISTERS_PER_SM // (self.tiling.threads * self.tiling.blocks_per_sm))
+
+    @cached_property
+    def resident_blocks(self) -> int:
+        tiling, target = self.tiling, self._target
+        registers = round_up(min(self.registers, self.allowed_registers), 8)
+        held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
+        by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
+        return target.sms * max(1, min(by_threads, target.shared_bytes // (held + 1024), _MOST_BLOCKS))

@@ -1,0 +1,37 @@
+"""Every tiling of a stage that may be the fastest."""
+
+from collections.abc import Iterator
+
+from normgen.schedule.config import GeneralConfig, Knobs, RowConfig, SearchConfig, TableConfig, TeamConfig
+from normgen.schedule.families.general import tile_general
+from normgen.schedule.families.row import tile_rows
+from normgen.schedule.families.sums import tile_sums
+from normgen.schedule.families.table import tile_table
+from normgen.schedule.families.team import tile_team
+from normgen.schedule.read_back import read_back
+from normgen.schedule.stage import Stage
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import Tiling
+
+
+def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
+    """The usual one first."""
+    if stage.inner:
+        if not SearchConfig.of(knobs).team_family and (rows := tile_rows(stage, target, RowConfig.of(knobs))):
+            yield rows
+        if team := _team(stage, target, TeamConfig.of(knobs)):
+            yield team
+    elif stage.side:
+        yield from tile_sums(stage, target, RowConfig.of(knobs))
+    elif table := tile_table(stage, target, TableConfig.of(knobs)):
+        yield table
+    else:
+        yield from tile_general(stage, target, GeneralConfig.of(knobs))
+
+
+def _team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
+    tiling = tile_team(stage, target, config)
+    reads_twice = tiling and tiling.main.dims and (tiling.pinned or not tiling.held)
+    if reads_twice and (leaner := read_back(stage)):
+        return tile_team(leaner, target, config) or tiling
+    return tiling

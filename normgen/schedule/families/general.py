@@ -1,0 +1,146 @@
+"""The general family: stages in which no thread waits for another."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from normgen.ir.nodes import NO_AXES, Axes
+from normgen.schedule.config import GeneralConfig, chosen
+from normgen.schedule.effects import Lookup
+from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SLICE_BYTES
+from normgen.schedule.stage import Stage
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import (
+    SECTOR,
+    WARP,
+    Family,
+    Run,
+    Spread,
+    Tiling,
+    lanes_along,
+    power_of_two_above,
+    suits_ragged,
+    threads_across,
+)
+
+
+def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
+    """The usual one first."""
+    order, lanes = stage.order, lanes_along(stage, stage.order)
+    if by_rows := _picked_rows(stage, target, config):
+        yield by_rows
+    if _is_seldom(stage) and by_rows:
+        return
+    yield _flat(stage, target, config, lanes)
+    if lanes > 1 and order[0] in _placing(stage):  # neighbouring threads then pick near each other
+        yield _flat(stage, target, config, 1)
+    if suits_ragged(stage, order):
+        yield _flat(stage, target, config, stage.full_lanes, ragged=True)
+    if any(read.axes and not stage.is_streamed(read) for read in stage.reads):
+        for split in range(1, len(order)):
+            yield from _columns(stage, target, config, order[:split], order[split:])
+    if crosswise := _crosswise(stage, config):
+        yield crosswise
+
+
+def _is_seldom(stage: Stage) -> bool:
+    return all(stage.space.buffers[write.tensor].seldom for write in stage.writes)
+
+
+def _placing(stage: Stage) -> Axes:
+    """The dims along which some computed position changes."""
+    accesses = [*(read for read in stage.reads if isinstance(read, Lookup)), *stage.writes]
+    return NO_AXES.union(*(position.axes for access in accesses for position in access.positions))
+
+
+def _adds_up(stage: Stage) -> bool:
+    return any(write.combine == "add" for write in stage.writes) and not _is_seldom(stage)
+
+
+def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
+    """Several vectors in flight per thread, as long as every SM still gets blocks and registers last."""
+    vectors = stage.space.typical(stage.order) // lanes
+    wide = [stage.copies(read.axes) for read in stage.reads if stage.order and stage.order[0] in read.axes]
+    if _adds_up(stage) and not stage.serial:  # a thread sums those that go to one place
+        return max(1, min(2 * GENERAL_PACKS // len(stage.writes), vectors // (threads * target.sms)))
+    copies = max(1, sum(wide), stage.copies(stage.serial) * 2 if stage.serial else 0)
+    return max(1, min(GENERAL_PACKS, 2 * GENERAL_PACKS // copies, vectors // (threads * target.sms * 4)))
+
+
+def _threads(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
+    """Threads that each have much to do spread over more SMs in smaller blocks."""
+    vectors = stage.space.typical(stage.order) // lanes
+    spread_out = max(WARP, power_of_two_above(vectors // (4 * target.sms)))
+    return config.threads or (min(GENERAL_THREADS // 2, spread_out) if stage.serial else GENERAL_THREADS)
+
+
+def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragged: bool = False) -> Tiling:
+    threads = _threads(stage, target, config, lanes)
+    run = Run(stage.order, Spread.GRID, threads, config.packs or _packs(stage, target, threads, lanes), lanes)
+    return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
+
+
+def _columns(
+    stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...], rest: tuple[str, ...]
+) -> Iterator[Tiling]:
+    """A thread stays on its columns, or in its row, so it works out once what changes only with the other."""
+    space, lanes = stage.space, lanes_along(stage, columns)
+    threads, vectors = _threads(stage, target, config, lanes), -(-space.typical(columns) // lanes)
+    copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
+    enough = space.typical(stage.order) // (lanes * threads * target.sms * 4)
+    packs = config.packs or max(1, min(2 * GENERAL_PACKS // max(copies, 1), enough))
+    if packs == 1:
+        return
+    across = threads_across(vectors, threads)
+    down = min(max(1, threads // across), power_of_two_above(-(-space.typical(rest[:1]) // packs)))
+    main = Run(rest[:1], Spread.GRID, down, min(packs, -(-space.typical(rest[:1]) // down)))
+    runs = [Run(columns, Spread.GRID, across, lanes=lanes), main]
+    if rest[1:]:
+        runs.append(Run(rest[1:], Spread.GRID, max(1, threads // (across * down))))
+    yield Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+
+    across = min(threads, power_of_two_above(-(-vectors // packs)))
+    main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), lanes)
+    yield Tiling(stage, Family.GENERAL, (main, Run(rest, Spread.GRID, threads // across)), main, blocks_per_sm=1)
+
+
+def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
+    """Where streams are contiguous along two dims, a thread takes a square, with vectors along both."""
+    space, order = stage.space, stage.order
+    contiguous = [dim for s in stage.streams for dim, stride in s.strides.items() if stride == 1 and dim in order[1:]]
+    if not contiguous or stage.serial:
+        return None
+    lanes, other = lanes_along(stage, order[:1]), contiguous[0]
+    other_lanes = min(lanes_along(stage, (other,)), SECTOR // lanes)
+    across = min(WARP // 4, power_of_two_above(space.typical(order[:1]) // lanes))
+    threads = config.threads or GENERAL_THREADS // 2
+    down = min(threads // across, power_of_two_above(space.typical([other]) // other_lanes))
+    main = Run((other,), Spread.GRID, down, max(1, VECTOR_BYTES // (lanes * other_lanes)), other_lanes)
+    runs = [Run(order[:1], Spread.GRID, across, lanes=lanes), main]
+    if rest := tuple(dim for dim in order[1:] if dim != other):
+        runs.append(Run(rest, Spread.GRID, threads // (across * down)))
+    return Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+
+
+def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling | None:
+    """A warp stays on one row, so it finds that row's place once."""
+    placing = _placing(stage)
+    columns = tuple(takewhile(lambda dim: dim not in placing, stage.order))
+    lanes, rows = lanes_along(stage, columns), stage.order[len(columns) :]
+    vectors = stage.space.typical(columns) // lanes
+    if not rows or vectors < WARP or _adds_up(stage):
+        return None
+    threads = _threads(stage, target, config, lanes)
+    others = Run(rows, Spread.GRID, threads // WARP)
+    if _is_seldom(stage):  # most rows go nowhere, and then cost one look
+        main = Run(columns, Spread.STEPS, WARP, min(GENERAL_PACKS, vectors // WARP), lanes)
+        return Tiling(stage, Family.GENERAL, (main, others), main, blocks_per_sm=1)
+    # A source row that is picked twice is still in L2, if the grid goes through one slice at a time.
+    sliced = chosen(config.sliced, sum(isinstance(read, Lookup) for read in stage.streamed_reads) == 1 and not stage.serial)
+    if sliced:
+        most = (config.line or SLICE_BYTES) * stage.full_lanes // (VECTOR_BYTES * lanes * WARP)
+    else:
+        most = config.packs or _packs(stage, target, threads, lanes)
+    packs = min(range(1, max(most, 1) + 1), key=lambda count: (-vectors % (count * WARP), -count))
+    main = Run(columns, Spread.GRID, WARP, packs, lanes)
+    return Tiling(stage, Family.GENERAL, (main, others), main, blocks_per_sm=1, sliced=sliced)

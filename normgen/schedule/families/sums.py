@@ -1,0 +1,56 @@
+"""The sums family: blocks stream through a stage that waits for no statistic, and leave partial results."""
+
+from collections.abc import Iterator
+
+from normgen.schedule.config import RowConfig
+from normgen.schedule.families.residency import walk
+from normgen.schedule.measured import GENERAL_THREADS, ROW_PACKS
+from normgen.schedule.stage import Stage
+from normgen.schedule.target import Target
+from normgen.schedule.tiling import (
+    MAX_THREADS,
+    WARP,
+    Family,
+    Run,
+    Spread,
+    Tiling,
+    lanes_along,
+    power_of_two_above,
+    threads_across,
+)
+
+
+def tile_sums(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
+    """One for each class of dims that some reduction crosses, as the one that blocks walk along."""
+    for walked in stage.alike(stage.domain):
+        if not any(reduce.over.issuperset(walked) for reduce in stage.side):
+            continue
+        if walked[0] == stage.order[0]:
+            yield _walking(stage, target, config, (), walked)
+        # Columns may take in dims that are crossed, to fill their vectors. Those are then left to the next kernel.
+        for split in range(1, len(stage.order)):
+            columns, rows = stage.order[:split], tuple(dim for dim in walked if dim not in stage.order[:split])
+            if rows:
+                yield _walking(stage, target, config, columns, rows)
+
+
+def _walking(stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], walked: tuple[str, ...]) -> Tiling:
+    space, threads = stage.space, config.threads or GENERAL_THREADS
+    lanes, runs = lanes_along(stage, columns or walked), []
+    if columns:
+        vectors = -(-space.typical(columns) // lanes)
+        # Tiles that start inside a sector would share it, so a row of odd width is taken whole.
+        most = MAX_THREADS // 2 if space.typical(columns) % (2 * stage.full_lanes) else 2 * WARP
+        across = threads_across(vectors, most if vectors <= most else WARP)
+        if any(reduce.over.issuperset(columns) for reduce in stage.side) and across < WARP:
+            across = power_of_two_above(across)
+        runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
+        threads, lanes = max(1, threads // across), 1
+    vectors = -(-space.typical(walked) // lanes)
+    copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
+    packs = config.packs or max(1, ROW_PACKS // max(copies, 1))
+    down = min(threads, power_of_two_above(-(-vectors // packs)))
+    main = Run(walked, Spread.WALK, down, min(packs, -(-vectors // down)), lanes)
+    others = stage.alike(stage.domain.difference(columns, walked))
+    runs += [main, *(Run(dims, Spread.GRID, 1 if at else threads // down) for at, dims in enumerate(others))]
+    return walk(Tiling(stage, Family.SUMS, tuple(runs), main, 1), target, config)

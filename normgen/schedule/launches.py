@@ -1,0 +1,51 @@
+"""Lets kernels that do not wait for each other share a launch."""
+
+from dataclasses import replace
+
+from normgen.schedule.costs.workspace import zeroed_buffers
+from normgen.schedule.measured import BRIEF_US
+from normgen.schedule.cut import Placed
+from normgen.schedule.tiling import Tiling
+
+_MOST_SHARING = 4  # their code is compiled as one, and so not side by side
+
+
+def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
+    """Each kernel joins the earliest launch that it may, after all that it depends on."""
+    launches: list[list[Placed]] = []
+    for kernel in kernels:
+        home = None
+        for launch in reversed(launches):
+            if any(_conflict(kernel.tiling, other.tiling) for other in launch):
+                break
+            if len(launch) < _MOST_SHARING and all(_go_together(kernel, other) for other in launch):
+                home = launch
+        if home is None:
+            launches.append([kernel])
+        else:
+            home.append(kernel)
+    return [[replace(k.tiling, least_threads=max(k.tiling.threads for k in launch)) for k in launch] for launch in launches]
+
+
+def _written(tiling: Tiling) -> set[str]:
+    return {write.tensor for write in (*tiling.stage.writes, *tiling.partials)} | {b.name for b in zeroed_buffers(tiling)}
+
+
+def _conflict(later: Tiling, earlier: Tiling) -> bool:
+    """Also where an output may be the memory of an input that the other one reads."""
+    space, read = later.space, {read.tensor for read in later.stage.reads}
+    if (read | _written(later)) & _written(earlier):
+        return True
+    inputs = [space.buffers[read.tensor] for read in earlier.stage.reads]
+    outputs = [space.buffers[name] for name in _written(later)]
+    return any(o.dims == i.dims and not (o.temporary or i.temporary) for o in outputs for i in inputs)
+
+
+def _go_together(one: Placed, other: Placed) -> bool:
+    """A launch has one block size, one limit on registers and one amount of shared memory."""
+    tilings = one.tiling, other.tiling
+    if any(tiling.team != 1 or tiling.stagger or tiling.tabled for tiling in tilings):
+        return False
+    if len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.lanes) for t in tilings}) == 1:
+        return True
+    return all(kernel.cost.microseconds < BRIEF_US and not kernel.tiling.held for kernel in (one, other))

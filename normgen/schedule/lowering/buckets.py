@@ -1,0 +1,68 @@
+"""A scatter-add of whole rows, in which each destination lists its sources and reads them."""
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Const, Index, Load, Node, Reduce
+from normgen.ir.primitives import apply
+from normgen.schedule.effects import Lookup, Scattering, Write
+from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.measured import BUCKET_SLOTS
+from normgen.schedule.space import Filled, Space
+
+
+def _slots(space: Space, scatter: Scattering) -> int | None:
+    """So many that few buckets overflow if the ids are spread."""
+    crowding = space.typical(scatter.over) / space.typical(scatter.picked)
+    return next((slots for most, slots in BUCKET_SLOTS if crowding <= most), None)
+
+
+def suits_buckets(space: Space, scatter: Scattering) -> bool:
+    if len(scatter.picked) != 1:
+        return False
+    (index,), row = scatter.positions, scatter.axes.difference(scatter.picked)
+    return (
+        bool(scatter.over and row)
+        and index.axes == scatter.over
+        and space.memory_order(scatter.axes)[0] in row
+        and _slots(space, scatter) is not None
+        and not any(isinstance(node, Reduce) for node in walk([index]))
+    )
+
+
+def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
+    """No wide sum passes memory. Only the sources that a full bucket turns away go through atomics."""
+    space, writes, value = lowering.space, lowering.writes, scatter.value
+    (axis,), (index,), slots = scatter.picked, scatter.positions, _slots(space, scatter)
+    assert slots is not None
+    if any(isinstance(node, Reduce) for node in walk([value])) and lowering.ways.take(Way.STORED_ROWS):
+        value = lowering.through_memory(value)
+    sources, slot = space.ordered(scatter.over), space.add_dim("slot", slots, slots)
+    counts = space.add_temporary("count", DType.I32, [axis])
+    turns = space.add_temporary("turn", DType.I32, sources[::-1])
+    spill = space.add_temporary("spill", space.real, space.memory_order(scatter.axes), seldom=True)
+    space.filled[slot] = Filled(counts.load(), space.typical(sources) / space.typical([axis]))
+
+    turn = Lookup(counts.name, frozenset(), (axis,), (index,), Kind.INT, True)
+    writes.append(Write(turns.name, turn, scatter.over, apart=True))
+    taken = apply("where", apply("lt", Index(slot), counts.load()), Index(slot), -1)
+    listed: dict[str, Node] = {}
+    for dim in sources:
+        narrow = (space.dims[dim].limit or 2**31) < 2**31
+        bucket = space.add_temporary("bucket", DType.I32 if narrow else DType.I64, [axis, slot], seldom=True)
+        # A position + 1, so that the 0 of a slot that is not read is no source.
+        writes.append(Write(bucket.name, apply("add", Index(dim), 1), scatter.over, (axis, slot), (index, turn), apart=True))
+        listed[dim] = apply("sub", pick(lowering, bucket.load(), {slot: taken}), 1)
+
+    # Only the rows of `spill` that a full bucket needs are ever touched.
+    first, late = sources[0], apply("ge", turns.load(), slots)
+    full = apply("where", apply("gt", counts.load(), slots), Index(axis), -1)
+    late_value = pick(lowering, value, {first: apply("where", late, Index(first), -1)})
+    domain = scatter.axes.difference(scatter.picked) | scatter.over
+    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,)))
+    writes.append(Write(spill.name, late_value, domain, (axis,), (apply("where", late, index, -1),), "add"))
+
+    term = pick(lowering, value, listed)
+    if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0
+        term = apply("where", in_range(space, listed[first], first), term, 0.0)
+    return apply("add", Reduce("sum", term, frozenset({slot})), pick(lowering, spill.load(), {axis: full}))

@@ -1,0 +1,51 @@
+"""What the steps of one lowering share."""
+
+from dataclasses import dataclass, field
+from enum import Flag, auto
+
+from normgen.ir.dtypes import holder_of
+from normgen.ir.graph import Label
+from normgen.ir.nodes import Load, Node, Reduce
+from normgen.schedule.effects import Write
+from normgen.schedule.space import Space
+
+
+class Way(Flag):
+    """Choices that only the cost of a whole plan can settle."""
+
+    PLAIN = 0
+    RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
+    DIRECT = auto()  # a scatter adds into its output
+    BUCKETS = auto()  # each destination of a scatter lists its sources, and reads them
+    STORED_ROWS = auto()  # and those are computed once, into memory
+    REDUCED_AGAIN = auto()  # a pick of a reduction reduces the picked elements
+    PERIODIC = auto()  # rows of odd width are taken several at a time
+    RELAID = auto()  # a tensor that lies unlike the others is copied
+
+
+@dataclass
+class Ways:
+    chosen: Way
+    offered: Way = Way.PLAIN
+
+    def take(self, way: Way) -> bool:
+        """Ask only where the answer matters, since each question costs another lowering."""
+        self.offered |= way
+        return way in self.chosen
+
+
+@dataclass(eq=False)
+class Lowering:
+    space: Space
+    ways: Ways
+    writes: list[Write] = field(default_factory=list)
+    _stored: dict[Node, Load] = field(default_factory=dict)
+
+    def through_memory(self, value: Node) -> Load:
+        if value not in self._stored:
+            space, unnamed = self.space, value.function if isinstance(value, Reduce) else "value"
+            name, dtype = space.labels.get(value, Label()).name or unnamed, holder_of(value.kind, space.real)
+            buffer = space.add_temporary(name, dtype, space.memory_order(value.axes))
+            self.writes.append(Write(buffer.name, value, buffer.dims))
+            self._stored[value] = buffer.load()
+        return self._stored[value]

@@ -1,0 +1,120 @@
+"""The dims that kernels count in: axes that always go together are one, and rows of odd width come in periods."""
+
+from dataclasses import replace
+from math import gcd
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Axes, Gather, Index, Map, Node, Reduce, Scatter, Size
+from normgen.ir.program import Program
+from normgen.ir.reductions import REDUCTIONS
+from normgen.schedule.formula import Formula, floor_div, substitute, times
+from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
+from normgen.schedule.lowering.context import Way, Ways
+from normgen.schedule.measured import UNKNOWN_STRIDE
+from normgen.schedule.pattern import Dim, Pattern
+from normgen.schedule.space import Buffer, Space
+
+
+def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
+    dims = {dim.name: dim for dim in (*pattern.dims, *pattern.refined) if dim.size != 1}
+    symbols = {dim.size: dims[dim.name] for dim in pattern.dims if isinstance(dim.size, str)}
+    fixed = {symbol: dim.size for symbol, dim in symbols.items() if isinstance(dim.size, int)}
+    buffers = {}
+    for layout in pattern.layouts:
+        strides = {dim: substitute(stride, fixed) for dim, stride in layout.strides}
+        buffers[layout.tensor] = Buffer(layout.tensor, program.tensors[layout.tensor].dtype, strides, layout.alignment)
+    multiples = {symbol: dim.multiple_of for symbol, dim in symbols.items()}
+    typicals = {symbol: dim.typical for symbol, dim in symbols.items()}
+    for symbol, _, _, multiple_of in pattern.free_strides:
+        multiples[symbol], typicals[symbol] = multiple_of, UNKNOWN_STRIDE
+    nodes = walk(program.stores.values())
+    space = Space(dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(nodes), multiples, typicals)
+    if all(dim.size != 0 for dim in dims.values()):
+        _join_neighbours(space, nodes)
+        _split_into_periods(space, nodes, ways)
+    return space
+
+
+def _finds_extremes(nodes: list[Node]) -> bool:
+    """Whether anything is compared with a maximum or a minimum, as their gradients do."""
+    comparisons = (node for node in nodes if isinstance(node, Map) and node.kind is Kind.BOOL)
+    compared = (operand for comparison in comparisons for operand in comparison.operands)
+    return any(isinstance(node, Reduce) and REDUCTIONS[node.function].selects for node in compared)
+
+
+def _counted_along(nodes: list[Node]) -> set[str]:
+    return {node.axis for node in nodes if isinstance(node, Index | Gather | Scatter)}
+
+
+def _join_neighbours(space: Space, nodes: list[Node]) -> None:
+    """The joint dim goes by the inner one's axis. Nothing names one axis without the other."""
+    sets: set[Axes] = {node.over for node in nodes if isinstance(node, Reduce | Scatter)}
+    sets |= {node.of for node in nodes if isinstance(node, Size)}
+    counted = _counted_along(nodes)
+
+    def go_together(inner: Dim, outer: Dim) -> bool:
+        pair = inner.name, outer.name
+        return (
+            counted.isdisjoint((inner.axis, outer.axis))
+            and all((inner.axis in axes) == (outer.axis in axes) for axes in sets)
+            and all(b.dims.isdisjoint(pair) or space.is_dense(b, pair) for b in space.buffers.values())
+        )
+
+    for name in list(space.buffers):
+        order = list(space.buffers[name].strides)
+        while len(order) > 1:
+            inner, outer = space.dims[order.pop(0)], space.dims[order[0]]
+            if go_together(inner, outer):
+                order[0] = _join(space, inner, outer)
+
+
+def _join(space: Space, inner: Dim, outer: Dim) -> str:
+    name, pair = f"{outer.name} {inner.name}", (inner.name, outer.name)
+    size, multiple_of = times(inner.size, outer.size), inner.multiple_of * outer.multiple_of
+    joint = Dim(name, inner.axis, size, space.typical(pair), space.limit(pair), multiple_of)
+    _replace(space, inner.name, {name: (joint, 1)})
+    _replace(space, outer.name, {})
+    return name
+
+
+def _split_into_periods(space: Space, nodes: list[Node], ways: Ways) -> None:
+    """So many rows make whole vectors that a thread which takes one of each period stays on its columns."""
+    largest = max(space.buffers.values(), key=lambda buffer: space.typical(buffer.dims), default=None)
+    if largest is None or space.deterministic:
+        return
+    lanes, width = min(MAX_LANES, VECTOR_BYTES // largest.dtype.size), 1
+    picked = {node.axis for node in nodes if isinstance(node, Gather | Scatter)}
+    overs = {node.over for node in nodes if isinstance(node, Reduce)}
+    for name, stride in largest.strides.items():
+        dim, period = space.dims[name], lanes // gcd(lanes, width)
+        if stride != width or (width > 1 and period == 1):
+            return
+        if width > 1 and dim.multiple_of % period == 0 and dim.typical > period and dim.axis not in picked:
+            has_columns = not overs or any(dim.axis in over for over in overs)
+            if has_columns and ways.take(Way.PERIODIC):
+                _split(space, dim, period)
+            return
+        if not isinstance(dim.size, int):
+            return
+        width *= dim.size
+
+
+def _split(space: Space, dim: Dim, period: int) -> None:
+    size: Formula = floor_div(dim.size, period)
+    limit = dim.limit and dim.limit // period
+    periods = Dim(f"{dim.name} period", dim.axis, size, dim.typical // period, limit, dim.multiple_of // period)
+    within = Dim(f"{dim.name} within", dim.axis, period, period, period, period)
+    _replace(space, dim.name, {periods.name: (periods, period), within.name: (within, 1)})
+
+
+def _replace(space: Space, old: str, new: dict[str, tuple[Dim, int]]) -> None:
+    """`new` are outermost first, each with the steps of the old dim that one of its own makes."""
+    dims = {name: dim for name, (dim, _) in new.items()}
+    space.dims = {k: v for name, dim in space.dims.items() for k, v in (dims if name == old else {name: dim}).items()}
+    for buffer in list(space.buffers.values()):
+        strides: dict[str, Formula] = {}
+        for name, stride in buffer.strides.items():
+            parts = {part: steps for part, (_, steps) in reversed(new.items())} if name == old else {name: 1}
+            strides |= {part: times(stride, steps) for part, steps in parts.items()}
+        space.buffers[buffer.name] = replace(buffer, strides=strides)

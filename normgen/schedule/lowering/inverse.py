@@ -1,0 +1,101 @@
+"""The gradient of a pick as another pick or a comparison, wherever a destination can tell its sources."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from normgen.ir.graph import rewrite
+from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Map, Node, Reduce
+from normgen.ir.primitives import apply
+from normgen.passes.simplify import build, simplify
+from normgen.schedule.effects import Scattering
+from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.measured import MOST_CANDIDATE_SOURCES
+from normgen.schedule.positions import is_regular, step_along
+
+_MOST_PIECES = 4  # of a position that chooses among simpler ones
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """Over `over`, of the values whose `places` are the destination's."""
+
+    value: Node
+    places: dict[str, Node]
+    over: Axes
+
+
+def without_scatter(lowering: Lowering, scatter: Scattering) -> Node | None:
+    """None if a destination would have to ask too many sources."""
+    pieces = [_Sum(scatter.value, dict(zip(scatter.picked, scatter.positions, strict=True)), scatter.over)]
+    terms: list[Node] = []
+    while pieces:
+        piece = pieces.pop()
+        if halves := _halves(piece):
+            pieces += halves
+        elif (term := _gathered(lowering, piece)) is None:
+            return None
+        else:
+            terms.append(term)
+        if len(terms) + len(pieces) > _MOST_PIECES:
+            return None
+    return reduce(lambda total, term: apply("add", total, term), terms)
+
+
+def _halves(piece: _Sum) -> list[_Sum]:
+    """For a position such as a roll's or a clamped shift's."""
+    for dim, position in piece.places.items():
+        match position:
+            case Map("where", (condition, a, b)):
+                pass
+            case Map("maximum" | "minimum" as function, (a, b)):
+                condition = apply("ge" if function == "maximum" else "le", a, b)
+            case _:
+                continue
+        if is_regular(position) and position.axes & piece.over:
+            first, second = apply("where", condition, piece.value, 0.0), apply("where", condition, 0.0, piece.value)
+            return [_Sum(v, piece.places | {dim: p}, piece.over) for v, p in ((first, a), (second, b))]
+    return []
+
+
+def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
+    space = lowering.space
+    for dim in list(piece.places):
+        piece = _inverted(lowering, piece, dim)
+    asked = piece.over & NO_AXES.union(*(position.axes for position in piece.places.values()))
+    inverted = NO_AXES if piece.places else piece.over  # each is a term of every destination, too
+    if space.typical(asked | inverted) > MOST_CANDIDATE_SOURCES:
+        return None
+    value = Reduce("sum", piece.value, piece.over - asked) if piece.over - asked else piece.value
+
+    # A dim that is both a source's and the destination's needs a second name.
+    twins = {dim: space.add_dim("source", space.dims[dim].size, space.dims[dim].typical) for dim in space.ordered(asked) if dim in piece.places}
+    at = {dim: Index(twin) for dim, twin in twins.items()}
+    value, over = pick(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
+    for dim, position in piece.places.items():
+        here = Index(dim) if dim in space.dims else Const(0)
+        value = apply("where", apply("eq", here, pick(lowering, position, at)), value, 0.0)
+    return Reduce("sum", value, over) if over else value
+
+
+def _inverted(lowering: Lowering, piece: _Sum, dim: str) -> _Sum:
+    """Solves `index(dim) = step * index(source) + rest` for the longest source dim that allows it."""
+    space, position = lowering.space, piece.places[dim]
+    sources = [dim] if dim in piece.over else [d for d in space.ordered(piece.over) if d not in piece.places]
+    steps = {source: step for source in sources if (step := step_along(position, source))}
+    if not steps or dim not in space.dims:
+        return piece
+    source = max(steps, key=lambda source: space.dims[source].typical)
+    step, rest = steps[source], _folded(pick(lowering, position, {source: Const(0)}))
+    distance = build("sub", Index(dim), rest) if step > 0 else build("sub", rest, Index(dim))
+    solved = distance if abs(step) == 1 else apply("whole_steps", distance, abs(step))
+    exists = in_range(space, solved, source)
+    if abs(step) > 1:
+        exists = build("and", exists, apply("eq", apply("mul", solved, abs(step)), distance))
+    value = build("where", exists, pick(lowering, piece.value, {source: solved}), 0.0)
+    places = {other: pick(lowering, p, {source: solved}) for other, p in piece.places.items() if other != dim}
+    return replace(piece, value=value, places=places, over=piece.over - {source})
+
+
+def _folded(position: Node) -> Node:
+    return rewrite([position], simplify)[position]

@@ -1,0 +1,65 @@
+"""Moves a gather through the arithmetic under it, so that only loads see computed positions."""
+
+from collections.abc import Mapping
+
+from normgen.ir.graph import walk
+from normgen.ir.nodes import NO_AXES, Const, Index, Load, Node, Reduce
+from normgen.passes.simplify import build
+from normgen.schedule.effects import InRange, Lookup
+from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.positions import span_of
+from normgen.schedule.space import Space
+
+
+def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> Node:
+    """An axis of size one is no dim, and may be named here all the same."""
+    size = space.size_node(frozenset({dim})) if dim in space.dims else Const(1)
+    span = span_of(position, space)
+    if span is not None and isinstance(size, Const) and 0 <= span[0] <= span[1] < size.value:
+        return Const(True)
+    return InRange(position, size, Const(reported))
+
+
+def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
+    """`source` at the given positions; anything where one is out of range."""
+    space, moved = lowering.space, NO_AXES.union(*(position.axes for position in at.values()))
+
+    def is_stored(node: Node) -> bool:
+        if not isinstance(node, Reduce):
+            return False
+        grows = space.typical(node.axes.difference(at) | moved) > space.typical(node.axes)
+        clashes = not node.over.isdisjoint(moved.union(at))
+        return grows or clashes or not lowering.ways.take(Way.REDUCED_AGAIN)
+
+    new: dict[Node, Node] = {}
+    for node in walk([source], stop=lambda node: node.axes.isdisjoint(at) or is_stored(node)):
+        if node.axes.isdisjoint(at):
+            new[node] = node
+            continue
+        match node:
+            case Index():
+                new[node] = at[node.axis]
+            case Load():
+                new[node] = _look_up(Lookup(node.tensor, node.axes, (), (), node.kind), at)
+            case Reduce() if is_stored(node):
+                stored = lowering.through_memory(node)
+                new[node] = _look_up(Lookup(stored.tensor, node.axes, (), (), node.kind), at)
+            case Lookup():
+                positions = tuple(new[position] for position in node.positions)
+                new[node] = _look_up(Lookup(node.tensor, node.paired, node.picked, positions, node.kind), at)
+            case InRange() if node.reported is not Const(False):
+                reported = new[node.reported]
+                for dim in space.ordered(node.axes.intersection(at)):
+                    reported = build("and", reported, in_range(space, at[dim], dim))
+                new[node] = InRange(new[node.index], node.size, reported)
+            case _:
+                new[node] = node.with_operands(*(new[operand] for operand in node.operands))
+        if node in space.labels:
+            space.labels.setdefault(new[node], space.labels[node])
+    return new[source]
+
+
+def _look_up(load: Lookup, at: Mapping[str, Node]) -> Lookup:
+    picked = tuple(dim for dim in at if dim in load.paired)
+    positions = load.positions + tuple(at[dim] for dim in picked)
+    return Lookup(load.tensor, load.paired.difference(picked), load.picked + picked, positions, load.kind)

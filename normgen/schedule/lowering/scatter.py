@@ -1,0 +1,78 @@
+"""Adding values into computed places: with no scatter at all, by atomics, through buckets, or in integers."""
+
+from functools import partial
+from math import inf
+from typing import Literal
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.nodes import Cast, Const, Load, Node, Reduce, Size
+from normgen.ir.primitives import apply
+from normgen.schedule.effects import Scattering, Write
+from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
+from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.inverse import without_scatter
+from normgen.schedule.lowering.pick import in_range, pick
+
+_EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
+
+
+def lower_scatter(lowering: Lowering, scatter: Scattering) -> Node:
+    """Adds the writes that do the scatter, and returns its result."""
+    space = lowering.space
+    if space.size(scatter.axes) == 0:
+        return Const(0.0)
+    value, places = scatter.value, {}
+    for axis, position in zip(scatter.picked, scatter.positions, strict=True):
+        if axis in space.dims:
+            places[axis] = position
+        else:  # an axis of size one has no dim to drop bad indices for us
+            value = apply("where", in_range(space, position, axis), value, 0.0)
+    if not places:
+        return Reduce("sum", value, scatter.over)
+    scatter = Scattering(value, tuple(places), tuple(places.values()), scatter.over)
+    if (gathered := without_scatter(lowering, scatter)) is not None:
+        return gathered
+    if space.deterministic:
+        return _in_integers(lowering, scatter)
+    if suits_buckets(space, scatter) and lowering.ways.take(Way.BUCKETS):
+        return through_buckets(lowering, scatter)
+    return _combine(lowering, scatter, "total", space.real, value)
+
+
+def _combine(
+    lowering: Lowering, scatter: Scattering, hint: str, dtype: DType, value: Node, how: Literal["add", "max"] = "add"
+) -> Load:
+    space, domain = lowering.space, scatter.axes.difference(scatter.picked) | scatter.over
+    total = space.add_temporary(hint, dtype, space.memory_order(scatter.axes))
+    lowering.writes.append(Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True))
+    return total.load()
+
+
+def _in_integers(lowering: Lowering, scatter: Scattering) -> Node:
+    """Adds in fixed point, scaled by each destination's largest term, so that order cannot matter."""
+    space, value = lowering.space, scatter.value
+    combine = partial(_combine, lowering, scatter)
+    magnitude = apply("abs", value)
+    finite = apply("lt", magnitude, inf)
+    ordinary = apply("where", finite, value, 0.0)
+    exponent = apply("add", apply("floor", apply("log2", apply("abs", ordinary))), _EXPONENT_BIAS)
+    largest = combine("exponent", DType.I32, Cast(exponent, DType.I32, Kind.INT), "max")
+    # A term is below 2^(exponent + 2), even if log2 rounded down, and the sum must stay below 2^63.
+    bits = apply("sub", 60.0, apply("ceil", apply("log2", Size(scatter.over))))
+
+    def scaled(term: Node, power: Node) -> Node:
+        half = apply("floor", apply("mul", power, 0.5))  # in two steps: 2^power may not be finite
+        return apply("mul", apply("mul", term, apply("exp2", half)), apply("exp2", apply("sub", power, half)))
+
+    power = apply(
+        "where", apply("eq", largest, 0), 0.0, apply("sub", apply("add", bits, _EXPONENT_BIAS), largest)
+    )
+    term = scaled(ordinary, pick(lowering, power, dict(zip(scatter.picked, scatter.positions, strict=True))))
+    total: Node = combine("whole", DType.I64, Cast(term, DType.I64, Kind.INT))
+    if space.real is DType.F64:  # one integer holds too few bits
+        rest = scaled(apply("sub", term, apply("round", term)), bits)
+        fraction = combine("fraction", DType.I64, Cast(rest, DType.I64, Kind.INT))
+        total = apply("add", total, scaled(fraction, apply("neg", bits)))
+    # Infinities and NaNs add to the same in any order.
+    unbounded = combine("unbounded", space.real, apply("where", finite, 0.0, value))
+    return apply("add", scaled(total, apply("neg", power)), unbounded)

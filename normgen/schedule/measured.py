@@ -1,0 +1,81 @@
+"""Every number of the schedules that a clock gave, all on an H100, each with its reason.
+
+What a GPU guarantees, such as its shared memory, is in target.py.
+"""
+
+# ---- What things cost. `python -m benchmarks.hunt --time` prints how well these predict the clock. ----
+
+MEMORY_BYTES_PER_US = 2_970_000  # a large copy
+L2_BYTES_PER_US = 5_500_000
+L2_KEEPS_BYTES = 24_000_000  # of its 50 MB, since each half holds its own copy of a line
+L1_KEEPS_BYTES = 32_768  # a tensor this small is not fetched from L2 again by each block
+ATOMIC_BYTES_PER_US = 2_400_000  # counted in whole sectors
+SHORTEST_BURST = 64  # bytes; memory moves this much for any less at a random place
+CYCLES_PER_US = 1755
+INSTRUCTIONS_PER_CYCLE = 3.3  # of a warp, in one SM, whose four schedulers are never all busy
+CYCLES_PER_INSTRUCTION = 2.0  # for a warp that has its scheduler to itself
+INSTRUCTIONS_PER_THREAD = 25  # to find its place
+LAUNCH_US = 1.0  # of a kernel that starts while the one before it drains
+LOAD_US = 0.6  # from asking to having
+INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
+REGISTER_SLACK = 1.3  # the compiler finds a way round a shortage of up to this much
+SHUFFLE_US = 0.02
+BARRIER_US = 0.08  # a merge through shared memory
+CLUSTER_MEETING_US = 0.1  # what fetching ahead does not hide
+TEAM_MEETING_US = 3.0
+TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's meetings
+OVERLAP = 3  # a kernel takes this norm of the times of its resources, which never overlap in full
+
+# ---- The search. ----
+
+HOPE = 1.1  # work that is not tiled yet is taken for this much slower than its bytes alone
+SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
+UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
+EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
+BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
+UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
+
+# ---- Loops of one thread. ----
+
+LONGEST_UNROLLED = 16  # of one dim; past this the loads in flight are enough, and code only grows
+MOST_UNROLLED = 81  # of all such dims together
+SHORTEST_LOOP = 5
+WORTH_SHARING = 1 << 16  # elements of a tensor that a loop may keep in registers; a smaller one stays in L1 or L2
+LONGEST_LOOP = 1024  # a running sum loses accuracy with its length, and a grid of few threads its speed
+BYTES_PER_THREAD = 288  # of loads in registers; with more, too few warps fit an SM
+BYTES_PER_TURN = 64  # that a thread asks for before it waits
+MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cost more than atomics
+# (Sources for each destination, slots of its bucket). Under one in a thousand overflows if ids are spread.
+BUCKET_SLOTS = ((2, 8), (6, 16), (16, 32))
+
+# ---- The row family. ----
+
+SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
+BYTES_IN_FLIGHT = 36 * 1024  # that an SM should have on its way; more makes memory slower
+BYTES_PER_MERGE = 4096  # more of them, since each merge is time in which nothing is asked for
+COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that has only a few warps
+TILES_PER_WALKER = 256  # a running sum loses accuracy with its length, so no block adds more
+CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
+SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
+ROW_PACKS = 4  # vectors for a thread, where registers allow
+ROW_REGISTERS = 64  # for the elements of one thread, which leaves room for eight warps on a scheduler
+BUSY_THREAD_BYTES = 96  # with this much to fetch for each thread, four walking warps keep memory busy
+SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part
+UNEVEN_WARPS = 1.1  # the cost of a block whose warps do not share out over four schedulers
+WITH_BARRIERS = 1.15  # the cost of a row that is more than a warp's
+COLUMN_PACKS = (6, 12)  # rows for a thread whose lanes are slabs, without side sums and with them
+
+# ---- The team family. ----
+
+SOLO_BYTES = 160 * 1024  # one block gets through this much in about the time that a team needs to meet
+SHORT_PIECE_BYTES = 256  # a contiguous piece of a slab below this is read together with its neighbours
+COLUMN_LINES = (128, 256)  # bytes; narrow tiles let more of a slab stay on chip, and wide ones suit memory
+LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, meet sooner
+
+# ---- The other families. ----
+
+GENERAL_THREADS = 256
+GENERAL_PACKS = 4
+SLICE_BYTES = 512  # of a picked row; shorter pieces at random places would slow memory down
+TABLE_THREADS = (512, 1024)  # the second where atomics on columns would collide on banks
+SHORTEST_TABLE_WORK = 64  # rows for each block, below which filling its table does not pay

@@ -1,0 +1,154 @@
+"""The loops of a kernel, which of them a value changes in, and which an access takes as one vector."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from normgen.ir.nodes import Axes, Load
+from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.formula import Formula, same_product
+from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.positions import shift_along
+from normgen.schedule.space import Buffer
+from normgen.schedule.stage import Read
+from normgen.schedule.tiling import Run, Spread, Tiling
+
+
+class Loop(NamedTuple):
+    depth: int  # its place in the nest, and its identity
+    count: int = 0  # of an unrolled one
+
+
+TILE, STEP, TURN = Loop(0), Loop(1), Loop(2)
+Loops = frozenset[Loop]
+NO_LOOPS: Loops = frozenset()
+ROLLED: Loops = frozenset({TILE, STEP, TURN})
+
+_AROUND = {Spread.WALK: (TILE,), Spread.STEPS: (TILE, STEP), Spread.TURNS: (TURN,)}
+
+
+def iterations(loops: Iterable[Loop]) -> int:
+    """Of the unrolled ones."""
+    return prod(loop.count or 1 for loop in loops)
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a thread reads or writes a buffer."""
+
+    buffer: Buffer
+    loops: Loops
+    vector: tuple[Loop, ...]  # those that go through neighbours in memory, outermost first
+    alignment: int  # in bytes
+    shift: int | None = None  # of a pick of `index + shift` along the vector, which takes aligned ones
+
+    @property
+    def vector_bytes(self) -> int:
+        return iterations(self.vector) * self.buffer.dtype.size
+
+
+class Nest:
+    """Rolled loops are outermost, then come those over packs, and then those over lanes, in memory order."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, self.space, stage = tiling, tiling.space, tiling.stage
+        self.run_of = {dim: run for run in tiling.all_runs for dim in run.dims}
+        with_packs = [run for run in tiling.all_runs if run.packs > 1]
+        with_lanes = [run for run in tiling.all_runs if run.lanes > 1]
+        if len(with_lanes) > 1:
+            order = self.space.memory_order(stage.domain | stage.serial, stage.streams)
+            with_lanes.sort(key=lambda run: -order.index(run.dims[0]))
+        self.packs = {run: Loop(len(ROLLED) + at, run.packs) for at, run in enumerate(with_packs)}
+        self.lanes = {run: Loop(len(ROLLED) + len(with_packs) + at, run.lanes) for at, run in enumerate(with_lanes)}
+        self._known: dict[Axes, Loops] = {}
+        self._accesses: dict[Read | Write, Access] = {}
+
+    @cached_property
+    def all_lanes(self) -> Loops:
+        return frozenset(self.lanes.values())
+
+    def around(self, run: Run) -> Loops:
+        """The loops in which the start of a vector of the run changes."""
+        return frozenset((*_AROUND.get(run.spread, ()), *([self.packs[run]] if run in self.packs else ())))
+
+    def of(self, dims: Axes) -> Loops:
+        """The loops in which a position along any of the dims changes."""
+        if dims not in self._known:
+            tiling, loops = self.tiling, set[Loop]()
+            for dim in dims:
+                run = self.run_of[dim]
+                loops |= self.around(run)
+                if dim in tiling.lane_dims(run):
+                    loops.add(self.lanes[run])
+                if dim == tiling.ragged_dim and not tiling.keeps_columns:
+                    loops.update(*map(self.around, tiling.runs))
+            self._known[dims] = frozenset(loops)
+        return self._known[dims]
+
+    def owning(self, dims: Axes) -> Loops:
+        """The loops that a write over the dims runs in: those of every run that it touches."""
+        return self.of(frozenset(dim for touched in dims for dim in self.run_of[touched].dims))
+
+    def access(self, target: Read | Write) -> Access:
+        if target not in self._accesses:
+            self._accesses[target] = self._access(target)
+        return self._accesses[target]
+
+    def _access(self, target: Read | Write) -> Access:
+        tiling, buffer = self.tiling, self.space.buffers[target.tensor]
+        loops = self.owning(target.domain) if isinstance(target, Write) else self.of(target.axes)
+        scalar = Access(buffer, loops, (), buffer.dtype.size)
+        is_atomic = target.combine == "max" if isinstance(target, Write) else isinstance(target, Lookup) and target.counts
+        if is_atomic or target is tiling.tabled:
+            return scalar
+        if tiling.ragged:
+            lanes = self.lanes[tiling.runs[0]]
+            whole = lanes in loops and buffer in tiling.stage.streams
+            return Access(buffer, loops, (lanes,), min(VECTOR_BYTES, lanes.count * buffer.dtype.size)) if whole else scalar
+
+        places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
+        shift = None
+        if isinstance(target, Lookup) and (dim := self._shifted_dim(buffer, places)):
+            shift = shift_along(places.pop(dim), dim, self.space)
+        blocked = NO_LOOPS.union(*(self.of(position.axes) for position in places.values()))
+        vector, along = self._vector(buffer, buffer.dims.difference(places), loops - blocked)
+        if shift is not None and len(vector) != 1:
+            return scalar
+        length = iterations(vector)
+        alignment = min(VECTOR_BYTES, self.space.alignment(buffer, along, length & -length))
+        return Access(buffer, loops, vector, alignment, shift) if vector else scalar
+
+    def _shifted_dim(self, buffer: Buffer, places: dict) -> str | None:
+        dims = self.tiling.lane_dims(self.tiling.runs[0])
+        is_picked = len(dims) == 1 and dims[0] in places and buffer.strides[dims[0]] == 1
+        return dims[0] if is_picked and shift_along(places[dims[0]], dims[0], self.space) is not None else None
+
+    def _vector(self, buffer: Buffer, own: Axes, loops: Loops) -> tuple[tuple[Loop, ...], list[str]]:
+        """It goes on into the next run for as long as it has taken all of the last."""
+        vector: list[Loop] = []
+        along: list[str] = []
+        stride: Formula = 1
+        for dim in buffer.strides:
+            run = self.run_of.get(dim)
+            dims = self.tiling.lane_dims(run) if run else ()
+            if run is None or dims[:1] != (dim,) or self.lanes[run] not in loops or not own.issuperset(dims):
+                break
+            if not (same_product(buffer.strides[dim], stride) and self.space.is_dense(buffer, dims)):
+                break
+            vector.insert(0, self.lanes[run])
+            along += dims
+            if run not in self.tiling.serial_runs:
+                break
+            stride = iterations(vector)
+        return tuple(vector), along
+
+    def can_hold(self, load: Load) -> bool:
+        """Whether an asynchronous copy, which moves 4 to 16 aligned bytes, can fetch the load's vectors."""
+        access = self.access(load)
+        return access.alignment >= 4 and (bool(access.vector) or not access.loops & self.all_lanes)
+
+    def slot_bytes(self, read: Read) -> int:
+        """What one thread has of a read in one tile, step or turn."""
+        return iterations(self.of(read.axes)) * self.space.buffers[read.tensor].dtype.size

@@ -1,0 +1,65 @@
+"""What can be told of a computed position without knowing any data."""
+
+from itertools import product
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Const, Index, Map, Node, Param, Size
+from normgen.schedule.space import Space
+
+
+def is_regular(position: Node) -> bool:
+    """Whether no tensor has a say in it."""
+    return all(isinstance(node, Map | Index | Const | Size | Param) for node in walk([position]))
+
+
+def is_static(position: Node) -> bool:
+    """Whether it is a constant once the loops over its dims are unrolled."""
+    return all(isinstance(node, Map | Index | Const) for node in walk([position]))
+
+
+def step_along(position: Node, dim: str) -> int | None:
+    """How much it grows with each step along the dim, if that is always the same."""
+    steps: dict[Node, int | None] = {}
+    for node in walk([position], stop=lambda node: dim not in node.axes):
+        known = [step for operand in node.operands if (step := steps.get(operand)) is not None]
+        if dim not in node.axes or isinstance(node, Index):
+            steps[node] = int(dim in node.axes)
+        elif isinstance(node, Map) and node.kind is Kind.INT and len(known) == len(node.operands):
+            steps[node] = _step(node, known)
+    return steps.get(position)
+
+
+def _step(node: Map, steps: list[int]) -> int | None:
+    match node:
+        case Map("add"):
+            return steps[0] + steps[1]
+        case Map("sub"):
+            return steps[0] - steps[1]
+        case Map("neg"):
+            return -steps[0]
+        case Map("mul", (Const(factor), _) | (_, Const(factor))):
+            return int(factor) * sum(steps)
+    return None
+
+
+def span_of(position: Node, space: Space) -> tuple[int, int] | None:
+    """The least and the most that it can be, where simple rules tell."""
+    spans: dict[Node, tuple[int, int]] = {}
+    for node in walk([position]):
+        match node:
+            case Const(int(value)):
+                spans[node] = value, value
+            case Index(dim) if (limit := space.dims[dim].limit) is not None:
+                spans[node] = 0, limit - 1
+            case Map("add" | "sub" | "mul" as function, (a, b)) if a in spans and b in spans:
+                ends = [{"add": x + y, "sub": x - y, "mul": x * y}[function] for x, y in product(spans[a], spans[b])]
+                spans[node] = min(ends), max(ends)
+    return spans.get(position)
+
+
+def shift_along(position: Node, dim: str, space: Space) -> int | None:
+    """The constant `c`, if it is `index(dim) + c`."""
+    if position.axes != {dim} or step_along(position, dim) != 1 or (span := span_of(position, space)) is None:
+        return None
+    return span[0] if span[1] - span[0] + 1 == space.dims[dim].limit else None

@@ -1,0 +1,99 @@
+"""Finds the cheapest cut of a program into kernels, among its lowerings, stages and tilings.
+
+It dives from the most promising start to a whole plan, taking the best next kernel each time, and then from
+the most promising turn that it has passed, for as long as one could do better and its effort lasts.
+"""
+
+import heapq
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+
+from normgen.schedule.config import Knobs
+from normgen.schedule.cut import Cut, Proposal
+from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.target import Target
+from normgen.schedule.work import Choice
+
+# In visits of a node, which take about 10 us each. The limits keep the time for a huge formula in step with its size.
+_EFFORT = 12_000
+_MOST_NODES = 1500
+_TILING_VISITS = 3
+_MOST_TILED = 6  # proposals in one step of a dive
+
+
+def plainest(lowering: Lowering, target: Target) -> Cut:
+    cut = Cut(lowering, target, lowering.space, lowering.writes)
+    while cut.pending:
+        cut = _first_step(cut)
+    return cut
+
+
+def _first_step(cut: Cut) -> Cut:
+    return next(tiled for proposal in cut.proposals() for tiled in proposal.cuts({}))
+
+
+@dataclass(eq=False)
+class Search:
+    target: Target
+    wanted: int = 1  # of the cheapest cuts
+    # The stages that a tuner's knobs are for, each with the tiling that it has without them.
+    tuned: Mapping[Choice, int] = field(default_factory=dict)
+    knobs: Knobs = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._found: list[Cut] = []
+        self._passed: list[tuple[float, int, Cut | Proposal]] = []
+        self._tickets = count()
+        self._effort = 0
+
+    def cuts(self, lowerings: Iterable[Lowering]) -> list[Cut]:
+        """Whole ones, the cheapest first."""
+        starts = [Cut(lowering, self.target, lowering.space, lowering.writes) for lowering in lowerings]
+        for start in sorted(starts, key=lambda start: start.promise):
+            self._dive(start)
+        while self._passed and self._effort < _EFFORT * self.wanted:
+            _, _, turn = heapq.heappop(self._passed)
+            if turn.promise < self._bar:
+                self._dive(turn if isinstance(turn, Cut) else self._best_of(turn))
+        return self._found[: self.wanted]
+
+    @property
+    def _bar(self) -> float:
+        return self._found[self.wanted - 1].microseconds if len(self._found) >= self.wanted else inf
+
+    def _pass(self, turn: Cut | Proposal) -> None:
+        heapq.heappush(self._passed, (turn.promise, next(self._tickets), turn))
+
+    def _dive(self, cut: Cut | None) -> None:
+        while cut and cut.pending and cut.promise < self._bar:
+            cut = _first_step(cut) if len(cut.nodes) > _MOST_NODES or self._effort > 3 * _EFFORT else self._best_step(cut)
+        if cut and not cut.pending:
+            self._found = sorted([*self._found, cut], key=lambda cut: cut.microseconds)
+
+    def _best_step(self, cut: Cut) -> Cut | None:
+        proposals = list(cut.proposals())
+        proposals = sorted([p for p in proposals if p.choice in self.tuned] or proposals, key=lambda p: p.promise)
+        self._effort += len(cut.nodes) * len(proposals)
+        tiled: list[Cut] = []
+        while proposals and len(tiled) < _MOST_TILED and all(proposals[0].promise < t.promise for t in tiled):
+            tiled += filter(None, [self._best_of(proposals.pop(0))])
+        best, *others = sorted(tiled, key=lambda cut: cut.promise) or [None]
+        # The ways to finish some partial results lead to the same work afterwards.
+        if best and not best.kernels[-1].tiling.stage.finishes:
+            for turn in filter(None, (*others, *proposals)):
+                self._pass(turn)
+        return best
+
+    def _best_of(self, proposal: Proposal) -> Cut | None:
+        is_tuned = proposal.choice in self.tuned
+        cuts = list(proposal.cuts(self.knobs if is_tuned else {}))
+        self._effort += _TILING_VISITS * len(proposal.stage.nodes) * len(cuts)
+        if is_tuned:
+            return next(iter(cuts[self.tuned[proposal.choice] :] or cuts), None)
+        best, *others = sorted(cuts, key=lambda cut: cut.promise) or [None]
+        if self.wanted > 1 and not proposal.stage.finishes:
+            for other in filter(None, others):
+                self._pass(other)
+        return best

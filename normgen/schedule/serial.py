@@ -1,0 +1,77 @@
+"""Which dims of a stage it may pay to leave to the loops of one thread."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
+from normgen.schedule.effects import Lookup
+from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.measured import (
+    LONGEST_LOOP,
+    LONGEST_UNROLLED,
+    MOST_UNROLLED,
+    SHORTEST_LOOP,
+    WORTH_SHARING,
+)
+from normgen.schedule.positions import is_static
+from normgen.schedule.space import Space
+from normgen.schedule.stage import Read, Sink, domain_of
+
+_MOST_GROUPS = 4  # of each kind
+
+
+def serial_options(space: Space, domain: Axes, sinks: list[Sink], nodes: list[Node]) -> Iterator[tuple[Axes, Axes]]:
+    """Pairs of unrolled and rolled dims, the first with none."""
+    if filled := domain.intersection(space.filled):
+        yield NO_AXES, filled
+        return
+    near = [sink for sink in sinks if domain_of(sink) <= domain or _extends(space, domain_of(sink), domain)]
+    groups = [sink.over for sink in near if isinstance(sink, Reduce) and sink.over]
+    groups += [outer - inner for inner in set(groups) for outer in groups if inner < outer]
+    groups += _shared(space, domain, nodes)
+    short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, nodes)]
+    short = list(dict.fromkeys(group for group in short if _unrolls(space, group)))[:_MOST_GROUPS]
+    looped = list(dict.fromkeys(group for group in groups if _rolls(space, group)))[:_MOST_GROUPS]
+    unions = (NO_AXES.union(*some) for count in range(len(short) + 1) for some in combinations(short, count))
+    for unrolled in dict.fromkeys(union for union in unions if _unrolls(space, union)):
+        for rolled in (NO_AXES, *looped):
+            if unrolled.isdisjoint(rolled):
+                yield unrolled, rolled
+
+
+def _extends(space: Space, other: Axes, domain: Axes) -> bool:
+    """Whether a sink over `other` would fit if its further dims were serial."""
+    return bool(other & domain) and (space.limit(other - domain) or LONGEST_LOOP + 1) <= LONGEST_LOOP
+
+
+def _unrolls(space: Space, dims: Axes) -> bool:
+    limits = [space.dims[dim].limit or MOST_UNROLLED + 1 for dim in dims]
+    return max(limits, default=0) <= LONGEST_UNROLLED and space.typical(dims) <= MOST_UNROLLED and dims.isdisjoint(space.filled)
+
+
+def _rolls(space: Space, dims: Axes) -> bool:
+    return SHORTEST_LOOP <= (space.limit(dims) or 0) <= LONGEST_LOOP
+
+
+def _shared(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
+    """The dims along which a large tensor stays the same, so that a loop would read it once."""
+    reads = [node for node in nodes if isinstance(node, Read) and node.axes < domain]
+    innermost = frozenset(space.memory_order(domain)[:1])
+    return [domain - read.axes for read in reads if read.axes & innermost and space.typical(read.axes) >= WORTH_SHARING]
+
+
+def _picked(domain: Axes, nodes: list[Node]) -> list[Axes]:
+    """Those that are picked at places which unrolling makes constant."""
+    lookups = (node for node in nodes if isinstance(node, Lookup) and node.axes <= domain)
+    return [frozenset(n.picked) for n in lookups if all(p.axes <= set(n.picked) and is_static(p) for p in n.positions)]
+
+
+def _narrow(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
+    """An innermost dim that does not make whole vectors."""
+    groups = []
+    for buffer in (space.buffers[node.tensor] for node in nodes if isinstance(node, Read) and node.axes == domain):
+        for dim in list(buffer.strides)[:1]:
+            size = space.dims[dim].size
+            if dim in domain and isinstance(size, int) and size * buffer.dtype.size % VECTOR_BYTES:
+                groups.append(frozenset({dim}))
+    return groups

@@ -1,0 +1,136 @@
+"""The reductions and writes that are left, and the stages that could come next."""
+
+from collections.abc import Iterator
+from itertools import chain, combinations
+from typing import NamedTuple
+
+from normgen.ir.graph import walk
+from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
+from normgen.schedule.effects import Lookup, Write, operands_of
+from normgen.schedule.serial import serial_options
+from normgen.schedule.space import Space
+from normgen.schedule.stage import Read, Sink, Stage, domain_of
+
+_MOST_SLABS = 3  # whose unions are tried
+
+
+class Choice(NamedTuple):
+    """All that sets a stage apart from the others that could come next."""
+
+    domain: Axes  # with the serial dims
+    unrolled: Axes = NO_AXES
+    rolled: Axes = NO_AXES
+    slab: Axes = NO_AXES
+    nested: bool = False  # reductions within the slab are finished too
+    sides: Axes | None = None  # only reductions that cross these dims ride along; None: none does
+
+
+class Work:
+    def __init__(self, space: Space, pending: list[Write]) -> None:
+        self.space, self.nodes = space, walk(operands_of(pending))
+        unwritten = {write.tensor for write in pending}
+        unwritten |= {node.tensor for node in self.nodes if isinstance(node, Lookup) and node.counts}
+        self.sinks: list[Sink] = [*(node for node in self.nodes if isinstance(node, Reduce)), *pending]
+        under: dict[Node, frozenset[Reduce]] = {}
+        waits: dict[Node, bool] = {}
+        for node in self.nodes:
+            incomplete = isinstance(node, Read) and node.tensor in unwritten and not getattr(node, "counts", False)
+            waits[node] = incomplete or any(waits[operand] for operand in node.operands)
+            below = (under[operand] for operand in node.operands)
+            under[node] = frozenset({node}) if isinstance(node, Reduce) else frozenset().union(*below)
+        # The nearest reductions under each.
+        self.needs = {s: frozenset().union(*(under[o] for o in s.operands)) for s in self.sinks}
+        blocked = {sink for sink in self.sinks if any(waits[operand] for operand in sink.operands)}
+        earlier: dict[str, set[str]] = {}
+        for write in pending:  # only additions may overtake each other
+            if earlier.setdefault(write.tensor, set()) - ({"add"} & {write.combine}):
+                blocked.add(write)
+            earlier[write.tensor].add(write.combine)
+        self.open = [sink for sink in self.sinks if sink not in blocked]
+
+    def stages(self) -> Iterator[tuple[Choice, Stage]]:
+        """Each distinct one, the plainest domain and the most ambitious reductions first."""
+        seen = set()
+        for domain in self._domains():
+            ready = [s for s in self.open if not self.needs[s] and domain_of(s) == domain]
+            if apart := tuple(sink for sink in ready if isinstance(sink, Write) and sink.apart):
+                yield Choice(domain), Stage(self.space, domain, (), (), apart)
+                return
+            for unrolled, rolled in serial_options(self.space, domain, self.open, self.nodes):
+                for choice in self._choices(Choice(domain | unrolled | rolled, unrolled, rolled)):
+                    stage = self._stage(choice)
+                    if stage and (key := (stage.inner, stage.side, stage.writes, choice[:3])) not in seen:
+                        seen.add(key)
+                        yield choice, stage
+
+    def _domains(self) -> list[Axes]:
+        """That of what can start and is waited for, and the larger ones of stages that could take it in."""
+        space = self.space
+
+        def size(domain: Axes) -> tuple[int, int]:
+            return space.typical(domain), len(domain)
+
+        ready = [sink for sink in self.open if not self.needs[sink]]
+        awaited: list[Sink] = [s for s in ready if isinstance(s, Write) and space.buffers[s.tensor].temporary]
+        reduces = (s for s in ready if isinstance(s, Reduce) and self._is_awaited(s))
+        first = next(chain(awaited, reduces), None) or max(ready, key=lambda sink: size(domain_of(sink)))
+        kept = first.axes if isinstance(first, Reduce) else domain_of(first)
+        wider = [domain_of(sink) for sink in self.open if domain_of(first) < domain_of(sink)]
+        wider += [domain_of(sink) for sink in self.open if first in self.needs[sink] and kept < domain_of(sink)]
+        return list(dict.fromkeys([domain_of(first), *sorted(wider, key=size, reverse=True)[:1]]))
+
+    def _is_awaited(self, reduce: Reduce) -> bool:
+        """By a larger sink, at once or through other reductions."""
+        behind, size = {reduce}, self.space.typical(domain_of(reduce))
+        for sink in self.sinks:
+            if not behind.isdisjoint(self.needs[sink]):
+                if self.space.typical(domain_of(sink)) > size:
+                    return True
+                behind |= {sink} if isinstance(sink, Reduce) else set()
+        return False
+
+    def _choices(self, base: Choice) -> Iterator[Choice]:
+        serial = base.unrolled | base.rolled
+        reduces = [sink for sink in self._inside(base) if isinstance(sink, Reduce) and not sink.over <= serial]
+        reduces.sort(key=lambda reduce: not self._spreads_back(reduce, base.domain))
+        overs = list(dict.fromkeys(reduce.over - serial for reduce in reduces))
+        leading = overs[:_MOST_SLABS]
+        unions = [one | other for one, other in combinations(leading, 2)]
+        for slab in dict.fromkeys([*leading, *unions, NO_AXES]):
+            outside = [over for over in leading if over != slab]
+            for nested in (True, False) if any(over < slab for over in overs) else (False,):
+                for sides in (NO_AXES, *(outside if len(outside) > 1 else ()), None):
+                    yield base._replace(slab=slab, nested=nested, sides=sides)
+
+    def _inside(self, choice: Choice) -> list[Sink]:
+        return [sink for sink in self.open if domain_of(sink) <= choice.domain]
+
+    def _spreads_back(self, reduce: Reduce, domain: Axes) -> bool:
+        return any(reduce in self.needs[user] and domain_of(user) & reduce.over for user in self.open if domain_of(user) <= domain)
+
+    def _stage(self, choice: Choice) -> Stage | None:
+        serial, rolled = choice.unrolled | choice.rolled, choice.rolled
+        domain = choice.domain - serial
+        finished: set[Reduce] = set()
+        inner: list[Reduce] = []
+        side: list[Reduce] = []
+        writes: list[Write] = []
+        own: list[Reduce] = []
+        for sink in self._inside(choice):
+            if not self.needs[sink] <= finished:
+                continue
+            if isinstance(sink, Write):
+                if sink.is_plain or (sink.domain == choice.domain and not sink.apart):
+                    writes.append(sink)
+                continue
+            crossed = sink.over - serial
+            if sink.over & rolled and not rolled <= sink.over:
+                continue
+            if not crossed or crossed == choice.slab or (choice.nested and crossed < choice.slab):
+                finished.add(sink)
+                (inner if crossed else own).append(sink)
+            elif choice.sides is not None and crossed >= choice.sides and not self.space.has_parts(sink.over):
+                side.append(sink)
+        stage = Stage(self.space, domain, tuple(inner), tuple(side), tuple(writes), choice.unrolled, rolled, tuple(own))
+        covers = any(domain_of(sink) >= domain for sink in (*own, *stage.sinks))
+        return stage if covers and stage.slab == choice.slab else None
