@@ -1,5 +1,6 @@
 """Random formulas on the tensors of real models, each written both as a spec and in PyTorch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from random import Random
@@ -50,8 +51,8 @@ class _Value:
 
 
 class _Writer:
-    def __init__(self, random: Random) -> None:
-        self.random, self.scene = random, scenes.draw(random)
+    def __init__(self, random: Random, elements: Sequence[int]) -> None:
+        self.random, self.scene = random, scenes.draw(random, elements)
         self.dtype = random.choice(["bf16", "bf16", "bf16", "f32"])
         self.sizes = self.scene.sizes
         self.axes = [axis for slot in self.scene.slots for axis in slot]
@@ -191,7 +192,7 @@ class _Writer:
         return self._assign((forms, f"{{v}}.square().mean({dim}, keepdim=True) - {chosen}"), value, rest)
 
 
-def random_rows(seed: int, count: int) -> list[Row]:
+def random_rows(seed: int, count: int, elements: Sequence[int] = scenes.ELEMENTS) -> list[Row]:
     """A row is the same whatever the count."""
     names = (f"random {seed}.{number:03}" for number in range(count))
-    return [_Writer(Random(name)).row(name) for name in names]
+    return [_Writer(Random(name), elements).row(name) for name in names]

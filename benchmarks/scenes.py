@@ -1,5 +1,6 @@
 """The kinds of tensor that models have: their axes, sizes and memory orders, drawn at random."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from random import Random
@@ -13,7 +14,7 @@ _VOCABULARIES = [1000, 10000, 32000, 50257, 128256]
 _CHANNELS = [3, 24, 32, 64, 67, 96, 128, 256, 320, 512]
 _SIDES = [7, 14, 28, 32, 55, 56, 64, 112]
 # Of the largest tensor. One case in ten is as small as a step of decoding.
-_ELEMENTS = [2**18, *[2**23, 2**24, 2**25] * 3]
+ELEMENTS = (2**18, *(2**23, 2**24, 2**25) * 3)
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ _KINDS = [_tokens, _tokens, _logits, _sequences, _heads, _blocks, _images, _imag
 _KINDS += [_small_matrices, _picked_rows, _bags]
 
 
-def draw(random: Random) -> Scene:
+def draw(random: Random, elements: Sequence[int]) -> Scene:
     scene = random.choice(_KINDS)(random)
-    count = max(2, random.choice(_ELEMENTS) // prod(scene.sizes.values()))
+    count = max(2, random.choice(elements) // prod(scene.sizes.values()))
     # Most batches are round numbers.
     scene.sizes[scene.batch] = count - count % 8 if count > 16 and random.random() < 0.8 else count
     return scene

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.blocks import Blocks
 from normgen.codegen.frame import Frame, Signature
-from normgen.codegen.loads import Loads
+from normgen.codegen.loads import Loads, picked_coordinates
 from normgen.codegen.merges import Merges
 from normgen.codegen.phases import Addition, Phases
 from normgen.codegen.places import Places
@@ -16,7 +16,7 @@ from normgen.codegen.states import States, state_of
 from normgen.codegen.stores import Stores
 from normgen.codegen.sweep import sweep
 from normgen.codegen.table import Table
-from normgen.codegen.text import comment
+from normgen.codegen.text import both, comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
 from normgen.schedule.formula import SMS, Formula, plus
@@ -103,6 +103,8 @@ class _StageWriter:
         walker, tile = blocks.walker(kernel) if self.walks else "0", kernel.child(TILE)
         if self.table is not None:
             self.table.open(kernel)
+        if self.stage.mends:
+            self._leave_unless_needed(tile)
         loads = self._first_loads(tile)
         prefetch = self.loads.prefetch(kernel)
 
@@ -141,6 +143,11 @@ class _StageWriter:
             body=tile.lines,
             epilogue=epilogue.lines,
         )
+
+    def _leave_unless_needed(self, tile: Scope) -> None:
+        (write,) = self.stage.writes
+        exists = self.values.places.exists(tile, write.positions[0].axes)
+        tile.emit(f"if (!({both(exists, picked_coordinates(self.values, tile, write, {})[1])})) return;")
 
     def _first_loads(self, tile: Scope) -> list[str]:
         """What a tile's slot holds, and whatever else needs no statistic, is loaded before any store."""

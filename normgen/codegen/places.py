@@ -154,7 +154,9 @@ class Places:
             return [self._below(run, column, size, (dim,))]
         if self.tiling.keeps_columns and run.packs > 1:
             return [f"(i > 0 || {column} >= 0)", self._below(run, column, size, (dim,))]
-        return [f"ng::is_below({column}, {size})"]
+        loops, start = self.nest.of(frozenset({dim})) - lanes, self.coordinate(scope, dim)
+        inside = self.blocks.define(scope, ("inside",), "lanes_inside", loops, f"ng::lanes_inside<LANES>({start}, {size})")
+        return [f"({inside} >> j & 1)"]
 
     def _fits_exactly(self, run: Run) -> bool:
         size = self.tiling.size(run.dims)

@@ -35,7 +35,7 @@ class Reducer:
 SUM = Reducer("Sum", 1, 1)
 _MAX, _MIN = Reducer("Max", 1, 1), Reducer("Min", 1, 2)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
-_EXPONENTIALS = Reducer("Exponentials", 2, 7, in_chunks=True, takes_operands=True)
+_EXPONENTIALS = Reducer("Exponentials", 2, 6, in_chunks=True, takes_operands=True)
 
 
 @dataclass(frozen=True)

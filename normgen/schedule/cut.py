@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
 from normgen.schedule import measured
 from normgen.schedule.config import Knobs
-from normgen.schedule.costs.bound import at_least
+from normgen.schedule.costs.bound import at_least, rounds_of
 from normgen.schedule.costs.kernel import KernelCost, cost_of
 from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
 from normgen.schedule.effects import Write, operands_of
@@ -30,6 +31,17 @@ class Placed:
     cost: KernelCost
 
 
+class Outlook(NamedTuple):
+    """Times of a whole plan."""
+
+    likely: float
+    best: float
+
+    @staticmethod
+    def of(spent: float, rest: float, rounds: int) -> "Outlook":
+        return Outlook(spent + rest * (1 + measured.PER_ROUND * rounds), spent + rest)
+
+
 @dataclass(frozen=True, eq=False)
 class Cut:
     lowering: Lowering
@@ -44,9 +56,9 @@ class Cut:
         return walk(operands_of(self.pending))
 
     @cached_property
-    def promise(self) -> float:
-        """The time of the best plan that may come of it."""
-        return self.microseconds + at_least(self.space, self.nodes, self.pending, self.target)
+    def outlook(self) -> Outlook:
+        rest = at_least(self.space, self.nodes, self.pending, self.target)
+        return Outlook.of(self.microseconds, rest, rounds_of(self.nodes))
 
     def proposals(self) -> Iterator["Proposal"]:
         """The plainest first."""
@@ -75,14 +87,15 @@ class Proposal:
     pending: list[Write]
 
     @cached_property
-    def promise(self) -> float:
+    def outlook(self) -> Outlook:
         stage, target, ends = self.stage, self.after.target, {*self.loads, *self.stage.side}
-        now = at_least(stage.space, stage.nodes, stage.writes, target)
+        now = at_least(stage.space, [] if stage.mends else stage.nodes, stage.writes, target)
         if stage.order and lanes_along(stage, stage.alike(stage.domain)[0]) * 2 < stage.full_lanes:
             now *= measured.SHORT_VECTORS
         rest = walk(operands_of(self.pending), stop=ends.__contains__)
         rest = [self.loads.get(node, node) for node in rest if node not in stage.side]
-        return self.after.microseconds + now + at_least(stage.space, rest, self.pending, target)
+        later = at_least(stage.space, rest, self.pending, target)
+        return Outlook.of(self.after.microseconds + now, later, rounds_of(rest) + bool(stage.side))
 
     def cuts(self, knobs: Knobs) -> Iterator[Cut]:
         """One for each tiling, the usual one first."""

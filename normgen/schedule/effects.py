@@ -96,6 +96,7 @@ class Write:
     combine: Literal["store", "add", "max"] = "store"
     zeroed: bool = False  # the buffer must hold zeros beforehand
     apart: bool = False  # shares a kernel only with writes like it, so that each operand is computed once
+    mends: bool = False  # few rows go anywhere, so it has a kernel of its own, which the others leave at once
     alone: bool = True  # no other write adds into the buffer
 
     @property

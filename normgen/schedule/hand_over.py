@@ -37,10 +37,15 @@ def _worth_storing(stage: Stage, roots: list[Node], finished: set[Reduce]) -> li
     ends = {*finished, *stage.side}
     nodes = walk(roots, stop=ends.__contains__)
     known: dict[Node, int] = {}  # with the elements of the largest reduction behind it
+
+    def is_at_hand(load: Load) -> bool:
+        given = not stage.space.buffers[load.tensor].temporary and any(load.axes <= r.axes for r in finished)
+        return given or load in stage.reads
+
     for node in nodes:
         if node in finished:
             known[node] = stage.space.typical(node.axes)
-        elif isinstance(node, Const | Param | Size) or (isinstance(node, Load) and node in stage.reads):
+        elif isinstance(node, Const | Param | Size) or (isinstance(node, Load) and is_at_hand(node)):
             known[node] = 0
         elif isinstance(node, Map | Cast) and node.kind is Kind.REAL and all(o in known for o in node.operands):
             behind = max(known[operand] for operand in node.operands)

@@ -29,6 +29,7 @@ OVERLAP = 3  # a kernel takes this norm of the times of its resources, which nev
 # ---- The search. ----
 
 HOPE = 1.1  # work that is not tiled yet is taken for this much slower than its bytes alone
+PER_ROUND = 0.2  # and by this share for each round of reduction in it, when it comes to which is tried first
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
 EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
@@ -48,6 +49,8 @@ MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cos
 # (Sources for each destination, slots of its bucket). Under one in a thousand overflows if ids are spread.
 BUCKET_SLOTS = ((2, 8), (6, 16), (16, 32))
 
+WORTH_HOISTING = 16  # instructions of a value, and elements that share it, from which it may get a kernel
+
 # ---- The row family. ----
 
 SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
@@ -59,6 +62,7 @@ CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorte
 SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 ROW_PACKS = 4  # vectors for a thread, where registers allow
 ROW_REGISTERS = 64  # for the elements of one thread, which leaves room for eight warps on a scheduler
+SHORT_ROW_BYTES = 48  # a thread with less of a row to fetch takes several rows
 BUSY_THREAD_BYTES = 96  # with this much to fetch for each thread, four walking warps keep memory busy
 SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part
 UNEVEN_WARPS = 1.1  # the cost of a block whose warps do not share out over four schedulers
@@ -74,6 +78,7 @@ LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, meet soone
 
 # ---- The other families. ----
 
+SELDOM_THREADS = 8  # for a row that few calls touch
 GENERAL_THREADS = 256
 GENERAL_PACKS = 4
 SLICE_BYTES = 512  # of a picked row; shorter pieces at random places would slow memory down

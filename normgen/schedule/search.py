@@ -11,7 +11,7 @@ from itertools import count
 from math import inf
 
 from normgen.schedule.config import Knobs
-from normgen.schedule.cut import Cut, Proposal
+from normgen.schedule.cut import Cut, Outlook, Proposal
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.target import Target
 from normgen.schedule.work import Choice
@@ -44,18 +44,18 @@ class Search:
 
     def __post_init__(self) -> None:
         self._found: list[Cut] = []
-        self._passed: list[tuple[float, int, Cut | Proposal]] = []
+        self._passed: list[tuple[Outlook, int, Cut | Proposal]] = []
         self._tickets = count()
         self._effort = 0
 
     def cuts(self, lowerings: Iterable[Lowering]) -> list[Cut]:
         """Whole ones, the cheapest first."""
         starts = [Cut(lowering, self.target, lowering.space, lowering.writes) for lowering in lowerings]
-        for start in sorted(starts, key=lambda start: start.promise):
+        for start in sorted(starts, key=lambda start: start.outlook):
             self._dive(start)
         while self._passed and self._effort < _EFFORT * self.wanted:
             _, _, turn = heapq.heappop(self._passed)
-            if turn.promise < self._bar:
+            if turn.outlook.best < self._bar:
                 self._dive(turn if isinstance(turn, Cut) else self._best_of(turn))
         return self._found[: self.wanted]
 
@@ -64,22 +64,22 @@ class Search:
         return self._found[self.wanted - 1].microseconds if len(self._found) >= self.wanted else inf
 
     def _pass(self, turn: Cut | Proposal) -> None:
-        heapq.heappush(self._passed, (turn.promise, next(self._tickets), turn))
+        heapq.heappush(self._passed, (turn.outlook, next(self._tickets), turn))
 
     def _dive(self, cut: Cut | None) -> None:
-        while cut and cut.pending and cut.promise < self._bar:
+        while cut and cut.pending and cut.outlook.best < self._bar:
             cut = _first_step(cut) if len(cut.nodes) > _MOST_NODES or self._effort > 3 * _EFFORT else self._best_step(cut)
         if cut and not cut.pending:
             self._found = sorted([*self._found, cut], key=lambda cut: cut.microseconds)
 
     def _best_step(self, cut: Cut) -> Cut | None:
         proposals = list(cut.proposals())
-        proposals = sorted([p for p in proposals if p.choice in self.tuned] or proposals, key=lambda p: p.promise)
+        proposals = sorted([p for p in proposals if p.choice in self.tuned] or proposals, key=lambda p: p.outlook)
         self._effort += len(cut.nodes) * len(proposals)
         tiled: list[Cut] = []
-        while proposals and len(tiled) < _MOST_TILED and all(proposals[0].promise < t.promise for t in tiled):
+        while proposals and len(tiled) < _MOST_TILED and all(proposals[0].outlook < t.outlook for t in tiled):
             tiled += filter(None, [self._best_of(proposals.pop(0))])
-        best, *others = sorted(tiled, key=lambda cut: cut.promise) or [None]
+        best, *others = sorted(tiled, key=lambda cut: cut.outlook) or [None]
         # The ways to finish some partial results lead to the same work afterwards.
         if best and not best.kernels[-1].tiling.stage.finishes:
             for turn in filter(None, (*others, *proposals)):
@@ -92,7 +92,7 @@ class Search:
         self._effort += _TILING_VISITS * len(proposal.stage.nodes) * len(cuts)
         if is_tuned:
             return next(iter(cuts[self.tuned[proposal.choice] :] or cuts), None)
-        best, *others = sorted(cuts, key=lambda cut: cut.promise) or [None]
+        best, *others = sorted(cuts, key=lambda cut: cut.outlook) or [None]
         if self.wanted > 1 and not proposal.stage.finishes:
             for other in filter(None, others):
                 self._pass(other)

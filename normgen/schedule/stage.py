@@ -55,6 +55,11 @@ class Stage:
         return any(self.space.has_parts(domain_of(r)) and domain_of(r) >= self.domain for r in (*self.inner, *self.own))
 
     @cached_property
+    def mends(self) -> bool:
+        """Whether it only mends the rows whose buckets have overflowed."""
+        return any(write.mends for write in self.writes)
+
+    @cached_property
     def overs(self) -> set[Axes]:
         """What each inner reduction crosses of the domain."""
         return {reduce.over - self.serial for reduce in self.inner}
@@ -173,6 +178,13 @@ class Stage:
     @cached_property
     def full_lanes(self) -> int:
         """The elements of the domain that fill a vector of each heavy stream, as far as registers allow."""
+        if any(write.combine == "add" and write.domain >= self.domain for write in self.writes):
+            # Atomics cost by the sector, so neighbouring threads must fill one between them.
+            return min(self._lanes_for_loads, VECTOR_BYTES // 4)
+        return self._lanes_for_loads
+
+    @cached_property
+    def _lanes_for_loads(self) -> int:
         if not self.serial:
             return min(MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4))
         heaviest = max(map(self.element_bytes, self.streams), default=0)

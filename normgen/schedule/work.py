@@ -56,6 +56,10 @@ class Work:
             if apart := tuple(sink for sink in ready if isinstance(sink, Write) and sink.apart):
                 yield Choice(domain), Stage(self.space, domain, (), (), apart)
                 return
+            mending = (sink for sink in ready if isinstance(sink, Write) and sink.mends)
+            if write := next(mending, None):
+                yield Choice(domain), Stage(self.space, domain, (), (), (write,))
+                return
             for unrolled, rolled in serial_options(self.space, domain, self.open, self.nodes):
                 for choice in self._choices(Choice(domain | unrolled | rolled, unrolled, rolled)):
                     stage = self._stage(choice)
@@ -120,7 +124,7 @@ class Work:
             if not self.needs[sink] <= finished:
                 continue
             if isinstance(sink, Write):
-                if sink.is_plain or (sink.domain == choice.domain and not sink.apart):
+                if sink.is_plain or (sink.domain == choice.domain and not (sink.apart or sink.mends)):
                     writes.append(sink)
                 continue
             crossed = sink.over - serial

@@ -113,9 +113,11 @@ NG_FUNCTION int quotient(unsigned position, i64 inverse) {
 
 NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
 
-// Whether it is not negative either.
-NG_FUNCTION bool is_below(int column, int width) { return unsigned(column) < unsigned(width); }
-NG_FUNCTION bool is_below(i64 column, i64 width) { return in_range(column, width); }
+// A bit for each lane of a vector at `column` that lies in a row of `width` elements.
+template <int LANES, class Column, class Width> NG_FUNCTION int lanes_inside(Column column, Width width) {
+  const int before = column < 0 ? int(-column) : 0, up_to = width - column < LANES ? int(width - column) : LANES;
+  return up_to > 0 ? ((1 << up_to) - 1) >> before << before : 0;
+}
 
 // For a pick among registers, whose value nobody uses if it is out of range.
 NG_FUNCTION int index_within(i64 index, int size) { return in_range(index, size) ? int(index) : 0; }

@@ -97,7 +97,7 @@ def insist(monkeypatch: pytest.MonkeyPatch, way: Way) -> None:
 
     def only(program, pattern):
         every = list(lowerings(program, pattern))
-        return [lowering for lowering in every if way in lowering.ways.chosen] or every
+        return iter([lowering for lowering in every if way in lowering.ways.chosen] or every)
 
     monkeypatch.setattr(pipeline, "lowerings", only)
 

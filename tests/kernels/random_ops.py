@@ -25,6 +25,8 @@ _NORMS = [
     "{0} / (l2({0}, {1}) + 0.5)",
     "exp({0} - max({0}, {1}))",
     "{0} - mean({0}, {1})",
+    "exp({0} - max({0}, {1})) / sum(exp({0} - max({0}, {1})), {1})",
+    "{0} - sum(exp({0} - max({0}, {1})) * {0}, {1}) / sum(exp({0} - max({0}, {1})), {1})",
 ]
 _LAYOUTS = [data.shifted, data.padded, data.ragged, data.every_second, data.transposed, data.channels_last]
 
@@ -66,7 +68,7 @@ class _Writer:
 
     def case(self) -> Case:
         steps = [self._unary, self._scale, self._scale, self._normalize, self._normalize, self._reduce]
-        steps += [self._combine, self._combine, self._gather, self._position]
+        steps += [self._combine, self._combine, self._gather, self._gather, self._position, self._position]
         for _ in range(self.random.randint(2, 6)):
             self.random.choice(steps)(self.values[-1])
         *earlier, last = self.values[1:]
@@ -162,22 +164,27 @@ class _Writer:
             return self._unary(value)
         axis = self.random.choice(sorted(value.axes - {"..."}))
         forms = ["where(index({1}) < size({1}) - 1, {0}, 0.5)", "{0}[{1} = size({1}) - 1 - index({1})]"]
-        forms += ["{0} + {0}[{1} = index({1}) + 1 else 0]"]
+        forms += ["{0} + {0}[{1} = index({1}) + 1 else 0]", "{0} * {0}[{1} = index({1}) - 9 else 1]"]
+        forms += ["{0}[{1} = maximum(index({1}) - 2, 0)]", "{0} - {0}[{1} = 2 * index({1}) else 0]"]
+        forms += ["{0} * {0}[{1} = 0]", "{0}[{1} = where(index({1}) < 2, index({1}) + 2, index({1}) - 2) else 0]"]
         self._assign(self.random.choice(forms).format(value.name, axis), value.axes)
 
     def _gather(self, value: _Value) -> None:
-        if not value.axes - {"..."} or "J" in self.sizes:
+        if not value.axes - {"..."}:
             return self._normalize(value)
         axis = self.random.choice(sorted(value.axes - {"..."}))
         (size,) = self.sizes[axis]
-        self.sizes["J"] = (self.random.choice([other for other in _SIZES if other <= 2 * size]),)
-        slots = self._slots_of(self._some(value.axes - {axis}, 0) | {"J"})
+        # The first gather may bring an axis. A later one picks by the axes that there are.
+        brings = "J" not in self.sizes and self.random.random() < 0.8
+        if brings:
+            self.sizes["J"] = (self.random.choice([other for other in _SIZES if other <= 2 * size]),)
+        slots = self._slots_of(self._some(value.axes - {axis}, 0) | ({"J"} if brings else set()))
         fallback = self.random.choice(["", "", " else 0", " else 1.5"])
         margin = 2 if fallback else 0
         chosen = data.indices(self._shape(slots), size + margin, self.random.choice(["i32", "i64"]), -margin)
-        index = self._input("picks", slots, chosen, "int")
+        index = self._input(f"picks{len(self.inputs)}", slots, chosen, "int")
         self.homes.append(value.axes - {axis} | index.axes)
-        self._assign(f"{value.name}[{axis} = picks{fallback}]", self.homes[-1])
+        self._assign(f"{value.name}[{axis} = {index.name}{fallback}]", self.homes[-1])
 
 
 def random_case(seed: int) -> Case:

@@ -1,18 +1,56 @@
-"""Random ops, shapes, dtypes and strides. NORMGEN_FUZZ_CASES=n runs the first n seeds."""
+"""Random ops, shapes, dtypes and strides, each on one of its plans. NORMGEN_FUZZ_CASES=n runs the first n seeds."""
 
 import os
+import random
 
 import pytest
 
-from tests.kernels.harness import check
+import normgen
+from benchmarks.random_rows import random_rows
+from normgen.runtime.inspection import with_knobs
+from normgen.schedule.lowering.context import Way
+from normgen.tools.verification import Verifier
+from tests.kernels import data
+from tests.kernels.harness import insist
 from tests.kernels.random_ops import random_case
 
+SEEDS = int(os.environ.get("NORMGEN_FUZZ_CASES", 24))
+FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NORMGEN_FUZZ_CASES", 25))))
-def test_a_random_op(device, seed):
+
+def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data.unchanged):
+    """At these sizes the cheapest is mostly the plainest, so the others have to be asked for."""
+    choose = random.Random(seed)
+    insist(monkeypatch, choose.choice([*Way]))
+    knobs = choose.choice([{}, {}, {"plain": 1}, *({"rank": rank} for rank in (1, 2, 3, 5, 8))])
+    verifier, op = Verifier(op, inputs, keywords, device.put, device.get), with_knobs(op, knobs, knobs)
+    verifier.cotangents = {name: lay_dy(dy) for name, dy in verifier.cotangents.items()}
+    verifier.check_call(op)
+    verifier.check_vjp(op)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
+def test_a_random_op(device, monkeypatch, seed):
     case = random_case(seed)
     try:
-        check(device, case.spec, *case.inputs.values(), lay_dy=case.lay_dy, **case.keywords)
+        op = normgen.loads(case.spec).fuzzed
+        check_some_plan(device, monkeypatch, seed, op, case.inputs, case.keywords, case.lay_dy)
     except Exception as error:
         error.add_note(str(case))
+        raise
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS // 2))
+def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
+    (row,) = random_rows(seed, 1, elements=(2**13, 2**16))
+    inputs = [
+        data.indices(array.shape, array.limit)
+        if array.fill == "ids"
+        else data.permuted(data.normal(array.shape, array.dtype), array.order or range(len(array.shape)))
+        for array in row.inputs.values()
+    ]
+    try:
+        check_some_plan(device, monkeypatch, seed, normgen.loads(row.spec).formula, inputs, {})
+    except Exception as error:
+        error.add_note(f"{row.spec}\n{row.inputs}")
         raise

@@ -32,5 +32,13 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
     return measured.LAUNCH_US + overlapped(times)
 
 
+def rounds_of(nodes: Iterable[Node]) -> int:
+    """The longest chain of reductions among nodes that come operands first."""
+    rounds: dict[Node, int] = {}
+    for node in nodes:
+        rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0) + isinstance(node, Reduce)
+    return max(rounds.values(), default=0)
+
+
 def overlapped(times: Iterable[float]) -> float:
     return float(sum(time**measured.OVERLAP for time in times) ** (1 / measured.OVERLAP))

@@ -6,6 +6,7 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Cast, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import REDUCTIONS
+from normgen.passes.simplify import is_map
 from normgen.schedule.costs.repeats import Repeats
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.measured import INSTRUCTIONS_PER_THREAD
@@ -25,9 +26,11 @@ def instructions(repeats: Repeats) -> float:
     stage, nest = repeats.stage, repeats.nest
     count = INSTRUCTIONS_PER_THREAD + sum(_of_access(repeats, access) for access in (*stage.reads, *stage.writes))
     states = set()
+    reduces = (node for node in stage.nodes if isinstance(node, Reduce))
+    inside_reducers = {r.value for r in reduces if REDUCTIONS[r.function].reducer.takes_operands and is_map(r.value, "exp")}
     for node in stage.nodes:
         if not isinstance(node, Reduce):
-            each = _of_value(repeats, node)
+            each = 0 if node in inside_reducers else _of_value(repeats, node)
             loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
             count += each and each * repeats.of_loops(loops) * repeats.sweeps(node)
         elif (state := (REDUCTIONS[node.function].reducer, node.value, node.over)) not in states:
@@ -65,7 +68,7 @@ def _of_access(repeats: Repeats, target: Read | Write) -> float:
     each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.held else 1)
     if isinstance(target, Write):
         return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * repeats.of_loops(addressed)
-    masks = 2 * iterations(access.vector) * tiling.ragged
+    masks = iterations(access.vector) * (tiling.ragged and bool(repeats.stage.inner)) / len(repeats.stage.streams or [0])
     return (each + masks) * repeats.of_loops(addressed) * repeats.sweeps(target)
 
 

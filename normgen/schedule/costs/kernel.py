@@ -68,11 +68,10 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
     tiling, stage = repeats.tiling, repeats.stage
     lines = from_l2 = 0.0
     targets: list[Read | Write] = [*stage.reads, *stage.writes]
-    is_seldom = all(repeats.space.buffers[write.tensor].seldom for write in stage.writes) and not stage.side
     for target in targets:
         footprint = Footprint(repeats, target)
         access = footprint.access
-        if access.buffer.seldom or target is tiling.tabled or (is_seldom and isinstance(target, Lookup)):
+        if access.buffer.seldom or target is tiling.tabled or (stage.mends and isinstance(target, Lookup)):
             continue
         sweeps = 1 if isinstance(target, Write) or target in tiling.held else repeats.sweeps(target)
         issued = repeats.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment

@@ -27,7 +27,7 @@ class Repeats:
         filled = [self.space.filled[dim].usual for dim in self.stage.rolled if dim in self.space.filled]
         self.trips: dict[Loop, float] = {
             TILE: ceil(self.typical(tiling.count(Spread.WALK)) / self.typical(tiling.walkers)),
-            STEP: self.typical(self.steps),
+            STEP: 0 if self.stage.mends else self.typical(self.steps),
             TURN: 0.5 + filled[0] / self.stage.turn_packs if filled else self.typical(tiling.count(Spread.TURNS)),
         }
 

@@ -24,13 +24,12 @@ class Flow:
 def flows(repeats: Repeats) -> Iterator[Flow]:
     stage, space = repeats.stage, repeats.space
     by_tensor: dict[str, list[Read]] = {}
-    is_seldom = all(space.buffers[write.tensor].seldom for write in stage.writes) and not stage.side
     for read in stage.reads:
-        if not space.buffers[read.tensor].seldom and not (is_seldom and isinstance(read, Lookup)):
+        if not space.buffers[read.tensor].seldom and not (stage.mends and isinstance(read, Lookup)):
             by_tensor.setdefault(read.tensor, []).append(read)
     for tensor, reads in by_tensor.items():
         yield _first_read(repeats, space.buffers[tensor], reads)
-        yield from (_later_reads(repeats, read) for read in reads if repeats.sweeps(read) > 1)
+        yield from (_later_reads(repeats, read) for read in reads if repeats.sweeps(read) > 1 and not stage.mends)
     for write in (*stage.writes, *repeats.tiling.partials):
         buffer = space.buffers[write.tensor]
         if buffer.seldom:

@@ -1,6 +1,7 @@
 """Every tiling of a stage that may be the fastest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from normgen.schedule.config import GeneralConfig, Knobs, RowConfig, SearchConfig, TableConfig, TeamConfig
 from normgen.schedule.families.general import tile_general
@@ -11,16 +12,19 @@ from normgen.schedule.families.team import tile_team
 from normgen.schedule.read_back import read_back
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Tiling
+from normgen.schedule.tiling import Spread, Tiling
 
 
 def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
     """The usual one first."""
     if stage.inner:
-        if not SearchConfig.of(knobs).team_family and (rows := tile_rows(stage, target, RowConfig.of(knobs))):
-            yield rows
-        if team := _team(stage, target, TeamConfig.of(knobs)):
-            yield team
+        config = RowConfig.of(knobs)
+        rows = None if SearchConfig.of(knobs).team_family else tile_rows(stage, target, config)
+        yield from filter(None, [rows, _team(stage, target, TeamConfig.of(knobs))])
+        # Blocks that walk load a row's weights, and work out what follows from them, only once.
+        has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
+        if has_weights and not (rows and rows.spread(Spread.WALK)):
+            yield from filter(None, [tile_rows(stage, target, replace(config, depth=config.depth or 2))])
     elif stage.side:
         yield from tile_sums(stage, target, RowConfig.of(knobs))
     elif table := tile_table(stage, target, TableConfig.of(knobs)):

@@ -7,7 +7,7 @@ from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.config import GeneralConfig, chosen
 from normgen.schedule.effects import Lookup
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SLICE_BYTES
+from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SELDOM_THREADS, SLICE_BYTES
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
@@ -27,24 +27,35 @@ from normgen.schedule.tiling import (
 def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
     """The usual one first."""
     order, lanes = stage.order, lanes_along(stage, stage.order)
+    if stage.mends:
+        yield _mending(stage)
+        return
     if by_rows := _picked_rows(stage, target, config):
         yield by_rows
-    if _is_seldom(stage) and by_rows:
-        return
     yield _flat(stage, target, config, lanes)
     if lanes > 1 and order[0] in _placing(stage):  # neighbouring threads then pick near each other
         yield _flat(stage, target, config, 1)
     if suits_ragged(stage, order):
         yield _flat(stage, target, config, stage.full_lanes, ragged=True)
-    if any(read.axes and not stage.is_streamed(read) for read in stage.reads):
+        if len(order) > 1:
+            yield _in_rows(stage, target, config, order[:1], stage.full_lanes, ragged=True)
+    shares = any(read.axes and not stage.is_streamed(read) for read in stage.reads)
+    if shares and _rows_in_flight(stage, target, config, lanes) > 1:
         for split in range(1, len(order)):
-            yield from _columns(stage, target, config, order[:split], order[split:])
+            yield _on_columns(stage, target, config, order[:split])
+            yield _in_rows(stage, target, config, order[:split], lanes_along(stage, order[:split]))
     if crosswise := _crosswise(stage, config):
         yield crosswise
 
 
-def _is_seldom(stage: Stage) -> bool:
-    return all(stage.space.buffers[write.tensor].seldom for write in stage.writes)
+def _mending(stage: Stage) -> Tiling:
+    """A few threads for each row, which leave unless it goes somewhere."""
+    placing = stage.writes[0].positions[0].axes
+    columns, rows = (tuple(dim for dim in stage.order if (dim in placing) == wanted) for wanted in (False, True))
+    lanes = lanes_along(stage, columns)
+    threads = min(SELDOM_THREADS, power_of_two_above(stage.space.typical(columns) // lanes // GENERAL_PACKS))
+    main = Run(columns, Spread.STEPS, threads, 2, lanes)
+    return Tiling(stage, Family.GENERAL, (main, Run(rows, Spread.GRID, GENERAL_THREADS // threads)), main, 1)
 
 
 def _placing(stage: Stage) -> Axes:
@@ -54,7 +65,7 @@ def _placing(stage: Stage) -> Axes:
 
 
 def _adds_up(stage: Stage) -> bool:
-    return any(write.combine == "add" for write in stage.writes) and not _is_seldom(stage)
+    return any(write.combine == "add" for write in stage.writes)
 
 
 def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
@@ -80,28 +91,36 @@ def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragge
     return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
 
 
-def _columns(
-    stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...], rest: tuple[str, ...]
-) -> Iterator[Tiling]:
-    """A thread stays on its columns, or in its row, so it works out once what changes only with the other."""
-    space, lanes = stage.space, lanes_along(stage, columns)
-    threads, vectors = _threads(stage, target, config, lanes), -(-space.typical(columns) // lanes)
+def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
+    """As many vectors as a thread can have on their way, since it works out less for each."""
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
-    enough = space.typical(stage.order) // (lanes * threads * target.sms * 4)
-    packs = config.packs or max(1, min(2 * GENERAL_PACKS // max(copies, 1), enough))
-    if packs == 1:
-        return
-    across = threads_across(vectors, threads)
-    down = min(max(1, threads // across), power_of_two_above(-(-space.typical(rest[:1]) // packs)))
-    main = Run(rest[:1], Spread.GRID, down, min(packs, -(-space.typical(rest[:1]) // down)))
-    runs = [Run(columns, Spread.GRID, across, lanes=lanes), main]
-    if rest[1:]:
-        runs.append(Run(rest[1:], Spread.GRID, max(1, threads // (across * down))))
-    yield Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+    enough = stage.space.typical(stage.order) // (lanes * _threads(stage, target, config, lanes) * target.sms * 4)
+    return config.packs or max(1, min(2 * GENERAL_PACKS // max(copies, 1), enough))
 
+
+def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...]) -> Tiling:
+    """A thread stays on its columns, so it works out once what changes only with them."""
+    space, lanes, (rows, *rest) = stage.space, lanes_along(stage, columns), stage.order[len(columns) :]
+    threads, packs = _threads(stage, target, config, lanes), _rows_in_flight(stage, target, config, lanes)
+    across, count = threads_across(-(-space.typical(columns) // lanes), threads), space.dims[rows].typical
+    down = min(max(1, threads // across), power_of_two_above(-(-count // packs)))
+    main = Run((rows,), Spread.GRID, down, min(packs, -(-count // down)))
+    runs = [Run(columns, Spread.GRID, across, lanes=lanes), main]
+    if rest:
+        runs.append(Run(tuple(rest), Spread.GRID, max(1, threads // (across * down))))
+    return Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+
+
+def _in_rows(
+    stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...], lanes: int, ragged: bool = False
+) -> Tiling:
+    """A thread stays in one row, so it works out once what changes only with that."""
+    threads, vectors = _threads(stage, target, config, lanes), -(-stage.space.typical(columns) // lanes) + ragged
+    packs = min(_rows_in_flight(stage, target, config, lanes), max(GENERAL_PACKS, stage.full_lanes // lanes))
     across = min(threads, power_of_two_above(-(-vectors // packs)))
     main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), lanes)
-    yield Tiling(stage, Family.GENERAL, (main, Run(rest, Spread.GRID, threads // across)), main, blocks_per_sm=1)
+    rows = Run(stage.order[len(columns) :], Spread.GRID, threads // across)
+    return Tiling(stage, Family.GENERAL, (main, rows), main, blocks_per_sm=1, ragged=ragged)
 
 
 def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
@@ -132,9 +151,6 @@ def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling 
         return None
     threads = _threads(stage, target, config, lanes)
     others = Run(rows, Spread.GRID, threads // WARP)
-    if _is_seldom(stage):  # most rows go nowhere, and then cost one look
-        main = Run(columns, Spread.STEPS, WARP, min(GENERAL_PACKS, vectors // WARP), lanes)
-        return Tiling(stage, Family.GENERAL, (main, others), main, blocks_per_sm=1)
     # A source row that is picked twice is still in L2, if the grid goes through one slice at a time.
     sliced = chosen(config.sliced, sum(isinstance(read, Lookup) for read in stage.streamed_reads) == 1 and not stage.serial)
     if sliced:

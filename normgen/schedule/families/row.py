@@ -7,6 +7,7 @@ from math import prod
 from normgen.schedule import measured
 from normgen.schedule.config import RowConfig
 from normgen.schedule.families.residency import is_costly, occupy, registers_per_element, walk
+from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
@@ -14,6 +15,7 @@ from normgen.schedule.tiling import (
     MAX_REGISTERS,
     MAX_THREADS,
     REGISTERS_PER_SM,
+    SECTOR,
     WARP,
     Family,
     Run,
@@ -59,11 +61,21 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
         few = not walks or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
         rows = (config.threads or (128 if few else 256)) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
-        kept[0] = replace(kept[0], threads=rows)
+        kept[0] = replace(kept[0], threads=rows, packs=_rows_per_thread(stage, target, slab, own_bytes, rows, kept[0]))
     tiling = Tiling(stage, Family.ROW, (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
     return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, config)
+
+
+def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, rows: int, kept: Run) -> int:
+    """A thread with little of one row takes several, as far as there are enough for every SM."""
+    if slab.team > 1 or slab.ragged or slab.runs[0].spread is Spread.GRID or 2 * own_bytes > measured.SHORT_ROW_BYTES:
+        return 1
+    if not stage.crossed_by_every_side(kept.dims):  # each row would have sums of its own
+        return 1
+    plenty = min(stage.space.typical(kept.dims), stage.space.typical(stage.domain - stage.slab) // (16 * target.sms))
+    return max(1, min(measured.SHORT_ROW_BYTES // max(own_bytes, 1), measured.ROW_PACKS, plenty // rows))
 
 
 def _along_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | None:
@@ -212,6 +224,8 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | N
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
     wanted = config.packs or max(1, measured.COLUMN_PACKS[bool(stage.side)] // stage.copies(stage.serial))
     threads = power_of_two_above(-(-rows // wanted))
+    while threads * across > MAX_THREADS // 2 and across * lanes * VECTOR_BYTES > 2 * SECTOR * stage.full_lanes:
+        across //= 2  # a longer slab fits with fewer neighbours
     threads = min(threads, max(1, MAX_THREADS // 2 // across))
     if rows > threads * _MAX_PACKS:
         return None

@@ -96,6 +96,8 @@ def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> 
 
     if config.line:
         return Run(dims, Spread.WALK, widen(config.line), lanes=lanes)
+    if not piece and vectors * lanes * item % SECTOR and vectors <= threads // 2:
+        return Run(dims, Spread.WALK, vectors, lanes=lanes)  # narrower tiles would share their sectors
     row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
     twice = len(read_twice(stage))

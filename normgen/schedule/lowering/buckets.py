@@ -59,8 +59,8 @@ def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
     full = apply("where", apply("gt", counts.load(), slots), Index(axis), -1)
     late_value = pick(lowering, value, {first: apply("where", late, Index(first), -1)})
     domain = scatter.axes.difference(scatter.picked) | scatter.over
-    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,)))
-    writes.append(Write(spill.name, late_value, domain, (axis,), (apply("where", late, index, -1),), "add"))
+    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,), mends=True))
+    writes.append(Write(spill.name, late_value, domain, (axis,), (apply("where", late, index, -1),), "add", mends=True))
 
     term = pick(lowering, value, listed)
     if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0

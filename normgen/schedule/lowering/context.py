@@ -20,6 +20,7 @@ class Way(Flag):
     STORED_ROWS = auto()  # and those are computed once, into memory
     REDUCED_AGAIN = auto()  # a pick of a reduction reduces the picked elements
     PERIODIC = auto()  # rows of odd width are taken several at a time
+    HOISTED = auto()  # small values are computed ahead, into memory
     RELAID = auto()  # a tensor that lies unlike the others is copied
 
 

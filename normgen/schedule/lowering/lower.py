@@ -16,6 +16,7 @@ from normgen.schedule.lowering.chains import join_scatters
 from normgen.schedule.lowering.context import Lowering, Way, Ways
 from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
+from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.lowering.scatter import lower_scatter
@@ -65,6 +66,7 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
     _drop_unread(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
+    hoist_small_values(lowering)
     relay_odd_ones(lowering)
     return lowering
 
