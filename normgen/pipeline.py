@@ -43,7 +43,9 @@ def choose_cut(program: Program, pattern: Pattern, target: Target, config: Searc
 def _plan(program: Program, pattern: Pattern, target: Target, cut: Cut, knobs: Knobs) -> Plan:
     if knobs.keys() - {"rank", "plain"}:
         tuned = {kernel.choice: kernel.option for kernel in cut.largest}
-        plan = assemble(program.name, pattern, [*Search(target, 1, tuned, knobs).cuts([cut.lowering]), cut][0])
+        plan = assemble(
+            program.name, pattern, [*Search(target, 1, tuned, knobs).cuts([cut.lowering]), cut][0]
+        )
         if not all(_fits(launch, target) for launch in plan.steps):
             plan = assemble(program.name, pattern, cut)
     else:

@@ -1,33 +1,115 @@
 """`normgen explain`."""
 
+import json
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
 from textwrap import indent
 
 from normgen.cli import spec
 from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted
 from normgen.codegen.plan import Launch
-from normgen.errors import DeviceError
+from normgen.errors import CallError, DeviceError
 from normgen.ir.printer import show
 from normgen.ir.program import Program
 from normgen.runtime import nvrtc
+from normgen.runtime.cubins import Cubins
+from normgen.runtime.plans import Plans
 from normgen.runtime.programs import Programs
 from normgen.schedule.formula import Formula, to_c
 from normgen.schedule.pattern import Dim
-from normgen.tools.builds import Unit, bytes_moved, example_passes, units
+from normgen.schedule.target import Target
+from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, Unit, Usage, example_passes, units
 from normgen.tools.compilation import Binaries, compile_units
+from normgen.tools.costs import Figures, figures_of
 from normgen.tools.examples import TIMED_ELEMENTS, ExampleCall, compiled_calls
 
 
 def run(options: Namespace) -> int:
     checked, archs = spec.read(options), chosen_archs(options)
+    builds = [
+        (programs, call, _usage(call, options))
+        for programs in map(Programs, checked.ops)
+        for call in compiled_calls(programs.op)
+    ]
+    if options.json:
+        records = [record for build in builds for arch in archs for record in _records(*build, arch)]
+        print(json.dumps(records, indent=2))
+        return 0
     can_compile = _has_compiler()
-    for programs in map(Programs, checked.ops):
-        for call in compiled_calls(programs.op):
-            built = [unit for arch in archs for unit in units(programs, call, arch)]
-            print("\n".join(_explain(programs, call, built, compile_units(built) if can_compile else {})))
+    for programs, call, usage in builds:
+        built = [unit for arch in archs for unit in units(programs, call, arch, usage=usage)]
+        binaries = compile_units(built) if can_compile else {}
+        lines = [
+            f"build {call}",
+            *(line for arch in archs for line in _costs(programs, call, usage, arch)),
+            "",
+        ]
+        print("\n".join([*lines, *_passes(programs, call, usage, built, binaries)]))
     return 0
+
+
+def _usage(call: ExampleCall, options: Namespace) -> Usage:
+    op, pairs = call.op, dict.fromkeys(options.in_place)
+    sides = {
+        "output": [tensor.name for tensor in op.outputs],
+        "input": [tensor.name for tensor in call.inputs],
+    }
+    for (side, known), named in zip(sides.items(), zip(*pairs, strict=True), strict=False):
+        for name in named:
+            if name not in known:
+                raise CallError(
+                    f"{op.name}: --in-place names `{name}`, which is no {side}; "
+                    f"the {side}s are {', '.join(known)}"
+                )
+            if named.count(name) > 1 or name in op.updates:
+                raise CallError(f"{op.name}: --in-place would have `{name}` written twice")
+    return Usage(options.wrt and tuple(options.wrt), frozenset(pairs))
+
+
+def _figures(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> dict[str, Figures]:
+    """By pass, for a call whose sizes are all known."""
+    plans, target = Plans(programs, Cubins()), Target.of(arch)
+    return {
+        name: figures_of(
+            job,
+            lambda job: plans.for_target(job, target),
+            target,
+            usage.in_place if name == FORWARD else frozenset(),
+        )
+        for name, job in example_passes(programs, call, usage=usage).items()
+    }
+
+
+def _records(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> Iterator[dict[str, object]]:
+    names = list(example_passes(programs, call, usage=usage))
+    figures = {} if call.unknown else _figures(programs, call, usage, arch)
+    trains = usage.wrt and not usage.in_place and BACKWARD in names
+    for direction, name in (FORWARD, TRAINING_FORWARD if trains else FORWARD), (BACKWARD, BACKWARD):
+        if name in names:
+            numbers = (
+                asdict(figures[name]) if figures else dict.fromkeys(field.name for field in fields(Figures))
+            )
+            yield {
+                "op": programs.op.name,
+                "pass": direction,
+                **numbers,
+                "build": str(call),
+                "arch": f"sm_{arch}",
+            }
+
+
+def _costs(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> Iterator[str]:
+    sized = call.sized(TIMED_ELEMENTS)
+    table = [[f"on sm_{arch}", *(field.name.replace("_", " ") for field in fields(Figures))]]
+    for name, figures in _figures(programs, sized, usage, arch).items():
+        table.append([name, *(f"{number:,}" for number in asdict(figures).values())])
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    for label, *cells in table:
+        yield "  " + "  ".join([label.ljust(first), *map(str.rjust, cells, widths)])
+    if call.unknown:
+        yield f"  (for {sized})"
 
 
 def _has_compiler() -> bool:
@@ -38,13 +120,12 @@ def _has_compiler() -> bool:
     return True
 
 
-def _explain(programs: Programs, call: ExampleCall, built: list[Unit], binaries: Binaries) -> Iterator[str]:
-    sized = call.sized(TIMED_ELEMENTS)
-    yield f"build {call}\n"
-    for name, job in example_passes(programs, sized).items():
+def _passes(
+    programs: Programs, call: ExampleCall, usage: Usage, built: list[Unit], binaries: Binaries
+) -> Iterator[str]:
+    for name, job in example_passes(programs, call, usage=usage).items():
         yield f"  {name}"
         yield from (f"    {line}" for line in _signature(job.program))
-        yield f"    moves:  {bytes_moved(job):,} bytes" + (f" for {sized}" if call.unknown else "")
         yield "    IR:"
         yield indent(show(job.program).rstrip(), " " * 6)
         for unit in built:

@@ -11,7 +11,7 @@ _COMMANDS = {
     "compile": "write an importable package with each kernel's source and cubin",
     "check": "report every error in a spec",
     "expand": "print a spec with its short forms written out as ops",
-    "explain": "print signatures, IR, schedules, launches, bytes moved and registers",
+    "explain": "print launches, bytes moved, workspace, IR, schedules and registers",
     "verify": "compare the kernels with the float64 reference (needs a GPU)",
     "bench": "time forward and backward against a copy of as many bytes (needs a GPU)",
     "tune": "time the candidate schedules and store the winners (needs a GPU)",
@@ -68,6 +68,33 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
         )
     if name == "bench":
         command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    if name == "explain":
+        command.add_argument("--json", action="store_true", help="print only the costs, as JSON")
+        command.add_argument(
+            "--wrt", type=_listed, action="extend", metavar="INPUT,...", help="only these inputs' gradients"
+        )
+        command.add_argument(
+            "--in-place",
+            type=_pairs,
+            action="extend",
+            default=[],
+            metavar="OUTPUT=INPUT,...",
+            help="a plain call whose `out=` arrays are these inputs",
+        )
+
+
+def _listed(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise argparse.ArgumentTypeError("it names nothing; write it like x,weight")
+    return names
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    found = [re.fullmatch(r"(\w+)\s*=\s*(\w+)", pair.strip()) for pair in text.split(",")]
+    if None in found:
+        raise argparse.ArgumentTypeError(f"`{text}` is no list of pairs; write it like y=x")
+    return [(pair[1], pair[2]) for pair in found if pair]
 
 
 def _arch(text: str) -> int:

@@ -83,7 +83,9 @@ class Accumulation:
         states = self.states
         own, samples = states.own(state, "running" if self._runs(state) else ""), states.own(state, "samples")
         if state.reducer.running and not self._runs(state):
-            self._for_each(scope, state, f"{own} = ng::{state.reducer.name}<{states.signature.real}>::of({samples});")
+            self._for_each(
+                scope, state, f"{own} = ng::{state.reducer.name}<{states.signature.real}>::of({samples});"
+            )
         else:
             self._for_each(scope, state, f"{own}.add({samples});")
 

@@ -8,12 +8,12 @@ from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Cost, 
 from normgen.codegen.text import identifier
 from normgen.resources import TEMPLATES
 from normgen.schedule.costs.workspace import temporaries, zeroed_buffers
+from normgen.schedule.cut import Cut
 from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, plus, times, total
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.in_place import in_place
 from normgen.schedule.launches import share_launches
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
-from normgen.schedule.cut import Cut
 from normgen.schedule.stage import Stage
 
 _LETTER_BYTES = 8
@@ -25,7 +25,9 @@ def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
     tilings = [tiling for launch in launches for tiling in launch]
     written: list[Written] = []
     zeroed = {buffer.name: space.bytes_of(buffer) for tiling in tilings for buffer in zeroed_buffers(tiling)}
-    plain = {b.name: space.bytes_of(b) for tiling in tilings for b in temporaries(tiling) if b.name not in zeroed}
+    plain = {
+        b.name: space.bytes_of(b) for tiling in tilings for b in temporaries(tiling) if b.name not in zeroed
+    }
     for number, launch in enumerate(launches):
         kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
         wide = pattern.wide or any(_outgrows_its_tensors(tiling.stage) for tiling in launch)
@@ -54,7 +56,9 @@ def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
         steps.append(replace(kernel.launch, arguments=arguments))
     moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in cut.kernels)])
     fewest_sms = max((tiling.fewest_sms for tiling in tilings), default=1)
-    return Plan(pattern, tuple(steps), Cost(len(steps), moved, end, cut.microseconds), in_place(tilings), fewest_sms)
+    return Plan(
+        pattern, tuple(steps), Cost(len(steps), moved, end, cut.microseconds), in_place(tilings), fewest_sms
+    )
 
 
 @cache
@@ -74,6 +78,9 @@ def _outgrows_its_tensors(stage: Stage) -> bool:
     space = stage.space
     given = [buffer.dims for buffer in space.buffers.values() if not buffer.temporary]
     touched = {space.buffers[access.tensor].dims for access in (*stage.reads, *stage.writes)}
-    counted = [frozenset(dim for dim in dims if not space.has_parts(frozenset({dim}))) for dims in (stage.domain, *touched)]
+    counted = [
+        frozenset(dim for dim in dims if not space.has_parts(frozenset({dim})))
+        for dims in (stage.domain, *touched)
+    ]
     uncovered = (dims for dims in counted if not any(dims <= covering for covering in given))
     return any((space.limit(dims) or NARROW_LIMIT) >= NARROW_LIMIT for dims in uncovered if dims)

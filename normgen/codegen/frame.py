@@ -75,7 +75,9 @@ class Frame:
         self.nest = nest = Nest(tiling)
         self.shared: list[str] = []  # the declarations of what lies in shared memory, in its order there
         self.shared_bytes = 0
-        self.counters = {loop: self._counter(run, loop) for of in (nest.packs, nest.lanes) for run, loop in of.items()}
+        self.counters = {
+            loop: self._counter(run, loop) for of in (nest.packs, nest.lanes) for run, loop in of.items()
+        }
 
     def _counter(self, run: Run, loop: Loop) -> Counter:
         if loop == self.nest.packs.get(self.tiling.main):
@@ -84,8 +86,8 @@ class Frame:
             return Counter("j", "LANES")
         word = run_word(run.dims)
         if run not in self.tiling.serial_runs or run.spread is Spread.TURNS:
-            return Counter(self.signature.name(("counter", run), f"nth_{word}"), str(loop.count))
-        bound = self.signature.size(run.dims[0]) if run.lanes > 1 else str(loop.count)
+            return Counter(self.signature.name(("counter", run), f"nth_{word}"), str(loop.length))
+        bound = self.signature.size(run.dims[0]) if run.lanes > 1 else str(loop.length)
         return Counter(self.signature.name(("counter", run), word), bound)
 
     def subscripts(self, loops: Iterable[Loop]) -> str:
@@ -96,8 +98,10 @@ class Frame:
         return "".join(f"[{self.counters[loop].bound}]" for loop in sorted(set(loops) - ROLLED))
 
     def flat(self, loops: Loops | tuple[Loop, ...]) -> Counter:
-        """The place in an array with one dimension for all of them, and its length. A tuple keeps its order."""
-        return flattened(self.counters[loop] for loop in (loops if isinstance(loops, tuple) else sorted(loops)))
+        """The place in one flat array for all of them, and its length. A tuple keeps its order."""
+        return flattened(
+            self.counters[loop] for loop in (loops if isinstance(loops, tuple) else sorted(loops))
+        )
 
     def reserve_shared(self, declaration: str, size: int) -> None:
         """The declaration takes as many bytes from `shared`."""

@@ -74,7 +74,12 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
 
 class _StageWriter:
     def __init__(self, frame: Frame, start: Formula, end: Formula, is_last: bool) -> None:
-        self.frame, self.signature, self.tiling, self.stage = frame, frame.signature, frame.tiling, frame.tiling.stage
+        self.frame, self.signature, self.tiling, self.stage = (
+            frame,
+            frame.signature,
+            frame.tiling,
+            frame.tiling.stage,
+        )
         self.end = "" if is_last else self.signature.number(end, "blocks")
         self.kernel = Scope(frame.counters)
         self.blocks = Blocks(frame, self._block(start, end))
@@ -108,7 +113,7 @@ class _StageWriter:
         loads = self._first_loads(tile)
         prefetch = self.loads.prefetch(kernel)
 
-        # Side reductions that go on from tile to tile are declared before the first, and written after the last.
+        # Side reductions that outlive a tile are declared before the first, and written after the last.
         sides = {write: write.value for write in tiling.partials if isinstance(write.value, Reduce)}
         lasting = [write for write, reduce in sides.items() if self.walks and tiling.outlives_tiles(reduce)]
         states = list(dict.fromkeys(state_of(sides[write]) for write in lasting))
@@ -160,7 +165,10 @@ class _StageWriter:
                 self.loads.ensure(tile, read)
             last = max((nest.run_of[dim] for read in picks for dim in read.picked), key=self._threads_up_to)
             in_warp = WARP % self._threads_up_to(last) == 0
-            tile.emit(comment("All of a row is here before any of it is stored."), f"ng::sync_{'warp' if in_warp else 'block'}();")
+            tile.emit(
+                comment("All of a row is here before any of it is stored."),
+                f"ng::sync_{'warp' if in_warp else 'block'}();",
+            )
         return tile.take()
 
     def _threads_up_to(self, run: Run) -> int:
@@ -169,7 +177,9 @@ class _StageWriter:
     def _step_loop(self, body: list[str], earlier: int, is_last: bool) -> list[str]:
         tiling, blocks = self.tiling, self.blocks
         following = f"tile + {blocks.walkers}" if is_last and self.loops_over_tiles else ""
-        return render_steps(StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.walks, following, body))
+        return render_steps(
+            StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.walks, following, body)
+        )
 
     def _stagger(self) -> str:
         """It pays only if more tiles follow the first."""
@@ -194,12 +204,18 @@ class _StageWriter:
     def _constants(self, mail: str) -> list[str]:
         tiling, frame, merges = self.tiling, self.frame, self.merges
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
-        lines = [f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"]
+        lines = [
+            f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"
+        ]
         if merges.merges:
-            frame.reserve_shared(f"char* const scratch = shared.take({merges.scratch_bytes});", merges.scratch_bytes)
+            frame.reserve_shared(
+                f"char* const scratch = shared.take({merges.scratch_bytes});", merges.scratch_bytes
+            )
         if merges.letters and tiling.clustered:
             size = 2 * (_BELL_BYTES + 4 * tiling.cluster * merges.letters)
-            frame.reserve_shared(f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster(shared.take({size}));", size)
+            frame.reserve_shared(
+                f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster(shared.take({size}));", size
+            )
         if frame.shared:
             lines += ["ng::SharedMemory shared;", *frame.shared]
         if merges.letters and not tiling.clustered:

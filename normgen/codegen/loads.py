@@ -15,8 +15,10 @@ from normgen.schedule.stage import Read
 from normgen.schedule.tiling import Spread
 
 
-def picked_coordinates(values: Values, scope: Scope, access: Lookup | Write, given: dict[str, str]) -> tuple[dict[str, str], str]:
-    """The computed coordinates of a gather or scatter, unless `given`, and the condition that all are in range."""
+def picked_coordinates(
+    values: Values, scope: Scope, access: Lookup | Write, given: dict[str, str]
+) -> tuple[dict[str, str], str]:
+    """The computed coordinates of a gather or scatter, unless `given`, and whether all are in range."""
     signature, coordinates, conditions = values.signature, {}, []
     for dim, position in zip(access.picked, access.positions, strict=True):
         text = given.get(dim) or values.of(scope, position, Kind.INT)
@@ -30,7 +32,12 @@ class Loads:
 
     def __init__(self, values: Values, table: Table | None) -> None:
         self.values, self.table = values, table
-        self.places, self.frame, self.signature, self.nest = values.places, values.frame, values.signature, values.nest
+        self.places, self.frame, self.signature, self.nest = (
+            values.places,
+            values.frame,
+            values.signature,
+            values.nest,
+        )
         self.tiling = self.frame.tiling
         self.last_use = False  # whether no later phase reads what is loaded now
         values.readers[Load] = values.readers[Lookup] = self._element
@@ -55,7 +62,9 @@ class Loads:
                 loop = self.nest.lanes[self.nest.run_of[dim]]
                 at = f"ng::index_within({self.values.of(scope, position, Kind.INT)}, {counters[loop].bound})"
                 counters[loop] = Counter(at, counters[loop].bound)
-        text = self.ensure(scope, read) + "".join(f"[{counters[loop].name}]" for loop in sorted(self._spread(read)))
+        text = self.ensure(scope, read) + "".join(
+            f"[{counters[loop].name}]" for loop in sorted(self._spread(read))
+        )
         lane = flattened(counters[loop] for loop in self._packed(read)).name
         if overlap := self._overlap(read):
             text, lane = f"{text}[({lane} + {overlap}) / LANES]", f"({lane} + {overlap}) % LANES"
@@ -63,7 +72,9 @@ class Loads:
 
     def ensure(self, scope: Scope, read: Read) -> str:
         """The name of the packs that hold the read, which are loaded if they are not there yet."""
-        return scope.once(("packs", read), self.values.loops(read) & ROLLED, lambda home: self._load(home, read))
+        return scope.once(
+            ("packs", read), self.values.loops(read) & ROLLED, lambda home: self._load(home, read)
+        )
 
     def _load(self, scope: Scope, read: Read) -> str:
         access, spread = self.nest.access(read), self._spread(read)
@@ -75,7 +86,9 @@ class Loads:
             return name
         pack, place = name + self.frame.subscripts(spread), self.frame.flat(spread).name
         with scope.inside(spread) as body:
-            scope.emit(f"{c_type} {name}{self.frame.dimensions(spread)}{'[2]' * bool(self._overlap(read))} = {{}};")
+            scope.emit(
+                f"{c_type} {name}{self.frame.dimensions(spread)}{'[2]' * bool(self._overlap(read))} = {{}};"
+            )
             if held and self.tiling.pinned:
                 direct = self._whole_pack(body, read, pack)
                 body.emit(f"if (step < held_steps) {pack} = {held}.get(step, {place});", f"else {direct}")
@@ -98,7 +111,10 @@ class Loads:
         access = self.nest.access(read)
         lanes, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
         if access.shift is not None:
-            dim, start = self.tiling.runs[0].dims[0], access.shift - self._overlap(read) + half * self.tiling.lanes
+            dim, start = (
+                self.tiling.runs[0].dims[0],
+                access.shift - self._overlap(read) + half * self.tiling.lanes,
+            )
             column = f"{self.signature.index}({self.places.coordinate(scope, dim)})"
             given[dim] = add(column, str(start)).replace("+ -", "- ")
         if isinstance(read, Lookup):

@@ -1,4 +1,4 @@
-"""Orders the work inside one loop into phases, between which reductions finish, and opens the loops within."""
+"""Orders the work inside a loop into phases, between which reductions finish, and opens inner loops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -62,14 +62,24 @@ class Phases:
                 scope.emit("")
             accumulation = Accumulation(self.states, scope, list(phase.states))
             due = [*(Addition(state, accumulation) for state in accumulation.swept), *phase.tasks]
-            self._sweep(scope, [task for task in due if self._next_loop(scope, task) is None], phases[number + 1 :])
+            self._sweep(
+                scope, [task for task in due if self._next_loop(scope, task) is None], phases[number + 1 :]
+            )
             if stepped := [task for task in due if self._next_loop(scope, task) == STEP]:
-                self._steps(scope, stepped, is_last=not any(self._opens(scope, later, STEP) for later in phases[number + 1 :]))
+                self._steps(
+                    scope,
+                    stepped,
+                    is_last=not any(self._opens(scope, later, STEP) for later in phases[number + 1 :]),
+                )
             if turned := [task for task in due if self._next_loop(scope, task) == TURN]:
                 self._turns(scope, turned)
             accumulation.end(scope)
-            self.merges.emit(scope, [state for state in phase.states if state not in self._partial], across_team=True)
-            self.merges.emit(scope, [state for state in phase.states if state in self._partial], across_team=False)
+            self.merges.emit(
+                scope, [state for state in phase.states if state not in self._partial], across_team=True
+            )
+            self.merges.emit(
+                scope, [state for state in phase.states if state in self._partial], across_team=False
+            )
             for state in phase.states:
                 scope.define(state, "finished")
 
@@ -89,7 +99,9 @@ class Phases:
 
     def _phases(self, scope: Scope, tasks: list[Task]) -> list[_Phase]:
         phases, rounds = [_Phase()], dict[Node, int]()
-        for node in walk((o for task in tasks for o in task.operands), stop=lambda n: self._is_finished(scope, n)):
+        for node in walk(
+            (o for task in tasks for o in task.operands), stop=lambda n: self._is_finished(scope, n)
+        ):
             rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0)
             if self._is_finished(scope, node):
                 rounds[node] = 0
@@ -104,28 +116,39 @@ class Phases:
         for loop in (STEP, TURN):
             opening = [phase for phase in phases if self._opens(scope, phase, loop)]
             for phase in opening[:-1]:
-                early = [t for t in phase.tasks if isinstance(t, Write) and loop in self._loops(t) - scope.loops]
+                early = [
+                    t for t in phase.tasks if isinstance(t, Write) and loop in self._loops(t) - scope.loops
+                ]
                 early = [write for write in early if not self.stage.reads_back(write)]
                 phase.tasks = [task for task in phase.tasks if task not in early]
                 opening[-1].tasks += early
         return phases
 
     def load_ahead(self, scope: Scope, roots: list[Node]) -> None:
-        """Starts every load that is due before its first use: streams first, so that an output may be their memory."""
+        """Starts every load that is due: streams first, so that an output may be their memory."""
         nodes = walk(roots, stop=lambda node: self._is_finished(scope, node))
         waiting: set[Node] = set()  # for a reduction
         for node in nodes:
-            if not self._is_finished(scope, node) and (isinstance(node, Reduce) or not waiting.isdisjoint(node.operands)):
+            if not self._is_finished(scope, node) and (
+                isinstance(node, Reduce) or not waiting.isdisjoint(node.operands)
+            ):
                 waiting.add(node)
-        found = (self.stage.source_of(node) for node in nodes if isinstance(node, Read) and node not in waiting)
+        found = (
+            self.stage.source_of(node) for node in nodes if isinstance(node, Read) and node not in waiting
+        )
         reads = [read for read in found if self.nest.of(read.axes) & ROLLED <= scope.loops]
         for read in sorted(reads, key=lambda read: not self.stage.is_streamed(read)):
             if isinstance(read, Load):
                 self.loads.ensure(scope, read)
-        if self.loads.table is not None and STEP in scope.loops:
-            scope.once("table", scope.loops, lambda home: home.emit("if (step == 0) table.await();") or "there")
+        if self.loads.table is not None and STEP in scope.loops and not scope.find("table"):
+            scope.emit("if (step == 0) table.await();")
+            scope.define("table", "filled")
         # Those that wait for no other lookup go first, so that their latencies overlap.
-        lookups = [read for read in reads if isinstance(read, Lookup) and (read is not self.tiling.tabled or STEP in scope.loops)]
+        lookups = [
+            read
+            for read in reads
+            if isinstance(read, Lookup) and (read is not self.tiling.tabled or STEP in scope.loops)
+        ]
         for read in sorted(lookups, key=lambda read: any(isinstance(n, Lookup) for n in walk(read.operands))):
             self.loads.ensure(scope, read)
 
@@ -135,9 +158,19 @@ class Phases:
         now = walk(roots, stop=lambda node: isinstance(node, Reduce) or self._is_finished(scope, node))
         reduced = {node for node in now if node in self.values.reduced and is_computed(node)}
         if reduced and later:
-            again = set(walk((o for phase in later for o in phase.operands), lambda n: n in reduced or self._is_finished(scope, n)))
+            again = set(
+                walk(
+                    (o for phase in later for o in phase.operands),
+                    lambda n: n in reduced or self._is_finished(scope, n),
+                )
+            )
             for node in now:  # a chain of reductions would otherwise be written out again in each phase
-                if node in reduced and node in again and self.values.loops(node) - ROLLED and not scope.find(node):
+                if (
+                    node in reduced
+                    and node in again
+                    and self.values.loops(node) - ROLLED
+                    and not scope.find(node)
+                ):
                     self.values.keep(scope, node)
         additions = [task for task in tasks if isinstance(task, Addition)]
         visitors = [accumulation.visitor(scope, state) for state, accumulation in additions]
@@ -163,6 +196,7 @@ class Phases:
         # All threads must take the same turns if they merge in them.
         merges = any(reduce.axes & self.stage.rolled for reduce in (*self.stage.inner, *self.stage.side))
         if filled and self.values.loops(filled.count) <= scope.loops and not merges:
-            goes_on += f" && ({blocks.turn} == 0 || {blocks.turn} * {run.packs} < {self.values.of(scope, filled.count)})"
+            count = self.values.of(scope, filled.count)
+            goes_on += f" && ({blocks.turn} == 0 || {blocks.turn} * {run.packs} < {count})"
         scope.emit("#pragma unroll 1")
         scope.emit_block(f"for (int {blocks.turn} = 0; {goes_on}; {blocks.turn}++)", lines)

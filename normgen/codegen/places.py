@@ -102,7 +102,9 @@ class Places:
         key, word = ("quotient", run, count, lanes), run_word(run.dims[count:])
         return self.blocks.define(scope, key, word, self.nest.around(run) | lanes, text)
 
-    def offset(self, scope: Scope, buffer: Buffer, lanes: Loops, given: Mapping[str, str] | None = None) -> str:
+    def offset(
+        self, scope: Scope, buffer: Buffer, lanes: Loops, given: Mapping[str, str] | None = None
+    ) -> str:
         """In elements, as one term, so it is widened once. `given` overrides the thread's coordinates."""
         given = given or {}
         terms = [multiply(text, self.stride(buffer, dim)) for dim, text in given.items()]
@@ -112,7 +114,9 @@ class Places:
             if is_whole and self.space.is_dense(buffer, run.dims):
                 terms.append(multiply(self.position(scope, run, lanes), self.stride(buffer, dims[0])))
             else:
-                terms += [multiply(self.coordinate(scope, d, lanes), self.stride(buffer, d)) for d in dims[::-1]]
+                terms += [
+                    multiply(self.coordinate(scope, d, lanes), self.stride(buffer, d)) for d in dims[::-1]
+                ]
         return grouped(add(*terms)) if sum(term != "0" for term in terms) > 1 else add(*terms)
 
     def stride(self, buffer: Buffer, dim: str) -> str:
@@ -136,7 +140,9 @@ class Places:
         for run in tiling.all_runs:
             is_row = run.dims == (tiling.ragged_dim,)
             if not (dims.isdisjoint(run.dims) or self._fits_exactly(run) or is_row):
-                conditions.append(self._below(run, self.position(scope, run), self.extent(run.dims), run.dims))
+                conditions.append(
+                    self._below(run, self.position(scope, run), self.extent(run.dims), run.dims)
+                )
         if (dim := tiling.ragged_dim) in dims:
             conditions += self._in_ragged_row(scope, tiling.runs[0], dim, lanes)
         return both(*conditions)
@@ -145,7 +151,9 @@ class Places:
         size, per_pack = self.space.size(dims), run.threads * run.lanes
         if isinstance(size, int) and run.spread is Spread.WHOLE and run.packs > 1 and size >= per_pack:
             pack = self.frame.counters[self.nest.packs[run]].name
-            return f"({pack} < {size // per_pack} || {position} < {extent})"  # lets the compiler drop the test
+            return (
+                f"({pack} < {size // per_pack} || {position} < {extent})"  # lets the compiler drop the test
+            )
         return f"{position} < {extent}"
 
     def _in_ragged_row(self, scope: Scope, run: Run, dim: str, lanes: Loops) -> list[str]:
@@ -154,8 +162,10 @@ class Places:
             return [self._below(run, column, size, (dim,))]
         if self.tiling.keeps_columns and run.packs > 1:
             return [f"(i > 0 || {column} >= 0)", self._below(run, column, size, (dim,))]
-        loops, start = self.nest.of(frozenset({dim})) - lanes, self.coordinate(scope, dim)
-        inside = self.blocks.define(scope, ("inside",), "lanes_inside", loops, f"ng::lanes_inside<LANES>({start}, {size})")
+        loops, start = self.nest.of(frozenset({dim})) - self.nest.all_lanes, self.coordinate(scope, dim)
+        inside = self.blocks.define(
+            scope, ("inside",), "lanes_inside", loops, f"ng::lanes_inside<LANES>({start}, {size})"
+        )
         return [f"({inside} >> j & 1)"]
 
     def _fits_exactly(self, run: Run) -> bool:
@@ -177,7 +187,9 @@ class Places:
         conditions = []
         for run in self.tiling.all_runs:
             if not dims.isdisjoint(run.dims):
-                conditions += [f"{self.coordinate(scope, dim, lanes)} == 0" for dim in run.dims if dim not in dims]
+                conditions += [
+                    f"{self.coordinate(scope, dim, lanes)} == 0" for dim in run.dims if dim not in dims
+                ]
             elif run in self.tiling.runs:
                 parts = [self.thread(run)]
                 if shared_out.isdisjoint(run.dims):

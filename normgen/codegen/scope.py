@@ -17,7 +17,9 @@ class Counter(NamedTuple):
 
 
 class Scope:
-    def __init__(self, counters: Mapping[Loop, Counter], parent: Scope | None = None, loops: Iterable[Loop] = ()) -> None:
+    def __init__(
+        self, counters: Mapping[Loop, Counter], parent: Scope | None = None, loops: Iterable[Loop] = ()
+    ) -> None:
         self.parent, self._counters = parent, counters
         self.loops: Loops = (parent.loops if parent else NO_LOOPS).union(loops)
         self.lines: list[str] = []

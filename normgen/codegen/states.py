@@ -37,7 +37,12 @@ def state_of(reduce: Reduce) -> State:
 
 class States:
     def __init__(self, values: Values) -> None:
-        self.values, self.frame, self.signature, self.nest = values, values.frame, values.signature, values.nest
+        self.values, self.frame, self.signature, self.nest = (
+            values,
+            values.frame,
+            values.signature,
+            values.nest,
+        )
         self.tiling = tiling = self.frame.tiling
         self._lanes = self.nest.lanes.get(tiling.runs[0])
         self._reduces: dict[State, list[Reduce]] = {}
@@ -51,7 +56,12 @@ class States:
 
     def kept(self, state: State) -> Loops:
         """The unrolled loops whose iterations have states of their own."""
-        loops = (loop for of in (self.nest.packs, self.nest.lanes) for run, loop in of.items() if not state.crosses(run))
+        loops = (
+            loop
+            for of in (self.nest.packs, self.nest.lanes)
+            for run, loop in of.items()
+            if not state.crosses(run)
+        )
         return self.loops(state).intersection(loops)
 
     def folded(self, state: State) -> Loops:
@@ -104,7 +114,8 @@ class States:
     def declare(self, scope: Scope, state: State) -> None:
         statements = (self.values.label(reduce).statement for reduce in self._reduces.get(state, ()))
         scope.emit(*map(comment, dict.fromkeys(filter(None, statements))))
-        scope.emit(f"ng::{state.reducer.name}<{self.signature.real}> {self.name(state)}[{self.kept_place(state).bound}];")
+        c_type = f"ng::{state.reducer.name}<{self.signature.real}>"
+        scope.emit(f"{c_type} {self.name(state)}[{self.kept_place(state).bound}];")
 
     def _result(self, scope: Scope, reduce: Node) -> str:
         assert isinstance(reduce, Reduce)
@@ -112,4 +123,6 @@ class States:
         dims = self.frame.space.ordered(reduce.over) if "{count}" in finish else []
         counts = [f"{signature.real}({signature.size(dim)})" for dim in dims] or ["1"]
         count = counts[0] if len(counts) == 1 else f"({' * '.join(counts)})"
-        return finish.format(state=f"{self.name(state)}[{self.kept_place(state, scope.loops).name}]", count=count)
+        return finish.format(
+            state=f"{self.name(state)}[{self.kept_place(state, scope.loops).name}]", count=count
+        )

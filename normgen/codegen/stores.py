@@ -15,7 +15,12 @@ from normgen.schedule.tiling import Family
 class Stores:
     def __init__(self, values: Values, table: Table | None) -> None:
         self.values, self.table = values, table
-        self.places, self.frame, self.signature, self.nest = values.places, values.frame, values.signature, values.nest
+        self.places, self.frame, self.signature, self.nest = (
+            values.places,
+            values.frame,
+            values.signature,
+            values.nest,
+        )
         self.tiling = self.frame.tiling
         self.closing: list[str] = []  # for the end of the kernel
 
@@ -52,7 +57,11 @@ class Stores:
             assert isinstance(write.value, Reduce)
             shared_out = write.value.over
             given = {dim: places.blocks.part(scope, write.value) for dim in access.buffer.dims - write.domain}
-        condition = both(places.exists(scope, write.domain, lanes), places.owns(scope, write.domain, lanes, shared_out), valid)
+        condition = both(
+            places.exists(scope, write.domain, lanes),
+            places.owns(scope, write.domain, lanes, shared_out),
+            valid,
+        )
         if self.table is not None and write is self.tiling.tabled:
             return add("table.cells", self.table.cell(scope, *given.values())), condition
         offset = places.offset(scope, access.buffer, lanes, given)

@@ -44,7 +44,12 @@ def is_computed(node: Node) -> bool:
 
 class Values:
     def __init__(self, places: Places) -> None:
-        self.places, self.frame, self.signature, self.nest = places, places.frame, places.signature, places.nest
+        self.places, self.frame, self.signature, self.nest = (
+            places,
+            places.frame,
+            places.signature,
+            places.nest,
+        )
         self.space, stage = places.space, places.tiling.stage
         self.readers: dict[type, Reader] = {}  # for loads and reductions, which live in arrays
         self.reduced: set[Node] = set()  # the values that are computed from a reduction of this stage
@@ -57,7 +62,9 @@ class Values:
                 self._after_statistics.add(node)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)
-        self._added = {o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands}
+        self._added = {
+            o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands
+        }
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
         self._sweeping = frozenset({STEP, TURN, self.nest.packs.get(places.tiling.main, STEP)})
 
@@ -94,7 +101,7 @@ class Values:
         return self.of(scope, node)
 
     def _hoisted(self, scope: Scope, node: Node) -> Loops:
-        """The loops of a value that lie inside a sweep which does not change it, as a column's statistic's do."""
+        """A value's loops that lie inside a sweep which does not change it, as for a column's statistic."""
         loops = self.loops(node)
         idle = (scope.loops & self._sweeping) - loops
         inside = frozenset(loop for loop in loops if idle and loop > min(idle))
@@ -161,7 +168,9 @@ class Values:
     def _expression(self, scope: Scope, node: Node) -> str:
         if isinstance(node, Cast):
             assert isinstance(node.to, DType)
-            return self.as_computed(f"ng::round_to<{C_TYPES[node.to]}>({self.of(scope, node.value)})", node.to)
+            return self.as_computed(
+                f"ng::round_to<{C_TYPES[node.to]}>({self.of(scope, node.value)})", node.to
+            )
         if isinstance(node, InRange):
             return self._in_range(scope, node)
         node = self._regrouped(node)
@@ -170,7 +179,9 @@ class Values:
         if node.function == "where":  # both branches may have lost their kind to a constant
             kinds = (Kind.BOOL, node.kind, node.kind)
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
-        if node.kind is Kind.REAL and (self.space.strict or (node.function == "exact_mul" and node in self._added)):
+        if node.kind is Kind.REAL and (
+            self.space.strict or (node.function == "exact_mul" and node in self._added)
+        ):
             form = _UNFUSED.get(node.function, form)
         elif node.function in _QUICK and self.space.real is DType.F32 and node in self._after_statistics:
             form = _QUICK[node.function]
@@ -206,7 +217,9 @@ class Values:
     def _shares_divisor(self, node: Map) -> bool:
         """Whether a thread divides many reals by one value, so that a reciprocal pays."""
         dividend, divisor = node.arguments
-        is_power_of_two = isinstance(divisor, Const) and abs(frexp(divisor.value)[0]) == 0.5  # already a product
+        is_power_of_two = (
+            isinstance(divisor, Const) and abs(frexp(divisor.value)[0]) == 0.5
+        )  # already a product
         repeated = self.loops(node) - self.loops(divisor) - ROLLED
         return bool(repeated) and dividend.kind is Kind.REAL and not is_power_of_two
 

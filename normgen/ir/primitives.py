@@ -69,7 +69,9 @@ def _unary(
 ) -> Primitive:
     """`slope` takes the result and the operand. A function with none is flat between its steps."""
     derivative = None if slope is None else lambda y, x: (slope(y, x),)
-    return Primitive(1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions)
+    return Primitive(
+        1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions
+    )
 
 
 def _times(*factors: Node, by: float = 1.0) -> Slope:
@@ -161,7 +163,12 @@ _LOGIC, _HASH = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash)
 _UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | None]] = {
     # The factors are applied one by one, because y cubed leaves f32 long before the gradient does.
     "rsqrt": (numerics.rsqrt, _SMOOTH, 6, lambda y, x: _singular(y, y, y, by=-0.5)),
-    "sqrt": (np.sqrt, ErrorRule(rules.of_root, 8, correctly_rounded=True), 12, lambda y, x: _singular(reciprocal(y), by=0.5)),
+    "sqrt": (
+        np.sqrt,
+        ErrorRule(rules.of_root, 8, correctly_rounded=True),
+        12,
+        lambda y, x: _singular(reciprocal(y), by=0.5),
+    ),
     "exp": (np.exp, _SMOOTH, 9, lambda y, x: _times(y)),
     "log": (np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x))),
     "tanh": (np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
@@ -189,7 +196,9 @@ PRIMITIVES: dict[str, Primitive] = {
         2, Typing.EXACT, "{0} * {1}", np.multiply, rules.MULTIPLIES, lambda y, a, b: (_times(b), _times(a))
     ),
     "neg": _operator(1, Typing.EXACT, "-{0}", np.negative, ErrorRule(rules.of_sum), lambda y, a: (_NEGATED,)),
-    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 12),
+    "div": _operator(
+        2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 12
+    ),
     "pow": _operator(
         2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes, 70
     ),

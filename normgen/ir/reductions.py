@@ -1,6 +1,6 @@
 """The table of reductions: for each, its state in CUDA, its NumPy form, its error, gradient and merge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import inf, nan
 
@@ -98,7 +98,11 @@ _OF_MEAN = _of_terms(Along.average)
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": Reduction(
-        SUM, "{state}.result", parts.alike, Reference(Along.total, _of_terms(Along.total), 0.0), lambda _: Slope()
+        SUM,
+        "{state}.result",
+        parts.alike,
+        Reference(Along.total, _of_terms(Along.total), 0.0),
+        lambda _: Slope(),
     ),
     "mean": Reduction(
         SUM,
@@ -108,7 +112,11 @@ REDUCTIONS: dict[str, Reduction] = {
         lambda node: Slope((_per_element(node),)),
     ),
     "var": Reduction(
-        _MOMENTS, "{state}.variance()", parts.variance, Reference(Along.variance, _of_variance), _variance_slope
+        _MOMENTS,
+        "{state}.variance()",
+        parts.variance,
+        Reference(Along.variance, _of_variance),
+        _variance_slope,
     ),
     "max": _extreme(_MAX, Along.greatest, -inf),
     "min": _extreme(_MIN, Along.least, inf),
@@ -116,10 +124,15 @@ REDUCTIONS: dict[str, Reduction] = {
     "pivot": Reduction(_MOMENTS, "{state}.pivot", parts.pivot, Reference(Along.pivot, _OF_MEAN)),
     "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
     "count": Reduction(_MOMENTS, "{state}.count", parts.count),
-    # Of `exp(v)` or `times_exp(w, v)`: the maximum of `v`, and the sum of `w * exp(v - that)`, both in one sweep.
+    # Of `exp(v)` or `times_exp(w, v)`, in one sweep: the maximum of `v`, and the sum of `w * exp(v - that)`.
     "top": Reduction(_EXPONENTIALS, "{state}.top", parts.top, selects=True),
     "rescaled_sum": Reduction(_EXPONENTIALS, "{state}.sum", parts.rescaled_sum),
 }
+
+
+def inside_reducers(nodes: Iterable[Node]) -> set[Node]:
+    """The values that a reducer works out from their operands, so that no load may stand in for them."""
+    return {n.value for n in nodes if isinstance(n, Reduce) and REDUCTIONS[n.function].reducer.takes_operands}
 
 
 def reference_of(node: Reduce) -> Reference:

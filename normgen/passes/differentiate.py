@@ -18,12 +18,16 @@ from normgen.passes.sums import Sums
 from normgen.passes.terms import Factor, Term
 
 
-def carrying_gradient(roots: Iterable[Node], wrt: Collection[Node], fixed: Collection[Node] = ()) -> set[Node]:
+def carrying_gradient(
+    roots: Iterable[Node], wrt: Collection[Node], fixed: Collection[Node] = ()
+) -> set[Node]:
     """The nodes from which a gradient reaches one of `wrt`, other than through those that are `fixed`."""
     active: set[Node] = set()
     for node in walk(roots):
         if node in wrt or (
-            node.kind is Kind.REAL and node not in fixed and any(o in active for o in _differentiable_operands(node))
+            node.kind is Kind.REAL
+            and node not in fixed
+            and any(o in active for o in _differentiable_operands(node))
         ):
             active.add(node)
     return active

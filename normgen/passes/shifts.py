@@ -12,7 +12,7 @@ from normgen.passes.simplify import is_map
 
 @dataclass(frozen=True)
 class _Response:
-    """When a shift grows by `d`, a value grows by `rate * d`, or if it `scales`, by the factor `exp` of that."""
+    """When a shift grows by `d`, a value grows by `rate * d`, or if it `scales`, by the factor exp(that)."""
 
     scales: bool
     number: float
@@ -74,7 +74,9 @@ def _respond(node: Node, operands: list[_Response], varying: Axes) -> _Response 
         case Map("where", (_, a, b)) if first is _NONE and Const(0.0) in (a, b):
             return next((branch for branch in operands[1:] if branch.scales), None)
         case Reduce(function, _, over) if varying.isdisjoint(over):
-            return first if function in ("mean", "max", "min") or (function == "sum" and first.scales) else None
+            return (
+                first if function in ("mean", "max", "min") or (function == "sum" and first.scales) else None
+            )
         case Gather(_, axis, _, fill) if last is _NONE and axis not in varying:
             return first if fill is None or (first.scales and fill.value == 0) else None
     return None

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
-from normgen.codegen.plan import Plan
 from normgen.errors import CallError, DeviceError
 from normgen.runtime import bad_index
 from normgen.runtime.arguments import Home, Number
 from normgen.runtime.build_line import missing_build
 from normgen.runtime.call import Call
 from normgen.runtime.cubins import NotCompiled
+from normgen.runtime.detours import with_detours
 from normgen.runtime.jobs import Job
 from normgen.runtime.memo import remember
 from normgen.runtime.overlap import Aliases, Contacts
@@ -93,7 +92,9 @@ class DeviceCall(Call):
         )
 
     def _write_script(self, aliases: Aliases) -> Script:
-        job, plan, detours = self._plan(aliases)
+        job, plan, detours = with_detours(
+            self.job, aliases, lambda job: self._plans.for_job(job, self._device), self._discarded
+        )
         script = Script(self._plans, self._device)
         homes = {name: Location(place) for name, place in self.places.items()}
         temporaries = {name: script.reserve(job.views[name].bytes) for name in detours}
@@ -102,25 +103,6 @@ class DeviceCall(Call):
             if name not in self._discarded:
                 self._add_copy(script, name, homes[name], temporary)
         return script
-
-    def _plan(self, aliases: Aliases) -> tuple[Job, Plan, list[str]]:
-        """Also gives the stores that must go to a temporary, and the job in which they do."""
-        tensors = self.job.program.tensors
-        read = [(stored, loaded) for stored, loaded in aliases if loaded in tensors]
-        # Under other axes, as for a transposed output, one view puts an element in two places.
-        reordered = {stored for stored, loaded in read if tensors[stored].axes != tensors[loaded].axes}
-        detours = reordered | self._discarded
-        while True:
-            views = {
-                name: view.compact() if name in detours else view for name, view in self.job.views.items()
-            }
-            job = replace(self.job, views=views)
-            plan = self._plans.for_job(job, self._device)
-            # A temporary may have other strides, and so another plan, with other pairs that are safe.
-            unsafe = {stored for stored, loaded in read if (stored, loaded) not in plan.in_place}
-            if unsafe <= detours:
-                return job, plan, sorted(detours)
-            detours |= unsafe
 
     def _add_copy(self, script: Script, name: str, destination: Location, source: Location) -> None:
         view, extents, tensor = self.job.views[name], self.job.extents, self.job.program.tensors[name]

@@ -56,16 +56,18 @@ class Plans:
         """Not on shards, whose ranks must agree, and not where only kernels that save are precompiled."""
         lean = [entry.pattern.dims for entry in self._precompiled if entry.recipe == recipe]
         fixed = self.programs[recipe].model_axes.union(recipe.recomputes)
-        fits = any(all(dim.admits(prod(extents[dim.axis])) for dim in dims if dim.axis in fixed) for dims in lean)
+        fits = any(
+            all(dim.admits(prod(extents[dim.axis])) for dim in dims if dim.axis in fixed) for dims in lean
+        )
         return self.sharding is None and (fits or not self._precompiled)
 
     def for_job(self, job: Job, device: Device) -> Plan:
-        plan = self._for_target(job, device.target)
+        plan = self.for_target(job, device.target)
         if plan.fewest_sms > device.sms:
-            return self._for_target(job, replace(device.target, sms=device.sms))
+            return self.for_target(job, replace(device.target, sms=device.sms))
         return plan
 
-    def _for_target(self, job: Job, target: Target) -> Plan:
+    def for_target(self, job: Job, target: Target) -> Plan:
         pattern, knobs = self._choose(job, target)
         key = job.recipe, pattern, target
         if key not in self._plans:

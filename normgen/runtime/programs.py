@@ -54,7 +54,7 @@ class Programs:
         return self._trainings[key]
 
     def leaner(self, recipe: Recipe, extents: Extents) -> Recipe:
-        """The recipe of a forward pass that saves, but for short statistics that backward can find for free."""
+        """The recipe of a forward pass that leaves out short statistics, which backward finds for free."""
         burdened = save.burdened_axes(self[recipe], lambda axis: prod(extents[axis]))
         if not burdened:
             return recipe

@@ -67,7 +67,9 @@ class Cut:
             whole, loads = with_results(stage.in_space(self.space.fork()), pending, recomputes=False)
             yield Proposal(self, choice, whole, loads, pending)
             if stage.sinks and any(value.axes >= stage.domain for value in loads):
-                yield Proposal(self, choice, *with_results(stage.in_space(self.space.fork()), pending, True), pending)
+                yield Proposal(
+                    self, choice, *with_results(stage.in_space(self.space.fork()), pending, True), pending
+                )
 
     @property
     def largest(self) -> list[Placed]:
@@ -103,14 +105,18 @@ class Proposal:
         touched = {name: size for kernel in before.kernels[-3:] for name, size in kernel.cost.touched.items()}
         for option, tiling in enumerate(tilings(self.stage, target, knobs)):
             space = self.stage.space.fork()
-            tiling = replace(tiling, stage=tiling.stage.in_space(space), backwards=_goes_backwards(tiling, before))
+            tiling = replace(
+                tiling, stage=tiling.stage.in_space(space), backwards=_goes_backwards(tiling, before)
+            )
             tiling, pending = hand_over(tiling, self.loads, self.pending, target)
             cost = cost_of(tiling, target, touched)
             kernels = (*before.kernels, Placed(self.choice, option, tiling, cost))
             time = before.microseconds + _zeroing(tiling, before)
             time += cost.microseconds * (measured.UNUSUAL if option or self.stage.serial else 1)
             if not pending:
-                time += excess_bytes(space, [k.tiling for k in kernels], target) / measured.EXCESS_BYTES_PER_US
+                time += (
+                    excess_bytes(space, [k.tiling for k in kernels], target) / measured.EXCESS_BYTES_PER_US
+                )
             yield Cut(before.lowering, target, space, pending, kernels, time)
 
 
@@ -123,7 +129,9 @@ def _zeroing(tiling: Tiling, before: Cut) -> float:
 
 def _goes_backwards(tiling: Tiling, before: Cut) -> bool:
     """If it reads again much that the last large kernel, going forwards, could not leave in L2 whole."""
-    large = [kernel for kernel in before.kernels if sum(kernel.cost.touched.values()) > measured.L2_KEEPS_BYTES]
+    large = [
+        kernel for kernel in before.kernels if sum(kernel.cost.touched.values()) > measured.L2_KEEPS_BYTES
+    ]
     if not large or large[-1].tiling.backwards or tiling.spread(Spread.WALK) or tiling.family is Family.TABLE:
         return False
     again = sum(large[-1].cost.touched.get(read.tensor, 0) for read in tiling.stage.streamed_reads)

@@ -107,7 +107,9 @@ def evaluate(formula: Formula, symbols: Mapping[str, int]) -> int:
 
 def substitute(formula: Formula, symbols: Mapping[str, int]) -> Formula:
     if isinstance(formula, Operation):
-        return _combine(formula.function, substitute(formula.left, symbols), substitute(formula.right, symbols))
+        return _combine(
+            formula.function, substitute(formula.left, symbols), substitute(formula.right, symbols)
+        )
     return formula if isinstance(formula, int) else symbols.get(formula, formula)
 
 

@@ -7,7 +7,7 @@ from normgen.ir.graph import Label, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.parts import Parts
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import REDUCTIONS, inside_reducers
 from normgen.schedule.effects import Write, operands_of, rewritten
 from normgen.schedule.formula import Formula, product
 from normgen.schedule.space import PART
@@ -33,10 +33,11 @@ def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[
 
 
 def _worth_storing(stage: Stage, roots: list[Node], finished: set[Reduce]) -> list[Node]:
-    """The last values of their size that come from the reductions, so that no element works them out again."""
+    """The last values of their size that come from the reductions, so that no element redoes them."""
     ends = {*finished, *stage.side}
     nodes = walk(roots, stop=ends.__contains__)
     known: dict[Node, int] = {}  # with the elements of the largest reduction behind it
+    left_to_reducers = inside_reducers(nodes)
 
     def is_at_hand(load: Load) -> bool:
         given = not stage.space.buffers[load.tensor].temporary and any(load.axes <= r.axes for r in finished)
@@ -47,12 +48,14 @@ def _worth_storing(stage: Stage, roots: list[Node], finished: set[Reduce]) -> li
             known[node] = stage.space.typical(node.axes)
         elif isinstance(node, Const | Param | Size) or (isinstance(node, Load) and is_at_hand(node)):
             known[node] = 0
-        elif isinstance(node, Map | Cast) and node.kind is Kind.REAL and all(o in known for o in node.operands):
+        elif (
+            isinstance(node, Map | Cast) and node.kind is Kind.REAL and all(o in known for o in node.operands)
+        ):
             behind = max(known[operand] for operand in node.operands)
-            if not behind or stage.space.typical(node.axes) <= behind:
+            if not behind or (stage.space.typical(node.axes) <= behind and node not in left_to_reducers):
                 known[node] = behind
     last = [node for node in walk(roots, stop=lambda n: n in ends or bool(known.get(n))) if known.get(node)]
-    reductions = [node for node in nodes if node in finished]
+    reductions: list[Node] = [node for node in nodes if node in finished]
     return last if len(last) <= len(reductions) else reductions
 
 
@@ -82,7 +85,9 @@ class _Shares(Parts):
         return self._tiling.space.size_node(reduce.over)
 
 
-def hand_over(tiling: Tiling, loads: dict[Node, Node], pending: list[Write], target: Target) -> tuple[Tiling, list[Write]]:
+def hand_over(
+    tiling: Tiling, loads: dict[Node, Node], pending: list[Write], target: Target
+) -> tuple[Tiling, list[Write]]:
     """Gives the tiling its partial results, and the pending writes as later kernels compute them."""
     space, loads = tiling.space, dict(loads)
     part_dims: dict[Formula, str] = {}
@@ -93,7 +98,9 @@ def hand_over(tiling: Tiling, loads: dict[Node, Node], pending: list[Write], tar
         if count != 1 and count not in part_dims:
             part_dims[count] = space.add_dim(PART, count, space.estimate(count, target.sms))
         shares = _Shares(tiling, reduce, [] if count == 1 else [part_dims[count]], partials)
-        loads[reduce] = REDUCTIONS[reduce.function].merge(reduce, shares) if shares.axes else shares.of(reduce)
+        loads[reduce] = (
+            REDUCTIONS[reduce.function].merge(reduce, shares) if shares.axes else shares.of(reduce)
+        )
     pending = rewritten(pending, substitute(operands_of(pending), loads, space.labels))
     return _write_table_directly(replace(tiling, partials=tuple(partials.values())), pending)
 
@@ -104,11 +111,15 @@ def _write_table_directly(tiling: Tiling, pending: list[Write]) -> tuple[Tiling,
     if not isinstance(scatter, Write):
         return tiling, pending
     total = space.buffers[scatter.tensor]
-    users = [w for w in pending if any(isinstance(n, Read) and n.tensor == total.name for n in walk(w.operands))]
+    users = [
+        w for w in pending if any(isinstance(n, Read) and n.tensor == total.name for n in walk(w.operands))
+    ]
     copied = len(users) == 1 and users[0].value is total.load() and users[0].is_plain
     if not copied or users[0].domain != total.dims:
         return tiling, pending
-    if any(space.buffers[users[0].tensor].strides[dim] != 1 for dim, step in total.strides.items() if step == 1):
+    if any(
+        space.buffers[users[0].tensor].strides[dim] != 1 for dim, step in total.strides.items() if step == 1
+    ):
         return tiling, pending
     direct = replace(scatter, tensor=users[0].tensor)
     writes = tuple(direct if write is scatter else write for write in tiling.stage.writes)

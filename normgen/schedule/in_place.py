@@ -8,7 +8,9 @@ from normgen.schedule.tiling import Family, Spread, Tiling
 
 def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
     """Pairs of a stored and a loaded tensor, for kernels in this order."""
-    last_reader = {read.tensor: number for number, tiling in enumerate(tilings) for read in tiling.stage.reads}
+    last_reader = {
+        read.tensor: number for number, tiling in enumerate(tilings) for read in tiling.stage.reads
+    }
     safe: dict[tuple[str, str], bool] = {}
     for number, tiling in enumerate(tilings):
         for write in tiling.stage.writes:
@@ -21,10 +23,19 @@ def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
 def picks_in_block(tiling: Tiling) -> list[Lookup]:
     """Picks within a row that one block has whole, of a tensor that an output is shaped like."""
     stage = tiling.stage
-    if tiling.family not in (Family.ROW, Family.GENERAL) or stage.rolled or tiling.ragged or tiling.spread(Spread.STEPS):
+    if (
+        tiling.family not in (Family.ROW, Family.GENERAL)
+        or stage.rolled
+        or tiling.ragged
+        or tiling.spread(Spread.STEPS)
+    ):
         return []
     whole = {dim for run in tiling.all_runs if tiling.chunks(run) == 1 for dim in run.dims}
-    shapes = {write.domain for write in stage.writes if write.is_plain and not stage.space.buffers[write.tensor].temporary}
+    shapes = {
+        write.domain
+        for write in stage.writes
+        if write.is_plain and not stage.space.buffers[write.tensor].temporary
+    }
     return [
         read
         for read in stage.streamed_reads
@@ -45,7 +56,9 @@ def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
     if stage.reads_back(write):  # it is written while later phases still read the inputs
         return False
     early = picks_in_block(tiling)
-    if not write.is_plain or not all((isinstance(r, Load) or r in early) and r.axes == write.domain for r in reads):
+    if not write.is_plain or not all(
+        (isinstance(r, Load) or r in early) and r.axes == write.domain for r in reads
+    ):
         return False
     if write.domain >= stage.domain:
         return True

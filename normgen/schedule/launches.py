@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from normgen.schedule.costs.workspace import zeroed_buffers
-from normgen.schedule.measured import BRIEF_US
 from normgen.schedule.cut import Placed
+from normgen.schedule.measured import BRIEF_US
 from normgen.schedule.tiling import Tiling
 
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
@@ -24,11 +24,16 @@ def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
             launches.append([kernel])
         else:
             home.append(kernel)
-    return [[replace(k.tiling, least_threads=max(k.tiling.threads for k in launch)) for k in launch] for launch in launches]
+    return [
+        [replace(k.tiling, least_threads=max(k.tiling.threads for k in launch)) for k in launch]
+        for launch in launches
+    ]
 
 
 def _written(tiling: Tiling) -> set[str]:
-    return {write.tensor for write in (*tiling.stage.writes, *tiling.partials)} | {b.name for b in zeroed_buffers(tiling)}
+    return {write.tensor for write in (*tiling.stage.writes, *tiling.partials)} | {
+        b.name for b in zeroed_buffers(tiling)
+    }
 
 
 def _conflict(later: Tiling, earlier: Tiling) -> bool:

@@ -41,7 +41,9 @@ UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
 LONGEST_UNROLLED = 16  # of one dim; past this the loads in flight are enough, and code only grows
 MOST_UNROLLED = 81  # of all such dims together
 SHORTEST_LOOP = 5
-WORTH_SHARING = 1 << 16  # elements of a tensor that a loop may keep in registers; a smaller one stays in L1 or L2
+WORTH_SHARING = (
+    1 << 16
+)  # elements of a tensor that a loop may keep in registers; a smaller one stays in L1 or L2
 LONGEST_LOOP = 1024  # a running sum loses accuracy with its length, and a grid of few threads its speed
 BYTES_PER_THREAD = 288  # of loads in registers; with more, too few warps fit an SM
 BYTES_PER_TURN = 64  # that a thread asks for before it waits

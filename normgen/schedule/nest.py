@@ -18,7 +18,7 @@ from normgen.schedule.tiling import Run, Spread, Tiling
 
 class Loop(NamedTuple):
     depth: int  # its place in the nest, and its identity
-    count: int = 0  # of an unrolled one
+    length: int = 0  # of an unrolled one
 
 
 TILE, STEP, TURN = Loop(0), Loop(1), Loop(2)
@@ -31,7 +31,7 @@ _AROUND = {Spread.WALK: (TILE,), Spread.STEPS: (TILE, STEP), Spread.TURNS: (TURN
 
 def iterations(loops: Iterable[Loop]) -> int:
     """Of the unrolled ones."""
-    return prod(loop.count or 1 for loop in loops)
+    return prod(loop.length or 1 for loop in loops)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Nest:
             order = self.space.memory_order(stage.domain | stage.serial, stage.streams)
             with_lanes.sort(key=lambda run: -order.index(run.dims[0]))
         self.packs = {run: Loop(len(ROLLED) + at, run.packs) for at, run in enumerate(with_packs)}
-        self.lanes = {run: Loop(len(ROLLED) + len(with_packs) + at, run.lanes) for at, run in enumerate(with_lanes)}
+        self.lanes = {
+            run: Loop(len(ROLLED) + len(with_packs) + at, run.lanes) for at, run in enumerate(with_lanes)
+        }
         self._known: dict[Axes, Loops] = {}
         self._accesses: dict[Read | Write, Access] = {}
 
@@ -100,13 +102,21 @@ class Nest:
         tiling, buffer = self.tiling, self.space.buffers[target.tensor]
         loops = self.owning(target.domain) if isinstance(target, Write) else self.of(target.axes)
         scalar = Access(buffer, loops, (), buffer.dtype.size)
-        is_atomic = target.combine == "max" if isinstance(target, Write) else isinstance(target, Lookup) and target.counts
+        is_atomic = (
+            target.combine == "max"
+            if isinstance(target, Write)
+            else isinstance(target, Lookup) and target.counts
+        )
         if is_atomic or target is tiling.tabled:
             return scalar
         if tiling.ragged:
             lanes = self.lanes[tiling.runs[0]]
             whole = lanes in loops and buffer in tiling.stage.streams
-            return Access(buffer, loops, (lanes,), min(VECTOR_BYTES, lanes.count * buffer.dtype.size)) if whole else scalar
+            return (
+                Access(buffer, loops, (lanes,), min(VECTOR_BYTES, lanes.length * buffer.dtype.size))
+                if whole
+                else scalar
+            )
 
         places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
         shift = None
@@ -123,7 +133,9 @@ class Nest:
     def _shifted_dim(self, buffer: Buffer, places: dict) -> str | None:
         dims = self.tiling.lane_dims(self.tiling.runs[0])
         is_picked = len(dims) == 1 and dims[0] in places and buffer.strides[dims[0]] == 1
-        return dims[0] if is_picked and shift_along(places[dims[0]], dims[0], self.space) is not None else None
+        return (
+            dims[0] if is_picked and shift_along(places[dims[0]], dims[0], self.space) is not None else None
+        )
 
     def _vector(self, buffer: Buffer, own: Axes, loops: Loops) -> tuple[tuple[Loop, ...], list[str]]:
         """It goes on into the next run for as long as it has taken all of the last."""

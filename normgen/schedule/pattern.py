@@ -55,7 +55,7 @@ class Pattern:
     free_strides: tuple[tuple[str, str, str, int], ...]
     wide: bool  # offsets need 64 bits
     deterministic: bool
-    # More that is known of some of `dims`. It stands apart because the names of tuning results spell those out.
+    # More that is known of some of `dims`. It stands apart, as the names of tuning results spell those out.
     refined: tuple[Dim, ...] = ()
 
     def measure(self, geometry: Geometry) -> dict[str, int] | None:
@@ -200,7 +200,9 @@ def _describe(
         dim.name: dim
         for tensor, layout in zip(program.tensors.values(), layouts, strict=True)
         if len(tensor.axes) == widest
-        for dim in _completing(layout, MAX_LANES * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading)
+        for dim in _completing(
+            layout, MAX_LANES * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading
+        )
     }
     return Pattern(
         tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic, tuple(refined.values())

@@ -53,7 +53,10 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
             case Index(dim) if (limit := space.dims[dim].limit) is not None:
                 spans[node] = 0, limit - 1
             case Map("add" | "sub" | "mul" as function, (a, b)) if a in spans and b in spans:
-                ends = [{"add": x + y, "sub": x - y, "mul": x * y}[function] for x, y in product(spans[a], spans[b])]
+                ends = [
+                    {"add": x + y, "sub": x - y, "mul": x * y}[function]
+                    for x, y in product(spans[a], spans[b])
+                ]
                 spans[node] = min(ends), max(ends)
     return spans.get(position)
 

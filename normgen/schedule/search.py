@@ -16,7 +16,7 @@ from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.target import Target
 from normgen.schedule.work import Choice
 
-# In visits of a node, which take about 10 us each. The limits keep the time for a huge formula in step with its size.
+# In visits of a node, about 10 us each. The limits keep the time for a huge formula in step with its size.
 _EFFORT = 12_000
 _MOST_NODES = 1500
 _TILING_VISITS = 3
@@ -63,27 +63,35 @@ class Search:
     def _bar(self) -> float:
         return self._found[self.wanted - 1].microseconds if len(self._found) >= self.wanted else inf
 
-    def _pass(self, turn: Cut | Proposal) -> None:
-        heapq.heappush(self._passed, (turn.outlook, next(self._tickets), turn))
+    def _pass(self, *turns: Cut | Proposal) -> None:
+        for turn in turns:
+            heapq.heappush(self._passed, (turn.outlook, next(self._tickets), turn))
 
     def _dive(self, cut: Cut | None) -> None:
         while cut and cut.pending and cut.outlook.best < self._bar:
-            cut = _first_step(cut) if len(cut.nodes) > _MOST_NODES or self._effort > 3 * _EFFORT else self._best_step(cut)
+            cut = (
+                _first_step(cut)
+                if len(cut.nodes) > _MOST_NODES or self._effort > 3 * _EFFORT
+                else self._best_step(cut)
+            )
         if cut and not cut.pending:
             self._found = sorted([*self._found, cut], key=lambda cut: cut.microseconds)
 
     def _best_step(self, cut: Cut) -> Cut | None:
         proposals = list(cut.proposals())
-        proposals = sorted([p for p in proposals if p.choice in self.tuned] or proposals, key=lambda p: p.outlook)
+        proposals = sorted(
+            [p for p in proposals if p.choice in self.tuned] or proposals, key=lambda p: p.outlook
+        )
         self._effort += len(cut.nodes) * len(proposals)
         tiled: list[Cut] = []
         while proposals and len(tiled) < _MOST_TILED and all(proposals[0].outlook < t.outlook for t in tiled):
             tiled += filter(None, [self._best_of(proposals.pop(0))])
-        best, *others = sorted(tiled, key=lambda cut: cut.outlook) or [None]
+        if not tiled:
+            return None
+        best, *others = sorted(tiled, key=lambda cut: cut.outlook)
         # The ways to finish some partial results lead to the same work afterwards.
-        if best and not best.kernels[-1].tiling.stage.finishes:
-            for turn in filter(None, (*others, *proposals)):
-                self._pass(turn)
+        if not best.kernels[-1].tiling.stage.finishes:
+            self._pass(*others, *proposals)
         return best
 
     def _best_of(self, proposal: Proposal) -> Cut | None:
@@ -92,8 +100,7 @@ class Search:
         self._effort += _TILING_VISITS * len(proposal.stage.nodes) * len(cuts)
         if is_tuned:
             return next(iter(cuts[self.tuned[proposal.choice] :] or cuts), None)
-        best, *others = sorted(cuts, key=lambda cut: cut.outlook) or [None]
+        cuts.sort(key=lambda cut: cut.outlook)
         if self.wanted > 1 and not proposal.stage.finishes:
-            for other in filter(None, others):
-                self._pass(other)
-        return best
+            self._pass(*cuts[1:])
+        return next(iter(cuts), None)

@@ -20,7 +20,9 @@ from normgen.schedule.stage import Read, Sink, domain_of
 _MOST_GROUPS = 4  # of each kind
 
 
-def serial_options(space: Space, domain: Axes, sinks: list[Sink], nodes: list[Node]) -> Iterator[tuple[Axes, Axes]]:
+def serial_options(
+    space: Space, domain: Axes, sinks: list[Sink], nodes: list[Node]
+) -> Iterator[tuple[Axes, Axes]]:
     """Pairs of unrolled and rolled dims, the first with none."""
     if filled := domain.intersection(space.filled):
         yield NO_AXES, filled
@@ -46,7 +48,11 @@ def _extends(space: Space, other: Axes, domain: Axes) -> bool:
 
 def _unrolls(space: Space, dims: Axes) -> bool:
     limits = [space.dims[dim].limit or MOST_UNROLLED + 1 for dim in dims]
-    return max(limits, default=0) <= LONGEST_UNROLLED and space.typical(dims) <= MOST_UNROLLED and dims.isdisjoint(space.filled)
+    return (
+        max(limits, default=0) <= LONGEST_UNROLLED
+        and space.typical(dims) <= MOST_UNROLLED
+        and dims.isdisjoint(space.filled)
+    )
 
 
 def _rolls(space: Space, dims: Axes) -> bool:
@@ -57,19 +63,29 @@ def _shared(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
     """The dims along which a large tensor stays the same, so that a loop would read it once."""
     reads = [node for node in nodes if isinstance(node, Read) and node.axes < domain]
     innermost = frozenset(space.memory_order(domain)[:1])
-    return [domain - read.axes for read in reads if read.axes & innermost and space.typical(read.axes) >= WORTH_SHARING]
+    return [
+        domain - read.axes
+        for read in reads
+        if read.axes & innermost and space.typical(read.axes) >= WORTH_SHARING
+    ]
 
 
 def _picked(domain: Axes, nodes: list[Node]) -> list[Axes]:
     """Those that are picked at places which unrolling makes constant."""
     lookups = (node for node in nodes if isinstance(node, Lookup) and node.axes <= domain)
-    return [frozenset(n.picked) for n in lookups if all(p.axes <= set(n.picked) and is_static(p) for p in n.positions)]
+    return [
+        frozenset(n.picked)
+        for n in lookups
+        if all(p.axes <= set(n.picked) and is_static(p) for p in n.positions)
+    ]
 
 
 def _narrow(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
     """An innermost dim that does not make whole vectors."""
     groups = []
-    for buffer in (space.buffers[node.tensor] for node in nodes if isinstance(node, Read) and node.axes == domain):
+    for buffer in (
+        space.buffers[node.tensor] for node in nodes if isinstance(node, Read) and node.axes == domain
+    ):
         for dim in list(buffer.strides)[:1]:
             size = space.dims[dim].size
             if dim in domain and isinstance(size, int) and size * buffer.dtype.size % VECTOR_BYTES:

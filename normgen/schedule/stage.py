@@ -52,7 +52,10 @@ class Stage:
     @property
     def finishes(self) -> bool:
         """Whether it is only as large as an earlier kernel's partial results."""
-        return any(self.space.has_parts(domain_of(r)) and domain_of(r) >= self.domain for r in (*self.inner, *self.own))
+        return any(
+            self.space.has_parts(domain_of(r)) and domain_of(r) >= self.domain
+            for r in (*self.inner, *self.own)
+        )
 
     @cached_property
     def mends(self) -> bool:
@@ -81,7 +84,9 @@ class Stage:
         """For a pick among a thread's own registers, the load that fills them."""
         if isinstance(read, Lookup) and self.unrolled.issuperset(read.picked) and not read.counts:
             fixed = all(isinstance(self.space.dims[dim].size, int) for dim in read.picked)
-            if fixed and all(position.axes <= self.unrolled and is_static(position) for position in read.positions):
+            if fixed and all(
+                position.axes <= self.unrolled and is_static(position) for position in read.positions
+            ):
                 return self.space.buffers[read.tensor].load()
         return read
 
@@ -105,7 +110,9 @@ class Stage:
 
     @cached_property
     def instructions_per_byte(self) -> float:
-        instructions = sum(PRIMITIVES[node.function].instructions * self.copies(node.axes) for node in self._functions)
+        instructions = sum(
+            PRIMITIVES[node.function].instructions * self.copies(node.axes) for node in self._functions
+        )
         return instructions / max(1, sum(map(self.element_bytes, self.streams)))
 
     @cached_property
@@ -139,14 +146,18 @@ class Stage:
     def read_by(self, sinks: Iterable[Sink]) -> set[Read]:
         """What the sinks themselves compute from, which stops at the results of merges."""
         operands = (operand for sink in sinks for operand in sink.operands)
-        return set(self._reads_among(walk(operands, lambda n: isinstance(n, Reduce) and not n.over <= self.serial)))
+        return set(
+            self._reads_among(walk(operands, lambda n: isinstance(n, Reduce) and not n.over <= self.serial))
+        )
 
     def reads_back(self, write: Write) -> bool:
         return write.is_plain and self.space.buffers[write.tensor].load() in self.reads
 
     def loads_over(self, dims: Axes) -> list[Load]:
         """Those that a thread makes once for each of its elements of the dims, and so can fetch ahead."""
-        return [r for r in self.reads if isinstance(r, Load) and r.axes & dims and r.axes.isdisjoint(self.rolled)]
+        return [
+            r for r in self.reads if isinstance(r, Load) and r.axes & dims and r.axes.isdisjoint(self.rolled)
+        ]
 
     @cached_property
     def turn_packs(self) -> int:
@@ -186,13 +197,16 @@ class Stage:
     @cached_property
     def _lanes_for_loads(self) -> int:
         if not self.serial:
-            return min(MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4))
+            return min(
+                MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4)
+            )
         heaviest = max(map(self.element_bytes, self.streams), default=0)
         pieces = [self._piece_bytes(s) for s in self.streams if 2 * self.element_bytes(s) >= heaviest]
         lanes = min(MAX_LANES, max((VECTOR_BYTES // gcd(VECTOR_BYTES, piece) for piece in pieces), default=4))
         # Values that wait for a reduction are widened.
         reduces = (*self.inner, *self.own)
-        returns = [r for r in reduces if any(domain_of(s) & r.over for s in (*self.writes, *self.side))]
+        later: list[Sink] = [*self.writes, *self.side]
+        returns = [r for r in reduces if any(domain_of(sink) & r.over for sink in later)]
         waiting = max((self.copies(domain_of(reduce)) for reduce in returns), default=0)
         held = max(sum(map(self.item_bytes, self.streamed_reads)), waiting * self.space.real.size)
         while lanes > 1 and held * lanes > BYTES_PER_THREAD:

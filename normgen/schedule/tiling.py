@@ -77,7 +77,7 @@ class Tiling:
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     # The innermost dim is of odd size, so vectors start at aligned addresses before each of its rows. In the
-    # row family a block takes only rows that start equally far into one, which keeps threads on their columns.
+    # row family a block takes only rows that start equally far into one, so threads keep their columns.
     ragged: bool = False
     tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
     backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
@@ -105,9 +105,17 @@ class Tiling:
         stage, runs = self.stage, []
         for dim in self.space.ordered(stage.unrolled):
             size, limit = self.space.dims[dim].size, self.space.dims[dim].typical
-            runs.append(Run((dim,), Spread.WHOLE, lanes=size) if isinstance(size, int) else Run((dim,), Spread.WHOLE, packs=limit))
+            runs.append(
+                Run((dim,), Spread.WHOLE, lanes=size)
+                if isinstance(size, int)
+                else Run((dim,), Spread.WHOLE, packs=limit)
+            )
         if stage.rolled:
-            runs.append(Run(self.space.memory_order(stage.rolled, stage.streams), Spread.TURNS, packs=stage.turn_packs))
+            runs.append(
+                Run(
+                    self.space.memory_order(stage.rolled, stage.streams), Spread.TURNS, packs=stage.turn_packs
+                )
+            )
         return tuple(runs)
 
     @cached_property
@@ -169,22 +177,33 @@ class Tiling:
     @property
     def scratch_limit(self) -> int:
         """The most shared memory that merges may need: two arrays of states at a time."""
-        sizes = {(REDUCTIONS[r.function].reducer, r.value): REDUCTIONS[r.function].reducer.reals for r in self.stage.inner}
+        sizes = {
+            (REDUCTIONS[r.function].reducer, r.value): REDUCTIONS[r.function].reducer.reals
+            for r in self.stage.inner
+        }
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))
         slots = self.runs[0].width if self.family is Family.TEAM and self.runs[0] is not self.main else 1
         slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.inner), default=1)
-        return max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
+        return (
+            max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
+        )
 
     def share_of(self, reduce: Reduce) -> Reduce:
         """What a block finds of a side reduction. Where blocks only add up, it crosses no run in part."""
-        partly = [run.dims for run in self.runs if self.family is Family.SUMS and not reduce.over.issuperset(run.dims)]
+        partly = [
+            run.dims
+            for run in self.runs
+            if self.family is Family.SUMS and not reduce.over.issuperset(run.dims)
+        ]
         return Reduce(reduce.function, reduce.value, reduce.over.difference(*partly))
 
     def outlives_tiles(self, reduce: Reduce) -> bool:
         """Whether a side reduction goes on adding from one tile to the next."""
         walks = self.spread(Spread.WALK)
-        return reduce.axes.isdisjoint(self.stage.rolled) and all(reduce.over.issuperset(run.dims) for run in walks)
+        return reduce.axes.isdisjoint(self.stage.rolled) and all(
+            reduce.over.issuperset(run.dims) for run in walks
+        )
 
     def partial_runs(self, reduce: Reduce) -> list[tuple[Run | None, Formula]]:
         """What tells a side reduction's partial results apart, with their counts. None is the walker."""
@@ -226,7 +245,9 @@ def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
         and all(write.is_plain for write in stage.writes)
         and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
         and all(
-            stream.alignment == VECTOR_BYTES and stream.strides[dims[0]] == 1 and space.is_dense(stream, stage.order)
+            stream.alignment == VECTOR_BYTES
+            and stream.strides[dims[0]] == 1
+            and space.is_dense(stream, stage.order)
             for stream in stage.streams
         )
     )
@@ -236,4 +257,7 @@ def threads_across(vectors: int, most: int) -> int:
     """For columns that blocks share out: all if they fit, and otherwise whole warps with little padding."""
     if vectors <= most:
         return vectors
-    return min(range(WARP, max(most, WARP) + 1, WARP), key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count))
+    return min(
+        range(WARP, max(most, WARP) + 1, WARP),
+        key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count),
+    )

@@ -34,7 +34,9 @@ class Work:
         under: dict[Node, frozenset[Reduce]] = {}
         waits: dict[Node, bool] = {}
         for node in self.nodes:
-            incomplete = isinstance(node, Read) and node.tensor in unwritten and not getattr(node, "counts", False)
+            incomplete = (
+                isinstance(node, Read) and node.tensor in unwritten and not getattr(node, "counts", False)
+            )
             waits[node] = incomplete or any(waits[operand] for operand in node.operands)
             below = (under[operand] for operand in node.operands)
             under[node] = frozenset({node}) if isinstance(node, Reduce) else frozenset().union(*below)
@@ -80,7 +82,9 @@ class Work:
         first = next(chain(awaited, reduces), None) or max(ready, key=lambda sink: size(domain_of(sink)))
         kept = first.axes if isinstance(first, Reduce) else domain_of(first)
         wider = [domain_of(sink) for sink in self.open if domain_of(first) < domain_of(sink)]
-        wider += [domain_of(sink) for sink in self.open if first in self.needs[sink] and kept < domain_of(sink)]
+        wider += [
+            domain_of(sink) for sink in self.open if first in self.needs[sink] and kept < domain_of(sink)
+        ]
         return list(dict.fromkeys([domain_of(first), *sorted(wider, key=size, reverse=True)[:1]]))
 
     def _is_awaited(self, reduce: Reduce) -> bool:
@@ -95,7 +99,9 @@ class Work:
 
     def _choices(self, base: Choice) -> Iterator[Choice]:
         serial = base.unrolled | base.rolled
-        reduces = [sink for sink in self._inside(base) if isinstance(sink, Reduce) and not sink.over <= serial]
+        reduces = [
+            sink for sink in self._inside(base) if isinstance(sink, Reduce) and not sink.over <= serial
+        ]
         reduces.sort(key=lambda reduce: not self._spreads_back(reduce, base.domain))
         overs = list(dict.fromkeys(reduce.over - serial for reduce in reduces))
         leading = overs[:_MOST_SLABS]
@@ -110,7 +116,11 @@ class Work:
         return [sink for sink in self.open if domain_of(sink) <= choice.domain]
 
     def _spreads_back(self, reduce: Reduce, domain: Axes) -> bool:
-        return any(reduce in self.needs[user] and domain_of(user) & reduce.over for user in self.open if domain_of(user) <= domain)
+        return any(
+            reduce in self.needs[user] and domain_of(user) & reduce.over
+            for user in self.open
+            if domain_of(user) <= domain
+        )
 
     def _stage(self, choice: Choice) -> Stage | None:
         serial, rolled = choice.unrolled | choice.rolled, choice.rolled
@@ -135,6 +145,8 @@ class Work:
                 (inner if crossed else own).append(sink)
             elif choice.sides is not None and crossed >= choice.sides and not self.space.has_parts(sink.over):
                 side.append(sink)
-        stage = Stage(self.space, domain, tuple(inner), tuple(side), tuple(writes), choice.unrolled, rolled, tuple(own))
+        stage = Stage(
+            self.space, domain, tuple(inner), tuple(side), tuple(writes), choice.unrolled, rolled, tuple(own)
+        )
         covers = any(domain_of(sink) >= domain for sink in (*own, *stage.sinks))
         return stage if covers and stage.slab == choice.slab else None

@@ -11,6 +11,7 @@ from normgen.runtime import tuned
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.jobs import Job, backward_job, forward_job
 from normgen.runtime.operator import Operator
+from normgen.runtime.overlap import Aliases
 from normgen.runtime.plans import Plans
 from normgen.runtime.programs import Programs, Recipe
 from normgen.runtime.shapes import Extents
@@ -40,11 +41,23 @@ class Unit:
         return pipeline.build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How an op is called, beyond its arguments."""
+
+    wrt: tuple[str, ...] | None = None  # None: every input that can have a gradient
+    in_place: Aliases = frozenset()  # of the plain call
+
+
+_USUAL = Usage()
+
+
 def passes(
     programs: Programs,
     inputs: Mapping[str, View],
     keywords: Mapping[str, int | float],
     unknown: Collection[str] = (),
+    usage: Usage = _USUAL,
 ) -> dict[str, Job]:
     """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs.
 
@@ -55,9 +68,10 @@ def passes(
         return model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
 
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
-    jobs = {FORWARD: forward_job(programs, inputs, sizes)}
-    if programs.default_wrt(jobs[FORWARD].recipe.variant):
-        training = forward_job(programs, inputs, sizes, wrt="default", may_recompute=may_recompute)
+    outs = {output: inputs[source] for output, source in usage.in_place}
+    jobs = {FORWARD: forward_job(programs, inputs, sizes, outs=outs)}
+    if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
+        training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
         cotangents = {
             name: training.views[name] for name in programs.training(training.recipe).differentiable
         }
@@ -69,15 +83,20 @@ def passes(
     return jobs
 
 
-def example_passes(programs: Programs, call: ExampleCall, exported: bool = False) -> dict[str, Job]:
+def example_passes(
+    programs: Programs, call: ExampleCall, exported: bool = False, usage: Usage = _USUAL
+) -> dict[str, Job]:
     """An exported launcher has the same parameters for every size, so it always saves."""
     unknown = programs.op.axes if exported else call.unknown
-    return passes(programs, {tensor.name: call.view(tensor) for tensor in call.inputs}, call.keywords, unknown)
+    inputs = {tensor.name: call.view(tensor) for tensor in call.inputs}
+    return passes(programs, inputs, call.keywords, unknown, usage)
 
 
-def units(programs: Programs, call: ExampleCall, arch: int, exported: bool = False) -> Iterator[Unit]:
+def units(
+    programs: Programs, call: ExampleCall, arch: int, exported: bool = False, usage: Usage = _USUAL
+) -> Iterator[Unit]:
     """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
-    for name, job in example_passes(programs, call, exported).items():
+    for name, job in example_passes(programs, call, exported, usage).items():
         for pattern in cover(job.program, job.geometry, call.unknown):
             knobs = tuned.tuned_knobs(programs.op, arch, job.recipe, pattern)
             yield Unit(

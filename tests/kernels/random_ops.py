@@ -166,7 +166,10 @@ class _Writer:
         forms = ["where(index({1}) < size({1}) - 1, {0}, 0.5)", "{0}[{1} = size({1}) - 1 - index({1})]"]
         forms += ["{0} + {0}[{1} = index({1}) + 1 else 0]", "{0} * {0}[{1} = index({1}) - 9 else 1]"]
         forms += ["{0}[{1} = maximum(index({1}) - 2, 0)]", "{0} - {0}[{1} = 2 * index({1}) else 0]"]
-        forms += ["{0} * {0}[{1} = 0]", "{0}[{1} = where(index({1}) < 2, index({1}) + 2, index({1}) - 2) else 0]"]
+        forms += [
+            "{0} * {0}[{1} = 0]",
+            "{0}[{1} = where(index({1}) < 2, index({1}) + 2, index({1}) - 2) else 0]",
+        ]
         self._assign(self.random.choice(forms).format(value.name, axis), value.axes)
 
     def _gather(self, value: _Value) -> None:

@@ -1,4 +1,7 @@
-"""Random ops, shapes, dtypes and strides, each on one of its plans. NORMGEN_FUZZ_CASES=n runs the first n seeds."""
+"""Random ops, shapes, dtypes and strides, each on one of its plans.
+
+NORMGEN_FUZZ_CASES=n runs n seeds, from NORMGEN_FUZZ_START on.
+"""
 
 import os
 import random

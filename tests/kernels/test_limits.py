@@ -1,13 +1,13 @@
 """Ops at the limits of the language go through the whole compiler, and give code in step with their size."""
 
 import pytest
-from normgen.schedule.lowering.bands import bands
 
 import normgen
 from normgen import pipeline
 from normgen.frontend import limits
 from normgen.ir.dtypes import DType
 from normgen.runtime.inspection import programs_of, vjp_passes
+from normgen.schedule.lowering.bands import bands
 from tests.kernels.data import indices, normal, positive
 from tests.kernels.harness import check, load, thorough
 from tests.runtime.recording import RecordingDevice

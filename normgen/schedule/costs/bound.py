@@ -25,7 +25,11 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
     if not touched:
         return 0.0
     buffers = {space.buffers[name]: dims for name, dims in touched.items()}
-    moved = sum(b.dtype.size * min(space.typical(d), space.typical(b.dims)) for b, d in buffers.items() if not b.seldom)
+    moved = sum(
+        b.dtype.size * min(space.typical(d), space.typical(b.dims))
+        for b, d in buffers.items()
+        if not b.seldom
+    )
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
     per_us = target.sms * WARP * measured.INSTRUCTIONS_PER_CYCLE * measured.CYCLES_PER_US
     times = measured.HOPE * moved / measured.MEMORY_BYTES_PER_US, run / per_us, measured.LOAD_US
@@ -36,7 +40,9 @@ def rounds_of(nodes: Iterable[Node]) -> int:
     """The longest chain of reductions among nodes that come operands first."""
     rounds: dict[Node, int] = {}
     for node in nodes:
-        rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0) + isinstance(node, Reduce)
+        rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0) + isinstance(
+            node, Reduce
+        )
     return max(rounds.values(), default=0)
 
 

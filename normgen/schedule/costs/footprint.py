@@ -50,7 +50,9 @@ class Footprint:
         moving = {picked: 1 if is_regular(p) else _SCATTERED for picked, p in places.items() if dim in p.axes}
         if dim in buffer.dims and dim not in places:
             moving[dim] = 1
-        return buffer.dtype.size * sum(self._repeats.typical(buffer.strides[d]) * by for d, by in moving.items())
+        return buffer.dtype.size * sum(
+            self._repeats.typical(buffer.strides[d]) * by for d, by in moving.items()
+        )
 
 
 def _granules(extent: float, steps: Steps, granule: int) -> float:

@@ -5,7 +5,7 @@ from math import log2, prod
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Cast, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import REDUCTIONS, inside_reducers
 from normgen.passes.simplify import is_map
 from normgen.schedule.costs.repeats import Repeats
 from normgen.schedule.effects import InRange, Lookup, Write
@@ -24,13 +24,14 @@ _MERGE_THROUGH_MEMORY = 12  # for each real of a state
 
 def instructions(repeats: Repeats) -> float:
     stage, nest = repeats.stage, repeats.nest
-    count = INSTRUCTIONS_PER_THREAD + sum(_of_access(repeats, access) for access in (*stage.reads, *stage.writes))
+    count = INSTRUCTIONS_PER_THREAD + sum(
+        _of_access(repeats, access) for access in (*stage.reads, *stage.writes)
+    )
     states = set()
-    reduces = (node for node in stage.nodes if isinstance(node, Reduce))
-    inside_reducers = {r.value for r in reduces if REDUCTIONS[r.function].reducer.takes_operands and is_map(r.value, "exp")}
+    left_to_reducers = inside_reducers(stage.nodes)
     for node in stage.nodes:
         if not isinstance(node, Reduce):
-            each = 0 if node in inside_reducers else _of_value(repeats, node)
+            each = 0 if node in left_to_reducers and is_map(node, "exp") else _of_value(repeats, node)
             loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
             count += each and each * repeats.of_loops(loops) * repeats.sweeps(node)
         elif (state := (REDUCTIONS[node.function].reducer, node.value, node.over)) not in states:
@@ -61,14 +62,18 @@ def _of_value(repeats: Repeats, node: Node) -> float:
 def _of_access(repeats: Repeats, target: Read | Write) -> float:
     tiling, access = repeats.tiling, repeats.nest.access(target)
     buffer, addressed = access.buffer, access.loops.difference(access.vector)
-    each = _ADDRESS if isinstance(target, Load) or not target.picked else _COMPUTED_ADDRESS
+    each: float = _ADDRESS if isinstance(target, Load) or not target.picked else _COMPUTED_ADDRESS
     for run in tiling.runs:
         if not buffer.dims.isdisjoint(run.dims) and not repeats.space.is_dense(buffer, run.dims):
             each += _DIVISION * (len(run.dims) - 1) / max(1, len(repeats.stage.reads) / 2)
     each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.held else 1)
     if isinstance(target, Write):
         return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * repeats.of_loops(addressed)
-    masks = iterations(access.vector) * (tiling.ragged and bool(repeats.stage.inner)) / len(repeats.stage.streams or [0])
+    masks = (
+        iterations(access.vector)
+        * (tiling.ragged and bool(repeats.stage.inner))
+        / len(repeats.stage.streams or [0])
+    )
     return (each + masks) * repeats.of_loops(addressed) * repeats.sweeps(target)
 
 
@@ -80,7 +85,11 @@ def sharers(repeats: Repeats, reduce: Reduce) -> int:
 def merges(repeats: Repeats, reduce: Reduce) -> float:
     """How often they do."""
     lasts = reduce in repeats.stage.side and repeats.tiling.outlives_tiles(reduce)
-    return 1 if lasts else repeats.of_loops(repeats.nest.of(reduce.axes) & ROLLED | {TILE}) * repeats.sweeps(reduce)
+    return (
+        1
+        if lasts
+        else repeats.of_loops(repeats.nest.of(reduce.axes) & ROLLED | {TILE}) * repeats.sweeps(reduce)
+    )
 
 
 def _of_merge(repeats: Repeats, reduce: Reduce) -> float:

@@ -94,7 +94,11 @@ def _loading(repeats: Repeats) -> float:
         chain = 1 + any(isinstance(node, Read) for node in walk(read.operands)) * measured.INDEX_SHARE
         share = 1 / (tiling.depth + 1) if read in tiling.held else chain * repeats.sweeps(read)
         waits[loops] = max(waits.get(loops, 0), share * repeats.of_loops(loops))
-    innermost = [wait for loops, wait in waits.items() if not any(loops < other for other in waits) or {STEP, TURN} & loops]
+    innermost = [
+        wait
+        for loops, wait in waits.items()
+        if not any(loops < other for other in waits) or {STEP, TURN} & loops
+    ]
     return measured.LOAD_US * max(1.0, sum(innermost))
 
 
@@ -118,4 +122,6 @@ def _meetings(repeats: Repeats) -> float:
         return rounds * measured.CLUSTER_MEETING_US
     teams = repeats.typical(tiling.walkers)
     # While one of several teams meets, the others keep memory busy.
-    return measured.LAUNCH_US + measured.TEAM_MEETING_US * (1 + (rounds - 1) / min(teams, measured.TEAMS_THAT_HIDE))
+    return measured.LAUNCH_US + measured.TEAM_MEETING_US * (
+        1 + (rounds - 1) / min(teams, measured.TEAMS_THAT_HIDE)
+    )

@@ -28,7 +28,9 @@ class Repeats:
         self.trips: dict[Loop, float] = {
             TILE: ceil(self.typical(tiling.count(Spread.WALK)) / self.typical(tiling.walkers)),
             STEP: 0 if self.stage.mends else self.typical(self.steps),
-            TURN: 0.5 + filled[0] / self.stage.turn_packs if filled else self.typical(tiling.count(Spread.TURNS)),
+            TURN: 0.5 + filled[0] / self.stage.turn_packs
+            if filled
+            else self.typical(tiling.count(Spread.TURNS)),
         }
 
     def typical(self, formula: Formula) -> int:
@@ -39,7 +41,7 @@ class Repeats:
         return ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
 
     def of_loops(self, loops: Loops) -> float:
-        return prod(loop.count or self.trips[loop] for loop in loops)
+        return prod(loop.length or self.trips[loop] for loop in loops)
 
     def sweeps(self, node: Node) -> int:
         """What changes in a loop over steps or turns is computed again each time that the loop runs."""
@@ -64,7 +66,9 @@ class Repeats:
         by_round: dict[int, list[Node]] = {}
         sinks: list[Sink] = [*stage.own, *stage.sinks]
         for sink in sinks:
-            if loop in nest.of(domain_of(sink)) and (not isinstance(sink, Reduce) or ends_it(sink) or sink in stage.side):
+            if loop in nest.of(domain_of(sink)) and (
+                not isinstance(sink, Reduce) or ends_it(sink) or sink in stage.side
+            ):
                 by_round.setdefault(max(rounds[o] for o in sink.operands), []).extend(sink.operands)
         counts: Counter[Node] = Counter()
         for roots in by_round.values():

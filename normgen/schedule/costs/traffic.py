@@ -29,14 +29,20 @@ def flows(repeats: Repeats) -> Iterator[Flow]:
             by_tensor.setdefault(read.tensor, []).append(read)
     for tensor, reads in by_tensor.items():
         yield _first_read(repeats, space.buffers[tensor], reads)
-        yield from (_later_reads(repeats, read) for read in reads if repeats.sweeps(read) > 1 and not stage.mends)
+        yield from (
+            _later_reads(repeats, read) for read in reads if repeats.sweeps(read) > 1 and not stage.mends
+        )
     for write in (*stage.writes, *repeats.tiling.partials):
         buffer = space.buffers[write.tensor]
         if buffer.seldom:
             continue
         if write.picked and write is not repeats.tiling.tabled:
             volume = _volume(repeats, buffer, write.domain)
-            yield Flow(write.tensor, volume, 2 * _at_random(repeats, buffer, write, volume) / (1 if write.alone else 2))
+            yield Flow(
+                write.tensor,
+                volume,
+                2 * _at_random(repeats, buffer, write, volume) / (1 if write.alone else 2),
+            )
         else:
             yield Flow(write.tensor, space.bytes_of(buffer), repeats.typical(space.bytes_of(buffer)))
 

@@ -23,7 +23,9 @@ def temporaries(tiling: Tiling) -> list[Buffer]:
 def excess_bytes(space: Space, tilings: Iterable[Tiling], target: Target) -> int:
     """By how much the workspace outgrows the op's own tensors, leaving out what scatters add into."""
     tilings = list(tilings)
-    added_to = {write.tensor for tiling in tilings for write in tiling.stage.writes if write.combine != "store"}
+    added_to = {
+        write.tensor for tiling in tilings for write in tiling.stage.writes if write.combine != "store"
+    }
     scratch = {buffer for tiling in tilings for buffer in temporaries(tiling) if buffer.name not in added_to}
     given = [buffer for buffer in space.buffers.values() if not buffer.temporary]
 

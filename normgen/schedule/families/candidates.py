@@ -28,7 +28,10 @@ def configs_to_try(tiling: Tiling) -> list[Config]:
 
 def _general() -> list[Config]:
     shares = [GeneralConfig(threads, packs) for threads, packs in product((128, 256, 512), (1, 2, 4))]
-    return [*shares, *(GeneralConfig(sliced=sliced, line=line) for sliced, line in product((0, 1), (512, 2048)))]
+    return [
+        *shares,
+        *(GeneralConfig(sliced=sliced, line=line) for sliced, line in product((0, 1), (512, 2048))),
+    ]
 
 
 def _table() -> list[Config]:
@@ -37,12 +40,16 @@ def _table() -> list[Config]:
 
 def _row_columns() -> list[Config]:
     settings = product((2, 4, 8), (6, 12), (64, 128), (0, 2))
-    return [RowConfig(lanes=lanes, packs=packs, line=line, depth=depth) for lanes, packs, line, depth in settings]
+    return [
+        RowConfig(lanes=lanes, packs=packs, line=line, depth=depth) for lanes, packs, line, depth in settings
+    ]
 
 
 def _rows(tiling: Tiling) -> list[Config]:
     if not tiling.spread(Spread.WALK):
-        shares = [RowConfig(packs=packs, registers=most) for packs, most in product((1, 2, 4, 8), (40, 64, 96))]
+        shares = [
+            RowConfig(packs=packs, registers=most) for packs, most in product((1, 2, 4, 8), (40, 64, 96))
+        ]
         return [*shares, RowConfig(threads=64), RowConfig(threads=256), SearchConfig(team_family=1)]
     if tiling.clustered:
         return [
@@ -59,7 +66,10 @@ def _rows(tiling: Tiling) -> list[Config]:
 def _team_rows() -> list[Config]:
     configs: list[Config] = []
     for threads, per_sm in (256, 4), (512, 1), (512, 2), (1024, 1):
-        configs += [TeamConfig(threads, packs, per_sm=per_sm, fill=fill) for packs, fill in product((2, 4), (100, 200))]
+        configs += [
+            TeamConfig(threads, packs, per_sm=per_sm, fill=fill)
+            for packs, fill in product((2, 4), (100, 200))
+        ]
         configs += [TeamConfig(threads, 2, per_sm=per_sm, solo=1, stay=stay) for stay in (0, 1)]
     return configs
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.config import GeneralConfig, chosen
-from normgen.schedule.effects import Lookup
+from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SELDOM_THREADS, SLICE_BYTES
 from normgen.schedule.stage import Stage
@@ -51,7 +51,9 @@ def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterato
 def _mending(stage: Stage) -> Tiling:
     """A few threads for each row, which leave unless it goes somewhere."""
     placing = stage.writes[0].positions[0].axes
-    columns, rows = (tuple(dim for dim in stage.order if (dim in placing) == wanted) for wanted in (False, True))
+    columns, rows = (
+        tuple(dim for dim in stage.order if (dim in placing) == wanted) for wanted in (False, True)
+    )
     lanes = lanes_along(stage, columns)
     threads = min(SELDOM_THREADS, power_of_two_above(stage.space.typical(columns) // lanes // GENERAL_PACKS))
     main = Run(columns, Spread.STEPS, threads, 2, lanes)
@@ -60,7 +62,7 @@ def _mending(stage: Stage) -> Tiling:
 
 def _placing(stage: Stage) -> Axes:
     """The dims along which some computed position changes."""
-    accesses = [*(read for read in stage.reads if isinstance(read, Lookup)), *stage.writes]
+    accesses: list[Lookup | Write] = [*(r for r in stage.reads if isinstance(r, Lookup)), *stage.writes]
     return NO_AXES.union(*(position.axes for access in accesses for position in access.positions))
 
 
@@ -94,7 +96,9 @@ def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragge
 def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
     """As many vectors as a thread can have on their way, since it works out less for each."""
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
-    enough = stage.space.typical(stage.order) // (lanes * _threads(stage, target, config, lanes) * target.sms * 4)
+    enough = stage.space.typical(stage.order) // (
+        lanes * _threads(stage, target, config, lanes) * target.sms * 4
+    )
     return config.packs or max(1, min(2 * GENERAL_PACKS // max(copies, 1), enough))
 
 
@@ -112,10 +116,18 @@ def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tu
 
 
 def _in_rows(
-    stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...], lanes: int, ragged: bool = False
+    stage: Stage,
+    target: Target,
+    config: GeneralConfig,
+    columns: tuple[str, ...],
+    lanes: int,
+    ragged: bool = False,
 ) -> Tiling:
     """A thread stays in one row, so it works out once what changes only with that."""
-    threads, vectors = _threads(stage, target, config, lanes), -(-stage.space.typical(columns) // lanes) + ragged
+    threads, vectors = (
+        _threads(stage, target, config, lanes),
+        -(-stage.space.typical(columns) // lanes) + ragged,
+    )
     packs = min(_rows_in_flight(stage, target, config, lanes), max(GENERAL_PACKS, stage.full_lanes // lanes))
     across = min(threads, power_of_two_above(-(-vectors // packs)))
     main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), lanes)
@@ -126,7 +138,9 @@ def _in_rows(
 def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
     """Where streams are contiguous along two dims, a thread takes a square, with vectors along both."""
     space, order = stage.space, stage.order
-    contiguous = [dim for s in stage.streams for dim, stride in s.strides.items() if stride == 1 and dim in order[1:]]
+    contiguous = [
+        dim for s in stage.streams for dim, stride in s.strides.items() if stride == 1 and dim in order[1:]
+    ]
     if not contiguous or stage.serial:
         return None
     lanes, other = lanes_along(stage, order[:1]), contiguous[0]
@@ -152,7 +166,10 @@ def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling 
     threads = _threads(stage, target, config, lanes)
     others = Run(rows, Spread.GRID, threads // WARP)
     # A source row that is picked twice is still in L2, if the grid goes through one slice at a time.
-    sliced = chosen(config.sliced, sum(isinstance(read, Lookup) for read in stage.streamed_reads) == 1 and not stage.serial)
+    sliced = chosen(
+        config.sliced,
+        sum(isinstance(read, Lookup) for read in stage.streamed_reads) == 1 and not stage.serial,
+    )
     if sliced:
         most = (config.line or SLICE_BYTES) * stage.full_lanes // (VECTOR_BYTES * lanes * WARP)
     else:

@@ -27,7 +27,7 @@ def registers_per_element(stage: Stage) -> int:
 
 
 def waiting_values(nest: Nest) -> int:
-    """Of one thread: those that it has reduced by itself, and those of a formula that merges more than twice."""
+    """Of one thread: those that it has reduced by itself, or that wait through several merges."""
     stage = nest.tiling.stage
     own = max((iterations(nest.of(reduce.axes)) for reduce in stage.own), default=0)
     deep = stage.has_costly_functions and max(stage.phases.values()) > 1
@@ -61,11 +61,17 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
     stage, nest = tiling.stage, Nest(tiling)
     walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
-    held = {load: tiling.threads * nest.slot_bytes(load) for load in stage.loads_over(walked) if nest.can_hold(load)}
+    held = {
+        load: tiling.threads * nest.slot_bytes(load)
+        for load in stage.loads_over(walked)
+        if nest.can_hold(load)
+    }
     streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
     in_flight = measured.BYTES_IN_FLIGHT + measured.BYTES_PER_MERGE * len(stage.inner)
 
-    registers = min(MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes)
+    registers = min(
+        MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes
+    )
     per_sm = max(1, min(_fitting(tiling, target, registers + 32 * is_costly(stage)), 4))
     # Only other warps cover the wait for a load that is not fetched ahead.
     if streamed and not is_costly(stage) and all(read in held for read in stage.streamed_reads):

@@ -61,7 +61,9 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
         few = not walks or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
         rows = (config.threads or (128 if few else 256)) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
-        kept[0] = replace(kept[0], threads=rows, packs=_rows_per_thread(stage, target, slab, own_bytes, rows, kept[0]))
+        kept[0] = replace(
+            kept[0], threads=rows, packs=_rows_per_thread(stage, target, slab, own_bytes, rows, kept[0])
+        )
     tiling = Tiling(stage, Family.ROW, (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
@@ -70,11 +72,18 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
 
 def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, rows: int, kept: Run) -> int:
     """A thread with little of one row takes several, as far as there are enough for every SM."""
-    if slab.team > 1 or slab.ragged or slab.runs[0].spread is Spread.GRID or 2 * own_bytes > measured.SHORT_ROW_BYTES:
+    if (
+        slab.team > 1
+        or slab.ragged
+        or slab.runs[0].spread is Spread.GRID
+        or 2 * own_bytes > measured.SHORT_ROW_BYTES
+    ):
         return 1
     if not stage.crossed_by_every_side(kept.dims):  # each row would have sums of its own
         return 1
-    plenty = min(stage.space.typical(kept.dims), stage.space.typical(stage.domain - stage.slab) // (16 * target.sms))
+    plenty = min(
+        stage.space.typical(kept.dims), stage.space.typical(stage.domain - stage.slab) // (16 * target.sms)
+    )
     return max(1, min(measured.SHORT_ROW_BYTES // max(own_bytes, 1), measured.ROW_PACKS, plenty // rows))
 
 
@@ -138,7 +147,13 @@ def _in_a_cluster(stage: Stage, target: Target, config: RowConfig, main: Run, ve
 
 
 def _share_out(
-    stage: Stage, target: Target, config: RowConfig, vectors: int, lanes: int, inner_threads: int, ragged: bool
+    stage: Stage,
+    target: Target,
+    config: RowConfig,
+    vectors: int,
+    lanes: int,
+    inner_threads: int,
+    ragged: bool,
 ) -> tuple[int, int] | None:
     """A block's threads and packs along the main run. If they do not cover it, a team does."""
     per_element = registers_per_element(stage)
@@ -155,7 +170,9 @@ def _share_out(
         wanted = shorter
     if inner_threads > min(most_threads, MAX_THREADS // 2):
         return None
-    room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (0 if stage.side else measured.SPARE_REGISTERS)
+    room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (
+        0 if stage.side else measured.SPARE_REGISTERS
+    )
     most_packs = min(_MAX_PACKS, max(1, room // per_pack))
     most_threads //= inner_threads
     if vectors <= most_threads * most_packs and not config.team:
@@ -224,7 +241,9 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | N
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
     wanted = config.packs or max(1, measured.COLUMN_PACKS[bool(stage.side)] // stage.copies(stage.serial))
     threads = power_of_two_above(-(-rows // wanted))
-    while threads * across > MAX_THREADS // 2 and across * lanes * VECTOR_BYTES > 2 * SECTOR * stage.full_lanes:
+    while (
+        threads * across > MAX_THREADS // 2 and across * lanes * VECTOR_BYTES > 2 * SECTOR * stage.full_lanes
+    ):
         across //= 2  # a longer slab fits with fewer neighbours
     threads = min(threads, max(1, MAX_THREADS // 2 // across))
     if rows > threads * _MAX_PACKS:

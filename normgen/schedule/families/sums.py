@@ -23,18 +23,25 @@ from normgen.schedule.tiling import (
 def tile_sums(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
     """One for each class of dims that some reduction crosses, as the one that blocks walk along."""
     for walked in stage.alike(stage.domain):
-        if stage.space.typical(walked) < WARP or not any(reduce.over.issuperset(walked) for reduce in stage.side):
+        if stage.space.typical(walked) < WARP or not any(
+            reduce.over.issuperset(walked) for reduce in stage.side
+        ):
             continue
         if walked[0] == stage.order[0]:
             yield _walking(stage, target, config, (), walked)
-        # Columns may take in dims that are crossed, to fill their vectors. Those are then left to the next kernel.
+        # Columns may take in crossed dims to fill their vectors, which leaves those to the next kernel.
         for split in range(1, len(stage.order)):
-            columns, rows = stage.order[:split], tuple(dim for dim in walked if dim not in stage.order[:split])
+            columns, rows = (
+                stage.order[:split],
+                tuple(dim for dim in walked if dim not in stage.order[:split]),
+            )
             if stage.space.typical(rows) >= WARP:
                 yield _walking(stage, target, config, columns, rows)
 
 
-def _walking(stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], walked: tuple[str, ...]) -> Tiling:
+def _walking(
+    stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], walked: tuple[str, ...]
+) -> Tiling:
     space, threads = stage.space, config.threads or GENERAL_THREADS
     lanes, runs = lanes_along(stage, columns or walked), []
     if columns:

@@ -10,11 +10,13 @@ from normgen.schedule.tiling import SECTOR, Family, Run, Spread, Tiling, lanes_a
 
 
 def tile_table(stage: Stage, target: Target, config: TableConfig) -> Tiling | None:
-    if stage.inner or stage.side or stage.serial or not stage.order:
+    if stage.inner or stage.side or stage.serial or stage.mends or not stage.order:
         return None
     space = stage.space
     scatters = [
-        write for write in stage.writes if write.zeroed and write.alone and space.buffers[write.tensor].dtype is space.real
+        write
+        for write in stage.writes
+        if write.zeroed and write.alone and space.buffers[write.tensor].dtype is space.real
     ]
     lookups = [read for read in stage.reads if isinstance(read, Lookup) and not read.counts]
     lookups = [read for read in lookups if not all(map(is_regular, read.positions))]
@@ -33,6 +35,8 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableCon
     contiguous = innermost if innermost in paired else picked
     if length is None or not rows or buffer.strides[contiguous] != 1 or space.typical(rows) * 4 < length:
         return None
+    if access.positions[0].axes.isdisjoint(rows):
+        return None  # one pick for all rows, which no table would serve twice
     # Atomics on a table's columns collide on its banks, unless neighbouring threads take neighbours.
     spread_out = isinstance(access, Write) and innermost in paired
     item, threads = buffer.dtype.size, min(config.threads or TABLE_THREADS[spread_out], target.threads)
@@ -48,7 +52,11 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableCon
     others = tuple(dim for dim in stage.order[1:] if dim in paired)
     blocks = space.typical(paired) // (runs[0].width if runs else 1)
     # A block reads all the rows of its table, so there must be blocks enough and work enough for each.
-    if table_bytes > target.shared_per_block(1) or blocks < target.sms // 2 or space.typical(rows) < SHORTEST_TABLE_WORK:
+    if (
+        table_bytes > target.shared_per_block(1)
+        or blocks < target.sms // 2
+        or space.typical(rows) < SHORTEST_TABLE_WORK
+    ):
         return None
     lanes = 1 if runs else min(lanes_along(stage, rows), config.lanes or 4)
     vectors = space.typical(rows) // lanes

@@ -46,7 +46,9 @@ def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> t
     spare = threads // prod(run.threads for run in [*bands, *filter(None, [columns])])
     if spare < (4 if bands else 1) or (bands and not (columns or leads)):
         return None
-    lanes = stage.full_lanes if leads and suits_ragged(stage, rows) else lanes_along(stage, rows) if leads else 1
+    lanes = (
+        stage.full_lanes if leads and suits_ragged(stage, rows) else lanes_along(stage, rows) if leads else 1
+    )
     if columns is None:
         spare = 1 << spare.bit_length() - 1
     vectors = -(-space.typical(rows) // lanes)

@@ -12,7 +12,11 @@ from normgen.schedule.lowering.context import Lowering, Way
 
 def share_accumulators(lowering: Lowering) -> None:
     space, writes = lowering.space, lowering.writes
-    summed = {w.tensor for w in writes if w.zeroed and w.combine == "add" and space.buffers[w.tensor].dtype is space.real}
+    summed = {
+        w.tensor
+        for w in writes
+        if w.zeroed and w.combine == "add" and space.buffers[w.tensor].dtype is space.real
+    }
     if not summed:
         return
     nodes = walk(operands_of(writes))
@@ -27,13 +31,17 @@ def share_accumulators(lowering: Lowering) -> None:
         if root in seen:
             continue
         tree = _terms(root, uses)
-        seen.update(node for node in tree if uses[node] == 1 and (is_map(node, "add") or isinstance(node, Load)))
+        seen.update(
+            node for node in tree if uses[node] == 1 and (is_map(node, "add") or isinstance(node, Load))
+        )
         own = [node for node in tree if isinstance(node, Load) and node.tensor in summed and uses[node] == 1]
         own = [load for load in own if load.axes == own[0].axes and inputs[load.tensor].isdisjoint(summed)]
         if not own:
             continue
         output = outputs.get(root)
-        holds_sums = output and output.domain == own[0].axes and space.buffers[output.tensor].dtype is space.real
+        holds_sums = (
+            output and output.domain == own[0].axes and space.buffers[output.tensor].dtype is space.real
+        )
         is_direct = holds_sums and uses[root] == 1 and lowering.ways.take(Way.DIRECT)
         moved |= {load.tensor: output.tensor if output and is_direct else own[0].tensor for load in own}
 

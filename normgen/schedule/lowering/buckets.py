@@ -51,7 +51,16 @@ def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
         narrow = (space.dims[dim].limit or 2**31) < 2**31
         bucket = space.add_temporary("bucket", DType.I32 if narrow else DType.I64, [axis, slot], seldom=True)
         # A position + 1, so that the 0 of a slot that is not read is no source.
-        writes.append(Write(bucket.name, apply("add", Index(dim), 1), scatter.over, (axis, slot), (index, turn), apart=True))
+        writes.append(
+            Write(
+                bucket.name,
+                apply("add", Index(dim), 1),
+                scatter.over,
+                (axis, slot),
+                (index, turn),
+                apart=True,
+            )
+        )
         listed[dim] = apply("sub", pick(lowering, bucket.load(), {slot: taken}), 1)
 
     # Only the rows of `spill` that a full bucket needs are ever touched.
@@ -60,7 +69,9 @@ def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
     late_value = pick(lowering, value, {first: apply("where", late, Index(first), -1)})
     domain = scatter.axes.difference(scatter.picked) | scatter.over
     writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,), mends=True))
-    writes.append(Write(spill.name, late_value, domain, (axis,), (apply("where", late, index, -1),), "add", mends=True))
+    writes.append(
+        Write(spill.name, late_value, domain, (axis,), (apply("where", late, index, -1),), "add", mends=True)
+    )
 
     term = pick(lowering, value, listed)
     if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0

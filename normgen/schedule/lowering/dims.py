@@ -1,4 +1,4 @@
-"""The dims that kernels count in: axes that always go together are one, and rows of odd width come in periods."""
+"""The dims that kernels count in: axes that go together are one, and rows of odd width come in periods."""
 
 from dataclasses import replace
 from math import gcd
@@ -23,13 +23,17 @@ def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
     buffers = {}
     for layout in pattern.layouts:
         strides = {dim: substitute(stride, fixed) for dim, stride in layout.strides}
-        buffers[layout.tensor] = Buffer(layout.tensor, program.tensors[layout.tensor].dtype, strides, layout.alignment)
+        buffers[layout.tensor] = Buffer(
+            layout.tensor, program.tensors[layout.tensor].dtype, strides, layout.alignment
+        )
     multiples = {symbol: dim.multiple_of for symbol, dim in symbols.items()}
     typicals = {symbol: dim.typical for symbol, dim in symbols.items()}
     for symbol, _, _, multiple_of in pattern.free_strides:
         multiples[symbol], typicals[symbol] = multiple_of, UNKNOWN_STRIDE
     nodes = walk(program.stores.values())
-    space = Space(dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(nodes), multiples, typicals)
+    space = Space(
+        dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(nodes), multiples, typicals
+    )
     if all(dim.size != 0 for dim in dims.values()):
         _join_neighbours(space, nodes)
         _split_into_periods(space, nodes, ways)
@@ -103,7 +107,9 @@ def _split_into_periods(space: Space, nodes: list[Node], ways: Ways) -> None:
 def _split(space: Space, dim: Dim, period: int) -> None:
     size: Formula = floor_div(dim.size, period)
     limit = dim.limit and dim.limit // period
-    periods = Dim(f"{dim.name} period", dim.axis, size, dim.typical // period, limit, dim.multiple_of // period)
+    periods = Dim(
+        f"{dim.name} period", dim.axis, size, dim.typical // period, limit, dim.multiple_of // period
+    )
     within = Dim(f"{dim.name} within", dim.axis, period, period, period, period)
     _replace(space, dim.name, {periods.name: (periods, period), within.name: (within, 1)})
 
@@ -111,7 +117,9 @@ def _split(space: Space, dim: Dim, period: int) -> None:
 def _replace(space: Space, old: str, new: dict[str, tuple[Dim, int]]) -> None:
     """`new` are outermost first, each with the steps of the old dim that one of its own makes."""
     dims = {name: dim for name, (dim, _) in new.items()}
-    space.dims = {k: v for name, dim in space.dims.items() for k, v in (dims if name == old else {name: dim}).items()}
+    space.dims = {
+        k: v for name, dim in space.dims.items() for k, v in (dims if name == old else {name: dim}).items()
+    }
     for buffer in list(space.buffers.values()):
         strides: dict[str, Formula] = {}
         for name, stride in buffer.strides.items():

@@ -1,4 +1,4 @@
-"""Lets `max(v)` and sums of `w * exp(v - max(v))` share one sweep, by rescaling the sums as the maximum grows."""
+"""Lets `max(v)` and sums of `w * exp(v - max(v))` share a sweep, by rescaling as the maximum grows."""
 
 from functools import reduce
 
@@ -31,7 +31,11 @@ def rescale_sums(lowering: Lowering) -> None:
             assert isinstance(node, Reduce)
             shift, weights, outside = found[node]
             exponent, top = new[shift.value], new[shift]
-            term = apply("times_exp", _product(list(map(updated, weights))), exponent) if weights else apply("exp", exponent)
+            term = (
+                apply("times_exp", _product(list(map(updated, weights))), exponent)
+                if weights
+                else apply("exp", exponent)
+            )
             # A maximum that is infinite makes the formula NaN.
             total = apply("add", Reduce("rescaled_sum", term, node.over), apply("sub", top, top))
             total = _product([total, *map(updated, outside)])
@@ -57,7 +61,12 @@ def _weighted_exponential(node: Node) -> tuple[Reduce, list[Node], list[Node]] |
             case Map("exp", (Map("sub", (value, Reduce("max", top_of, over) as shift)),)):
                 others = factors[:place] + factors[place + 1 :]
                 weights = [other for other in others if other.axes & over]
-                if top_of is value and over == node.over and value.kind is Kind.REAL and shift not in walk(weights):
+                if (
+                    top_of is value
+                    and over == node.over
+                    and value.kind is Kind.REAL
+                    and shift not in walk(weights)
+                ):
                     return shift, weights, [other for other in others if not other.axes & over]
     return None
 

@@ -1,10 +1,11 @@
-"""Works out dear values with few elements in a kernel of their own, so that no large one does for each element."""
+"""Gives dear values with few elements a kernel of their own, so that no large one redoes them."""
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import replace as substitute
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Size
 from normgen.ir.primitives import PRIMITIVES
+from normgen.ir.reductions import inside_reducers
 from normgen.schedule.effects import operands_of, rewritten
 from normgen.schedule.lowering.context import Lowering, Way
 from normgen.schedule.measured import WORTH_HOISTING, WORTH_SHARING
@@ -16,7 +17,8 @@ def hoist_small_values(lowering: Lowering) -> None:
     space, writes = lowering.space, lowering.writes
     nodes = walk(operands_of(writes))
     costs: dict[Node, int] = {}  # of the values that need only the op's inputs
-    for node in nodes:
+    left_to_reducers = inside_reducers(nodes)
+    for node in (node for node in nodes if node not in left_to_reducers):
         if isinstance(node, Const | Param | Size):
             costs[node] = 0
         elif isinstance(node, Load) and not space.buffers[node.tensor].temporary:
@@ -36,4 +38,6 @@ def hoist_small_values(lowering: Lowering) -> None:
     if dear and lowering.ways.take(Way.HOISTED):
         ahead = Lowering(space, lowering.ways)
         loads: dict[Node, Node] = {value: ahead.through_memory(value) for value in dear}
-        lowering.writes = ahead.writes + rewritten(writes, substitute(operands_of(writes), loads, space.labels))
+        lowering.writes = ahead.writes + rewritten(
+            writes, substitute(operands_of(writes), loads, space.labels)
+        )

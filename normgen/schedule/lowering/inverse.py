@@ -53,7 +53,10 @@ def _halves(piece: _Sum) -> list[_Sum]:
             case _:
                 continue
         if is_regular(position) and position.axes & piece.over:
-            first, second = apply("where", condition, piece.value, 0.0), apply("where", condition, 0.0, piece.value)
+            first, second = (
+                apply("where", condition, piece.value, 0.0),
+                apply("where", condition, 0.0, piece.value),
+            )
             return [_Sum(v, piece.places | {dim: p}, piece.over) for v, p in ((first, a), (second, b))]
     return []
 
@@ -69,7 +72,11 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
     value = Reduce("sum", piece.value, piece.over - asked) if piece.over - asked else piece.value
 
     # A dim that is both a source's and the destination's needs a second name.
-    twins = {dim: space.add_dim("source", space.dims[dim].size, space.dims[dim].typical) for dim in space.ordered(asked) if dim in piece.places}
+    twins = {
+        dim: space.add_dim("source", space.dims[dim].size, space.dims[dim].typical)
+        for dim in space.ordered(asked)
+        if dim in piece.places
+    }
     at = {dim: Index(twin) for dim, twin in twins.items()}
     value, over = pick(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
     for dim, position in piece.places.items():

@@ -1,4 +1,4 @@
-"""Passes a large tensor that lies unlike the others through a copy, so that no reduction has to stride through it."""
+"""Copies a large tensor that lies unlike the others, so that no reduction has to stride through it."""
 
 from collections import Counter
 from dataclasses import replace
@@ -39,7 +39,14 @@ def relay_odd_ones(lowering: Lowering) -> None:
 
     writes = rewritten(lowering.writes, rewrite(roots, from_copy, space.labels))
     lowering.writes = [
-        *(Write(copy.name, space.buffers[name].load(), copy.dims) for name, copy in copies.items() if name not in written),
-        *(replace(write, tensor=copies[write.tensor].name) if write.tensor in copies else write for write in writes),
+        *(
+            Write(copy.name, space.buffers[name].load(), copy.dims)
+            for name, copy in copies.items()
+            if name not in written
+        ),
+        *(
+            replace(write, tensor=copies[write.tensor].name) if write.tensor in copies else write
+            for write in writes
+        ),
         *(Write(name, copy.load(), copy.dims) for name, copy in copies.items() if name in written),
     ]

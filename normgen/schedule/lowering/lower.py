@@ -62,7 +62,9 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
         lowered[node] = _lower_node(lowering, node.with_operands(*operands), empty)
         if node in labels:
             space.labels.setdefault(lowered[node], labels[node])
-    lowering.writes += [Write(name, lowered[joined[value]], space.buffers[name].dims) for name, value in stores.items()]
+    lowering.writes += [
+        Write(name, lowered[joined[value]], space.buffers[name].dims) for name, value in stores.items()
+    ]
     _drop_unread(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
@@ -98,7 +100,9 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
         case Scattering() if not empty.isdisjoint(node.over.union(node.picked)):
             return Const(0.0)
         case Scattering():
-            return lower_scatter(lowering, Scattering(node.value, node.picked, node.positions, dims_of(node.over)))
+            return lower_scatter(
+                lowering, Scattering(node.value, node.picked, node.positions, dims_of(node.over))
+            )
     return node
 
 

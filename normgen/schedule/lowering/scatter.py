@@ -40,11 +40,18 @@ def lower_scatter(lowering: Lowering, scatter: Scattering) -> Node:
 
 
 def _combine(
-    lowering: Lowering, scatter: Scattering, hint: str, dtype: DType, value: Node, how: Literal["add", "max"] = "add"
+    lowering: Lowering,
+    scatter: Scattering,
+    hint: str,
+    dtype: DType,
+    value: Node,
+    how: Literal["add", "max"] = "add",
 ) -> Load:
     space, domain = lowering.space, scatter.axes.difference(scatter.picked) | scatter.over
     total = space.add_temporary(hint, dtype, space.memory_order(scatter.axes))
-    lowering.writes.append(Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True))
+    lowering.writes.append(
+        Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True)
+    )
     return total.load()
 
 

@@ -1,0 +1,46 @@
+"""A row's plans for an H100, made from shapes alone."""
+
+from dataclasses import dataclass
+
+from benchmarks.rows import BACKWARD, FORWARD, Row
+from normgen.codegen.plan import Plan
+from normgen.ir.dtypes import DType
+from normgen.runtime import inspection
+from normgen.runtime.jobs import Job
+from normgen.runtime.view import View
+from normgen.schedule.target import Target
+from normgen.tools import builds
+from normgen.tools.costs import Figures, figures_of
+
+H100 = Target.of(90)
+
+
+@dataclass(frozen=True)
+class Planned:
+    job: Job
+    plan: Plan
+    figures: Figures
+
+
+def jobs_of(row: Row) -> dict[str, Job]:
+    programs = inspection.programs_of(row.operator)
+    views = {name: View(DType(a.dtype), a.shape, a.strides) for name, a in row.inputs.items()}
+    keywords = {parameter.name: parameter.default for parameter in programs.op.parameters} | dict(
+        row.keywords
+    )
+    jobs = builds.passes(programs, views, keywords, usage=builds.Usage(row.wrt))
+    if not row.trains:
+        return {FORWARD: jobs[builds.FORWARD]}
+    return {FORWARD: jobs[builds.TRAINING_FORWARD], BACKWARD: jobs[builds.BACKWARD]}
+
+
+def plans_of(row: Row) -> dict[str, Planned]:
+    plans = inspection.plans_of(inspection.with_knobs(row.operator, {}, {}))  # whatever has been tuned
+
+    def plan_for(job: Job) -> Plan:
+        return plans.for_target(job, H100)
+
+    jobs = jobs_of(row).items()
+    return {
+        direction: Planned(job, plan_for(job), figures_of(job, plan_for, H100)) for direction, job in jobs
+    }
