@@ -1,9 +1,11 @@
 """How many cache lines and sectors an access touches, from the way that threads lie over a buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from math import ceil
 
-from normgen.ir.nodes import Load
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Load, Node
 from normgen.schedule.costs.repeats import Repeats
 from normgen.schedule.effects import Write
 from normgen.schedule.nest import Access
@@ -11,8 +13,8 @@ from normgen.schedule.positions import is_regular
 from normgen.schedule.stage import Read
 from normgen.schedule.tiling import WARP, Run
 
-# Neighbouring positions that come from data are taken to be this far apart.
-_SCATTERED = 8
+# How far apart neighbouring positions are taken to be that come from ids, and from coordinates.
+_SCATTERED, _SMOOTH = 8, 2
 
 Steps = list[tuple[float, float]]  # (bytes from one to the next, how many)
 
@@ -21,6 +23,12 @@ class Footprint:
     def __init__(self, repeats: Repeats, target: Read | Write) -> None:
         self._repeats, self._target = repeats, target
         self.access: Access = repeats.nest.access(target)
+
+    @property
+    def origin(self) -> Hashable:
+        """Reads with the same one lie near each other, as the corners of an interpolation do."""
+        target = self._target
+        return target.tensor, frozenset(node for node in walk(target.operands) if isinstance(node, Load))
 
     def of_warp(self, granule: int) -> float:
         """In one instruction."""
@@ -47,12 +55,18 @@ class Footprint:
     def _stride(self, dim: str) -> float:
         buffer, target = self.access.buffer, self._target
         places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
-        moving = {picked: 1 if is_regular(p) else _SCATTERED for picked, p in places.items() if dim in p.axes}
+        moving = {picked: _apart(p) for picked, p in places.items() if dim in p.axes}
         if dim in buffer.dims and dim not in places:
             moving[dim] = 1
         return buffer.dtype.size * sum(
             self._repeats.typical(buffer.strides[d]) * by for d, by in moving.items()
         )
+
+
+def _apart(position: Node) -> int:
+    if is_regular(position):
+        return 1
+    return _SMOOTH if any(node.kind is Kind.REAL for node in walk([position])) else _SCATTERED
 
 
 def _granules(extent: float, steps: Steps, granule: int) -> float:

@@ -1,6 +1,6 @@
 """The time of one kernel, from the resources that may bound it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from math import log2
 
@@ -67,6 +67,7 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
     """L1 looks up a line in each cycle, and L2 moves whole sectors."""
     tiling, stage = repeats.tiling, repeats.stage
     lines = from_l2 = 0.0
+    fetched: dict[Hashable, float] = {}
     targets: list[Read | Write] = [*stage.reads, *stage.writes]
     for target in targets:
         footprint = Footprint(repeats, target)
@@ -81,7 +82,9 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
             from_l2 += issued * footprint.of_warp(SECTOR) * tiling.threads / WARP / rate
         elif repeats.typical(repeats.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
             fetches = repeats.of_loops(access.loops & ROLLED) * sweeps
-            from_l2 += fetches * footprint.of_block(SECTOR) / measured.L2_BYTES_PER_US
+            sectors = fetches * footprint.of_block(SECTOR)
+            fetched[footprint.origin] = max(fetched.get(footprint.origin, 0), sectors)
+    from_l2 += sum(fetched.values()) / measured.L2_BYTES_PER_US
     return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * repeats.blocks])
 
 

@@ -37,8 +37,8 @@ def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterato
         yield _flat(stage, target, config, 1)
     if suits_ragged(stage, order):
         yield _flat(stage, target, config, stage.full_lanes, ragged=True)
-        if len(order) > 1:
-            yield _in_rows(stage, target, config, order[:1], stage.full_lanes, ragged=True)
+    if len(order) > 1 and suits_ragged(stage, order[:1]):
+        yield _in_rows(stage, target, config, order[:1], stage.full_lanes, ragged=True)
     shares = any(read.axes and not stage.is_streamed(read) for read in stage.reads)
     if shares and _rows_in_flight(stage, target, config, lanes) > 1:
         for split in range(1, len(order)):
