@@ -28,7 +28,11 @@ _UNFUSED = {
     "mul": "ng::unfused_mul({0}, {1})",
     "exact_mul": "ng::unfused_mul({0}, {1})",
 }
-_QUICK = {"sigmoid": "ng::quick_sigmoid({0})", "silu": "ng::quick_silu({0})"}
+_QUICK = {
+    "sigmoid": "ng::quick_sigmoid({0})",
+    "silu": "ng::quick_silu({0})",
+    "div": "ng::quick_div({0}, {1})",
+}
 _DIVISORS = {"div": "ng::Divisor", "exact_div": "ng::ExactDivisor"}
 
 Reader = Callable[[Scope, Node], str]
@@ -183,10 +187,10 @@ class Values:
             self.space.strict or (node.function == "exact_mul" and node in self._added)
         ):
             form = _UNFUSED.get(node.function, form)
-        elif node.function in _QUICK and self.space.real is DType.F32 and node in self._after_statistics:
-            form = _QUICK[node.function]
         elif node.function in _DIVISORS and self._shares_divisor(node):
             texts[1] = f"{_DIVISORS[node.function]}({texts[1]})"
+        elif node.function in _QUICK and self._may_be_quick(node):
+            form = _QUICK[node.function]
         if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):
             own = _PRECEDENCE.get(node.function)
             for place, operand in enumerate(node.arguments):
@@ -213,6 +217,11 @@ class Values:
         if not (fixed and STEP in self.loops(varying) and statistic in self._after_statistics):
             return node
         return self.product(varying, self.product(statistic, weight))
+
+    def _may_be_quick(self, node: Map) -> bool:
+        """One more rounding is lost in the error of a statistic. A count, though, divides exactly."""
+        is_inexact = self.space.real is DType.F32 and node in self._after_statistics
+        return is_inexact and (node.function != "div" or bool(node.arguments[1].axes))
 
     def _shares_divisor(self, node: Map) -> bool:
         """Whether a thread divides many reals by one value, so that a reciprocal pays."""

@@ -196,9 +196,7 @@ PRIMITIVES: dict[str, Primitive] = {
         2, Typing.EXACT, "{0} * {1}", np.multiply, rules.MULTIPLIES, lambda y, a, b: (_times(b), _times(a))
     ),
     "neg": _operator(1, Typing.EXACT, "-{0}", np.negative, ErrorRule(rules.of_sum), lambda y, a: (_NEGATED,)),
-    "div": _operator(
-        2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 12
-    ),
+    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 7),
     "pow": _operator(
         2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes, 70
     ),

@@ -11,6 +11,7 @@ from normgen.passes.terms import Factor, Term, add_up, axes_of, collect, unorder
 
 # Past these, opening a sum or a product costs more work than it can save.
 _MOST_TERMS = 8
+_MOST_NEW_SUMS = 2
 _DEEPEST_PRODUCT = 4
 
 
@@ -42,10 +43,8 @@ class Sums:
         return [total for total in sums if total is not None]
 
     def _sum(self, term: Term, axes: Axes, guard_empty: bool) -> Term | None:
-        factors = [piece for factor in term.factors for piece in _separate(factor, axes, _DEEPEST_PRODUCT)]
-        inside = [factor for factor in factors if factor.node.axes & axes]
-        outside = [factor for factor in factors if not factor.node.axes & axes]
-        if len(inside) == 1 and (mean_axes := centered_over(inside[0].node)) and mean_axes <= axes:
+        inside, outside = _inside_and_outside(term, axes)
+        if _cancels(inside, axes):
             return None
         varying = axes & axes_of(inside)
         totals = []
@@ -80,14 +79,32 @@ class Sums:
             else:
                 break
             if not pending:
-                return parts if len(parts) <= _MOST_TERMS else [term]
+                is_few = len(parts) <= _MOST_TERMS and self._new_sums(parts, axes) <= _MOST_NEW_SUMS
+                return parts if is_few else [term]
         return [term]
+
+    def _new_sums(self, terms: list[Term], axes: Axes) -> int:
+        products = (_inside_and_outside(term, axes)[0] for term in terms)
+        keys = {(unordered(p), axes & axes_of(p)) for p in products if p and not _cancels(p, axes)}
+        return len(keys - self._reductions.keys())
 
     def _waits_for_a_sum(self, root: Node) -> bool:
         for node in walk([root], stop=self._waits.__contains__):
             if node not in self._waits:
                 self._waits[node] = any(self._waits[operand] for operand in node.operands)
         return self._waits[root]
+
+
+def _inside_and_outside(term: Term, axes: Axes) -> tuple[list[Factor], list[Factor]]:
+    """The factors that change along the axes, and the others."""
+    factors = [piece for factor in term.factors for piece in _separate(factor, axes, _DEEPEST_PRODUCT)]
+    return [f for f in factors if f.node.axes & axes], [f for f in factors if not f.node.axes & axes]
+
+
+def _cancels(factors: list[Factor], axes: Axes) -> bool:
+    """Whether they are the distances from a mean, whose sum is 0."""
+    mean_axes = centered_over(factors[0].node) if len(factors) == 1 else None
+    return bool(mean_axes and mean_axes <= axes)
 
 
 def _separate(factor: Factor, axes: Axes, depth: int) -> list[Factor]:

@@ -6,10 +6,12 @@ What a GPU guarantees, such as its shared memory, is in target.py.
 # ---- What things cost. `python -m benchmarks.hunt --time` prints how well these predict the clock. ----
 
 MEMORY_BYTES_PER_US = 2_970_000  # a large copy
+NARROW_COLUMNS = 1.15  # times as long, for a team that takes one cache line of each row
 L2_BYTES_PER_US = 5_500_000
 L2_KEEPS_BYTES = 24_000_000  # of its 50 MB, since each half holds its own copy of a line
 L1_KEEPS_BYTES = 32_768  # a tensor this small is not fetched from L2 again by each block
 ATOMIC_BYTES_PER_US = 2_400_000  # counted in whole sectors
+COUNTS_PER_US = 30_000  # atomics at random places, whose results a thread waits for
 SHORTEST_BURST = 64  # bytes; memory moves this much for any less at a random place
 CYCLES_PER_US = 1755
 INSTRUCTIONS_PER_CYCLE = 3.3  # of a warp, in one SM, whose four schedulers are never all busy
@@ -18,7 +20,9 @@ INSTRUCTIONS_PER_THREAD = 25  # to find its place
 LAUNCH_US = 1.0  # of a kernel that starts while the one before it drains
 LOAD_US = 0.6  # from asking to having
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
-REGISTER_SLACK = 1.3  # the compiler finds a way round a shortage of up to this much
+BARE_REGISTERS = 20  # that a thread needs beside its values
+REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
+SPILLED_BYTES = 16  # that pass L2 for each register beyond
 SHUFFLE_US = 0.02
 BARRIER_US = 0.08  # a merge through shared memory
 CLUSTER_MEETING_US = 0.1  # what fetching ahead does not hide
@@ -64,6 +68,7 @@ CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorte
 SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
 ROW_PACKS = 4  # vectors for a thread, where registers allow
 ROW_REGISTERS = 64  # for the elements of one thread, which leaves room for eight warps on a scheduler
+CROWDED_REGISTERS = 100  # from here a thread may do better with half as many elements
 SHORT_ROW_BYTES = 48  # a thread with less of a row to fetch takes several rows
 BUSY_THREAD_BYTES = 96  # with this much to fetch for each thread, four walking warps keep memory busy
 SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part

@@ -18,6 +18,7 @@ WARP = 32
 MAX_THREADS = 1024
 SECTOR = 32  # the fewest bytes that L2 moves
 CACHE_LINE = 128
+MOST_PACKS = 16
 MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
 MAX_REGISTERS = 255  # of a thread
@@ -232,6 +233,11 @@ def lanes_along(stage: Stage, dims: tuple[str, ...]) -> int:
         return 1
     dense = all(space.is_dense(stream, dims) for stream in stage.streams)
     return gcd(stage.full_lanes, space.divisor(space.size(dims if dense else dims[:1])))
+
+
+def more_when_short(stage: Stage, lanes: int) -> int:
+    """How many vectors of that length take the registers of a full one, and so its place in flight."""
+    return min(stage.full_lanes // lanes, VECTOR_BYTES // 4) if lanes * 2 < stage.full_lanes else 1
 
 
 def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:

@@ -177,6 +177,10 @@ NG_FUNCTION float quick_exp2(float v) {
   return v;
 }
 // Within 2 ulp, denormals included.
+NG_FUNCTION float quick_div(float v, float by) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(v) : "f"(by));
+  return v;
+}
 NG_FUNCTION float reciprocal_sqrt(float v) { return rsqrtf(v); }
 NG_FUNCTION double reciprocal_sqrt(double v) { return ::rsqrt(v); }
 

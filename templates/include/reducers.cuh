@@ -127,7 +127,10 @@ template <class T> struct alignas(2 * sizeof(T)) Exponentials {
 
   // The terms that count lie near the top, where rounding an exponent once more costs nothing.
   template <int N> NG_FUNCTION void add(const Samples<T, N>& exponents) {
-    accumulate(exponents, [](T v) { return v; }, [](T v, T base) { return quick_exp(v - base); });
+    Samples<T, N> padded;
+#pragma unroll
+    for (int k = 0; k < N; k++) padded.put(k, exponents.present[k] ? exponents.value[k] : -infinity());
+    accumulate(padded, [](T v) { return v; }, [](T v, T base) { return quick_exp(v - base); });
   }
 
   // Each is a weight and an exponent.

@@ -123,6 +123,11 @@ inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }
 inline float flush_denormal(float v) { return ::fabsf(v) < __FLT_MIN__ ? ::copysignf(0, v) : v; }
 inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denormal(v)); }
 inline float quick_exp2(float v) { return flush_denormal(::exp2f(v)); }
+// Rounded twice, as the GPU's is.
+inline float quick_div(float v, float by) {
+  const float scale = ::fabsf(by) > 0x1p126f ? 0.25f : ::fabsf(by) < __FLT_MIN__ ? 0x1p24f : 1;
+  return v * scale * (1 / (by * scale));
+}
 inline double reciprocal_sqrt(double v) { return 1 / ::sqrt(v); }
 inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }
 

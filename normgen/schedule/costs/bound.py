@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from normgen.ir.nodes import Axes, Map, Node, Reduce
+from normgen.ir.nodes import Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
 from normgen.schedule import measured
 from normgen.schedule.effects import Write
@@ -14,21 +14,27 @@ from normgen.schedule.tiling import WARP
 
 def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], target: Target) -> float:
     touched = {write.tensor: write.domain for write in writes}
+    loaded, listed = set(), {}
     instructions: dict[Axes, float] = {}
     for node in nodes:
         if isinstance(node, Read):
             touched[node.tensor] = node.axes
+            if isinstance(node, Load):
+                loaded.add(node.tensor)
+            elif not node.axes.isdisjoint(space.filled):
+                listed[node.tensor] = node.axes
         elif isinstance(node, Map) and node.function not in ("div", "exact_div"):
             instructions[node.axes] = instructions.get(node.axes, 0) + PRIMITIVES[node.function].instructions
         elif isinstance(node, Reduce):
             instructions[domain_of(node)] = instructions.get(domain_of(node), 0) + 1
     if not touched:
         return 0.0
-    buffers = {space.buffers[name]: dims for name, dims in touched.items()}
+    # No kernel reads a tensor both in its order and in that of buckets.
+    passes = [*touched.items(), *((name, dims) for name, dims in listed.items() if name in loaded)]
     moved = sum(
-        b.dtype.size * min(space.typical(d), space.typical(b.dims))
-        for b, d in buffers.items()
-        if not b.seldom
+        buffer.dtype.size * min(space.typical(dims), space.typical(buffer.dims))
+        for name, dims in passes
+        if not (buffer := space.buffers[name]).seldom
     )
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
     per_us = target.sms * WARP * measured.INSTRUCTIONS_PER_CYCLE * measured.CYCLES_PER_US

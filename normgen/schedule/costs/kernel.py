@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from math import log2
+from math import log2, prod
 
 from normgen.ir.graph import walk
+from normgen.ir.nodes import Node
 from normgen.schedule import measured
 from normgen.schedule.costs.bound import overlapped
 from normgen.schedule.costs.footprint import Footprint
@@ -16,7 +17,7 @@ from normgen.schedule.formula import Formula, total
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN
 from normgen.schedule.stage import Read
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Tiling
+from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Family, Tiling
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,29 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
         touched.setdefault(flow.tensor, flow.through_bus)
     through_bus = sum(flow.through_bus for flow in moved) - found_in_l2(moved, before, tiling.backwards)
 
-    # Values that do not fit the registers go to memory and back, again and again.
-    spilled = max(1.0, repeats.registers / (repeats.allowed_registers * measured.REGISTER_SLACK)) ** 2
-    each = instructions(repeats) * spilled
+    each = instructions(repeats)
     warps_per_sm = max(1.0, repeats.blocks / target.sms) * tiling.threads / WARP
     waves = max(1.0, repeats.blocks / repeats.resident_blocks)
     alone = each * measured.CYCLES_PER_INSTRUCTION / measured.CYCLES_PER_US
     return KernelCost(
         total(flow.moved for flow in moved),
         touched,
-        memory=through_bus / measured.MEMORY_BYTES_PER_US,
-        caches=_in_caches(repeats, warps_per_sm),
+        memory=through_bus / measured.MEMORY_BYTES_PER_US * _for_narrow_columns(tiling),
+        caches=_in_caches(repeats, warps_per_sm) + _spilling(repeats),
         arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
         waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
         meetings=_meetings(repeats),
+    )
+
+
+def _for_narrow_columns(tiling: Tiling) -> float:
+    """Teams drift apart, so that the cache lines of one row are asked for at different times."""
+    first, stage = tiling.runs[0], tiling.stage
+    if tiling.family is not Family.TEAM or first is tiling.main or not stage.streamed_reads:
+        return 1
+    line = first.width * max(map(stage.item_bytes, stage.streamed_reads))
+    return (
+        measured.NARROW_COLUMNS if line <= CACHE_LINE and first.width < stage.space.typical(first.dims) else 1
     )
 
 
@@ -77,7 +87,9 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
         sweeps = 1 if isinstance(target, Write) or target in tiling.held else repeats.sweeps(target)
         issued = repeats.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
         lines += issued * footprint.of_warp(CACHE_LINE)
-        if isinstance(target, Write) and target.domain >= stage.domain:
+        if isinstance(target, Lookup) and target.counts:
+            from_l2 += repeats.of_loops(access.loops) * tiling.threads / SECTOR / measured.COUNTS_PER_US
+        elif isinstance(target, Write) and target.domain >= stage.domain:
             rate = measured.L2_BYTES_PER_US if target.combine == "store" else measured.ATOMIC_BYTES_PER_US
             from_l2 += issued * footprint.of_warp(SECTOR) * tiling.threads / WARP / rate
         elif repeats.typical(repeats.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
@@ -88,14 +100,23 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
     return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * repeats.blocks])
 
 
+def _spilling(repeats: Repeats) -> float:
+    """Values that do not fit the registers go to memory and back, each time round the loops."""
+    excess = max(0.0, repeats.registers - repeats.allowed_registers * measured.REGISTER_SLACK)
+    rounds = repeats.blocks * repeats.tiling.threads * prod(max(trips, 1) for trips in repeats.trips.values())
+    return excess * rounds * measured.SPILLED_BYTES / measured.L2_BYTES_PER_US
+
+
 def _loading(repeats: Repeats) -> float:
     """The time that one block waits for loads, one after another."""
     tiling, stage, nest = repeats.tiling, repeats.stage, repeats.nest
     waits: dict[frozenset, float] = {}
     for read in stage.reads:
         loops = nest.of(read.axes) & ROLLED
-        chain = 1 + any(isinstance(node, Read) for node in walk(read.operands)) * measured.INDEX_SHARE
-        share = 1 / (tiling.depth + 1) if read in tiling.held else chain * repeats.sweeps(read)
+        share = (1 + _reads_before(read) * measured.INDEX_SHARE) * repeats.sweeps(read)
+        if read in tiling.held:
+            direct = max(0, 1 - tiling.depth / repeats.trips[STEP]) if tiling.pinned else 0
+            share = direct * share + (1 - direct) / (tiling.depth + 1)
         waits[loops] = max(waits.get(loops, 0), share * repeats.of_loops(loops))
     innermost = [
         wait
@@ -103,6 +124,14 @@ def _loading(repeats: Repeats) -> float:
         if not any(loops < other for other in waits) or {STEP, TURN} & loops
     ]
     return measured.LOAD_US * max(1.0, sum(innermost))
+
+
+def _reads_before(read: Read) -> int:
+    """The longest chain of reads that it takes to find this one's place."""
+    chain: dict[Node, int] = {}
+    for node in walk([read]):
+        chain[node] = max((chain[operand] for operand in node.operands), default=0) + isinstance(node, Read)
+    return chain[read] - 1
 
 
 def _merging(repeats: Repeats) -> float:

@@ -6,15 +6,13 @@ from math import ceil, prod
 
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node, Reduce
-from normgen.ir.reductions import REDUCTIONS
 from normgen.schedule.effects import Lookup
-from normgen.schedule.families.residency import waiting_values
 from normgen.schedule.formula import Formula, ceil_div
-from normgen.schedule.measured import SPARE_REGISTERS
-from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
+from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest
+from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Sink, domain_of
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
+from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, WARP, Spread, Tiling, round_up
 
 _MOST_BLOCKS = 32  # on one SM
 
@@ -79,20 +77,17 @@ class Repeats:
     @cached_property
     def registers(self) -> int:
         """That a thread would like to have."""
-        stage, nest = self.stage, self.nest
-        loaded = sum(map(nest.slot_bytes, stage.reads)) // 4
-        states = {(REDUCTIONS[r.function].reducer, r.value, r.axes) for r in (*stage.inner, *stage.side)}
-        kept = sum(reducer.reals * iterations(nest.of(axes)) for reducer, _, axes in states)
-        return loaded + (SPARE_REGISTERS + kept + waiting_values(nest)) * self.space.real.size // 4
+        return registers_needed(self.nest)
 
     @property
     def allowed_registers(self) -> int:
-        return min(MAX_REGISTERS, REGISTERS_PER_SM // (self.tiling.threads * self.tiling.blocks_per_sm))
+        threads = round_up(self.tiling.threads * self.tiling.blocks_per_sm, 4 * WARP)  # by scheduler
+        return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
 
     @cached_property
     def resident_blocks(self) -> int:
         tiling, target = self.tiling, self._target
-        registers = round_up(min(self.registers, self.allowed_registers), 8)
+        registers = round_up(min(self.registers + 8, self.allowed_registers), 8)
         held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
         by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
         return target.sms * max(1, min(by_threads, target.shared_bytes // (held + 1024), _MOST_BLOCKS))

@@ -9,7 +9,10 @@ from normgen.schedule.families.row import tile_rows
 from normgen.schedule.families.sums import tile_sums
 from normgen.schedule.families.table import tile_table
 from normgen.schedule.families.team import tile_team
+from normgen.schedule.measured import CROWDED_REGISTERS
+from normgen.schedule.nest import Nest
 from normgen.schedule.read_back import read_back
+from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import Spread, Tiling
@@ -21,6 +24,8 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
         config = RowConfig.of(knobs)
         rows = None if SearchConfig.of(knobs).team_family else tile_rows(stage, target, config)
         yield from filter(None, [rows, _team(stage, target, TeamConfig.of(knobs))])
+        if rows and not config.packs and (leaner := _with_fewer_packs(rows, target, config)):
+            yield leaner
         # Blocks that walk load a row's weights, and work out what follows from them, only once.
         has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
         if has_weights and not (rows and rows.spread(Spread.WALK)):
@@ -31,6 +36,14 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
         yield table
     else:
         yield from tile_general(stage, target, GeneralConfig.of(knobs))
+
+
+def _with_fewer_packs(rows: Tiling, target: Target, config: RowConfig) -> Tiling | None:
+    """Where a thread's values take so many registers that few warps fit an SM."""
+    if rows.main.packs == 1 or rows.team != 1 or registers_needed(Nest(rows)) <= CROWDED_REGISTERS:
+        return None
+    leaner = tile_rows(rows.stage, target, replace(config, packs=rows.main.packs // 2))
+    return leaner if leaner and leaner.main != rows.main else None
 
 
 def _team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:

@@ -6,7 +6,8 @@ from normgen.schedule import measured
 from normgen.schedule.config import RowConfig
 from normgen.schedule.formula import CLUSTERED_SMS, SMS, Formula, ceil_div, floor_div, least, most, times
 from normgen.schedule.measured import SPARE_REGISTERS
-from normgen.schedule.nest import Nest, iterations
+from normgen.schedule.nest import Nest
+from normgen.schedule.registers import registers_for_elements, registers_needed
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
@@ -26,14 +27,6 @@ def registers_per_element(stage: Stage) -> int:
     return max(1, values + sums + (weights + 1) // 2) * stage.space.real.size // 4
 
 
-def waiting_values(nest: Nest) -> int:
-    """Of one thread: those that it has reduced by itself, or that wait through several merges."""
-    stage = nest.tiling.stage
-    own = max((iterations(nest.of(reduce.axes)) for reduce in stage.own), default=0)
-    deep = stage.has_costly_functions and max(stage.phases.values()) > 1
-    return max(own, iterations(nest.of(stage.domain | stage.unrolled)) // 2 if deep or stage.own else 0)
-
-
 def _fitting(tiling: Tiling, target: Target, registers: int) -> int:
     return min(target.threads, REGISTERS_PER_SM // round_up(registers, 8)) // tiling.threads
 
@@ -44,12 +37,12 @@ def occupy(tiling: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     if space.estimate(tiling.blocks, target.sms) <= target.sms:
         return tiling
     nest = Nest(tiling)
-    packed = sum(map(nest.slot_bytes, stage.reads)) // 4 + waiting_values(nest)
+    packed, needed = registers_for_elements(nest), int(registers_needed(nest) / measured.REGISTER_SLACK)
     statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
 
     def blocks(spare: int) -> int:
-        registers = config.registers or packed + (spare + statistics) * space.real.size // 4
-        return min(_fitting(tiling, target, registers), 16)
+        registers = packed + (spare + statistics) * space.real.size // 4
+        return min(_fitting(tiling, target, config.registers or max(registers, needed)), 16)
 
     count = max(blocks(min(16 + packed // 2, 36)), min(blocks(SPARE_REGISTERS), 2), 1)
     if count == 1 and len(stage.overs) == 1 and not (config.packs or stage.serial):
@@ -61,18 +54,16 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
     stage, nest = tiling.stage, Nest(tiling)
     walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
-    held = {
-        load: tiling.threads * nest.slot_bytes(load)
-        for load in stage.loads_over(walked)
-        if nest.can_hold(load)
-    }
+    ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(walked)
+    held = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_hold(load)}
     streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
     in_flight = measured.BYTES_IN_FLIGHT + measured.BYTES_PER_MERGE * len(stage.inner)
 
     registers = min(
         MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes
     )
-    per_sm = max(1, min(_fitting(tiling, target, registers + 32 * is_costly(stage)), 4))
+    registers = max(registers + 32 * is_costly(stage), registers_needed(nest))
+    per_sm = max(1, min(_fitting(tiling, target, registers), 4))
     # Only other warps cover the wait for a load that is not fetched ahead.
     if streamed and not is_costly(stage) and all(read in held for read in stage.streamed_reads):
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
@@ -88,6 +79,16 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     streaming = depth == 1 or tiling.team != 1  # long rows, which leave many partial sums for L2 to keep
     tiling = replace(tiling, held=tuple(held) if depth else (), depth=depth, streaming=streaming)
     return replace(tiling, walkers=_walkers(tiling))
+
+
+def _has_one_tile(tiling: Tiling, target: Target) -> bool:
+    """For each block, which then has nothing to fetch ahead."""
+    space = tiling.space
+    if any(space.limit(run.dims) is None for run in tiling.spread(Spread.WALK)):
+        return False
+    return space.estimate(tiling.count(Spread.WALK), target.sms) <= space.estimate(
+        _walkers(tiling), target.sms
+    )
 
 
 def _walkers(tiling: Tiling) -> Formula:

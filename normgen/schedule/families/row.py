@@ -14,6 +14,7 @@ from normgen.schedule.tiling import (
     CACHE_LINE,
     MAX_REGISTERS,
     MAX_THREADS,
+    MOST_PACKS,
     REGISTERS_PER_SM,
     SECTOR,
     WARP,
@@ -26,8 +27,6 @@ from normgen.schedule.tiling import (
     round_up,
     suits_ragged,
 )
-
-_MAX_PACKS = 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def _along_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | No
     needs_registers = ragged or config.team or keeps_sums
     if team > 1 and (runs or piece != stage.slab or not (needs_registers and may_meet)):
         return None
-    if packs > (5 if runs and stage.side else _MAX_PACKS) or (
+    if packs > (5 if runs and stage.side else MOST_PACKS) or (
         team > 1 and team > _places(target, lanes, ragged)
     ):
         return None
@@ -134,14 +133,14 @@ def _in_a_cluster(stage: Stage, target: Target, config: RowConfig, main: Run, ve
     per_element = registers_per_element(stage)
     most_threads = config.threads or (512 if per_element <= 4 else 256)
     room = 200 if most_threads <= 256 else REGISTERS_PER_SM // most_threads
-    capacity = most_threads * min(_MAX_PACKS, room // (per_element * main.lanes))
+    capacity = most_threads * min(MOST_PACKS, room // (per_element * main.lanes))
     share = max(1, min(capacity, measured.CLUSTER_SHARE * stage.full_lanes // main.lanes))
     most = min(target.cluster, power_of_two_above(target.sms + 1) // 2)
     size = config.cluster or (1 if config.team else min(power_of_two_above(-(-vectors // share)), most))
     if size not in (2, 4, 8) or size > most or vectors > size * capacity:
         return None
     threads, packs = _split(-(-vectors // size), config.packs or 2, most_threads, 1)
-    if threads < WARP or packs > _MAX_PACKS or vectors <= (size - 1) * threads * packs:
+    if threads < WARP or packs > MOST_PACKS or vectors <= (size - 1) * threads * packs:
         return None
     return _Slab((replace(main, threads=threads, packs=packs),), size, clustered=True)
 
@@ -173,7 +172,7 @@ def _share_out(
     room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (
         0 if stage.side else measured.SPARE_REGISTERS
     )
-    most_packs = min(_MAX_PACKS, max(1, room // per_pack))
+    most_packs = min(MOST_PACKS, max(1, room // per_pack))
     most_threads //= inner_threads
     if vectors <= most_threads * most_packs and not config.team:
         return _split(vectors, config.packs or wanted, most_threads, inner_threads)
@@ -246,7 +245,7 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | N
     ):
         across //= 2  # a longer slab fits with fewer neighbours
     threads = min(threads, max(1, MAX_THREADS // 2 // across))
-    if rows > threads * _MAX_PACKS:
+    if rows > threads * MOST_PACKS:
         return None
     while threads * across < 128 and across * lanes < space.typical(columns):
         across *= 2

@@ -15,6 +15,7 @@ from normgen.schedule.tiling import (
     Spread,
     Tiling,
     lanes_along,
+    more_when_short,
     power_of_two_above,
     threads_across,
 )
@@ -55,7 +56,8 @@ def _walking(
         threads, lanes = max(1, threads // across), 1
     vectors = -(-space.typical(walked) // lanes)
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
-    packs = config.packs or max(1, ROW_PACKS // max(copies, 1))
+    wanted = ROW_PACKS * more_when_short(stage, runs[0].lanes if runs else lanes)
+    packs = config.packs or max(1, wanted // max(copies, 1))
     down = min(threads, power_of_two_above(-(-vectors // packs)))
     main = Run(walked, Spread.WALK, down, min(packs, -(-vectors // down)), lanes)
     others = stage.alike(stage.domain.difference(columns, walked))

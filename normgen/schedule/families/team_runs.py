@@ -7,7 +7,16 @@ from normgen.schedule.config import TeamConfig
 from normgen.schedule.measured import COLUMN_LINES, SHORT_PIECE_BYTES, SOLO_BYTES
 from normgen.schedule.stage import Read, Stage, domain_of
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import SECTOR, Run, Spread, lanes_along, power_of_two_above, suits_ragged
+from normgen.schedule.tiling import (
+    MOST_PACKS,
+    SECTOR,
+    Run,
+    Spread,
+    lanes_along,
+    more_when_short,
+    power_of_two_above,
+    suits_ragged,
+)
 
 
 def solo_bytes(slabs: int, target: Target) -> int:
@@ -23,14 +32,14 @@ def read_twice(stage: Stage) -> set[Read]:
     return stage.read_by(stage.inner).intersection(stage.read_by(later), stage.streamed_reads)
 
 
-def _packs(stage: Stage, has_columns: bool) -> int:
+def _packs(stage: Stage, has_columns: bool, lanes: int) -> int:
     reads = stage.read_by(stage.inner).intersection(stage.streamed_reads)
     copies = max((stage.copies(read.axes) for read in reads), default=1)
     if not writes_back(stage):  # nothing is held, and only loads in flight keep memory busy
         packs = max(2, min(8, 16 // max(1, len(reads))))
     else:
         packs = max(2, 4 // max(1, len(reads))) if has_columns else 2
-    return max(1, packs // copies)
+    return max(1, min(packs * more_when_short(stage, lanes), MOST_PACKS) // copies)
 
 
 def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> tuple[Run, ...] | None:
@@ -53,7 +62,11 @@ def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> t
         spare = 1 << spare.bit_length() - 1
     vectors = -(-space.typical(rows) // lanes)
     row_threads = min(spare, power_of_two_above(vectors))
-    packs = config.packs or max(1, min(_packs(stage, bool(columns)), -(-vectors // row_threads)))
+    each, most = (
+        max(1, -(-vectors // row_threads)),
+        _packs(stage, bool(columns), columns.lanes if columns else lanes),
+    )
+    packs = config.packs or -(-each // -(-each // most))  # the last step is nearly as full as the others
     main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
     kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
     return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
@@ -100,7 +113,7 @@ def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> 
         return Run(dims, Spread.WALK, widen(config.line), lanes=lanes)
     if not piece and vectors * lanes * item % SECTOR and vectors <= threads // 2:
         return Run(dims, Spread.WALK, vectors, lanes=lanes)  # narrower tiles would share their sectors
-    row_threads = power_of_two_above(-(-rows // _packs(stage, True)))
+    row_threads = power_of_two_above(-(-rows // _packs(stage, True, stage.full_lanes)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
     twice = len(read_twice(stage))
     little_stays = rows * COLUMN_LINES[0] * min(twice, 2) > 3 * target.sms * target.shared_bytes

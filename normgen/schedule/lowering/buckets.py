@@ -1,7 +1,7 @@
 """A scatter-add of whole rows, in which each destination lists its sources and reads them."""
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.graph import walk
+from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce
 from normgen.ir.primitives import apply
 from normgen.schedule.effects import Lookup, Scattering, Write
@@ -74,6 +74,9 @@ def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
     )
 
     term = pick(lowering, value, listed)
+    # All sources of a destination have its id, so what they pick by that id is read only once.
+    own_id = apply("where", apply("gt", counts.load(), 0), Index(axis), -1)
+    term = replace([term], {pick(lowering, index, listed): own_id}, space.labels)[term]
     if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0
         term = apply("where", in_range(space, listed[first], first), term, 0.0)
     return apply("add", Reduce("sum", term, frozenset({slot})), pick(lowering, spill.load(), {axis: full}))

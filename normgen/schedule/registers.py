@@ -1,0 +1,73 @@
+"""How many registers a thread needs, from the values that are alive together."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.nodes import Node, Reduce
+from normgen.ir.reductions import REDUCTIONS
+from normgen.schedule.effects import Write
+from normgen.schedule.measured import BARE_REGISTERS
+from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Nest, iterations
+from normgen.schedule.stage import Read, domain_of
+
+
+class _Life(NamedTuple):
+    """In rounds of reduction. The compiler keeps a value from its first use to its last."""
+
+    first: int
+    last: int
+    lasting: bool  # it is used in a loop that does not change it
+
+
+def registers_needed(nest: Nest) -> int:
+    stage = nest.tiling.stage
+    lasting = [*stage.side, *(reduce for reduce in stage.own if reduce.over & stage.rolled)]
+    brief = [reduce for reduce in (*stage.inner, *stage.own) if reduce not in lasting]
+    states = _in_states(nest, brief) // 2 + _in_states(nest, lasting)
+    return registers_for_elements(nest) + (BARE_REGISTERS + states) * stage.space.real.size // 4
+
+
+def registers_for_elements(nest: Nest) -> int:
+    """The most that loads and the values which wait for a reduction take at any time."""
+    stage, lives = nest.tiling.stage, _lives(nest)
+    reduces_in_turns = any(reduce.axes & stage.rolled for reduce in (*stage.inner, *stage.own))
+    ends = {STEP} if reduces_in_turns else {STEP, TURN}  # what changes in these is computed in each sweep
+    rounds = max((life.last for life in lives.values()), default=0)
+    lasting, waiting = 0, [0] * rounds
+    for node, life in lives.items():
+        loops = nest.of(node.axes)
+        if isinstance(node, Read):
+            size, first = nest.slot_bytes(node), 0
+        elif node.kind is Kind.REAL and node.operands and not isinstance(node, Reduce):
+            size, first = iterations(loops) * stage.space.real.size * (iterations(loops) > 1), life.first
+        else:
+            continue
+        if life.lasting and not isinstance(node, Read):
+            lasting += size
+        elif life.lasting or ends.isdisjoint(loops):
+            for when in range(first, rounds if life.lasting else life.last):
+                waiting[when] += size
+    return (lasting + max([sum(map(nest.slot_bytes, stage.reads)), *waiting])) // 4
+
+
+def _lives(nest: Nest) -> dict[Node, _Life]:
+    stage, rounds, lives = nest.tiling.stage, dict[Node, int](), dict[Node, _Life]()
+    for node in stage.nodes:
+        rounds[node] = max((rounds[o] for o in node.operands), default=0) + isinstance(node, Reduce)
+    users: list[Node | Write] = [*stage.writes, *reversed(stage.nodes)]
+    for user in users:
+        if isinstance(user, Write | Reduce):
+            when, loops = max(rounds[operand] for operand in user.operands), nest.of(domain_of(user))
+        else:
+            when, loops = lives[user].first, nest.of(user.axes)
+        for operand in user.operands:
+            outside = loops & ROLLED - nest.of(operand.axes) - ({TILE} if stage.phases[operand] else set())
+            first, last, lasting = lives.get(operand, (when, when, False))
+            lives[operand] = _Life(min(first, when), max(last, when), lasting or bool(outside))
+    return lives
+
+
+def _in_states(nest: Nest, reduces: Iterable[Reduce]) -> int:
+    states = {(REDUCTIONS[reduce.function].reducer, reduce.value, reduce.axes) for reduce in reduces}
+    return sum(reducer.reals * iterations(nest.of(axes)) for reducer, _, axes in states)
