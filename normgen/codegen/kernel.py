@@ -196,7 +196,7 @@ class _StageWriter:
             "math.cuh": not reduces,
             "merge.cuh" if self.merges.merges else "reducers.cuh": reduces,
             "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
-            "staging.cuh": self.tiling.held or self.table,
+            "staging.cuh": self.tiling.held or self.table or self.frame.nest.traded,
             "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.letters,
         }
         return [header for header, reason in needed.items() if reason]

@@ -193,10 +193,22 @@ class Phases:
         (run,), blocks, space = self.tiling.spread(Spread.TURNS), self.values.places.blocks, self.stage.space
         lines, goes_on = self._body(scope, TURN, tasks), f"{blocks.turn} < {blocks.chunks(run)}"
         filled = space.filled.get(run.dims[0])
-        # All threads must take the same turns if they merge in them.
-        merges = any(reduce.axes & self.stage.rolled for reduce in (*self.stage.inner, *self.stage.side))
-        if filled and self.values.loops(filled.count) <= scope.loops and not merges:
-            count = self.values.of(scope, filled.count)
+        if (
+            filled
+            and self.values.loops(filled.count) & ROLLED <= scope.loops
+            and self.stage.may_end_turns_early
+        ):
+            count = self._fullest(scope, filled.count)
             goes_on += f" && ({blocks.turn} == 0 || {blocks.turn} * {run.packs} < {count})"
         scope.emit("#pragma unroll 1")
         scope.emit_block(f"for (int {blocks.turn} = 0; {goes_on}; {blocks.turn}++)", lines)
+
+    def _fullest(self, scope: Scope, count: Node) -> str:
+        """Of this thread's buckets."""
+        if self.values.loops(count) <= scope.loops:
+            return self.values.of(scope, count)
+        name = self.values.signature.names.fresh("fullest")
+        scope.emit(f"int {name} = 0;")
+        with scope.inside(self.values.loops(count)) as body:
+            body.emit(f"{name} = ng::maximum({name}, int({self.values.of(body, count)}));")
+        return name

@@ -8,7 +8,7 @@ from normgen.codegen.text import C_TYPES, add, both, guarded
 from normgen.codegen.values import Values
 from normgen.ir.nodes import NO_AXES, Reduce
 from normgen.schedule.effects import Write
-from normgen.schedule.nest import NO_LOOPS
+from normgen.schedule.nest import NO_LOOPS, iterations
 from normgen.schedule.tiling import Family
 
 
@@ -79,6 +79,9 @@ class Stores:
     def _whole_vector(self, scope: Scope, write: Write, vector: str) -> None:
         tiling, access = self.tiling, self.nest.access(write)
         address, condition = self._target(scope, write)
+        if write in self.nest.traded:
+            scope.emit(f"{self._trade(scope, write)}.store({condition}, {address}, {vector});")
+            return
         if dim := tiling.ragged_dim:
             column, width = self.places.coordinate(scope, dim), self.signature.size(dim)
             call = f"ng::store_within<{access.alignment}>({address}, {vector}, {column}, {width})"
@@ -90,6 +93,17 @@ class Stores:
         else:
             call = f"ng::add_to<{access.alignment}>({address}, {vector})"
         scope.emit(guarded(condition, f"{call};"))
+
+    def _trade(self, scope: Scope, write: Write) -> str:
+        def declare(home: Scope) -> str:
+            name, access = self.signature.names.fresh(f"{write.tensor}_trade"), self.nest.access(write)
+            shape = (
+                f"{C_TYPES[access.buffer.dtype]}, {iterations(access.vector)}, THREADS, {access.alignment}"
+            )
+            self.frame.reserve_shared(f"const ng::Trade<{shape}> {name}(shared);", self.nest.traded[write])
+            return name
+
+        return scope.once(("trade", write), NO_LOOPS, declare)
 
     def _adder(self, scope: Scope, write: Write) -> str:
         def declare(home: Scope) -> str:

@@ -15,6 +15,7 @@ from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
 from normgen.schedule.effects import Write, operands_of
 from normgen.schedule.families.choose import tilings
 from normgen.schedule.hand_over import hand_over, with_results
+from normgen.schedule.in_place import needs_a_detour
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
@@ -112,7 +113,8 @@ class Proposal:
             cost = cost_of(tiling, target, touched)
             kernels = (*before.kernels, Placed(self.choice, option, tiling, cost))
             time = before.microseconds + _zeroing(tiling, before)
-            time += cost.microseconds * (measured.UNUSUAL if option or self.stage.serial else 1)
+            doubt = measured.UNUSUAL if option or self.stage.serial else 1
+            time += cost.microseconds * doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
             if not pending:
                 time += (
                     excess_bytes(space, [k.tiling for k in kernels], target) / measured.EXCESS_BYTES_PER_US

@@ -3,7 +3,9 @@
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load, Reduce
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.tiling import Family, Spread, Tiling
+from normgen.schedule.measured import LONGEST_PICKED_ROW
+from normgen.schedule.stage import Stage
+from normgen.schedule.tiling import Family, Run, Spread, Tiling
 
 
 def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
@@ -20,31 +22,50 @@ def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
     return frozenset(pair for pair, holds in safe.items() if holds)
 
 
-def picks_in_block(tiling: Tiling) -> list[Lookup]:
-    """Picks within a row that one block has whole, of a tensor that an output is shaped like."""
-    stage = tiling.stage
-    if (
-        tiling.family not in (Family.ROW, Family.GENERAL)
-        or stage.rolled
-        or tiling.ragged
-        or tiling.spread(Spread.STEPS)
-    ):
-        return []
-    whole = {dim for run in tiling.all_runs if tiling.chunks(run) == 1 for dim in run.dims}
+def picks_within_rows(stage: Stage) -> list[Lookup]:
+    """Of a tensor that an output is shaped like, and so may overwrite."""
+    buffers = stage.space.buffers
     shapes = {
-        write.domain
-        for write in stage.writes
-        if write.is_plain and not stage.space.buffers[write.tensor].temporary
+        write.domain for write in stage.writes if write.is_plain and not buffers[write.tensor].temporary
     }
     return [
         read
         for read in stage.streamed_reads
         if isinstance(read, Lookup)
-        and whole.issuperset(read.picked)
-        and read.axes == stage.space.buffers[read.tensor].dims
+        and read.axes == buffers[read.tensor].dims
         and read.axes in shapes
         and not any(isinstance(node, Reduce) for node in walk(read.positions))
     ]
+
+
+def picks_in_block(tiling: Tiling) -> list[Lookup]:
+    """Those whose rows a block has whole."""
+    if tiling.family not in (Family.ROW, Family.GENERAL) or tiling.ragged:
+        return []
+    if tiling.stage.rolled or tiling.spread(Spread.STEPS):
+        return []
+    whole = {dim for run in tiling.all_runs for dim in _whole_dims(tiling, run)}
+    return [read for read in picks_within_rows(tiling.stage) if whole.issuperset(read.picked)]
+
+
+def _whole_dims(tiling: Tiling, run: Run) -> tuple[str, ...]:
+    """Those that no chunk of the run cuts."""
+    if tiling.chunks(run) == 1:
+        return run.dims
+    sizes = (tiling.space.size(run.dims[:count]) for count in range(1, len(run.dims) + 1))
+    return run.dims[: sum(isinstance(size, int) and run.width % size == 0 for size in sizes)]
+
+
+def short_rows(stage: Stage) -> dict[Lookup, tuple[str, ...]]:
+    """The innermost dims that each pick stays within, where a block could well have them whole."""
+    picks = (read for read in picks_within_rows(stage) if set(stage.order).issuperset(read.picked))
+    rows = {read: stage.order[: 1 + max(map(stage.order.index, read.picked))] for read in picks}
+    return {read: row for read, row in rows.items() if stage.space.typical(row) <= LONGEST_PICKED_ROW}
+
+
+def needs_a_detour(tiling: Tiling) -> bool:
+    """Whether a call in place would take a temporary that another tiling saves."""
+    return not short_rows(tiling.stage).keys() <= set(picks_in_block(tiling))
 
 
 def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:

@@ -36,6 +36,10 @@ HOPE = 1.1  # work that is not tiled yet is taken for this much slower than its 
 PER_ROUND = 0.2  # and by this share for each round of reduction in it, when it comes to which is tried first
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
+DETOUR = (
+    1.15  # the price of a tiling with which a call in place needs a temporary, as a rotary embedding's may
+)
+LONGEST_PICKED_ROW = 1024  # elements, up to which another tiling does without at no cost
 EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
 BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
 UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
@@ -51,6 +55,7 @@ WORTH_SHARING = (
 LONGEST_LOOP = 1024  # a running sum loses accuracy with its length, and a grid of few threads its speed
 BYTES_PER_THREAD = 288  # of loads in registers; with more, too few warps fit an SM
 BYTES_PER_TURN = 64  # that a thread asks for before it waits
+FEWEST_TRADED = 3  # pieces of a vector, from which it pays to store it through shared memory
 MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cost more than atomics
 # (Sources for each destination, slots of its bucket). Under one in a thousand overflows if ids are spread.
 BUCKET_SLOTS = ((2, 8), (6, 16), (16, 32))
@@ -63,6 +68,7 @@ SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
 BYTES_IN_FLIGHT = 36 * 1024  # that an SM should have on its way; more makes memory slower
 BYTES_PER_MERGE = 4096  # more of them, since each merge is time in which nothing is asked for
 COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that has only a few warps
+MOST_SHARING = 128  # rows that may have the same element of a load which is fetched ahead
 TILES_PER_WALKER = 256  # a running sum loses accuracy with its length, so no block adds more
 CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
 SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines

@@ -10,10 +10,12 @@ from normgen.ir.nodes import Axes, Load
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.formula import Formula, same_product
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.measured import FEWEST_TRADED
 from normgen.schedule.positions import shift_along
 from normgen.schedule.space import Buffer
 from normgen.schedule.stage import Read
-from normgen.schedule.tiling import Run, Spread, Tiling
+from normgen.schedule.target import PLAIN_SHARED_BYTES
+from normgen.schedule.tiling import SECTOR, Family, Run, Spread, Tiling
 
 
 class Loop(NamedTuple):
@@ -160,6 +162,23 @@ class Nest:
         """Whether an asynchronous copy, which moves 4 to 16 aligned bytes, can fetch the load's vectors."""
         access = self.access(load)
         return access.alignment >= 4 and (bool(access.vector) or not access.loops & self.all_lanes)
+
+    @cached_property
+    def traded(self) -> dict[Write, int]:
+        """The stores whose pieces a warp trades first, as `Trade` in staging.cuh, with its shared bytes."""
+        tiling, stage, found = self.tiling, self.tiling.stage, dict[Write, int]()
+        in_step = tiling.family in (Family.ROW, Family.GENERAL) and stage.rolled.isdisjoint(self.space.filled)
+        if not in_step or tiling.held or tiling.ragged or tiling.team != 1 or stage.mends:
+            return found
+        room = PLAIN_SHARED_BYTES - tiling.scratch_limit * bool(stage.inner or stage.side)
+        for write in stage.writes:
+            access = self.access(write)
+            pieces = access.vector_bytes // access.alignment
+            size = (pieces | 1) * access.alignment * tiling.threads
+            is_long = pieces >= FEWEST_TRADED and access.vector_bytes > SECTOR and access.alignment >= 4
+            if is_long and write.is_plain and write.domain >= stage.domain and size <= room:
+                found[write], room = size, room - size
+        return found
 
     def slot_bytes(self, read: Read) -> int:
         """What one thread has of a read in one tile, step or turn."""

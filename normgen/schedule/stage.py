@@ -166,11 +166,19 @@ class Stage:
             return 1
         reads = [read for read in self.streamed_reads if read.axes & self.rolled]
         vector_bytes = VECTOR_BYTES * sum(self._unrolled_copies(read.axes) for read in reads)
-        merges = any(reduce.axes & self.rolled for reduce in (*self.inner, *self.side))
-        ends_early = not self.rolled.isdisjoint(self.space.filled)
-        most = max(1, BYTES_PER_TURN // max(vector_bytes, VECTOR_BYTES) // (2 if merges or ends_early else 1))
+        wanted = BYTES_PER_TURN // (2 if self._merges_in_turns or self.may_end_turns_early else 1)
+        most = max(1, wanted // max(vector_bytes, VECTOR_BYTES))
         size = self.space.typical(self.rolled)
         return min(range(1, most + 1), key=lambda count: (-size % count > size // 8, -count))
+
+    @property
+    def may_end_turns_early(self) -> bool:
+        """Where a bucket does. Threads that merge in their turns must all take the same."""
+        return not (self.rolled.isdisjoint(self.space.filled) or self._merges_in_turns)
+
+    @property
+    def _merges_in_turns(self) -> bool:
+        return any(reduce.axes & self.rolled for reduce in (*self.inner, *self.side))
 
     def _unrolled_copies(self, axes: Axes) -> int:
         return self.space.typical(axes & self.unrolled)

@@ -15,6 +15,7 @@ _KNOWN = {
     120: (170, 100, 1536),
 }
 _CLUSTERED = (90, 100, 103)
+PLAIN_SHARED_BYTES = 48 * 1024  # that a block has on every GPU, and without asking
 OLDEST_ARCH = min(_KNOWN)
 
 

@@ -1,4 +1,4 @@
-// Keeping data in shared memory: packs fetched ahead of their use, and tables for gather and scatter.
+// Keeping data in shared memory: packs fetched ahead of their use or on their way out, and tables for picks.
 #pragma once
 #include "storage.cuh"
 
@@ -33,6 +33,31 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
 #pragma unroll
     for (int k = 0; k < PIECES; k++) packed.template set_piece<ALIGN>(k, read<ALIGN>(place(slot, i, k)));
     return packed;
+  }
+};
+
+// For vectors of several pieces. Each lane's would go to another cache line, so the lanes of a warp trade
+// pieces until neighbours store neighbours.
+template <class T, int N, int THREADS, int ALIGN> struct Trade {
+  static constexpr int PIECES = N * sizeof(T) / ALIGN, PITCH = PIECES | 1;  // odd, so that no banks collide
+  char* memory;
+
+  NG_FUNCTION Trade(SharedMemory& shared) : memory(shared.take(THREADS * PITCH * ALIGN) + threadIdx.x / 32 * 32 * PITCH * ALIGN) {}
+
+  // Every lane of the warp calls it.
+  template <class V> NG_FUNCTION void store(bool wanted, T* to, const V (&values)[N]) const {
+    const Pack<T, N> packed = pack<T>(values);
+    const int lane = threadIdx.x % 32;
+    sync_warp();
+#pragma unroll
+    for (int k = 0; k < PIECES; k++) write<ALIGN>(memory + (lane * PITCH + k) * ALIGN, packed.template piece<ALIGN>(k));
+    sync_warp();
+#pragma unroll
+    for (int k = 0; k < PIECES; k++) {
+      const int owner = (k * 32 + lane) / PIECES, piece = (k * 32 + lane) % PIECES;
+      if (T* const start = shuffle<false>(wanted ? to : nullptr, owner))
+        write<ALIGN>(start + piece * (ALIGN / sizeof(T)), read<ALIGN>(memory + (owner * PITCH + piece) * ALIGN));
+    }
   }
 };
 

@@ -103,10 +103,22 @@ def test_a_cast_may_go_either_way_only_near_a_tie():
 
 
 def test_a_close_comparison_allows_both_branches():
-    y = bounds(formula("y = where(sqrt(x) > 2, 10, 20)"), x=[[4, 5]])
+    y = bounds(formula("y = where(log2(x) > 2, 10, 20)"), x=[[4, 5]])
     assert y.mismatch(np.float32([[10, 10]])) is None
     assert y.mismatch(np.float32([[20, 10]])) is None
     assert y.mismatch(np.float32([[20, 20]])) is not None
+
+
+@pytest.mark.parametrize(
+    "step, dividend, divisor, right, by_reciprocal",
+    [("floor({})", 41, 41, 1, 0), ("ceil({})", 21, 7, 3, 4), ("where({} >= 1, 1, 0)", 41, 41, 1, 0)],
+)
+def test_a_step_of_a_quotient_allows_only_the_true_one(step, dividend, divisor, right, by_reciprocal):
+    y = bounds(formula(f"y = {step.format('x / max(x, D)')} + 0 * x"), x=[[divisor]])
+    assert y.mismatch(np.float32([[0]])) is not None
+    y = bounds(formula(f"y = {step.format(f'x / {divisor}')}"), x=[[dividend]])
+    assert y.mismatch(np.float32([[right]])) is None
+    assert y.mismatch(np.float32([[by_reciprocal]])) is not None
 
 
 def test_a_real_parameter_may_be_rounded():

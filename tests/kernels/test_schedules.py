@@ -32,7 +32,7 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
     op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
     chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
     inputs = normal((50, 128), "bf16"), chosen
-    assert len(inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels) == 5
+    assert "bucket" in inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels[-1].source
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 
@@ -78,7 +78,7 @@ def test_long_rows_in_clusters(device, monkeypatch, size):
         }"""
     ).peaks
     inputs = normal((19, 4000), "bf16"), normal(4000, "bf16")
-    clustered = inspection.with_knobs(op, {"cluster": size}, {"cluster": size})
+    clustered = inspection.with_knobs(op, *[{"plain": 1, "cluster": size}] * 2)
     for found in inspection.vjp_passes(clustered, *map(device.put, inputs)):
         assert found.plan.steps[0].cluster == size
     for _ in range(2):
@@ -98,7 +98,7 @@ def test_a_row_that_leaves_the_last_block_of_its_team_nothing(device, monkeypatc
         }"""
     ).shares
     inputs = normal((5, 3, 1024)), normal(1024)
-    shared = inspection.with_knobs(op, knobs)
+    shared = inspection.with_knobs(op, {"plain": 1, **knobs})
     assert "rank" in inspection.call_pass(shared, *map(device.put, inputs)).plan.kernels[-2].source
     Verifier(op, inputs, {}, device.put, device.get).check_call(shared)
 

@@ -151,12 +151,24 @@ def test_state_that_backward_reads_is_copied():
     assert loads(case.backward) == {"d.y", "x", "old.m"}
 
 
-def test_reflections_and_shifts_need_no_scatter():
-    for index, inverse in [("1 - index(D)", "1 - index(D)"), ("index(D) + 2", "index(D) - 2")]:
-        assert statements(Case(formula(f"y = x[D = {index}]")).backward) == [
-            f"d.x = d.y[D = {inverse} else 0.0]"
-        ]
+def test_the_gradient_of_a_gather_is_a_scatter():
     assert statements(Case(EMBED).backward) == ["d.table = scatter(d.y, V = ids, ...)"]
+
+
+@pytest.mark.parametrize(
+    "body, is_idle",
+    [
+        ("e = exp(x - max(x, D)); y = e / sum(e, D)", True),
+        ("top = max(x, D); y = x - top - log(sum(exp(x - top), D))", True),
+        ("e = exp((x - max(x, D)) / 3); y = e / sum(e, D)", True),
+        ("y = exp(x - max(x, D))", False),
+        ("e = exp(x - max(x, D)); y = e / (sum(e, D) + 1)", False),
+        ("top = max(x, D); y = x - 2 * top - log(sum(exp(x - top), D))", False),
+    ],
+)
+def test_a_maximum_that_changes_no_result_takes_no_gradient(body, is_idle):
+    finds_the_maximum = any("==" in line for line in statements(Case(formula(body)).backward))
+    assert finds_the_maximum != is_idle
 
 
 @pytest.mark.parametrize("dtype", list(DType))

@@ -15,9 +15,8 @@ from normgen.errors import DeviceError
 from normgen.runtime.cubins import Cubins
 from normgen.runtime.cuda import driver
 from normgen.runtime.device import Device, Launcher, argument_formats
-from normgen.schedule.target import Target
+from normgen.schedule.target import PLAIN_SHARED_BYTES, Target
 
-_PLAIN_SHARED_BYTES = 48 * 1024  # a function must ask for more
 _EARLY_ARCH = 90
 _EARLY_COOPERATIVE_DRIVER = 13_000
 _MAX_BLOCKS = 2**31 - 1
@@ -27,7 +26,7 @@ _PAGE_BYTES, _RECORD_BYTES = 4096, 16
 @dataclass
 class _Function:
     handle: c_void_p
-    shared_bytes: int = _PLAIN_SHARED_BYTES
+    shared_bytes: int = PLAIN_SHARED_BYTES
 
 
 class Gpu(Device):

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from functools import cached_property
-from math import ceil, prod
+from math import ceil, log2, prod, sqrt
 
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node, Reduce
 from normgen.schedule.effects import Lookup
 from normgen.schedule.formula import Formula, ceil_div
-from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest
+from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
 from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Sink, domain_of
 from normgen.schedule.target import Target
@@ -22,14 +22,23 @@ class Repeats:
         self.tiling, self.nest, self._target = tiling, Nest(tiling), target
         self.stage, self.space = tiling.stage, tiling.space
         self.blocks = self.typical(tiling.blocks)
-        filled = [self.space.filled[dim].usual for dim in self.stage.rolled if dim in self.space.filled]
         self.trips: dict[Loop, float] = {
             TILE: ceil(self.typical(tiling.count(Spread.WALK)) / self.typical(tiling.walkers)),
             STEP: 0 if self.stage.mends else self.typical(self.steps),
-            TURN: 0.5 + filled[0] / self.stage.turn_packs
-            if filled
-            else self.typical(tiling.count(Spread.TURNS)),
+            TURN: self._turns(),
         }
+
+    def _turns(self) -> float:
+        stage, most = self.stage, self.typical(self.tiling.count(Spread.TURNS))
+        if not stage.may_end_turns_early:
+            return most
+        (filled,) = (self.space.filled[dim] for dim in stage.rolled)
+        # A warp goes on to the end of the fullest of its buckets.
+        buckets, left = iterations(self.nest.of(filled.count.axes)), WARP
+        for run in self.tiling.runs:
+            buckets *= 1 if filled.count.axes.isdisjoint(run.dims) else min(run.threads, left)
+            left = max(1, left // run.threads)
+        return min(most, 0.5 + (filled.usual + sqrt(filled.usual) * log2(buckets) / 2) / stage.turn_packs)
 
     def typical(self, formula: Formula) -> int:
         return self.space.estimate(formula, self._target.sms)
@@ -89,5 +98,6 @@ class Repeats:
         tiling, target = self.tiling, self._target
         registers = round_up(min(self.registers + 8, self.allowed_registers), 8)
         held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
+        held += sum(self.nest.traded.values())
         by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
         return target.sms * max(1, min(by_threads, target.shared_bytes // (held + 1024), _MOST_BLOCKS))

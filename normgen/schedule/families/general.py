@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
+from math import lcm
 
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.config import GeneralConfig, chosen
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.in_place import short_rows
 from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SELDOM_THREADS, SLICE_BYTES
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -89,6 +91,9 @@ def _threads(stage: Stage, target: Target, config: GeneralConfig, lanes: int) ->
 
 def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragged: bool = False) -> Tiling:
     threads = _threads(stage, target, config, lanes)
+    # A block that has the rows of its picks whole can work in place.
+    row = lcm(lanes, *map(stage.space.typical, short_rows(stage).values())) // lanes
+    threads = threads // row * row or (row if row <= GENERAL_THREADS else threads)
     run = Run(stage.order, Spread.GRID, threads, config.packs or _packs(stage, target, threads, lanes), lanes)
     return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
 

@@ -55,6 +55,8 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     stage, nest = tiling.stage, Nest(tiling)
     walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
     ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(walked)
+    # A copy passes L1 by, so all blocks would queue at L2 for the few lines of a value that they share.
+    ahead = [load for load in ahead if stage.space.typical(walked - load.axes) <= measured.MOST_SHARING]
     held = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_hold(load)}
     streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
     in_flight = measured.BYTES_IN_FLIGHT + measured.BYTES_PER_MERGE * len(stage.inner)

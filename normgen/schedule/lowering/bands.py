@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce
 from normgen.schedule.effects import Scattering
+from normgen.schedule.positions import is_regular
 
 _ROUNDS_PER_BAND = 4
 # Up to here a formula stays whole: rounds of reduction, and nodes that gathers and scatters copy.
@@ -44,7 +45,8 @@ def _copies_too_much(nodes: list[Node]) -> bool:
     for node in nodes:
         if isinstance(node, Gather | Scattering):
             beneath = walk(node.operands, stop=lambda node: isinstance(node, Reduce))
-            copies = _COPIES_PER_SCATTER if isinstance(node, Scattering) else 1
+            by_ids = isinstance(node, Scattering) and not all(map(is_regular, node.positions))
+            copies = _COPIES_PER_SCATTER if by_ids else 1
             copied[node] = copies * sum(copied.get(inner, 1) for inner in beneath)
             total += copied[node]
             if total > _MOST_COPIED:

@@ -1,0 +1,70 @@
+"""Results in which the last bit of a step on the way shows, or an infinity."""
+
+import numpy as np
+import pytest
+
+from tests.kernels import data
+from tests.kernels.data import array, normal, positive
+from tests.kernels.harness import cases, check, run, same_bits
+
+STEPS = {
+    "floor(q)": np.floor,
+    "ceil(q)": np.ceil,
+    "round(q + 0.5)": lambda q: np.rint(q + 0.5),
+    "where(q >= 3, 1, 0)": lambda q: q >= 3,
+    "i32(q)": np.rint,
+}
+
+
+def whole_multiples():
+    divisors = array(np.arange(1, 201))
+    return divisors[:, None] * array(np.arange(1, 65)), divisors
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_sees_the_true_quotient(device, step):
+    x, s = whole_multiples()
+    (y,) = run(device, f"op steps(x: [N, D], s: [N]) -> y: [N, D] {{ q = x / s; y = {step} }}", x, s)
+    np.testing.assert_array_equal(y, STEPS[step](x / s[:, None]))
+
+
+def test_a_step_sees_the_true_quotient_by_a_statistic(device):
+    x, _ = whole_multiples()
+    (y,) = run(device, "op steps(x: [N, D]) -> y { y = floor(x / min(x, D)) }", x)
+    np.testing.assert_array_equal(y, np.broadcast_to(np.arange(1, 65), x.shape))
+
+
+@cases("dtype", ["f8e4m3"], ["f8e4m3", "f8e5m2"])
+def test_fp8_has_the_codes_of_the_true_quotient(device, dtype):
+    x, s = normal((256, 256), "bf16"), positive(256, "bf16")
+    (y,) = run(device, f"op scaled(x: [N, D], s: [N]) -> y: {dtype}[N, D] {{ y = x / s }}", x, s)
+    assert same_bits(y, array(array(x) / array(s)[:, None], dtype))
+
+
+@cases("width, lay_out", [(3, data.dense), (5000, data.dense), (700, data.transposed)])
+def test_a_mean_beside_a_variance_keeps_its_infinity(device, width, lay_out):
+    x = normal((5, width))
+    x[0, 0], x[1, -1], x[2, 1], x[3, :2] = -np.inf, -np.inf, np.inf, (np.inf, -np.inf)
+    spec = "op moments(x: [N, D]) -> (m: [N], v: [N]) { m = mean(x, D); v = var(x, D) }"
+    mean, variance = run(device, spec, lay_out(x))
+    np.testing.assert_array_equal(mean[:4], [-np.inf, -np.inf, np.inf, np.nan])
+    assert np.isnan(variance[:4]).all() and np.isfinite([mean[4], variance[4]]).all()
+
+
+@pytest.mark.parametrize("function", ["gelu_tanh", "gelu", "silu", "softplus"])
+def test_the_slope_of_an_activation_far_from_zero(device, function):
+    x = array([1e20, -1e20, 3e38, -3e38])
+    spec = f"op far(x: [N]) -> y {{ y = {function}(x) }}"
+    np.testing.assert_array_equal(check(device, spec, x, lay_dy=np.ones_like).gradients["x"], [1, 0, 1, 0])
+
+
+LOG_SUM_EXP = "op lse(x: [N, D]) -> y: [N] { top = max(x, D); y = top + log(sum(exp(x - top), D)) }"
+
+
+@cases("width", [40_001], [9, 1000, 300_000])
+def test_a_sum_of_exponentials_in_the_sweep_of_its_maximum(device, width):
+    x = normal((6, width))
+    x[0] = np.linspace(-200, 200, width)
+    x[1, :-1], x[2], x[3, 5], x[4, 5] = -np.inf, -np.inf, np.inf, np.nan
+    (y,) = check(device, LOG_SUM_EXP, x, backward=False).outputs
+    assert y[1] == x[1, -1] and np.isnan(y[2:5]).all()

@@ -1,0 +1,103 @@
+"""What plans cost, for formulas that the compiler has no reason to expect."""
+
+from statistics import geometric_mean
+
+import pytest
+
+import normgen
+from benchmarks.plans import plans_of
+from benchmarks.random_rows import random_rows
+from benchmarks.user_rows import BAG, USER_ROWS
+from tests.schedule.planning import planned, tensor
+
+
+def only_op(spec):
+    return getattr(normgen.loads(spec), "f")
+
+
+def figures_by_cell(rows):
+    return {(row.name, one): found.figures for row in rows for one, found in plans_of(row).items()}
+
+
+def test_random_formulas_meet_no_cliff():
+    rows = random_rows(seed=7, count=40)
+    cells = figures_by_cell(rows)
+    excess = {cell: figures.moved_bytes / figures.least_bytes for cell, figures in cells.items()}
+    assert geometric_mean(excess.values()) < 1.3
+    assert max(figures.launches for figures in cells.values()) <= 9
+    for row in rows:
+        # A scatter-add may zero, add to and read sums in f32.
+        sums = 2 * row.inputs["table"].bytes if "table" in row.inputs else 0
+        for figures in (cells[row.name, one] for one in row.passes):
+            assert figures.moved_bytes <= 4 * figures.least_bytes + 3 * sums, row.name
+            assert figures.workspace_bytes <= figures.least_bytes + sums, row.name
+
+
+def test_the_formulas_of_users_need_little_workspace():
+    for cell, figures in figures_by_cell([*USER_ROWS, BAG]).items():
+        assert figures.workspace_bytes <= figures.least_bytes, cell
+
+
+@pytest.mark.parametrize("name", ["moe_combine", "moe_add_rms", "layer_mix", "mean_of_rows", "cross_entropy"])
+def test_a_reduction_inside_another_stage_passes_no_memory(name):
+    for row in (row for row in (*USER_ROWS, BAG) if row.name.startswith(name)):
+        figures = plans_of(row)["fwd"].figures
+        assert (figures.launches, figures.workspace_bytes) == (1, 0)
+        assert figures.moved_bytes < 1.4 * figures.least_bytes
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        "x[D = index(D) - 1 else 0]",
+        "x[D = 1023 - index(D)]",
+        "x[D = minimum(index(D) + 3, 1023)]",
+        "x[D = where(index(D) < 512, index(D) + 512, index(D) - 512)]",
+        "x[D = 2 * index(D) else 0]",
+        "x[D = 7]",
+        "x[D = label]",
+        "x[D = index(D) + 1 else 0][T = index(T) - 1 else 0]",
+    ],
+)
+def test_a_pick_whose_sources_can_be_told_has_a_gradient_without_atomics(pick):
+    op = only_op(f"op f(x: [T, D], label: int[T]) -> y: [T, D] {{ y = x + {pick} }}")
+    _, backward = planned(op, x=tensor(8192, 1024), label=tensor(8192, dtype="i64"))
+    assert not any("scatter.cuh" in kernel.source for kernel in backward.plan.kernels)
+    assert backward.workspace_bytes < 8192 * 1024 // 4
+
+
+def test_picks_along_two_axes_scatter_as_one():
+    op = only_op("op f(x: [H, W, C], i: int[N], j: int[N]) -> y: [N, C] { y = x[H = i][W = j] }")
+    x, ids = tensor(256, 256, 64, dtype="f32"), tensor(50_000, dtype="i64")
+    forward, backward = planned(op, x=x, i=ids, j=ids)
+    assert (len(forward.launches), forward.workspace_bytes) == (1, 0)
+    assert backward.workspace_bytes <= x.bytes
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+@pytest.mark.parametrize("width", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize(
+    "x, partner",
+    [
+        ("[T, H, (P F)], P = 2", "P = 1 - index(P)"),
+        ("[T, H, (F P)], P = 2", "P = 1 - index(P)"),
+        ("[T, H, F]", "F = size(F) - 1 - index(F)"),
+    ],
+)
+def test_a_pick_within_a_short_row_runs_in_place(x, partner, width, tokens):
+    op = only_op(f"op f(cos: [T, F], x: {x}) -> y: like(x) {{ y = x * cos + x[{partner}] }}")
+    forward, _ = planned(
+        op, cos=tensor(tokens, width // 2 if "P" in x else width), x=tensor(tokens, 8, width)
+    )
+    assert ("y", "x") in forward.plan.in_place
+
+
+def test_stages_that_do_not_wait_for_each_other_share_a_launch():
+    op = only_op(
+        """op f(q: [T, H, D], k: [T, G, D]) -> (a: [T, H, D], b: [T, G, D]) {
+            a = q * rsqrt(mean(q * q, D))
+            b = k * rsqrt(mean(k * k, D))
+        }"""
+    )
+    for direction in planned(op, q=tensor(16, 32, 128), k=tensor(16, 8, 128)):
+        assert len(direction.launches) == 1
