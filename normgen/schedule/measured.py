@@ -6,27 +6,33 @@ What a GPU guarantees, such as its shared memory, is in target.py.
 # ---- What things cost. `python -m benchmarks.hunt --time` prints how well these predict the clock. ----
 
 MEMORY_BYTES_PER_US = 2_970_000  # a large copy
-NARROW_COLUMNS = 1.15  # times as long, for a team that takes one cache line of each row
-L2_BYTES_PER_US = 5_500_000
+BYTES_PER_PIECE = 28  # as if so many more were moved, for each piece of a row that a team takes
+BYTES_PER_ODD_PIECE = 48  # and these too, unless the rows are whole cache lines
+SHORT_COLUMNS = 1.6  # times as long, for a team whose vectors are a quarter of the longest
+L2_BYTES_PER_US = 7_000_000
 L2_KEEPS_BYTES = 24_000_000  # of its 50 MB, since each half holds its own copy of a line
 L1_KEEPS_BYTES = 32_768  # a tensor this small is not fetched from L2 again by each block
-ATOMIC_BYTES_PER_US = 2_400_000  # counted in whole sectors
+ATOMIC_BYTES_PER_US = 1_500_000  # counted in whole sectors
+WRITTEN_LINES_PER_US = 55_000  # that L2 takes, however little of each
 COUNTS_PER_US = 30_000  # atomics at random places, whose results a thread waits for
 SHORTEST_BURST = 64  # bytes; memory moves this much for any less at a random place
 CYCLES_PER_US = 1755
-INSTRUCTIONS_PER_CYCLE = 3.3  # of a warp, in one SM, whose four schedulers are never all busy
+INSTRUCTIONS_PER_CYCLE = 3.9  # of a warp, in one SM, whose four schedulers are never all busy
 CYCLES_PER_INSTRUCTION = 2.0  # for a warp that has its scheduler to itself
 INSTRUCTIONS_PER_THREAD = 25  # to find its place
+CACHED_INSTRUCTIONS = 1750  # of unrolled code; longer code is slow to fetch, and outgrows the registers
+INSTRUCTIONS_PER_DOUBLING = 1200  # each so many beyond add its plain time again
 LAUNCH_US = 1.0  # of a kernel that starts while the one before it drains
-LOAD_US = 0.6  # from asking to having
+LOAD_US = 0.48  # from asking to having
+IN_STEPS = 1.9  # times that in a team, whose blocks all ask at once
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 BARE_REGISTERS = 20  # that a thread needs beside its values
 REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
-SPILLED_BYTES = 16  # that pass L2 for each register beyond
-SHUFFLE_US = 0.02
+SPILLED_BYTES = 12  # that pass L2 for each register beyond
+SHUFFLE_US = 0.045
 BARRIER_US = 0.08  # a merge through shared memory
 CLUSTER_MEETING_US = 0.1  # what fetching ahead does not hide
-TEAM_MEETING_US = 3.0
+TEAM_MEETING_US = 4.0
 TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's meetings
 OVERLAP = 3  # a kernel takes this norm of the times of its resources, which never overlap in full
 

@@ -38,7 +38,8 @@ def registers_for_elements(nest: Nest) -> int:
     for node, life in lives.items():
         loops = nest.of(node.axes)
         if isinstance(node, Read):
-            size, first = nest.slot_bytes(node), 0
+            # Beside a thread's own reductions, the compiler keeps what it has widened.
+            size, first = iterations(loops) * stage.space.real.size if stage.own else nest.slot_bytes(node), 0
         elif node.kind is Kind.REAL and node.operands and not isinstance(node, Reduce):
             size, first = iterations(loops) * stage.space.real.size * (iterations(loops) > 1), life.first
         else:

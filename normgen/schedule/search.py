@@ -17,7 +17,7 @@ from normgen.schedule.target import Target
 from normgen.schedule.work import Choice
 
 # In visits of a node, about 10 us each. The limits keep the time for a huge formula in step with its size.
-_EFFORT = 12_000
+_EFFORT = 40_000
 _MOST_NODES = 1500
 _TILING_VISITS = 3
 _MOST_TILED = 6  # proposals in one step of a dive
@@ -71,7 +71,7 @@ class Search:
         while cut and cut.pending and cut.outlook.best < self._bar:
             cut = (
                 _first_step(cut)
-                if len(cut.nodes) > _MOST_NODES or self._effort > 3 * _EFFORT
+                if len(cut.nodes) > _MOST_NODES or self._effort > _EFFORT * self.wanted
                 else self._best_step(cut)
             )
         if cut and not cut.pending:

@@ -98,6 +98,12 @@ class Tiling:
         return max(round_up(self.active_threads, WARP), self.least_threads)
 
     @property
+    def allowed_registers(self) -> int:
+        """For a thread. Each of an SM's four schedulers has its own."""
+        threads = round_up(self.threads * self.blocks_per_sm, 4 * WARP)
+        return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
+
+    @property
     def lanes(self) -> int:
         return self.runs[0].lanes
 

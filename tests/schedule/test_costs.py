@@ -12,7 +12,7 @@ from tests.schedule.planning import planned, tensor
 
 
 def only_op(spec):
-    return getattr(normgen.loads(spec), "f")
+    return normgen.loads(spec).f
 
 
 def figures_by_cell(rows):

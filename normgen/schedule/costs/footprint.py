@@ -32,6 +32,8 @@ class Footprint:
 
     def of_warp(self, granule: int) -> float:
         """In one instruction."""
+        if self._target in self._repeats.nest.traded:
+            return WARP * self.access.alignment / granule
         steps, left = Steps(), WARP
         for run in self._repeats.tiling.runs:
             steps += self._along(run, min(run.threads, left), run.lanes)

@@ -14,10 +14,11 @@ from normgen.schedule.costs.repeats import Repeats
 from normgen.schedule.costs.traffic import flows, found_in_l2
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.formula import Formula, total
+from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN
 from normgen.schedule.stage import Read
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Family, Tiling
+from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Family, Spread, Tiling
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,15 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
     through_bus = sum(flow.through_bus for flow in moved) - found_in_l2(moved, before, tiling.backwards)
 
     each = instructions(repeats)
+    code = each / prod(max(trips, 1) for trips in repeats.trips.values())
+    each *= 1 + max(0, code - measured.CACHED_INSTRUCTIONS) / measured.INSTRUCTIONS_PER_DOUBLING
     warps_per_sm = max(1.0, repeats.blocks / target.sms) * tiling.threads / WARP
     waves = max(1.0, repeats.blocks / repeats.resident_blocks)
     alone = each * measured.CYCLES_PER_INSTRUCTION / measured.CYCLES_PER_US
     return KernelCost(
         total(flow.moved for flow in moved),
         touched,
-        memory=through_bus / measured.MEMORY_BYTES_PER_US * _for_narrow_columns(tiling),
+        memory=through_bus / measured.MEMORY_BYTES_PER_US * _for_columns(repeats),
         caches=_in_caches(repeats, warps_per_sm) + _spilling(repeats),
         arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
         waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
@@ -62,15 +65,18 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
     )
 
 
-def _for_narrow_columns(tiling: Tiling) -> float:
-    """Teams drift apart, so that the cache lines of one row are asked for at different times."""
-    first, stage = tiling.runs[0], tiling.stage
-    if tiling.family is not Family.TEAM or first is tiling.main or not stage.streamed_reads:
+def _for_columns(repeats: Repeats) -> float:
+    """Blocks that walk along columns drift apart, so memory gives the pieces of a row at different times."""
+    tiling, stage, space, first = repeats.tiling, repeats.stage, repeats.space, repeats.tiling.runs[0]
+    if first is tiling.main or first.spread is not Spread.WALK or not stage.streams:
         return 1
-    line = first.width * max(map(stage.item_bytes, stage.streamed_reads))
-    return (
-        measured.NARROW_COLUMNS if line <= CACHE_LINE and first.width < stage.space.typical(first.dims) else 1
-    )
+    item = stage.streams[0].dtype.size
+    short = measured.SHORT_COLUMNS if first.lanes * item < VECTOR_BYTES // 2 else 1
+    if first.width >= space.typical(first.dims) or (tiling.held and repeats.trips[TILE] == 1):
+        return short
+    is_odd = space.divisor(space.size(first.dims)) * item % CACHE_LINE != 0
+    lost = measured.BYTES_PER_PIECE + measured.BYTES_PER_ODD_PIECE * is_odd
+    return short * (1 + lost / (first.width * item))
 
 
 def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
@@ -91,7 +97,8 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
             from_l2 += repeats.of_loops(access.loops) * tiling.threads / SECTOR / measured.COUNTS_PER_US
         elif isinstance(target, Write) and target.domain >= stage.domain:
             rate = measured.L2_BYTES_PER_US if target.combine == "store" else measured.ATOMIC_BYTES_PER_US
-            from_l2 += issued * footprint.of_warp(SECTOR) * tiling.threads / WARP / rate
+            asked = footprint.of_warp(CACHE_LINE) / measured.WRITTEN_LINES_PER_US / SECTOR
+            from_l2 += issued * max(footprint.of_warp(SECTOR) / rate, asked) * tiling.threads / WARP
         elif repeats.typical(repeats.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
             fetches = repeats.of_loops(access.loops & ROLLED) * sweeps
             sectors = fetches * footprint.of_block(SECTOR)
@@ -102,7 +109,7 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
 
 def _spilling(repeats: Repeats) -> float:
     """Values that do not fit the registers go to memory and back, each time round the loops."""
-    excess = max(0.0, repeats.registers - repeats.allowed_registers * measured.REGISTER_SLACK)
+    excess = max(0.0, repeats.registers - repeats.tiling.allowed_registers * measured.REGISTER_SLACK)
     rounds = repeats.blocks * repeats.tiling.threads * prod(max(trips, 1) for trips in repeats.trips.values())
     return excess * rounds * measured.SPILLED_BYTES / measured.L2_BYTES_PER_US
 
@@ -123,7 +130,11 @@ def _loading(repeats: Repeats) -> float:
         for loops, wait in waits.items()
         if not any(loops < other for other in waits) or {STEP, TURN} & loops
     ]
-    return measured.LOAD_US * max(1.0, sum(innermost))
+    return (
+        measured.LOAD_US
+        * max(1.0, sum(innermost))
+        * (measured.IN_STEPS if tiling.family is Family.TEAM else 1)
+    )
 
 
 def _reads_before(read: Read) -> int:

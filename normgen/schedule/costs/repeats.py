@@ -12,7 +12,7 @@ from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iteration
 from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Sink, domain_of
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, WARP, Spread, Tiling, round_up
+from normgen.schedule.tiling import REGISTERS_PER_SM, WARP, Spread, Tiling, round_up
 
 _MOST_BLOCKS = 32  # on one SM
 
@@ -88,15 +88,10 @@ class Repeats:
         """That a thread would like to have."""
         return registers_needed(self.nest)
 
-    @property
-    def allowed_registers(self) -> int:
-        threads = round_up(self.tiling.threads * self.tiling.blocks_per_sm, 4 * WARP)  # by scheduler
-        return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
-
     @cached_property
     def resident_blocks(self) -> int:
         tiling, target = self.tiling, self._target
-        registers = round_up(min(self.registers + 8, self.allowed_registers), 8)
+        registers = round_up(min(self.registers + 8, tiling.allowed_registers), 8)
         held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
         held += sum(self.nest.traded.values())
         by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
