@@ -28,7 +28,7 @@ IN_STEPS = 1.9  # times that in a team, whose blocks all ask at once
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 BARE_REGISTERS = 20  # that a thread needs beside its values
 REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
-SPILLED_BYTES = 12  # that pass L2 for each register beyond
+SPILLED_BYTES = (12, 24)  # that pass L2 for each one beyond; the second where shared memory crowds out L1
 SHUFFLE_US = 0.045
 BARRIER_US = 0.08  # a merge through shared memory
 CLUSTER_MEETING_US = 0.1  # what fetching ahead does not hide
@@ -38,8 +38,8 @@ OVERLAP = 3  # a kernel takes this norm of the times of its resources, which nev
 
 # ---- The search. ----
 
-HOPE = 1.1  # work that is not tiled yet is taken for this much slower than its bytes alone
-PER_ROUND = 0.2  # and by this share for each round of reduction in it, when it comes to which is tried first
+# Which is tried first of work that has not been tiled yet.
+PER_ROUND = 0.2  # it is taken for this share slower than its bytes alone, for each round of reduction in it
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
 DETOUR = (

@@ -38,8 +38,9 @@ def registers_for_elements(nest: Nest) -> int:
     for node, life in lives.items():
         loops = nest.of(node.axes)
         if isinstance(node, Read):
-            # Beside a thread's own reductions, the compiler keeps what it has widened.
-            size, first = iterations(loops) * stage.space.real.size if stage.own else nest.slot_bytes(node), 0
+            # Between the merges of a turn, the compiler keeps what it has widened.
+            is_wide = reduces_in_turns and TURN in loops
+            size, first = iterations(loops) * stage.space.real.size if is_wide else nest.slot_bytes(node), 0
         elif node.kind is Kind.REAL and node.operands and not isinstance(node, Reduce):
             size, first = iterations(loops) * stage.space.real.size * (iterations(loops) > 1), life.first
         else:

@@ -38,7 +38,7 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
     )
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
     per_us = target.sms * WARP * measured.INSTRUCTIONS_PER_CYCLE * measured.CYCLES_PER_US
-    times = measured.HOPE * moved / measured.MEMORY_BYTES_PER_US, run / per_us, measured.LOAD_US
+    times = moved / measured.MEMORY_BYTES_PER_US, run / per_us, measured.LOAD_US
     return measured.LAUNCH_US + overlapped(times)
 
 

@@ -74,7 +74,10 @@ def _for_columns(repeats: Repeats) -> float:
     short = measured.SHORT_COLUMNS if first.lanes * item < VECTOR_BYTES // 2 else 1
     if first.width >= space.typical(first.dims) or (tiling.held and repeats.trips[TILE] == 1):
         return short
-    is_odd = space.divisor(space.size(first.dims)) * item % CACHE_LINE != 0
+    # Blocks on their own take neighbouring pieces together, and so share the lines between them.
+    is_odd = (
+        repeats.typical(tiling.team) > 1 and space.divisor(space.size(first.dims)) * item % CACHE_LINE != 0
+    )
     lost = measured.BYTES_PER_PIECE + measured.BYTES_PER_ODD_PIECE * is_odd
     return short * (1 + lost / (first.width * item))
 
@@ -111,7 +114,7 @@ def _spilling(repeats: Repeats) -> float:
     """Values that do not fit the registers go to memory and back, each time round the loops."""
     excess = max(0.0, repeats.registers - repeats.tiling.allowed_registers * measured.REGISTER_SLACK)
     rounds = repeats.blocks * repeats.tiling.threads * prod(max(trips, 1) for trips in repeats.trips.values())
-    return excess * rounds * measured.SPILLED_BYTES / measured.L2_BYTES_PER_US
+    return excess * rounds * measured.SPILLED_BYTES[bool(repeats.tiling.held)] / measured.L2_BYTES_PER_US
 
 
 def _loading(repeats: Repeats) -> float:
