@@ -11,18 +11,19 @@ NG_KERNEL(512, 2) group_norm_kernel(
     const ng::bf16* bias_ptr,
     ng::bf16* y_ptr,
     float eps,
-    int walkers,
     int steps,
     int rows,
-    ng::i64 per_row) {
+    ng::i64 per_row,
+    int walkers) {
   constexpr int K = 10;
   constexpr int groups = 32;
   [[maybe_unused]] constexpr int THREADS = 512, PACKS = 2, LANES = 8, DEPTH = 5;
-  char* const scratch = ng::shared_memory() + 81920;
+  ng::SharedMemory shared;
+  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held(shared, DEPTH);
+  char* const scratch = shared.take(256);
   ng::await_previous_kernel();
 
   const int walker = blockIdx.x;
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held{ng::shared_memory()};
 
   // Starts one step of a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int step, int slot) {
@@ -40,8 +41,8 @@ NG_KERNEL(512, 2) group_norm_kernel(
   for (int step = 0; step < held_steps; step++) prefetch(walker, step, step);
   int slot = 0;
 
-  for (int tile = walker; tile < walkers; tile += walkers) {
-
+  {
+    [[maybe_unused]] const int tile = walker;
     // mean = mean(x, K, ...)
     // rstd = rsqrt(var(x, K, ...) + eps)
     ng::Moments<float> x_moments[1];
@@ -69,7 +70,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
     ng::merge_threads<THREADS, 1, 512, 32, 1>(scratch, x_moments);
 
     if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + tile, x_moments[0].pivot);
-    if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + tile, x_moments[0].offset);
+    if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + tile, x_moments[0].rest());
     const float rstd = ng::rsqrt(x_moments[0].variance() + eps);  // rstd = rsqrt(var(x, K, ...) + eps)
     if (threadIdx.x == 0) ng::store_one(saved_rstd_ptr + tile, rstd);
     const int n = unsigned(tile) / groups;
@@ -100,7 +101,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
         float y_lanes[LANES];
 #pragma unroll
         for (int j = 0; j < LANES; j++) {
-          const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].offset;
+          const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].rest();
           const float y = centered * rstd * weight[i][0] + bias[i][0];  // y = (x - mean) * rstd * weight + bias
           y_lanes[j] = y;
         }
@@ -108,7 +109,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
         if (k_row < rows * K) ng::store<16, true>(y_ptr + (tile * (rows * K) + k_row), y_lanes);
       }
       if (turn + held_steps < steps) prefetch(tile, ng::revisit(turn + held_steps, held_steps, steps), slot);
-      else prefetch(tile + walkers, turn + held_steps - steps, slot);
+      else ng::end_copy_batch();
       slot = slot + 1 == held_steps ? 0 : slot + 1;
     }
   }

@@ -12,16 +12,20 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     ng::bf16* dx_ptr,
     float* d_weight_parts_ptr,
     float* d_bias_parts_ptr,
-    int walkers,
+    int count,
     int tiles) {
   constexpr int D = 4096;
   [[maybe_unused]] constexpr int THREADS = 256, PACKS = 2, LANES = 8, DEPTH = 3;
-  char* const scratch = ng::shared_memory() + 58368;
+  ng::SharedMemory shared;
+  const ng::Held<ng::bf16, 8, 2, THREADS, 16> dy_held(shared, DEPTH);
+  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held(shared, DEPTH);
+  const ng::Held<float, 1, 1, THREADS, 4> mean_pivot_held(shared, DEPTH);
+  const ng::Held<float, 1, 1, THREADS, 4> mean_offset_held(shared, DEPTH);
+  const ng::Held<float, 1, 1, THREADS, 4> rstd_held(shared, DEPTH);
+  char* const scratch = shared.take(64);
   ng::await_previous_kernel();
 
   const int walker = blockIdx.x;
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> dy_held{ng::shared_memory()};
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held{ng::shared_memory() + 24576};
   ng::Pack<ng::bf16, LANES> weight[PACKS] = {};
   const int first_d = threadIdx.x * 8;
 #pragma unroll
@@ -29,12 +33,10 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     const int d = first_d + i * 2048;
     weight[i].load<16>(weight_ptr + d);
   }
-  const ng::Held<float, 1, 1, THREADS, 4> saved_mean_pivot_held{ng::shared_memory() + 49152};
-  const ng::Held<float, 1, 1, THREADS, 4> saved_mean_offset_held{ng::shared_memory() + 52224};
-  const ng::Held<float, 1, 1, THREADS, 4> saved_rstd_held{ng::shared_memory() + 55296};
+  // through y = (x - mean) * rstd * weight + bias
   ng::Sum<float> d_weight_sum[PACKS * LANES];
+  // through y = (x - mean) * rstd * weight + bias
   ng::Sum<float> d_bias_sum[PACKS * LANES];
-  const float t3 = -(1.0f / 4096.0f);
 
   // Starts a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int slot) {
@@ -49,16 +51,16 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
         const int d = first_d + i * 2048;
         x_held.fetch(slot, i, x_ptr + (tile * D + d));
       }
-      saved_mean_pivot_held.fetch(slot, 0, saved_mean_pivot_ptr + tile);
-      saved_mean_offset_held.fetch(slot, 0, saved_mean_offset_ptr + tile);
-      saved_rstd_held.fetch(slot, 0, saved_rstd_ptr + tile);
+      mean_pivot_held.fetch(slot, 0, saved_mean_pivot_ptr + tile);
+      mean_offset_held.fetch(slot, 0, saved_mean_offset_ptr + tile);
+      rstd_held.fetch(slot, 0, saved_rstd_ptr + tile);
     }
     ng::end_copy_batch();
   };
-  for (int slot = 0; slot < DEPTH; slot++) prefetch(walker + slot * walkers, slot);
+  for (int slot = 0; slot < DEPTH; slot++) prefetch(walker + slot * count, slot);
   int slot = 0;
 
-  for (int tile = walker; tile < tiles; tile += walkers) {
+  for (int tile = walker; tile < tiles; tile += count) {
     ng::await_copies<DEPTH - 1>();
     ng::Pack<ng::bf16, LANES> dy[PACKS] = {};
 #pragma unroll
@@ -66,37 +68,39 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     ng::Pack<ng::bf16, LANES> x[PACKS] = {};
 #pragma unroll
     for (int i = 0; i < PACKS; i++) x[i] = x_held.get(slot, i);
-    const ng::Pack<float, 1> saved_mean_pivot = saved_mean_pivot_held.get(slot, 0);
-    const ng::Pack<float, 1> saved_mean_offset = saved_mean_offset_held.get(slot, 0);
-    const ng::Pack<float, 1> saved_rstd = saved_rstd_held.get(slot, 0);
-    prefetch(tile + DEPTH * walkers, slot);
+    const ng::Pack<float, 1> mean_pivot = mean_pivot_held.get(slot, 0);
+    const ng::Pack<float, 1> mean_offset = mean_offset_held.get(slot, 0);
+    const ng::Pack<float, 1> rstd = rstd_held.get(slot, 0);
+    prefetch(tile + DEPTH * count, slot);
     slot = slot + 1 == DEPTH ? 0 : slot + 1;
 
+    // through y = (x - mean) * rstd * weight + bias
     ng::Sum<float> d_rstd_sum[1];
-    ng::Sum<float> sum[1];
+    // through y = (x - mean) * rstd * weight + bias
+    ng::Sum<float> dy_weight_sum[1];
 #pragma unroll
     for (int i = 0; i < PACKS; i++) {
 #pragma unroll
       for (int j = 0; j < LANES; j++) {
-        const float t = dy[i][j] * weight[i][j];
-        const float centered = x[i][j] - saved_mean_pivot[0] - saved_mean_offset[0];
-        d_rstd_sum[0].add(t * centered);
-        sum[0].add(t);
-        d_weight_sum[i * LANES + j].add(dy[i][j] * (centered * saved_rstd[0]));
+        const float dy_weight = dy[i][j] * weight[i][j];
+        const float centered = x[i][j] - mean_pivot[0] - mean_offset[0];
+        d_rstd_sum[0].add(dy_weight * centered);
+        dy_weight_sum[0].add(dy_weight);
+        d_weight_sum[i * LANES + j].add(dy[i][j] * (centered * rstd[0]));
         d_bias_sum[i * LANES + j].add(dy[i][j]);
       }
     }
-    ng::merge_threads<THREADS, 1, 256, 32, 1>(scratch, d_rstd_sum, sum);
+    ng::merge_threads<THREADS, 1, 256, 32, 1>(scratch, d_rstd_sum, dy_weight_sum);
 
-    const float t2 = ng::mul_or_zero(ng::mul_or_zero(d_rstd_sum[0].result, saved_rstd[0]), saved_rstd[0]);
+    const float d_rstd_rstd = ng::mul_or_zero(ng::mul_or_zero(ng::mul_or_zero(d_rstd_sum[0].result, rstd[0]), rstd[0]), rstd[0]);
 #pragma unroll
     for (int i = 0; i < PACKS; i++) {
       float dx_lanes[LANES];
 #pragma unroll
       for (int j = 0; j < LANES; j++) {
-        const float centered = x[i][j] - saved_mean_pivot[0] - saved_mean_offset[0];
-        const float t = dy[i][j] * weight[i][j];
-        const float d_x = ng::mul_or_zero(t2, saved_rstd[0]) * t3 * centered + (t * saved_rstd[0] + sum[0].result * (saved_rstd[0] * t3));
+        const float centered = x[i][j] - mean_pivot[0] - mean_offset[0];
+        const float dy_weight = dy[i][j] * weight[i][j];
+        const float d_x = d_rstd_rstd * (-(1.0f / 4096.0f)) * centered + (dy_weight * rstd[0] + dy_weight_sum[0].result * (rstd[0] * (-(1.0f / 4096.0f))));
         dx_lanes[j] = d_x;
       }
       const int d = first_d + i * 2048;

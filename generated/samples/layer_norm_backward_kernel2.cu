@@ -10,14 +10,16 @@ NG_KERNEL(256, 2) layer_norm_backward_kernel2(
     int parts) {
   constexpr int D = 4096;
   [[maybe_unused]] constexpr int THREADS = 256, PACKS = 5, LANES = 4;
-  char* const scratch = ng::shared_memory();
+  ng::SharedMemory shared;
+  char* const scratch = shared.take(2048);
   ng::await_previous_kernel();
 
   const int walker = blockIdx.x;
-
-  for (int tile = walker; tile < 128; tile += 128) {
-
+  {
+    [[maybe_unused]] const int tile = walker;
+    // through y = (x - mean) * rstd * weight + bias
     ng::Sum<float> d_weight_sum[LANES];
+    // through y = (x - mean) * rstd * weight + bias
     ng::Sum<float> d_bias_sum[LANES];
     const int d = tile * 32 + (threadIdx.x % 8) * 4;
     for (int step = 0; step < steps; step++) {

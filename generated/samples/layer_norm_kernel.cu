@@ -12,7 +12,8 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     float eps) {
   constexpr int D = 4096;
   [[maybe_unused]] constexpr int THREADS = 128, PACKS = 4, LANES = 8;
-  char* const scratch = ng::shared_memory();
+  ng::SharedMemory shared;
+  char* const scratch = shared.take(64);
   ng::await_previous_kernel();
 
   ng::Pack<ng::bf16, LANES> x[PACKS] = {};
@@ -49,7 +50,7 @@ NG_KERNEL(128, 5) layer_norm_kernel(
   ng::merge_threads<THREADS, 1, 128, 32, 1>(scratch, x_moments);
 
   if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + row, x_moments[0].pivot);
-  if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + row, x_moments[0].offset);
+  if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + row, x_moments[0].rest());
   const float rstd = ng::rsqrt(x_moments[0].variance() + eps);  // rstd = rsqrt(var(x, D) + eps)
   if (threadIdx.x == 0) ng::store_one(saved_rstd_ptr + row, rstd);
 #pragma unroll
@@ -57,7 +58,7 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     float y_lanes[LANES];
 #pragma unroll
     for (int j = 0; j < LANES; j++) {
-      const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].offset;
+      const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].rest();
       const float y = centered * rstd * weight[i][j] + bias[i][j];  // y = (x - mean) * rstd * weight + bias
       y_lanes[j] = y;
     }

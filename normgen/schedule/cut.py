@@ -113,13 +113,22 @@ class Proposal:
             cost = cost_of(tiling, target, touched)
             kernels = (*before.kernels, Placed(self.choice, option, tiling, cost))
             time = before.microseconds + _zeroing(tiling, before)
-            doubt = measured.UNUSUAL if option or self.stage.serial else 1
-            time += cost.microseconds * doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
+            time += cost.microseconds * _reluctance(tiling, option, cost)
             if not pending:
                 time += (
                     excess_bytes(space, [k.tiling for k in kernels], target) / measured.EXCESS_BYTES_PER_US
                 )
             yield Cut(before.lowering, target, space, pending, kernels, time)
+
+
+def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
+    """What its time is multiplied by, so that the plainer of two near equals wins."""
+    stage = tiling.stage
+    is_unusual = option or stage.unrolled or (stage.rolled and not stage.own)
+    doubt = (measured.UNUSUAL if is_unusual else 1) + measured.PER_REGISTER * cost.registers * bool(
+        stage.unrolled
+    )
+    return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
 
 
 def _zeroing(tiling: Tiling, before: Cut) -> float:

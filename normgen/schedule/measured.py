@@ -7,8 +7,8 @@ What a GPU guarantees, such as its shared memory, is in target.py.
 
 MEMORY_BYTES_PER_US = 2_970_000  # a large copy
 BYTES_PER_PIECE = 28  # as if so many more were moved, for each piece of a row that a team takes
-BYTES_PER_ODD_PIECE = 48  # and these too, unless the rows are whole cache lines
-SHORT_COLUMNS = 1.6  # times as long, for a team whose vectors are a quarter of the longest
+BYTES_PER_ODD_PIECE = 64  # and these too, unless the rows are whole cache lines
+SHORT_COLUMNS = 1.7  # times as long, for a team whose vectors are a quarter of the longest
 L2_BYTES_PER_US = 7_000_000
 L2_KEEPS_BYTES = 24_000_000  # of its 50 MB, since each half holds its own copy of a line
 L1_KEEPS_BYTES = 32_768  # a tensor this small is not fetched from L2 again by each block
@@ -42,6 +42,7 @@ OVERLAP = 3  # a kernel takes this norm of the times of its resources, which nev
 PER_ROUND = 0.2  # it is taken for this share slower than its bytes alone, for each round of reduction in it
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
+PER_REGISTER = 0.0002  # and this too with unrolled dims, whose registers are the hardest to foresee
 DETOUR = (
     1.15  # the price of a tiling with which a call in place needs a temporary, as a rotary embedding's may
 )

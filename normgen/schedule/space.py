@@ -129,10 +129,13 @@ class Space:
         return self.buffers[name]
 
     def memory_order(self, dims: Axes, preferred: Iterable[Buffer] = ()) -> tuple[str, ...]:
-        """`dims`, innermost first, as they lie in the buffers that span the most of them."""
-        buffers = [*preferred, *self.buffers.values()]
-        moving = [[dim for dim, stride in b.strides.items() if dim in dims and stride != 0] for b in buffers]
-        order = [dim for found in sorted(moving, key=len, reverse=True) for dim in found]
+        """`dims`, innermost first, as they lie in the buffers that span the most of them, `preferred` first."""
+        order: list[str] = []
+        for buffers in preferred, self.buffers.values():
+            moving = [
+                [dim for dim, stride in b.strides.items() if dim in dims and stride != 0] for b in buffers
+            ]
+            order += [dim for found in sorted(moving, key=len, reverse=True) for dim in found]
         return tuple(dict.fromkeys(order + self.ordered(dims)[::-1]))
 
 

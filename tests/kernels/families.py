@@ -7,11 +7,25 @@ import numpy as np
 
 import normgen
 from normgen import frontend
+from normgen.runtime.inspection import with_knobs
 from tests.kernels import specs
 from tests.kernels.data import channels_last, dense, indices, normal, positive
 
 CHANNEL_NORM = "norm channel_norm { kind: layer; axes: [1] }"
 PICK_ROWS = "op pick_rows(x: [A, K, B], i: int[A, J, B]) -> y: [A, J, B] { y = x[K = i] }"
+BAG = (
+    "op bag(table: [V, D], ids: int[T, K], gates: [T, K]) -> y: [T, D] { y = sum(table[V = ids] * gates, K) }"
+)
+MIX = "op mix(x: [L, T, D]) -> y: [T, D] { y = sum(x * rsqrt(mean(x * x, D) + 1e-5), L) }"
+CENTRE = "op centre(x: [A, B], w: [B]) -> y { y = (x - mean(x, A) - mean(x, B)) * w }"
+CROSS_ENTROPY = """op cross_entropy(x: [T, V], labels: int[T]) -> y: [T] {
+    y = max(x, V) + log(sum(exp(x - max(x, V)), V)) - x[V = labels]
+}"""
+BOTH_NORMS = """op both(q: [T, H, D], k: [T, G, D]) -> (a: [T, H, D], b: [T, G, D]) {
+    a = q * rsqrt(mean(q * q, D))
+    b = k * rsqrt(mean(k * k, D))
+}"""
+MIRROR = "op mirror(x: [T, D]) -> y { y = x * x[D = size(D) - 1 - index(D)] }"
 
 Inputs = Callable[[], list[np.ndarray]]
 
@@ -24,11 +38,13 @@ class Form:
     forward: str
     backward: str
     keywords: dict = field(default_factory=dict)
+    plain: bool = True  # or the cheapest plan, which at these sizes is seldom a family's usual one
 
     def operator(self) -> normgen.Operator:
         """A new one, which has planned and loaded nothing."""
         (name,) = frontend.check(self.spec)
-        return getattr(normgen.loads(self.spec), name)
+        knobs = {"plain": 1} if self.plain else {}
+        return with_knobs(getattr(normgen.loads(self.spec), name), knobs, knobs)
 
 
 def _rows(rows: int, width: int) -> Inputs:
@@ -38,6 +54,10 @@ def _rows(rows: int, width: int) -> Inputs:
 def _images(*shape: int, lay_out=dense, state: bool = False) -> Inputs:
     vectors = [normal, normal, normal, positive] if state else [normal, normal]
     return lambda: [lay_out(normal(shape, "f16")), *(make(shape[1]) for make in vectors)]
+
+
+def _tensors(*shapes: tuple[int, ...]) -> Inputs:
+    return lambda: [normal(shape, "bf16") for shape in shapes]
 
 
 def _gather(source: tuple[int, ...], index: tuple[int, ...], stop: int, dtype: str = "f32") -> Inputs:
@@ -76,8 +96,33 @@ FORMS = {
     "gather across rows": Form(PICK_ROWS, _gather((20, 64, 64), (20, 70, 64), 64), _GATHER, _GATHER),
     "general with atomics": Form(specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, r"scatter\.cuh"),
     # Few ids, so that some buckets overflow.
-    "general with buckets": Form(specs.EMBED, _gather((16384, 256), (600,), 150, "bf16"), _GENERAL, "bucket"),
+    "general with buckets": Form(
+        specs.EMBED, _gather((16384, 256), (600,), 150, "bf16"), _GENERAL, "bucket", plain=False
+    ),
     "general in integers": Form(
         specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, "atomic_max", {"deterministic": True}
     ),
+    "loop over picked rows": Form(
+        BAG,
+        lambda: [normal((900, 256), "bf16"), indices((4100, 8), 900), normal((4100, 8), "bf16")],
+        "General family.*for all of K",
+        "family",
+        plain=False,
+    ),
+    "loop with merges": Form(MIX, _tensors((6, 2100, 512)), "Row family.*for all of L", _ROW, plain=False),
+    "sums": Form(CENTRE, _tensors((1500, 1024), (1024,)), "Sums family", "family", plain=False),
+    "exponentials of odd width": Form(
+        CROSS_ENTROPY,
+        lambda: [normal((600, 5001), "bf16"), indices(600, 5001)],
+        "(?s)Exponentials.*load_within",
+        "(?s)General family.*store_within",
+        plain=False,
+    ),
+    "traded vectors": Form(
+        specs.RMS_NORM, lambda: [normal((20_008, 9)), normal(9)], "Trade", "family", plain=False
+    ),
+    "shared launch": Form(
+        BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False
+    ),
+    "picks within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
 }

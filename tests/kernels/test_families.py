@@ -73,6 +73,14 @@ def test_the_ptx_for_sm_75_has_no_newer_instruction():
         assert instruction in new and instruction not in old
 
 
+@pytest.mark.parametrize("name", ["traded vectors", "shared launch", "picks within a row"])
+def test_a_form_that_is_small_enough_for_the_emulator(device, name):
+    form, operator = FORMS[name], FORMS[name].operator()
+    forward, _ = vjp_passes(operator, *map(device.put, form.inputs()))
+    assert any(re.search(form.forward, kernel.source) for kernel in forward.plan.kernels)
+    verify(operator, form.inputs(), form.keywords, device.put, device.get)
+
+
 @pytest.mark.gpu
 @EACH_FORM
 def test_the_form_of_this_gpu(device, form):

@@ -92,6 +92,12 @@ def test_a_pick_within_a_short_row_runs_in_place(x, partner, width, tokens):
     assert ("y", "x") in forward.plan.in_place
 
 
+def test_picked_rows_are_read_along_memory_where_no_other_tensor_has_their_axes():
+    op = only_op("op f(table: [V, D], ids: int[T, K]) -> y: [T, K] { y = l2(table[V = ids], D) }")
+    forward, _ = planned(op, table=tensor(30_000, 768), ids=tensor(200, 50, dtype="i64"))
+    assert forward.families == ["row"] and "for all of" not in forward.launches[0].schedule
+
+
 def test_stages_that_do_not_wait_for_each_other_share_a_launch():
     op = only_op(
         """op f(q: [T, H, D], k: [T, G, D]) -> (a: [T, H, D], b: [T, G, D]) {

@@ -32,6 +32,7 @@ class KernelCost:
     arithmetic: float
     waiting: float  # for loads and merges, as far as other blocks do not fill it
     meetings: float  # of teams, during which memory idles
+    registers: int  # that a thread would like to have
 
     @property
     def microseconds(self) -> float:
@@ -62,6 +63,7 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
         arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
         waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
         meetings=_meetings(repeats),
+        registers=repeats.registers,
     )
 
 

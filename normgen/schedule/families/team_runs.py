@@ -111,7 +111,7 @@ def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> 
 
     if config.line:
         return Run(dims, Spread.WALK, widen(config.line), lanes=lanes)
-    if not piece and vectors * lanes * item % SECTOR and vectors <= threads // 2:
+    if not (piece or stage.finishes) and vectors * lanes * item % SECTOR and vectors <= threads // 2:
         return Run(dims, Spread.WALK, vectors, lanes=lanes)  # narrower tiles would share their sectors
     row_threads = power_of_two_above(-(-rows // _packs(stage, True, stage.full_lanes)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
