@@ -129,7 +129,7 @@ class Space:
         return self.buffers[name]
 
     def memory_order(self, dims: Axes, preferred: Iterable[Buffer] = ()) -> tuple[str, ...]:
-        """`dims`, innermost first, as they lie in the buffers that span the most of them, `preferred` first."""
+        """`dims`, innermost first, as they lie in the `preferred` buffers, and then in the widest."""
         order: list[str] = []
         for buffers in preferred, self.buffers.values():
             moving = [

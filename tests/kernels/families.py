@@ -119,7 +119,7 @@ FORMS = {
         plain=False,
     ),
     "traded vectors": Form(
-        specs.RMS_NORM, lambda: [normal((20_008, 9)), normal(9)], "Trade", "family", plain=False
+        specs.RMS_NORM, lambda: [normal((20_008, 3)), normal(3)], "Trade", "family", plain=False
     ),
     "shared launch": Form(
         BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False
