@@ -124,7 +124,7 @@ class Proposal:
 def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
     """What its time is multiplied by, so that the plainer of two near equals wins."""
     stage = tiling.stage
-    is_unusual = option or stage.unrolled or (stage.rolled and not stage.own)
+    is_unusual = stage.unrolled or (not stage.own if stage.rolled else option)
     doubt = (measured.UNUSUAL if is_unusual else 1) + measured.PER_REGISTER * cost.registers * bool(
         stage.unrolled
     )

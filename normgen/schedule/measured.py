@@ -9,6 +9,7 @@ MEMORY_BYTES_PER_US = 2_970_000  # a large copy
 BYTES_PER_PIECE = 28  # as if so many more were moved, for each piece of a row that a team takes
 BYTES_PER_ODD_PIECE = 64  # and these too, unless the rows are whole cache lines
 SHORT_COLUMNS = 1.7  # times as long, for a team whose vectors are a quarter of the longest
+SINGLE_ELEMENTS = 1.5  # and for rows that are read two bytes at a time
 L2_BYTES_PER_US = 7_000_000
 L2_KEEPS_BYTES = 24_000_000  # of its 50 MB, since each half holds its own copy of a line
 L1_KEEPS_BYTES = 32_768  # a tensor this small is not fetched from L2 again by each block

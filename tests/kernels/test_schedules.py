@@ -126,7 +126,7 @@ def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
         }"""
     ).add_relu
     inputs = *(lay_out(normal((9, 16, 48, 48), "f16")) for _ in range(2)), normal(16)
-    pinned = inspection.with_knobs(op, backward={"pinned": 1, "fill": 300, "solo": 0})
+    pinned = inspection.with_knobs(op, backward={"plain": 1, "pinned": 1, "fill": 300, "solo": 0})
     *_, kernel = inspection.vjp_passes(pinned, *map(device.put, inputs))[1].plan.kernels
     assert re.search(r"load<.*\(dr_ptr", kernel.source)
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(pinned)

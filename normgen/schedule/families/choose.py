@@ -28,7 +28,7 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
             yield leaner
         # Blocks that walk load a row's weights, and work out what follows from them, only once.
         has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
-        if has_weights and not (rows and rows.spread(Spread.WALK)):
+        if has_weights and rows and not rows.spread(Spread.WALK):
             yield from filter(None, [tile_rows(stage, target, replace(config, depth=config.depth or 2))])
     elif stage.side:
         yield from tile_sums(stage, target, RowConfig.of(knobs))

@@ -78,6 +78,8 @@ def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, 
         or 2 * own_bytes > measured.SHORT_ROW_BYTES
     ):
         return 1
+    if own_bytes < 4 * slab.runs[-1].packs:  # each element would take a register, and save no instruction
+        return 1
     if not stage.crossed_by_every_side(kept.dims):  # each row would have sums of its own
         return 1
     plenty = min(
