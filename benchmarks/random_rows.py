@@ -32,10 +32,11 @@ _NORMS = [
     ),
     ("{v} / detach(max(abs({v}), {over}) + 0.1)", "{v} / ({v}.abs().amax({over}) + 0.1).detach()"),
 ]
+# Scaled by their count `{n}`, or the next activation would saturate and leave no gradient to check.
 _REDUCTIONS = [
-    ("sum({v}, {over})", "{v}.sum({over})"),
+    ("sum({v}, {over}) / {n}", "{v}.sum({over}) / {n}"),
     ("mean({v}, {over})", "{v}.mean({over})"),
-    ("l2({v}, {over})", "torch.linalg.vector_norm({v}, 2, {over})"),
+    ("l2({v}, {over}) / sqrt({n})", "torch.linalg.vector_norm({v}, 2, {over}) / {n} ** 0.5"),
     ("max({v}, {over}) + log(sum(exp({v} - max({v}, {over})), {over}))", "{v}.logsumexp({over})"),
 ]
 
@@ -157,7 +158,8 @@ class _Writer:
         value = value if value.plain else self._activate(value)
         usual = [list(slab) for slab in self.scene.slabs if value.axes >= set(slab)]
         over = self.random.choice(usual) if usual and self.random.random() < 0.9 else self._some(value)
-        ours, theirs = self.random.choice(forms)
+        count = str(prod(self.sizes[axis] for axis in over))
+        ours, theirs = (form.replace("{n}", count) for form in self.random.choice(forms))
         dims = sorted(map(self.axes.index, over))
         filled = ours.replace("{over}", ", ".join(over)), theirs.replace("{over}", f"{dims}, keepdim=True")
         return self._assign(filled, value, value.axes if keeps else value.axes - set(over), plain=False)

@@ -16,8 +16,9 @@ from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.target import Target
 from normgen.schedule.work import Choice
 
-# In visits of a node, about 10 us each. The limits keep the time for a huge formula in step with its size.
+# In visits of a node, about 25 us each. The limits keep the time for a huge formula in step with its size.
 _EFFORT = 40_000
+_PATIENCE = 7_000  # after this much, another lowering has to promise half the time
 _MOST_NODES = 1500
 _TILING_VISITS = 3
 _MOST_TILED = 6  # proposals in one step of a dive
@@ -52,8 +53,10 @@ class Search:
         """Whole ones, the cheapest first."""
         starts = [Cut(lowering, self.target, lowering.space, lowering.writes) for lowering in lowerings]
         for start in sorted(starts, key=lambda start: start.outlook):
-            self._dive(start)
-        while self._passed and self._effort < _EFFORT * self.wanted:
+            if start.outlook.best * (1 + self._effort / (_PATIENCE * self.wanted**2)) < self._bar:
+                self._dive(start)
+        # A program with many lowerings has many kernels to compile too, which leaves less time.
+        while self._passed and self._effort * max(len(starts) - 1, 1) < _EFFORT * self.wanted:
             _, _, turn = heapq.heappop(self._passed)
             if turn.outlook.best < self._bar:
                 self._dive(turn if isinstance(turn, Cut) else self._best_of(turn))

@@ -58,7 +58,10 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
     return KernelCost(
         total(flow.moved for flow in moved),
         touched,
-        memory=through_bus / measured.MEMORY_BYTES_PER_US * _for_columns(repeats) * _for_single_elements(repeats),
+        memory=through_bus
+        / measured.MEMORY_BYTES_PER_US
+        * _for_columns(repeats)
+        * _for_single_elements(repeats),
         caches=_in_caches(repeats, warps_per_sm) + _spilling(repeats),
         arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
         waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
@@ -87,7 +90,9 @@ def _for_columns(repeats: Repeats) -> float:
 def _for_single_elements(repeats: Repeats) -> float:
     """Of less than a word. Threads that merge cannot have enough of them in flight, nor fetch them ahead."""
     widest = max((repeats.nest.access(read).alignment for read in repeats.stage.streamed_reads), default=4)
-    return measured.SINGLE_ELEMENTS if widest < 4 and repeats.tiling.family in (Family.ROW, Family.SUMS) else 1
+    return (
+        measured.SINGLE_ELEMENTS if widest < 4 and repeats.tiling.family in (Family.ROW, Family.SUMS) else 1
+    )
 
 
 def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
