@@ -10,7 +10,7 @@ from normgen.schedule.effects import InRange, Lookup
 
 _LONGEST = 32
 _PRODUCTS = ("mul", "mul_or_zero", "exact_mul")
-_JOINTS = {"add": "plus", "sub": "minus", "div": "over", "exact_div": "over"}
+_JOINTS = {"add": "plus", "sub": "minus", "shift": "minus", "div": "over", "exact_div": "over"}
 
 
 def name_for(node: Node, labels: Mapping[Node, Label]) -> str:

@@ -24,7 +24,7 @@ _LONGEST_INLINE = 80
 _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2, "exact_mul": 2, "exact_div": 2}
 _UNFUSED = {
     "add": "ng::unfused_add({0}, {1})",
-    "sub": "ng::unfused_add({0}, -({1}))",
+    "sub": "ng::unfused_sub({0}, {1})",
     "mul": "ng::unfused_mul({0}, {1})",
     "exact_mul": "ng::unfused_mul({0}, {1})",
 }

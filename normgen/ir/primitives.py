@@ -244,6 +244,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "exact_div": _operator(
         2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8, pinned=True), None, 12
     ),
+    # A value less its extreme. Fused with a product before it, it would leave that one's rounding error.
+    "shift": _operator(2, Typing.REAL, "ng::unfused_sub({0}, {1})", np.subtract, rules.ADDS),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
     "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
     "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})", numerics.uniform, _HASH, None, 14),

@@ -10,6 +10,7 @@ from normgen.ir.program import Program
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "exact_mul": "*", "exact_div": "/",
+    "shift": "-",
 }  # fmt: skip
 _LONGEST_INLINE = 60
 

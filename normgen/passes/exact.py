@@ -1,4 +1,4 @@
-"""Pins the arithmetic whose last bit can show: that of values which a step function reads."""
+"""Pins the arithmetic whose last bit can show: under a step function, or beside a value's own extreme."""
 
 from collections.abc import Iterable
 
@@ -7,10 +7,11 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Cast, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.ir.reductions import REDUCTIONS
+from normgen.passes.simplify import is_map
 
 
 def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
-    """The values that reach a rounding, a comparison, a cast, or a store in fp8 or an integer."""
+    """The values that reach a rounding, comparison, cast, store in fp8 or an integer, or shift."""
     stores = list(stores)
     found = {value for value, dtype in stores if dtype not in FLOATS}
     for node in reversed(walk(value for value, _ in stores)):
@@ -27,7 +28,19 @@ def _is_step(node: Node) -> bool:
     if not isinstance(node, Map):
         return isinstance(node, Cast)
     primitive = PRIMITIVES[node.function]
-    return primitive.steps or primitive.typing in (Typing.COMPARE, Typing.LOGIC)
+    return primitive.steps or primitive.typing in (Typing.COMPARE, Typing.LOGIC) or is_shift(node)
+
+
+def is_shift(node: Node) -> bool:
+    """As in `v - max(v)`. It must be 0 at the extreme in every kernel, however large `v` is."""
+    return is_map(node, "sub") and node.kind is Kind.REAL and _is_extreme(node.operands[1])
+
+
+def _is_extreme(node: Node) -> bool:
+    """Or a multiple of one by something that is the same for more elements."""
+    while is_map(node, "detach", "mul", "div"):
+        node = max(node.operands, key=lambda operand: (len(operand.axes), bool(operand.operands)))
+    return isinstance(node, Reduce) and REDUCTIONS[node.function].selects
 
 
 def pinned(node: Node) -> Node:

@@ -6,7 +6,7 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Label, Labels, walk
 from normgen.ir.nodes import Const, Map, Node, Reduce
 from normgen.ir.primitives import apply
-from normgen.passes.exact import pinned
+from normgen.passes.exact import is_shift, pinned
 from normgen.passes.simplify import build, centered_over, is_map, simplify
 
 _LARGEST_UNROLLED_POWER = 4
@@ -18,6 +18,8 @@ def lower(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> dic
     cheaper: dict[Node, Node] = {}
     for node in walk(roots):
         new = simplify(node.with_operands(*(cheaper[operand] for operand in node.operands)))
+        if is_shift(node) and is_map(new, "sub"):
+            new = apply("shift", *new.operands)
         cheaper[node] = pinned(_cheapen(pinned(new))) if node in exact else _cheapen(new)
         if node in labels:
             labels.setdefault(cheaper[node], labels[node])

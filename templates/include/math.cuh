@@ -23,6 +23,7 @@ NG_FROM_LIBRARY(ceil, ceil)
 
 NG_FUNCTION float pow(float base, float exponent) { return ::powf(base, exponent); }
 NG_FUNCTION double pow(double base, double exponent) { return ::pow(base, exponent); }
+template <class T> NG_FUNCTION T unfused_sub(T a, T b) { return unfused_add(a, -b); }
 template <class T> NG_FUNCTION T rsqrt(T v) { return reciprocal_sqrt(v); }
 
 template <class T> NG_FUNCTION T maximum(T a, T b) {

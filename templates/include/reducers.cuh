@@ -130,12 +130,12 @@ template <class T> struct alignas(2 * sizeof(T)) Exponentials {
     Samples<T, N> padded;
 #pragma unroll
     for (int k = 0; k < N; k++) padded.put(k, exponents.present[k] ? exponents.value[k] : -infinity());
-    accumulate(padded, [](T v) { return v; }, [](T v, T base) { return quick_exp(v - base); });
+    accumulate(padded, [](T v) { return v; }, [](T v, T base) { return quick_exp(unfused_sub(v, base)); });
   }
 
   // Each is a weight and an exponent.
   template <int N> NG_FUNCTION void add(const Samples<Pair<T>, N>& terms) {
-    accumulate(terms, [](Pair<T> term) { return term.b; }, [](Pair<T> term, T base) { return term.a * exp(term.b - base); });
+    accumulate(terms, [](Pair<T> term) { return term.b; }, [](Pair<T> term, T base) { return term.a * exp(unfused_sub(term.b, base)); });
   }
 
   template <class Group> static NG_FUNCTION Exponentials merge(const Group& group) {

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from normgen.runtime.inspection import vjp_passes
 from tests.kernels import data
 from tests.kernels.data import array, normal, positive
-from tests.kernels.harness import cases, check, run, same_bits
+from tests.kernels.harness import cases, check, load, run, same_bits
 
 STEPS = {
     "floor(q)": np.floor,
@@ -68,3 +69,28 @@ def test_a_sum_of_exponentials_in_the_sweep_of_its_maximum(device, width):
     x[1, :-1], x[2], x[3, 5], x[4, 5] = -np.inf, -np.inf, np.inf, np.nan
     (y,) = check(device, LOG_SUM_EXP, x, backward=False).outputs
     assert y[1] == x[1, -1] and np.isnan(y[2:5]).all()
+
+
+MASKED_SOFTMAX = """op masked(x: [N, D], mask: [N, D], scale = 0.3) -> y {{
+    v = {logits}
+    e = exp(v - max(v, D))
+    y = e / sum(e, D)
+}}"""
+
+
+@cases(
+    "logits, width", [("(x + mask) * scale", 256), ("(x + mask) / scale", 40_001), ("silu(x - mask)", 256)]
+)
+def test_a_softmax_of_computed_logits_that_are_huge(device, logits, width):
+    """A GPU would fuse the product with the subtraction, which then is not 0 at the maximum."""
+    x, mask = normal((3, width)), np.zeros((3, width), np.float32)
+    mask[0], mask[1], x[2, 7] = -1e9, -1e30, 1e12
+    spec = MASKED_SOFTMAX.format(logits=logits)
+    found = check(device, spec, x, mask)
+    np.testing.assert_allclose(found.outputs[0].sum(1), 1, rtol=1e-5)
+    assert np.abs(found.gradients["x"][2]).max() < 1e-5
+    for each in vjp_passes(load(spec), device.put(x), device.put(mask)):
+        exponents = [
+            line for k in each.plan.kernels for line in k.source.splitlines() if " e = ng::exp" in line
+        ]
+        assert exponents and all("unfused_sub" in line for line in exponents)

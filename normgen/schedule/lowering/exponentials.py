@@ -58,7 +58,7 @@ def _weighted_exponential(node: Node) -> tuple[Reduce, list[Node], list[Node]] |
     factors = _factors(node.value, node.over, _DEEPEST_PRODUCT)
     for place, factor in enumerate(factors):
         match factor:
-            case Map("exp", (Map("sub", (value, Reduce("max", top_of, over) as shift)),)):
+            case Map("exp", (Map("shift", (value, Reduce("max", top_of, over) as shift)),)):
                 others = factors[:place] + factors[place + 1 :]
                 weights = [other for other in others if other.axes & over]
                 if (
