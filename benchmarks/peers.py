@@ -28,14 +28,23 @@ class Peer:
         return has_op and not (direction == BACKWARD and row.op in self.forward_only)
 
 
-def _compile(row: Row) -> Formula:
+def _compiled(formula: Formula) -> Formula:
     from torch._dynamo import config as dynamo_config
     from torch._functorch import config as autograd_config
 
     dynamo_config.recompile_limit = 64
     # The same backward pass runs many times, so it may not reuse the memory of what forward saved.
     autograd_config.donated_buffer = False
-    return torch.compile(formula_of(row), dynamic=False, fullgraph=True)
+    return torch.compile(formula, dynamic=False, fullgraph=True)
+
+
+def _compile(row: Row) -> Formula:
+    return _compiled(formula_of(row))
+
+
+def _compile_as_gather(row: Row) -> Formula:
+    """The gradient of this spelling is much faster than that of `index_select`."""
+    return _compiled(lambda x, index: x.gather(0, index.unsqueeze(1).expand(-1, x.shape[1])))
 
 
 def _cudnn(row: Row) -> Formula:
@@ -116,6 +125,7 @@ def _quack(row: Row) -> Formula:
 # Those that take longest to compile come first.
 PEERS = {
     "compile": Peer("triton", _compile),
+    "gather": Peer("triton", _compile_as_gather, ("index_select",)),
     "gems": Peer("flag_gems", _gems, ("batch_norm", "gather_last", "gather_axis1")),
     "quack": Peer("quack", _quack, ("layer_norm", "rms_norm", "add_rms_norm"), forward_only=("layer_norm",)),
     "liger": Peer("liger_kernel", _liger, ("layer_norm", "rms_norm", "add_rms_norm", "group_norm")),
