@@ -9,7 +9,7 @@ from normgen.frontend.expressions import Lowering
 from normgen.frontend.limits import MAX_CHAIN
 from normgen.frontend.scope import AlreadyReported, Scope, load
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
-from normgen.ir.graph import Label, Labels, walk
+from normgen.ir.graph import Label, Labels, depths, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node, Reduce
 from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
 
@@ -131,11 +131,8 @@ class _Body:
 
 
 def _check_chains(op: Op, name: syntax.Name) -> None:
-    lengths: dict[Node, int] = {}
-    for node in walk([*(output.value for output in op.outputs), *op.updates.values()]):
-        lengths[node] = max((lengths[o] for o in node.operands), default=0) + isinstance(
-            node, Reduce | Gather
-        )
+    nodes = walk([*(output.value for output in op.outputs), *op.updates.values()])
+    lengths = depths(nodes, lambda node: isinstance(node, Reduce | Gather))
     if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
         message = f"this op has a chain of {longest} reductions and gathers, over the limit of {MAX_CHAIN}"
         raise Mistake(Code.LIMIT, message, name.span, "split it into smaller ops")

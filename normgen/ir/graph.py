@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from normgen.ir.nodes import Node
+from normgen.ir.nodes import Node, Reduce
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,18 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))
     return list(done)
+
+
+def depths(nodes: Iterable[Node], step: Callable[[Node], int]) -> dict[Node, int]:
+    """For nodes that come operands first, the most that `step` adds up to along a chain that ends in each."""
+    found: dict[Node, int] = {}
+    for node in nodes:
+        found[node] = max((found.get(operand, 0) for operand in node.operands), default=0) + step(node)
+    return found
+
+
+def reduction_rounds(nodes: Iterable[Node]) -> dict[Node, int]:
+    return depths(nodes, lambda node: isinstance(node, Reduce))
 
 
 def rewrite(

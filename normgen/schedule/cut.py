@@ -124,10 +124,12 @@ class Proposal:
 def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
     """What its time is multiplied by, so that the plainer of two near equals wins."""
     stage = tiling.stage
-    is_unusual = stage.unrolled or (not stage.own if stage.rolled else option)
-    doubt = (measured.UNUSUAL if is_unusual else 1) + measured.PER_REGISTER * cost.registers * bool(
-        stage.unrolled
-    )
+    if stage.unrolled:
+        doubt = measured.UNUSUAL + measured.PER_REGISTER * cost.registers
+    elif stage.rolled:  # a loop that reduces is as usual as any of its tilings
+        doubt = 1 if stage.own else measured.UNUSUAL
+    else:
+        doubt = measured.UNUSUAL if option else 1
     return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
 
 

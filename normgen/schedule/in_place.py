@@ -22,7 +22,7 @@ def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
     return frozenset(pair for pair, holds in safe.items() if holds)
 
 
-def picks_within_rows(stage: Stage) -> list[Lookup]:
+def _picks_within_rows(stage: Stage) -> list[Lookup]:
     """Of a tensor that an output is shaped like, and so may overwrite."""
     buffers = stage.space.buffers
     shapes = {
@@ -45,7 +45,7 @@ def picks_in_block(tiling: Tiling) -> list[Lookup]:
     if tiling.stage.rolled or tiling.spread(Spread.STEPS):
         return []
     whole = {dim for run in tiling.all_runs for dim in _whole_dims(tiling, run)}
-    return [read for read in picks_within_rows(tiling.stage) if whole.issuperset(read.picked)]
+    return [read for read in _picks_within_rows(tiling.stage) if whole.issuperset(read.picked)]
 
 
 def _whole_dims(tiling: Tiling, run: Run) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ def _whole_dims(tiling: Tiling, run: Run) -> tuple[str, ...]:
 
 def short_rows(stage: Stage) -> dict[Lookup, tuple[str, ...]]:
     """The innermost dims that each pick stays within, where a block could well have them whole."""
-    picks = (read for read in picks_within_rows(stage) if set(stage.order).issuperset(read.picked))
+    picks = (read for read in _picks_within_rows(stage) if set(stage.order).issuperset(read.picked))
     rows = {read: stage.order[: 1 + max(map(stage.order.index, read.picked))] for read in picks}
     return {read: row for read, row in rows.items() if stage.space.typical(row) <= LONGEST_PICKED_ROW}
 

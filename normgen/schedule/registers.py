@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from normgen.ir.dtypes import Kind
+from normgen.ir.graph import reduction_rounds
 from normgen.ir.nodes import Node, Reduce
 from normgen.ir.reductions import REDUCTIONS
 from normgen.schedule.effects import Write
@@ -20,15 +21,21 @@ class _Life(NamedTuple):
     lasting: bool  # it is used in a loop that does not change it
 
 
-def registers_needed(nest: Nest) -> int:
+class Registers(NamedTuple):
+    total: int
+    for_elements: int  # of those
+
+
+def registers_needed(nest: Nest) -> Registers:
     stage = nest.tiling.stage
     lasting = [*stage.side, *(reduce for reduce in stage.own if reduce.over & stage.rolled)]
     brief = [reduce for reduce in (*stage.inner, *stage.own) if reduce not in lasting]
     states = _in_states(nest, brief) // 2 + _in_states(nest, lasting)
-    return registers_for_elements(nest) + (BARE_REGISTERS + states) * stage.space.real.size // 4
+    elements = _for_elements(nest)
+    return Registers(elements + (BARE_REGISTERS + states) * stage.space.real.size // 4, elements)
 
 
-def registers_for_elements(nest: Nest) -> int:
+def _for_elements(nest: Nest) -> int:
     """The most that loads and the values which wait for a reduction take at any time."""
     stage, lives = nest.tiling.stage, _lives(nest)
     reduces_in_turns = any(reduce.axes & stage.rolled for reduce in (*stage.inner, *stage.own))
@@ -54,9 +61,8 @@ def registers_for_elements(nest: Nest) -> int:
 
 
 def _lives(nest: Nest) -> dict[Node, _Life]:
-    stage, rounds, lives = nest.tiling.stage, dict[Node, int](), dict[Node, _Life]()
-    for node in stage.nodes:
-        rounds[node] = max((rounds[o] for o in node.operands), default=0) + isinstance(node, Reduce)
+    stage, lives = nest.tiling.stage, dict[Node, _Life]()
+    rounds = reduction_rounds(stage.nodes)
     users: list[Node | Write] = [*stage.writes, *reversed(stage.nodes)]
     for user in users:
         if isinstance(user, Write | Reduce):

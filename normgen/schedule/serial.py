@@ -31,7 +31,7 @@ def serial_options(
     groups = [sink.over for sink in near if isinstance(sink, Reduce) and sink.over]
     groups += [outer - inner for inner in set(groups) for outer in groups if inner < outer]
     groups += _shared(space, domain, nodes)
-    short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, [*nodes, *sinks])]
+    short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, nodes, sinks)]
     short = list(dict.fromkeys(group for group in short if _unrolls(space, group)))[:_MOST_GROUPS]
     looped = list(dict.fromkeys(group for group in groups if _rolls(space, group)))[:_MOST_GROUPS]
     unions = (NO_AXES.union(*some) for count in range(len(short) + 1) for some in combinations(short, count))
@@ -80,11 +80,11 @@ def _picked(domain: Axes, nodes: list[Node]) -> list[Axes]:
     ]
 
 
-def _narrow(space: Space, domain: Axes, accesses: list[Node | Write]) -> list[Axes]:
+def _narrow(space: Space, domain: Axes, nodes: list[Node], sinks: list[Sink]) -> list[Axes]:
     """An innermost dim that does not make whole vectors."""
     groups = []
-    streams = [read.tensor for read in accesses if isinstance(read, Read) and read.axes == domain]
-    streams += [write.tensor for write in accesses if isinstance(write, Write) and write.domain == domain]
+    streams = [read.tensor for read in nodes if isinstance(read, Read) and read.axes == domain]
+    streams += [write.tensor for write in sinks if isinstance(write, Write) and write.domain == domain]
     for buffer in map(space.buffers.__getitem__, streams):
         for dim in list(buffer.strides)[:1]:
             size = space.dims[dim].size

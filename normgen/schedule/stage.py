@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
-from normgen.ir.graph import walk
+from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
 from normgen.schedule.effects import Lookup, Write, operands_of
@@ -134,11 +134,7 @@ class Stage:
     @cached_property
     def phases(self) -> dict[Node, int]:
         """How many rounds of merging each node waits for."""
-        phases: dict[Node, int] = {}
-        for node in self.nodes:
-            merged = isinstance(node, Reduce) and not node.over <= self.serial
-            phases[node] = max((phases[operand] for operand in node.operands), default=0) + merged
-        return phases
+        return depths(self.nodes, lambda node: isinstance(node, Reduce) and not node.over <= self.serial)
 
     def phase(self, sink: Sink) -> int:
         return max(self.phases[operand] for operand in sink.operands)
@@ -166,7 +162,7 @@ class Stage:
             return 1
         reads = [read for read in self.streamed_reads if read.axes & self.rolled]
         vector_bytes = VECTOR_BYTES * sum(self._unrolled_copies(read.axes) for read in reads)
-        wanted = BYTES_PER_TURN // (2 if self._merges_in_turns or self.may_end_turns_early else 1)
+        wanted = BYTES_PER_TURN // (2 if self.merges_in_turns or self.may_end_turns_early else 1)
         most = max(1, wanted // max(vector_bytes, VECTOR_BYTES))
         size = self.space.typical(self.rolled)
         return min(range(1, most + 1), key=lambda count: (-size % count > size // 8, -count))
@@ -174,10 +170,10 @@ class Stage:
     @property
     def may_end_turns_early(self) -> bool:
         """Where a bucket does. Threads that merge in their turns must all take the same."""
-        return not (self.rolled.isdisjoint(self.space.filled) or self._merges_in_turns)
+        return not (self.rolled.isdisjoint(self.space.filled) or self.merges_in_turns)
 
     @property
-    def _merges_in_turns(self) -> bool:
+    def merges_in_turns(self) -> bool:
         return any(reduce.axes & self.rolled for reduce in (*self.inner, *self.side))
 
     def _unrolled_copies(self, axes: Axes) -> int:

@@ -178,6 +178,11 @@ class Tiling:
             return 1
         return -(-self.team * (self.lanes if self.keeps_columns else 1) // self.blocks_per_sm)
 
+    @cached_property
+    def in_a_warp(self) -> list[tuple[Run, int]]:
+        """How many threads of one warp lie along each run."""
+        return [(run, min(run.threads, max(1, WARP // self.thread_stride(run)))) for run in self.runs]
+
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
 

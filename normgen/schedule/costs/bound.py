@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from normgen.ir.graph import reduction_rounds
 from normgen.ir.nodes import Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
 from normgen.schedule import measured
@@ -44,12 +45,7 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
 
 def rounds_of(nodes: Iterable[Node]) -> int:
     """The longest chain of reductions among nodes that come operands first."""
-    rounds: dict[Node, int] = {}
-    for node in nodes:
-        rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0) + isinstance(
-            node, Reduce
-        )
-    return max(rounds.values(), default=0)
+    return max(reduction_rounds(nodes).values(), default=0)
 
 
 def overlapped(times: Iterable[float]) -> float:

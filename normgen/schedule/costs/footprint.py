@@ -34,10 +34,8 @@ class Footprint:
         """In one instruction."""
         if self._target in self._repeats.nest.traded:
             return WARP * self.access.alignment / granule
-        steps, left = Steps(), WARP
-        for run in self._repeats.tiling.runs:
-            steps += self._along(run, min(run.threads, left), run.lanes)
-            left = max(1, left // run.threads)
+        threads = self._repeats.tiling.in_a_warp
+        steps = [step for run, count in threads for step in self._along(run, count, run.lanes)]
         return min(_granules(self.access.alignment, steps, granule), WARP)
 
     def of_block(self, granule: int) -> float:

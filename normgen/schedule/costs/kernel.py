@@ -2,10 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from math import log2, prod
+from math import log2
 
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Node
+from normgen.ir.graph import depths, walk
 from normgen.schedule import measured
 from normgen.schedule.costs.bound import overlapped
 from normgen.schedule.costs.footprint import Footprint
@@ -50,7 +49,7 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
     through_bus = sum(flow.through_bus for flow in moved) - found_in_l2(moved, before, tiling.backwards)
 
     each = instructions(repeats)
-    code = each / prod(max(trips, 1) for trips in repeats.trips.values())
+    code = each / repeats.all_trips
     each *= 1 + max(0, code - measured.CACHED_INSTRUCTIONS) / measured.INSTRUCTIONS_PER_DOUBLING
     warps_per_sm = max(1.0, repeats.blocks / target.sms) * tiling.threads / WARP
     waves = max(1.0, repeats.blocks / repeats.resident_blocks)
@@ -126,7 +125,7 @@ def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
 def _spilling(repeats: Repeats) -> float:
     """Values that do not fit the registers go to memory and back, each time round the loops."""
     excess = max(0.0, repeats.registers - repeats.tiling.allowed_registers * measured.REGISTER_SLACK)
-    rounds = repeats.blocks * repeats.tiling.threads * prod(max(trips, 1) for trips in repeats.trips.values())
+    rounds = repeats.blocks * repeats.tiling.threads * repeats.all_trips
     return excess * rounds * measured.SPILLED_BYTES[bool(repeats.tiling.held)] / measured.L2_BYTES_PER_US
 
 
@@ -155,10 +154,7 @@ def _loading(repeats: Repeats) -> float:
 
 def _reads_before(read: Read) -> int:
     """The longest chain of reads that it takes to find this one's place."""
-    chain: dict[Node, int] = {}
-    for node in walk([read]):
-        chain[node] = max((chain[operand] for operand in node.operands), default=0) + isinstance(node, Read)
-    return chain[read] - 1
+    return depths(walk([read]), lambda node: isinstance(node, Read))[read] - 1
 
 
 def _merging(repeats: Repeats) -> float:

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cached_property
 from math import ceil, log2, prod, sqrt
 
-from normgen.ir.graph import walk
+from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import Node, Reduce
 from normgen.schedule.effects import Lookup
 from normgen.schedule.formula import Formula, ceil_div
@@ -12,7 +12,7 @@ from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iteration
 from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Sink, domain_of
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import REGISTERS_PER_SM, WARP, Spread, Tiling, round_up
+from normgen.schedule.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
 
 _MOST_BLOCKS = 32  # on one SM
 
@@ -34,10 +34,8 @@ class Repeats:
             return most
         (filled,) = (self.space.filled[dim] for dim in stage.rolled)
         # A warp goes on to the end of the fullest of its buckets.
-        buckets, left = iterations(self.nest.of(filled.count.axes)), WARP
-        for run in self.tiling.runs:
-            buckets *= 1 if filled.count.axes.isdisjoint(run.dims) else min(run.threads, left)
-            left = max(1, left // run.threads)
+        sharing = (n for run, n in self.tiling.in_a_warp if not filled.count.axes.isdisjoint(run.dims))
+        buckets = iterations(self.nest.of(filled.count.axes)) * prod(sharing)
         return min(most, 0.5 + (filled.usual + sqrt(filled.usual) * log2(buckets) / 2) / stage.turn_packs)
 
     def typical(self, formula: Formula) -> int:
@@ -46,6 +44,11 @@ class Repeats:
     @property
     def steps(self) -> Formula:
         return ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
+
+    @property
+    def all_trips(self) -> float:
+        """How often a thread runs the code inside all three rolled loops."""
+        return prod(max(trips, 1) for trips in self.trips.values())
 
     def of_loops(self, loops: Loops) -> float:
         return prod(loop.length or self.trips[loop] for loop in loops)
@@ -67,9 +70,7 @@ class Repeats:
         def ends_it(node: Node) -> bool:
             return isinstance(node, Reduce) and loop in nest.of(node.over) - nest.of(node.axes)
 
-        rounds: dict[Node, int] = {}
-        for node in stage.nodes:
-            rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + ends_it(node)
+        rounds = depths(stage.nodes, ends_it)
         by_round: dict[int, list[Node]] = {}
         sinks: list[Sink] = [*stage.own, *stage.sinks]
         for sink in sinks:
@@ -86,7 +87,7 @@ class Repeats:
     @cached_property
     def registers(self) -> int:
         """That a thread would like to have."""
-        return registers_needed(self.nest)
+        return registers_needed(self.nest).total
 
     @cached_property
     def resident_blocks(self) -> int:

@@ -41,7 +41,7 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
 def _with_fewer_packs(rows: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     """Where a thread's values take so many registers that they spill, or that few warps fit an SM."""
     room = rows.allowed_registers if rows.spread(Spread.WALK) else CROWDED_REGISTERS
-    if rows.main.packs == 1 or rows.team != 1 or registers_needed(Nest(rows)) <= room:
+    if rows.main.packs == 1 or rows.team != 1 or registers_needed(Nest(rows)).total <= room:
         return None
     leaner = tile_rows(rows.stage, target, replace(config, packs=rows.main.packs // 2))
     return leaner if leaner and leaner.main != rows.main else None

@@ -7,7 +7,7 @@ from normgen.schedule.config import RowConfig
 from normgen.schedule.formula import CLUSTERED_SMS, SMS, Formula, ceil_div, floor_div, least, most, times
 from normgen.schedule.measured import SPARE_REGISTERS
 from normgen.schedule.nest import Nest
-from normgen.schedule.registers import registers_for_elements, registers_needed
+from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
@@ -36,8 +36,8 @@ def occupy(tiling: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     if space.estimate(tiling.blocks, target.sms) <= target.sms:
         return tiling
-    nest = Nest(tiling)
-    packed, needed = registers_for_elements(nest), int(registers_needed(nest) / measured.REGISTER_SLACK)
+    total, packed = registers_needed(Nest(tiling))
+    needed = int(total / measured.REGISTER_SLACK)
     statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
 
     def blocks(spare: int) -> int:
@@ -64,7 +64,7 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     registers = min(
         MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes
     )
-    registers = max(registers + 32 * is_costly(stage), registers_needed(nest))
+    registers = max(registers + 32 * is_costly(stage), registers_needed(nest).total)
     per_sm = max(1, min(_fitting(tiling, target, registers), 4))
     # Only other warps cover the wait for a load that is not fetched ahead.
     if streamed and not is_costly(stage) and all(read in held for read in stage.streamed_reads):

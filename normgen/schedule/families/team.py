@@ -18,7 +18,7 @@ from normgen.schedule.tiling import MAX_TEAM, WARP, Family, Spread, Tiling, suit
 
 def tile_team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
     # A loop over a slab's steps cannot run inside the loop of one thread.
-    if len(stage.overs) != 1 or any(reduce.axes & stage.rolled for reduce in (*stage.inner, *stage.side)):
+    if len(stage.overs) != 1 or stage.merges_in_turns:
         return None
     tiling = _tile(stage, target, config)
     if tiling and config == TeamConfig() and (wider := _on_whole_sms(tiling, target)):

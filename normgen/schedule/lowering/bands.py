@@ -7,7 +7,7 @@ of gathers. So a deep formula is cut into bands, and what passes from one to a l
 
 from collections.abc import Callable, Iterable
 
-from normgen.ir.graph import walk
+from normgen.ir.graph import depths, reduction_rounds, walk
 from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce
 from normgen.schedule.effects import Scattering
 from normgen.schedule.positions import is_regular
@@ -25,17 +25,13 @@ def bands(roots: Iterable[Node], on_chip: Callable[[Axes], bool] = lambda axes: 
     Rounds do not count if they are all within axes that are `on_chip`, where values wait in registers.
     """
     nodes = walk(roots)
-    rounds: dict[Node, int] = {}
-    for node in nodes:
-        rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + isinstance(
-            node, Reduce
-        )
+    rounds = reduction_rounds(nodes)
     reduced = NO_AXES.union(*(node.over for node in nodes if isinstance(node, Reduce)))
     if (max(rounds.values(), default=0) <= _MOST_ROUNDS or on_chip(reduced)) and not _copies_too_much(nodes):
         return dict.fromkeys(nodes, 0)
-    for node in nodes:
-        step = _ROUNDS_PER_BAND if isinstance(node, Gather | Scattering) else isinstance(node, Reduce)
-        rounds[node] = max((rounds[operand] for operand in node.operands), default=0) + step
+    rounds = depths(
+        nodes, lambda n: _ROUNDS_PER_BAND if isinstance(n, Gather | Scattering) else isinstance(n, Reduce)
+    )
     return {node: count // _ROUNDS_PER_BAND for node, count in rounds.items()}
 
 
