@@ -106,11 +106,11 @@ FORMS = {
         BAG,
         lambda: [normal((900, 256), "bf16"), indices((4100, 8), 900), normal((4100, 8), "bf16")],
         "General family.*for all of K",
-        "family",
+        r"scatter\.cuh",
         plain=False,
     ),
     "loop with merges": Form(MIX, _tensors((6, 2100, 512)), "Row family.*for all of L", _ROW, plain=False),
-    "sums": Form(CENTRE, _tensors((1500, 1024), (1024,)), "Sums family", "family", plain=False),
+    "sums": Form(CENTRE, _tensors((1500, 1024), (1024,)), "Sums family", "Sums family", plain=False),
     "exponentials of odd width": Form(
         CROSS_ENTROPY,
         lambda: [normal((600, 5001), "bf16"), indices(600, 5001)],
@@ -119,7 +119,7 @@ FORMS = {
         plain=False,
     ),
     "traded vectors": Form(
-        specs.RMS_NORM, lambda: [normal((20_008, 3)), normal(3)], "Trade", "family", plain=False
+        specs.RMS_NORM, lambda: [normal((20_008, 3)), normal(3)], "Trade", "Team family", plain=False
     ),
     "shared launch": Form(
         BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False

@@ -32,7 +32,8 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
     op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
     chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
     inputs = normal((50, 128), "bf16"), chosen
-    assert "bucket" in inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels[-1].source
+    kernels = inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels
+    assert len(kernels) == 5 and "bucket" in kernels[-1].source
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 

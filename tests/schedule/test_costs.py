@@ -8,6 +8,7 @@ import normgen
 from benchmarks.plans import plans_of
 from benchmarks.random_rows import random_rows
 from benchmarks.user_rows import BAG, USER_ROWS
+from tests.kernels.families import BOTH_NORMS
 from tests.schedule.planning import planned, tensor
 
 
@@ -50,6 +51,8 @@ def test_a_reduction_inside_another_stage_passes_no_memory(name):
     "pick",
     [
         "x[D = index(D) - 1 else 0]",
+        "x[D = index(D) + 2]",
+        "x[D = 1 - index(D)]",
         "x[D = 1023 - index(D)]",
         "x[D = minimum(index(D) + 3, 1023)]",
         "x[D = where(index(D) < 512, index(D) + 512, index(D) - 512)]",
@@ -99,11 +102,6 @@ def test_picked_rows_are_read_along_memory_where_no_other_tensor_has_their_axes(
 
 
 def test_stages_that_do_not_wait_for_each_other_share_a_launch():
-    op = only_op(
-        """op f(q: [T, H, D], k: [T, G, D]) -> (a: [T, H, D], b: [T, G, D]) {
-            a = q * rsqrt(mean(q * q, D))
-            b = k * rsqrt(mean(k * k, D))
-        }"""
-    )
+    op = normgen.loads(BOTH_NORMS).both
     for direction in planned(op, q=tensor(16, 32, 128), k=tensor(16, 8, 128)):
         assert len(direction.launches) == 1

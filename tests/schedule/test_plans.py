@@ -16,11 +16,12 @@ def batch_norm(x):
     return planned(std.batch_norm, x=x, **affine(x.shape[1], "f32"), **state)
 
 
-@pytest.mark.parametrize("width", [16, 30, 768, 1001, 4096, 12288])
+@pytest.mark.parametrize("width", [8, 16, 30, 768, 1001, 4096, 12288])
 def test_a_row_norm_is_one_kernel_and_its_weight_gradients_one_more(width):
     forward, backward = planned(std.layer_norm, x=tensor(8192, width), **affine(width))
     assert (forward.families, forward.workspace_bytes) == (["row"], 0)
-    assert backward.families == ["row", "team"]
+    # One thread has a row of one vector whole, so no threads merge.
+    assert backward.families == ["sums" if width == 8 else "row", "team"]
     assert backward.workspace_bytes < 8192 * width * 2 / 3
 
 
