@@ -56,16 +56,18 @@ def passes(
     programs: Programs,
     inputs: Mapping[str, View],
     keywords: Mapping[str, int | float],
+    saving: bool = False,
+    *,
     unknown: Collection[str] = (),
     usage: Usage = _USUAL,
 ) -> dict[str, Job]:
     """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs.
 
-    Statistics are saved, however short they are, if the choice would rest on an `unknown` axis.
+    Statistics are saved, however short they are, with `saving` or if the choice rests on an `unknown` axis.
     """
 
     def may_recompute(recipe: Recipe, extents: Extents) -> bool:
-        return model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
+        return not saving and model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
 
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
     outs = {output: inputs[source] for output, source in usage.in_place}
@@ -87,9 +89,8 @@ def example_passes(
     programs: Programs, call: ExampleCall, exported: bool = False, usage: Usage = _USUAL
 ) -> dict[str, Job]:
     """An exported launcher has the same parameters for every size, so it always saves."""
-    unknown = programs.op.axes if exported else call.unknown
     inputs = {tensor.name: call.view(tensor) for tensor in call.inputs}
-    return passes(programs, inputs, call.keywords, unknown, usage)
+    return passes(programs, inputs, call.keywords, saving=exported, unknown=call.unknown, usage=usage)
 
 
 def units(

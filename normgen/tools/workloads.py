@@ -37,7 +37,7 @@ class Workload:
 
     def _passes(self, unknown: Collection[str] = ()) -> dict[str, Job]:
         views = {name: view_of(array) for name, array in self.inputs.items()}
-        return passes(programs_of(self.operator), views, self.keywords, unknown)
+        return passes(programs_of(self.operator), views, self.keywords, unknown=unknown)
 
     def any_size_units(self, arch: int) -> list[Unit]:
         """The units for a `?` that a compiled package would run it with, where a call compiles its own."""

@@ -58,7 +58,7 @@ class AsOperator:
         self.numbers = {parameter.name: parameter.default for parameter in self.op.parameters}
         self.numbers |= verifier.keywords | sizes
         views = {name: view_of(array) for name, array in verifier.inputs.items()}
-        self.jobs = passes(programs_of(operator), views, self.numbers, unknown=programs_of(operator).op.axes)
+        self.jobs = passes(programs_of(operator), views, self.numbers, saving=True)
 
     def __call__(self, *inputs, **_):
         return self._forward(FORWARD, inputs)[0]
