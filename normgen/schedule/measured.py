@@ -44,9 +44,7 @@ PER_ROUND = 0.2  # it is taken for this share slower than its bytes alone, for e
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
 PER_REGISTER = 0.0002  # and this too with unrolled dims, whose registers are the hardest to foresee
-DETOUR = (
-    1.15  # the price of a tiling with which a call in place needs a temporary, as a rotary embedding's may
-)
+DETOUR = 1.15  # the price of a tiling with which a call in place, such as a rotary one, needs a temporary
 LONGEST_PICKED_ROW = 1024  # elements, up to which another tiling does without at no cost
 EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
 BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
