@@ -59,8 +59,9 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         stages=stages,
     )
     letters = 0 if first.tiling.clustered else first.merges.letters
+    crowded = view.blocks_per_sm > 1 and not any(t.spread(Spread.WALK) or t.team != 1 for t in tilings)
     launch = Launch(
-        Kernel(name, render(view)),
+        Kernel(name, render(view), crowded),
         blocks,
         view.threads,
         max(writer.frame.shared_bytes for writer in writers),

@@ -9,6 +9,7 @@ from typing import Any
 
 from normgen.codegen.plan import Kernel
 from normgen.errors import DeviceError
+from normgen.schedule.measured import HARMLESS_SPILL
 from normgen.schedule.target import OLDEST_ARCH
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
@@ -78,6 +79,13 @@ def _log(program: int) -> str:
 def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Binary:
     """Other threads run meanwhile."""
     check_arch(arch)
+    binary = _compile(kernel, headers, arch)
+    if kernel.crowded and (binary.spilled_bytes or 0) > HARMLESS_SPILL:
+        return _compile(kernel, headers, arch, "-DNG_ROOMY")
+    return binary
+
+
+def _compile(kernel: Kernel, headers: Mapping[str, str], arch: int, *options: str) -> Binary:
     nvrtc = _bindings()
     # NVRTC is handed pointers into these bytes, so they need a name that keeps them alive.
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
@@ -85,7 +93,7 @@ def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Bin
     no_cache = ["--no-cache"] if tuple(nvrtc.getVersion()) >= (12, 9) else []
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}", *no_cache])
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}", *options, *no_cache])
         # CuPy drops the last byte, a zero, as if the cubin were text. Tools refuse a file without it.
         return Binary(nvrtc.getCUBIN(program) + b"\0", _log(program))
     except nvrtc.NVRTCError as error:

@@ -30,6 +30,7 @@ INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 BARE_REGISTERS = 20  # that a thread needs beside its values
 REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
 SPILLED_BYTES = (12, 24)  # that pass L2 for each one beyond; the second where shared memory crowds out L1
+HARMLESS_SPILL = 63  # bytes for a thread; past this, a third fewer blocks on an SM are up to 2.7 times as fast
 SHUFFLE_US = 0.045
 BARRIER_US = 0.08  # a merge through shared memory
 CLUSTER_MEETING_US = 0.1  # what fetching ahead does not hide

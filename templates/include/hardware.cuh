@@ -3,7 +3,12 @@
 #pragma once
 
 #define NG_FUNCTION __device__ __forceinline__
+// NG_ROOMY leaves a thread more registers, for a kernel that would spill and whose blocks need not be resident.
+#ifdef NG_ROOMY
+#define NG_KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm * 2 / 3)
+#else
 #define NG_KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
+#endif
 
 namespace ng {
 

@@ -11,6 +11,7 @@ import normgen
 from normgen.codegen.plan import Kernel
 from normgen.runtime import cache, cubins, nvrtc
 from normgen.runtime.cubins import Cubins, NotCompiled
+from normgen.schedule.measured import HARMLESS_SPILL
 
 pytest.importorskip("cupy")
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -40,6 +41,18 @@ def test_a_kernel_is_compiled_once_and_keeps_its_report(compiled):
     assert first == second and len(compiled) == 1
     assert first.cubin.startswith(b"\x7fELF")
     assert first.registers > 0 and first.spilled_bytes == 0
+
+
+def test_a_kernel_that_spills_gets_more_registers_unless_its_blocks_must_be_resident():
+    source = """#include "hardware.cuh"
+    NG_KERNEL(128, 12) hoard(volatile float* data) {
+      float held[56];
+      for (int i = 0; i < 56; ++i) held[i] = data[i];
+      for (int i = 55; i >= 0; --i) data[threadIdx.x] = held[i] * held[(i + 7) % 56] + data[i];
+    }"""
+    resident, free = (cubins.binary(Kernel("hoard", source, crowded), 90) for crowded in (False, True))
+    assert resident.registers == 40 and resident.spilled_bytes > HARMLESS_SPILL
+    assert 40 < free.registers <= 64 and free.spilled_bytes < resident.spilled_bytes
 
 
 def test_all_that_shapes_a_cubin_is_in_its_key(compiled, monkeypatch):
