@@ -1,0 +1,25 @@
+"""The model of `patched_model.pt`, which names these classes. Never move or change them."""
+
+import torch
+from torch import nn
+
+
+class HandNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), 1e-6
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+
+
+class NamedNorm(nn.LayerNorm):
+    pass
+
+
+def plain_model():
+    norms = [nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, affine=True)]
+    model = nn.Sequential(*norms, nn.LayerNorm(8), nn.RMSNorm(8), HandNorm(8), NamedNorm(8))
+    for number, parameter in enumerate(model.parameters()):
+        parameter.data = torch.linspace(0.5, 1 + number / 4, len(parameter))
+    return model
