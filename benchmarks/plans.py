@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from benchmarks.rows import BACKWARD, FORWARD, Row
+from normgen.binding.jobs import Job
+from normgen.binding.view import View
 from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
-from normgen.runtime.jobs import Job
-from normgen.runtime.view import View
 from normgen.schedule.target import Target
 from normgen.tools import builds
 from normgen.tools.costs import Figures, figures_of
@@ -35,10 +35,12 @@ def jobs_of(row: Row) -> dict[str, Job]:
 
 
 def plans_of(row: Row) -> dict[str, Planned]:
-    plans = inspection.plans_of(inspection.with_knobs(row.operator, {}, {}))  # whatever has been tuned
+    definition = inspection.definition_in(
+        inspection.with_knobs(row.operator, {}, {})
+    )  # whatever has been tuned
 
     def plan_for(job: Job) -> Plan:
-        return plans.for_target(job, H100)
+        return definition.plan_for_target(job, H100)
 
     jobs = jobs_of(row).items()
     return {

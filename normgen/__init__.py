@@ -7,7 +7,7 @@ from normgen import std
 from normgen.errors import BadIndex, CallError, DeviceError, Error, SpecError
 
 if TYPE_CHECKING:
-    from normgen.runtime.bad_index import synchronize
+    from normgen.device.bad_index import synchronize
     from normgen.runtime.library import Library, load, loads
     from normgen.runtime.operator import Operator
     from normgen.runtime.pullback import Gradients, Pullback
@@ -30,21 +30,21 @@ __all__ = [
 ]
 
 # Imported on first use, so that importing one stage of the compiler does not import all the others.
-_RUNTIME_MODULES = {
-    "Gradients": "pullback",
-    "Library": "library",
-    "Operator": "operator",
-    "Pullback": "pullback",
-    "load": "library",
-    "loads": "library",
-    "synchronize": "bad_index",
+_HOMES = {
+    "Gradients": "runtime.pullback",
+    "Library": "runtime.library",
+    "Operator": "runtime.operator",
+    "Pullback": "runtime.pullback",
+    "load": "runtime.library",
+    "loads": "runtime.library",
+    "synchronize": "device.bad_index",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _RUNTIME_MODULES:
+    if name not in _HOMES:
         raise AttributeError(f"module 'normgen' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"normgen.runtime.{_RUNTIME_MODULES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"normgen.{_HOMES[name]}"), name)
     return value
 
 

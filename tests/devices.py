@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from normgen.binding.view import byte_span
 from normgen.ir.dtypes import DType
 from normgen.runtime import arrays
-from normgen.runtime.view import byte_span
 from tests.emulator.device import EmulatedDevice
 from tests.emulator.memory import POISON, EmulatedArray, EmulatedArrays, allocate
 

@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import normgen
-from normgen.runtime import cubins
-from normgen.runtime.cuda.gpu import open_gpu
+from normgen.device import cubins
+from normgen.device.gpu import open_gpu
 from normgen.runtime.inspection import vjp_passes
 from tests.devices import Gpu
 from tests.kernels.families import FORMS

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from normgen.device.gpu import open_gpu
 from normgen.errors import DeviceError
-from normgen.runtime.cuda.gpu import open_gpu
 
 _WITHOUT_A_GPU = 90
 

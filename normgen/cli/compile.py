@@ -4,10 +4,10 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from normgen.binding.programs import Programs
 from normgen.cli import spec
 from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted, progress
-from normgen.runtime.programs import Programs
 from normgen.tools.builds import Unit, units
 from normgen.tools.compilation import compile_units
 from normgen.tools.examples import compiled_calls

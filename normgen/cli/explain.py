@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from textwrap import indent
 
+from normgen.binding.programs import Programs
 from normgen.cli import spec
 from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted
 from normgen.codegen.plan import Launch
+from normgen.device import nvrtc
 from normgen.errors import CallError, DeviceError
 from normgen.ir.printer import show
 from normgen.ir.program import Program
-from normgen.runtime import nvrtc
-from normgen.runtime.cubins import Cubins
-from normgen.runtime.plans import Plans
-from normgen.runtime.programs import Programs
+from normgen.runtime.definition import Definition
 from normgen.schedule.formula import Formula, to_c
 from normgen.schedule.pattern import Dim
 from normgen.schedule.target import Target
@@ -70,11 +69,11 @@ def _usage(call: ExampleCall, options: Namespace) -> Usage:
 
 def _figures(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> dict[str, Figures]:
     """By pass, for a call whose sizes are all known."""
-    plans, target = Plans(programs, Cubins()), Target.of(arch)
+    definition, target = Definition(programs), Target.of(arch)
     return {
         name: figures_of(
             job,
-            lambda job: plans.for_target(job, target),
+            lambda job: definition.plan_for_target(job, target),
             target,
             usage.in_place if name == FORWARD else frozenset(),
         )
@@ -135,7 +134,7 @@ def _passes(
 
 
 def _signature(program: Program) -> Iterator[str]:
-    saved = [name for name in program.stores if name.startswith(("saved.", "old."))]
+    saved = [name for name in program.stores if program.tensors[name].role.is_for_backward]
     yield "reads:  " + _tensors(program, (name for name in program.tensors if name not in program.stores))
     yield "writes: " + _tensors(program, (name for name in program.stores if name not in saved))
     if saved:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from normgen.cli.on_gpu import prepare
 from normgen.cli.output import counted
-from normgen.runtime import cache
+from normgen.store import cache
 from normgen.tools.examples import TIMED_ELEMENTS
 from normgen.tools.tuning import Contest, Trial, tune
 

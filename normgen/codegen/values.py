@@ -16,6 +16,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
+from normgen.ir.program import Role
 from normgen.passes.simplify import choices, is_map
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Loops
@@ -61,7 +62,7 @@ class Values:
         for node in stage.nodes:
             if isinstance(node, Reduce) or not self.reduced.isdisjoint(node.operands):
                 self.reduced.add(node)
-            saved = isinstance(node, Load) and node.tensor.startswith("saved.")
+            saved = isinstance(node, Load) and self.space.buffers[node.tensor].role is Role.SAVED
             if saved or node in self.reduced or not self._after_statistics.isdisjoint(node.operands):
                 self._after_statistics.add(node)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]

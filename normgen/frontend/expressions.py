@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import reduce
+from math import nan
 
 from normgen.diagnostics import Code, Mistake, Report, Span, suggestion
 from normgen.frontend import syntax
@@ -42,6 +43,7 @@ class Lowering:
         self._report = report
         self._depth = 0
         self._dropouts = 0
+        self.probabilities: list[Node] = []
         self._calls: dict[str, Callable[[syntax.Call], Node]] = {
             **dict.fromkeys(_ELEMENTWISE, self._elementwise),
             **dict.fromkeys(_REDUCTIONS, self._reduction),
@@ -233,9 +235,14 @@ class Lowering:
         key = apply("random_key", seed, self._dropouts)
         self._dropouts += 1
         position = flat_position(self._scope.order(value.axes, call.span))
-        kept = apply("ge", apply("uniform", key, position), p)
         # Finite at `p = 1`, so that the gradient there is 0 and not 0 times infinity.
         scale = apply("where", apply("lt", p, 1.0), apply("div", 1.0, apply("sub", 1.0, p)), 0.0)
+        if not isinstance(p, Const):
+            # A call refuses a bad parameter. It cannot look into a tensor, so that gives NaN.
+            self.probabilities.append(p)
+            valid = apply("and", apply("ge", p, 0.0), apply("le", p, 1.0))
+            p, scale = apply("where", valid, p, 0.0), apply("where", valid, scale, nan)
+        kept = apply("ge", apply("uniform", key, position), p)
         return apply("where", kept, apply("mul", value, scale), 0.0)
 
     def _is_seed(self, seed: Node) -> bool:

@@ -57,6 +57,7 @@ class _Body:
             self._updates,
             self._labels,
             text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
+            probabilities=tuple(self._lowering.probabilities),
         )
 
     def _assign(self, target: syntax.Name, value: Node | None) -> None:

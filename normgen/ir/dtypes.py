@@ -73,3 +73,6 @@ FLOATS = (DType.F64, DType.F32, DType.F16, DType.BF16)
 def holder_of(kind: Kind, real: DType) -> DType:
     """The dtype that keeps any computed value of a kind, given the one that reals are computed in."""
     return {Kind.REAL: real, Kind.INT: DType.I64, Kind.BOOL: DType.BOOL}[kind]
+
+
+DTYPE_OF_NUMPY: dict[np.dtype, DType] = {dtype.numpy: dtype for dtype in DType}

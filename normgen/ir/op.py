@@ -87,6 +87,7 @@ class Op:
     labels: Labels = field(default_factory=dict)
     builds: tuple[Build, ...] = ()
     text: str = ""  # the declaration as an `op`, short forms expanded
+    probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -1,23 +1,45 @@
 """One pass of an op, forward or backward, with every dtype fixed: what is evaluated or compiled."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
 from normgen.ir.nodes import NO_AXES, Axes, Load, Node
 
 
+class Role(Enum):
+    """What a tensor is for. The value starts its name, and no name in a spec holds a dot."""
+
+    DECLARED = ""  # an input or an output
+    STATE = "new."  # the next value of an input
+    OLD_STATE = "old."  # a copy of its last one, for backward
+    SAVED = "saved."  # a statistic, for backward
+    GRADIENT = "d."
+    ACCUMULATOR = "acc."  # what a gradient is added to
+    EXCHANGED = "shard."  # between the programs of a sharded call
+
+    def of(self, owner: str) -> str:
+        """The name of the tensor that has this role for an input or output."""
+        return self.value + owner
+
+    @property
+    def is_for_backward(self) -> bool:
+        return self in (Role.SAVED, Role.OLD_STATE)
+
+
 @dataclass(frozen=True)
 class Tensor:
-    """An array that a program reads or writes.
-
-    Names that the compiler makes up hold a dot, which no name in a spec does: `d.x` is the gradient of
-    `x`, `new.x` its next state, `old.x` a copy of its last one, `saved.x` a statistic kept for backward.
-    """
+    """An array that a program reads or writes."""
 
     name: str
     axes: tuple[str, ...]
     dtype: DType
+    role: Role = Role.DECLARED
+    owner: str = ""  # the input or output whose state, gradient or accumulator it is
+
+    def derived(self, role: Role, dtype: DType | None = None) -> "Tensor":
+        return Tensor(role.of(self.name), self.axes, dtype or self.dtype, role, self.name)
 
     def load(self) -> Load:
         return Load(self.name, frozenset(self.axes), self.dtype.kind)
@@ -35,3 +57,6 @@ class Program:
     labels: Labels = field(default_factory=dict)
     model_axes: Axes = NO_AXES  # sizes that rarely change (a width, a channel count), so are compiled in
     batch_axes: Axes = NO_AXES  # axes that no reduction or gather of the op's formula crosses
+
+    def stored(self, role: Role) -> list[Tensor]:
+        return [self.tensors[name] for name in self.stores if self.tensors[name].role is role]

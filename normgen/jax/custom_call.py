@@ -1,7 +1,7 @@
 """One job as an operation of an XLA program, which works on XLA's own buffers and stream."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +9,19 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from normgen.adapters.numpy import NumPyArrays
+from normgen.binding.jobs import Job
+from normgen.binding.signature import Number
 from normgen.codegen.plan import WORKSPACE_ALIGNMENT
+from normgen.device.base import Device
+from normgen.device.cubins import NotCompiled
+from normgen.device.gpu import open_gpu
 from normgen.errors import CallError, DeviceError
-from normgen.runtime import bad_index
-from normgen.runtime.arguments import Home, Number
 from normgen.runtime.build_line import missing_build
 from normgen.runtime.call import HostCall
-from normgen.runtime.cubins import NotCompiled
-from normgen.runtime.cuda.gpu import open_gpu
-from normgen.runtime.device import Device
-from normgen.runtime.jobs import Job
-from normgen.runtime.numpy_arrays import NumPyArrays
-from normgen.runtime.plans import Plans
+from normgen.runtime.code import Code
+from normgen.runtime.definition import Definition
+from normgen.runtime.examiner import Home
 from normgen.runtime.script import Location, Script
 from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import VECTOR_BYTES
@@ -35,9 +36,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def custom_call(plans: Plans, job: Job, arrays: Mapping[str, Any], parameters: Sequence[Number]) -> Arrays:
+def custom_call(
+    definition: Definition, job: Job, arrays: Mapping[str, Any], parameters: Sequence[Number]
+) -> Arrays:
     """Traces the job, given at least the tensors that it loads. Returns those that it stores."""
-    op, stored = plans.programs.op.name, list(job.program.stores)
+    op, stored = definition.op.name, list(job.program.stores)
     loaded = [name for name in job.program.tensors if name not in stored]
     for name in stored:
         dtype = job.views[name].dtype
@@ -46,7 +49,7 @@ def custom_call(plans: Plans, job: Job, arrays: Mapping[str, Any], parameters: S
                 f"{op}: `{name}` is {dtype}, which JAX has turned off; "
                 'call `jax.config.update("jax_enable_x64", True)`, or choose a narrower dtype'
             )
-    callback = _Callback(plans, job, [*loaded, *stored], parameters)
+    callback = _Callback(definition, job, [*loaded, *stored], parameters)
     results = [jax.ShapeDtypeStruct(job.views[name].shape, job.views[name].dtype.numpy) for name in stored]
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
@@ -86,15 +89,17 @@ def stream_of(context: Any) -> int:
 class _Callback:
     """What XLA calls, on a thread of its own, when the program reaches the operation."""
 
-    def __init__(self, plans: Plans, job: Job, tensors: list[str], parameters: Sequence[Number]) -> None:
-        self._plans, self._job, self._parameters = plans, job, parameters
+    def __init__(
+        self, definition: Definition, job: Job, tensors: list[str], parameters: Sequence[Number]
+    ) -> None:
+        self._definition, self._job, self._parameters = definition, job, parameters
         # XLA may pass a slice of a buffer as it lies, which shows only when the program runs.
         loose = {name: replace(view, alignment=view.dtype.size) for name, view in job.views.items()}
         self._jobs = {True: job, False: replace(job, views=loose)}  # by whether all buffers are aligned
-        self._op = plans.programs.op
+        self._op = definition.op
         self._places = {name: place for place, name in enumerate(tensors)}
         self._devices = kernel_devices()
-        self._scripts: dict[tuple[Device, bool], Script] = {}
+        self._scripts: dict[tuple[Device, bool], Callable[..., None]] = {}
         needs = [self._workspace(each, on) for each in self._jobs.values() for on in self._devices.values()]
         self.workspace_bytes = max(needs, default=0) + WORKSPACE_ALIGNMENT
 
@@ -110,35 +115,33 @@ class _Callback:
 
     def _evaluate(self, arrays: list[Any]) -> None:
         home = Home(NumPyArrays(), None)
-        call = HostCall(self._plans, self._job, home, self._places, len(arrays))
+        call = HostCall(self._definition, self._job, home, self._places, len(arrays))
         call.run(arrays, [home.library.address(array) for array in arrays], self._parameters)
 
     def _launch(self, device: Device, stream: int, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [address_of(buffer) for buffer in buffers]
         aligned = not any(address % VECTOR_BYTES for address in addresses)
         script = self._scripts.get((device, aligned)) or self._prepare(device, aligned)
-        for report in self._plans.reports:
-            if report.record[1]:
-                report.raise_pending(device, stream)
         start = address_of(workspace)
-        script.run(stream, addresses, start + -start % WORKSPACE_ALIGNMENT, self._parameters)
+        script(stream, addresses, start + -start % WORKSPACE_ALIGNMENT, self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
-        with self._plans.lock:
-            plan = self._plans.for_job(job, device)
+        plan = self._definition.plan(job, device)
         symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
         return evaluate(plan.cost.workspace_bytes, symbols | gpu_symbols(device.sms))
 
-    def _prepare(self, device: Device, aligned: bool) -> Script:
+    def _prepare(self, device: Device, aligned: bool) -> Callable[..., None]:
         """Compiles only now, because JAX traces passes that it never runs."""
-        job, script = self._jobs[aligned], Script(self._plans, device)
+        job, code = self._jobs[aligned], Code("stream, addresses, scratch, parameters")
+        code.unpack("address", len(self._places), "addresses")
+        code.unpack("parameter", len(self._parameters), "parameters")
+        script = Script(self._definition, device, code)
         locations = {name: Location(place) for name, place in self._places.items()}
-        with self._plans.lock:
+        with self._definition.lock:
             try:
-                script.add_plan(self._plans.for_job(job, device), job.geometry, locations)
+                script.add_plan(self._definition.plan(job, device), job.geometry, locations)
             except NotCompiled:
-                raise CallError(missing_build(self._op, job, device.target.arch)) from None
-        bad_index.watch(device)
-        self._scripts[device, aligned] = script
-        return script
+                raise CallError(missing_build(self._definition, job, device.target.arch)) from None
+        code.body += script.lines
+        return self._scripts.setdefault((device, aligned), code.define())

@@ -3,7 +3,7 @@
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Gather, Reduce
-from normgen.ir.op import Op, is_group, shape_axes
+from normgen.ir.op import Op, Shape, is_group, shape_axes
 
 
 def batch_axes(op: Op) -> Axes:
@@ -23,13 +23,18 @@ def model_axes(op: Op) -> Axes:
         axes.update(axis for shape in data if len(shape) == 1 for axis in shape[0])
 
     # Statistics across the batch say nothing of which other axes are widths: they may be image sizes.
-    if not (op.inputs and reduced.intersection(shape_axes(op.inputs[0].shape[:1]))):
+    widest = [shape for shape in data if _rank(shape) == max(map(_rank, data))]
+    if not (widest and all(reduced.intersection(shape_axes(shape[:1])) for shape in widest)):
         data += [tensor.shape for tensor in op.outputs]
         most_slots = max(map(len, data))
         last = {axis for shape in data if len(shape) == most_slots for axis in shape_axes(shape[-1:])}
         leading = {axis for shape in shapes if len(shape) > 1 for axis in shape[0]}
         axes |= (last | reduced | gathered) - leading
     return frozenset(axis for axis in axes if not is_group(axis))
+
+
+def _rank(shape: Shape) -> tuple[int, bool]:
+    return len(shape), any(map(is_group, shape_axes(shape)))
 
 
 def _crossed(op: Op) -> tuple[Axes, Axes]:

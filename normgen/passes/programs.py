@@ -7,7 +7,7 @@ from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.graph import Labels, replace, walk
 from normgen.ir.nodes import NO_AXES, Load, Node, Reduce
 from normgen.ir.op import Op
-from normgen.ir.program import Program, Tensor
+from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes import axes, save
 from normgen.passes.bitwise import move_as_bits
@@ -44,12 +44,17 @@ class Training:
         for name in wrt:
             if name not in floats:
                 raise CallError(f"{op.name}: `{name}` has no gradient; wrt may name: {', '.join(floats)}")
-        active = carrying_gradient(formula.stores.values(), {tensor.load() for tensor in floats.values()})
-        self.differentiable = tuple(
-            output.name
-            for output in op.outputs
-            if tensors[output.name].dtype in FLOATS and formula.stores[output.name] in active
-        )
+        loads = {tensor.load() for tensor in floats.values()}
+
+        def reached(values: dict[str, Node]) -> tuple[str, ...]:
+            active = carrying_gradient(values.values(), loads)
+            return tuple(
+                name for name, of in values.items() if tensors[name].dtype in FLOATS and of in active
+            )
+
+        # `x ** 0` has a gradient, though it does not vary once it is simplified.
+        self.differentiable = reached({output.name: output.value for output in op.outputs})
+        self.varying = frozenset(reached({output.name: formula.stores[output.name] for output in op.outputs}))
         self._formula = formula
         self._wrt = wrt
         self._tensors = tensors
@@ -61,12 +66,13 @@ class Training:
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
         for node in filter(needed.__contains__, statistics):
-            name = _unused(f"saved.{_name_of(node, labels)}", tensors)
-            self._keep(Tensor(name, tuple(a for a in op.axes if a in node.axes), formula.real), node, stores)
+            name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
+            in_order = tuple(axis for axis in op.axes if axis in node.axes)
+            self._keep(Tensor(name, in_order, formula.real, Role.SAVED), node, stores)
         needed = set(walk(grads.values(), stop=self._reads.__contains__))
         for state in (tensors[name] for name in op.updates if name in tensors):
             if state.load() in needed:
-                self._keep(Tensor(f"old.{state.name}", state.axes, state.dtype), state.load(), stores)
+                self._keep(state.derived(Role.OLD_STATE), state.load(), stores)
         self.forward = _forward_program(formula, tensors, stores, labels)
 
     def backward(
@@ -89,9 +95,8 @@ class Training:
         self._reads[value] = tensor.load()
         stores[tensor.name] = value
 
-    def _gradient_of(self, name: str, dtype: DType | None = None, prefix: str = "d") -> Tensor:
-        tensor = self._tensors[name]
-        return Tensor(f"{prefix}.{name}", tensor.axes, dtype or tensor.dtype)
+    def _gradient_of(self, name: str, dtype: DType | None = None) -> Tensor:
+        return self._tensors[name].derived(Role.GRADIENT, dtype)
 
     def _derive(self, outputs: Iterable[str]) -> tuple[dict[str, Node], dict[str, Node], Labels]:
         """The forward stores and the inputs' gradients, lowered together so that they share their nodes."""
@@ -112,10 +117,10 @@ class Training:
         stores = {}
         for name, gradient in grads.items():
             if name in accumulate:
-                tensors.append(self._gradient_of(name, accumulate[name], "acc"))
+                tensors.append(self._tensors[name].derived(Role.ACCUMULATOR, accumulate[name]))
                 gradient = build("add", tensors[-1].load(), gradient)
             tensors.append(self._gradient_of(name, accumulate.get(name)))
-            stores[f"d.{name}"] = gradient
+            stores[tensors[-1].name] = gradient
         return _program(f"{self._formula.op.name}_backward", self._formula, tensors, stores, labels)
 
 

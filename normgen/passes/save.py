@@ -8,7 +8,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.op import is_group
-from normgen.ir.program import Program, Tensor
+from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.reductions import REDUCTIONS
 from normgen.passes.simplify import is_map, stored_dtype
 
@@ -58,7 +58,7 @@ def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
     widest = max((tensor.dtype.size for tensor in tensors if tensor.dtype.kind is Kind.REAL), default=1)
     burdened = NO_AXES
     for kept, over in {(node.axes, node.over) for node in nodes if isinstance(node, Reduce)}:
-        saved = sum(t.dtype.size for t in tensors if t.name.startswith("saved.") and set(t.axes) == kept)
+        saved = sum(t.dtype.size for t in tensors if t.role is Role.SAVED and set(t.axes) == kept)
         streamed = sum(tensor.dtype.size for tensor in tensors if set(tensor.axes) >= kept | over) or widest
         longest = int(saved / streamed / _BURDEN)
         if not over <= forward.model_axes:

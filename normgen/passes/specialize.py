@@ -7,7 +7,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Labels, rewrite
 from normgen.ir.nodes import Cast, Const, Gather, Load, Node
 from normgen.ir.op import Op, shape_axes
-from normgen.ir.program import Tensor
+from normgen.ir.program import Role, Tensor
 from normgen.passes.simplify import constant, simplify, without_idle_cast
 
 
@@ -72,8 +72,8 @@ def specialize(op: Op, variant: Variant) -> Specialized:
         tensors[name] = Tensor(name, shape_axes(output.shape), dtype)
     for name, value in op.updates.items():
         if name in dtypes:
-            tensors[f"new.{name}"] = Tensor(f"new.{name}", tensors[name].axes, dtypes[name])
-            stores[f"new.{name}"] = value
+            state = tensors[name].derived(Role.STATE)
+            tensors[state.name], stores[state.name] = state, value
 
     def rule(node: Node) -> Node:
         match node:

@@ -1,1 +1,1 @@
-"""Binds the arguments of a call, compiles and caches its kernels, and launches them."""
+"""Takes a call to its launches. It imports no array library but NumPy."""

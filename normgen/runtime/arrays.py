@@ -1,22 +1,22 @@
 """What the runtime needs of an array library, and the register of such libraries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from normgen.binding.view import View, alignment_of
+from normgen.device.base import Device
 from normgen.ir.dtypes import DType
-from normgen.runtime.device import Device
-from normgen.runtime.view import View
+from normgen.runtime import plugins, writes
+from normgen.runtime.code import Code, variables
+from normgen.schedule.geometry import VECTOR_BYTES
 
-DTYPE_OF_NUMPY: dict[np.dtype, DType] = {dtype.numpy: dtype for dtype in DType}
 
-
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     dtype: DType | str  # the library's name for it, if normgen has no such dtype
     shape: tuple[int, ...]
     byte_strides: tuple[int, ...]
@@ -25,14 +25,12 @@ class Description:
     writable: bool = True
 
 
-@dataclass(frozen=True)
-class Shortcuts:
-    """Python expressions for what every call asks of its library, and the names in them."""
+class Shortcuts(NamedTuple):
+    """Python expressions for what every call asks of its library."""
 
-    elsewhere: str  # whether another device is the current one
-    stream: str
+    must_switch: str  # whether `ArrayLibrary.switch_to` is needed
+    stream: str  # asked only if it is not
     address: str  # of the array `{}`
-    names: dict[str, Any]
 
 
 class ArrayLibrary(ABC):
@@ -59,14 +57,8 @@ class ArrayLibrary(ABC):
         return 0
 
     def switch_to(self, device: Device) -> AbstractContextManager[Any] | None:
-        """A context in which the device is the current one, or None if it already is."""
+        """A context in which a call can allocate and launch on the device, or None if it can already."""
         return None
-
-    def shortcuts(self, device: Device) -> Shortcuts:
-        names = {"library": self, "device": device}
-        return Shortcuts(
-            "library.switch_to(device)", "library.current_stream(device)", "library.address({})", names
-        )
 
     def storage(self, dtype: DType) -> DType:
         """The dtype of the arrays that hold `dtype`."""
@@ -75,20 +67,45 @@ class ArrayLibrary(ABC):
     def address(self, array: Any) -> int:
         return self.describe(array).address
 
-    def identify(self, array: Any) -> tuple[Hashable, int]:
-        """The address, after a key that tells apart all else of a Description, alignment and library."""
-        found = self.describe(array)
-        layout = found.dtype, found.shape, found.byte_strides, found.address % 16
-        return (self, layout, found.device, found.writable), found.address
-
-    def scratch(self, count: int, device: Device, stream: int) -> tuple[Any, int]:
-        """An owner and the address of bytes that are private to the work put on `stream` while it lives."""
-        array = self.allocator(View.dense(DType.U8, [count]), device)()
-        return array, self.address(array)
+    def scratch(self, count: int, device: Device) -> Callable[[int], tuple[Any, int]]:
+        """From a stream to the owner and address of bytes that are its own while that owner lives."""
+        allocate = self.allocator(View.dense(DType.U8, [count]), device)
+        return lambda stream: (array := allocate(), self.address(array))
 
     def as_numpy(self, array: Any) -> np.ndarray:
         """The same memory, of an array on the host."""
         return np.asarray(array)
+
+    def shortcuts(self, code: Code, device: Device) -> Shortcuts:
+        library, on = code.name(self), code.name(device)
+        return Shortcuts(
+            f"{library}.switch_to({on})", f"{library}.current_stream({on})", library + ".address({})"
+        )
+
+    def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
+        """Gives up unless the variables are described as these arrays are, and finds their addresses."""
+        for place, array in arrays.items():
+            code.give_up_if(f"type(array{place}) is not {code.name(type(array))}")
+            code.guard.append(f"address{place}, traits = {code.name(self._traits)}(array{place})")
+            code.give_up_if(f"traits != {code.name(self._traits(array)[1])}")
+
+    def write_notice(self, code: Code, places: Sequence[int]) -> None:
+        """Lets a backward pass that still needs these arrays find out that they were written."""
+        code.body.append(f"{code.name(writes.note)}({variables('address', places)})")
+
+    def _traits(self, array: Any) -> tuple[int, Hashable]:
+        found = self.describe(array)
+        return found.address, found._replace(address=alignment_of(found.address))
+
+
+def other_alignments(addresses: Mapping[int, int]) -> list[str]:
+    """Conditions of which one holds unless the variables are aligned as these addresses are."""
+    alignments = {f"address{place}": alignment_of(address) for place, address in addresses.items()}
+    whole = " | ".join(name for name, size in alignments.items() if size == VECTOR_BYTES)
+    conditions = [
+        f"{name} % {2 * size} != {size}" for name, size in alignments.items() if size < VECTOR_BYTES
+    ]
+    return [*conditions, f"({whole}) % {VECTOR_BYTES}"] if whole else conditions
 
 
 _libraries: list[ArrayLibrary] = []
@@ -97,20 +114,10 @@ _libraries: list[ArrayLibrary] = []
 def register(library: ArrayLibrary) -> None:
     """Lets ops take a library's arrays. Of two libraries that recognise a type, the later one gets it."""
     _libraries.insert(0, library)
-    IDENTIFIERS.clear()
+    library_of.cache_clear()
 
 
+@lru_cache
 def library_of(kind: type) -> ArrayLibrary | None:
+    plugins.adapters_for(kind)  # each registers its library
     return next((library for library in _libraries if library.recognises(kind)), None)
-
-
-class _Identifiers(dict[type, Callable[[Any], tuple[Hashable, int]]]):
-    """`ArrayLibrary.identify` by type. What is no array is identified by its type, and refused later."""
-
-    def __missing__(self, kind: type) -> Callable[[Any], tuple[Hashable, int]]:
-        library = library_of(kind)
-        self[kind] = library.identify if library else lambda _: (kind, 0)
-        return self[kind]
-
-
-IDENTIFIERS = _Identifiers()

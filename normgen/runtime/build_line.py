@@ -1,33 +1,73 @@
-"""What `jit=False` says of a call that is not compiled."""
+"""What a `build` line covers, and what `jit=False` says of a call that is not compiled."""
 
+from dataclasses import replace
+
+from normgen.binding.jobs import Job, dense_view
+from normgen.binding.shapes import axis_strides
+from normgen.binding.view import View
 from normgen.ir.op import Op
-from normgen.runtime.jobs import Job
-from normgen.runtime.view import View
-from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.ir.program import Role
+from normgen.passes.specialize import variant
+from normgen.runtime.definition import Definition
+
+
+def usual_outputs(op: Op, job: Job) -> dict[str, View]:
+    """How the outputs would lie without `out=`, where that differs."""
+    given = [declared.name for declared in op.inputs if declared.name in job.views]
+    orders = [axis_strides(job.shapes[name], job.views[name].strides, job.extents) for name in given]
+    names = [output.name for output in op.outputs if output.name in job.program.stores]
+    usual = {name: dense_view(job.views[name].dtype, job.shapes[name], job.extents, orders) for name in names}
+    return {name: view for name, view in usual.items() if not _is_like(job.views[name], view)}
+
+
+def missing_build(definition: Definition, job: Job, arch: int) -> str:
+    op = definition.op
+    start = (
+        f"{op.name}: no {'backward' if job.recipe.backward else 'forward'} kernel is compiled for this call, "
+        "and jit=False. "
+    )
+    if obstacle := _obstacle(definition, job):
+        return (
+            start
+            + f"No line of a spec covers {obstacle}. Make the call once with jit=True, which fills the cache."
+        )
+    parts = []
+    for name in (declared.name for declared in op.inputs):
+        view = job.views.get(name)
+        parts.append(f"{name}: {view}{_order(view)}" if view else f"{name}: none")
+    parts += [f"{p.name} = {job.extents[p.name][0]}" for p in op.parameters if p.name in job.extents]
+    line = f"build {op.name}({', '.join(parts)})"
+    return start + f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n    {line}"
+
+
+def _obstacle(definition: Definition, job: Job) -> str | None:
+    op, recipe = definition.op, job.recipe
+    for name, dtype in recipe.variant.inputs:
+        if dtype is not None and _order(job.views[name]) is None:
+            return f"the strides or alignment of `{name}`"
+    if recipe.variant != variant(op, dict(recipe.variant.inputs)):
+        return "a chosen dtype of an output"
+    if job.deterministic or recipe.piece or recipe.accumulate:
+        return "`deterministic=`, `sharded=` or `accumulate=`"
+    if recipe.wrt not in (None, definition.programs.default_wrt(recipe.variant)):
+        return "the gradients of only some inputs"
+    for name in definition.programs.training(recipe).differentiable if recipe.backward else ():
+        gradient = job.views.get(Role.GRADIENT.of(name))
+        if gradient is None or not _is_like(gradient, job.views[name].compact()):
+            return f"a gradient of `{name}` that is missing, or does not lie as `{name}` does"
+    return None
 
 
 def _order(view: View) -> str | None:
     """As a `build` line spells it, or None if it cannot."""
-    if view.alignment < VECTOR_BYTES:
-        return None
-    if view.lies_like(View.dense(view.dtype, view.shape)):
-        return ""
     rank = len(view.shape)
-    channels_last = [1 if dim == 1 else rank + 1 - dim for dim in range(rank)]
-    return " channels_last" if view.lies_like(View.dense(view.dtype, view.shape, channels_last)) else None
-
-
-def missing_build(op: Op, job: Job, arch: int) -> str:
-    parts = []
-    for name in (declared.name for declared in op.inputs):
-        view = job.views.get(name)
-        parts.append(f"{name}: {view}{_order(view) or ''}" if view else f"{name}: none")
-    parts += [f"{p.name} = {job.extents[p.name][0]}" for p in op.parameters if p.name in job.extents]
-    direction = "backward" if job.recipe.backward else "forward"
-    return (
-        f"{op.name}: no {direction} kernel is compiled for this call, and jit=False. "
-        f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n"
-        f"    build {op.name}({', '.join(parts)})\n"
-        "A line covers aligned arrays with no gaps, the default `out_dtype`, `wrt` and `deterministic`, "
-        "and a gradient for every output. Make any other call once with jit=True, which fills the disk cache."
+    if _is_like(view, View.dense(view.dtype, view.shape)):
+        return ""
+    channels_last = View.dense(
+        view.dtype, view.shape, [1 if at == 1 else rank + 1 - at for at in range(rank)]
     )
+    return " channels_last" if rank > 2 and _is_like(view, channels_last) else None
+
+
+def _is_like(view: View, other: View) -> bool:
+    return view.lies_like(other) and replace(view, strides=other.strides) == other

@@ -1,119 +1,139 @@
-"""A checked call on a device. Repeating it allocates and launches, and does nothing else."""
+"""A call on a device. Its lines allocate and launch, and do nothing else."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
+from normgen.binding.overlap import Aliases
+from normgen.binding.shapes import axis_strides
+from normgen.binding.signature import Number
+from normgen.binding.view import View
+from normgen.codegen.strided_copy import DESTINATION, SOURCE, strided_copy
+from normgen.device.base import Device
+from normgen.device.cubins import NotCompiled
 from normgen.errors import CallError, DeviceError
-from normgen.runtime import bad_index
-from normgen.runtime.arguments import Home, Number
-from normgen.runtime.build_line import missing_build
+from normgen.runtime.build_line import missing_build, usual_outputs
 from normgen.runtime.call import Call
-from normgen.runtime.cubins import NotCompiled
+from normgen.runtime.code import Code, as_tuple, variables
+from normgen.runtime.definition import COPY_FROM, COPY_TO
 from normgen.runtime.detours import with_detours
-from normgen.runtime.jobs import Job
-from normgen.runtime.memo import remember
-from normgen.runtime.overlap import Aliases, Contacts
-from normgen.runtime.plans import COPY_FROM, COPY_TO, Plans
 from normgen.runtime.script import Location, Script
-from normgen.runtime.shapes import axis_strides
-from normgen.runtime.unrolled import define, listed
 from normgen.schedule.geometry import Geometry
-
-Run = Callable[..., None]  # as `DeviceCall.run`
 
 
 class DeviceCall(Call):
-    def __init__(self, plans: Plans, job: Job, home: Home, given: Mapping[str, int], count: int) -> None:
-        super().__init__(plans, job, home, given, count)
-        assert home.device is not None
-        self._library, self._device = home.library, home.device
-        self._by_contacts: dict[Contacts, Run] = {}
-        self._by_aliases: dict[Aliases, Run] = {}
-        bad_index.watch(home.device)
+    @property
+    def _device(self) -> Device:
+        assert self.home.device is not None
+        return self.home.device
+
+    @cached_property
+    def _functions(self) -> dict[Aliases, Callable[..., None]]:
+        return {}
 
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        with self._library.switch_to(self._device) or nullcontext():
-            contacts = self._overlaps.contacts(addresses)
-            run = self._by_contacts.get(contacts) or self._prepare(contacts)
-            run(arrays, addresses, parameters, sorted_out=True)
+        aliases = self._overlaps.aliases(addresses)
+        if aliases not in self._functions:
+            code = Code("arrays, addresses, parameters")
+            code.unpack("address", self._count, "addresses")
+            code.unpack("parameter", len(parameters), "parameters")
+            made = self._write_body(code, aliases)
+            code.body += [
+                f"arrays += {variables('array', made)}",
+                f"addresses += {variables('address', made)}",
+            ]
+            self._functions[aliases] = code.define()
+        self._functions[aliases](arrays, addresses, parameters)
 
-    def _prepare(self, contacts: Contacts) -> Run:
-        aliases = self._overlaps.aliases(contacts)
-        with self._plans.lock:
-            if aliases not in self._by_aliases:
-                try:
-                    script = self._write_script(aliases)
-                except NotCompiled:
-                    raise CallError(missing_build(self._op, self.job, self._device.target.arch)) from None
-                self._by_aliases[aliases] = self._unroll(script, contacts)
-                vars(self).setdefault("run", self._by_aliases[aliases])  # later calls try it first
-            remember(self._by_contacts, contacts, self._by_aliases[aliases])
-            return self._by_aliases[aliases]
+    def write(self, code: Code, addresses: Sequence[int]) -> None:
+        overlaps, aliases = self._overlaps, self._overlaps.aliases(addresses)
 
-    def _unroll(self, script: Script, usual: Contacts) -> Run:
-        """Allocates, and runs the script. It hands any unusual call to `run`, which sorts it out."""
-        library = self._library.shortcuts(self._device)
-        made, count = [f"new{place}" for place in range(len(self._allocators))], script.scratch_bytes
-        unusual = library.elsewhere + " or contacts(addresses) != usual" * self._overlaps.possible
-        body = [
-            f"if not sorted_out and ({unusual}): return general(call, arrays, addresses, parameters)",
-            f"stream = {library.stream}",
-            "for report in reports:",
-            "    if report.record[1]: report.raise_pending(device, stream)",
+        def overlap_alike(*addresses: int) -> bool:
+            with suppress(CallError):
+                return overlaps.aliases(addresses) == aliases
+            return False
+
+        moved = []  # as long as no pair comes or goes or slides, the exact check is spared
+        for place, other, low, high in dict.fromkeys(overlaps.ranges.values()):
+            distance, variable = addresses[place] - addresses[other], f"address{place} - address{other}"
+            if place != other:
+                moved.append(
+                    f"{variable} != {distance}" if low < distance < high else f"{low} < {variable} < {high}"
+                )
+        if moved:
+            given = set(self._given.values())
+            every = as_tuple(f"address{place}" if place in given else "0" for place in range(self._count))
+            code.give_up_if(f"({' or '.join(moved)}) and not {code.name(overlap_alike)}{every}")
+        self._write_body(code, aliases)
+
+    def _write_body(self, code: Code, aliases: Aliases) -> range:
+        """The places of what it allocates."""
+        library, device = self.home.library, self._device
+        script, shortcuts = self._script(code, aliases), library.shortcuts(code, device)
+        made, count = range(self._count, self._count + len(self._allocated)), script.scratch_bytes
+        allocations = [
+            f"array{at} = {code.name(new)}()" for at, new in zip(made, self._allocators, strict=True)
+        ]
+        get_scratch = f"owner, scratch = {code.name(library.scratch(count, device))}(stream)"
+        code.body += [
+            f"if {shortcuts.must_switch}:",
+            f"    with {code.name(library.switch_to)}({code.name(device)}): return {code.recursion}",
+            f"stream = {shortcuts.stream}",
             "try:",
-            f"    {listed(made)} = {listed(f'allocate_{name}()' for name in made)}",
-            f"    owner, scratch = get_scratch({count}, device, stream)" if count else "    scratch = 0",
+            *(f"    {line}" for line in [*allocations, get_scratch if count else "scratch = 0"]),
             "except MemoryError as error:",
-            f"    raise call._out_of_memory({count}) from error",
-            f"arrays += {listed(made)}",
-            f"addresses += {listed(map(library.address.format, made))}",
+            f"    raise {code.name(self._out_of_memory)}({count}) from error",
+            *(f"address{place} = {shortcuts.address.format(f'array{place}')}" for place in made),
             *script.lines,
         ]
-        names = {
-            **{f"allocate_{name}": allocate for name, allocate in zip(made, self._allocators, strict=True)},
-            "call": self,
-            "contacts": self._overlaps.contacts,
-            "device": self._device,
-            "general": DeviceCall.run,
-            "get_scratch": self._library.scratch,
-            "reports": self._plans.reports,
-            "usual": usual,
-        }
-        return define(
-            "arrays, addresses, parameters, sorted_out=False", body, names | library.names | script.names
-        )
+        return made
 
     def _out_of_memory(self, scratch_bytes: int) -> DeviceError:
         needed = scratch_bytes + sum(self.job.views[name].bytes for name in self._allocated)
         return DeviceError(
-            f"{self._op.name}: out of memory on {self._device.name}: the call needs {needed:,} bytes; "
+            f"{self.op.name}: out of memory on {self._device.name}: the call needs {needed:,} bytes; "
             "free some arrays or use a smaller batch"
         )
 
-    def _write_script(self, aliases: Aliases) -> Script:
+    def _script(self, code: Code, aliases: Aliases) -> Script:
+        with self.definition.lock:
+            with suppress(NotCompiled):
+                return self._script_with(code, aliases, {})
+            with suppress(NotCompiled):  # what a `build` line compiles can still reach any `out=`
+                return self._script_with(code, aliases, usual_outputs(self.op, self.job))
+        raise CallError(missing_build(self.definition, self.job, self._device.target.arch))
+
+    def _script_with(self, code: Code, aliases: Aliases, temporaries: dict[str, View]) -> Script:
+        """The stores that are named go through a temporary that lies so, and others may have to."""
+        temporaries = temporaries | {name: self.job.views[name].compact() for name in self.discarded}
         job, plan, detours = with_detours(
-            self.job, aliases, lambda job: self._plans.for_job(job, self._device), self._discarded
+            self.job, aliases, lambda job: self.definition.plan(job, self._device), temporaries
         )
-        script = Script(self._plans, self._device)
+        script = Script(self.definition, self._device, code)
         homes = {name: Location(place) for name, place in self.places.items()}
-        temporaries = {name: script.reserve(job.views[name].bytes) for name in detours}
-        script.add_plan(plan, job.geometry, homes | temporaries)
-        for name, temporary in temporaries.items():
-            if name not in self._discarded:
-                self._add_copy(script, name, homes[name], temporary)
+        locations = {name: script.reserve(job.views[name].bytes) for name in detours}
+        script.add_plan(plan, job.geometry, homes | locations)
+        for name, location in locations.items():
+            if name not in self.discarded:
+                self._add_copy(script, name, job.views[name], location, homes[name])
         return script
 
-    def _add_copy(self, script: Script, name: str, destination: Location, source: Location) -> None:
+    def _add_copy(self, script: Script, name: str, dense: View, source: Location, home: Location) -> None:
         view, extents, tensor = self.job.views[name], self.job.extents, self.job.program.tensors[name]
-        if view.lies_like(view.compact()):
-            script.add_copy(destination, source, view.bytes)
+        if view.lies_like(dense):
+            script.add_copy(home, source, view.bytes)
             return
-        views = {COPY_FROM: view.compact(), COPY_TO: view}
+        views = {COPY_FROM: dense, COPY_TO: view}
         geometry = Geometry(
             {axis: extents[axis] for axis in tensor.axes},
             {side: axis_strides(self.job.shapes[name], of.strides, extents) for side, of in views.items()},
             {side: of.alignment for side, of in views.items()},
         )
-        plan = self._plans.for_copy(tensor, geometry, self._device.target)
-        script.add_plan(plan, geometry, {COPY_FROM: source, COPY_TO: destination})
+        plan = self.definition.plan_for_copy(tensor, geometry, self._device.target)
+        try:
+            script.add_plan(plan, geometry, {COPY_FROM: source, COPY_TO: home})
+        except NotCompiled:
+            if (launch := strided_copy(view.shape, dense.strides, view.strides, view.dtype.size)) is None:
+                raise
+            script.add_launch(launch, {}, {SOURCE: source, DESTINATION: home})

@@ -1,14 +1,13 @@
 """What `sharded=` says, and what the runtime needs of a group of ranks."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, NamedTuple
 
+from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.op import Op
-from normgen.runtime.view import View
+from normgen.runtime import plugins
 
 
 class Group(ABC):
@@ -62,10 +61,10 @@ def parse_sharding(op: Op, sharded: Any) -> Sharding | None:
         raise CallError(f"{op.name}: `sharded` names {axis!r}, but the axes are {', '.join(op.axes)}")
     if isinstance(group, Group):
         return Sharding(axis, group)
-    distributed = sys.modules.get("torch.distributed")
-    if not isinstance(group, getattr(distributed, "ProcessGroup", ())):
-        raise CallError(
-            f"{op.name}: the group for `{axis}` is {group!r}; pass a process group that this rank is in, "
-            "such as `torch.distributed.group.WORLD` after `init_process_group`"
-        )
-    return Sharding(axis, import_module("normgen.interop.distributed").TorchGroup(group))
+    for adapter in plugins.adapters_for(group.__class__):
+        if hasattr(adapter, "group_of") and (found := adapter.group_of(group)):
+            return Sharding(axis, found)
+    raise CallError(
+        f"{op.name}: the group for `{axis}` is {group!r}; pass a process group that this rank is in, "
+        "such as `torch.distributed.group.WORLD` after `init_process_group`"
+    )

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from normgen import frontend
 from normgen.errors import SpecError
-from normgen.runtime import package, stored
-from normgen.runtime.cubins import Cubins
+from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
-from normgen.runtime.plans import Plans
-from normgen.runtime.programs import Programs
+from normgen.store import package
 
 
 class Library:
@@ -56,9 +54,9 @@ def load(path: str | os.PathLike[str], *, jit: bool = True) -> Library:
         raise SpecError("`load` takes a path; for the text of a spec, use `loads`")
     folder = Path(path).absolute()
     if not os.path.isfile(folder / package.SPEC):
-        return _library(frontend.read_spec(Path(path)), os.fspath(path), jit, None)
+        return _library(frontend.read_spec(Path(path)), os.fspath(path), jit)
     text = frontend.read_spec(folder / package.SPEC)
-    return _library(text, str(folder / package.SPEC), jit, package.read(folder, text))
+    return _library(text, str(folder / package.SPEC), jit, str(folder))
 
 
 def loads(text: str, *, jit: bool = True) -> Library:
@@ -67,16 +65,10 @@ def loads(text: str, *, jit: bool = True) -> Library:
         raise SpecError(
             f"`loads` takes the text of a spec, not {type(text).__name__}; for a file, use `load`"
         )
-    return _library(text, "<string>", jit, None)
+    return _library(text, "<string>", jit)
 
 
-def _library(text: str, filename: str, jit: bool, compiled: package.Package | None) -> Library:
-    cubins = Cubins(jit, compiled.cubins if compiled else {})
-    operators = {}
-    for name, op in frontend.check(text, filename).items():
-        if compiled is not None:
-            entries = tuple(entry for entry in compiled.entries if entry.op == name)
-        else:
-            entries = () if jit else stored.built_entries(op)
-        operators[name] = Operator(Plans(Programs(op), cubins, entries))
-    return Library(operators)
+def _library(text: str, filename: str, jit: bool, folder: str = "") -> Library:
+    compiled = package.read(Path(folder), text) if folder else None
+    ops = frontend.check(text, filename)
+    return Library({name: Operator(Definition.of(op, jit, folder, compiled)) for name, op in ops.items()})

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from typing import Any
 
 _LIMIT = 4096
-REPEATS_PER_SHAPE = 8  # of a call's first input; they are tried in turn
 
 
 def remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:

@@ -1,18 +1,16 @@
-"""The backward pass of one call."""
+"""What `vjp` returns: a backward pass together with the arrays of one call."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from normgen.binding.signature import Number
 from normgen.errors import CallError
-from normgen.runtime import state_writes
-from normgen.runtime.arguments import Examiner, Number, identify
+from normgen.ir.program import Role
+from normgen.runtime import writes
+from normgen.runtime.backward import Backward
 from normgen.runtime.call import Call
-from normgen.runtime.jobs import backward_job
-from normgen.runtime.make_call import make_call
-from normgen.runtime.memo import remember
-from normgen.runtime.overlap import role
-from normgen.runtime.plans import Plans
+from normgen.runtime.code import Code, as_tuple, variables
 
 
 class Gradients(SimpleNamespace):
@@ -25,78 +23,73 @@ class Gradients(SimpleNamespace):
 class Pullback:
     """It reads the call's inputs and outputs again, so they must not change. It may be called many times."""
 
-    __slots__ = ("_addresses", "_arrays", "_forward", "_parameters", "_plans", "_time")
+    __slots__ = ("_arrays", "_backward", "_parameters", "_watched")
 
     def __init__(
         self,
-        plans: Plans,
-        forward: Call,
-        arrays: list[Any],
-        addresses: list[int],
+        backward: Backward,
+        arrays: tuple[Any, ...],
         parameters: Sequence[Number],
+        addresses: Sequence[tuple[str, int]],
     ) -> None:
-        self._plans, self._forward = plans, forward
-        self._arrays, self._addresses, self._parameters = arrays, addresses, parameters
-        self._time = state_writes.now()
+        self._backward, self._arrays, self._parameters = backward, arrays, parameters
+        self._watched = [(name, counter := writes.counter(at), counter.writes) for name, at in addresses]
 
     def __call__(self, *gradients: Any, accumulate: Mapping[str, Any] | None = None) -> Gradients:
         """Takes a gradient for each output, or None for zero. `accumulate` has arrays to add into."""
-        op = self._plans.programs.op
-        if accumulate is None:
-            accumulate = {}
-        elif not isinstance(accumulate, Mapping):
-            raise CallError(f"{op.name}: `accumulate` must be a dict from names of inputs to arrays")
-        added = [*gradients, *accumulate.values()]
-        parts: list[Hashable] = [tuple(accumulate)]
-        addresses = self._addresses + identify(added, parts)
-        key = tuple(parts)
-        call = self._forward.pullbacks.get(key)
-        if call is None:
-            call = self._prepare(gradients, accumulate)
-            remember(self._forward.pullbacks, key, call)
-        for name, place in call.inputs_read:
-            if state_writes.written_since(addresses[place], self._time):
+        backward = self._backward
+        if len(gradients) != len(backward.outputs):
+            gradients = self._completed(gradients)
+        arrays = self._arrays + gradients
+        if accumulate is not None:
+            arrays += self._accumulators(accumulate)
+        for name, counter, count in self._watched:
+            if counter.writes != count and name in backward.reads(backward.with_gradients(gradients)):
                 raise CallError(
-                    f"{op.name}: the pullback needs `{name}` as it was, but a later call has updated it; "
-                    "call the pullback first, or give `vjp` a copy"
+                    f"{backward.op.name}: the pullback needs `{name}` as it was, but a later call has "
+                    "updated it; call the pullback first, or give `vjp` a copy"
                 )
-        arrays = self._arrays + added
-        call.run(arrays, addresses, self._parameters)
-        results = Gradients()
-        by_name = vars(results)
-        for name, found in call.gradients:
-            by_name[name] = None if found is None else arrays[found]
+        found = backward.paths.run(arrays, self._parameters) or backward.run(arrays, self._parameters)
+        results = Gradients(**dict.fromkeys(backward.definition.signature.inputs))
+        vars(results).update(zip(backward.wrt, found, strict=True))
         return results
 
-    def _prepare(self, gradients: Sequence[Any], accumulate: Mapping[str, Any]) -> Call:
-        programs, forward = self._plans.programs, self._forward
-        op, wrt = programs.op, forward.job.recipe.wrt or ()
-        outputs = [output.name for output in op.outputs]
-        # Only outputs that can have no gradient may go unmentioned: forgetting another would be silent.
-        differentiable = programs.training(forward.job.recipe).differentiable
-        if len(gradients) > len(outputs) or any(name in differentiable for name in outputs[len(gradients) :]):
+    def _completed(self, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Only outputs whose gradient cannot matter may be left out: forgetting another would be silent."""
+        backward, outputs = self._backward, self._backward.outputs
+        varying = backward.definition.programs.training(backward.forward.recipe).varying
+        if len(gradients) > len(outputs) or not varying.isdisjoint(outputs[len(gradients) :]):
             raise CallError(
-                f"{op.name}: the pullback got {len(gradients)} gradients, and takes one for each of "
+                f"{backward.op.name}: the pullback got {len(gradients)} gradients, and takes one for each of "
                 f"({', '.join(outputs)}); None is a zero"
             )
-        examiner = Examiner(op.name)
-        examiner.view(self._arrays[forward.places[outputs[0]]], f"the output `{outputs[0]}`")
-        given = {name: place for name, place in forward.places.items() if not name.startswith("new.")}
-        cotangents, accumulators, place = {}, {}, forward.count
-        for name, array in zip(outputs, gradients, strict=False):
-            if array is not None:
-                cotangents[name] = examiner.view(array, role(f"d.{name}", written=False))
-                given[f"d.{name}"] = place
-            place += 1
-        for name, array in accumulate.items():
+        return gradients + (None,) * (len(outputs) - len(gradients))
+
+    def _accumulators(self, accumulate: Any) -> tuple[Any, ...]:
+        op, wrt = self._backward.op.name, self._backward.wrt
+        if not isinstance(accumulate, Mapping):
+            raise CallError(f"{op}: `accumulate` must be a dict from names of inputs to arrays")
+        for name in accumulate:
             if name not in wrt:
                 raise CallError(
-                    f"{op.name}: `accumulate` names `{name}`, but the gradients are of ({', '.join(wrt)})"
+                    f"{op}: `accumulate` names `{name}`, but the gradients are of ({', '.join(wrt)})"
                 )
-            if array is not None:
-                accumulators[name] = examiner.view(array, role(f"acc.{name}", written=True), written=True)
-                given[f"acc.{name}"] = given[f"d.{name}"] = place
-            place += 1
-        with self._plans.lock:
-            job = backward_job(programs, forward.job, cotangents, accumulators, share=True)
-        return make_call(self._plans, job, forward.home, given, place)
+        return tuple(accumulate.get(name) for name in wrt)
+
+
+def return_pullback(code: Code, call: Call, outputs: str) -> None:
+    """The ending of a path of `vjp`."""
+    job, declared = (
+        call.job,
+        [*call.definition.signature.inputs, *(output.name for output in call.op.outputs)],
+    )
+    states = {state.name for state in job.program.stored(Role.STATE)}
+    kept = [name for name in call.places if name not in states]
+    watched = [name for name in kept if name in declared and job.views[name].bytes]
+    parts = [
+        code.name(Backward(call.definition, job, kept)),
+        call.arrays(kept),
+        variables("parameter", range(len(call.op.parameters))),
+        as_tuple(f"({code.name(name)}, address{call.places[name]})" for name in watched),
+    ]
+    code.body.append(f"return {outputs}, {code.name(Pullback)}{as_tuple(parts)}")

@@ -1,7 +1,6 @@
-"""The launches of a call with every formula evaluated, so that only addresses and keywords are left."""
+"""The launches of a call with every formula evaluated, so that only addresses and parameters are left."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from normgen.codegen.plan import (
@@ -11,11 +10,13 @@ from normgen.codegen.plan import (
     Address,
     Argument,
     Keyword,
+    Launch,
     Plan,
 )
-from normgen.runtime.device import Device
-from normgen.runtime.plans import Plans
-from normgen.runtime.unrolled import define, listed
+from normgen.device import bad_index
+from normgen.device.base import Device
+from normgen.runtime.code import Code, as_tuple
+from normgen.runtime.definition import Definition
 from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import Geometry
 
@@ -25,23 +26,21 @@ class Location(NamedTuple):
     offset: int = 0
 
     def __str__(self) -> str:
-        base = "scratch" if self.place is None else f"addresses[{self.place}]"
+        base = "scratch" if self.place is None else f"address{self.place}"
         return f"{base} + {self.offset}" if self.offset else base
 
 
 class Script:
-    """Lines of Python over `stream`, `addresses`, `scratch` and `parameters`, and the functions they call."""
+    """Lines for `code` that launch, given `stream` and `scratch` besides the call's variables."""
 
-    def __init__(self, plans: Plans, device: Device) -> None:
-        self._plans, self._device = plans, device
-        self._keywords = [parameter.name for parameter in plans.programs.op.parameters]
-        self.lines: list[str] = []
-        self.names: dict[str, Callable[..., None]] = {"copy": device.copy}
+    def __init__(self, definition: Definition, device: Device, code: Code) -> None:
+        self._definition, self._device, self._code = definition, device, code
         self.scratch_bytes = 0
-
-    @cached_property
-    def run(self) -> Callable[[int, Sequence[int], int, Sequence[int | float]], None]:
-        return define("stream, addresses, scratch, parameters", self.lines, self.names)
+        self.lines = [
+            f"for record in {code.name(definition.records)}:",
+            f"    if record.words[1]: record.raise_pending({code.name(device)}, stream)",
+        ]
+        bad_index.watch(device)
 
     def reserve(self, count: int) -> Location:
         start = -(-self.scratch_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
@@ -50,31 +49,37 @@ class Script:
         return Location(None, start)
 
     def add_copy(self, destination: Location, source: Location, count: int) -> None:
-        self.lines.append(f"copy(stream, {destination}, {source}, {count})")
+        self.lines.append(f"{self._code.name(self._device.copy)}(stream, {destination}, {source}, {count})")
 
     def add_plan(self, plan: Plan, geometry: Geometry, tensors: Mapping[str, Location]) -> None:
         device, measured = self._device, plan.pattern.measure(geometry)
         assert measured is not None, "a geometry fits the pattern that was chosen for it"
-        functions = dict(zip(plan.kernels, device.load(plan.kernels, self._plans.cubins), strict=True))
+        functions = dict(zip(plan.kernels, device.load(plan.kernels, self._definition.cubins), strict=True))
         filled = (
             device.clustered_sms(functions[step.kernel], step) for step in plan.steps if step.cluster > 1
         )
         symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
         locations = {**tensors, WORKSPACE: self.reserve(evaluate(plan.cost.workspace_bytes, symbols))}
+        for step in plan.steps:
+            self.add_launch(step, symbols, locations)
+
+    def add_launch(
+        self, launch: Launch, symbols: Mapping[str, int], locations: Mapping[str, Location]
+    ) -> None:
+        definition, device = self._definition, self._device
 
         def spell(argument: Argument) -> str:
             if isinstance(argument, Keyword):
-                return f"parameters[{self._keywords.index(argument.name)}]"
+                return f"parameter{definition.signature.parameters[argument.name]}"
             if not isinstance(argument, Address):
                 return str(evaluate(argument.value, symbols))
             offset = evaluate(argument.offset, symbols)
             if argument.base == BAD_INDEX:
-                return str(self._plans.report(device).address + offset)
+                return str(definition.record(device).address + offset)
             base = locations[argument.base]
             return str(Location(base.place, base.offset + offset))
 
-        for step in plan.steps:
-            if blocks := evaluate(step.blocks, symbols):
-                name = f"launch{len(self.lines)}"
-                self.names[name] = device.launcher(functions[step.kernel], step, blocks)
-                self.lines.append(f"{name}(stream, {listed(map(spell, step.arguments))})")
+        if blocks := evaluate(launch.blocks, symbols):
+            (function,) = device.load([launch.kernel], definition.cubins)
+            launcher = self._code.name(device.launcher(function, launch, blocks))
+            self.lines.append(f"{launcher}(stream, {as_tuple(map(spell, launch.arguments))})")

@@ -9,6 +9,7 @@ from math import gcd, prod
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
 from normgen.ir.nodes import Axes, Const, Load, Node, Size
+from normgen.ir.program import Role
 from normgen.schedule.formula import Formula, Operation, evaluate, gpu_symbols, product, same_product, times
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.pattern import Dim
@@ -26,6 +27,7 @@ class Buffer:
     alignment: int = VECTOR_BYTES
     temporary: bool = False
     seldom: bool = False  # most calls touch little of it or none
+    role: Role = Role.DECLARED
 
     @cached_property
     def dims(self) -> Axes:

@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normgen import pipeline
+from normgen.binding.jobs import Job, backward_job, forward_job
+from normgen.binding.overlap import Aliases
+from normgen.binding.programs import Programs, Recipe
+from normgen.binding.shapes import Extents
+from normgen.binding.view import View
 from normgen.codegen.plan import Plan
 from normgen.passes.axes import model_axes
-from normgen.runtime import tuned
-from normgen.runtime.cubins import Cubins
-from normgen.runtime.jobs import Job, backward_job, forward_job
+from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
-from normgen.runtime.overlap import Aliases
-from normgen.runtime.plans import Plans
-from normgen.runtime.programs import Programs, Recipe
-from normgen.runtime.shapes import Extents
-from normgen.runtime.stored import Entry
-from normgen.runtime.view import View
 from normgen.schedule.pattern import cover
 from normgen.schedule.target import Target
+from normgen.store import tuned
+from normgen.store.entries import Entry
 from normgen.tools.examples import ExampleCall
 
 FORWARD, TRAINING_FORWARD, BACKWARD = "forward", "training forward", "backward"
@@ -74,14 +73,8 @@ def passes(
     jobs = {FORWARD: forward_job(programs, inputs, sizes, outs=outs)}
     if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
-        cotangents = {
-            name: training.views[name] for name in programs.training(training.recipe).differentiable
-        }
-        if cotangents:
-            jobs |= {
-                TRAINING_FORWARD: training,
-                BACKWARD: backward_job(programs, training, cotangents, share=True),
-            }
+        if programs.training(training.recipe).differentiable:
+            jobs |= {TRAINING_FORWARD: training, BACKWARD: backward_job(programs, training)}
     return jobs
 
 
@@ -107,7 +100,7 @@ def units(
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:
     """An op that runs these units on the calls that they fit, as a compiled package would."""
-    return Operator(Plans(programs, Cubins(), [unit.entry for unit in chosen]))
+    return Operator(Definition(programs, [unit.entry for unit in chosen]))
 
 
 def bytes_moved(job: Job) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from normgen.codegen.plan import Kernel
-from normgen.runtime import cubins, nvrtc
-from normgen.runtime.nvrtc import Binary
+from normgen.device import cubins, nvrtc
+from normgen.device.nvrtc import Binary
 from normgen.tools.builds import Unit
 
 Binaries = dict[tuple[Kernel, int], Binary]  # by kernel and architecture

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from normgen.binding.jobs import Job
+from normgen.binding.overlap import Aliases
 from normgen.codegen.plan import Plan
 from normgen.runtime.detours import with_detours
-from normgen.runtime.jobs import Job
-from normgen.runtime.overlap import Aliases
 from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.target import Target
 from normgen.tools.builds import bytes_moved

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+from normgen.binding.shapes import Extents, dimensions
+from normgen.binding.view import View
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.op import Build, Example, Input, Op, Shape, Slot, is_group, shape_axes
-from normgen.runtime.shapes import Extents, dimensions
-from normgen.runtime.view import View
 
 _Partial = dict[str, tuple[int | None, ...]]
 

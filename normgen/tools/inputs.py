@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from normgen.binding.view import View
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
@@ -14,7 +15,6 @@ from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Reduce
 from normgen.ir.op import Input
 from normgen.ir.program import Program, Tensor
 from normgen.passes import programs, specialize
-from normgen.runtime.view import View
 from normgen.tools.examples import ExampleCall
 
 Range = tuple[float, float]  # the upper end is left out

@@ -1,13 +1,15 @@
-"""Writes the folder that `runtime.package` reads."""
+"""Writes the folder that `store.package` reads."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from normgen.codegen.render import headers
+from normgen.codegen.strided_copy import strided_copy_kernel
+from normgen.device.cubins import binary, kernel_key
 from normgen.ir.op import Op
-from normgen.runtime import package, stored
-from normgen.runtime.cubins import kernel_key
+from normgen.store import package
+from normgen.store.entries import Entry, store_built
 from normgen.tools.builds import Unit
 from normgen.tools.compilation import Binaries
 from normgen.tools.folder import replace_files
@@ -31,13 +33,16 @@ def write_package(
                 texts[f"{stem}.{numbers[stem]}.cu"] = kernel.source
                 cubins[key] = f"{stem}.{numbers[stem]}.cubin", binaries[kernel, arch].cubin
                 numbers[stem] += 1
+    copier = strided_copy_kernel()  # for any `out=` that no `build` line has
+    for arch in {unit.entry.arch for unit in units}:
+        cubins[kernel_key(copier, arch)] = f"copy/sm_{arch}.cubin", binary(copier, arch).cubin
     # Calls take the first entry that fits, so one for exact sizes must come before one for any size.
     entries = sorted(dict.fromkeys(unit.entry for unit in units), key=_freedom)
     texts[package.MANIFEST] = package.manifest(spec, entries, cubins)
     replace_files(folder, dict(cubins.values()) | {name: text.encode() for name, text in texts.items()})
     for op in ops:
-        stored.store_built(op, [entry for entry in entries if entry.op == op.name])
+        store_built(op, [entry for entry in entries if entry.op == op.name])
 
 
-def _freedom(entry: stored.Entry) -> tuple[int, bool]:
+def _freedom(entry: Entry) -> tuple[int, bool]:
     return sum(dim.limit is None for dim in entry.pattern.dims), entry.pattern.wide

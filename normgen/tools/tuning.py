@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from normgen import pipeline
 from normgen.errors import DeviceError, Error
-from normgen.runtime import cache, tuned
 from normgen.runtime.inspection import programs_of
-from normgen.runtime.stored import Entry
 from normgen.schedule.pattern import classify
+from normgen.store import cache, tuned
+from normgen.store.entries import Entry
 from normgen.tools.builds import FORWARD, Unit, bytes_moved, operator_running
 from normgen.tools.compilation import compile_units
 from normgen.tools.timing import time_pass

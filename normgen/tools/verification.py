@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from normgen.errors import CallError, Error
+from normgen.binding.view import View
+from normgen.device.bad_index import synchronize
+from normgen.errors import Error
 from normgen.ir.bounds import Bounded, expected
-from normgen.ir.dtypes import DType
-from normgen.ir.op import Op
-from normgen.ir.program import Program
-from normgen.runtime.arguments import parse_dtype
-from normgen.runtime.arrays import DTYPE_OF_NUMPY
-from normgen.runtime.bad_index import synchronize
-from normgen.runtime.inspection import programs_of
-from normgen.runtime.jobs import backward_job, forward_job
+from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType
+from normgen.ir.program import Program, Role
+from normgen.runtime.inspection import definition_in, programs_of
 from normgen.runtime.operator import Operator
-from normgen.runtime.view import View
 from normgen.tools.inputs import random_array
 
 Arrays = Mapping[str, np.ndarray]
@@ -67,7 +63,7 @@ class Verifier:
 
         `cotangents` go by output, where a missing one is zero; by default all are random.
         """
-        self._programs = programs_of(operator)
+        self._definition, self._programs = definition_in(operator), programs_of(operator)
         self.op = op = self._programs.op
         if not isinstance(inputs, Mapping):
             inputs = {op.inputs[place].name: array for place, array in enumerate(inputs)}
@@ -75,15 +71,11 @@ class Verifier:
         self.keywords = dict(keywords)
         self._to_device, self._to_host = to_device, to_host
         self._chosen_wrt, self._chosen_cotangents, self._accumulate = wrt, cotangents, accumulate or {}
-        self._parameters = _parameters(op, keywords)
-        out_dtype = keywords.get("out_dtype")
-        self._job = forward_job(
-            self._programs,
-            {name: view_of(array) for name, array in self.inputs.items()},
-            {name: int(value) for name, value in self._parameters.items() if name in op.axes},
-            wrt="default" if wrt is None else wrt,
-            out_dtype=None if out_dtype is None else parse_dtype(op.name, out_dtype),
-        )
+        signature = self._definition.signature
+        _, numbers, options = signature.bind(self.in_order(self.inputs), keywords, signature.wrt(wrt))
+        self._parameters = dict(zip(signature.parameters, numbers, strict=True))
+        views = {name: view_of(array) for name, array in self.inputs.items()}
+        self._job = self._definition.forward_job(views, numbers, options)
         self.wrt = self._job.recipe.wrt or ()
         self._sizes = {axis: prod(extents) for axis, extents in self._job.extents.items()}
 
@@ -114,7 +106,7 @@ class Verifier:
             for name in accumulate
             if gradients[name] is not accumulate[name]
         ]
-        found = {f"d.{name}": gradients[name] for name in self.wrt}
+        found = {Role.GRADIENT.of(name): gradients[name] for name in self.wrt}
         return results | self._compare("the pullback", found, *self._expected_backward, faults)
 
     def in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -129,11 +121,11 @@ class Verifier:
     def _expected_backward(self) -> tuple[dict[str, Bounded], dict[str, View]]:
         cotangents = {name: view_of(array) for name, array in self.cotangents.items()}
         accumulate = {name: view_of(array) for name, array in self._accumulate.items()}
-        job = backward_job(self._programs, self._job, cotangents, accumulate)
+        job = self._definition.backward_job(self._job, cotangents, accumulate)
         training = self._programs.training(job.recipe)
         program = training.reference(dict(job.recipe.cotangents or ()), dict(job.recipe.accumulate))
-        arrays = self.inputs | {f"d.{name}": array for name, array in self.cotangents.items()}
-        arrays |= {f"acc.{name}": array for name, array in self._accumulate.items()}
+        arrays = self.inputs | {Role.GRADIENT.of(name): array for name, array in self.cotangents.items()}
+        arrays |= {Role.ACCUMULATOR.of(name): array for name, array in self._accumulate.items()}
         return self._expect(program, arrays), job.views
 
     def _expect(self, program: Program, arrays: Arrays) -> dict[str, Bounded]:
@@ -151,7 +143,7 @@ class Verifier:
         first = self.inputs.get(self.op.inputs[0].name)
         updates_state = first is None or first.size > 0
         if updates_state:
-            found |= {f"new.{name}": inputs[name] for name in self.op.updates if name in inputs}
+            found |= {Role.STATE.of(name): inputs[name] for name in self.op.updates if name in inputs}
         faults = self._changed(self.inputs, inputs, with_state=not updates_state)
         return self._compare(what, found, self._expected_forward, self._job.views, faults)
 
@@ -197,11 +189,3 @@ class Verifier:
 def view_of(array: np.ndarray) -> View:
     strides = tuple(stride // array.itemsize for stride in array.strides)
     return View(DTYPE_OF_NUMPY[array.dtype], array.shape, strides)
-
-
-def _parameters(op: Op, keywords: Mapping[str, Any]) -> dict[str, int | float]:
-    values = {parameter.name: keywords.get(parameter.name, parameter.default) for parameter in op.parameters}
-    for name, value in values.items():
-        if value is None:
-            raise CallError(f"{op.name}: the keyword `{name}` is required")
-    return values

@@ -8,15 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from normgen.binding.view import byte_span
 from normgen.codegen.plan import Address, Kernel, Launch, Number
+from normgen.device import nvrtc
+from normgen.device.base import Device
+from normgen.device.cubins import Cubins
+from normgen.device.gpu import open_gpu
 from normgen.errors import DeviceError
-from normgen.runtime import nvrtc
-from normgen.runtime.arrays import DTYPE_OF_NUMPY
-from normgen.runtime.cubins import Cubins
-from normgen.runtime.cuda.gpu import open_gpu
-from normgen.runtime.cupy_arrays import CuPyArrays
-from normgen.runtime.device import Device
-from normgen.runtime.view import byte_span
+from normgen.ir.dtypes import DTYPE_OF_NUMPY
+from normgen.runtime import plugins
 from normgen.schedule.geometry import VECTOR_BYTES
 
 _REPLAYS, _WARM_REPLAYS = 9, 2
@@ -53,7 +53,7 @@ class GpuWorkbench:
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
     def to_device(self, array: np.ndarray) -> Any:
-        dtype = CuPyArrays().storage(DTYPE_OF_NUMPY[array.dtype]).numpy
+        dtype = plugins.cupy.CuPyArrays().storage(DTYPE_OF_NUMPY[array.dtype]).numpy
         with self._reporting():
             if array.size == 0:
                 return self._cupy.ndarray(array.shape, dtype)

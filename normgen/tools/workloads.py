@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from normgen.binding.jobs import Job
 from normgen.errors import CallError
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.op import Input, Op, Parameter
-from normgen.runtime.arrays import DTYPE_OF_NUMPY
 from normgen.runtime.inspection import programs_of
-from normgen.runtime.jobs import Job
 from normgen.runtime.operator import Operator
 from normgen.tools.builds import Unit, passes, units
 from normgen.tools.examples import ExampleCall

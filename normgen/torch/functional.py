@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normgen import std
+from normgen.adapters.torch import private
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.errors import BadIndex
-from normgen.interop.tensors import DTYPE_OF_TORCH
 from normgen.torch import functional_specs
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -22,10 +23,7 @@ _DTYPES = tuple(DTYPE_OF_TORCH)
 _F32_EPS, _F64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
 # The functions that autocast runs in f32 on a GPU differ between releases of PyTorch.
-_AUTOCAST_WIDENS = {
-    name: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
-    for name in ("layer_norm", "rms_norm", "group_norm")
-}
+_AUTOCAST_WIDENS = {name: private.autocast_widens(name) for name in ("layer_norm", "rms_norm", "group_norm")}
 
 
 def layer_norm(

@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 import normgen
+from normgen.binding.view import View
 from normgen.codegen.render import headers
+from normgen.device import nvrtc
 from normgen.ir.dtypes import DType
-from normgen.runtime import nvrtc, stored
 from normgen.runtime.inspection import vjp_passes
-from normgen.runtime.view import View
+from normgen.store import entries
 from normgen.tools.python_modules import python_name
 from normgen.tools.verification import verify
 from tests.cli.conftest import SMALL, files_under
@@ -46,7 +47,7 @@ def test_a_package_has_source_and_cubin_of_each_pass_and_architecture(cli, proje
     assert outcome.err.splitlines()[-1] == "[8/8] sm_90 double(n: i32[64]): forward"
     folder = project / "generated" / "small"
     assert (folder / "spec.norm").read_text() == SMALL
-    assert json.loads((folder / "manifest.json").read_text())["format"] == stored.FORMAT
+    assert json.loads((folder / "manifest.json").read_text())["format"] == entries.FORMAT
     assert {path.name: path.read_text() for path in (folder / "include").iterdir()} == headers()
     for arch in ("sm_80", "sm_90"):
         for stem in ("scale.forward.0", "scale.backward.0", "double.forward.0"):
@@ -158,7 +159,7 @@ def test_an_architecture_that_nvrtc_lacks_names_both(cli, project):
 @pytest.mark.parametrize(
     ("where", "failure", "status"),
     [
-        ("normgen.runtime.cubins.binary", KeyboardInterrupt(), 130),
+        ("normgen.device.cubins.binary", KeyboardInterrupt(), 130),
         ("pathlib.Path.write_bytes", KeyboardInterrupt(), 130),
         ("pathlib.Path.write_bytes", OSError(28, "No space left on device"), 1),
     ],

@@ -9,8 +9,9 @@ import pytest
 
 import normgen
 from normgen import pipeline
-from normgen.runtime import inspection, package
+from normgen.runtime import inspection
 from normgen.runtime.arrays import library_of
+from normgen.store import package
 from normgen.tools.workbench import GpuWorkbench
 from tests.cli.conftest import LLAMA
 from tests.devices import KernelHost

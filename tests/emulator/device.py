@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from normgen.codegen.plan import Address, Kernel, Launch
-from normgen.runtime.cubins import Cubins
-from normgen.runtime.device import Device, Launcher
+from normgen.device.base import Device, Launcher
+from normgen.device.cubins import Cubins
 from normgen.schedule.target import Target
 from tests.emulator.compiler import KernelFault
 from tests.emulator.launcher import EmulatedKernel, Region

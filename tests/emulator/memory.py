@@ -6,10 +6,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from normgen.ir.dtypes import DType
-from normgen.runtime.arrays import DTYPE_OF_NUMPY, ArrayLibrary, Description
-from normgen.runtime.device import Device
-from normgen.runtime.view import View
+from normgen.binding.view import View
+from normgen.device.base import Device
+from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType
+from normgen.runtime.arrays import ArrayLibrary, Description
 
 POISON = 0xFF  # NaN in every float dtype, -1 in every signed integer
 _ALIGNMENT = 256

@@ -4,11 +4,11 @@ import pytest
 
 import normgen
 from normgen import pipeline
+from normgen.binding.jobs import backward_job, forward_job
+from normgen.binding.view import View
+from normgen.device import cubins, nvrtc
 from normgen.ir.dtypes import DType
-from normgen.runtime import cubins, nvrtc
 from normgen.runtime.inspection import programs_of
-from normgen.runtime.jobs import backward_job, forward_job
-from normgen.runtime.view import View
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
 from tests.kernels import specs

@@ -8,8 +8,8 @@ from normgen.codegen.assemble import clearing_kernel
 from normgen.codegen.plan import Kernel, Launch, Number
 from normgen.codegen.render import headers
 from normgen.codegen.text import Names
-from normgen.runtime import cubins, nvrtc
-from normgen.runtime.cuda.gpu import open_gpu
+from normgen.device import cubins, nvrtc
+from normgen.device.gpu import open_gpu
 from normgen.runtime.inspection import vjp_passes
 from normgen.schedule.target import OLDEST_ARCH, Target
 from normgen.tools.verification import verify, view_of

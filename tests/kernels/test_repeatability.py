@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from normgen.runtime import nvrtc
+from normgen.device import nvrtc
 from tests.emulator import device as emulated
 from tests.kernels import data
 from tests.kernels.data import indices, normal

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normgen.torch
-from normgen.interop import torch_ops
+from normgen.adapters.torch import torch_ops
 from tests.devices import can_emulate
 from tests.offload.support import DEVICE, Rewriter, assert_same, random, randomised, step
 from tests.torch.places import emulated
@@ -242,10 +242,11 @@ def test_the_backend_by_name_with_inductor(caplog):
     x = random(*IMAGE).contiguous(memory_format=torch.channels_last)
     with caplog.at_level(logging.INFO, "normgen.torch"):
         model = check_module(lambda: convolutional(torch.channels_last), x, "normgen")
-    torch_ops._checked.clear()
+    torch_ops._forwards.clear()
+    torch_ops._backwards.clear()
     step(model, [x])
     assert "swapped 1 x batch norm + relu" in caplog.text
-    assert {torch_ops._Forward, torch_ops.Backward} <= set(map(type, torch_ops._checked.values()))
+    assert torch_ops._forwards and torch_ops._backwards
 
 
 def test_the_example(monkeypatch, capsys, caplog):

@@ -4,10 +4,10 @@ import ctypes
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from normgen.binding.view import View
+from normgen.device.base import Device
 from normgen.ir.dtypes import DType
 from normgen.runtime.arrays import ArrayLibrary, Description, register
-from normgen.runtime.device import Device
-from normgen.runtime.view import View
 from normgen.schedule.target import Target
 
 _records = []  # never freed, as the interface demands

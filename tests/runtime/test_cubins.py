@@ -9,9 +9,10 @@ import pytest
 
 import normgen
 from normgen.codegen.plan import Kernel
-from normgen.runtime import cache, cubins, nvrtc
-from normgen.runtime.cubins import Cubins, NotCompiled
+from normgen.device import cubins, nvrtc
+from normgen.device.cubins import Cubins, NotCompiled
 from normgen.schedule.measured import HARMLESS_SPILL
+from normgen.store import cache
 
 pytest.importorskip("cupy")
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -98,7 +99,7 @@ def test_a_full_disk_keeps_the_old_file_and_leaves_no_draft(cache_folder, monkey
 def test_eight_processes_never_see_half_a_file(cache_folder):
     script = """
 import sys
-from normgen.runtime import cache
+from normgen.store import cache
 for _ in range(50):
     assert cache.write("shared", sys.argv[1].encode() * 100_000)
     assert len(cache.read("shared")) == 100_000
@@ -116,7 +117,7 @@ def test_without_jit_only_what_is_cached_is_found(compiled):
 
 
 def test_a_damaged_packaged_cubin_is_not_used(tmp_path):
-    package = Cubins(packaged={cubins.kernel_key(kernel(), 90): (tmp_path / "a", cubins.checksum(b"whole"))})
+    package = Cubins(packaged={cubins.kernel_key(kernel(), 90): (tmp_path / "a", cache.checksum(b"whole"))})
     assert package.from_package(kernel(), 90) is None
     for content, expected in [(b"whole", b"whole"), (b"who", None)]:
         (tmp_path / "a").write_bytes(content)

@@ -14,11 +14,11 @@ import pytest
 
 import normgen
 from normgen.codegen.plan import Address, Kernel, Keyword, Launch, Number
-from normgen.runtime import cubins
-from normgen.runtime.cubins import Cubins, NotCompiled
-from normgen.runtime.cuda import driver
-from normgen.runtime.cuda.gpu import Gpu
-from normgen.runtime.cuda.graph_memory import GraphMemory
+from normgen.device import cubins, driver
+from normgen.device.cubins import Cubins, NotCompiled
+from normgen.device.gpu import Gpu
+from normgen.device.graph_memory import GraphMemory
+from normgen.store import cache
 
 pytest.importorskip("cupy")
 
@@ -156,7 +156,7 @@ def test_a_packaged_cubin_is_used_unless_the_driver_refuses_it(mock, cache_folde
     cubin, path = cubins.binary(PROBE, 90).cubin, tmp_path / "probe.cubin"
     path.write_bytes(cubin)
     shutil.rmtree(cache_folder)
-    package = Cubins(False, {cubins.kernel_key(PROBE, 90): (path, cubins.checksum(cubin))})
+    package = Cubins(False, {cubins.kernel_key(PROBE, 90): (path, cache.checksum(cubin))})
     assert len(Gpu(0).load([PROBE], package)) == 1
     mock.set(modules_to_refuse=1)
     with pytest.raises(NotCompiled):

@@ -3,10 +3,12 @@
 import itertools
 import random
 
+from normgen.binding.overlap import Overlaps, overlaps_itself, share_bytes
+from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
-from normgen.runtime.overlap import Overlaps, overlaps_itself, share_bytes
-from normgen.runtime.view import View
+from normgen.ir.nodes import Const
+from normgen.ir.program import Program
 
 
 def random_view(rng: random.Random) -> View:
@@ -35,9 +37,11 @@ def test_two_views():
         written, read, distance = random_view(rng), random_view(rng), rng.randint(-12, 12)
         if overlaps_itself(written):
             continue
-        overlaps = Overlaps("f", {"y": written, "x": read}, {"x": 0, "y": 1}, ["y"])
+        overlaps = Overlaps(
+            "f", {"y": written, "x": read}, {"x": 0, "y": 1}, Program("f", (), {}, {"y": Const(0)})
+        )
         try:
-            found = bool(overlaps.aliases(overlaps.contacts([1000, 1000 + distance])))
+            found = bool(overlaps.aliases([1000, 1000 + distance]))
         except CallError:
             found = True
         assert found == bool(set(every_byte(written, distance)) & set(every_byte(read)))

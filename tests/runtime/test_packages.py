@@ -6,10 +6,12 @@ import pytest
 
 import normgen
 from normgen import pipeline
+from normgen.binding.view import View
+from normgen.device import cubins
 from normgen.ir.dtypes import DType
-from normgen.runtime import cubins, inspection, package, stored
-from normgen.runtime.view import View
+from normgen.runtime import inspection
 from normgen.schedule.pattern import cover
+from normgen.store import entries, package
 from tests.runtime.recording import RecordingDevice
 from tests.runtime.specs import TEXT
 
@@ -17,13 +19,13 @@ pytest.importorskip("cupy")
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
 
-def any_rows() -> tuple[stored.Entry, tuple]:
+def any_rows() -> tuple[entries.Entry, tuple]:
     """The entry and the kernels for `scale(x: f32[?, 64], weight)`."""
     gpu = RecordingDevice()
     found = inspection.call_pass(normgen.loads(TEXT).scale, gpu.array(16, 64), gpu.array(64))
     pattern = cover(found.job.program, found.job.geometry, frozenset({"..."}))[0]
     kernels = pipeline.build(found.job.program, pattern, gpu.target).kernels
-    return stored.Entry("scale", 90, found.job.recipe, pattern), kernels
+    return entries.Entry("scale", 90, found.job.recipe, pattern), kernels
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def test_a_stale_or_damaged_manifest_is_ignored(folder, change):
 def test_a_spec_without_jit_finds_what_was_built_into_the_cache():
     entry, kernels = any_rows()
     cubins.binaries(kernels, 90)
-    stored.store_built(inspection.programs_of(normgen.loads(TEXT).scale).op, [entry])
+    entries.store_built(inspection.programs_of(normgen.loads(TEXT).scale).op, [entry])
     assert call(normgen.loads(TEXT, jit=False)).log
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import normgen
 from normgen.ir.dtypes import DType
-from normgen.runtime import cache
+from normgen.store import cache
 from tests.runtime.recording import RecordingDevice
 
 pytest.importorskip("cupy")
@@ -19,7 +19,7 @@ SPEC = "op double(n: i32[..., D]) -> m: i32[..., D] { m = 2 * n }"
 # Compiles for the GPU that is there, or else for one that only records its launches.
 CALLS = """
 import numpy as np, normgen
-from normgen.runtime import nvrtc
+from normgen.device import nvrtc
 from tests.devices import has_gpu
 from tests.runtime.recording import RecordingDevice
 
@@ -93,7 +93,7 @@ def test_threads_may_be_the_first_to_compile():
     script = """
 from concurrent.futures import ThreadPoolExecutor
 from normgen.codegen.plan import Kernel
-from normgen.runtime import nvrtc
+from normgen.device import nvrtc
 
 kernel = Kernel("empty", 'extern "C" __global__ void empty() {}')
 with ThreadPoolExecutor(4) as threads:

@@ -114,5 +114,5 @@ def test_an_axis_that_only_an_absent_input_has():
 
 
 def test_a_gradient_in_another_place(device):
-    with pytest.raises(normgen.CallError, match=r"gradient of `y` is .* but the output `y` is a NumPy"):
+    with pytest.raises(normgen.CallError, match=r"gradient of `y` is .* but `x` is a NumPy"):
         ops.scale.vjp(X)[1](device.put(X))

@@ -7,7 +7,8 @@ import pytest
 
 import normgen
 from normgen import pipeline
-from normgen.runtime import cache, inspection, stored, tuned
+from normgen.runtime import inspection
+from normgen.store import cache, entries, tuned
 from tests.runtime.recording import RecordingDevice
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -32,7 +33,7 @@ def passes(spec: str = SPEC, arch: int = 90) -> dict[str, inspection.Pass]:
 
 
 def store(found: inspection.Pass, spec: str = SPEC, **knobs: int) -> None:
-    entry = stored.Entry("rms", 90, found.job.recipe, found.plan.pattern, tuple(knobs.items()))
+    entry = entries.Entry("rms", 90, found.job.recipe, found.plan.pattern, tuple(knobs.items()))
     assert tuned.store_tuned(inspection.programs_of(normgen.loads(spec).rms).op, entry)
 
 
@@ -43,7 +44,7 @@ def built_with(found: inspection.Pass, **knobs: int) -> tuple:
 @pytest.mark.parametrize("spec, name", NAMES_OF_0_1, ids=lambda text: text.split()[0])
 def test_results_of_the_first_release_are_used(cache_folder, monkeypatch, spec, name):
     monkeypatch.setattr(normgen, "__version__", "99.0")
-    monkeypatch.setattr(stored, "FORMAT", 99)
+    monkeypatch.setattr(entries, "FORMAT", 99)
     (cache_folder / "tuned").mkdir(parents=True)
     content = hashlib.sha256(CONTENT_OF_0_1).digest() + CONTENT_OF_0_1
     (cache_folder / NAMES_OF_0_1[spec, name]).write_bytes(content)

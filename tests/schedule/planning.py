@@ -2,11 +2,11 @@
 
 import normgen
 from normgen import pipeline
+from normgen.binding.view import View
 from normgen.codegen.assemble import clearing_kernel
 from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
-from normgen.runtime.view import View
 from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target

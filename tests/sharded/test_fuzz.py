@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from normgen import frontend
+from normgen.binding.shapes import bind_axes
 from normgen.ir.dtypes import DType
 from normgen.ir.op import shape_axes
-from normgen.runtime.shapes import bind_axes
 from normgen.tools.verification import view_of
 from tests.kernels.random_ops import random_case
 from tests.sharded.cases import Sharded

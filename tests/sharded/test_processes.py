@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normgen
 from normgen import std
-from normgen.interop.tensors import TORCH_DTYPE, Tensors
-from normgen.runtime.arrays import DTYPE_OF_NUMPY
+from normgen.adapters.torch.tensors import TORCH_DTYPE, Tensors
+from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS
 from tests.sharded.processes import Launch
 

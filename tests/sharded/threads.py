@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from normgen.binding.view import View
 from normgen.runtime.groups import Group
-from normgen.runtime.view import View
 from tests.emulator.memory import EmulatedArray
 from tests.sharded.cases import Arrays, Sharded
 

@@ -57,7 +57,7 @@ def test_inputs_by_name(best):
 
 def test_only_needed_gradients_are_computed(best):
     x, weight = leaves(best, ROWS, WIDTH)
-    assert std.rms_norm(x, weight.detach()).grad_fn.route.backward.wrt == ("x",)
+    assert std.rms_norm(x, weight.detach()).grad_fn.driver.wrt == ("x",)
     assert_agree(rms_norm, their_rms_norm, [x.detach(), weight])
 
 
@@ -227,13 +227,13 @@ def test_an_input_changed_before_backward_is_noticed(best):
 
 def test_the_global_determinism_switch(kernels):
     (table,), ids = leaves(kernels, (5, WIDTH)), torch.randint(5, (300,), device=kernels)
-    assert not std.embedding(table, ids).grad_fn.route.forward.job.deterministic
+    assert not std.embedding(table, ids).grad_fn.driver.forward.deterministic
     torch.use_deterministic_algorithms(True)
     try:
         y = std.embedding(table, ids)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert y.grad_fn.route.forward.job.deterministic
+    assert y.grad_fn.driver.forward.deterministic
     cotangent = torch.randn_like(y)
     first, second = (torch.autograd.grad(y, table, cotangent, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)

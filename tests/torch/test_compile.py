@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import normgen
 import normgen.torch
 from normgen import std
-from normgen.interop import registered
+from normgen.adapters.torch import registered
 from tests.torch.helpers import assert_agree, leaves, rms_norm, with_gradients
 
 
@@ -41,7 +41,7 @@ OPCHECKED = {
 @pytest.mark.parametrize("name", OPCHECKED)
 def test_opcheck(best, name):
     inputs, keywords = OPCHECKED[name](best)
-    arguments = registered.forward_arguments(getattr(std, name)._handle, inputs, keywords, None, None, False)
+    arguments = registered.forward_arguments(getattr(std, name)._handle, inputs, keywords)
     assert set(torch.library.opcheck(torch.ops.normgen.forward.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -92,13 +92,13 @@ def test_a_graph_skips_the_dispatcher_unless_a_mode_is_watching(where):
     rows = torch.randn(4, 16, 16, device=where)
     with torch.no_grad():
         for x in (*rows, rows[0].T, rows[1].half(), torch._neg_view(rows[2])):
-            arguments = registered.forward_arguments(std.rms_norm._handle, [x], {}, None, None, False)
+            arguments = registered.forward_arguments(std.rms_norm._handle, [x], {})
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                 (y,) = forward(*arguments)
             assert any(event.name == "normgen::forward" for event in profile.events()) == x.is_neg()
             assert torch.equal(y, std.rms_norm(x))
         with Watching():
-            forward(*registered.forward_arguments(std.rms_norm._handle, [rows[0]], {}, None, None, False))
+            forward(*registered.forward_arguments(std.rms_norm._handle, [rows[0]], {}))
     assert forward in seen
 
 
@@ -110,7 +110,7 @@ def test_checkpointing_inside_a_graph(best):
 
 
 def test_a_graph_traced_without_gradients_refuses_to_train():
-    arguments = registered.forward_arguments(std.rms_norm._handle, [torch.ones(3, 4)], {}, None, None, False)
+    arguments = registered.forward_arguments(std.rms_norm._handle, [torch.ones(3, 4)], {})
     arguments[1][0].requires_grad_()
     with pytest.raises(normgen.CallError, match="traced without some gradient"):
         torch.ops.normgen.forward(*arguments)

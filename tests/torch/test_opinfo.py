@@ -7,7 +7,6 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normgen.torch
-from normgen.interop import eager
 
 NAMES = ["layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "gather"]
 SHARES = 3  # of each function's samples, so that several processes can compile them side by side
@@ -45,8 +44,10 @@ def _in_double(tensor):
 @pytest.mark.parametrize("name", NAMES)
 def test_samples(best, name, dtype, share, monkeypatch):
     info, faults, calls = _info(name), [], []
-    call = eager.call
-    monkeypatch.setattr(eager, "call", lambda *arguments: calls.append(1) or call(*arguments))
+    call = normgen.Operator.__call__
+    monkeypatch.setattr(
+        normgen.Operator, "__call__", lambda *each, **more: calls.append(1) or call(*each, **more)
+    )
     samples = list(info.sample_inputs(best, dtype, requires_grad=True))[share::SHARES]
     for sample in samples:
         expected = _results(info.op, sample, _in_double)

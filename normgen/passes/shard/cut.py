@@ -8,7 +8,7 @@ from normgen.ir.dtypes import Kind, holder_of
 from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import NO_AXES, Axes, Cast, Gather, Load, Map, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
-from normgen.ir.program import Program, Tensor
+from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes.save import may_drift
 from normgen.passes.shard.merges import RANK, merged
@@ -58,7 +58,7 @@ class _Cutter:
         self._values = values = RankValues(program, axis, stores.values())
         self._stores = {
             name: values.share(value)
-            if name.startswith("d.") and axis not in program.tensors[name].axes
+            if program.tensors[name].role is Role.GRADIENT and axis not in program.tensors[name].axes
             else values.whole[value]
             for name, value in stores.items()
         }
@@ -71,10 +71,10 @@ class _Cutter:
         self._stored_earlier: dict[Node, Node] = {}
 
     def _guarded(self, name: str, value: Node, first_input: tuple[str, ...]) -> Node:
-        if not name.startswith("new.") or not first_input:
-            return value
         new = self._tensors[name]
-        old = self._tensors.setdefault(name[4:], Tensor(name[4:], new.axes, new.dtype))
+        if new.role is not Role.STATE or not first_input:
+            return value
+        old = self._tensors.setdefault(new.owner, Tensor(new.owner, new.axes, new.dtype))
         if value.kind is not new.dtype.kind:
             value = Cast(value, new.dtype, new.dtype.kind)
         return apply("where", apply("gt", Size(frozenset(first_input)), 0), value, old.load())
@@ -125,7 +125,8 @@ class _Cutter:
         formulas: dict[Node, Node] = {self._tensors[name].load(): value for name, value in merged.items()}
         common = {}
         for name, value in self._stores.items():
-            is_own = self._axis in self._tensors[name].axes or name.startswith(("d.", "saved.", "old."))
+            role = self._tensors[name].role
+            is_own = self._axis in self._tensors[name].axes or role is Role.GRADIENT or role.is_for_backward
             if value.operands and not is_own:
                 tensor = self._declare("common.value", value.axes, value.kind)
                 common[tensor.name] = replace([value], formulas, self._values.labels)[value]
@@ -142,7 +143,8 @@ class _Cutter:
 
     def _declare(self, name: str, axes: Axes, kind: Kind = Kind.REAL) -> Tensor:
         ordered = tuple(axis for axis in self._axes if axis in axes)
-        tensor = Tensor(f"{name}{len(self._tensors)}", ordered, holder_of(kind, self._program.real))
+        dtype = holder_of(kind, self._program.real)
+        tensor = Tensor(f"{name}{len(self._tensors)}", ordered, dtype, Role.EXCHANGED)
         self._tensors[tensor.name] = tensor
         return tensor
 

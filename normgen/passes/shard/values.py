@@ -11,13 +11,13 @@ from normgen.ir.dtypes import DType
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
-from normgen.ir.program import Program, Tensor
+from normgen.ir.program import Program, Role, Tensor
 from normgen.passes.shard.merges import RANK
 from normgen.passes.simplify import build
 
 # Known from the first exchange on: the size of the whole axis, and where this rank's shard ends in it.
-TOTAL = Tensor("shard.total", (), DType.I64)
-END = Tensor("shard.end", (), DType.I64)
+TOTAL = Tensor("shard.total", (), DType.I64, Role.EXCHANGED)
+END = Tensor("shard.end", (), DType.I64, Role.EXCHANGED)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Crossing:
 class RankValues:
     def __init__(self, program: Program, axis: str, roots: Iterable[Node]) -> None:
         self._program, self._axis = program, axis
+        roles = Role.GRADIENT, Role.ACCUMULATOR
+        self._gradients = {tensor.load() for tensor in program.tensors.values() if tensor.role in roles}
         self.labels = dict(program.labels)
         self.crossings: dict[Node, Crossing] = {}  # by the load of the result
         self.whole = rewrite(roots, self._whole, self.labels)  # each value, as the unsharded op has it
@@ -46,14 +48,14 @@ class RankValues:
                 return apply("add", node, apply("sub", END.load(), Size(node.axes)))
             case Reduce(over=over) | Scatter(over=over) if axis in over:
                 return self._cross(node)
-            case Load() if _is_gradient(node) and axis not in node.axes:
+            case Load() if node in self._gradients and axis not in node.axes:
                 return self._cross(node)
         return node
 
     def _cross(self, local: Node) -> Node:
         kind = local.function if isinstance(local, Reduce) else "sum"
         axes = tuple(axis for axis in self._program.axes if axis in local.axes)
-        result = Tensor(f"merged.{kind}{len(self.crossings)}", axes, self._program.real)
+        result = Tensor(f"merged.{kind}{len(self.crossings)}", axes, self._program.real, Role.EXCHANGED)
         self.crossings[result.load()] = Crossing(local, result)
         return result.load()
 
@@ -63,7 +65,7 @@ class RankValues:
         linear: set[Node] = set()  # in the gradients that come in
         shares: dict[Node, Node] = {}
         for node in nodes:
-            if _is_gradient(node) or not linear.isdisjoint(node.operands):
+            if node in self._gradients or not linear.isdisjoint(node.operands):
                 linear.add(node)
             if self._axis not in node.axes:
                 shares[node] = self._share(node, shares, linear)
@@ -74,7 +76,7 @@ class RankValues:
         match node:
             case Const(0):
                 return node
-            case Load() if _is_gradient(node):
+            case Load() if node in self._gradients:
                 return node
             case Reduce("sum", over=over) | Scatter(over=over) if self._axis in over:
                 return self.crossings[whole[node]].local
@@ -91,7 +93,3 @@ class RankValues:
             case Map("mul" | "mul_or_zero" as function, (a, b)):
                 return apply(function, whole[a], shares[b])
         return apply("div", whole[node], Size(frozenset({RANK})))
-
-
-def _is_gradient(node: Node) -> bool:
-    return isinstance(node, Load) and node.tensor.startswith(("d.", "acc."))

@@ -23,9 +23,8 @@ def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
     buffers = {}
     for layout in pattern.layouts:
         strides = {dim: substitute(stride, fixed) for dim, stride in layout.strides}
-        buffers[layout.tensor] = Buffer(
-            layout.tensor, program.tensors[layout.tensor].dtype, strides, layout.alignment
-        )
+        tensor = program.tensors[layout.tensor]
+        buffers[tensor.name] = Buffer(tensor.name, tensor.dtype, strides, layout.alignment, role=tensor.role)
     multiples = {symbol: dim.multiple_of for symbol, dim in symbols.items()}
     typicals = {symbol: dim.typical for symbol, dim in symbols.items()}
     for symbol, _, _, multiple_of in pattern.free_strides:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from normgen.binding.jobs import Job
 from normgen.codegen.text import Names
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.op import Op, is_group
-from normgen.runtime.jobs import Job
 from normgen.tools.export.views import Parameter, Pointer
 
 Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has any number
@@ -77,6 +77,6 @@ class Interface:
         dtype = self._job.views[tensor].dtype
         constness = "" if tensor in self._job.program.stores else "const "
         layout = "".join(f"[{name}]" for name in self.names_of(self.memory_order(tensor)))
-        twins = [name for name, twin in self._job.recipe.shared if f"d.{twin}" == tensor]
+        twins = [name for name, _ in self._job.recipe.shared if self._job.gradient_of(name) == tensor]
         note = f"{dtype}{layout}" + "".join(f", and the gradient of `{name}` too" for name in twins)
         return Parameter(f"{constness}{_ELEMENT_TYPES.get(dtype, 'void')}*", self.tensors[tensor], note)

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 
+from normgen.binding.programs import Programs
 from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.text import Names
 from normgen.ir.op import Op
-from normgen.runtime.programs import Programs
 from normgen.tools.builds import Unit, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
 from normgen.tools.export.interface import Interface

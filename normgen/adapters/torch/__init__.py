@@ -1,0 +1,20 @@
+"""PyTorch: its tensors, its autograd, and the registered ops that stand for every op in its graphs."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from normgen.adapters.torch.distributed import group_of
+from normgen.adapters.torch.eager import call
+
+__all__ = ["call", "group_of", "is_compiling"]
+
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def __getattr__(name: str) -> Any:
+    """`traced` imports Dynamo, which takes seconds."""
+    if name != "traced":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.traced")

@@ -1,0 +1,58 @@
+"""What calls need of PyTorch's private names. Each has no public twin, or one that takes microseconds."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from normgen.runtime.code import Code
+
+_C: Any = torch._C
+
+# `empty_strided` on the current device, without the dispatcher, as Inductor's own code has it.
+empty_on_cpu, empty_on_gpu = _C._dynamo.guards._empty_strided_cpu, _C._dynamo.guards._empty_strided_cuda
+# A build without CUDA lacks these two.
+current_device, current_stream = (
+    getattr(_C, f"_cuda_get{name}", None) for name in ("Device", "CurrentRawStream")
+)
+always_deterministic = _C._get_deterministic_algorithms
+increment_version = _C._increment_version
+has_function_mode = _C._is_torch_function_mode_enabled
+is_transformed = _C._functorch.is_functorch_wrapped_tensor
+is_lazy_zero = torch.Tensor._is_zerotensor
+_dispatch_modes, _jit_trace = _C._len_torch_dispatch_stack, _C._get_tracing_state
+
+
+def is_watched() -> bool:
+    """Whether something has to see every operation: a tracer, a dispatch mode or forward-mode autograd."""
+    return bool(_dispatch_modes() or _jit_trace() or forward_ad._current_level >= 0)
+
+
+def watched_conditions(code: Code) -> list[str]:
+    """`is_watched`, spelt out."""
+    level = f"{code.name(forward_ad)}._current_level >= 0"
+    return [f"{code.name(_dispatch_modes)}()", f"{code.name(_jit_trace)}()", level]
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    return _C._has_storage(tensor) and not (torch._is_functional_tensor(tensor) or is_transformed(tensor))
+
+
+def likeness_check(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
+    """Compares types, dispatch keys, dtypes, devices, layouts and `requires_grad` of distinct tensors."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` spends microseconds on torch.func, whose tensors never get to an eager call."""
+    return super(torch.autograd.Function, function).apply
+
+
+def bypass_dispatcher(overload: Any, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Makes a registered op call `around(dispatch)`."""
+    overload._op = around(overload._op)
+
+
+def autocast_widens(function: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", "AutocastCUDA")

@@ -1,0 +1,113 @@
+"""PyTorch tensors as an array library of the runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from normgen.adapters.torch import private
+from normgen.binding.view import View
+from normgen.device.base import Device
+from normgen.device.gpu import open_gpu
+from normgen.errors import CallError
+from normgen.ir.dtypes import DType
+from normgen.runtime.arrays import ArrayLibrary, Description, Shortcuts, other_alignments, register
+from normgen.runtime.code import Code, variables
+
+TORCH_DTYPE: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
+DTYPE_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
+
+
+class Tensors(ArrayLibrary):
+    name = "PyTorch"
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def recognises(self, kind: type) -> bool:
+        return issubclass(kind, torch.Tensor)
+
+    def device_of(self, tensor: torch.Tensor) -> Device | None:
+        return open_gpu(tensor.get_device()) if tensor.is_cuda else None
+
+    def describe(self, array: torch.Tensor) -> Description:
+        if not is_plain(array):
+            raise CallError(f"this {type(array).__name__} has no values in CPU or CUDA memory to read")
+        dtype = DTYPE_OF_TORCH.get(array.dtype) or str(array.dtype)
+        strides = tuple(stride * array.element_size() for stride in array.stride())
+        return Description(dtype, tuple(array.shape), strides, array.data_ptr(), self.device_of(array))
+
+    def allocator(self, view: View, device: Device | None) -> Callable[[], torch.Tensor]:
+        allocate = private.empty_on_cpu if device is None else private.empty_on_gpu
+        return partial(allocate, view.shape, view.strides, TORCH_DTYPE[view.dtype])
+
+    def switch_to(self, device: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.device(device.ordinal)
+
+    def shortcuts(self, code: Code, device: Any) -> Shortcuts:
+        elsewhere = f"{code.name(private.current_device)}() != {device.ordinal}"
+        return Shortcuts(elsewhere, f"{code.name(private.current_stream)}({device.ordinal})", "{}.data_ptr()")
+
+    def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
+        firsts: dict[int, int] = {}
+        for place, tensor in arrays.items():
+            if (first := firsts.setdefault(id(tensor), place)) != place:
+                code.give_up_if(f"array{place} is not array{first}")
+        alike = code.name(private.likeness_check(arrays[place] for place in firsts.values()))
+        code.give_up_if(f"not {alike}{variables('array', firsts.values())}")
+        code.guard += [f"address{place} = array{place}.data_ptr()" for place in arrays]
+        code.give_up_if(
+            *other_alignments({place: tensor.data_ptr() for place, tensor in arrays.items()}),
+            *(
+                f"not address{place}" for place, tensor in arrays.items() if tensor.numel()
+            ),  # freed, as by FSDP
+        )
+
+    def write_notice(self, code: Code, places: Sequence[int]) -> None:
+        code.body.append(f"{code.name(private.increment_version)}({variables('array', places)})")
+
+    def as_numpy(self, array: torch.Tensor) -> np.ndarray:
+        # `Tensor.numpy` knows no bf16 or fp8, and forbids resizing the storage ever after, which FSDP does.
+        dtype, shape = DTYPE_OF_TORCH[array.dtype].numpy, tuple(array.shape)
+        if not array.numel():
+            return np.empty(shape, dtype)
+        interface = {
+            "version": 3,
+            "typestr": f"|u{dtype.itemsize}",
+            "shape": shape,
+            "strides": tuple(stride * dtype.itemsize for stride in array.stride()),
+            "data": (array.data_ptr(), False),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(dtype)
+
+
+register(Tensors())
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor whose values are simply the bytes at its address."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or private.is_lazy_zero(tensor))
+        and private.has_own_storage(tensor)
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    )
+
+
+def are_plain(tensors: Sequence[Any]) -> bool:
+    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    """Without its alignment, so it suits fake tensors too, whose sizes may be symbols."""
+    return View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tuple(tensor.stride()))
+
+
+def empty(view: View, beside: Sequence[Any]) -> torch.Tensor:
+    device = next(tensor.device for tensor in beside if tensor is not None)
+    return torch.empty_strided(view.shape, view.strides, dtype=TORCH_DTYPE[view.dtype], device=device)

@@ -1,0 +1,184 @@
+"""`torch.ops.normgen.forward` and `.backward`, which stand for every op in PyTorch's graphs.
+
+Both are functional, as `register_autograd` demands: `forward` returns the outputs, then new state and saved
+statistics.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+from normgen.adapters.torch import private
+from normgen.adapters.torch.autograd import run_backward
+from normgen.adapters.torch.tensors import are_plain, empty, view_of
+from normgen.binding.jobs import Job
+from normgen.binding.signature import Options
+from normgen.binding.view import View
+from normgen.errors import CallError
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.op import Op
+from normgen.ir.program import Role
+from normgen.runtime.backward import Backward
+from normgen.runtime.code import Code
+from normgen.runtime.definition import Definition, definition_of
+from normgen.runtime.examiner import Examiner
+from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
+from normgen.runtime.memo import remember
+
+_DTYPES = list(DType)
+_ABSENT = -1
+
+# `names` are those of `tensors`, and `wrt` of the inputs that need gradients, with spaces between. A tensor
+# with an output's name is one of `out=`, and only says how that result lies.
+_SETTINGS = "float[] reals, SymInt[] integers, str wrt, str out_dtype, bool deterministic"
+LIBRARY = torch.library.Library("normgen", "DEF")
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+LIBRARY.define(f"forward(str op, Tensor[] tensors, str names, {_SETTINGS}) -> Tensor[]", tags=_TAGS)
+# Backward is not given inputs that it does not read, so `layouts` describes them all. Its results may not
+# alias, so `wanted` names only one of the inputs that have the same gradient.
+LIBRARY.define(
+    f"backward(str op, Tensor?[] tensors, SymInt[] layouts, str wanted, {_SETTINGS}) -> Tensor[]", tags=_TAGS
+)
+
+# By all their arguments but the tensors and the parameters that size no axis.
+_forwards: dict[Hashable, FastPaths] = {}
+_backwards: dict[Hashable, Backward] = {}
+
+
+def encode_settings(op: Op, parameters: Sequence[Any], options: Options) -> tuple[Any, ...]:
+    pairs = list(zip(op.parameters, parameters, strict=True))
+    reals = [float(value) for declared, value in pairs if declared.kind is Kind.REAL]
+    integers = [value for declared, value in pairs if declared.kind is not Kind.REAL]
+    return reals, integers, " ".join(options.wrt or ()), str(options.out_dtype or ""), options.deterministic
+
+
+def parameters_of(op: Op, settings: Sequence[Any]) -> list[Any]:
+    reals, integers = settings[:2]
+    if not (reals and integers):
+        return [*reals, *integers]
+    next_real, next_integer = iter(reals).__next__, iter(integers).__next__
+    return [next_real() if declared.kind is Kind.REAL else next_integer() for declared in op.parameters]
+
+
+def encode_view(view: View | None) -> list[int]:
+    if view is None:
+        return [_ABSENT]
+    return [_DTYPES.index(view.dtype), len(view.shape), *view.shape, *view.strides]
+
+
+def _decode_views(op: Op, layouts: Sequence[int]) -> dict[str, View]:
+    numbers: Iterator[int] = iter(layouts)
+    views = {}
+    for declared in op.inputs:
+        if (code := int(next(numbers))) != _ABSENT:
+            rank = int(next(numbers))
+            shape, strides = tuple(islice(numbers, rank)), tuple(islice(numbers, rank))
+            views[declared.name] = View(_DTYPES[code], shape, strides)
+    return views
+
+
+def returned_names(op: Op, job: Job) -> list[str]:
+    """The names of what `forward` returns."""
+    names = [output.name for output in op.outputs] + [state.name for state in job.program.stored(Role.STATE)]
+    return names + [name for name in job.program.stores if name not in names]
+
+
+def job_of(definition: Definition, views: Mapping[str, View], settings: Sequence[Any]) -> Job:
+    """One that writes to none of the tensors that it is given."""
+    wrt, out_dtype, deterministic = settings[2:]
+    options = Options(tuple(wrt.split()) or None, DType(out_dtype) if out_dtype else None, deterministic)
+    views = {name: of if name in definition.signature.inputs else of.compact() for name, of in views.items()}
+    job = definition.forward_job(views, parameters_of(definition.op, settings), options)
+    job.views.update(
+        (state.name, job.views[state.name].compact()) for state in job.program.stored(Role.STATE)
+    )
+    return job
+
+
+def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor] | None:
+    definition = definition_of(handle)
+    parameters = parameters_of(definition.op, settings)
+    key = handle, names, definition.signature.sizes(parameters), *settings[2:]
+    if (paths := _forwards.get(key)) is None:
+        remember(_forwards, key, paths := FastPaths())
+    if (results := paths.run(tensors, parameters)) is not None or not are_plain(tensors):
+        return results
+    examiner = Examiner(definition.op.name)
+    views = {name: examiner.view(of, f"`{name}`") for name, of in zip(names.split(), tensors, strict=True)}
+
+    def write() -> Code:
+        job, code = job_of(definition, views, settings), code_for_lists(tensors, parameters)
+        given = {name: place for place, name in enumerate(views) if name in definition.signature.inputs}
+        call = write_call(code, definition, job, examiner.home, given, tensors)
+        for state in (job.program.tensors[name] for name in call.discarded):
+            code.body.append(f"array{call.places[state.name]}.copy_(array{given[state.owner]})")
+        code.body.append(f"return [*{call.arrays(returned_names(definition.op, job))}]")
+        return code
+
+    return paths.run_checked((examiner.home, *views.values()), write, tensors, parameters)
+
+
+def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
+    definition = definition_of(handle)
+    job = job_of(definition, dict(zip(names.split(), map(view_of, tensors), strict=True)), settings)
+    return [empty(job.views[name], tensors) for name in returned_names(definition.op, job)]
+
+
+def _backward(
+    handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any
+) -> list[torch.Tensor] | None:
+    definition = definition_of(handle)
+    parameters = parameters_of(definition.op, settings)
+    key = handle, tuple(layouts), definition.signature.sizes(parameters), *settings[2:]
+    if (backward := _backwards.get(key)) is None:
+        backward = Backward(definition, job_of(definition, _decode_views(definition.op, layouts), settings))
+        remember(_backwards, key, backward)
+    if (results := run_backward(backward, tensors, parameters)) is None:
+        return None
+    distinct: dict[int, torch.Tensor] = {}
+    for name in wanted.split():
+        result = results[backward.wrt.index(name)]
+        result = result.clone() if id(result) in distinct else result
+        distinct[id(result)] = result
+    return list(distinct.values())
+
+
+def _fake_backward(
+    handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any
+) -> list[torch.Tensor]:
+    views = _decode_views(definition_of(handle).op, layouts)
+    return [empty(views[name].compact(), tensors) for name in wanted.split()]
+
+
+def _register(
+    name: str, on_plain: Callable[..., list[torch.Tensor] | None], fake: Callable[..., Any]
+) -> None:
+    """`on_plain` gives None unless all its tensors are plain."""
+
+    def dispatched(handle: str, *arguments: Any) -> list[torch.Tensor]:
+        if (results := on_plain(handle, *arguments)) is None:
+            raise CallError(
+                f"{definition_of(handle).op.name}: a tensor that {name} reads has no values in memory"
+            )
+        return results
+
+    # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.
+    def around(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        def direct(*arguments: Any, **keywords: Any) -> Any:
+            unusual = (
+                keywords or torch.is_grad_enabled() or private.is_watched() or private.has_function_mode()
+            )
+            results = None if unusual else on_plain(*arguments)
+            return dispatch(*arguments, **keywords) if results is None else results
+
+        return direct
+
+    private.bypass_dispatcher(getattr(torch.ops.normgen, name).default, around)
+    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"normgen::{name}", fake, lib=LIBRARY)
+
+
+_register("forward", _forward, _fake_forward)
+_register("backward", _backward, _fake_backward)

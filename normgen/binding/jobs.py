@@ -1,0 +1,196 @@
+"""Checks the dtypes and shapes of a call, and works out what it runs on. Needs views, not arrays."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from normgen.binding.programs import Programs, Recipe
+from normgen.binding.shapes import Extents, axis_strides, bind_axes, dimension_strides, dimensions
+from normgen.binding.view import View
+from normgen.errors import CallError
+from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.op import Input, Shape, shape_axes
+from normgen.ir.program import Program, Role
+from normgen.passes.specialize import Variant, variant
+from normgen.schedule.geometry import Geometry
+
+Storage = Callable[[DType], DType]  # see `ArrayLibrary.storage`
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One program on one geometry."""
+
+    recipe: Recipe
+    program: Program
+    deterministic: bool
+    extents: Extents
+    # By tensor: those of the program, and every other one that the call or its forward pass has.
+    shapes: dict[str, Shape]
+    views: dict[str, View]
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        tensors = self.program.tensors
+        return Geometry(
+            {axis: self.extents[axis] for axis in self.program.axes},
+            {
+                name: axis_strides(self.shapes[name], self.views[name].strides, self.extents)
+                for name in tensors
+            },
+            {name: self.views[name].alignment for name in tensors},
+        )
+
+    def gradient_of(self, name: str) -> str:
+        """The tensor of a backward job that holds an input's gradient."""
+        return Role.GRADIENT.of(dict(self.recipe.shared).get(name, name))
+
+
+def forward_job(
+    programs: Programs,
+    inputs: Mapping[str, View],
+    sizes: Mapping[str, int],
+    *,
+    wrt: Collection[str] | Literal["default"] | None = None,
+    outs: Mapping[str, View] | None = None,
+    out_dtype: DType | None = None,
+    deterministic: bool = False,
+    storage: Storage = lambda dtype: dtype,
+    may_recompute: Callable[[Recipe, Extents], bool] = lambda recipe, extents: True,
+) -> Job:
+    """A plain call if `wrt` is None, or else the forward pass of `vjp`.
+
+    `inputs` lacks those that are left out, and `sizes` are the parameters that name an axis.
+    """
+    op, outs = programs.op, outs or {}
+    views = {i.name: _check_input(op.name, i, inputs[i.name], storage) for i in op.inputs if i.name in inputs}
+    shapes = {declared.name: declared.shape for declared in op.inputs if declared.name in views}
+    extents = bind_axes(op, views, sizes)
+
+    chosen = {output.name: outs[output.name].dtype for output in op.outputs if output.name in outs}
+    if out_dtype is not None:
+        chosen = {output.name: out_dtype for output in op.outputs}
+    dtypes = {
+        declared.name: views[declared.name].dtype if declared.name in views else None
+        for declared in op.inputs
+    }
+    typed = variant(
+        op, dtypes, {o.name: chosen[o.name] for o in op.outputs if o.dtype is None and o.name in chosen}
+    )
+    recipe = Recipe(typed, None if wrt is None else _check_wrt(programs, typed, wrt))
+    program = programs[recipe]
+    for axis in program.axes:
+        if axis not in extents:
+            holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
+            raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
+    lean = recipe if wrt is None else programs.leaner(recipe, extents)
+    if lean.recomputes and may_recompute(lean, extents):
+        recipe, program = lean, programs[lean]
+
+    orders = [axis_strides(shapes[name], views[name].strides, extents) for name in views]
+    declared_shapes = {tensor.name: tensor.shape for tensor in op.outputs}
+    for name in program.stores:
+        tensor = program.tensors[name]
+        if tensor.role in (Role.STATE, Role.OLD_STATE):
+            shapes[name], view = shapes[tensor.owner], views[tensor.owner]
+            views[name] = view if tensor.role is Role.STATE else view.compact()
+            continue
+        dtype = dict(typed.outputs).get(name, tensor.dtype)  # a program may move floats as integers
+        shapes[name] = shape = declared_shapes.get(name, tuple((axis,) for axis in tensor.axes))
+        views[name] = dense_view(dtype, shape, extents, orders)
+        if name in outs:
+            if (outs[name].dtype, outs[name].shape) != (storage(dtype), views[name].shape):
+                needed = replace(views[name], dtype=storage(dtype))
+                raise CallError(
+                    f"{op.name}: the `out=` array for `{name}` is {outs[name]}, and must be {needed}"
+                )
+            views[name] = replace(outs[name], dtype=dtype)
+    return Job(recipe, program, deterministic, extents, shapes, views)
+
+
+def backward_job(
+    programs: Programs,
+    forward: Job,
+    cotangents: Mapping[str, View] | None = None,
+    accumulate: Mapping[str, View] | None = None,
+) -> Job:
+    """A pullback, given gradients by output (a missing one is zero) and accumulators by input.
+
+    By default each output's gradient lies as it does. Gradients that would be equal arrays, as for both terms
+    of a sum, are stored once.
+    """
+    op, wrt, accumulate = programs.op, forward.recipe.wrt or (), accumulate or {}
+    shapes, views, gradient = dict(forward.shapes), dict(forward.views), Role.GRADIENT.of
+    differentiable = programs.training(forward.recipe).differentiable
+    if cotangents is None:
+        cotangents = {name: views[name] for name in differentiable}
+    for name, view in cotangents.items():
+        if views[name].dtype not in FLOATS:
+            raise CallError(f"{op.name}: `{name}` is {views[name].dtype} and takes no gradient; pass None")
+        _check_gradient(op.name, f"the gradient of `{name}`", view, views[name])
+        shapes[gradient(name)], views[gradient(name)] = shapes[name], view
+    for name in wrt:
+        shapes[gradient(name)], views[gradient(name)] = shapes[name], views[name].compact()
+    for name, view in accumulate.items():
+        _check_gradient(op.name, f"the accumulator of `{name}`", view, views[name])
+        shapes[Role.ACCUMULATOR.of(name)] = shapes[name]
+        views[Role.ACCUMULATOR.of(name)] = views[gradient(name)] = view
+    recipe = replace(
+        forward.recipe,
+        cotangents=tuple((name, cotangents[name].dtype) for name in differentiable if name in cotangents),
+        accumulate=tuple((name, accumulate[name].dtype) for name in wrt if name in accumulate),
+    )
+    # A list, because sizes that are symbols have no hash.
+    traits = [(programs[recipe].stores[gradient(name)], shapes[name], views[gradient(name)]) for name in wrt]
+    twins = [(name, wrt[traits.index(mine)]) for name, mine in zip(wrt, traits, strict=True)]
+    recipe = replace(recipe, shared=tuple((name, twin) for name, twin in twins if name != twin))
+    return Job(recipe, programs[recipe], forward.deterministic, forward.extents, shapes, views)
+
+
+def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:
+    """A new array in the first of `orders` (strides by axis) that has its axes, or else row-major."""
+    order = next((order for order in orders if order.keys() == set(shape_axes(shape))), None)
+    like = None if order is None else dimension_strides(shape, order, extents)
+    return View.dense(dtype, dimensions(shape, extents), like)
+
+
+def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View:
+    if isinstance(declared.dtype, DType):
+        if view.dtype is storage(declared.dtype):
+            return replace(view, dtype=declared.dtype)
+        allowed = [storage(declared.dtype)]
+    elif declared.dtype == "int":
+        allowed = [dtype for dtype in DType if dtype.kind is Kind.INT]
+    else:
+        allowed = list(FLOATS if declared.dtype == "float" else DType)
+    if view.dtype not in allowed:
+        names = " or ".join(map(str, allowed))
+        raise CallError(f"{op}: `{declared.name}` is {view.dtype}; convert it to {names}")
+    return view
+
+
+def _check_wrt(
+    programs: Programs, typed: Variant, wrt: Collection[str] | Literal["default"]
+) -> tuple[str, ...]:
+    if wrt == "default":
+        return programs.default_wrt(typed)
+    dtypes = dict(typed.inputs)
+    for name in wrt:
+        if name not in dtypes:
+            fault = f"no input; the inputs are {', '.join(dtypes)}"
+        elif dtypes[name] is None:
+            fault = "left out of the call"
+        elif dtypes[name] not in FLOATS:
+            fault = f"{dtypes[name]} and has no gradient"
+        else:
+            continue
+        raise CallError(f"{programs.op.name}: `wrt` names `{name}`, which is {fault}")
+    return tuple(name for name in dtypes if name in wrt)
+
+
+def _check_gradient(op: str, what: str, view: View, of: View) -> None:
+    if view.shape != of.shape:
+        raise CallError(f"{op}: {what} has shape {list(view.shape)}, and must have {list(of.shape)}")
+    if view.dtype not in FLOATS:
+        raise CallError(f"{op}: {what} is {view.dtype}; convert it to {' or '.join(map(str, FLOATS))}")

@@ -1,0 +1,96 @@
+"""The programs of one op, each derived once."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from normgen.binding.shapes import Extents
+from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Load
+from normgen.ir.op import Op, shape_axes
+from normgen.ir.program import Program, Role
+from normgen.passes import save
+from normgen.passes.programs import Training, forward, training
+from normgen.passes.shard.cut import Cut, cut
+from normgen.passes.specialize import Variant
+
+NamedDTypes = tuple[tuple[str, DType], ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Names one program of an op. Every tuple is in the order of the signature."""
+
+    variant: Variant
+    wrt: tuple[str, ...] | None = None  # None for a plain call
+    cotangents: NamedDTypes | None = None  # by output; None for a forward pass
+    accumulate: NamedDTypes = ()  # by input
+    piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Cut.programs`
+    shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
+    recomputes: tuple[str, ...] = ()  # backward finds the statistics within these axes again
+
+    @property
+    def backward(self) -> bool:
+        return self.cotangents is not None
+
+
+class Programs:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._trainings: dict[tuple[Variant, tuple[str, ...], tuple[str, ...]], Training] = {}
+        self._programs: dict[Recipe, Program] = {}
+        self._cuts: dict[tuple[Recipe, str], Cut] = {}
+
+    def __getitem__(self, recipe: Recipe) -> Program:
+        if recipe not in self._programs:
+            self._programs.setdefault(recipe, self._derive(recipe))
+        return self._programs[recipe]
+
+    def training(self, recipe: Recipe) -> Training:
+        assert recipe.wrt is not None
+        key = recipe.variant, recipe.wrt, recipe.recomputes
+        if key not in self._trainings:
+            self._trainings.setdefault(key, training(self.op, *key))
+        return self._trainings[key]
+
+    def leaner(self, recipe: Recipe, extents: Extents) -> Recipe:
+        """The recipe of a forward pass that leaves out short statistics, which backward finds for free."""
+        burdened = save.burdened_axes(self[recipe], lambda axis: prod(extents[axis]))
+        if not burdened:
+            return recipe
+        lean = replace(recipe, recomputes=tuple(axis for axis in self.op.axes if axis in burdened))
+        cotangents = tuple((name, DType.F32) for name in self.training(recipe).differentiable)
+
+        def read(recipe: Recipe) -> set[str]:
+            tensors = self[replace(recipe, cotangents=cotangents)].tensors
+            return {name for name, tensor in tensors.items() if tensor.role is not Role.SAVED}
+
+        return lean if read(lean) <= read(recipe) else recipe
+
+    def cut(self, recipe: Recipe, axis: str) -> Cut:
+        if (recipe, axis) not in self._cuts:
+            first = self.op.inputs[0]
+            first_axes = shape_axes(first.shape) if dict(recipe.variant.inputs)[first.name] else ()
+            self._cuts.setdefault((recipe, axis), cut(self[recipe], axis, first_axes))
+        return self._cuts[recipe, axis]
+
+    def default_wrt(self, variant: Variant) -> tuple[str, ...]:
+        """Every float input that is given, but for state that no output reads."""
+        nodes = walk(output.value for output in self.op.outputs)
+        unread_state = self.op.updates.keys() - {node.tensor for node in nodes if isinstance(node, Load)}
+        return tuple(name for name, dtype in variant.inputs if dtype in FLOATS and name not in unread_state)
+
+    def _derive(self, recipe: Recipe) -> Program:
+        if recipe.wrt is None:
+            return forward(self.op, recipe.variant)
+        if recipe.cotangents is None:
+            return self.training(recipe).forward
+        if recipe.shared:
+            whole = self[replace(recipe, shared=())]
+            dropped = {Role.GRADIENT.of(name) for name, _ in recipe.shared}
+            return replace(
+                whole,
+                tensors={name: tensor for name, tensor in whole.tensors.items() if name not in dropped},
+                stores={name: value for name, value in whole.stores.items() if name not in dropped},
+            )
+        return self.training(recipe).backward(dict(recipe.cotangents), dict(recipe.accumulate))

@@ -1,0 +1,107 @@
+"""Between the dimensions of arrays and the named axes of a signature."""
+
+from collections.abc import Mapping
+from math import prod
+
+from normgen.binding.view import View
+from normgen.errors import CallError
+from normgen.ir.op import Op, Shape, Slot, is_group, shape_axes, shape_text, slot_text
+
+Extents = dict[str, tuple[int, ...]]  # one size for an axis, zero or more for a group
+
+
+def _is_group(slot: Slot) -> bool:
+    return len(slot) == 1 and is_group(slot[0])
+
+
+def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> Extents:
+    """The sizes of the axes, from the inputs that are given and the parameters that name an axis."""
+    extents: Extents = {axis: (size,) for axis, size in sizes.items()}
+    origins = {axis: f"the parameter {axis} = {size}" for axis, size in sizes.items()}
+    splits: list[tuple[Slot, int, str]] = []
+    for declared in op.inputs:
+        if declared.name not in inputs:
+            continue
+        shape = inputs[declared.name].shape
+        origin = f"`{declared.name}: {shape_text(declared.shape)}` of shape {list(shape)}"
+        for slot, found in _deal(op, declared.shape, shape, origin):
+            if len(slot) > 1:
+                splits.append((slot, found[0], origin))
+            elif not slot:
+                if found != (1,):
+                    raise CallError(f"{op.name}: {origin} has size {found[0]} where 1 is declared")
+            elif extents.setdefault(slot[0], found) != found:
+                here, there = (list(of) if _is_group(slot) else of[0] for of in (found, extents[slot[0]]))
+                raise CallError(
+                    f"{op.name}: `{slot[0]}` is {here} in {origin}, but {there} in {origins[slot[0]]}; "
+                    "one name is one size"
+                )
+            else:
+                origins.setdefault(slot[0], origin)
+    while splits:
+        # Those with the fewest unknown factors first; an empty axis says least about its factors.
+        splits.sort(key=lambda split: (len(set(split[0]) - extents.keys()), split[1] == 0))
+        _solve_split(op, *splits.pop(0), extents)
+    return extents
+
+
+def _deal(op: Op, declared: Shape, shape: tuple[int, ...], origin: str) -> list[tuple[Slot, tuple[int, ...]]]:
+    """The dimensions that each slot stands for."""
+    fixed = sum(not _is_group(slot) for slot in declared)
+    has_group = fixed < len(declared)
+    if len(shape) < fixed or (len(shape) > fixed and not has_group):
+        needed = f"at least {fixed}" if has_group else fixed
+        raise CallError(f"{op.name}: {origin} has {len(shape)} dimensions, and needs {needed}")
+    sizes = iter(shape)
+    counts = [len(shape) - fixed if _is_group(slot) else 1 for slot in declared]
+    return [(slot, tuple(next(sizes) for _ in range(n))) for slot, n in zip(declared, counts, strict=True)]
+
+
+def _solve_split(op: Op, slot: Slot, size: int, origin: str, extents: Extents) -> None:
+    unknown = [axis for axis in slot if axis not in extents]
+    known = prod(extents[axis][0] for axis in slot if axis in extents)
+    if len(unknown) > 1:
+        raise CallError(
+            f"{op.name}: cannot split `{slot_text(slot)}` in {origin}; "
+            f"pass an input that gives the size of {' or '.join(f'`{axis}`' for axis in unknown)}"
+        )
+    rest = size // known if unknown and known else 1
+    if known * rest != size:
+        factors = ", ".join(f"{axis} = {extents[axis][0]}" for axis in slot if axis in extents)
+        fault = "is no multiple of" if unknown else "is not the product of"
+        raise CallError(f"{op.name}: `{slot_text(slot)}` is {size} in {origin}, which {fault} {factors}")
+    extents.update((axis, (rest,)) for axis in unknown)
+
+
+def dimensions(shape: Shape, extents: Extents) -> tuple[int, ...]:
+    """The shape of the array."""
+    sizes: list[int] = []
+    for slot in shape:
+        sizes += extents[slot[0]] if _is_group(slot) else [prod(extents[axis][0] for axis in slot)]
+    return tuple(sizes)
+
+
+def axis_strides(shape: Shape, strides: tuple[int, ...], extents: Extents) -> dict[str, tuple[int, ...]]:
+    """An array's strides by axis."""
+    steps = iter(strides)
+    by_axis: dict[str, tuple[int, ...]] = {}
+    for slot in shape:
+        if _is_group(slot):
+            by_axis[slot[0]] = tuple(next(steps) for _ in extents[slot[0]])
+            continue
+        step = next(steps)
+        for axis in reversed(slot):
+            by_axis[axis] = (step,)
+            step *= extents[axis][0]
+    return {axis: by_axis[axis] for axis in shape_axes(shape)}
+
+
+def dimension_strides(shape: Shape, by_axis: Mapping[str, tuple[int, ...]], extents: Extents) -> list[int]:
+    """For each dimension of `shape`, the stride in `by_axis` of its innermost axis that has a say."""
+    strides: list[int] = []
+    for slot in shape:
+        if _is_group(slot):
+            strides += by_axis[slot[0]]
+        else:
+            strides.append(next((by_axis[axis][0] for axis in reversed(slot) if extents[axis][0] > 1), 0))
+    return strides

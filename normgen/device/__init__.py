@@ -1,0 +1,1 @@
+"""Compiles kernels and launches them. It knows no op."""

@@ -1,0 +1,74 @@
+"""Finds each kernel's machine code: in a compiled package, in the disk cache, or by compiling it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from normgen.codegen.plan import Kernel
+from normgen.codegen.render import headers
+from normgen.device import nvrtc
+from normgen.device.nvrtc import Binary
+from normgen.store import cache
+
+
+class NotCompiled(Exception):
+    """A kernel would have to be compiled, and that is switched off."""
+
+
+def kernel_key(kernel: Kernel, arch: int) -> str:
+    """Names all that goes into a cubin but the compiler."""
+    included = [part for header in sorted(headers().items()) for part in header]
+    return cache.digest(kernel.source, str(kernel.crowded), *included, *nvrtc.OPTIONS, str(arch))
+
+
+def _cache_name(kernel: Kernel, arch: int) -> str:
+    return f"kernels/{kernel_key(kernel, arch)}-nvrtc{nvrtc.version()}"
+
+
+def _cached(kernel: Kernel, arch: int) -> Binary | None:
+    stored = cache.read(_cache_name(kernel, arch))
+    if stored is None:
+        return None
+    log, _, cubin = stored.partition(b"\0")
+    return Binary(cubin, log.decode())
+
+
+def binary(kernel: Kernel, arch: int) -> Binary:
+    """From the disk cache, or compiled and put there."""
+    found = _cached(kernel, arch)
+    if found is None:
+        found = nvrtc.compile_kernel(kernel, headers(), arch)
+        cache.write(_cache_name(kernel, arch), found.log.encode() + b"\0" + found.cubin)
+    return found
+
+
+def binaries(kernels: Sequence[Kernel], arch: int) -> list[Binary]:
+    """As `binary`, side by side."""
+    if len(kernels) <= 1:
+        return [binary(kernel, arch) for kernel in kernels]
+    with ThreadPoolExecutor(min(len(kernels), os.cpu_count() or 1)) as pool:
+        return list(pool.map(lambda kernel: binary(kernel, arch), kernels))
+
+
+@dataclass(frozen=True)
+class Cubins:
+    """Where the ops of one library get their cubins."""
+
+    jit: bool = True
+    packaged: Mapping[str, tuple[Path, str]] = field(default_factory=dict)  # kernel_key -> file, checksum
+
+    def from_package(self, kernel: Kernel, arch: int) -> bytes | None:
+        try:
+            path, expected = self.packaged[kernel_key(kernel, arch)]
+            cubin = path.read_bytes()
+        except (KeyError, OSError):
+            return None
+        # The driver trusts a cubin's own idea of its length, so it must never see a damaged one.
+        return cubin if cache.checksum(cubin) == expected else None
+
+    def from_compiler(self, kernels: Sequence[Kernel], arch: int) -> list[bytes]:
+        if not self.jit and any(_cached(kernel, arch) is None for kernel in kernels):
+            raise NotCompiled
+        return [found.cubin for found in binaries(kernels, arch)]

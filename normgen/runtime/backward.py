@@ -1,0 +1,82 @@
+"""The backward pass of one forward job, for every library. It holds no array: its caller keeps those."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from normgen.binding.jobs import Job
+from normgen.binding.overlap import known_as
+from normgen.binding.signature import Number
+from normgen.binding.view import View
+from normgen.errors import CallError
+from normgen.ir.program import Role
+from normgen.runtime.code import Code
+from normgen.runtime.definition import Definition
+from normgen.runtime.examiner import Examiner
+from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
+
+
+class Backward:
+    def __init__(self, definition: Definition, forward: Job, kept: Sequence[str] | None = None) -> None:
+        """`kept` names the tensors of the forward pass that the caller keeps: by default, those it must."""
+        self.definition, self.op, self.forward = definition, definition.op, forward
+        self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]
+        self.differentiable = definition.programs.training(forward.recipe).differentiable
+        self.kept = self.reads(self.differentiable) if kept is None else kept
+        self.paths = FastPaths()  # whose `run` is a shortcut to `run`
+
+    def job(self, outputs: Iterable[str]) -> Job:
+        """For gradients of these outputs that lie as they do."""
+        return self.definition.backward_job(
+            self.forward, {name: self.forward.views[name] for name in outputs}
+        )
+
+    def reads(self, outputs: Iterable[str]) -> list[str]:
+        """Of the forward pass's tensors. A term that cancels among all outputs may remain among a few."""
+        return [name for name in self.job(outputs).program.tensors if name in self.forward.views]
+
+    def with_gradients(self, cotangents: Sequence[Any]) -> list[str]:
+        pairs = zip(self.outputs, cotangents, strict=False)
+        return [name for name, array in pairs if array is not None and name in self.differentiable]
+
+    def run(self, arrays: Sequence[Any], parameters: Sequence[Number]) -> tuple[Any, ...]:
+        """The gradients of `wrt`, of which equal ones are one array.
+
+        `arrays` are those of `kept`, a gradient or None for each output, and perhaps an accumulator or None
+        for each of `wrt`. Kept arrays may have come back in another layout, so each is looked at anew.
+        """
+        roles = [(Role.DECLARED, name) for name in self.kept] + [
+            (Role.GRADIENT, name) for name in self.outputs
+        ]
+        roles += [(Role.ACCUMULATOR, name) for name in self.wrt]
+        examiner, given = Examiner(self.op.name), {}
+        views: dict[Role, dict[str, View]] = {
+            role: {} for role in (Role.DECLARED, Role.GRADIENT, Role.ACCUMULATOR)
+        }
+        for place, ((role, name), array) in enumerate(zip(roles, arrays, strict=False)):
+            if array is not None:
+                written = role is Role.ACCUMULATOR
+                views[role][name] = examiner.view(array, known_as(name, role, written), written)
+                given[role.of(name)] = place
+                if written:
+                    given[Role.GRADIENT.of(name)] = place
+        home, (kept, cotangents, accumulators) = examiner.home, views.values()
+
+        def write() -> Code:
+            job = self.definition.backward_job(self.forward, cotangents, accumulators)
+            # Only now, so that gradients keep the order that the inputs had, as a compiled graph expects.
+            for name, view in kept.items():
+                was = self.forward.views[name]
+                if (view.dtype, view.shape) != (home.library.storage(was.dtype), was.shape):
+                    raise CallError(
+                        f"{self.op.name}: `{name}` was {was} in the forward pass, and is {view} now; "
+                        "leave its data alone until backward has run"
+                    )
+                job.views[name] = replace(view, dtype=was.dtype)
+            code = code_for_lists(arrays, parameters)
+            call = write_call(code, self.definition, job, home, given, arrays)
+            code.body.append(f"return {call.arrays([job.gradient_of(name) for name in self.wrt])}")
+            return code
+
+        key = home, *(tuple(by_name.items()) for by_name in views.values())
+        return self.paths.run_checked(key, write, arrays, parameters)

@@ -1,1 +1,0 @@
-"""NVIDIA GPUs, through the driver alone, so that any array library can use them."""

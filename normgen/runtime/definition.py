@@ -1,0 +1,191 @@
+"""All that the calls of one op share, and the one way from checked arguments to jobs and plans."""
+
+import copy
+import itertools
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
+
+import normgen
+from normgen import frontend, pipeline
+from normgen.binding.jobs import Job, Storage, backward_job, forward_job
+from normgen.binding.programs import Programs, Recipe
+from normgen.binding.shapes import Extents
+from normgen.binding.signature import Number, Options, Signature
+from normgen.binding.view import View
+from normgen.codegen.plan import Plan
+from normgen.device.bad_index import Record
+from normgen.device.base import Device
+from normgen.device.cubins import Cubins
+from normgen.errors import CallError
+from normgen.ir.op import Op
+from normgen.ir.program import Program, Tensor
+from normgen.pipeline import Knobs
+from normgen.runtime.groups import Sharding
+from normgen.schedule.geometry import Geometry
+from normgen.schedule.pattern import Pattern, classify
+from normgen.schedule.target import Target
+from normgen.store import entries, package, tuned
+from normgen.store.cache import digest
+from normgen.store.entries import Entry
+
+# The tensors of the program that moves a result from a temporary to its place.
+COPY_FROM, COPY_TO = "temporary", "result"
+
+_serial = itertools.count()
+_living: WeakValueDictionary[str, "Definition"] = WeakValueDictionary()  # by handle
+
+
+class Source(NamedTuple):
+    """All that another process needs to make an op again."""
+
+    text: str
+    jit: bool = True
+    folder: str = ""  # of the compiled package
+
+
+class Definition:
+    def __init__(
+        self,
+        programs: Programs,
+        precompiled: Sequence[Entry] = (),
+        knobs: tuple[Knobs | None, Knobs | None] = (None, None),  # forward, backward
+        cubins: Cubins | None = None,
+        source: Source | None = None,
+    ) -> None:
+        self.op, self.programs, self.signature = programs.op, programs, Signature(programs.op)
+        self.cubins, self.source = cubins or Cubins(), source
+        self.lock = threading.RLock()  # held while a call is prepared, so that threads compile once
+        self.records: list[Record] = []
+        self.sharding: Sharding | None = None
+        self._precompiled, self._knobs = precompiled, knobs
+        self._plans: dict[tuple[Recipe | Tensor, Pattern, Target], Plan] = {}
+        self._take_handle()
+
+    @staticmethod
+    def of(op: Op, jit: bool, folder: str, compiled: package.Package | None) -> "Definition":
+        if compiled is not None:
+            precompiled = tuple(entry for entry in compiled.entries if entry.op == op.name)
+        else:
+            precompiled = () if jit else entries.built_entries(op)
+        cubins = Cubins(jit, compiled.cubins if compiled else {})
+        return Definition(Programs(op), precompiled, cubins=cubins, source=Source(op.text, jit, folder))
+
+    @staticmethod
+    def restored(source: Source) -> "Definition":
+        """The package serves only if it is still there, and has this very op."""
+        (op,) = frontend.check(source.text, "<string>").values()
+        spec = Path(source.folder, package.SPEC)
+        text = frontend.read_spec(spec) if source.folder and spec.is_file() else ""
+        if text and op.text in (packaged.text for packaged in frontend.check(text, str(spec)).values()):
+            return Definition.of(op, source.jit, source.folder, package.read(spec.parent, text))
+        return Definition.of(op, source.jit, "", None)
+
+    def on_shards(self, sharding: Sharding) -> "Definition":
+        """The same plans, lock and records, for calls that are sharded so."""
+        sharded = copy.copy(self)
+        sharded.sharding, sharded.source = sharding, None
+        sharded._take_handle()
+        return sharded
+
+    def forward_job(
+        self,
+        views: Mapping[str, View],
+        parameters: Sequence[Number],
+        options: Options,
+        storage: Storage = lambda dtype: dtype,
+    ) -> Job:
+        """`views` are those of the inputs that are given and of `out=`. Their sizes may be symbols."""
+        with self.lock:
+            return forward_job(
+                self.programs,
+                {name: view for name, view in views.items() if name in self.signature.inputs},
+                dict(self.signature.sizes(parameters)),
+                outs={name: view for name, view in views.items() if name not in self.signature.inputs},
+                storage=storage,
+                may_recompute=self._may_recompute,
+                **options._asdict(),
+            )
+
+    def backward_job(
+        self,
+        forward: Job,
+        cotangents: Mapping[str, View] | None = None,
+        accumulate: Mapping[str, View] | None = None,
+    ) -> Job:
+        with self.lock:
+            return backward_job(self.programs, forward, cotangents, accumulate)
+
+    def plan(self, job: Job, device: Device) -> Plan:
+        plan = self.plan_for_target(job, device.target)
+        if plan.fewest_sms > device.sms:
+            return self.plan_for_target(job, replace(device.target, sms=device.sms))
+        return plan
+
+    def plan_for_target(self, job: Job, target: Target) -> Plan:
+        pattern, knobs = self._choose(job, target)
+        key = job.recipe, pattern, target
+        with self.lock:
+            if key not in self._plans:
+                if knobs is None:
+                    knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
+                self._plans[key] = pipeline.build(job.program, pattern, target, knobs or None)
+        return self._plans[key]
+
+    def plan_for_copy(self, like: Tensor, geometry: Geometry, target: Target) -> Plan:
+        source, result = (Tensor(name, like.axes, like.dtype.bits) for name in (COPY_FROM, COPY_TO))
+        program = Program("copy", like.axes, {COPY_FROM: source, COPY_TO: result}, {COPY_TO: source.load()})
+        key = source, classify(program, geometry), target
+        if key not in self._plans:
+            self._plans[key] = pipeline.build(program, key[1], target)
+        return self._plans[key]
+
+    def record(self, device: Device) -> Record:
+        if not any(record.device is device for record in self.records):
+            self.records.append(Record(self.op.name, device))
+        return next(record for record in self.records if record.device is device)
+
+    def _may_recompute(self, recipe: Recipe, extents: Extents) -> bool:
+        """Not on shards, whose ranks must agree, and not where only kernels that save are precompiled."""
+        lean = [entry.pattern.dims for entry in self._precompiled if entry.recipe == recipe]
+        fixed = self.programs[recipe].model_axes.union(recipe.recomputes)
+        fits = any(
+            all(dim.admits(prod(extents[dim.axis])) for dim in dims if dim.axis in fixed) for dims in lean
+        )
+        return self.sharding is None and (fits or not self._precompiled)
+
+    def _choose(self, job: Job, target: Target) -> tuple[Pattern, Knobs | None]:
+        wanted = target.arch, job.recipe, job.deterministic
+        for entry in self._precompiled:
+            fits = (entry.arch, entry.recipe, entry.pattern.deterministic) == wanted
+            if fits and entry.pattern.measure(job.geometry) is not None:
+                return entry.pattern, dict(entry.knobs)
+        return classify(job.program, job.geometry, job.deterministic), self._knobs[job.recipe.backward]
+
+    def _take_handle(self) -> None:
+        """The op's name in a graph. Graphs are kept on disk, so it holds all that decides what is saved."""
+        edition = digest(normgen.__version__, self.op.text, repr(self._precompiled))[:16]
+        source = quote(json.dumps(self.source), safe=" ()[]{},:=+-*/<>") if self.source else next(_serial)
+        self.handle = f"{self.op.name}:{edition}:{source}"
+        _living[self.handle] = self
+
+
+@cache  # a graph may call it at any later time
+def definition_of(handle: str) -> Definition:
+    if handle in _living:
+        return _living[handle]
+    name, _, source = handle.split(":", 2)
+    if not source.isdigit():
+        restored = Definition.restored(Source(*json.loads(unquote(source))))
+        if restored.handle == handle:
+            return restored
+    raise CallError(
+        f"the graph calls `{name}` as another release, package or process group had it; trace it again"
+    )

@@ -1,0 +1,1 @@
+"""What is on disk: the cache, tuning results and compiled packages."""
