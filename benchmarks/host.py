@@ -1,7 +1,6 @@
 """What the table of kernel times does not show: cold starts, host time, allocations and contended ids."""
 
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -15,13 +14,12 @@ import torch
 import normgen
 from benchmarks import gpu, report
 from benchmarks.contestants import NORMGEN, Entry, make_call
+from benchmarks.host_time import STACKS, cupy_times, function_times, stack_times
 from benchmarks.rows import BACKWARD, FORWARD, Array, Row, select
 from benchmarks.table import ROWS
 from benchmarks.workers import Failure, Worker, spread
 
 TIMEOUT = 60
-HOST_ROUNDS = 15
-HOST_CALLS = 200  # few enough that the launch queue never fills
 
 
 def cold_start(row: Row) -> list[str]:
@@ -53,50 +51,6 @@ def allocations(row: Row) -> list[str]:
     with cupy.cuda.using_allocator(allocate):
         outputs = call()
     return [str(sum(requests)), str(sum(requests) - sum(output.nbytes for output in outputs))]
-
-
-def _host_microseconds(calls: list[Callable[[], object]]) -> list[str]:
-    """The calls take turns, because a machine's speed drifts."""
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(HOST_ROUNDS):
-        for call, taken in zip(calls, samples, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(HOST_CALLS):
-                call()
-            taken.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
-    return [f"{statistics.median(taken):.1f}" for taken in samples]
-
-
-def host_time(row: Row) -> list[str]:
-    """How long a repeated call keeps Python busy, on a row so small that the GPU keeps up."""
-    op = getattr(normgen.std, row.op)
-    arrays = [gpu.as_cupy(tensor) for tensor in gpu.make_inputs(row)]
-    seeds = [gpu.as_cupy(gpu.make(output)) for output in row.outputs]
-    return _host_microseconds(
-        [lambda: op(*arrays), lambda: op.vjp(*arrays), lambda: op.vjp(*arrays)[1](*seeds)]
-    )
-
-
-def pytorch_host_time(row: Row) -> list[str]:
-    """An RMS norm of tensors, by each function: forward with no gradient, then forward and backward."""
-    from normgen.torch import rms_norm  # only here, because it takes seconds to import
-
-    x, weight = (tensor.detach() for tensor in gpu.make_inputs(row))
-    shape, cotangent = tuple(weight.shape), torch.ones_like(x)
-    leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
-
-    def calls(function: Callable[..., torch.Tensor]) -> list[Callable[[], object]]:
-        return [
-            lambda: function(x, weight),
-            lambda: torch.autograd.grad(function(*leaves), leaves, cotangent),
-        ]
-
-    return _host_microseconds(
-        calls(lambda x, weight: normgen.std.rms_norm(x, weight, eps=1e-6))
-        + calls(lambda x, weight: rms_norm(x, shape, weight, 1e-6))
-        + calls(lambda x, weight: torch.nn.functional.rms_norm(x, shape, weight, 1e-6))
-    )
 
 
 def scatter_time(row: Row) -> list[str]:
@@ -148,16 +102,11 @@ def main() -> int:
     worker = workers[0]
     show(
         ["host time, us", "call", "vjp", "vjp and pullback"],
-        [line(worker, host_time, row, 3) for row in select(["rms 32x", "add_rms 32x"], ROWS)],
+        [line(worker, cupy_times, row, 3) for row in select(["rms 32x", "add_rms 32x"], ROWS)],
     )
-    functions = ("std.rms_norm", "normgen.torch.rms_norm", "F.rms_norm")
-    show(
-        [
-            "host time on tensors, us",
-            *(f"{name}{more}" for name in functions for more in ("", " and backward")),
-        ],
-        [line(worker, pytorch_host_time, row, 6) for row in select(["rms 32x"], ROWS)],
-    )
+    on_tensors = worker.call(TIMEOUT, function_times)
+    on_tensors += [worker.call(TIMEOUT, stack_times, name) for name in STACKS]
+    show(["host time on tensors, us", "PyTorch", "normgen", "ratio"], on_tensors)
     show(["embedding", "backward, us"], [line(worker, scatter_time, row, 1) for row in _embedding_rows()])
     worker.stop()
     return int(bool(failures))

@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 import normgen
+from normgen.runtime.examiner import Examiner
 from tests.devices import Emulator, Gpu, can_emulate, has_gpu
 
 
@@ -59,3 +60,13 @@ def device(_kernel_host):
     # A bad index that a failed test left behind must not fail the next one.
     with suppress(normgen.BadIndex):
         normgen.synchronize()
+
+
+@pytest.fixture
+def full_checks(monkeypatch):
+    """A list that grows whenever a call misses the fast path, and has its arrays examined."""
+    examined, view = [], Examiner.view
+    monkeypatch.setattr(
+        Examiner, "view", lambda *each, **more: examined.append(each[2]) or view(*each, **more)
+    )
+    return examined

@@ -130,8 +130,8 @@ class DeviceCall(Call):
             {side: axis_strides(self.job.shapes[name], of.strides, extents) for side, of in views.items()},
             {side: of.alignment for side, of in views.items()},
         )
-        plan = self.definition.plan_for_copy(tensor, geometry, self._device.target)
         try:
+            plan = self.definition.plan_for_copy(tensor, geometry, self._device.target)
             script.add_plan(plan, geometry, {COPY_FROM: source, COPY_TO: home})
         except NotCompiled:
             if (launch := strided_copy(view.shape, dense.strides, view.strides, view.dtype.size)) is None:

@@ -25,6 +25,7 @@ class Operator:
 
     def __init__(self, definition: Definition) -> None:
         self._definition, self._handle = definition, definition.handle
+        self._states = tuple((name, definition.signature.inputs[name]) for name in definition.op.updates)
         self._paths = FastPaths()
         self._vjp_paths: dict[Wrt, FastPaths] = {}
         self._on_shards: dict[Sharding, Operator] = {}

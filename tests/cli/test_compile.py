@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -256,3 +257,30 @@ def test_the_package_is_typed(cli, project):
     )
     places = [line.split(": error")[0] for line in done.stdout.splitlines() if ": error" in line]
     assert places == ["use.py:6", "use.py:7", "use.py:8"], done.stdout
+
+
+def compile_what_is_suggested(cli, project, empty_cache, arch, call) -> normgen.Operator:
+    text = "op f(x: [N, D]) -> y { y = x - mean(x, D) }\n"
+    with pytest.raises(normgen.CallError, match="Add this line") as raised:
+        call(normgen.loads(text, jit=False).f)
+    (project / "asked.norm").write_text(text + str(raised.value).splitlines()[-1])
+    compile_ok(cli, "asked", arch=str(arch))
+    shutil.rmtree(empty_cache)
+    return normgen.load("generated/asked", jit=False).f
+
+
+@pytest.mark.parametrize(("strides", "alignment"), [((1, 8), 16), ((130, 2), 16), ((64, 1), 4)])
+def test_the_suggested_line_covers_any_out(cli, project, empty_cache, strides, alignment):
+    device = RecordingDevice()
+    x, out = device.array(8, 64), device.allocate(View(DType.F32, (8, 64), strides))
+    out = replace(out, address=out.address + alignment)
+    compile_what_is_suggested(cli, project, empty_cache, 90, lambda op: op(x, out=out))(x, out=out)
+    assert len(device.log) == 2 and out.address in device.log[-1]
+
+
+@pytest.mark.gpu
+def test_a_column_major_out_is_right_without_jit(cli, project, empty_cache, device):
+    values = normal((8, 64))
+    x, out = device.put(values), device.put(np.zeros((64, 8), np.float32).T)
+    compile_what_is_suggested(cli, project, empty_cache, device.arch, lambda op: op(x, out=out))(x, out=out)
+    np.testing.assert_allclose(device.get(out), values - values.mean(1, keepdims=True), atol=1e-6)

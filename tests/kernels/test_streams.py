@@ -114,3 +114,41 @@ def test_arrays_on_a_gpu_that_is_not_the_current_one(device):
     assert y.device.id == 1
     with y.device:
         np.testing.assert_allclose(device.get(y), op(values), atol=1e-5)
+
+
+def test_a_graph_that_was_captured_under_the_async_pool_replays(device):
+    cuda, given = device.cupy.cuda, arguments(device, data.dense)
+    expected = [device.get(result) for result in step(*given)]
+    stream, pool = cuda.Stream(non_blocking=True), cuda.MemoryAsyncPool()
+    with stream, cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        results = step(*given)
+        graph = stream.end_capture()
+        for _ in range(3):
+            results[0].data.memset_async(0, results[0].nbytes, stream)
+            graph.launch(stream)
+            stream.synchronize()
+            assert agree(device, results, expected)
+
+
+def test_a_bad_index_is_raised_while_another_thread_captures(device):
+    cuda, embedding = device.cupy.cuda, normgen.std.embedding
+    table, good, bad = device.put(normal((5, 8))), *(device.put(np.array([at])) for at in (1, 5))
+    own, captured, out = (
+        cuda.Stream(non_blocking=True),
+        cuda.Stream(non_blocking=True),
+        embedding(table, good),
+    )
+    with own:
+        embedding(table, bad, out=out)
+    cuda.runtime.deviceSynchronize()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(captured.begin_capture, cuda.runtime.streamCaptureModeGlobal).result()
+        try:
+            with own, pytest.raises(normgen.BadIndex):
+                embedding(table, good, out=out)
+            thread.submit(out.data.memset_async, 0, out.nbytes, captured).result()
+        finally:
+            graph = thread.submit(captured.end_capture).result()
+    graph.launch(captured)
+    assert not device.get(out).any()

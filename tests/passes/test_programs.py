@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+from itertools import permutations
 
 import numpy as np
 import pytest
 
+from normgen import frontend
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Reduce
 from normgen.ir.printer import show
 from normgen.passes import programs
+from normgen.passes.axes import model_axes
 from normgen.passes.specialize import variant
 from tests.passes.helpers import (
     ADD_RMS_NORM,
@@ -257,3 +260,10 @@ def test_programs_do_not_depend_on_the_hash_seed():
         for seed in ("1", "2")
     }
     assert len(printed) == 1
+
+
+@pytest.mark.parametrize(("over", "compiled_in"), [("N, H, W", {"C"}), ("H, W", {"C", "W"})])
+def test_the_order_of_inputs_changes_no_specialisation(over, compiled_in):
+    for inputs in permutations(["x: [N, C, H, W]", "w: [C]", "mask: [H, W]"]):
+        text = f"op f({', '.join(inputs)}) -> y {{ y = (x - mean(x * mask, {over})) * w }}"
+        assert model_axes(frontend.check(text, "<test>")["f"]) == compiled_in

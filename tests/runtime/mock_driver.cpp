@@ -65,7 +65,7 @@ CUresult cuCtxSetCurrent(CUcontext context) { return give(&contexts.back(), cont
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext*) { return contexts.pop_back(), CUDA_SUCCESS; }
 CUresult cuCtxSynchronize() { return log("wait"); }
-CUresult cuStreamSynchronize(CUstream stream) { return log("wait", size_t(stream)); }
+CUresult cuStreamSynchronize(CUstream stream) { return setting_up() ? setting_up() : log("wait", size_t(stream)); }
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) { return give(status, mock_capture != 0); }
 CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*, const CUgraphNode**, size_t*) {
   return give(id, mock_capture);

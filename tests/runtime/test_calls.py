@@ -8,7 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import normgen
-from tests.runtime.specs import numbers, ops
+from normgen.device.cubins import NotCompiled
+from normgen.runtime.definition import Definition
+from tests.runtime.specs import TEXT, numbers, ops
 
 
 def test_keywords_change_between_repeated_calls(place):
@@ -199,3 +201,54 @@ def test_a_tensor_with_no_axes(place):
     total, pullback = op.vjp(place.put(numbers(9)), place.put(np.array(3, np.float32)))
     assert place.get(total).shape == () and place.get(total) == numbers(9).sum() * 3
     assert place.get(pullback(place.put(np.array(2, np.float32))).gain) == numbers(9).sum() * 2
+
+
+def test_a_pullback_notices_an_update_however_many_others_follow():
+    x, statistics = numbers(4, 2), np.ones((5001, 2, 2), np.float32)
+    _, pullback = normgen.std.batch_norm_eval.vjp(x, None, None, *statistics[0])
+    normgen.std.batch_norm(x, None, None, *statistics[0])
+    for others in statistics[1:]:
+        ops.track(x, others[0])
+    with pytest.raises(normgen.CallError, match="needs `running_"):
+        pullback(x)
+
+
+def test_a_pullback_notices_a_write_by_out_to_what_it_reads_and_no_other(place):
+    x, weight = place.put(numbers(3, 8)), place.put(numbers(8))
+    pullbacks = [ops.scale.vjp(x, weight, wrt=[name])[1] for name in ("x", "weight")]
+    ops.scale(x, out=x)
+    assert_array_equal(place.get(pullbacks[0](x).x), 4 * numbers(3, 8) * numbers(8))
+    with pytest.raises(normgen.CallError, match="needs `x` as it was"):
+        pullbacks[1](x)
+
+
+def test_the_gradient_of_an_output_that_does_not_vary_may_be_left_out():
+    x = numbers(4)
+    _, pullback = normgen.loads("op f(x: [N]) -> (y, one) { y = 2 * x; one = x ** 0 }").f.vjp(x)
+    assert_array_equal(pullback(x).x, 2 * x)
+
+
+@pytest.mark.parametrize("p", [-0.5, 1.5, float("nan")])
+def test_a_bad_probability_is_refused_as_a_parameter_and_gives_nan_as_a_tensor(place, p):
+    others = normgen.loads("""
+        op by_keep(x: [N], seed: int, keep = 0.5) -> y { y = dropout(x, 1 - keep, seed) }
+        op by_tensor(x: [N], p: [], seed: int) -> y { y = dropout(x, p, seed) }
+    """)
+    x = place.put(np.ones(16, np.float32))
+    for op, name in ((ops.drop, "p"), (others.by_keep, "keep")):
+        op(x, seed=1, **{name: 1.0})
+        with pytest.raises(normgen.CallError, match=f"probability from 0 to 1, and {name}={p}"):
+            op(x, seed=1, **{name: p})
+    assert np.isnan(place.get(others.by_tensor(x, place.put(np.array(p, np.float32)), seed=1))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_copy_that_every_package_carries_reaches_any_view(device, monkeypatch, dtype):
+    def refuse(*_):
+        raise NotCompiled
+
+    monkeypatch.setattr(Definition, "plan_for_copy", refuse)
+    values = numbers(40, 30, dtype=dtype).T[::-2, 1::3]
+    x = device.put(values)
+    normgen.loads(TEXT).reverse(x, out=x)
+    assert_array_equal(device.get(x), values[::-1])

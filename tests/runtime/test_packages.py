@@ -1,6 +1,7 @@
 """Compiled packages, and `jit=False`."""
 
 import json
+import pickle
 
 import pytest
 
@@ -91,3 +92,28 @@ def test_a_deterministic_call_does_not_take_an_ordinary_entry(folder):
         normgen.load(folder).scale, gpu.array(9, 64), gpu.array(64), deterministic=True
     )
     assert found.plan.pattern.deterministic
+
+
+def test_a_pickled_op_keeps_its_package_while_that_is_there(folder):
+    stored = pickle.dumps(normgen.load(folder, jit=False))
+    assert call(pickle.loads(stored)).log
+    (folder / package.SPEC).unlink()
+    with pytest.raises(normgen.CallError, match="jit=False"):
+        call(pickle.loads(stored))
+
+
+@pytest.mark.parametrize(
+    ("strides", "keywords", "obstacle"),
+    [
+        ((1, 8), {}, "the strides or alignment of `x`"),
+        ((64, 1), {"out_dtype": "f16"}, "a chosen dtype"),
+        ((64, 1), {"deterministic": True}, "`deterministic=`"),
+        ((64, 1), {"wrt": ["x"]}, "the gradients of only some inputs"),
+    ],
+)
+def test_no_build_line_is_suggested_where_none_would_help(strides, keywords, obstacle):
+    gpu = RecordingDevice()
+    x = gpu.allocate(View(DType.F32, (8, 64), strides))
+    with pytest.raises(normgen.CallError, match=f"covers {obstacle}.*once with jit=True") as raised:
+        normgen.loads(TEXT, jit=False).scale.vjp(x, gpu.array(64), **keywords)
+    assert "build" not in str(raised.value)

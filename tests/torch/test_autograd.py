@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import normgen
 from normgen import std
+from normgen.runtime.inspection import programs_of
 from tests.torch.helpers import assert_agree, leaves, rms_norm, their_add_rms_norm, their_rms_norm
 
 ROWS, WIDTH = (6, 32), 32
@@ -303,3 +304,32 @@ def test_a_dtensor_is_refused(tmp_path):
 def test_meta_tensors_give_shapes():
     y, h = std.add_rms_norm(*leaves("meta", ROWS, ROWS, WIDTH))
     assert y.is_meta and h.shape == ROWS and y.requires_grad
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda op: op, lambda op: torch.compile(op, backend="aot_eager", fullgraph=True)]
+)
+def test_state_with_a_history_is_refused(best, wrap):
+    op = wrap(normgen.loads("op f(x: [N], s: [N]) -> y { y = x * s; s <- 2 * s }").f)
+    x, state = leaves(best, 4, 4)
+    before = state.detach().clone()
+    op(x, state).sum().backward()
+    assert torch.equal(x.grad, before) and torch.equal(state.grad, x) and torch.equal(state, 2 * before)
+    tracked = state + 1
+    with pytest.raises((normgen.CallError, RuntimeError), match="a result that autograd tracks"):
+        op(x, tracked)
+    assert torch.equal(tracked, state + 1)
+
+
+@pytest.mark.parametrize("name", [name for name in dir(std) if name.endswith(("fp8", "int8"))])
+def test_quantized_outputs_require_no_gradient(best, name):
+    inputs = [each for each in programs_of(getattr(std, name)).op.inputs if each.default is None]
+    y, scale, *_ = getattr(std, name)(*leaves(best, *[(2, 256)] * len(inputs), 256))
+    assert not y.requires_grad and not scale.requires_grad
+
+
+@pytest.mark.parametrize("formula", ["x ** 0", "(2 * x) ** (1 - 1)", "x ** w", "where(1 < 2, 3, x)"])
+def test_a_formula_that_simplifies_to_a_constant_has_a_gradient_of_zero(where, formula):
+    (x,) = leaves(where, 4)
+    normgen.loads(f"op f(x: [N], w: [N] = 0) -> y: [N] {{ y = {formula} }}").f(x).sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))

@@ -23,7 +23,8 @@ def with_modes(signature: Signature, arguments: Arguments) -> Arguments:
             "drop `out=`, or call under `torch.no_grad()`"
         )
     for name in needy:
-        if name in op.updates and not tensors[name].is_leaf:
+        # AOTAutograd wraps every leaf, after Dynamo has put the real one to this check.
+        if name in op.updates and not (tensors[name].is_leaf or private.is_functional(tensors[name])):
             raise CallError(
                 f"{op.name}: the state `{name}` is a result that autograd tracks, and its history would be "
                 f"wrong once it is updated; pass `{name}.detach()`, or make its new value an output"

@@ -61,7 +61,7 @@ def _end(tensors: Sequence[Any], code: Code, call: Call, outputs: str) -> None:
     code.body.append(f"return {code.name(_apply)}{as_tuple([as_tuple(record), *sources])}")
 
 
-class NormgenOp(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     """The node of a call that has already run."""
 
     @staticmethod
@@ -84,4 +84,4 @@ class NormgenOp(torch.autograd.Function):
         return None, *(gradients or _registered().gradients(backward, tensors, ctx.parameters))
 
 
-_apply = private.direct_apply(NormgenOp)
+_apply = private.direct_apply(_Differentiable)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from normgen.runtime.code import Code
@@ -35,8 +36,12 @@ def watched_conditions(code: Code) -> list[str]:
     return [f"{code.name(_dispatch_modes)}()", f"{code.name(_jit_trace)}()", level]
 
 
+def is_functional(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor) or torch._is_functional_tensor(tensor)
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
-    return _C._has_storage(tensor) and not (torch._is_functional_tensor(tensor) or is_transformed(tensor))
+    return _C._has_storage(tensor) and not (is_functional(tensor) or is_transformed(tensor))
 
 
 def likeness_check(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:

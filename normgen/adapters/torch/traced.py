@@ -11,9 +11,15 @@ _node = torch.compiler.allow_in_graph(registered.call)
 
 
 def call(operator: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if keywords.get("sharded") is None:
-        return _node(operator._handle, inputs, keywords)
-    return _outside_graphs(operator, inputs, keywords)
+    if keywords.get("sharded") is not None:
+        return _outside_graphs(operator, inputs, keywords)
+    for name, place in operator._states:
+        state = inputs[place] if place < len(inputs) else keywords.get(name)
+        if type(state) is torch.Tensor and state.requires_grad and state.is_leaf:
+            id(
+                state
+            )  # so that the graph holds for this one: Dynamo's guards do not tell a leaf from a result
+    return _node(operator._handle, inputs, keywords)
 
 
 @torch.compiler.disable
