@@ -43,15 +43,14 @@ class CuPyArrays(ArrayLibrary):
     def storage(self, dtype: DType) -> DType:
         return DType.U8 if dtype in (DType.F8E4M3, DType.F8E5M2) else dtype
 
-    def scratch(self, count: int, device: Device) -> Callable[[int], tuple[Any, int]]:
-        def allocate(stream: int) -> tuple[Any, int]:
+    def scratch_line(self, code: Code, count: int, device: Device, address: str) -> str:
+        def allocate(stream: int) -> Any:
             # CuPy's pool knows nothing of graphs: it would hand this memory out again between replays.
-            memory = (
+            return (
                 self._graph_memory.get(stream, count, cuda.alloc) if _captures(stream) else cuda.alloc(count)
             )
-            return memory, memory.ptr
 
-        return allocate
+        return f"scratch = (owner := {code.name(allocate)}(stream)).ptr"
 
     @contextmanager
     def switch_to(self, device: Any) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Checks the dtypes and shapes of a call, and works out what it runs on. Needs views, not arrays."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,9 +13,10 @@ from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.op import Input, Shape, shape_axes
 from normgen.ir.program import Program, Role
 from normgen.passes.specialize import Variant, variant
-from normgen.schedule.geometry import Geometry
+from normgen.schedule.geometry import VECTOR_BYTES, Geometry
 
 Storage = Callable[[DType], DType]  # see `ArrayLibrary.storage`
+BUNDLE = Role.SAVED.of("")  # one array for all statistics, since each array costs the host microseconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Job:
     # By tensor: those of the program, and every other one that the call or its forward pass has.
     shapes: dict[str, Shape]
     views: dict[str, View]
+    bundle: dict[str, int] = field(default_factory=dict)  # where tensors start in BUNDLE, in bytes
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -41,6 +43,21 @@ class Job:
             },
             {name: self.views[name].alignment for name in tensors},
         )
+
+    def bundled(self) -> "Job":
+        """Of a forward job."""
+        saved, starts, end = self.program.stored(Role.SAVED), {}, 0
+        if len(saved) < 2:
+            return self
+        for tensor in saved:
+            starts[tensor.name] = end
+            end += -(-self.views[tensor.name].bytes // VECTOR_BYTES) * VECTOR_BYTES
+        whole = View.dense(self.program.real, [end // self.program.real.size])
+        return replace(self, views=self.views | {BUNDLE: whole}, bundle=starts)
+
+    def holders(self, tensors: Iterable[str]) -> list[str]:
+        """The names of the arrays that hold these tensors."""
+        return list(dict.fromkeys(BUNDLE if name in self.bundle else name for name in tensors))
 
     def gradient_of(self, name: str) -> str:
         """The tensor of a backward job that holds an input's gradient."""
@@ -145,7 +162,9 @@ def backward_job(
     traits = [(programs[recipe].stores[gradient(name)], shapes[name], views[gradient(name)]) for name in wrt]
     twins = [(name, wrt[traits.index(mine)]) for name, mine in zip(wrt, traits, strict=True)]
     recipe = replace(recipe, shared=tuple((name, twin) for name, twin in twins if name != twin))
-    return Job(recipe, programs[recipe], forward.deterministic, forward.extents, shapes, views)
+    return Job(
+        recipe, programs[recipe], forward.deterministic, forward.extents, shapes, views, forward.bundle
+    )
 
 
 def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:

@@ -67,11 +67,6 @@ class ArrayLibrary(ABC):
     def address(self, array: Any) -> int:
         return self.describe(array).address
 
-    def scratch(self, count: int, device: Device) -> Callable[[int], tuple[Any, int]]:
-        """From a stream to the owner and address of bytes that are its own while that owner lives."""
-        allocate = self.allocator(View.dense(DType.U8, [count]), device)
-        return lambda stream: (array := allocate(), self.address(array))
-
     def as_numpy(self, array: Any) -> np.ndarray:
         """The same memory, of an array on the host."""
         return np.asarray(array)
@@ -81,6 +76,11 @@ class ArrayLibrary(ABC):
         return Shortcuts(
             f"{library}.switch_to({on})", f"{library}.current_stream({on})", library + ".address({})"
         )
+
+    def scratch_line(self, code: Code, count: int, device: Device, address: str) -> str:
+        """Points `scratch` at bytes that only the work on `stream` uses, until the function returns."""
+        allocate = code.name(self.allocator(View.dense(DType.U8, [count]), device))
+        return f"scratch = {address.format(f'(owner := {allocate}())')}"
 
     def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
         """Gives up unless the variables are described as these arrays are, and finds their addresses."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from normgen.binding.jobs import Job
+from normgen.binding.jobs import BUNDLE, Job
 from normgen.binding.overlap import known_as
 from normgen.binding.signature import Number
 from normgen.binding.view import View
@@ -33,7 +33,9 @@ class Backward:
 
     def reads(self, outputs: Iterable[str]) -> list[str]:
         """Of the forward pass's tensors. A term that cancels among all outputs may remain among a few."""
-        return [name for name in self.job(outputs).program.tensors if name in self.forward.views]
+        return self.forward.holders(
+            name for name in self.job(outputs).program.tensors if name in self.forward.views
+        )
 
     def with_gradients(self, cotangents: Sequence[Any]) -> list[str]:
         pairs = zip(self.outputs, cotangents, strict=False)
@@ -67,7 +69,8 @@ class Backward:
             # Only now, so that gradients keep the order that the inputs had, as a compiled graph expects.
             for name, view in kept.items():
                 was = self.forward.views[name]
-                if (view.dtype, view.shape) != (home.library.storage(was.dtype), was.shape):
+                changed = (view.dtype, view.shape) != (home.library.storage(was.dtype), was.shape)
+                if changed or (name == BUNDLE and view != was):
                     raise CallError(
                         f"{self.op.name}: `{name}` was {was} in the forward pass, and is {view} now; "
                         "leave its data alone until backward has run"

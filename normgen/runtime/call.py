@@ -25,7 +25,7 @@ class Call(ABC):
         self.definition, self.op, self.job, self.home = definition, definition.op, job, home
         self._given, self._count = given, count
         self._overlaps = Overlaps(self.op.name, job.views, given, job.program)
-        self._allocated = [name for name in job.program.stores if name not in given]
+        self._allocated = [name for name in job.holders(job.program.stores) if name not in given]
         self._allocators = [
             home.library.allocator(replace(view, dtype=home.library.storage(view.dtype)), home.device)
             for view in (job.views[name] for name in self._allocated)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from normgen.binding.jobs import BUNDLE
 from normgen.binding.overlap import Aliases
 from normgen.binding.shapes import axis_strides
 from normgen.binding.signature import Number
@@ -75,13 +76,15 @@ class DeviceCall(Call):
         allocations = [
             f"array{at} = {code.name(new)}()" for at, new in zip(made, self._allocators, strict=True)
         ]
-        get_scratch = f"owner, scratch = {code.name(library.scratch(count, device))}(stream)"
+        allocations.append(
+            library.scratch_line(code, count, device, shortcuts.address) if count else "scratch = 0"
+        )
         code.body += [
             f"if {shortcuts.must_switch}:",
             f"    with {code.name(library.switch_to)}({code.name(device)}): return {code.recursion}",
             f"stream = {shortcuts.stream}",
             "try:",
-            *(f"    {line}" for line in [*allocations, get_scratch if count else "scratch = 0"]),
+            *(f"    {line}" for line in allocations),
             "except MemoryError as error:",
             f"    raise {code.name(self._out_of_memory)}({count}) from error",
             *(f"address{place} = {shortcuts.address.format(f'array{place}')}" for place in made),
@@ -112,6 +115,8 @@ class DeviceCall(Call):
         )
         script = Script(self.definition, self._device, code)
         homes = {name: Location(place) for name, place in self.places.items()}
+        if BUNDLE in homes:
+            homes |= {name: Location(self.places[BUNDLE], start) for name, start in job.bundle.items()}
         locations = {name: script.reserve(job.views[name].bytes) for name in detours}
         script.add_plan(plan, job.geometry, homes | locations)
         for name, location in locations.items():

@@ -23,6 +23,7 @@ _NO_SHAPE = AttributeError, IndexError, RuntimeError, TypeError  # of no array, 
 
 class FastPaths:
     def __init__(self) -> None:
+        self.latest: Path = lambda arrays, others: None  # worth trying even before `run`
         self._by_shape: dict[Hashable, tuple[Path, ...]] = {}  # of the first array
         self._by_key: dict[Hashable, tuple[Path, ...]] = {}
 
@@ -34,6 +35,7 @@ class FastPaths:
             paths = self._by_shape.get(None, ())
         for path in paths:
             if (results := path(arrays, others)) is not None:
+                self.latest = path
                 return results
         return None
 
@@ -49,6 +51,7 @@ class FastPaths:
             _put_first(self._by_key, key, path)
             results = path(arrays, others)
             assert results is not None, "a guard admits the call that it was written for"
+        self.latest = path
         _put_first(self._by_shape, getattr(arrays[0], "shape", None) if arrays else None, path)
         return results
 

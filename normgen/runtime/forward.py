@@ -30,6 +30,7 @@ def run_forward(
     keywords: Mapping[str, Any],
     arguments: Arguments,
     ending: Ending = return_outputs,
+    bundle: bool = True,
 ) -> Any:
     """`arguments` are `inputs` and `keywords`, bound."""
     op, signature, (arrays, parameters, options) = definition.op, definition.signature, arguments
@@ -37,6 +38,8 @@ def run_forward(
 
     def write() -> Code:
         job = definition.forward_job(views, parameters, options, home.library.storage)
+        if bundle and home.device is not None and definition.sharding is None:
+            job = job.bundled()
         given = signature.by_name([None if array is None else place for place, array in enumerate(arrays)])
         given |= {state.name: given[state.owner] for state in job.program.stored(Role.STATE)}
         code = _code_for_arguments(signature, inputs, keywords, arguments)

@@ -56,6 +56,8 @@ class Operator:
         on_tensors = hasattr(first, "requires_grad") or (first is None and _has_tensor(inputs, keywords))
         if on_tensors and plugins.torch.is_compiling():
             return plugins.torch.traced.call(self, inputs, keywords)
+        if (results := self._paths.latest(inputs, keywords)) is not None:
+            return results
         if (results := self._paths.run(inputs, keywords)) is not None:
             return results
         if keywords.get("sharded") is not None:

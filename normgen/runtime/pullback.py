@@ -85,9 +85,11 @@ def return_pullback(code: Code, call: Call, outputs: str) -> None:
     )
     states = {state.name for state in job.program.stored(Role.STATE)}
     kept = [name for name in call.places if name not in states]
-    watched = [name for name in kept if name in declared and job.views[name].bytes]
+    backward = Backward(call.definition, job, kept)
+    read = backward.reads(backward.differentiable) if len(backward.differentiable) == 1 else kept
+    watched = [name for name in read if name in declared and job.views[name].bytes]
     parts = [
-        code.name(Backward(call.definition, job, kept)),
+        code.name(backward),
         call.arrays(kept),
         variables("parameter", range(len(call.op.parameters))),
         as_tuple(f"({code.name(name)}, address{call.places[name]})" for name in watched),

@@ -16,6 +16,7 @@ from normgen.adapters.torch import private
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.errors import BadIndex
 from normgen.torch import functional_specs
+from normgen.torch.shortcut import cold, warm
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
@@ -34,24 +35,40 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    if not _fit_rows(input, normalized_shape, weight, bias):
-        return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    rank = len(normalized_shape)
-    op = std.layer_norm if rank == 1 else getattr(functional_specs, f"layer_norm_{rank}")
-    return op(input, weight, bias, eps=eps, out_dtype=_autocast_dtype("layer_norm", input)).contiguous()
+    shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    call = (
+        ("layer_norm", shape),
+        (input, weight, bias),
+        {"eps": eps, "out_dtype": _autocast_dtype("layer_norm", input)},
+    )
+    if (y := warm(*call)) is None:
+        if not _fit_rows(input, shape, weight, bias):
+            return F.layer_norm(input, normalized_shape, weight, bias, eps)
+        y = cold(
+            std.layer_norm if len(shape) == 1 else getattr(functional_specs, f"layer_norm_{len(shape)}"),
+            *call,
+        )
+    return y.contiguous()
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    if not _fit_rows(input, normalized_shape, weight):
-        return F.rms_norm(input, normalized_shape, weight, eps)
-    if eps is None:
-        eps = _F64_EPS if input.dtype is torch.float64 else _F32_EPS
-    rank = len(normalized_shape)
-    op = std.rms_norm if rank == 1 else getattr(functional_specs, f"rms_norm_{rank}")
-    return op(input, weight, eps=eps, out_dtype=_autocast_dtype("rms_norm", input)).contiguous()
+    shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    chosen = eps if eps is not None else _F64_EPS if input.dtype is torch.float64 else _F32_EPS
+    call = (
+        ("rms_norm", shape),
+        (input, weight),
+        {"eps": chosen, "out_dtype": _autocast_dtype("rms_norm", input)},
+    )
+    if (y := warm(*call)) is None:
+        if not _fit_rows(input, shape, weight):
+            return F.rms_norm(input, normalized_shape, weight, eps)
+        y = cold(
+            std.rms_norm if len(shape) == 1 else getattr(functional_specs, f"rms_norm_{len(shape)}"), *call
+        )
+    return y.contiguous()
 
 
 def batch_norm(
@@ -65,19 +82,22 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.batch_norm`."""
-    if not (
-        _fit_channels(input, weight, bias, running_mean, running_var)
-        and _statistics_fit(running_mean, running_var, required=not training)
-        and not (training and input.shape[0] * prod(input.shape[2:]) == 1)
-        and eps > 0
-    ):
-        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    tensors: tuple[Tensor | None, ...] = (input, weight, bias, running_mean, running_var)
     if not training:
-        y = std.batch_norm_eval(input, weight, bias, running_mean, running_var, eps=eps)
-    elif running_mean is None:
-        y = functional_specs.batch_norm_stateless(input, weight, bias, eps=eps)
+        name, keywords = "batch_norm_eval", {"eps": eps}
+    elif running_mean is None and running_var is None:
+        name, keywords, tensors = "batch_norm_stateless", {"eps": eps}, tensors[:3]
     else:
-        y = std.batch_norm(input, weight, bias, running_mean, running_var, momentum=momentum, eps=eps)
+        name, keywords = "batch_norm", {"eps": eps, "momentum": momentum}
+    if not eps > 0 or (y := warm(name, tensors, keywords)) is None:
+        if not (
+            _fit_channels(input, weight, bias, running_mean, running_var)
+            and _statistics_fit(running_mean, running_var, required=not training)
+            and not (training and input.shape[0] * prod(input.shape[2:]) == 1)
+            and eps > 0
+        ):
+            return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        y = cold(getattr(functional_specs if len(tensors) == 3 else std, name), name, tensors, keywords)
     return _in_a_memory_format(y)
 
 
@@ -89,17 +109,17 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.group_norm`."""
-    if not (
-        _fit_channels(input, weight, bias)
-        and num_groups > 0
-        and input.shape[1] % num_groups == 0
-        and input.numel() != num_groups
-    ):
-        return F.group_norm(input, num_groups, weight, bias, eps)
-    dtype = _autocast_dtype("group_norm", input)
-    return _in_a_memory_format(
-        std.group_norm(input, weight, bias, groups=num_groups, eps=eps, out_dtype=dtype)
-    )
+    keywords = {"groups": num_groups, "eps": eps, "out_dtype": _autocast_dtype("group_norm", input)}
+    if (y := warm("group_norm", (input, weight, bias), keywords)) is None:
+        if not (
+            _fit_channels(input, weight, bias)
+            and num_groups > 0
+            and input.shape[1] % num_groups == 0
+            and input.numel() != num_groups
+        ):
+            return F.group_norm(input, num_groups, weight, bias, eps)
+        y = cold(std.group_norm, "group_norm", (input, weight, bias), keywords)
+    return _in_a_memory_format(y)
 
 
 def instance_norm(
@@ -154,15 +174,9 @@ def _is_dense(input: Tensor) -> bool:
 
 
 def _fit_rows(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
-    if type(shape) is not tuple:
-        if not isinstance(shape, (tuple, list)):
-            return False
-        shape = tuple(shape)
-    if not (shape and _is_dense(input)):
+    if not (isinstance(shape, (tuple, list)) and shape and _is_dense(input)):
         return False
-    sizes = input.shape  # a slice of it is slow to make
-    ends_with = sizes and sizes[-1] == shape[0] if len(shape) == 1 else sizes[-len(shape) :] == shape
-    return bool(ends_with) and _fit(input, shape, parameters)
+    return input.shape[-len(shape) :] == tuple(shape) and _fit(input, tuple(shape), parameters)
 
 
 def _fit(input: Tensor, shape: tuple[int, ...], parameters: Sequence[Tensor | None]) -> bool:
@@ -209,6 +223,8 @@ def _autocast_dtype(function: str, input: Tensor) -> str | None:
 
 def _in_a_memory_format(y: Tensor) -> Tensor:
     """An op's result lies like its input, in any order. Callers of PyTorch expect one of two."""
+    if y.is_contiguous():
+        return y
     if y.dim() == 4 and y.is_contiguous(memory_format=torch.channels_last):
         return y
     if y.dim() == 5 and y.is_contiguous(memory_format=torch.channels_last_3d):

@@ -18,7 +18,7 @@ def _emulated_device() -> emulator.EmulatedDevice:
     return device
 
 
-def _forget_calls() -> None:
+def forget_calls() -> None:
     """Fast paths remember their device, and cannot tell a stand-in from a CPU tensor."""
     for paths in gc.get_referrers(FastPaths):
         if type(paths) is FastPaths:
@@ -34,8 +34,8 @@ def emulated():
         patch.setattr(private, "current_device", lambda: 0)
         patch.setattr(private, "current_stream", lambda ordinal: 0)
         patch.setattr(emulator, "allocation_at", lambda address: (0, 2**62))
-        _forget_calls()
+        forget_calls()
         try:
             yield
         finally:
-            _forget_calls()
+            forget_calls()

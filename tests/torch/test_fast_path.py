@@ -5,9 +5,11 @@ import pickle
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normgen
@@ -111,6 +113,47 @@ def test_eager_calls_of_new_shapes_do_not_recompile_a_graph(best):
         assert torch.equal(compiled(x), std.rms_norm(x))
 
 
+def test_the_stand_ins_do_warm_what_they_do_cold(best, monkeypatch):
+    x, weight = torch.randn(4, 4, 4, device=best), torch.randn(4, device=best)
+    ours, statistics = normgen.torch, lambda: (torch.zeros_like(weight), torch.ones_like(weight))
+    calls = [partial(ours.layer_norm, x, shape, weight) for shape in ([4], (4,), (4, 4), (5,), 4)]
+    calls += [partial(ours.rms_norm, x, shape, eps=eps) for shape in ([4], [4, 4]) for eps in (None, 0.5)]
+    calls += [partial(ours.group_norm, x, groups, weight) for groups in (2, 2.0, 3, 4)]
+    for training, eps in (True, 0.5), (False, 0.5), (True, 0.0), (True, -1.0):
+        options = {"training": training, "eps": eps}
+        calls.append(partial(ours.batch_norm, x, None, None, **options))
+        calls.append(lambda options=options: ours.batch_norm(x, *statistics(), **options))
+        calls.append(lambda options=options: ours.batch_norm(x, None, statistics()[1], **options))
+
+    def outcome(call):
+        try:
+            return call().tolist()
+        except (normgen.CallError, RuntimeError, TypeError, ValueError) as error:
+            return str(error)
+
+    warm = [outcome(call) for call in calls * 2]
+    monkeypatch.setattr("normgen.torch.functional.warm", lambda *_: None)
+    assert warm == [outcome(call) for call in calls * 2]
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward", "neither"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_statistics_share_one_array_wherever_that_goes_unseen(kernels, watched, checkpointed):
+    x, weight = leaves(kernels, (6, 256), 256)
+    assert len(std.layer_norm(x, weight).grad_fn.saved_tensors) == 3
+    cotangent = torch.randn_like(x)
+    with FlopCounterMode(display=False) if watched == "forward" else nullcontext():
+        y = (
+            checkpoint(std.layer_norm, x, weight, use_reentrant=False)
+            if checkpointed
+            else std.layer_norm(x, weight)
+        )
+    with FlopCounterMode(display=False) if watched == "backward" else nullcontext():
+        found = torch.autograd.grad(y, (x, weight), cotangent)
+    expected = torch.autograd.grad(torch.nn.functional.layer_norm(x, [256], weight), (x, weight), cotangent)
+    torch.testing.assert_close(found, expected)
+
+
 class Holder(torch.nn.Module):
     def __init__(self, op):
         super().__init__()
@@ -137,6 +180,7 @@ assert compiled(torch.ones(4)).min() > 0.9
 assert torch.ops.normgen.forward({op._handle!r}, [torch.ones(1)], "x", [], [], "", "", False)[0] == 3
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+    op(torch.ones(1, device="meta"))  # which registers the ops here
     with pytest.raises(normgen.CallError, match="trace it again"):
         torch.ops.normgen.forward(
             op._handle.replace(":", ":0", 1), [torch.ones(1)], "x", [], [], "", "", False

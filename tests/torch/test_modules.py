@@ -85,3 +85,18 @@ def test_mistakes_raise_pytorchs_errors(mistake):
         getattr(F, name)(*arguments)
     with pytest.raises(theirs.type, match=re.escape(str(theirs.value))):
         getattr(normgen.torch, name)(*arguments)
+
+
+def test_a_weight_that_something_else_provides_is_used(best):
+    class Doubled(normgen.torch.RMSNorm):
+        def __getattr__(self, name):
+            return 2 * super().__getattr__(name) if name == "weight" else super().__getattr__(name)
+
+    x, plain, shadowed = (
+        torch.randn(3, 8, device=best),
+        *(normgen.torch.RMSNorm(8).to(best) for _ in range(2)),
+    )
+    doubled = Doubled(8).to(best)
+    doubled.load_state_dict(plain.state_dict())
+    vars(shadowed)["weight"] = 2 * plain.weight
+    assert all(torch.equal(module(x), 2 * plain(x)) for module in (shadowed, doubled))

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normgen.torch
+from tests.torch.places import forget_calls
 
 NAMES = ["layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "gather"]
 SHARES = 3  # of each function's samples, so that several processes can compile them side by side
@@ -42,12 +43,9 @@ def _in_double(tensor):
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", NAMES)
-def test_samples(best, name, dtype, share, monkeypatch):
-    info, faults, calls = _info(name), [], []
-    call = normgen.Operator.__call__
-    monkeypatch.setattr(
-        normgen.Operator, "__call__", lambda *each, **more: calls.append(1) or call(*each, **more)
-    )
+def test_samples(best, name, dtype, share, full_checks):
+    info, faults = _info(name), []
+    forget_calls()
     samples = list(info.sample_inputs(best, dtype, requires_grad=True))[share::SHARES]
     for sample in samples:
         expected = _results(info.op, sample, _in_double)
@@ -65,7 +63,7 @@ def test_samples(best, name, dtype, share, monkeypatch):
         except (AssertionError, normgen.Error) as fault:
             faults.append(f"{sample.summary()}\n{fault}")
     assert not faults, "\n\n".join(faults)
-    assert calls, "every sample was handed to PyTorch"
+    assert full_checks, "every sample was handed to PyTorch"
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "group_norm", "gather"])

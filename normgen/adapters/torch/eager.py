@@ -27,8 +27,10 @@ def call(definition: Definition, paths: FastPaths, inputs: Sequence[Any], keywor
         arguments = definition.signature.bind(inputs, keywords)
         if are_plain(arguments.arrays):
             arguments = with_modes(definition.signature, arguments)
+            # A checkpoint must get the same tensors again, even if it recomputes through the dispatcher.
+            bundle = private.saved_tensor_hooks(True) is None
             return run_forward(
-                definition, paths, inputs, keywords, arguments, partial(_end, arguments.arrays)
+                definition, paths, inputs, keywords, arguments, partial(_end, arguments.arrays), bundle
             )
     return _registered().call(definition.handle, inputs, keywords)
 
@@ -50,6 +52,8 @@ def _end(tensors: Sequence[Any], code: Code, call: Call, outputs: str) -> None:
     if call.job.recipe.wrt is None or not (backward := Backward(call.definition, call.job)).differentiable:
         return_outputs(code, call, outputs)
         return
+    if call.job.bundle:
+        code.give_up_if(f"{code.name(private.saved_tensor_hooks)}(True)")
     record = [
         code.name(backward),
         variables("parameter", range(len(call.op.parameters))),
@@ -66,17 +70,19 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, record: tuple[Any, ...], *_sources: Any) -> Any:
-        ctx.driver, ctx.parameters, kept, constant, outputs = record
-        ctx.save_for_backward(*kept)
-        ctx.set_materialize_grads(False)
+        # As `save_for_backward`, `set_materialize_grads` and `mark_non_differentiable` do, less three calls.
+        ctx.driver, ctx.parameters, ctx.to_save, constant, outputs = record
+        ctx.materialize_grads = False
         if constant:
-            ctx.mark_non_differentiable(*constant)
+            ctx.non_differentiable = constant
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         backward, tensors, watched = ctx.driver, ctx.saved_tensors + cotangents, is_watched()
-        if not (watched or _is_grad_enabled()) and (gradients := backward.paths.run(tensors, ctx.parameters)):
+        if not (watched or _is_grad_enabled()) and (
+            gradients := backward.paths.latest(tensors, ctx.parameters)
+        ):
             return None, *gradients
         if not has_work(backward, cotangents):
             return (None,) * (1 + len(backward.wrt))

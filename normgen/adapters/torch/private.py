@@ -22,6 +22,7 @@ increment_version = _C._increment_version
 has_function_mode = _C._is_torch_function_mode_enabled
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 is_lazy_zero = torch.Tensor._is_zerotensor
+saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes True, and may give None
 _dispatch_modes, _jit_trace = _C._len_torch_dispatch_stack, _C._get_tracing_state
 
 
@@ -50,7 +51,11 @@ def likeness_check(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
-    """`Function.apply` spends microseconds on torch.func, whose tensors never get to an eager call."""
+    """`Function.apply` spends microseconds on torch.func, whose tensors never get to an eager call.
+
+    The node's own `apply` is spared too, which looks for `backward` on every call.
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 

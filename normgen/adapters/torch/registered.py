@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from normgen.adapters.torch.torch_ops import (
     parameters_of,
     returned_names,
 )
+from normgen.binding.jobs import BUNDLE
 from normgen.binding.overlap import known_as
 from normgen.binding.signature import Options
 from normgen.errors import CallError
@@ -65,6 +67,8 @@ def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[A
     for tensor in tensors:
         if tensor is not None:
             _check_tensors(op.name, {"a gradient": tensor})
+    if job.bundle:
+        backward, tensors = _unbundled(backward, tensors)
     tensors = [tensor if tensor is None else _materialized(tensor) for tensor in tensors]
     layouts = [number for declared in op.inputs for number in encode_view(job.views.get(declared.name))]
     # Without `out=`, all outputs that declare no dtype have the same one.
@@ -75,6 +79,15 @@ def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[A
     handle = backward.definition.handle
     results = torch.ops.normgen.backward(handle, tensors, layouts, " ".join(wanted), *settings)
     return [results[wanted.index(twins.get(name, name))] for name in backward.wrt]
+
+
+def _unbundled(backward: Backward, tensors: Sequence[Any]) -> tuple[Backward, list[Any]]:
+    job, kept = backward.forward, dict(zip(backward.kept, tensors, strict=False))
+    for name, start in job.bundle.items() if BUNDLE in kept else ():
+        view = job.views[name]
+        kept[name] = kept[BUNDLE][start // view.dtype.size :].as_strided(view.shape, view.strides)
+    apart = Backward(backward.definition, replace(job, bundle={}))
+    return apart, [*(kept[name] for name in apart.kept), *tensors[len(backward.kept) :]]
 
 
 def _materialized(tensor: torch.Tensor) -> torch.Tensor:

@@ -48,6 +48,8 @@ class Tensors(ArrayLibrary):
 
     def shortcuts(self, code: Code, device: Any) -> Shortcuts:
         elsewhere = f"{code.name(private.current_device)}() != {device.ordinal}"
+        if torch.cuda.device_count() == 1:
+            elsewhere = "False"
         return Shortcuts(elsewhere, f"{code.name(private.current_stream)}({device.ordinal})", "{}.data_ptr()")
 
     def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
