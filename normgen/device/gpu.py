@@ -72,25 +72,36 @@ class Gpu(Device):
                 f"`{launch.kernel.name}` needs more blocks than a GPU can launch; split the call"
             )
         self._allow_shared(function, launch.shared_bytes)
-        config = self._config(launch, blocks)
-        formats = argument_formats(launch)
+        launch_kernel = self._driver.cuLaunchKernelEx
+        # The driver reads a packet while other threads run, so each launch under way has its own.
+        idle = [self._packet(function, launch, blocks)]
+
+        def run(stream: int, numbers: Sequence[int | float]) -> None:
+            try:
+                config, pack, arguments = packet = idle.pop()
+            except IndexError:
+                config, pack, arguments = packet = self._packet(function, launch, blocks)
+            config.stream = stream
+            pack(*numbers)
+            if status := launch_kernel(*arguments):
+                self._retry(status, f"the launch of `{launch.kernel.name}`", launch_kernel, *arguments)
+            idle.append(packet)
+
+        return run
+
+    def _packet(self, function: _Function, launch: Launch, blocks: int) -> tuple[Any, Any, Any]:
+        """A launch's config, what fills in its numbers, and the arguments of `cuLaunchKernelEx`."""
+        config, formats = self._config(launch, blocks), argument_formats(launch)
         values = (ctypes.c_uint64 * len(formats))()
         pack = partial(struct.Struct(formats).pack_into, memoryview(values).cast("B"), 0)
         offsets = [struct.calcsize(formats[:at] + "0" + letter) for at, letter in enumerate(formats)]
         pointers = (c_void_p * len(formats))(*(ctypes.addressof(values) + offset for offset in offsets))
         # In the form that ctypes passes on without converting.
-        arguments = (byref(config), c_void_p.from_param(function.handle.value), byref(pointers), None)
-        launch_kernel = self._driver.cuLaunchKernelEx
-        lock = threading.Lock()  # the driver reads `config` and `values` while other threads run
-
-        def run(stream: int, numbers: Sequence[int | float]) -> None:
-            with lock:
-                config.stream = stream
-                pack(*numbers)
-                if status := launch_kernel(*arguments):
-                    self._retry(status, f"the launch of `{launch.kernel.name}`", launch_kernel, *arguments)
-
-        return run
+        return (
+            config,
+            pack,
+            (byref(config), c_void_p.from_param(function.handle.value), byref(pointers), None),
+        )
 
     def clustered_sms(self, function: _Function, launch: Launch) -> int:
         # A cluster lies within one group of SMs, and the sizes of those differ from card to card.

@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ class Operator:
     def __init__(self, definition: Definition) -> None:
         self._definition, self._handle = definition, definition.handle
         self._states = tuple((name, definition.signature.inputs[name]) for name in definition.op.updates)
+        torch = sys.modules.get("torch")
+        self._may_be_traced = torch.compiler.is_dynamo_compiling if torch else lambda: True
         self._paths = FastPaths()
         self._vjp_paths: dict[Wrt, FastPaths] = {}
         self._on_shards: dict[Sharding, Operator] = {}
@@ -52,9 +55,7 @@ class Operator:
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         """The output, or a tuple of several. `inspect.signature(op)` has the keywords."""
         # A compiler that traces this must not meet the fast paths, which come and go.
-        first = inputs[0] if inputs else None
-        on_tensors = hasattr(first, "requires_grad") or (first is None and _has_tensor(inputs, keywords))
-        if on_tensors and plugins.torch.is_compiling():
+        if self._may_be_traced() and _has_tensor(inputs, keywords) and plugins.torch.is_compiling():
             return plugins.torch.traced.call(self, inputs, keywords)
         if (results := self._paths.latest(inputs, keywords)) is not None:
             return results
@@ -63,7 +64,7 @@ class Operator:
         if keywords.get("sharded") is not None:
             return self._sharded(keywords.pop("sharded"))(*inputs, **keywords)
         definition = self._definition
-        if on_tensors:
+        if _has_tensor(inputs, keywords):
             return plugins.torch.call(definition, self._paths, inputs, keywords)
         return run_forward(
             definition, self._paths, inputs, keywords, definition.signature.bind(inputs, keywords)

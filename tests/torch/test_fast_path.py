@@ -174,8 +174,9 @@ def test_a_module_that_holds_an_op_is_copied_and_pickled(best):
 def test_a_graph_names_an_op_by_its_text_and_is_called_first_by_a_compiler():
     op = normgen.loads('op f(x: [N]) -> y { y = 3 * x # it\'s """ %41 \\\n}').f
     script = f"""
-import torch, normgen
-compiled = torch.compile(lambda x: normgen.std.rms_norm(x), backend="eager", fullgraph=True)
+from normgen.std import rms_norm
+import torch
+compiled = torch.compile(lambda x: rms_norm(x), backend="eager", fullgraph=True)
 assert compiled(torch.ones(4)).min() > 0.9
 assert torch.ops.normgen.forward({op._handle!r}, [torch.ones(1)], "x", [], [], "", "", False)[0] == 3
 """
