@@ -64,7 +64,7 @@ class Mistake(Exception):
         self.code, self.message, self.span, self.help, self.note = code, message, span, help, note
 
 
-class Report:
+class Diagnostics:
     """Collects the mistakes of one spec."""
 
     def __init__(self, text: str, filename: str) -> None:

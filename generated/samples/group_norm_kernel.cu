@@ -14,7 +14,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
     int steps,
     int rows,
     ng::i64 per_row,
-    int walkers) {
+    int workers) {
   constexpr int K = 10;
   constexpr int groups = 32;
   [[maybe_unused]] constexpr int THREADS = 512, PACKS = 2, LANES = 8, DEPTH = 5;
@@ -23,11 +23,11 @@ NG_KERNEL(512, 2) group_norm_kernel(
   char* const scratch = shared.take(256);
   ng::await_previous_kernel();
 
-  const int walker = blockIdx.x;
+  const int worker = blockIdx.x;
 
   // Starts one step of a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int step, int slot) {
-    if (tile < walkers) {
+    if (tile < workers) {
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
@@ -38,11 +38,11 @@ NG_KERNEL(512, 2) group_norm_kernel(
     ng::end_copy_batch();
   };
   const int held_steps = steps < DEPTH ? steps : DEPTH;
-  for (int step = 0; step < held_steps; step++) prefetch(walker, step, step);
+  for (int step = 0; step < held_steps; step++) prefetch(worker, step, step);
   int slot = 0;
 
   {
-    [[maybe_unused]] const int tile = walker;
+    [[maybe_unused]] const int tile = worker;
     // mean = mean(x, K, ...)
     // rstd = rsqrt(var(x, K, ...) + eps)
     ng::Moments<float> x_moments[1];

@@ -25,7 +25,7 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
   char* const scratch = shared.take(64);
   ng::await_previous_kernel();
 
-  const int walker = blockIdx.x;
+  const int worker = blockIdx.x;
   ng::Pack<ng::bf16, LANES> weight[PACKS] = {};
   const int first_d = threadIdx.x * 8;
 #pragma unroll
@@ -57,10 +57,10 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     }
     ng::end_copy_batch();
   };
-  for (int slot = 0; slot < DEPTH; slot++) prefetch(walker + slot * count, slot);
+  for (int slot = 0; slot < DEPTH; slot++) prefetch(worker + slot * count, slot);
   int slot = 0;
 
-  for (int tile = walker; tile < tiles; tile += count) {
+  for (int tile = worker; tile < tiles; tile += count) {
     ng::await_copies<DEPTH - 1>();
     ng::Pack<ng::bf16, LANES> dy[PACKS] = {};
 #pragma unroll
@@ -119,7 +119,7 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
       d_bias_parts_lanes[j] = d_bias_sum[i * LANES + j].result;
     }
     const int d = first_d + i * 2048;
-    ng::store<16>(d_weight_parts_ptr + (walker * D + d), d_weight_parts_lanes);
-    ng::store<16>(d_bias_parts_ptr + (walker * D + d), d_bias_parts_lanes);
+    ng::store<16>(d_weight_parts_ptr + (worker * D + d), d_weight_parts_lanes);
+    ng::store<16>(d_bias_parts_ptr + (worker * D + d), d_bias_parts_lanes);
   }
 }

@@ -14,9 +14,9 @@ NG_KERNEL(256, 2) layer_norm_backward_kernel2(
   char* const scratch = shared.take(2048);
   ng::await_previous_kernel();
 
-  const int walker = blockIdx.x;
+  const int worker = blockIdx.x;
   {
-    [[maybe_unused]] const int tile = walker;
+    [[maybe_unused]] const int tile = worker;
     // through y = (x - mean) * rstd * weight + bias
     ng::Sum<float> d_weight_sum[LANES];
     // through y = (x - mean) * rstd * weight + bias

@@ -11,7 +11,7 @@ from normgen.ir.op import Op, shape_axes
 from normgen.ir.program import Program, Role
 from normgen.passes import save
 from normgen.passes.programs import Training, forward, training
-from normgen.passes.shard.cut import Cut, cut
+from normgen.passes.shard.partition import Partition, partition
 from normgen.passes.specialize import Variant
 
 NamedDTypes = tuple[tuple[str, DType], ...]
@@ -25,7 +25,7 @@ class Recipe:
     wrt: tuple[str, ...] | None = None  # None for a plain call
     cotangents: NamedDTypes | None = None  # by output; None for a forward pass
     accumulate: NamedDTypes = ()  # by input
-    piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Cut.programs`
+    piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Partition.programs`
     shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
     recomputes: tuple[str, ...] = ()  # backward finds the statistics within these axes again
 
@@ -39,7 +39,7 @@ class Programs:
         self.op = op
         self._trainings: dict[tuple[Variant, tuple[str, ...], tuple[str, ...]], Training] = {}
         self._programs: dict[Recipe, Program] = {}
-        self._cuts: dict[tuple[Recipe, str], Cut] = {}
+        self._partitions: dict[tuple[Recipe, str], Partition] = {}
 
     def __getitem__(self, recipe: Recipe) -> Program:
         if recipe not in self._programs:
@@ -67,12 +67,12 @@ class Programs:
 
         return lean if read(lean) <= read(recipe) else recipe
 
-    def cut(self, recipe: Recipe, axis: str) -> Cut:
-        if (recipe, axis) not in self._cuts:
+    def partition(self, recipe: Recipe, axis: str) -> Partition:
+        if (recipe, axis) not in self._partitions:
             first = self.op.inputs[0]
             first_axes = shape_axes(first.shape) if dict(recipe.variant.inputs)[first.name] else ()
-            self._cuts.setdefault((recipe, axis), cut(self[recipe], axis, first_axes))
-        return self._cuts[recipe, axis]
+            self._partitions.setdefault((recipe, axis), partition(self[recipe], axis, first_axes))
+        return self._partitions[recipe, axis]
 
     def default_wrt(self, variant: Variant) -> tuple[str, ...]:
         """Every float input that is given, but for state that no output reads."""

@@ -16,7 +16,7 @@ from normgen.errors import CallError, DeviceError
 from normgen.ir.printer import show
 from normgen.ir.program import Program
 from normgen.runtime.definition import Definition
-from normgen.schedule.formula import Formula, to_c
+from normgen.schedule.int_expr import IntExpr, to_c
 from normgen.schedule.pattern import Dim
 from normgen.schedule.target import Target
 from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, Unit, Usage, example_passes, units
@@ -178,5 +178,5 @@ def _resources(launch: Launch, binary: nvrtc.Binary | None) -> str:
     return ", ".join(facts)
 
 
-def _amount(formula: Formula, noun: str) -> str:
-    return counted(formula, noun) if isinstance(formula, int) else f"{to_c(formula)} {noun}s"
+def _amount(expression: IntExpr, noun: str) -> str:
+    return counted(expression, noun) if isinstance(expression, int) else f"{to_c(expression)} {noun}s"

@@ -9,14 +9,14 @@ from normgen.codegen.text import identifier
 from normgen.resources import TEMPLATES
 from normgen.schedule.costs.workspace import temporaries, zeroed_buffers
 from normgen.schedule.cut import Cut
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, plus, times, total
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.in_place import in_place
+from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, plus, times, total
 from normgen.schedule.launches import share_launches
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.stage import Stage
 
-_LETTER_BYTES = 8
+_MESSAGE_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
@@ -32,15 +32,15 @@ def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
         kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
         wide = pattern.wide or any(_outgrows_its_tensors(tiling.stage) for tiling in launch)
         written.append(write_kernel(kernel_name, space, launch, wide))
-        if written[-1].letters:
-            zeroed[written[-1].mail] = times(launch[0].blocks, 2 * written[-1].letters * _LETTER_BYTES)
+        if written[-1].messages:
+            zeroed[written[-1].mailboxes] = times(launch[0].blocks, 2 * written[-1].messages * _MESSAGE_BYTES)
 
     # What must start as zeros comes first, so that one launch covers it.
-    offsets: dict[str, Formula] = {}
-    end: Formula = 0
+    offsets: dict[str, IntExpr] = {}
+    end: IntExpr = 0
     steps: list[Launch] = []
     for sizes in (zeroed, plain):
-        # Buffers of one size lie together, so that hundreds of them still make a short formula.
+        # Buffers of one size lie together, so that hundreds of them still make a short expression.
         for size in dict.fromkeys(sizes.values()):
             alike = [tensor for tensor in sizes if sizes[tensor] == size]
             padded = times(ceil_div(size, WORKSPACE_ALIGNMENT), WORKSPACE_ALIGNMENT)
@@ -66,7 +66,7 @@ def clearing_kernel() -> Kernel:
     return Kernel("clear_workspace", (TEMPLATES / "clear.cu").read_text("utf-8"))
 
 
-def _clear(count: Formula) -> Launch:
+def _clear(count: IntExpr) -> Launch:
     vectors = floor_div(count, VECTOR_BYTES)
     blocks = least(ceil_div(vectors, _CLEARING_THREADS), times(SMS, 4))
     arguments = Address(WORKSPACE), Number(vectors, "q")

@@ -1,10 +1,10 @@
-"""Where a block is: in its team, among those that walk, and in the chunks of each run."""
+"""Where a block is: in its team, among the workers, and in the chunks of each run."""
 
 from normgen.codegen.frame import Frame, run_word
 from normgen.codegen.scope import Scope
 from normgen.codegen.text import add, multiply
 from normgen.ir.nodes import Reduce
-from normgen.schedule.formula import ceil_div
+from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.nest import NO_LOOPS, Loops
 from normgen.schedule.tiling import Run, Spread
 
@@ -31,12 +31,12 @@ class Blocks:
         return self.signature.number(self.tiling.team, "team_size")
 
     @property
-    def walkers(self) -> str:
-        return self.signature.number(self.tiling.walkers, "walkers")
+    def workers(self) -> str:
+        return self.signature.number(self.tiling.workers, "workers")
 
     @property
     def tiles(self) -> str:
-        return self.signature.number(self.tiling.count(Spread.WALK), "tiles")
+        return self.signature.number(self.tiling.count(Spread.PERSISTENT), "tiles")
 
     @property
     def steps(self) -> str:
@@ -54,9 +54,9 @@ class Blocks:
         text = "0" if self.tiling.team == 1 else f"{self.block} % {self.team_size}"
         return self.define(scope, ("rank",), "rank", NO_LOOPS, text)
 
-    def walker(self, scope: Scope) -> str:
-        text = self._team_number() + (f" % {self.walkers}" if self.tiling.spread(Spread.GRID) else "")
-        return self.define(scope, ("walker",), "walker", NO_LOOPS, "0" if self.tiling.walkers == 1 else text)
+    def worker(self, scope: Scope) -> str:
+        text = self._team_number() + (f" % {self.workers}" if self.tiling.spread(Spread.GRID) else "")
+        return self.define(scope, ("worker",), "worker", NO_LOOPS, "0" if self.tiling.workers == 1 else text)
 
     def chunk(self, scope: Scope, run: Run) -> str:
         match run.spread:
@@ -68,10 +68,10 @@ class Blocks:
                 return add(multiply(self.rank(scope), self.steps), "step")
             case Spread.TURNS:
                 return self.turn
-            case Spread.WALK:
-                return self._digit("tile", run, self.tiling.spread(Spread.WALK))
+            case Spread.PERSISTENT:
+                return self._digit("tile", run, self.tiling.spread(Spread.PERSISTENT))
             case Spread.GRID:
-                text = self._team_number() + ("" if self.tiling.walkers == 1 else f" / {self.walkers}")
+                text = self._team_number() + ("" if self.tiling.workers == 1 else f" / {self.workers}")
                 peers = self.tiling.spread(Spread.GRID)
                 text = text if self.signature.index == "int" else f"ng::i64({text})"
                 return self._digit(text, run, peers[::-1] if self.tiling.sliced else peers)
@@ -94,6 +94,6 @@ class Blocks:
         """Which of a side reduction's partial results is this block's."""
         text = "0"
         for run, count in self.tiling.partial_runs(reduce):
-            digit = self.walker(scope) if run is None else self.share(scope, run)
+            digit = self.worker(scope) if run is None else self.share(scope, run)
             text = add(multiply(text, self.signature.number(count, "count")), digit)
         return text

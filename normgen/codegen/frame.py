@@ -7,7 +7,7 @@ from normgen.codegen.plan import Address, Argument, Keyword, Number
 from normgen.codegen.scope import Counter
 from normgen.codegen.text import C_TYPES, Names, add, multiply
 from normgen.ir.dtypes import DType, Kind
-from normgen.schedule.formula import Formula
+from normgen.schedule.int_expr import IntExpr
 from normgen.schedule.nest import ROLLED, Loop, Loops, Nest
 from normgen.schedule.space import Buffer, Space
 from normgen.schedule.tiling import Run, Spread, Tiling, round_up
@@ -47,10 +47,10 @@ class Signature:
         form = "q" if kind is not Kind.REAL else "d" if self.space.real is DType.F64 else "f"
         return self.argument(self.real if kind is Kind.REAL else "ng::i64", name, Keyword(name, form))
 
-    def number(self, formula: Formula, hint: str) -> str:
-        if isinstance(formula, int):
-            return str(formula)
-        return self.argument(self.index, hint, Number(formula, "i" if self.index == "int" else "q"))
+    def number(self, expression: IntExpr, hint: str) -> str:
+        if isinstance(expression, int):
+            return str(expression)
+        return self.argument(self.index, hint, Number(expression, "i" if self.index == "int" else "q"))
 
     def size(self, dim: str) -> str:
         size, plural = self.space.dims[dim].size, dim[0] in ".$" or " " in dim

@@ -19,8 +19,8 @@ from normgen.codegen.table import Table
 from normgen.codegen.text import both, comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
-from normgen.schedule.formula import SMS, Formula, plus
 from normgen.schedule.in_place import picks_in_block
+from normgen.schedule.int_expr import SMS, IntExpr, plus
 from normgen.schedule.nest import ROLLED, TILE
 from normgen.schedule.space import Space
 from normgen.schedule.tiling import WARP, Run, Spread, Tiling
@@ -34,19 +34,19 @@ class Written:
     """A launch whose addresses still name buffers, and what its team needs."""
 
     launch: Launch
-    mail: str
-    letters: int  # per block and round
+    mailboxes: str
+    messages: int  # per block and round
 
 
 def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> Written:
     """Each stage has the next so many blocks of the grid."""
-    signature, mail = Signature(space, wide), f".{name}.mail"
-    blocks: Formula = 0
+    signature, mailboxes = Signature(space, wide), f".{name}.mailboxes"
+    blocks: IntExpr = 0
     writers, stages = [], []
     for tiling in tilings:
         start, blocks = blocks, plus(blocks, tiling.blocks)
         writers.append(_StageWriter(Frame(signature, tiling), start, blocks, is_last=tiling is tilings[-1]))
-        stages.append(writers[-1].view(mail))
+        stages.append(writers[-1].view(mailboxes))
     first, headers = writers[0], dict.fromkeys(header for writer in writers for header in writer.headers())
     view = KernelView(
         name=name,
@@ -58,23 +58,23 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         constants=signature.constants,
         stages=stages,
     )
-    letters = 0 if first.tiling.clustered else first.merges.letters
-    crowded = view.blocks_per_sm > 1 and not any(t.spread(Spread.WALK) or t.team != 1 for t in tilings)
+    messages = 0 if first.tiling.clustered else first.merges.messages
+    crowded = view.blocks_per_sm > 1 and not any(t.spread(Spread.PERSISTENT) or t.team != 1 for t in tilings)
     launch = Launch(
         Kernel(name, render(view), crowded),
         blocks,
         view.threads,
         max(writer.frame.shared_bytes for writer in writers),
         tuple(argument for _, argument in signature.parameters),
-        cooperative=letters > 0,
+        cooperative=messages > 0,
         schedule="; beside it ".join(stage.summary for stage in stages),
         cluster=first.tiling.cluster,
     )
-    return Written(launch, mail, letters)
+    return Written(launch, mailboxes, messages)
 
 
 class _StageWriter:
-    def __init__(self, frame: Frame, start: Formula, end: Formula, is_last: bool) -> None:
+    def __init__(self, frame: Frame, start: IntExpr, end: IntExpr, is_last: bool) -> None:
         self.frame, self.signature, self.tiling, self.stage = (
             frame,
             frame.signature,
@@ -90,10 +90,10 @@ class _StageWriter:
         self.stores = Stores(self.values, self.table)
         self.merges = Merges(States(self.values))
         self.phases = Phases(self.loads, self.stores, self.merges, self._step_loop)
-        self.walks = bool(self.tiling.spread(Spread.WALK))
-        self.loops_over_tiles = self.walks and self.tiling.walkers != self.tiling.count(Spread.WALK)
+        self.persists = bool(self.tiling.spread(Spread.PERSISTENT))
+        self.loops_over_tiles = self.persists and self.tiling.workers != self.tiling.count(Spread.PERSISTENT)
 
-    def _block(self, start: Formula, end: Formula) -> str:
+    def _block(self, start: IntExpr, end: IntExpr) -> str:
         if self.tiling.backwards:
             number = f"{self.signature.number(end, 'blocks')} - 1 - blockIdx.x"
             self.kernel.emit(comment("From the end, which the kernel before has left in L2."))
@@ -104,9 +104,9 @@ class _StageWriter:
         self.kernel.emit(f"const unsigned block = {number};")
         return "block"
 
-    def view(self, mail: str) -> StageView:
+    def view(self, mailboxes: str) -> StageView:
         tiling, blocks, kernel = self.tiling, self.blocks, self.kernel
-        walker, tile = blocks.walker(kernel) if self.walks else "0", kernel.child(TILE)
+        worker, tile = blocks.worker(kernel) if self.persists else "0", kernel.child(TILE)
         if self.table is not None:
             self.table.open(kernel)
         if self.stage.mends:
@@ -116,7 +116,9 @@ class _StageWriter:
 
         # Side reductions that outlive a tile are declared before the first, and written after the last.
         sides = {write: write.value for write in tiling.partials if isinstance(write.value, Reduce)}
-        lasting = [write for write, reduce in sides.items() if self.walks and tiling.outlives_tiles(reduce)]
+        lasting = [
+            write for write, reduce in sides.items() if self.persists and tiling.outlives_tiles(reduce)
+        ]
         states = list(dict.fromkeys(state_of(sides[write]) for write in lasting))
         accumulation = Accumulation(self.merges.states, kernel, states)
         writes = [write for write in (*self.stage.writes, *tiling.partials) if write not in lasting]
@@ -135,13 +137,13 @@ class _StageWriter:
             summary=describe(tiling),
             end=self.end,
             stagger=self._stagger() if tiling.stagger else "",
-            walks=self.walks,
+            persists=self.persists,
             loops_over_tiles=self.loops_over_tiles,
-            walker=walker,
-            walkers=blocks.walkers if self.walks else "1",
+            worker=worker,
+            workers=blocks.workers if self.persists else "1",
             tiles=blocks.tiles if self.loops_over_tiles or prefetch else "",
             steps=blocks.steps if tiling.spread(Spread.STEPS) else "",
-            constants=self._constants(mail),
+            constants=self._constants(mailboxes),
             prologue=kernel.lines,
             prefetch=prefetch,
             pinned=tiling.pinned,
@@ -177,9 +179,9 @@ class _StageWriter:
 
     def _step_loop(self, body: list[str], earlier: int, is_last: bool) -> list[str]:
         tiling, blocks = self.tiling, self.blocks
-        following = f"tile + {blocks.walkers}" if is_last and self.loops_over_tiles else ""
+        following = f"tile + {blocks.workers}" if is_last and self.loops_over_tiles else ""
         return render_steps(
-            StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.walks, following, body)
+            StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.persists, following, body)
         )
 
     def _stagger(self) -> str:
@@ -189,7 +191,7 @@ class _StageWriter:
             sms = self.signature.number(SMS, "sms")
             return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
         first = f"blockIdx.x - {blocks.rank(self.kernel)}"
-        return f"if ({blocks.tiles} > {blocks.walkers}) ng::pause(({first}) * {tiling.stagger});"
+        return f"if ({blocks.tiles} > {blocks.workers}) ng::pause(({first}) * {tiling.stagger});"
 
     def headers(self) -> list[str]:
         reduces = any(isinstance(node, Reduce) for node in self.stage.nodes)
@@ -198,11 +200,11 @@ class _StageWriter:
             "merge.cuh" if self.merges.merges else "reducers.cuh": reduces,
             "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
             "staging.cuh": self.tiling.held or self.table or self.frame.nest.traded,
-            "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.letters,
+            "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.messages,
         }
         return [header for header, reason in needed.items() if reason]
 
-    def _constants(self, mail: str) -> list[str]:
+    def _constants(self, mailboxes: str) -> list[str]:
         tiling, frame, merges = self.tiling, self.frame, self.merges
         shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
         lines = [
@@ -212,16 +214,16 @@ class _StageWriter:
             frame.reserve_shared(
                 f"char* const scratch = shared.take({merges.scratch_bytes});", merges.scratch_bytes
             )
-        if merges.letters and tiling.clustered:
-            size = 2 * (_BELL_BYTES + 4 * tiling.cluster * merges.letters)
+        if merges.messages and tiling.clustered:
+            size = 2 * (_BELL_BYTES + 4 * tiling.cluster * merges.messages)
             frame.reserve_shared(
-                f"ng::Cluster<{tiling.cluster}, {merges.letters}> cluster(shared.take({size}));", size
+                f"ng::Cluster<{tiling.cluster}, {merges.messages}> cluster(shared.take({size}));", size
             )
         if frame.shared:
             lines += ["ng::SharedMemory shared;", *frame.shared]
-        if merges.letters and not tiling.clustered:
-            box = self.signature.argument("ng::Letter*", "mail", Address(mail))
-            lines.append(f"ng::Team team({box}, {self.blocks.team_size}, {merges.letters});")
+        if merges.messages and not tiling.clustered:
+            box = self.signature.argument("ng::Message*", "mailboxes", Address(mailboxes))
+            lines.append(f"ng::Team team({box}, {self.blocks.team_size}, {merges.messages});")
         return lines
 
 

@@ -19,7 +19,7 @@ class Merges:
         self.tiling = states.tiling
         self.merges = False  # whether any thread does with another
         self.scratch_bytes = 0
-        self.letters = 0  # that one block posts to its team at once
+        self.messages = 0  # that one block posts to its team at once
 
     def emit(self, scope: Scope, states: list[State], across_team: bool) -> None:
         """States of one shape are merged together, so that they share their barriers."""
@@ -66,7 +66,7 @@ class Merges:
             call("ng::merge_segments", [first.threads, segment], first.threads * length)
         if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
             slots = self._results(stride, count) * length // segment
-            self.letters = max(self.letters, self._bytes(states, slots) // 4)
+            self.messages = max(self.messages, self._bytes(states, slots) // 4)
             if tiling.clustered:
                 assert slots == 1, "a cluster's blocks each work on one slab"
                 scope.emit(f"cluster.merge({arrays});")

@@ -13,7 +13,7 @@ from normgen.codegen.plan import Number
 from normgen.codegen.scope import Scope
 from normgen.codegen.text import add, both, grouped, multiply
 from normgen.ir.nodes import NO_AXES, Axes
-from normgen.schedule.formula import Formula, ceil_div, same_product, times
+from normgen.schedule.int_expr import IntExpr, ceil_div, same_product, times
 from normgen.schedule.nest import NO_LOOPS, Loops
 from normgen.schedule.space import Buffer
 from normgen.schedule.tiling import Run, Spread
@@ -37,7 +37,7 @@ class Places:
 
     def position(self, scope: Scope, run: Run, lanes: Loops = NO_LOOPS) -> str:
         chunk, within = self.blocks.chunk(scope, run), multiply(self.thread(run), str(run.lanes))
-        if self.tiling.keeps_columns and run.spread is Spread.WALK:
+        if self.tiling.keeps_columns and run.spread is Spread.PERSISTENT:
             group = multiply(f"{grouped(chunk)} / LANES", str(run.threads))
             start = f"{multiply(add(group, within), 'LANES')} + {grouped(chunk)} % LANES"
         else:
@@ -77,7 +77,7 @@ class Places:
         """How far before its row a ragged row's first vector starts."""
         tiling, dim = self.tiling, self.tiling.runs[0].dims[0]
         if tiling.keeps_columns:
-            return f"{self.blocks.walker(scope)} % LANES * {self.signature.size(dim)} % LANES"
+            return f"{self.blocks.worker(scope)} % LANES * {self.signature.size(dim)} % LANES"
         start = self.offset(scope, tiling.stage.streams[0], NO_LOOPS, {dim: "0"})
         return f"({grouped(start)} & (LANES - 1))"
 
@@ -121,7 +121,7 @@ class Places:
 
     def stride(self, buffer: Buffer, dim: str) -> str:
         stride = buffer.strides[dim]
-        dense: Formula = 1
+        dense: IntExpr = 1
         names: list[str] = []
         for inner in buffer.strides:
             if same_product(dense, stride):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from normgen.schedule.formula import Formula
+from normgen.schedule.int_expr import IntExpr
 from normgen.schedule.pattern import Pattern
 
 # Memory that is no tensor of the program.
@@ -23,7 +23,7 @@ class Address:
     """A pointer argument: a tensor's first element, WORKSPACE or BAD_INDEX, plus some bytes."""
 
     base: str
-    offset: Formula = 0
+    offset: IntExpr = 0
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Keyword:
 class Number:
     """A size or a stride, passed as the `struct` format "i" or "q"."""
 
-    value: Formula
+    value: IntExpr
     format: str
 
 
@@ -53,7 +53,7 @@ class Launch:
     """
 
     kernel: Kernel
-    blocks: Formula
+    blocks: IntExpr
     threads: int
     shared_bytes: int  # dynamic; above 48 KB the function must opt in
     arguments: tuple[Argument, ...]
@@ -65,8 +65,8 @@ class Launch:
 @dataclass(frozen=True)
 class Cost:
     launches: int
-    moved_bytes: Formula  # what the kernels read and write, scratch, zeroing and second reads included
-    workspace_bytes: Formula
+    moved_bytes: IntExpr  # what the kernels read and write, scratch, zeroing and second reads included
+    workspace_bytes: IntExpr
     microseconds: float  # a guess for an H100, at the largest sizes that the pattern admits
 
 
@@ -74,7 +74,7 @@ class Cost:
 class Plan:
     """Runs a program on any geometry that fits `pattern`.
 
-    Formulas are over the symbols of `pattern.measure(geometry)` and `formula.gpu_symbols`.
+    Expressions are over the symbols of `pattern.measure(geometry)` and `int_expr.gpu_symbols`.
     """
 
     pattern: Pattern

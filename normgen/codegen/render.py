@@ -21,7 +21,7 @@ class StepsView:
     holds: bool  # some of it, in shared memory
     pinned: bool
     earlier: int  # how many such loops the tile has been through
-    walks: bool
+    persists: bool
     following: str  # the tile to start on its way meanwhile, if any
     body: Lines
 
@@ -30,11 +30,11 @@ class StepsView:
 class StageView:
     summary: str
     end: str  # of its blocks, unless no other stage's follow
-    walks: bool
+    persists: bool
     loops_over_tiles: bool  # otherwise each block has one
     # C expressions; `steps` is empty if phases have no loop.
-    walker: str
-    walkers: str
+    worker: str
+    workers: str
     tiles: str
     steps: str
     constants: Lines

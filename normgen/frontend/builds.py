@@ -2,7 +2,7 @@
 
 import math
 
-from normgen.diagnostics import Code, Mistake, Report, Span, listing, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.spellings import dtype_of, integer_of, number_of
 from normgen.ir.dtypes import FLOATS, DType, Kind
@@ -11,13 +11,13 @@ from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text,
 Sizes = tuple[int | None, ...]
 
 
-def check_build(line: syntax.Build, op: Op, report: Report) -> Build:
+def check_build(line: syntax.Build, op: Op, diagnostics: Diagnostics) -> Build:
     build = Build({}, {})
     places: dict[str, Span] = {}
-    earlier = len(report.mistakes)
+    earlier = len(diagnostics.mistakes)
     for argument in line.arguments:
         name = argument.name.text
-        with report.collecting():
+        with diagnostics.collecting():
             if name in build.inputs or name in build.parameters:
                 raise Mistake(Code.DUPLICATE, f"`{name}` is given twice", argument.name.span, "remove one")
             if isinstance(argument, syntax.Setting):
@@ -25,8 +25,8 @@ def check_build(line: syntax.Build, op: Op, report: Report) -> Build:
             else:
                 build.inputs[name] = _example(argument, op)
                 places[name] = argument.span
-    if len(report.mistakes) == earlier:
-        with report.collecting():
+    if len(diagnostics.mistakes) == earlier:
+        with diagnostics.collecting():
             _check_sizes(build, op, places)
     return build
 

@@ -1,10 +1,10 @@
-"""Checks expressions and lowers them to IR nodes."""
+"""Checks expressions and turns them into IR nodes."""
 
 from collections.abc import Callable, Iterable
 from functools import reduce
 from math import nan
 
-from normgen.diagnostics import Code, Mistake, Report, Span, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, Span, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_NESTING
 from normgen.frontend.scope import AlreadyReported, Scope
@@ -35,12 +35,12 @@ class _TooDeep(Exception):
     """Unwinds a whole statement, so that it is refused once."""
 
 
-class Lowering:
-    """Lowers the expressions of one op."""
+class Expressions:
+    """Those of one op."""
 
-    def __init__(self, scope: Scope, report: Report) -> None:
+    def __init__(self, scope: Scope, diagnostics: Diagnostics) -> None:
         self._scope = scope
-        self._report = report
+        self._diagnostics = diagnostics
         self._depth = 0
         self._dropouts = 0
         self.probabilities: list[Node] = []
@@ -53,7 +53,7 @@ class Lowering:
             "dropout": self._dropout,
         }
 
-    def lower(self, expression: syntax.Expression) -> Node | None:
+    def value_of(self, expression: syntax.Expression) -> Node | None:
         """The value of a statement, or None once its mistakes are reported."""
         try:
             return self._value(expression)
@@ -61,7 +61,9 @@ class Lowering:
             return None
         except _TooDeep:
             message = f"this expression nests deeper than the limit of {MAX_NESTING}"
-            self._report.add(Mistake(Code.LIMIT, message, expression.span, "give some of its parts a name"))
+            self._diagnostics.add(
+                Mistake(Code.LIMIT, message, expression.span, "give some of its parts a name")
+            )
             return None
 
     def _value(self, expression: syntax.Expression) -> Node:
@@ -69,7 +71,7 @@ class Lowering:
             raise _TooDeep
         self._depth += 1
         try:
-            with self._report.collecting():
+            with self._diagnostics.collecting():
                 return self._held(self._dispatch(expression), expression.span)
             raise AlreadyReported
         finally:

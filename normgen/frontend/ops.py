@@ -3,9 +3,9 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from normgen.diagnostics import Code, Mistake, Report, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, suggestion
 from normgen.frontend import syntax
-from normgen.frontend.expressions import Lowering
+from normgen.frontend.expressions import Expressions
 from normgen.frontend.limits import MAX_CHAIN
 from normgen.frontend.scope import AlreadyReported, Scope, load
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
@@ -14,25 +14,25 @@ from normgen.ir.nodes import Cast, Gather, Load, Node, Reduce
 from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
 
 
-def check_op(declaration: syntax.Op, report: Report) -> Op | None:
+def check_op(declaration: syntax.Op, diagnostics: Diagnostics) -> Op | None:
     """The op, or None once its mistakes are reported."""
-    earlier = len(report.mistakes)
-    with report.collecting():
-        body = _Body(declaration, report)
+    earlier = len(diagnostics.mistakes)
+    with diagnostics.collecting():
+        body = _Body(declaration, diagnostics)
         op = body.check()
-        if len(report.mistakes) == earlier and not declaration.unparsed:
+        if len(diagnostics.mistakes) == earlier and not declaration.unparsed:
             _check_chains(op, declaration.header.name)
             return _widen_gathered_inputs(op)
     return None
 
 
 class _Body:
-    def __init__(self, declaration: syntax.Op, report: Report) -> None:
+    def __init__(self, declaration: syntax.Op, diagnostics: Diagnostics) -> None:
         self._declaration = declaration
-        self._report = report
-        self._signature = check_signature(declaration.header, report)
+        self._diagnostics = diagnostics
+        self._signature = check_signature(declaration.header, diagnostics)
         self._scope = Scope(declaration, self._signature)
-        self._lowering = Lowering(self._scope, report)
+        self._expressions = Expressions(self._scope, diagnostics)
         self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
         self._updates: dict[str, Node] = {}
         self._labels: Labels = {}
@@ -40,14 +40,14 @@ class _Body:
     def check(self) -> Op:
         header, statements = self._declaration.header, self._declaration.statements
         for statement in statements:
-            value = self._lowering.lower(statement.value)
-            with self._report.collecting(), suppress(AlreadyReported):
+            value = self._expressions.value_of(statement.value)
+            with self._diagnostics.collecting(), suppress(AlreadyReported):
                 (self._update if statement.is_update else self._assign)(statement.target, value)
             if value is not None:
                 self._label(value, statement)
         outputs = []
         for declared in self._signature.outputs.values():
-            with self._report.collecting(), suppress(AlreadyReported):
+            with self._diagnostics.collecting(), suppress(AlreadyReported):
                 outputs.append(self._output(declared))
         return Op(
             header.name.text,
@@ -57,7 +57,7 @@ class _Body:
             self._updates,
             self._labels,
             text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
-            probabilities=tuple(self._lowering.probabilities),
+            probabilities=tuple(self._expressions.probabilities),
         )
 
     def _assign(self, target: syntax.Name, value: Node | None) -> None:

@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from normgen.diagnostics import Code, Mistake, Report, listing, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_POSITION
 
 Reader = Callable[[syntax.Option], Any]
 
 
-def read_options(form: syntax.ShortForm, readers: dict[str, Reader], report: Report) -> dict[str, Any]:
+def read_options(
+    form: syntax.ShortForm, readers: dict[str, Reader], diagnostics: Diagnostics
+) -> dict[str, Any]:
     """The value of each key that is given without a mistake."""
     values: dict[str, Any] = {}
     for option in form.options:
         key = option.key.text.lower()
-        with report.collecting():
+        with diagnostics.collecting():
             if key not in readers:
                 fix = suggestion(key, readers, f"a {form.keyword} takes {listing(readers)}")
                 raise Mistake(Code.UNKNOWN_OPTION, f"unknown key `{option.key.text}`", option.key.span, fix)

@@ -7,7 +7,7 @@ from typing import Any
 from lark import Lark, Token, UnexpectedToken
 from lark.lark import PostLex
 
-from normgen.diagnostics import Code, Mistake, Report, listing, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.layout import KEYWORDS, LAYOUT_TOKENS, Block, Line, blocks, one_line, span
 from normgen.frontend.syntax_errors import check_token, unexpected
@@ -35,36 +35,38 @@ def _parser() -> Lark:
     )
 
 
-def parse(text: str, report: Report) -> list[syntax.Declaration]:
+def parse(text: str, diagnostics: Diagnostics) -> list[syntax.Declaration]:
     declarations = []
     try:
         for block in blocks(_parser().lex(text)):
-            if (declaration := _declaration(block, report)) is not None:
+            if (declaration := _declaration(block, diagnostics)) is not None:
                 declarations.append(declaration)
     except Mistake as too_large:
-        report.add(too_large)
-        report.raise_if_any()
+        diagnostics.add(too_large)
+        diagnostics.raise_if_any()
     return declarations
 
 
-def _declaration(block: Block, report: Report) -> syntax.Declaration | None:
+def _declaration(block: Block, diagnostics: Diagnostics) -> syntax.Declaration | None:
     keyword = block.head[0]
     if keyword not in KEYWORDS:
-        _report_stray_text(keyword, report)
+        _report_stray_text(keyword, diagnostics)
         return _unparsed(block.head)
-    head = _line(block.head, str(keyword), report)
+    head = _line(block.head, str(keyword), diagnostics)
     if keyword == "build":
         if head is not None and (block.body or block.closing_brace):
-            _report_stray_text(block.body[0][0] if block.body else block.closing_brace, report)
+            _report_stray_text(block.body[0][0] if block.body else block.closing_brace, diagnostics)
         return head
 
     form = "statement" if keyword == "op" else "option"
-    lines = [(line, _line(line, form, report)) for line in block.body] if block.head[-1] == "{" else []
+    lines = [(line, _line(line, form, diagnostics)) for line in block.body] if block.head[-1] == "{" else []
     if head is None:
         return _unparsed(block.head)
     if block.closing_brace is None:
         brace = span(block.head[-1])
-        report.add(Mistake(Code.SYNTAX, "this `{` is never closed", brace, f"end the {keyword} with `}}`"))
+        diagnostics.add(
+            Mistake(Code.SYNTAX, "this `{` is never closed", brace, f"end the {keyword} with `}}`")
+        )
     if keyword == "op":
         statements = tuple(tree._replace(text=one_line(line)) for line, tree in lines if tree is not None)
         unparsed = frozenset(str(token) for line, tree in lines if tree is None for token in line)
@@ -79,18 +81,18 @@ def _unparsed(head: Line) -> syntax.Unparsed | None:
     return syntax.Unparsed(syntax.Name(str(head[1]), span(head[1]))) if named else None
 
 
-def _report_stray_text(token: Token | None, report: Report) -> None:
+def _report_stray_text(token: Token | None, diagnostics: Diagnostics) -> None:
     assert token is not None
-    with report.collecting():
+    with diagnostics.collecting():
         check_token(token)
         fix = f"a declaration begins with {listing(KEYWORDS, 'or')}, and a comment with `#`"
         message = f"expected a declaration, found `{token}`"
         raise Mistake(Code.SYNTAX, message, span(token), suggestion(token, KEYWORDS, fix))
 
 
-def _line(line: Line, form: str, report: Report) -> Any:
+def _line(line: Line, form: str, diagnostics: Diagnostics) -> Any:
     """The tree of a line of the given form, or None once its mistake is reported."""
-    with report.collecting():
+    with diagnostics.collecting():
         return _parse_line(line, form)
     return None
 

@@ -8,7 +8,7 @@ from normgen.ir.op import Input, is_group, shape_axes
 
 
 class AlreadyReported(Exception):
-    """A value cannot be built because of a mistake that has its report."""
+    """A value cannot be built because of a mistake that is reported already."""
 
 
 class Scope:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from normgen.diagnostics import Code, Mistake, Report, listing
+from normgen.diagnostics import Code, Diagnostics, Mistake, listing
 from normgen.frontend import options, syntax
 
 _OVER_AXES = ("layer", "rms")
@@ -59,21 +59,21 @@ class _Axes(NamedTuple):
     reduced: str  # a reduction's arguments
 
 
-def expand_short_form(form: syntax.ShortForm, report: Report) -> str | None:
+def expand_short_form(form: syntax.ShortForm, diagnostics: Diagnostics) -> str | None:
     """The text of the op, or None once the form's mistakes are reported."""
-    earlier = len(report.mistakes)
+    earlier = len(diagnostics.mistakes)
     is_norm = form.keyword == "norm"
-    given = options.read_options(form, _NORM_KEYS if is_norm else {"dim": options.position}, report)
-    if len(report.mistakes) > earlier or not form.is_whole:
+    given = options.read_options(form, _NORM_KEYS if is_norm else {"dim": options.position}, diagnostics)
+    if len(diagnostics.mistakes) > earlier or not form.is_whole:
         return None
-    text = _expand_norm(form, given, report) if is_norm else _expand_gather(form, given, report)
-    return text if len(report.mistakes) == earlier else None
+    text = _expand_norm(form, given, diagnostics) if is_norm else _expand_gather(form, given, diagnostics)
+    return text if len(diagnostics.mistakes) == earlier else None
 
 
-def _expand_gather(form: syntax.ShortForm, given: dict[str, Any], report: Report) -> str | None:
+def _expand_gather(form: syntax.ShortForm, given: dict[str, Any], diagnostics: Diagnostics) -> str | None:
     if "dim" not in given:
         fix = "give the position of the axis to gather along, as in `dim: 1`"
-        report.add(Mistake(Code.BAD_OPTION, "a gather needs `dim`", form.name.span, fix))
+        diagnostics.add(Mistake(Code.BAD_OPTION, "a gather needs `dim`", form.name.span, fix))
         return None
     source, result = (_shape(_slots({given["dim"]: axis})) for axis in "KJ")
     return _op_text(
@@ -81,16 +81,18 @@ def _expand_gather(form: syntax.ShortForm, given: dict[str, Any], report: Report
     )
 
 
-def _expand_norm(form: syntax.ShortForm, given: dict[str, Any], report: Report) -> str:
+def _expand_norm(form: syntax.ShortForm, given: dict[str, Any], diagnostics: Diagnostics) -> str:
     norm = _Norm(**(_RMS_DEFAULTS | given if given.get("kind") == "rms" else given))
     for option in form.options:
         key = option.key.text.lower()
         if key in _KINDS_WITH_KEY and norm.kind not in _KINDS_WITH_KEY[key]:
             fix = f"remove it, or set `kind` to {listing(_KINDS_WITH_KEY[key], 'or')}"
-            report.add(Mistake(Code.BAD_OPTION, f"`kind: {norm.kind}` has no `{key}`", option.key.span, fix))
+            diagnostics.add(
+                Mistake(Code.BAD_OPTION, f"`kind: {norm.kind}` has no `{key}`", option.key.span, fix)
+            )
         if key == "weight_offset" and norm.weight_offset and "weight" not in norm.affine:
             fix = "remove it, or add `weight` to `affine`"
-            report.add(Mistake(Code.BAD_OPTION, "there is no weight to offset", option.key.span, fix))
+            diagnostics.add(Mistake(Code.BAD_OPTION, "there is no weight to offset", option.key.span, fix))
     axes = _axes(norm)
     outputs, stream = _stream(norm)
     statements = _formula(norm, axes.reduced) + stream + _updates(norm, axes.reduced)

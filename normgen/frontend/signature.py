@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from normgen.diagnostics import Code, Mistake, Report, listing, suggestion
+from normgen.diagnostics import Code, Diagnostics, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_AXES, MAX_SIGNATURE
 from normgen.frontend.spellings import dtype_of, integer_of, means_any_integer, number_of
@@ -47,7 +47,7 @@ def check_not_constant(name: syntax.Name) -> None:
         raise Mistake(Code.RESERVED_NAME, "`inf` is a constant", name.span, "choose another name")
 
 
-def check_signature(header: syntax.Header, report: Report) -> Signature:
+def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> Signature:
     """Reports each mistake and leaves its entry out. Raises one only for a signature over the limits."""
     entries = header.entries + header.outputs
     mentions = [axis for entry in entries for slot in _slots(entry) for axis in slot]
@@ -60,10 +60,10 @@ def check_signature(header: syntax.Header, report: Report) -> Signature:
             message = f"this op has {count} {what}, over the limit of {limit}"
             raise Mistake(Code.LIMIT, message, header.name.span, "split it into smaller ops")
 
-    earlier = len(report.mistakes)
+    earlier = len(diagnostics.mistakes)
     taken: set[str] = set()
     for entry in header.entries:
-        with report.collecting():
+        with diagnostics.collecting():
             _claim(entry.name, taken, is_argument=True)
             if entry.type.shape is None and entry.type.like is None:
                 signature.parameters[entry.name.text] = _parameter(entry, signature.axes)
@@ -71,13 +71,13 @@ def check_signature(header: syntax.Header, report: Report) -> Signature:
                 signature.inputs[entry.name.text] = _input(entry)
     faulty = taken - signature.inputs.keys() - signature.parameters.keys()
     for entry in header.outputs:
-        with report.collecting():
+        with diagnostics.collecting():
             _claim(entry.name, taken, is_argument=False)
             if entry.type.like is None or entry.type.like.text not in faulty:
                 signature.outputs[entry.name.text] = _output(entry, signature)
-    signature.is_whole = len(report.mistakes) == earlier
+    signature.is_whole = len(diagnostics.mistakes) == earlier
     if signature.is_whole:
-        with report.collecting():
+        with diagnostics.collecting():
             _check_callable(header, signature)
             _check_sizes_are_known(header, signature)
     return signature

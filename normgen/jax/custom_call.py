@@ -23,8 +23,8 @@ from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition
 from normgen.runtime.examiner import Home
 from normgen.runtime.script import Location, Script
-from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.int_expr import evaluate, gpu_symbols
 
 Arrays = dict[str, Any]  # by tensor
 Place = tuple[int, int]  # as DLPack names a device: its kind, and its number

@@ -11,7 +11,7 @@ from normgen.ir.graph import Label, Labels, rewrite, walk
 from normgen.ir.nodes import Axes, Cast, Const, Gather, Load, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
 from normgen.ir.reductions import REDUCTIONS
-from normgen.passes.lower import suggest_name
+from normgen.passes.finalize import suggest_name
 from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import build, centered_over, simplify
 from normgen.passes.sums import Sums

@@ -13,7 +13,7 @@ from normgen.passes import axes, save
 from normgen.passes.bitwise import move_as_bits
 from normgen.passes.differentiate import carrying_gradient, gradients, without_reports
 from normgen.passes.exact import under_steps
-from normgen.passes.lower import lower
+from normgen.passes.finalize import finalize
 from normgen.passes.simplify import build
 from normgen.passes.specialize import Specialized, Variant, specialize
 
@@ -22,7 +22,7 @@ def forward(op: Op, variant: Variant) -> Program:
     """Stores the outputs, and `new.<input>` for each update."""
     formula = specialize(op, variant)
     labels = dict(formula.labels)
-    stores = _mapped(formula.stores, lower(formula.stores.values(), _exact(formula), labels))
+    stores = _mapped(formula.stores, finalize(formula.stores.values(), _exact(formula), labels))
     return _forward_program(formula, formula.tensors, stores, labels)
 
 
@@ -99,12 +99,16 @@ class Training:
         return self._tensors[name].derived(Role.GRADIENT, dtype)
 
     def _derive(self, outputs: Iterable[str]) -> tuple[dict[str, Node], dict[str, Node], Labels]:
-        """The forward stores and the inputs' gradients, lowered together so that they share their nodes."""
+        """The forward stores and the inputs' gradients, finalized together so that they share their nodes."""
         stores, labels = self._formula.stores, dict(self._formula.labels)
         seeds = [(stores[name], self._gradient_of(name).load()) for name in outputs]
         grads = gradients(seeds, [self._tensors[name].load() for name in self._wrt], labels)
-        lowered = lower([*stores.values(), *grads], _exact(self._formula), labels)
-        return _mapped(stores, lowered), _mapped(dict(zip(self._wrt, grads, strict=True)), lowered), labels
+        finalized = finalize([*stores.values(), *grads], _exact(self._formula), labels)
+        return (
+            _mapped(stores, finalized),
+            _mapped(dict(zip(self._wrt, grads, strict=True)), finalized),
+            labels,
+        )
 
     def _backward_program(
         self, cotangents: Mapping[str, DType], accumulate: Mapping[str, DType], reads: dict[Node, Node]

@@ -1,4 +1,4 @@
-"""The launches of a call with every formula evaluated, so that only addresses and parameters are left."""
+"""The launches of a call with every expression evaluated, so that only addresses and parameters are left."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from normgen.device import bad_index
 from normgen.device.base import Device
 from normgen.runtime.code import Code, as_tuple
 from normgen.runtime.definition import Definition
-from normgen.schedule.formula import evaluate, gpu_symbols
 from normgen.schedule.geometry import Geometry
+from normgen.schedule.int_expr import evaluate, gpu_symbols
 
 
 class Location(NamedTuple):

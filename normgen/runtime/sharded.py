@@ -1,4 +1,4 @@
-"""A checked call on one shard of an axis: ordinary calls, with an exchange between the ranks at each cut.
+"""A checked call on one shard of an axis: ordinary calls, with an exchange between the ranks between them.
 
 An exchange adds up tables in which each rank has filled only its own row. That gathers the rows bit for
 bit, with the one collective that every backend has for every device, and leaves the running total of the
@@ -17,8 +17,8 @@ from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.ir.program import Program, Tensor
-from normgen.passes.shard.cut import Round
 from normgen.passes.shard.merges import RANK
+from normgen.passes.shard.partition import Round
 from normgen.passes.shard.values import END, TOTAL
 from normgen.runtime.call import Call
 from normgen.runtime.definition import Definition
@@ -60,11 +60,13 @@ class ShardedCall(Call):
             views={**job.views},
         )
         with definition.lock:
-            cut = definition.programs.cut(job.recipe, sharding.axis)
-        self._pieces = cut.programs
+            partition = definition.programs.partition(job.recipe, sharding.axis)
+        self._pieces = partition.programs
         self._used = {name for program in self._pieces for name in program.tensors}
-        self._exchanges = [self._exchange(each, first=not number) for number, each in enumerate(cut.rounds)]
-        self._last = self._piece(cut.last, {})
+        self._exchanges = [
+            self._exchange(each, first=not number) for number, each in enumerate(partition.rounds)
+        ]
+        self._last = self._piece(partition.last, {})
         self._checked = False
 
     def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
@@ -100,16 +102,16 @@ class ShardedCall(Call):
                 f"`{unknown[0]}`; give every rank some of `{axis}`, or make `{unknown[0]}` a parameter"
             )
 
-    def _exchange(self, cut: Round, first: bool) -> _Exchange:
+    def _exchange(self, step: Round, first: bool) -> _Exchange:
         """Lays out the table. A row is the same on all ranks, whatever their own arrays look like."""
         group, extents = self._sharding.group, self._whole.extents
         starts, row = [], VECTOR_BYTES
-        for own, _ in cut.parts:
+        for own, _ in step.parts:
             starts.append(row)
             view = self._declare(own, dense_view(own.dtype, _shape(own), extents, []))
             row += -(-view.bytes // VECTOR_BYTES) * VECTOR_BYTES
         windows: dict[str, int] = {}
-        for (own, gathered), start in zip(cut.parts, starts, strict=True):
+        for (own, gathered), start in zip(step.parts, starts, strict=True):
             view = self._whole.views[own.name]
             strides = (row // own.dtype.size, *view.strides)
             self._declare(gathered, View(own.dtype, (group.size, *view.shape), strides))
@@ -118,7 +120,7 @@ class ShardedCall(Call):
             if first and size.name in self._used:
                 self._declare(size, View.dense(size.dtype, ()))
                 windows[size.name] = rank * row
-        local, merge = (self._piece(each, windows) if each else None for each in (cut.local, cut.merge))
+        local, merge = (self._piece(each, windows) if each else None for each in (step.local, step.merge))
         return _Exchange(local, row // _WORD, windows, merge)
 
     def _declare(self, tensor: Tensor, view: View) -> View:

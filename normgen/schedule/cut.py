@@ -145,7 +145,12 @@ def _goes_backwards(tiling: Tiling, before: Cut) -> bool:
     large = [
         kernel for kernel in before.kernels if sum(kernel.cost.touched.values()) > measured.L2_KEEPS_BYTES
     ]
-    if not large or large[-1].tiling.backwards or tiling.spread(Spread.WALK) or tiling.family is Family.TABLE:
+    if (
+        not large
+        or large[-1].tiling.backwards
+        or tiling.spread(Spread.PERSISTENT)
+        or tiling.family is Family.TABLE
+    ):
         return False
     again = sum(large[-1].cost.touched.get(read.tensor, 0) for read in tiling.stage.streamed_reads)
     return again > measured.L2_KEEPS_BYTES / 2

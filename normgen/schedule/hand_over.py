@@ -9,7 +9,7 @@ from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.parts import Parts
 from normgen.ir.reductions import REDUCTIONS, inside_reducers
 from normgen.schedule.effects import Write, operands_of, rewritten
-from normgen.schedule.formula import Formula, product
+from normgen.schedule.int_expr import IntExpr, product
 from normgen.schedule.space import PART
 from normgen.schedule.stage import Read, Stage
 from normgen.schedule.target import Target
@@ -90,7 +90,7 @@ def hand_over(
 ) -> tuple[Tiling, list[Write]]:
     """Gives the tiling its partial results, and the pending writes as later kernels compute them."""
     space, loads = tiling.space, dict(loads)
-    part_dims: dict[Formula, str] = {}
+    part_dims: dict[IntExpr, str] = {}
     partials: dict[Node, Write] = {}
     needed = set(walk(operands_of(pending), stop={*loads, *tiling.stage.side}.__contains__))
     for reduce in filter(needed.__contains__, tiling.stage.side):

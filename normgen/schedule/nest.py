@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from normgen.ir.nodes import Axes, Load
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import Formula, same_product
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.int_expr import IntExpr, same_product
 from normgen.schedule.measured import FEWEST_TRADED
 from normgen.schedule.positions import shift_along
 from normgen.schedule.space import Buffer
@@ -28,7 +28,7 @@ Loops = frozenset[Loop]
 NO_LOOPS: Loops = frozenset()
 ROLLED: Loops = frozenset({TILE, STEP, TURN})
 
-_AROUND = {Spread.WALK: (TILE,), Spread.STEPS: (TILE, STEP), Spread.TURNS: (TURN,)}
+_AROUND = {Spread.PERSISTENT: (TILE,), Spread.STEPS: (TILE, STEP), Spread.TURNS: (TURN,)}
 
 
 def iterations(loops: Iterable[Loop]) -> int:
@@ -143,7 +143,7 @@ class Nest:
         """It goes on into the next run for as long as it has taken all of the last."""
         vector: list[Loop] = []
         along: list[str] = []
-        stride: Formula = 1
+        stride: IntExpr = 1
         for dim in buffer.strides:
             run = self.run_of.get(dim)
             dims = self.tiling.lane_dims(run) if run else ()

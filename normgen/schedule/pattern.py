@@ -10,8 +10,8 @@ from math import gcd, prod
 
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.ir.program import Program
-from normgen.schedule.formula import Formula, evaluate, times
 from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES, Geometry
+from normgen.schedule.int_expr import IntExpr, evaluate, times
 
 # Offsets and positions are 32-bit below this, which leaves room for the padding of a last tile.
 NARROW_LIMIT = 2**30
@@ -27,7 +27,7 @@ class Dim:
 
     name: str  # the axis, with `#n` after it for the parts of a group
     axis: str
-    size: Formula  # a number, or the symbol for it
+    size: IntExpr  # a number, or the symbol for it
     typical: int
     limit: int | None  # the size is at most this
     multiple_of: int
@@ -43,7 +43,7 @@ class Layout:
     """Where a tensor's elements lie. Dims of size one are left out."""
 
     tensor: str
-    strides: tuple[tuple[str, Formula], ...]  # by dim, innermost first; broadcast dims (0) come last
+    strides: tuple[tuple[str, IntExpr], ...]  # by dim, innermost first; broadcast dims (0) come last
     alignment: int  # of the address, in bytes
 
 
@@ -180,12 +180,12 @@ def _describe(
             name: step for name, step in merged.strides[tensor.name].items() if dims[name].size not in (0, 1)
         }
         lanes = VECTOR_BYTES // tensor.dtype.size
-        strides: list[tuple[str, Formula]] = []
-        dense: Formula = 1  # the stride that the next dim has if the tensor has no gap there
+        strides: list[tuple[str, IntExpr]] = []
+        dense: IntExpr = 1  # the stride that the next dim has if the tensor has no gap there
         dense_step, dense_multiple = 1, 1
         for name in sorted(steps, key=lambda name: (steps[name] == 0, abs(steps[name]))):
             dim, step = dims[name], steps[name] if merged.sizes[name] > 1 else dense_step
-            stride: Formula = dense if step == dense_step else 0
+            stride: IntExpr = dense if step == dense_step else 0
             # Rows of whole vectors take any aligned stride: a slice runs the kernels of a dense tensor.
             any_aligned = dim.limit is None and dense_multiple % lanes == 0
             if step != 0 and (step != dense_step or any_aligned):

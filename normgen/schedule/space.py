@@ -10,8 +10,8 @@ from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
 from normgen.ir.nodes import Axes, Const, Load, Node, Size
 from normgen.ir.program import Role
-from normgen.schedule.formula import Formula, Operation, evaluate, gpu_symbols, product, same_product, times
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.int_expr import IntExpr, Operation, evaluate, gpu_symbols, product, same_product, times
 from normgen.schedule.pattern import Dim
 
 PART = "part"
@@ -23,7 +23,7 @@ class Buffer:
 
     name: str
     dtype: DType
-    strides: dict[str, Formula]  # by dim, innermost first
+    strides: dict[str, IntExpr]  # by dim, innermost first
     alignment: int = VECTOR_BYTES
     temporary: bool = False
     seldom: bool = False  # most calls touch little of it or none
@@ -73,11 +73,11 @@ class Space:
         size = self.size(dims)
         return Const(size) if isinstance(size, int) else Size(dims)
 
-    def bytes_of(self, buffer: Buffer) -> Formula:
+    def bytes_of(self, buffer: Buffer) -> IntExpr:
         moving = (dim for dim, stride in buffer.strides.items() if stride != 0)
         return times(self.size(moving), buffer.dtype.size)
 
-    def size(self, dims: Iterable[str]) -> Formula:
+    def size(self, dims: Iterable[str]) -> IntExpr:
         return product(self.dims[dim].size for dim in self.ordered(dims))
 
     def typical(self, dims: Iterable[str]) -> int:
@@ -87,19 +87,27 @@ class Space:
         limits = [self.dims[dim].limit for dim in dims]
         return None if None in limits else prod(limit or 0 for limit in limits)
 
-    def estimate(self, formula: Formula, sms: int) -> int:
-        """The formula's value at typical sizes."""
-        return formula if isinstance(formula, int) else evaluate(formula, self.typicals | gpu_symbols(sms))
+    def estimate(self, expression: IntExpr, sms: int) -> int:
+        """The expression's value at typical sizes."""
+        return (
+            expression
+            if isinstance(expression, int)
+            else evaluate(expression, self.typicals | gpu_symbols(sms))
+        )
 
     def ordered(self, dims: Iterable[str]) -> list[str]:
         wanted = set(dims)
         return [dim for dim in self.dims if dim in wanted]
 
-    def divisor(self, formula: Formula) -> int:
-        """A number known to divide the formula."""
-        if isinstance(formula, Operation):
-            return self.divisor(formula.left) * self.divisor(formula.right) if formula.function == "*" else 1
-        return formula if isinstance(formula, int) else self.multiples.get(formula, 1)
+    def divisor(self, expression: IntExpr) -> int:
+        """A number known to divide the expression."""
+        if isinstance(expression, Operation):
+            return (
+                self.divisor(expression.left) * self.divisor(expression.right)
+                if expression.function == "*"
+                else 1
+            )
+        return expression if isinstance(expression, int) else self.multiples.get(expression, 1)
 
     def is_dense(self, buffer: Buffer, dims: tuple[str, ...]) -> bool:
         """Whether `dims`, innermost first, step through the buffer as one longer dim would."""
@@ -113,7 +121,7 @@ class Space:
         others = (self.divisor(stride) for dim, stride in buffer.strides.items() if dim not in along)
         return gcd(gcd(lanes, *others) * buffer.dtype.size, buffer.alignment)
 
-    def add_dim(self, hint: str, size: Formula, typical: int) -> str:
+    def add_dim(self, hint: str, size: IntExpr, typical: int) -> str:
         """A dim of the compiler's own. Its name starts with `$`, as no axis's does."""
         name = _unused(f"${hint}", self.dims)
         exact = size if isinstance(size, int) else None
@@ -122,8 +130,8 @@ class Space:
 
     def add_temporary(self, hint: str, dtype: DType, dims: Iterable[str], seldom: bool = False) -> Buffer:
         """A dense buffer over `dims`, innermost first."""
-        strides: dict[str, Formula] = {}
-        stride: Formula = 1
+        strides: dict[str, IntExpr] = {}
+        stride: IntExpr = 1
         for dim in dims:
             strides[dim], stride = stride, times(stride, self.dims[dim].size)
         name = _unused(f".{hint}", self.buffers)

@@ -8,8 +8,8 @@ from math import gcd, prod
 from normgen.ir.nodes import Load, Reduce
 from normgen.ir.reductions import REDUCTIONS
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import Formula, ceil_div, plus, product, times
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.measured import SHORTEST_RAGGED
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Stage
@@ -38,7 +38,7 @@ class Spread(Enum):
 
     WHOLE = "whole"  # there is only one
     GRID = "grid"  # one to a block
-    WALK = "walk"  # a block, or a team, takes one after another, running all phases on each
+    PERSISTENT = "persistent"  # a block, or a team, takes one after another, running all phases on each
     TEAM = "team"  # one to each block of a team
     STEPS = "steps"  # shared among a team, and each block loops over its share in every phase
     TURNS = "turns"  # each thread loops over them all, wherever they are needed
@@ -66,9 +66,9 @@ class Tiling:
     runs: tuple[Run, ...]  # neighbouring threads differ in the first
     main: Run  # the one of them that has packs
     blocks_per_sm: int
-    team: Formula = 1  # blocks that share a slab
+    team: IntExpr = 1  # blocks that share a slab
     clustered: bool = False  # they form a cluster, and meet in shared memory
-    walkers: Formula = 1  # blocks or teams that share the WALK runs
+    workers: IntExpr = 1  # blocks or teams that share the PERSISTENT runs
     held: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
     depth: int = 0  # how many tiles (or steps, with a STEPS run) of them it holds
     # Steps pass through shared memory as through a ring, unless the first are pinned there. The rest then
@@ -144,7 +144,7 @@ class Tiling:
         stays = run.dims[0] == self.ragged_dim or self.space.dims[run.dims[0]].multiple_of % run.lanes == 0
         return run.dims[:1] if stays else run.dims
 
-    def size(self, dims: tuple[str, ...]) -> Formula:
+    def size(self, dims: tuple[str, ...]) -> IntExpr:
         """With the padding of ragged rows."""
         if self.ragged_dim not in dims:
             return self.space.size(dims)
@@ -154,18 +154,18 @@ class Tiling:
     def spread(self, *spreads: Spread) -> list[Run]:
         return [run for run in self.all_runs if run.spread in spreads]
 
-    def chunks(self, run: Run) -> Formula:
+    def chunks(self, run: Run) -> IntExpr:
         size = self.size(run.dims)
-        if self.keeps_columns and run.spread is Spread.WALK:
+        if self.keeps_columns and run.spread is Spread.PERSISTENT:
             return times(ceil_div(size, run.width * self.lanes), self.lanes)
         return 1 if run.spread is Spread.WHOLE else ceil_div(size, run.width)
 
-    def count(self, spread: Spread) -> Formula:
+    def count(self, spread: Spread) -> IntExpr:
         return product(self.chunks(run) for run in self.spread(spread))
 
     @property
-    def blocks(self) -> Formula:
-        return product([self.count(Spread.GRID), self.walkers, self.team])
+    def blocks(self) -> IntExpr:
+        return product([self.count(Spread.GRID), self.workers, self.team])
 
     @property
     def cluster(self) -> int:
@@ -212,15 +212,15 @@ class Tiling:
 
     def outlives_tiles(self, reduce: Reduce) -> bool:
         """Whether a side reduction goes on adding from one tile to the next."""
-        walks = self.spread(Spread.WALK)
+        persistent = self.spread(Spread.PERSISTENT)
         return reduce.axes.isdisjoint(self.stage.rolled) and all(
-            reduce.over.issuperset(run.dims) for run in walks
+            reduce.over.issuperset(run.dims) for run in persistent
         )
 
-    def partial_runs(self, reduce: Reduce) -> list[tuple[Run | None, Formula]]:
-        """What tells a side reduction's partial results apart, with their counts. None is the walker."""
+    def partial_runs(self, reduce: Reduce) -> list[tuple[Run | None, IntExpr]]:
+        """What tells a side reduction's partial results apart, with their counts. None is the worker."""
         crossed = [run for run in self.runs if run.dims and reduce.over.issuperset(run.dims)]
-        parts: list[tuple[Run | None, Formula]] = [(None, self.walkers)] * self.outlives_tiles(reduce)
+        parts: list[tuple[Run | None, IntExpr]] = [(None, self.workers)] * self.outlives_tiles(reduce)
         for run in crossed:
             if run.spread in (Spread.TEAM, Spread.STEPS):
                 parts.append((run, self.team))

@@ -11,7 +11,7 @@ from normgen.binding.programs import Recipe
 from normgen.ir.dtypes import DType
 from normgen.ir.op import Op
 from normgen.passes.specialize import Variant
-from normgen.schedule.formula import Operation
+from normgen.schedule.int_expr import Operation
 from normgen.schedule.pattern import Dim, Layout, Pattern
 from normgen.store import cache
 

@@ -8,7 +8,7 @@ import json
 
 from normgen.binding.programs import Recipe
 from normgen.ir.op import Op
-from normgen.schedule.formula import to_c
+from normgen.schedule.int_expr import to_c
 from normgen.schedule.pattern import Pattern
 from normgen.store import cache
 from normgen.store.entries import Entry

@@ -7,7 +7,7 @@ from normgen.binding.jobs import Job
 from normgen.binding.overlap import Aliases
 from normgen.codegen.plan import Plan
 from normgen.runtime.detours import with_detours
-from normgen.schedule.formula import evaluate, gpu_symbols
+from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.target import Target
 from normgen.tools.builds import bytes_moved
 

@@ -110,21 +110,21 @@ NG_FUNCTION void atomic_add4(float* to, float a, float b, float c, float d) {
 #endif
 }
 
-// ---- Letters between blocks. A word travels in one 8-byte access with the number of its round, so
+// ---- Messages between blocks. A word travels in one 8-byte access with the number of its round, so
 // neither side needs a fence, which would wait for all of the thread's other stores. ----
 
-using Letter = unsigned long long;
+using Message = unsigned long long;
 
-// One letter, or an aligned pair.
-template <int N> NG_FUNCTION void post(Letter* to, Bytes<4 * N> words, unsigned round) {
-  const Letter first = Letter(round) << 32 | words.word[0], last = Letter(round) << 32 | words.word[N - 1];
+// One message, or an aligned pair.
+template <int N> NG_FUNCTION void post(Message* to, Bytes<4 * N> words, unsigned round) {
+  const Message first = Message(round) << 32 | words.word[0], last = Message(round) << 32 | words.word[N - 1];
   if constexpr (N == 1) asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(first) : "memory");
   else asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(last) : "memory");
 }
 
 // Waits until they are of that round.
-template <int N> NG_FUNCTION Bytes<4 * N> collect(const Letter* from, unsigned round) {
-  Letter got[2];
+template <int N> NG_FUNCTION Bytes<4 * N> collect(const Message* from, unsigned round) {
+  Message got[2];
   do {
     if constexpr (N == 1) asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(got[0]) : "l"(from) : "memory");
     else asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(got[0]), "=l"(got[1]) : "l"(from) : "memory");

@@ -8,34 +8,34 @@ namespace ng {
 // one round knows that they have read the round before.
 struct Team {
   static constexpr int MOST_BLOCKS = 320;
-  Letter* mail;  // zero at launch
-  int size, rank, mailbox_letters;
+  Message* mailboxes;  // zero at launch
+  int size, rank, mailbox_messages;
   unsigned round = 0;
 
-  NG_FUNCTION Team(Letter* all_mail, int size, int letters_per_block)
-      : mail(all_mail + i64(blockIdx.x / size) * 2 * size * letters_per_block),
-        size(size), rank(blockIdx.x % size), mailbox_letters(size * letters_per_block) {}
+  NG_FUNCTION Team(Message* all_mailboxes, int size, int messages_per_block)
+      : mailboxes(all_mailboxes + i64(blockIdx.x / size) * 2 * size * messages_per_block),
+        size(size), rank(blockIdx.x % size), mailbox_messages(size * messages_per_block) {}
 
   template <class State> static constexpr int WORDS = sizeof(State) / 4;
   template <class State> static constexpr int AT_ONCE = WORDS<State> % 2 ? 1 : 2;
 
-  template <class State> NG_FUNCTION Letter* letters(int place) const {
-    return mail + round % 2 * mailbox_letters + place * WORDS<State>;
+  template <class State> NG_FUNCTION Message* messages(int place) const {
+    return mailboxes + round % 2 * mailbox_messages + place * WORDS<State>;
   }
 
   template <class State> NG_FUNCTION void send(int place, const State& state) const {
     constexpr int N = AT_ONCE<State>;
     const auto words = bit_cast<Pack<unsigned, WORDS<State>>>(state);
 #pragma unroll
-    for (int k = 0; k < WORDS<State> / N; k++) post<N>(letters<State>(place) + k * N, words.template piece<4 * N>(k), round);
+    for (int k = 0; k < WORDS<State> / N; k++) post<N>(messages<State>(place) + k * N, words.template piece<4 * N>(k), round);
   }
 
-  // Neighbouring threads take neighbouring letters, because every block asks L2 for the same few lines.
+  // Neighbouring threads take neighbouring messages, because every block asks L2 for the same few lines.
   template <int THREADS, class State, class Place> NG_FUNCTION void receive(State* inbox, int count, Place place_of) const {
     constexpr int N = AT_ONCE<State>;
 #pragma unroll 1
     for (unsigned k = threadIdx.x * N; k < count * WORDS<State>; k += THREADS * N)
-      write<4 * N>(reinterpret_cast<unsigned*>(inbox) + k, collect<N>(letters<State>(place_of(k / WORDS<State>)) + k % WORDS<State>, round));
+      write<4 * N>(reinterpret_cast<unsigned*>(inbox) + k, collect<N>(messages<State>(place_of(k / WORDS<State>)) + k % WORDS<State>, round));
     sync_block();
   }
 
@@ -61,7 +61,7 @@ struct Team {
     if (result < RESULTS && threadIdx.x / STRIDE % COUNT == 0)
       each_state([&](State& state, int slot, bool leads) { if (leads) send(slot * size + rank, state); });
 
-    // If every block merged every slot, a large team would read more mail than data. So it shares them out.
+    // If every block merged every slot, a large team would read more messages than data. So it shares them out.
     const bool shared_out = SLOTS * size > SLOTS + MOST_BLOCKS;
     const auto in_order = [](int k) { return k; };
     sync_block();

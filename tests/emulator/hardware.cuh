@@ -102,12 +102,12 @@ inline void atomic_add4(float* to, float a, float b, float c, float d) {
   to[0] += a, to[1] += b, to[2] += c, to[3] += d;
 }
 
-using Letter = unsigned long long;
-template <int N> void post(Letter* to, Bytes<4 * N> words, unsigned round) {
+using Message = unsigned long long;
+template <int N> void post(Message* to, Bytes<4 * N> words, unsigned round) {
   machine::check_access(to, 8 * N, machine::ATOMIC);
   for (int k = 0; k < N; k++) machine::post(to + k, words.word[k], round);
 }
-template <int N> Bytes<4 * N> collect(const Letter* from, unsigned round) {
+template <int N> Bytes<4 * N> collect(const Message* from, unsigned round) {
   machine::check_access(from, 8 * N, machine::ATOMIC);
   Bytes<4 * N> words;
   for (int k = 0; k < N; k++) words.word[k] = machine::collect(from + k, round);

@@ -240,7 +240,7 @@ void check_regions(const char* address, int bytes, machine::Access access) {
 // The same place in another block's shared memory.
 template <class T> T* in_block(Block& peer, T* here) {
   const long offset = reinterpret_cast<char*>(here) - block->shared();
-  if (offset < 0 || offset + long(sizeof(T)) > launch->shared_bytes) fail("a cluster's mail at byte %ld of shared memory", offset);
+  if (offset < 0 || offset + long(sizeof(T)) > launch->shared_bytes) fail("a cluster's mailbox at byte %ld of shared memory", offset);
   return reinterpret_cast<T*>(peer.shared() + offset);
 }
 
@@ -309,7 +309,7 @@ void await_copies(int pending) {
 void post(unsigned long long* to, unsigned word, unsigned round) {
   check_global(to);
   check_access(to, sizeof *to, ATOMIC);
-  if (*to >> 63) fail("post to a letter that was not zeroed (%#llx)", *to);
+  if (*to >> 63) fail("post to a message that was not zeroed (%#llx)", *to);
   *to = (unsigned long long)round << 32 | word;
 }
 
@@ -318,7 +318,7 @@ unsigned collect(const unsigned long long* from, unsigned round) {
   check_access(from, sizeof *from, ATOMIC);
   const unsigned* halves = reinterpret_cast<const unsigned*>(from);
   wait_until(halves + 1, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
-  if (halves[1] != round) fail("a letter of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
+  if (halves[1] != round) fail("a message of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
   return halves[0];
 }
 
@@ -346,7 +346,7 @@ void post_in_cluster(int rank, unsigned* to, unsigned word, Bell* bell) {
 
 void await_bell(Bell* bell, unsigned before) {
   wait_until(&bell->rings, before + 1, "await_bell");
-  if (bell->rings != before + 1) fail("a bell has rung %u times, and its mail of ring %u may be gone", bell->rings, before + 1);
+  if (bell->rings != before + 1) fail("a bell has rung %u times, and its messages of ring %u may be gone", bell->rings, before + 1);
 }
 
 float f16_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

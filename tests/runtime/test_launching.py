@@ -10,7 +10,7 @@ from normgen.binding.view import View
 from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Cost, Kernel, Keyword, Launch, Number, Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
-from normgen.schedule.formula import SMS, product, times
+from normgen.schedule.int_expr import SMS, product, times
 from normgen.store import entries, tuned
 from tests.runtime.recording import RecordingDevice
 from tests.runtime.specs import TEXT

@@ -7,7 +7,7 @@ from normgen.codegen.assemble import clearing_kernel
 from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
-from normgen.schedule.formula import evaluate, gpu_symbols
+from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
 from normgen.tools.builds import BACKWARD, TRAINING_FORWARD, passes

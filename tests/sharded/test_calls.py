@@ -8,7 +8,7 @@ import pytest
 import normgen
 from normgen import std
 from normgen.ir.nodes import Load
-from normgen.passes.shard.cut import cut
+from normgen.passes.shard.partition import partition
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS, Sharded
 from tests.sharded.threads import Host, ThreadGroup, World, train
 
@@ -49,7 +49,7 @@ def test_kernels_match_the_unsharded_op(device, name):
 def test_what_ranks_have_in_common_is_only_copied_by_kernels_that_differ(name):
     """An empty shard's kernel may fuse another multiply-add than a full one's."""
     case = CASES[name]
-    last = cut(case.case.forward, case.axis).last
+    last = partition(case.case.forward, case.axis).last
     values = [value for name, value in last.stores.items() if case.axis not in last.tensors[name].axes]
     assert values and all(isinstance(value, Load) for value in values)
 

@@ -6,7 +6,7 @@ from math import ceil
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load, Node
-from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.effects import Write
 from normgen.schedule.nest import Access
 from normgen.schedule.positions import is_regular
@@ -20,9 +20,9 @@ Steps = list[tuple[float, float]]  # (bytes from one to the next, how many)
 
 
 class Footprint:
-    def __init__(self, repeats: Repeats, target: Read | Write) -> None:
-        self._repeats, self._target = repeats, target
-        self.access: Access = repeats.nest.access(target)
+    def __init__(self, counts: LoopCounts, target: Read | Write) -> None:
+        self._counts, self._target = counts, target
+        self.access: Access = counts.nest.access(target)
 
     @property
     def origin(self) -> Hashable:
@@ -32,21 +32,21 @@ class Footprint:
 
     def of_warp(self, granule: int) -> float:
         """In one instruction."""
-        if self._target in self._repeats.nest.traded:
+        if self._target in self._counts.nest.traded:
             return WARP * self.access.alignment / granule
-        threads = self._repeats.tiling.in_a_warp
+        threads = self._counts.tiling.in_a_warp
         steps = [step for run, count in threads for step in self._along(run, count, run.lanes)]
         return min(_granules(self.access.alignment, steps, granule), WARP)
 
     def of_block(self, granule: int) -> float:
         """In one tile, step or turn, within which L1 serves what is asked for again."""
-        steps = [step for run in self._repeats.tiling.all_runs for step in self._along(run, run.width, 1)]
+        steps = [step for run in self._counts.tiling.all_runs for step in self._along(run, run.width, 1)]
         return _granules(self.access.buffer.dtype.size, steps, granule)
 
     def _along(self, run: Run, count: float, apart: float) -> Iterator[tuple[float, float]]:
         """For `count` elements of the run, `apart` from each other."""
         for dim in run.dims:
-            size = self._repeats.space.dims[dim].typical
+            size = self._counts.space.dims[dim].typical
             if apart < size and count > 1:
                 yield self._stride(dim) * apart, min(count, ceil(size / apart))
                 count /= ceil(size / apart)
@@ -59,7 +59,7 @@ class Footprint:
         if dim in buffer.dims and dim not in places:
             moving[dim] = 1
         return buffer.dtype.size * sum(
-            self._repeats.typical(buffer.strides[d]) * by for d, by in moving.items()
+            self._counts.typical(buffer.strides[d]) * by for d, by in moving.items()
         )
 
 

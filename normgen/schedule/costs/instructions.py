@@ -7,7 +7,7 @@ from normgen.ir.nodes import Cast, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import REDUCTIONS, inside_reducers
 from normgen.passes.simplify import is_map
-from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.measured import INSTRUCTIONS_PER_THREAD
 from normgen.schedule.nest import ROLLED, TILE, iterations
@@ -22,28 +22,28 @@ _ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
 _MERGE_THROUGH_MEMORY = 12  # for each real of a state
 
 
-def instructions(repeats: Repeats) -> float:
-    stage, nest = repeats.stage, repeats.nest
+def instructions(counts: LoopCounts) -> float:
+    stage, nest = counts.stage, counts.nest
     count = INSTRUCTIONS_PER_THREAD + sum(
-        _of_access(repeats, access) for access in (*stage.reads, *stage.writes)
+        _of_access(counts, access) for access in (*stage.reads, *stage.writes)
     )
     states = set()
     left_to_reducers = inside_reducers(stage.nodes)
     for node in stage.nodes:
         if not isinstance(node, Reduce):
-            each = 0 if node in left_to_reducers and is_map(node, "exp") else _of_value(repeats, node)
+            each = 0 if node in left_to_reducers and is_map(node, "exp") else _of_value(counts, node)
             loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
-            count += each and each * repeats.of_loops(loops) * repeats.sweeps(node)
+            count += each and each * counts.of_loops(loops) * counts.sweeps(node)
         elif (state := (REDUCTIONS[node.function].reducer, node.value, node.over)) not in states:
             states.add(state)
-            count += state[0].instructions * repeats.of_loops(nest.of(domain_of(node))) * repeats.sweeps(node)
-            count += _of_merge(repeats, node)
+            count += state[0].instructions * counts.of_loops(nest.of(domain_of(node))) * counts.sweeps(node)
+            count += _of_merge(counts, node)
     return count
 
 
-def _of_value(repeats: Repeats, node: Node) -> float:
-    nest = repeats.nest
-    if node.kind is not Kind.REAL and node.axes <= repeats.stage.unrolled and is_static(node):
+def _of_value(counts: LoopCounts, node: Node) -> float:
+    nest = counts.nest
+    if node.kind is not Kind.REAL and node.axes <= counts.stage.unrolled and is_static(node):
         return 0
     match node:
         case Map("div" | "exact_div", (_, divisor)) if nest.of(node.axes) - nest.of(divisor.axes) - ROLLED:
@@ -55,44 +55,42 @@ def _of_value(repeats: Repeats, node: Node) -> float:
         case Cast() | InRange():
             return _ROUNDING
         case Load() | Lookup():
-            return repeats.space.buffers[node.tensor].dtype.size < 4
+            return counts.space.buffers[node.tensor].dtype.size < 4
     return 0
 
 
-def _of_access(repeats: Repeats, target: Read | Write) -> float:
-    tiling, access = repeats.tiling, repeats.nest.access(target)
+def _of_access(counts: LoopCounts, target: Read | Write) -> float:
+    tiling, access = counts.tiling, counts.nest.access(target)
     buffer, addressed = access.buffer, access.loops.difference(access.vector)
     each: float = _ADDRESS if isinstance(target, Load) or not target.picked else _COMPUTED_ADDRESS
     for run in tiling.runs:
-        if not buffer.dims.isdisjoint(run.dims) and not repeats.space.is_dense(buffer, run.dims):
-            each += _DIVISION * (len(run.dims) - 1) / max(1, len(repeats.stage.reads) / 2)
+        if not buffer.dims.isdisjoint(run.dims) and not counts.space.is_dense(buffer, run.dims):
+            each += _DIVISION * (len(run.dims) - 1) / max(1, len(counts.stage.reads) / 2)
     each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.held else 1)
     if isinstance(target, Write):
-        return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * repeats.of_loops(addressed)
+        return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * counts.of_loops(addressed)
     masks = (
         iterations(access.vector)
-        * (tiling.ragged and bool(repeats.stage.inner))
-        / len(repeats.stage.streams or [0])
+        * (tiling.ragged and bool(counts.stage.inner))
+        / len(counts.stage.streams or [0])
     )
-    return (each + masks) * repeats.of_loops(addressed) * repeats.sweeps(target)
+    return (each + masks) * counts.of_loops(addressed) * counts.sweeps(target)
 
 
-def sharers(repeats: Repeats, reduce: Reduce) -> int:
+def sharers(counts: LoopCounts, reduce: Reduce) -> int:
     """The threads of a block that merge their states."""
-    return prod(run.threads for run in repeats.tiling.runs if not reduce.over.isdisjoint(run.dims))
+    return prod(run.threads for run in counts.tiling.runs if not reduce.over.isdisjoint(run.dims))
 
 
-def merges(repeats: Repeats, reduce: Reduce) -> float:
+def merges(counts: LoopCounts, reduce: Reduce) -> float:
     """How often they do."""
-    lasts = reduce in repeats.stage.side and repeats.tiling.outlives_tiles(reduce)
+    lasts = reduce in counts.stage.side and counts.tiling.outlives_tiles(reduce)
     return (
-        1
-        if lasts
-        else repeats.of_loops(repeats.nest.of(reduce.axes) & ROLLED | {TILE}) * repeats.sweeps(reduce)
+        1 if lasts else counts.of_loops(counts.nest.of(reduce.axes) & ROLLED | {TILE}) * counts.sweeps(reduce)
     )
 
 
-def _of_merge(repeats: Repeats, reduce: Reduce) -> float:
-    threads, reals = sharers(repeats, reduce), REDUCTIONS[reduce.function].reducer.reals
+def _of_merge(counts: LoopCounts, reduce: Reduce) -> float:
+    threads, reals = sharers(counts, reduce), REDUCTIONS[reduce.function].reducer.reals
     each = 2 * log2(min(threads, WARP)) + _MERGE_THROUGH_MEMORY * (threads > WARP)
-    return each * reals * iterations(repeats.nest.of(reduce.axes)) * merges(repeats, reduce)
+    return each * reals * iterations(counts.nest.of(reduce.axes)) * merges(counts, reduce)

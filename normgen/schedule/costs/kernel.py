@@ -9,11 +9,11 @@ from normgen.schedule import measured
 from normgen.schedule.costs.bound import overlapped
 from normgen.schedule.costs.footprint import Footprint
 from normgen.schedule.costs.instructions import instructions, merges, sharers
-from normgen.schedule.costs.repeats import Repeats
+from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.costs.traffic import flows, found_in_l2
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.formula import Formula, total
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.int_expr import IntExpr, total
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN
 from normgen.schedule.stage import Read
 from normgen.schedule.target import Target
@@ -24,7 +24,7 @@ from normgen.schedule.tiling import CACHE_LINE, SECTOR, WARP, Family, Spread, Ti
 class KernelCost:
     """Times are in microseconds at typical sizes, each as if nothing else took any."""
 
-    moved_bytes: Formula
+    moved_bytes: IntExpr
     touched: Mapping[str, float]  # bytes of each tensor
     memory: float
     caches: float
@@ -41,105 +41,103 @@ class KernelCost:
 
 def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> KernelCost:
     """`before` is what the last kernel touched."""
-    repeats = Repeats(tiling, target)
-    moved = list(flows(repeats))
+    counts = LoopCounts(tiling, target)
+    moved = list(flows(counts))
     touched: dict[str, float] = {}
     for flow in moved:
         touched.setdefault(flow.tensor, flow.through_bus)
     through_bus = sum(flow.through_bus for flow in moved) - found_in_l2(moved, before, tiling.backwards)
 
-    each = instructions(repeats)
-    code = each / repeats.all_trips
+    each = instructions(counts)
+    code = each / counts.all_trips
     each *= 1 + max(0, code - measured.CACHED_INSTRUCTIONS) / measured.INSTRUCTIONS_PER_DOUBLING
-    warps_per_sm = max(1.0, repeats.blocks / target.sms) * tiling.threads / WARP
-    waves = max(1.0, repeats.blocks / repeats.resident_blocks)
+    warps_per_sm = max(1.0, counts.blocks / target.sms) * tiling.threads / WARP
+    waves = max(1.0, counts.blocks / counts.resident_blocks)
     alone = each * measured.CYCLES_PER_INSTRUCTION / measured.CYCLES_PER_US
     return KernelCost(
         total(flow.moved for flow in moved),
         touched,
         memory=through_bus
         / measured.MEMORY_BYTES_PER_US
-        * _for_columns(repeats)
-        * _for_single_elements(repeats),
-        caches=_in_caches(repeats, warps_per_sm) + _spilling(repeats),
+        * _for_columns(counts)
+        * _for_single_elements(counts),
+        caches=_in_caches(counts, warps_per_sm) + _spilling(counts),
         arithmetic=each * warps_per_sm / measured.INSTRUCTIONS_PER_CYCLE / measured.CYCLES_PER_US,
-        waiting=waves * (alone + _loading(repeats) + _merging(repeats)),
-        meetings=_meetings(repeats),
-        registers=repeats.registers,
+        waiting=waves * (alone + _loading(counts) + _merging(counts)),
+        meetings=_meetings(counts),
+        registers=counts.registers,
     )
 
 
-def _for_columns(repeats: Repeats) -> float:
-    """Blocks that walk along columns drift apart, so memory gives the pieces of a row at different times."""
-    tiling, stage, space, first = repeats.tiling, repeats.stage, repeats.space, repeats.tiling.runs[0]
-    if first is tiling.main or first.spread is not Spread.WALK or not stage.streams:
+def _for_columns(counts: LoopCounts) -> float:
+    """Persistent blocks along columns drift apart, so memory gives the pieces of a row at different times."""
+    tiling, stage, space, first = counts.tiling, counts.stage, counts.space, counts.tiling.runs[0]
+    if first is tiling.main or first.spread is not Spread.PERSISTENT or not stage.streams:
         return 1
     item = stage.streams[0].dtype.size
     short = measured.SHORT_COLUMNS if first.lanes * item < VECTOR_BYTES // 2 else 1
-    if first.width >= space.typical(first.dims) or (tiling.held and repeats.trips[TILE] == 1):
+    if first.width >= space.typical(first.dims) or (tiling.held and counts.trips[TILE] == 1):
         return short
     # Blocks on their own take neighbouring pieces together, and so share the lines between them.
     is_odd = (
-        repeats.typical(tiling.team) > 1 and space.divisor(space.size(first.dims)) * item % CACHE_LINE != 0
+        counts.typical(tiling.team) > 1 and space.divisor(space.size(first.dims)) * item % CACHE_LINE != 0
     )
     lost = measured.BYTES_PER_PIECE + measured.BYTES_PER_ODD_PIECE * is_odd
     return short * (1 + lost / (first.width * item))
 
 
-def _for_single_elements(repeats: Repeats) -> float:
+def _for_single_elements(counts: LoopCounts) -> float:
     """Of less than a word. Threads that merge cannot have enough of them in flight, nor fetch them ahead."""
-    widest = max((repeats.nest.access(read).alignment for read in repeats.stage.streamed_reads), default=4)
-    return (
-        measured.SINGLE_ELEMENTS if widest < 4 and repeats.tiling.family in (Family.ROW, Family.SUMS) else 1
-    )
+    widest = max((counts.nest.access(read).alignment for read in counts.stage.streamed_reads), default=4)
+    return measured.SINGLE_ELEMENTS if widest < 4 and counts.tiling.family in (Family.ROW, Family.SUMS) else 1
 
 
-def _in_caches(repeats: Repeats, warps_per_sm: float) -> float:
+def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
     """L1 looks up a line in each cycle, and L2 moves whole sectors."""
-    tiling, stage = repeats.tiling, repeats.stage
+    tiling, stage = counts.tiling, counts.stage
     lines = from_l2 = 0.0
     fetched: dict[Hashable, float] = {}
     targets: list[Read | Write] = [*stage.reads, *stage.writes]
     for target in targets:
-        footprint = Footprint(repeats, target)
+        footprint = Footprint(counts, target)
         access = footprint.access
         if access.buffer.seldom or target is tiling.tabled or (stage.mends and isinstance(target, Lookup)):
             continue
-        sweeps = 1 if isinstance(target, Write) or target in tiling.held else repeats.sweeps(target)
-        issued = repeats.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
+        sweeps = 1 if isinstance(target, Write) or target in tiling.held else counts.sweeps(target)
+        issued = counts.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
         lines += issued * footprint.of_warp(CACHE_LINE)
         if isinstance(target, Lookup) and target.counts:
-            from_l2 += repeats.of_loops(access.loops) * tiling.threads / SECTOR / measured.COUNTS_PER_US
+            from_l2 += counts.of_loops(access.loops) * tiling.threads / SECTOR / measured.COUNTS_PER_US
         elif isinstance(target, Write) and target.domain >= stage.domain:
             rate = measured.L2_BYTES_PER_US if target.combine == "store" else measured.ATOMIC_BYTES_PER_US
             asked = footprint.of_warp(CACHE_LINE) / measured.WRITTEN_LINES_PER_US / SECTOR
             from_l2 += issued * max(footprint.of_warp(SECTOR) / rate, asked) * tiling.threads / WARP
-        elif repeats.typical(repeats.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
-            fetches = repeats.of_loops(access.loops & ROLLED) * sweeps
+        elif counts.typical(counts.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
+            fetches = counts.of_loops(access.loops & ROLLED) * sweeps
             sectors = fetches * footprint.of_block(SECTOR)
             fetched[footprint.origin] = max(fetched.get(footprint.origin, 0), sectors)
     from_l2 += sum(fetched.values()) / measured.L2_BYTES_PER_US
-    return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * repeats.blocks])
+    return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * counts.blocks])
 
 
-def _spilling(repeats: Repeats) -> float:
+def _spilling(counts: LoopCounts) -> float:
     """Values that do not fit the registers go to memory and back, each time round the loops."""
-    excess = max(0.0, repeats.registers - repeats.tiling.allowed_registers * measured.REGISTER_SLACK)
-    rounds = repeats.blocks * repeats.tiling.threads * repeats.all_trips
-    return excess * rounds * measured.SPILLED_BYTES[bool(repeats.tiling.held)] / measured.L2_BYTES_PER_US
+    excess = max(0.0, counts.registers - counts.tiling.allowed_registers * measured.REGISTER_SLACK)
+    rounds = counts.blocks * counts.tiling.threads * counts.all_trips
+    return excess * rounds * measured.SPILLED_BYTES[bool(counts.tiling.held)] / measured.L2_BYTES_PER_US
 
 
-def _loading(repeats: Repeats) -> float:
+def _loading(counts: LoopCounts) -> float:
     """The time that one block waits for loads, one after another."""
-    tiling, stage, nest = repeats.tiling, repeats.stage, repeats.nest
+    tiling, stage, nest = counts.tiling, counts.stage, counts.nest
     waits: dict[frozenset, float] = {}
     for read in stage.reads:
         loops = nest.of(read.axes) & ROLLED
-        share = (1 + _reads_before(read) * measured.INDEX_SHARE) * repeats.sweeps(read)
+        share = (1 + _reads_before(read) * measured.INDEX_SHARE) * counts.sweeps(read)
         if read in tiling.held:
-            direct = max(0, 1 - tiling.depth / repeats.trips[STEP]) if tiling.pinned else 0
+            direct = max(0, 1 - tiling.depth / counts.trips[STEP]) if tiling.pinned else 0
             share = direct * share + (1 - direct) / (tiling.depth + 1)
-        waits[loops] = max(waits.get(loops, 0), share * repeats.of_loops(loops))
+        waits[loops] = max(waits.get(loops, 0), share * counts.of_loops(loops))
     innermost = [
         wait
         for loops, wait in waits.items()
@@ -157,25 +155,25 @@ def _reads_before(read: Read) -> int:
     return depths(walk([read]), lambda node: isinstance(node, Read))[read] - 1
 
 
-def _merging(repeats: Repeats) -> float:
-    stage = repeats.stage
+def _merging(counts: LoopCounts) -> float:
+    stage = counts.stage
     rounds = {(stage.phase(reduce), reduce.over): reduce for reduce in (*stage.inner, *stage.side)}
     time = 0.0
     for reduce in rounds.values():
-        threads = sharers(repeats, reduce)
+        threads = sharers(counts, reduce)
         each = measured.SHUFFLE_US * log2(min(threads, WARP)) + measured.BARRIER_US * (threads > WARP)
-        time += each * merges(repeats, reduce)
+        time += each * merges(counts, reduce)
     return time
 
 
-def _meetings(repeats: Repeats) -> float:
-    tiling, stage = repeats.tiling, repeats.stage
-    if not stage.inner or repeats.typical(tiling.team) == 1:
+def _meetings(counts: LoopCounts) -> float:
+    tiling, stage = counts.tiling, counts.stage
+    if not stage.inner or counts.typical(tiling.team) == 1:
         return 0.0
-    rounds = len({stage.phase(reduce) for reduce in stage.inner}) * repeats.trips[TILE]
+    rounds = len({stage.phase(reduce) for reduce in stage.inner}) * counts.trips[TILE]
     if tiling.clustered:
         return rounds * measured.CLUSTER_MEETING_US
-    teams = repeats.typical(tiling.walkers)
+    teams = counts.typical(tiling.workers)
     # While one of several teams meets, the others keep memory busy.
     return measured.LAUNCH_US + measured.TEAM_MEETING_US * (
         1 + (rounds - 1) / min(teams, measured.TEAMS_THAT_HIDE)

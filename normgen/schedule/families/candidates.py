@@ -46,7 +46,7 @@ def _row_columns() -> list[Config]:
 
 
 def _rows(tiling: Tiling) -> list[Config]:
-    if not tiling.spread(Spread.WALK):
+    if not tiling.spread(Spread.PERSISTENT):
         shares = [
             RowConfig(packs=packs, registers=most) for packs, most in product((1, 2, 4, 8), (40, 64, 96))
         ]

@@ -26,9 +26,9 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
         yield from filter(None, [rows, _team(stage, target, TeamConfig.of(knobs))])
         if rows and not config.packs and (leaner := _with_fewer_packs(rows, target, config)):
             yield leaner
-        # Blocks that walk load a row's weights, and work out what follows from them, only once.
+        # Persistent blocks load a row's weights, and work out what follows from them, only once.
         has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
-        if has_weights and rows and not rows.spread(Spread.WALK):
+        if has_weights and rows and not rows.spread(Spread.PERSISTENT):
             yield from filter(None, [tile_rows(stage, target, replace(config, depth=config.depth or 2))])
     elif stage.side:
         yield from tile_sums(stage, target, RowConfig.of(knobs))
@@ -40,7 +40,7 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
 
 def _with_fewer_packs(rows: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     """Where a thread's values take so many registers that they spill, or that few warps fit an SM."""
-    room = rows.allowed_registers if rows.spread(Spread.WALK) else CROWDED_REGISTERS
+    room = rows.allowed_registers if rows.spread(Spread.PERSISTENT) else CROWDED_REGISTERS
     if rows.main.packs == 1 or rows.team != 1 or registers_needed(Nest(rows)).total <= room:
         return None
     leaner = tile_rows(rows.stage, target, replace(config, packs=rows.main.packs // 2))

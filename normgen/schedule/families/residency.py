@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from normgen.schedule import measured
 from normgen.schedule.config import RowConfig
-from normgen.schedule.formula import CLUSTERED_SMS, SMS, Formula, ceil_div, floor_div, least, most, times
+from normgen.schedule.int_expr import CLUSTERED_SMS, SMS, IntExpr, ceil_div, floor_div, least, most, times
 from normgen.schedule.measured import SPARE_REGISTERS
 from normgen.schedule.nest import Nest
 from normgen.schedule.registers import registers_needed
@@ -50,13 +50,13 @@ def occupy(tiling: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     return replace(tiling, blocks_per_sm=count)
 
 
-def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
+def persist(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
     stage, nest = tiling.stage, Nest(tiling)
-    walked = frozenset(dim for run in tiling.spread(Spread.WALK) for dim in run.dims)
-    ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(walked)
+    looped = frozenset(dim for run in tiling.spread(Spread.PERSISTENT) for dim in run.dims)
+    ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(looped)
     # A copy passes L1 by, so all blocks would queue at L2 for the few lines of a value that they share.
-    ahead = [load for load in ahead if stage.space.typical(walked - load.axes) <= measured.MOST_SHARING]
+    ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= measured.MOST_SHARING]
     held = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_hold(load)}
     streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
     in_flight = measured.BYTES_IN_FLIGHT + measured.BYTES_PER_MERGE * len(stage.inner)
@@ -80,28 +80,28 @@ def walk(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
     depth = max(0, min(config.depth or wanted, room // sum(held.values()))) if held else 0
     streaming = depth == 1 or tiling.team != 1  # long rows, which leave many partial sums for L2 to keep
     tiling = replace(tiling, held=tuple(held) if depth else (), depth=depth, streaming=streaming)
-    return replace(tiling, walkers=_walkers(tiling))
+    return replace(tiling, workers=_workers(tiling))
 
 
 def _has_one_tile(tiling: Tiling, target: Target) -> bool:
     """For each block, which then has nothing to fetch ahead."""
     space = tiling.space
-    if any(space.limit(run.dims) is None for run in tiling.spread(Spread.WALK)):
+    if any(space.limit(run.dims) is None for run in tiling.spread(Spread.PERSISTENT)):
         return False
-    return space.estimate(tiling.count(Spread.WALK), target.sms) <= space.estimate(
-        _walkers(tiling), target.sms
+    return space.estimate(tiling.count(Spread.PERSISTENT), target.sms) <= space.estimate(
+        _workers(tiling), target.sms
     )
 
 
-def _walkers(tiling: Tiling) -> Formula:
+def _workers(tiling: Tiling) -> IntExpr:
     resident = CLUSTERED_SMS if tiling.clustered else times(SMS, tiling.blocks_per_sm)
-    tiles = tiling.count(Spread.WALK)
+    tiles = tiling.count(Spread.PERSISTENT)
     if tiling.team != 1:
-        walkers = most(floor_div(resident, tiling.team), 1)
+        workers = most(floor_div(resident, tiling.team), 1)
     else:
         # How a sum is split must not depend on the sizes that it keeps, if results are to be repeatable.
         others = 1 if tiling.space.deterministic else tiling.count(Spread.GRID)
-        walkers = most(floor_div(resident, others), 1)
-        walkers = times(walkers, ceil_div(tiles, times(walkers, measured.TILES_PER_WALKER)))
-    walkers = least(walkers, tiles)
-    return times(most(floor_div(walkers, tiling.lanes), 1), tiling.lanes) if tiling.ragged else walkers
+        workers = most(floor_div(resident, others), 1)
+        workers = times(workers, ceil_div(tiles, times(workers, measured.TILES_PER_WORKER)))
+    workers = least(workers, tiles)
+    return times(most(floor_div(workers, tiling.lanes), 1), tiling.lanes) if tiling.ragged else workers

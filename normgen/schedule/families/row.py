@@ -6,7 +6,7 @@ from math import prod
 
 from normgen.schedule import measured
 from normgen.schedule.config import RowConfig
-from normgen.schedule.families.residency import is_costly, occupy, registers_per_element, walk
+from normgen.schedule.families.residency import is_costly, occupy, persist, registers_per_element
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -44,20 +44,24 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
     if slab is None:
         return None
     space, main = stage.space, slab.runs[-1]
-    walks = bool(stage.side) or slab.team > 1 or slab.ragged or bool(config.depth)
+    persists = bool(stage.side) or slab.team > 1 or slab.ragged or bool(config.depth)
     placed = frozenset(dim for run in slab.runs for dim in run.dims)
     classes = stage.alike(stage.domain - placed)
 
     def spread(dims: tuple[str, ...]) -> Spread:
-        return Spread.WALK if walks and (slab.team > 1 or stage.crossed_by_every_side(dims)) else Spread.GRID
+        return (
+            Spread.PERSISTENT
+            if persists and (slab.team > 1 or stage.crossed_by_every_side(dims))
+            else Spread.GRID
+        )
 
     runs = [replace(run, spread=spread(run.dims)) if run.spread is Spread.GRID else run for run in slab.runs]
     kept = sorted((Run(dims, spread(dims)) for dims in classes), key=lambda run: run.spread is Spread.GRID)
     slab_threads = prod(run.threads for run in runs)
     if kept and not slab.clustered:
-        # Four warps are enough for a block that walks, if each has much to fetch and little to compute.
+        # Four warps are enough for a persistent block, if each has much to fetch and little to compute.
         own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
-        few = not walks or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
+        few = not persists or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
         rows = (config.threads or (128 if few else 256)) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(
@@ -66,7 +70,7 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
     tiling = Tiling(stage, Family.ROW, (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
-    return (walk if tiling.spread(Spread.WALK) else occupy)(tiling, target, config)
+    return (persist if tiling.spread(Spread.PERSISTENT) else occupy)(tiling, target, config)
 
 
 def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, rows: int, kept: Run) -> int:
@@ -161,7 +165,7 @@ def _share_out(
     per_pack = per_element * lanes
     wanted = min(measured.ROW_PACKS, max(1, measured.ROW_REGISTERS // max(per_element, 2) // lanes))
     most_threads = MAX_THREADS
-    if stage.side or ragged:  # such a block walks, with an SM's registers to itself
+    if stage.side or ragged:  # such a block persists, with an SM's registers to itself
         if not stage.serial:
             wanted = max(wanted, 2) if vectors <= 512 else measured.ROW_PACKS
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128
@@ -219,7 +223,7 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
 
 
 def _suits_ragged(stage: Stage) -> bool:
-    """Rows of one dim, over which blocks can walk."""
+    """Rows of one dim, which persistent blocks can take in turn."""
     return (
         len(stage.order) == 2
         and stage.slab == {stage.order[0]}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from normgen.schedule.config import RowConfig
-from normgen.schedule.families.residency import walk
+from normgen.schedule.families.residency import persist
 from normgen.schedule.measured import GENERAL_THREADS, ROW_PACKS
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -22,29 +22,29 @@ from normgen.schedule.tiling import (
 
 
 def tile_sums(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
-    """One for each class of dims that some reduction crosses, as the one that blocks walk along."""
-    for walked in stage.alike(stage.domain):
-        if stage.space.typical(walked) < WARP or not any(
-            reduce.over.issuperset(walked) for reduce in stage.side
+    """One for each class of dims that some reduction crosses, as the one that persistent blocks go along."""
+    for looped in stage.alike(stage.domain):
+        if stage.space.typical(looped) < WARP or not any(
+            reduce.over.issuperset(looped) for reduce in stage.side
         ):
             continue
-        if walked[0] == stage.order[0]:
-            yield _walking(stage, target, config, (), walked)
+        if looped[0] == stage.order[0]:
+            yield _persistent(stage, target, config, (), looped)
         # Columns may take in crossed dims to fill their vectors, which leaves those to the next kernel.
         for split in range(1, len(stage.order)):
             columns, rows = (
                 stage.order[:split],
-                tuple(dim for dim in walked if dim not in stage.order[:split]),
+                tuple(dim for dim in looped if dim not in stage.order[:split]),
             )
             if stage.space.typical(rows) >= WARP:
-                yield _walking(stage, target, config, columns, rows)
+                yield _persistent(stage, target, config, columns, rows)
 
 
-def _walking(
-    stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], walked: tuple[str, ...]
+def _persistent(
+    stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], looped: tuple[str, ...]
 ) -> Tiling:
     space, threads = stage.space, config.threads or GENERAL_THREADS
-    lanes, runs = lanes_along(stage, columns or walked), []
+    lanes, runs = lanes_along(stage, columns or looped), []
     if columns:
         vectors = -(-space.typical(columns) // lanes)
         # Tiles that start inside a sector would share it, so a row of odd width is taken whole.
@@ -54,12 +54,12 @@ def _walking(
             across = power_of_two_above(across)
         runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
         threads, lanes = max(1, threads // across), 1
-    vectors = -(-space.typical(walked) // lanes)
+    vectors = -(-space.typical(looped) // lanes)
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
     wanted = ROW_PACKS * more_when_short(stage, runs[0].lanes if runs else lanes)
     packs = config.packs or max(1, wanted // max(copies, 1))
     down = min(threads, power_of_two_above(-(-vectors // packs)))
-    main = Run(walked, Spread.WALK, down, min(packs, -(-vectors // down)), lanes)
-    others = stage.alike(stage.domain.difference(columns, walked))
+    main = Run(looped, Spread.PERSISTENT, down, min(packs, -(-vectors // down)), lanes)
+    others = stage.alike(stage.domain.difference(columns, looped))
     runs += [main, *(Run(dims, Spread.GRID, 1 if at else threads // down) for at, dims in enumerate(others))]
-    return walk(Tiling(stage, Family.SUMS, tuple(runs), main, 1), target, config)
+    return persist(Tiling(stage, Family.SUMS, tuple(runs), main, 1), target, config)

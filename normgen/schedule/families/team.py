@@ -8,7 +8,7 @@ from math import prod
 
 from normgen.schedule.config import TeamConfig, chosen
 from normgen.schedule.families.team_runs import read_twice, runs_of, solo_bytes, writes_back
-from normgen.schedule.formula import SMS, Formula, ceil_div, floor_div, least, times
+from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, times
 from normgen.schedule.measured import COLUMN_LINES, LARGE_TEAM, MEMORY_BYTES_PER_US, SOLO_BYTES
 from normgen.schedule.nest import Nest
 from normgen.schedule.stage import Stage
@@ -82,8 +82,8 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
     tiling = replace(tiling, held=held if depth else (), depth=depth, streaming=depth > 0)
 
-    slabs, chunks = tiling.count(Spread.WALK), tiling.chunks(main)
-    typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.WALK))
+    slabs, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
+    typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.PERSISTENT))
     plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
     bounded = space.limit(dim for dim in rows if not dim.startswith("$")) is not None
     slab_bytes, has_columns = typical_steps * step_bytes, first is not main
@@ -95,9 +95,9 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     if chosen(config.solo, small or (plenty and (not depth or typical_steps <= depth))):
         stays = chosen(config.stay, depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
         pinned = bool(depth and chosen(config.pinned, typical_steps > depth))
-        walkers = least(slabs, resident) if stays else slabs
+        workers = least(slabs, resident) if stays else slabs
         alone = tiling.blocks_per_sm == 1 and not stays
-        return replace(tiling, walkers=walkers, pinned=pinned, stagger=stagger // 2 if alone else 0)
+        return replace(tiling, workers=workers, pinned=pinned, stagger=stagger // 2 if alone else 0)
 
     # Memory idles while a team meets, unless other teams are out of step with it. Where they cannot be,
     # it is cheaper to meet half as often, and to read half of each slab again from L2.
@@ -111,10 +111,10 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     # Slabs in flight: as many as that allows, evened out over the rounds.
     capacity = depth * fill if depth else 100 * SOLO_BYTES // step_bytes + 100
     needed = least(ceil_div(times(chunks, 100), capacity), resident)
-    team: Formula = needed
+    team: IntExpr = needed
     teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, slabs)
     if not space.deterministic:
         teams = ceil_div(slabs, ceil_div(slabs, teams))
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
-    return replace(tiling, team=team, walkers=teams, stagger=0 if 1 in (team, teams) else stagger)
+    return replace(tiling, team=team, workers=teams, stagger=0 if 1 in (team, teams) else stagger)

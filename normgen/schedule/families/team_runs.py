@@ -69,7 +69,7 @@ def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> t
     packs = config.packs or -(-each // -(-each // most))  # the last step is nearly as full as the others
     main = Run(rows, Spread.STEPS, row_threads, packs, lanes)
     kept = stage.alike(stage.domain - slab - set(columns.dims if columns else ()))
-    return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.WALK) for dims in kept))
+    return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.PERSISTENT) for dims in kept))
 
 
 def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> Run | None:
@@ -110,9 +110,9 @@ def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> 
         )
 
     if config.line:
-        return Run(dims, Spread.WALK, widen(config.line), lanes=lanes)
+        return Run(dims, Spread.PERSISTENT, widen(config.line), lanes=lanes)
     if not (piece or stage.finishes) and vectors * lanes * item % SECTOR and vectors <= threads // 2:
-        return Run(dims, Spread.WALK, vectors, lanes=lanes)  # narrower tiles would share their sectors
+        return Run(dims, Spread.PERSISTENT, vectors, lanes=lanes)  # narrower tiles would share their sectors
     row_threads = power_of_two_above(-(-rows // _packs(stage, True, stage.full_lanes)))
     # Narrow tiles let more of a slab stay on chip. Wide ones suit memory, and cost a longer exchange.
     twice = len(read_twice(stage))
@@ -126,4 +126,4 @@ def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> 
     while line_bytes > narrowest and others * -(-vectors // widen(line_bytes)) < target.sms // 2:
         line_bytes //= 2
     across = widen(line_bytes)
-    return Run(dims, Spread.WALK, across, lanes=lanes)
+    return Run(dims, Spread.PERSISTENT, across, lanes=lanes)

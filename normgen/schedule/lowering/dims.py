@@ -8,8 +8,8 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Gather, Index, Map, Node, Reduce, Scatter, Size
 from normgen.ir.program import Program
 from normgen.ir.reductions import REDUCTIONS
-from normgen.schedule.formula import Formula, floor_div, substitute, times
 from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
+from normgen.schedule.int_expr import IntExpr, floor_div, substitute, times
 from normgen.schedule.lowering.context import Way, Ways
 from normgen.schedule.measured import UNKNOWN_STRIDE
 from normgen.schedule.pattern import Dim, Pattern
@@ -104,7 +104,7 @@ def _split_into_periods(space: Space, nodes: list[Node], ways: Ways) -> None:
 
 
 def _split(space: Space, dim: Dim, period: int) -> None:
-    size: Formula = floor_div(dim.size, period)
+    size: IntExpr = floor_div(dim.size, period)
     limit = dim.limit and dim.limit // period
     periods = Dim(
         f"{dim.name} period", dim.axis, size, dim.typical // period, limit, dim.multiple_of // period
@@ -120,7 +120,7 @@ def _replace(space: Space, old: str, new: dict[str, tuple[Dim, int]]) -> None:
         k: v for name, dim in space.dims.items() for k, v in (dims if name == old else {name: dim}).items()
     }
     for buffer in list(space.buffers.values()):
-        strides: dict[str, Formula] = {}
+        strides: dict[str, IntExpr] = {}
         for name, stride in buffer.strides.items():
             parts = {part: steps for part, (_, steps) in reversed(new.items())} if name == old else {name: 1}
             strides |= {part: times(stride, steps) for part, steps in parts.items()}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Argument, Keyword, Launch
-from normgen.schedule.formula import SMS, Formula, evaluate, product, to_c
+from normgen.schedule.int_expr import SMS, IntExpr, evaluate, product, to_c
 from normgen.schedule.pattern import NARROW_LIMIT
 from normgen.tools.builds import Unit
 from normgen.tools.examples import ExampleCall
@@ -12,7 +12,7 @@ from normgen.tools.export.interface import Extent, Interface
 from normgen.tools.export.views import LaunchView, PlanView
 
 _INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
-# More elements than any GPU holds, and few enough that no formula overflows.
+# More elements than any GPU holds, and few enough that no expression overflows.
 _WIDE_LIMIT = 2**40
 
 
@@ -22,13 +22,13 @@ def plan_view(interface: Interface, call: ExampleCall, unit: Unit) -> PlanView:
     return PlanView(
         unit.entry.arch,
         _conditions(interface, call, unit, symbols),
-        writer.formula(unit.plan.cost.workspace_bytes),
+        writer.expression(unit.plan.cost.workspace_bytes),
         [_INCLUDE.sub("", kernel.source).strip() for kernel in unit.plan.kernels],
         [writer.step(step) for step in unit.plan.steps],
     )
 
 
-def _symbols(interface: Interface, call: ExampleCall, unit: Unit) -> dict[str, Formula]:
+def _symbols(interface: Interface, call: ExampleCall, unit: Unit) -> dict[str, IntExpr]:
     """The pattern's symbols, from the launcher's sizes. Arrays have no gaps, so those give the strides."""
     pattern = unit.plan.pattern
     sizes = {
@@ -60,7 +60,7 @@ def _extents_of_dims(unit: Unit) -> dict[str, list[Extent]]:
 
 
 def _conditions(
-    interface: Interface, call: ExampleCall, unit: Unit, symbols: Mapping[str, Formula]
+    interface: Interface, call: ExampleCall, unit: Unit, symbols: Mapping[str, IntExpr]
 ) -> list[str]:
     pattern, conditions = unit.plan.pattern, []
     for (axis, at), name in interface.sizes.items():
@@ -84,18 +84,18 @@ def _conditions(
 
 
 class _Writer:
-    def __init__(self, interface: Interface, symbols: Mapping[str, Formula]) -> None:
+    def __init__(self, interface: Interface, symbols: Mapping[str, IntExpr]) -> None:
         self._interface, self._symbols = interface, symbols
 
-    def formula(self, formula: Formula) -> str:
-        return to_c(formula, self._spell)
+    def expression(self, expression: IntExpr) -> str:
+        return to_c(expression, self._spell)
 
     def _spell(self, symbol: str) -> str:
         value = self._symbols[symbol]
         return f"{value}LL" if isinstance(value, int) else to_c(value)  # a product of `int`s could overflow
 
     def step(self, step: Launch) -> LaunchView:
-        blocks, arguments = self.formula(step.blocks), [self._argument(each) for each in step.arguments]
+        blocks, arguments = self.expression(step.blocks), [self._argument(each) for each in step.arguments]
         return LaunchView(
             step.kernel.name, blocks, step.threads, step.shared_bytes, step.cooperative, arguments
         )
@@ -104,7 +104,7 @@ class _Writer:
         if isinstance(argument, Keyword):
             return self._interface.keywords[argument.name]
         if not isinstance(argument, Address):
-            return self.formula(argument.value)
+            return self.expression(argument.value)
         base = {**self._interface.tensors, WORKSPACE: "workspace", BAD_INDEX: "bad_index"}[argument.base]
-        offset = f", {self.formula(argument.offset)}" if argument.offset else ""
+        offset = f", {self.expression(argument.offset)}" if argument.offset else ""
         return f"Address{{{base}{offset}}}"

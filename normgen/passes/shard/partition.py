@@ -30,7 +30,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     rounds: tuple[Round, ...]
     last: Program  # has all the stores of the original, so nothing of the caller's is written before it
 
@@ -39,17 +39,17 @@ class Cut:
         return [program for r in self.rounds for program in (r.local, r.merge) if program] + [self.last]
 
 
-def cut(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Cut:
+def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Partition:
     """State keeps its value if the axes `first_input`, taken over all ranks, hold no element."""
     if any(isinstance(n, Gather | Scatter) and n.axis == axis for n in walk(program.stores.values())):
         raise CallError(
             f"{program.name}: `{axis}` cannot be sharded, because the op gathers along it; "
             "shard another axis, or collect this one on each rank first"
         )
-    return _Cutter(program, axis, first_input).cut()
+    return _Partitioner(program, axis, first_input).partition()
 
 
-class _Cutter:
+class _Partitioner:
     def __init__(self, program: Program, axis: str, first_input: tuple[str, ...]) -> None:
         self._program, self._axis = program, axis
         self._axes = tuple(dict.fromkeys((RANK, *program.axes, *first_input)))
@@ -79,10 +79,10 @@ class _Cutter:
             value = Cast(value, new.dtype, new.dtype.kind)
         return apply("where", apply("gt", Size(frozenset(first_input)), 0), value, old.load())
 
-    def cut(self) -> Cut:
+    def partition(self) -> Partition:
         due = list(self._sorted())
         rounds = tuple(self._round(n, crossings, n == len(due)) for n, crossings in enumerate(due, 1))
-        return Cut(rounds, self._piece(self._program.name, self._stores))
+        return Partition(rounds, self._piece(self._program.name, self._stores))
 
     def _sorted(self) -> Iterator[list[Crossing]]:
         """The crossings that the stores need, each in the earliest round that it can be in."""

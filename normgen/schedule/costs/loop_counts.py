@@ -7,7 +7,7 @@ from math import ceil, log2, prod, sqrt
 from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import Node, Reduce
 from normgen.schedule.effects import Lookup
-from normgen.schedule.formula import Formula, ceil_div
+from normgen.schedule.int_expr import IntExpr, ceil_div
 from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
 from normgen.schedule.registers import registers_needed
 from normgen.schedule.stage import Sink, domain_of
@@ -17,13 +17,13 @@ from normgen.schedule.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
 _MOST_BLOCKS = 32  # on one SM
 
 
-class Repeats:
+class LoopCounts:
     def __init__(self, tiling: Tiling, target: Target) -> None:
         self.tiling, self.nest, self._target = tiling, Nest(tiling), target
         self.stage, self.space = tiling.stage, tiling.space
         self.blocks = self.typical(tiling.blocks)
         self.trips: dict[Loop, float] = {
-            TILE: ceil(self.typical(tiling.count(Spread.WALK)) / self.typical(tiling.walkers)),
+            TILE: ceil(self.typical(tiling.count(Spread.PERSISTENT)) / self.typical(tiling.workers)),
             STEP: 0 if self.stage.mends else self.typical(self.steps),
             TURN: self._turns(),
         }
@@ -38,11 +38,11 @@ class Repeats:
         buckets = iterations(self.nest.of(filled.count.axes)) * prod(sharing)
         return min(most, 0.5 + (filled.usual + sqrt(filled.usual) * log2(buckets) / 2) / stage.turn_packs)
 
-    def typical(self, formula: Formula) -> int:
-        return self.space.estimate(formula, self._target.sms)
+    def typical(self, expression: IntExpr) -> int:
+        return self.space.estimate(expression, self._target.sms)
 
     @property
-    def steps(self) -> Formula:
+    def steps(self) -> IntExpr:
         return ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
 
     @property

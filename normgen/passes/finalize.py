@@ -12,7 +12,7 @@ from normgen.passes.simplify import build, centered_over, is_map, simplify
 _LARGEST_UNROLLED_POWER = 4
 
 
-def lower(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> dict[Node, Node]:
+def finalize(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> dict[Node, Node]:
     """Maps each root to the form that is compiled. No rewrite changes the bits of the `exact` values."""
     roots = list(roots)
     cheaper: dict[Node, Node] = {}
