@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 import normgen
-from normgen.runtime.examiner import Examiner
+from normgen.runtime.fastpath import FastPaths
 from tests.devices import Emulator, Gpu, can_emulate, has_gpu
 
 
@@ -64,9 +64,7 @@ def device(_kernel_host):
 
 @pytest.fixture
 def full_checks(monkeypatch):
-    """A list that grows whenever a call misses the fast path, and has its arrays examined."""
-    examined, view = [], Examiner.view
-    monkeypatch.setattr(
-        Examiner, "view", lambda *each, **more: examined.append(each[2]) or view(*each, **more)
-    )
-    return examined
+    """A list that grows whenever a call misses the fast path, and meets the checks in full."""
+    keys, run = [], FastPaths.run_checked
+    monkeypatch.setattr(FastPaths, "run_checked", lambda *each: keys.append(each[1]) or run(*each))
+    return keys

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -14,7 +13,7 @@ from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.device.graph_memory import GraphMemory
 from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType
-from normgen.runtime.arrays import ArrayLibrary, Description, Shortcuts, other_alignments, register
+from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
 from normgen.runtime.code import Code
 
 _LAST_LEGACY_STREAM = 1  # those cannot be captured
@@ -22,7 +21,6 @@ _LAST_LEGACY_STREAM = 1  # those cannot be captured
 
 class CuPyArrays(ArrayLibrary):
     name = "CuPy"
-    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def __init__(self) -> None:
         self._graph_memory, self._plain_pool = GraphMemory(), cuda.MemoryPool()
@@ -43,31 +41,28 @@ class CuPyArrays(ArrayLibrary):
     def storage(self, dtype: DType) -> DType:
         return DType.U8 if dtype in (DType.F8E4M3, DType.F8E5M2) else dtype
 
-    def scratch_line(self, code: Code, count: int, device: Device, address: str) -> str:
-        def allocate(stream: int) -> Any:
-            # CuPy's pool knows nothing of graphs: it would hand this memory out again between replays.
-            return (
-                self._graph_memory.get(stream, count, cuda.alloc) if _captures(stream) else cuda.alloc(count)
-            )
+    def address_of(self, code: Code, array: str) -> str:
+        return f"{array}.data.ptr"
 
-        return f"scratch = (owner := {code.name(allocate)}(stream)).ptr"
+    def scratch_line(self, code: Code, count: int, device: Device | None) -> str:
+        # CuPy's pool knows nothing of graphs: it would hand this memory out again between replays.
+        kept, new = code.name(self._graph_memory.get), code.name(cuda.alloc)
+        memory = f"{kept}(stream, {count}, {new}) if {code.name(_captures)}(stream) else {new}({count})"
+        return f"scratch = (owner := {memory}).ptr"
 
     @contextmanager
     def switch_to(self, device: Any) -> Iterator[None]:
         with cuda.Device(device.ordinal):
             stream = cuda.get_current_stream(device.ordinal).ptr
-
-            def allocate(count: int) -> Any:
-                return self._graph_memory.keep(stream, count, self._plain_pool.malloc)
-
+            allocate = partial(self._graph_memory.keep, stream, allocate=self._plain_pool.malloc)
             with cuda.using_allocator(allocate) if _would_capture_allocations(stream) else nullcontext():
                 yield
 
-    def shortcuts(self, code: Code, device: Any) -> Shortcuts:
+    def stream_expressions(self, code: Code, device: Any) -> tuple[str, str]:
         elsewhere = f"{code.name(cuda.runtime.getDevice)}() != {device.ordinal}"
         stream = f"(stream := {code.name(cuda.get_current_stream)}({device.ordinal}).ptr)"
         captured = f"{stream} > {_LAST_LEGACY_STREAM} and {code.name(_would_capture_allocations)}(stream)"
-        return Shortcuts(f"{elsewhere} or {captured}", "stream", "{}.data.ptr")
+        return f"{elsewhere} or {captured}", "stream"
 
     def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
         for place, array in arrays.items():

@@ -1,6 +1,6 @@
 """Which arrays of a call share elements, exactly, from their addresses and views."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -79,7 +79,7 @@ class Overlaps:
                 (begin, end), (other_begin, other_end) = views[name].span, views[other].span
                 self.ranges[name, other] = places[name], places[other], other_begin - end, other_end - begin
 
-    def aliases(self, addresses: Sequence[int]) -> Aliases:
+    def aliases(self, addresses: Mapping[int, int]) -> Aliases:
         """Refuses every other way of sharing an element."""
         found = set()
         for (name, other), (place, other_place, low, high) in self.ranges.items():
@@ -89,11 +89,8 @@ class Overlaps:
             if distance == 0 and view.lies_like(other_view) and not both:
                 found.add((name, other))
             elif share_bytes(view, other_view, distance):
-                fix = (
-                    "both are written, so they must be apart"
-                    if both
-                    else "pass the very same view, or one apart"
-                )
+                apart = "both are written, so they must be apart"
+                fix = apart if both else "pass the very same view, or one apart"
                 raise CallError(f"{self._op}: {self._known_as(name)} overlaps {self._known_as(other)}; {fix}")
         return frozenset(found)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType, Kind
+from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Const, Map, Param
@@ -77,12 +77,10 @@ class Signature:
                 raise CallError(f"{op.name}: the input `{declared.name}` is required")
         if (out := keywords.get("out")) is not None:
             arrays += self._outs(out, wrt)
-        deterministic = keywords.get("deterministic", False)
-        if not isinstance(deterministic, bool):
+        if not isinstance(deterministic := keywords.get("deterministic", False), bool):
             raise CallError(f"{op.name}: `deterministic` must be True or False")
-        return Arguments(
-            arrays, parameters, Options(wrt, self.dtype(keywords.get("out_dtype")), deterministic)
-        )
+        out_dtype = self.dtype(keywords.get("out_dtype"))
+        return Arguments(arrays, parameters, Options(wrt, out_dtype, deterministic))
 
     def by_name(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """Those of `Arguments.arrays` that are there."""
@@ -115,18 +113,16 @@ class Signature:
                 return _DTYPE_OF_NAME[str(value).rpartition(".")[2]]
             return None if value is None else DTYPE_OF_NUMPY[np.dtype(value)]
         except (KeyError, TypeError, ValueError):
-            raise CallError(
-                f"{self.op.name}: `out_dtype` is {value!r}, and must be one of {', '.join(map(str, DType))}"
-            ) from None
+            message = f"{self.op.name}: `out_dtype` is {value!r}, and must be one of {DTYPE_NAMES}"
+            raise CallError(message) from None
 
     def wrt(self, wrt: Any) -> Wrt:
         if wrt is None:
             return "default"
         names = tuple(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else (wrt,)
         if not all(isinstance(name, str) for name in names):
-            raise CallError(
-                f'{self.op.name}: `wrt` takes names of inputs, as in wrt=("{self.op.inputs[0].name}",)'
-            )
+            example = f'wrt=("{self.op.inputs[0].name}",)'
+            raise CallError(f"{self.op.name}: `wrt` takes names of inputs, as in {example}")
         return names
 
     def _outs(self, out: Any, wrt: Wrt) -> Sequence[Any]:

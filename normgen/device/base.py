@@ -37,10 +37,6 @@ class Device(ABC):
         return self.sms
 
     @abstractmethod
-    def copy(self, stream: int, destination: int, source: int, count: int) -> None:
-        """Copies `count` bytes."""
-
-    @abstractmethod
     def bad_index_record(self) -> int:
         """The address of 16 new, aligned zero bytes that host and kernels can both use for ever."""
 

@@ -1,7 +1,7 @@
 """The few functions and structures of the CUDA driver that normgen uses."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
@@ -43,38 +43,9 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-_PARAMETERS: dict[str, tuple[Any, ...]] = {
-    "cuInit": (c_uint,),
-    "cuDriverGetVersion": (c_void_p,),
-    "cuGetErrorName": (c_int, c_void_p),
-    "cuGetErrorString": (c_int, c_void_p),
-    "cuDeviceGet": (c_void_p, c_int),
-    "cuDeviceGetName": (c_char_p, c_int, c_int),
-    "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
-    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
-    "cuCtxGetCurrent": (c_void_p,),
-    "cuCtxSetCurrent": (c_void_p,),
-    "cuCtxPushCurrent_v2": (c_void_p,),
-    "cuCtxPopCurrent_v2": (c_void_p,),
-    "cuCtxSynchronize": (),
-    "cuStreamSynchronize": (c_void_p,),
-    "cuStreamIsCapturing": (c_void_p, c_void_p),
-    "cuStreamGetCaptureInfo_v2": (c_void_p,) * 6,
-    "cuThreadExchangeStreamCaptureMode": (c_void_p,),
-    "cuModuleLoadData": (c_void_p, c_char_p),
-    "cuModuleGetFunction": (c_void_p, c_void_p, c_char_p),
-    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuOccupancyMaxActiveClusters": (c_void_p, c_void_p, c_void_p),
-    "cuMemHostAlloc": (c_void_p, c_size_t, c_uint),
-    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
-    "cuUserObjectCreate": (c_void_p, c_void_p, c_void_p, c_uint, c_uint),
-    "cuGraphRetainUserObject": (c_void_p, c_void_p, c_uint, c_uint),
-}
-
-
 @cache
 def library() -> ctypes.CDLL:
-    """The driver, initialised. `cuLaunchKernelEx` declares no parameters, which spares their conversion."""
+    """The driver, initialised."""
     try:
         driver = ctypes.CDLL(LIBRARY)
     except OSError as error:
@@ -83,8 +54,6 @@ def library() -> ctypes.CDLL:
         ) from None
     if not hasattr(driver, "cuLaunchKernelEx"):
         raise DeviceError("the NVIDIA driver is too old; install one for CUDA 12 or later")
-    for name, parameters in _PARAMETERS.items():
-        getattr(driver, name).argtypes = parameters
     if status := driver.cuInit(0):
         raise DeviceError(f"no GPU: {_explain(driver, status)}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
     return driver
@@ -107,7 +76,8 @@ def failure(doing: str, status: int) -> DeviceError:
 
 
 def call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), name)(*arguments):
+    """Every integer goes in a whole register, which suits addresses, sizes and ints alike."""
+    if status := getattr(library(), name)(*(c_void_p(at) if isinstance(at, int) else at for at in arguments)):
         raise failure(name, status)
 
 

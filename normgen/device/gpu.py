@@ -84,7 +84,7 @@ class Gpu(Device):
             config.stream = stream
             pack(*numbers)
             if status := launch_kernel(*arguments):
-                self._retry(status, f"the launch of `{launch.kernel.name}`", launch_kernel, *arguments)
+                self._retry(status, launch, arguments)
             idle.append(packet)
 
         return run
@@ -97,11 +97,8 @@ class Gpu(Device):
         offsets = [struct.calcsize(formats[:at] + "0" + letter) for at, letter in enumerate(formats)]
         pointers = (c_void_p * len(formats))(*(ctypes.addressof(values) + offset for offset in offsets))
         # In the form that ctypes passes on without converting.
-        return (
-            config,
-            pack,
-            (byref(config), c_void_p.from_param(function.handle.value), byref(pointers), None),
-        )
+        handle = c_void_p.from_param(function.handle.value)
+        return config, pack, (byref(config), handle, byref(pointers), None)
 
     def clustered_sms(self, function: _Function, launch: Launch) -> int:
         # A cluster lies within one group of SMs, and the sizes of those differ from card to card.
@@ -136,18 +133,13 @@ class Gpu(Device):
         known_to_work = not launch.cooperative or self._driver_version >= _EARLY_COOPERATIVE_DRIVER
         return self.target.arch >= _EARLY_ARCH and known_to_work
 
-    def copy(self, stream: int, destination: int, source: int, count: int) -> None:
-        memcpy = self._driver.cuMemcpyDtoDAsync_v2
-        if status := memcpy(destination, source, count, stream):
-            self._retry(status, "copying memory", memcpy, destination, source, count, stream)
-
-    def _retry(self, status: int, doing: str, function: Any, *arguments: Any) -> None:
+    def _retry(self, status: int, launch: Launch, arguments: Any) -> None:
         """A thread that has done no CUDA work has no context. Asking only after a failure costs no time."""
         if driver.fetch(c_void_p, "cuCtxGetCurrent") is None:
             driver.call("cuCtxSetCurrent", self._context)
-            status = function(*arguments)
+            status = self._driver.cuLaunchKernelEx(*arguments)
         if status:
-            raise driver.failure(f"{doing} on {self.name}", status)
+            raise driver.failure(f"the launch of `{launch.kernel.name}` on {self.name}", status)
 
     def bad_index_record(self) -> int:
         with self._lock, self._unrecorded():

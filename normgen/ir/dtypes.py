@@ -76,3 +76,4 @@ def holder_of(kind: Kind, real: DType) -> DType:
 
 
 DTYPE_OF_NUMPY: dict[np.dtype, DType] = {dtype.numpy: dtype for dtype in DType}
+DTYPE_NAMES = ", ".join(map(str, DType))  # for messages

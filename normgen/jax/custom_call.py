@@ -9,20 +9,16 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from normgen.adapters.numpy import NumPyArrays
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Number
 from normgen.codegen.plan import WORKSPACE_ALIGNMENT
 from normgen.device.base import Device
-from normgen.device.cubins import NotCompiled
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError, DeviceError
-from normgen.runtime.build_line import missing_build
-from normgen.runtime.call import HostCall
+from normgen.runtime.call import evaluate_job
 from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import Home
-from normgen.runtime.script import Location, Script
+from normgen.runtime.launches import Script
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 
@@ -92,11 +88,10 @@ class _Callback:
     def __init__(
         self, definition: Definition, job: Job, tensors: list[str], parameters: Sequence[Number]
     ) -> None:
-        self._definition, self._job, self._parameters = definition, job, parameters
+        self._definition, self._op, self._parameters = definition, definition.op, parameters
         # XLA may pass a slice of a buffer as it lies, which shows only when the program runs.
         loose = {name: replace(view, alignment=view.dtype.size) for name, view in job.views.items()}
         self._jobs = {True: job, False: replace(job, views=loose)}  # by whether all buffers are aligned
-        self._op = definition.op
         self._places = {name: place for place, name in enumerate(tensors)}
         self._devices = kernel_devices()
         self._scripts: dict[tuple[Device, bool], Callable[..., None]] = {}
@@ -109,14 +104,10 @@ class _Callback:
         if (kind, number) in self._devices:
             self._launch(self._devices[kind, number], stream_of(context), buffers, workspace)
         elif kind == _DLPACK_CPU:
-            self._evaluate([np.asarray(buffer) for buffer in buffers])
+            arrays = dict(zip(self._places, map(np.asarray, buffers), strict=True))
+            evaluate_job(self._op, self._jobs[True], arrays, self._parameters)
         else:
             raise DeviceError(f"{self._op.name}: the arrays must be on an NVIDIA GPU or on the CPU")
-
-    def _evaluate(self, arrays: list[Any]) -> None:
-        home = Home(NumPyArrays(), None)
-        call = HostCall(self._definition, self._job, home, self._places, len(arrays))
-        call.run(arrays, [home.library.address(array) for array in arrays], self._parameters)
 
     def _launch(self, device: Device, stream: int, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [address_of(buffer) for buffer in buffers]
@@ -133,15 +124,8 @@ class _Callback:
 
     def _prepare(self, device: Device, aligned: bool) -> Callable[..., None]:
         """Compiles only now, because JAX traces passes that it never runs."""
-        job, code = self._jobs[aligned], Code("stream, addresses, scratch, parameters")
+        code = Code("stream, addresses, scratch, parameters", len(self._places))
         code.unpack("address", len(self._places), "addresses")
         code.unpack("parameter", len(self._parameters), "parameters")
-        script = Script(self._definition, device, code)
-        locations = {name: Location(place) for name, place in self._places.items()}
-        with self._definition.lock:
-            try:
-                script.add_plan(self._definition.plan(job, device), job.geometry, locations)
-            except NotCompiled:
-                raise CallError(missing_build(self._definition, job, device.target.arch)) from None
-        code.body += script.lines
+        Script(self._definition, self._jobs[aligned], device, frozenset(), []).write(code, self._places)
         return self._scripts.setdefault((device, aligned), code.define())

@@ -13,7 +13,7 @@ from normgen.binding.jobs import Job
 from normgen.binding.signature import Number, Options, Wrt
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_OF_NUMPY, FLOATS, DType
+from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, FLOATS
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays, custom_call
 from normgen.runtime.backward import Backward
@@ -90,8 +90,9 @@ class _Function:
                     "pass a JAX array (`jax.numpy.asarray` makes one)"
                 )
             if array.dtype not in DTYPE_OF_NUMPY:
-                known = ", ".join(map(str, DType))
-                raise CallError(f"{op}: `{name}` has the dtype {array.dtype}; convert it to one of {known}")
+                raise CallError(
+                    f"{op}: `{name}` has the dtype {array.dtype}; convert it to one of {DTYPE_NAMES}"
+                )
         if not arrays:
             raise CallError(f"{op}: pass at least one array")
 

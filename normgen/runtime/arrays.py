@@ -25,14 +25,6 @@ class Description(NamedTuple):
     writable: bool = True
 
 
-class Shortcuts(NamedTuple):
-    """Python expressions for what every call asks of its library."""
-
-    must_switch: str  # whether `ArrayLibrary.switch_to` is needed
-    stream: str  # asked only if it is not
-    address: str  # of the array `{}`
-
-
 class ArrayLibrary(ABC):
     """A library needs only the abstract methods. The others are there to be specialised or sped up."""
 
@@ -53,7 +45,7 @@ class ArrayLibrary(ABC):
         """
 
     def current_stream(self, device: Device) -> int:
-        """Only the default `shortcuts` asks."""
+        """Only the default `stream_expressions` asks."""
         return 0
 
     def switch_to(self, device: Device) -> AbstractContextManager[Any] | None:
@@ -64,23 +56,22 @@ class ArrayLibrary(ABC):
         """The dtype of the arrays that hold `dtype`."""
         return dtype
 
-    def address(self, array: Any) -> int:
-        return self.describe(array).address
-
     def as_numpy(self, array: Any) -> np.ndarray:
         """The same memory, of an array on the host."""
         return np.asarray(array)
 
-    def shortcuts(self, code: Code, device: Device) -> Shortcuts:
+    def stream_expressions(self, code: Code, device: Device) -> tuple[str, str]:
+        """Whether `switch_to` is needed; and if it is not, the current stream."""
         library, on = code.name(self), code.name(device)
-        return Shortcuts(
-            f"{library}.switch_to({on})", f"{library}.current_stream({on})", library + ".address({})"
-        )
+        return f"{library}.switch_to({on})", f"{library}.current_stream({on})"
 
-    def scratch_line(self, code: Code, count: int, device: Device, address: str) -> str:
-        """Points `scratch` at bytes that only the work on `stream` uses, until the function returns."""
+    def address_of(self, code: Code, array: str) -> str:
+        return f"{code.name(self.describe)}({array}).address"
+
+    def scratch_line(self, code: Code, count: int, device: Device | None) -> str:
+        """Points `scratch` at bytes that only the work on `stream` uses, while `owner` lives."""
         allocate = code.name(self.allocator(View.dense(DType.U8, [count]), device))
-        return f"scratch = {address.format(f'(owner := {allocate}())')}"
+        return f"scratch = {self.address_of(code, f'(owner := {allocate}())')}"
 
     def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
         """Gives up unless the variables are described as these arrays are, and finds their addresses."""
@@ -102,10 +93,8 @@ def other_alignments(addresses: Mapping[int, int]) -> list[str]:
     """Conditions of which one holds unless the variables are aligned as these addresses are."""
     alignments = {f"address{place}": alignment_of(address) for place, address in addresses.items()}
     whole = " | ".join(name for name, size in alignments.items() if size == VECTOR_BYTES)
-    conditions = [
-        f"{name} % {2 * size} != {size}" for name, size in alignments.items() if size < VECTOR_BYTES
-    ]
-    return [*conditions, f"({whole}) % {VECTOR_BYTES}"] if whole else conditions
+    others = [f"{name} % {2 * size} != {size}" for name, size in alignments.items() if size < VECTOR_BYTES]
+    return [*others, f"({whole}) % {VECTOR_BYTES}"] if whole else others
 
 
 _libraries: list[ArrayLibrary] = []

@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from normgen.binding.jobs import BUNDLE, Job
-from normgen.binding.overlap import known_as
 from normgen.binding.signature import Number
-from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.program import Role
 from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import Examiner
+from normgen.runtime.examiner import examine
 from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 
 
@@ -27,15 +25,13 @@ class Backward:
 
     def job(self, outputs: Iterable[str]) -> Job:
         """For gradients of these outputs that lie as they do."""
-        return self.definition.backward_job(
-            self.forward, {name: self.forward.views[name] for name in outputs}
-        )
+        cotangents = {name: self.forward.views[name] for name in outputs}
+        return self.definition.backward_job(self.forward, cotangents)
 
     def reads(self, outputs: Iterable[str]) -> list[str]:
         """Of the forward pass's tensors. A term that cancels among all outputs may remain among a few."""
-        return self.forward.holders(
-            name for name in self.job(outputs).program.tensors if name in self.forward.views
-        )
+        tensors = self.job(outputs).program.tensors
+        return self.forward.holders(name for name in tensors if name in self.forward.views)
 
     def with_gradients(self, cotangents: Sequence[Any]) -> list[str]:
         pairs = zip(self.outputs, cotangents, strict=False)
@@ -47,25 +43,18 @@ class Backward:
         `arrays` are those of `kept`, a gradient or None for each output, and perhaps an accumulator or None
         for each of `wrt`. Kept arrays may have come back in another layout, so each is looked at anew.
         """
-        roles = [(Role.DECLARED, name) for name in self.kept] + [
-            (Role.GRADIENT, name) for name in self.outputs
-        ]
-        roles += [(Role.ACCUMULATOR, name) for name in self.wrt]
-        examiner, given = Examiner(self.op.name), {}
-        views: dict[Role, dict[str, View]] = {
-            role: {} for role in (Role.DECLARED, Role.GRADIENT, Role.ACCUMULATOR)
-        }
-        for place, ((role, name), array) in enumerate(zip(roles, arrays, strict=False)):
-            if array is not None:
-                written = role is Role.ACCUMULATOR
-                views[role][name] = examiner.view(array, known_as(name, role, written), written)
-                given[role.of(name)] = place
-                if written:
-                    given[Role.GRADIENT.of(name)] = place
-        home, (kept, cotangents, accumulators) = examiner.home, views.values()
+        names = {Role.DECLARED: self.kept, Role.GRADIENT: self.outputs, Role.ACCUMULATOR: self.wrt}
+        slots = [(name, role) for role in names for name in names[role]]
+        places = {slots[place]: place for place, array in enumerate(arrays) if array is not None}
+        described = ((arrays[at], name, of, of is Role.ACCUMULATOR) for (name, of), at in places.items())
+        views, home = examine(self.op.name, described)
 
         def write() -> Code:
-            job = self.definition.backward_job(self.forward, cotangents, accumulators)
+            found = dict(zip(places, views, strict=True))
+            kept, cotangents, sums = ({n: found[n, of] for n, of in found if of is role} for role in names)
+            given = {role.of(name): place for (name, role), place in places.items()}
+            given |= {Role.GRADIENT.of(name): places[name, Role.ACCUMULATOR] for name in sums}
+            job = self.definition.backward_job(self.forward, cotangents, sums)
             # Only now, so that gradients keep the order that the inputs had, as a compiled graph expects.
             for name, view in kept.items():
                 was = self.forward.views[name]
@@ -81,5 +70,4 @@ class Backward:
             code.body.append(f"return {call.arrays([job.gradient_of(name) for name in self.wrt])}")
             return code
 
-        key = home, *(tuple(by_name.items()) for by_name in views.values())
-        return self.paths.run_checked(key, write, arrays, parameters)
+        return self.paths.run_checked((home, *places, *views), write, arrays, parameters)

@@ -1,92 +1,89 @@
-"""A job with a place for each tensor: it serves all arrays that differ only in address and contents."""
+"""A job while its lines are written: it serves all arrays that differ only in address and contents."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
-from typing import Any
+
+import numpy as np
 
 from normgen.binding.jobs import Job
-from normgen.binding.overlap import Overlaps
+from normgen.binding.overlap import Aliases
 from normgen.binding.signature import Number
 from normgen.errors import DeviceError
 from normgen.ir.evaluate import evaluate
+from normgen.ir.op import Op
 from normgen.ir.program import Role
 from normgen.runtime.code import Code, variables
 from normgen.runtime.definition import Definition
 from normgen.runtime.examiner import Home
 
 
-class Call(ABC):
-    def __init__(
-        self, definition: Definition, job: Job, home: Home, given: Mapping[str, int], count: int
-    ) -> None:
-        """`given` says where each tensor is among the caller's `count` arrays. The rest are allocated."""
-        self.definition, self.op, self.job, self.home = definition, definition.op, job, home
-        self._given, self._count = given, count
-        self._overlaps = Overlaps(self.op.name, job.views, given, job.program)
-        self._allocated = [name for name in job.holders(job.program.stores) if name not in given]
-        self._allocators = [
-            home.library.allocator(replace(view, dtype=home.library.storage(view.dtype)), home.device)
-            for view in (job.views[name] for name in self._allocated)
-        ]
-        self.places = {**given, **{name: count + at for at, name in enumerate(self._allocated)}}
-        # State is left as it is when the first input is empty. A shard's programs see to that themselves.
-        first = job.views.get(self.op.inputs[0].name)
-        empty = first is not None and not first.bytes and definition.sharding is None
-        self.discarded = frozenset(state.name for state in job.program.stored(Role.STATE) if empty)
-        self.written = [
-            given[name]
-            for name in job.program.stores
-            if name in given and name not in self.discarded and job.views[name].bytes
-        ]
+@dataclass
+class Call:
+    code: Code
+    definition: Definition
+    job: Job
+    home: Home
+    places: dict[str, int]  # of each tensor's variables; those that it lacks are allocated
+    aliases: Aliases
 
-    @abstractmethod
-    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        """Adds what it allocates to `arrays` and `addresses`. Nothing is written before all is checked."""
+    @property
+    def discarded(self) -> list[str]:
+        """State is left as it is when the first input is empty. A shard's programs see to that themselves."""
+        first = self.job.views.get(self.definition.op.inputs[0].name)
+        empty = first is not None and not first.bytes and self.definition.sharding is None
+        return [state.name for state in self.job.program.stored(Role.STATE) if empty]
 
-    def write(self, code: Code, addresses: Sequence[int]) -> None:
-        """Lines that do as `run` does, for arrays that overlap as those at these addresses do."""
-        given, made = set(self._given.values()), range(self._count, self._count + len(self._allocated))
-        for name, stem, absent in ("arrays", "array", "None"), ("addresses", "address", "0"):
-            items = (f"{stem}{place}" if place in given else absent for place in range(self._count))
-            code.body.append(f"{name} = [{', '.join(items)}]")
-        parameters = variables("parameter", range(len(self.op.parameters)))
-        code.body += [
-            f"{code.name(self.run)}(arrays, addresses, {parameters})",
-            f"{variables('array', made)} = arrays[{self._count}:]",
-            f"{variables('address', made)} = addresses[{self._count}:]",
-        ]
+    @property
+    def parameters(self) -> str:
+        return variables("parameter", range(len(self.definition.op.parameters)))
 
-    def arrays(self, names: Sequence[str]) -> str:
-        """The variables of these tensors, as a tuple."""
+    def arrays(self, names: Iterable[str]) -> str:
         return variables("array", (self.places[name] for name in names))
 
+    def assignment(self, name: str, array: str) -> str:
+        """A line that gives a tensor its variables."""
+        place = self.places[name] = next(self.code.free_places)
+        return f"address{place} = {self.home.library.address_of(self.code, f'(array{place} := {array})')}"
 
-class HostCall(Call):
-    """Runs the reference evaluator."""
+    def write_allocations(self, scratch_bytes: int = 0) -> None:
+        (library, device), code, needed = self.home, self.code, scratch_bytes
+        lines = [library.scratch_line(code, scratch_bytes, device) if scratch_bytes else "scratch = 0"]
+        for name in self.job.holders(self.job.program.stores):
+            if name not in self.places:
+                view = replace(self.job.views[name], dtype=library.storage(self.job.views[name].dtype))
+                lines.append(self.assignment(name, f"{code.name(library.allocator(view, device))}()"))
+                needed += view.bytes
+        message = (
+            f"{self.definition.op.name}: out of memory on {device.name if device else 'the CPU'}: "
+            f"the call needs {needed:,} bytes; free some arrays or use a smaller batch"
+        )
+        code.body += ["try:", *(f"    {line}" for line in lines), "except MemoryError as error:"]
+        code.body.append(f"    raise {code.name(DeviceError)}({code.name(message)}) from error")
 
-    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        self._overlaps.aliases(addresses)
-        library, program = self.home.library, self.job.program
-        sizes = {axis: prod(extents) for axis, extents in self.job.extents.items()}
-        loaded = {
-            name: library.as_numpy(arrays[self.places[name]]).reshape([sizes[axis] for axis in tensor.axes])
-            for name, tensor in program.tensors.items()
-            if name not in program.stores
-        }
-        keywords = {
-            parameter.name: value for parameter, value in zip(self.op.parameters, parameters, strict=True)
-        }
-        try:
-            results = evaluate(program, loaded, sizes, keywords)
-            made = [allocate() for allocate in self._allocators]
-        except MemoryError as error:
-            raise DeviceError(
-                f"{self.op.name}: out of memory on the CPU, which computes in f64 ({error})"
-            ) from None
-        arrays += made
-        addresses += map(library.address, made)
-        for name in results.keys() - self.discarded:
-            target = library.as_numpy(arrays[self.places[name]])
-            target[...] = results[name].reshape(target.shape)
+
+def write_evaluation(call: Call) -> None:
+    """For arrays on the host."""
+    call.write_allocations()
+    code, names = call.code, [name for name in call.job.program.tensors if name not in call.discarded]
+    arrays = f"map({code.name(call.home.library.as_numpy)}, {call.arrays(names)})"
+    run = code.name(partial(evaluate_job, call.definition.op, call.job))
+    code.body.append(f"{run}(dict(zip({code.name(names)}, {arrays})), {call.parameters})")
+
+
+def evaluate_job(op: Op, job: Job, arrays: Mapping[str, np.ndarray], parameters: Sequence[Number]) -> None:
+    """Runs the reference evaluator, and writes the results that have an array."""
+    sizes = {axis: prod(extents) for axis, extents in job.extents.items()}
+    loaded = {
+        name: arrays[name].reshape([sizes[axis] for axis in tensor.axes])
+        for name, tensor in job.program.tensors.items()
+        if name not in job.program.stores
+    }
+    keywords = {parameter.name: value for parameter, value in zip(op.parameters, parameters, strict=True)}
+    try:
+        results = evaluate(job.program, loaded, sizes, keywords)
+    except MemoryError as error:
+        raise DeviceError(f"{op.name}: out of memory on the CPU, which computes in f64 ({error})") from None
+    for name in results.keys() & arrays.keys():
+        arrays[name][...] = results[name].reshape(arrays[name].shape)

@@ -5,11 +5,16 @@ A call's values are the variables `array0`, `address0` and `parameter0`, and so 
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count
 from typing import Any
+
+from normgen.errors import CallError
 
 
 class Code:
-    def __init__(self, parameters: str) -> None:
+    def __init__(self, parameters: str, arrays: int) -> None:
+        self.free_places = count(arrays)
         self.recursion = f"function({parameters})"
         self.guard: list[str] = []  # returns None for a call of another kind, and changes nothing
         self.body: list[str] = []
@@ -23,9 +28,9 @@ class Code:
         if conditions:
             self.guard.append(f"if {' or '.join(conditions)}: return None")
 
-    def unpack(self, stem: str, count: int, source: str) -> None:
-        if count:
-            self.guard.append(f"{variables(stem, range(count))} = {source}")
+    def unpack(self, stem: str, length: int, source: str) -> None:
+        if length:
+            self.guard.append(f"{variables(stem, range(length))} = {source}")
 
     def define(self) -> Callable[..., Any]:
         source = "\n    ".join([f"def {self.recursion}:", *self.guard, *self.body, "pass"])
@@ -39,3 +44,13 @@ def as_tuple(items: Iterable[str]) -> str:
 
 def variables(stem: str, places: Iterable[int]) -> str:
     return as_tuple(f"{stem}{place}" for place in places)
+
+
+def or_none(check: Callable[..., Any]) -> Callable[..., Any]:
+    """A check as a guard needs it."""
+
+    def quietly(*arguments: Any) -> Any:
+        with suppress(CallError):
+            return check(*arguments)
+
+    return quietly

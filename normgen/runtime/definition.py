@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
 
@@ -26,18 +26,15 @@ from normgen.device.base import Device
 from normgen.device.cubins import Cubins
 from normgen.errors import CallError
 from normgen.ir.op import Op
-from normgen.ir.program import Program, Tensor
 from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding
-from normgen.schedule.geometry import Geometry
 from normgen.schedule.pattern import Pattern, classify
 from normgen.schedule.target import Target
 from normgen.store import entries, package, tuned
 from normgen.store.cache import digest
 from normgen.store.entries import Entry
 
-# The tensors of the program that moves a result from a temporary to its place.
-COPY_FROM, COPY_TO = "temporary", "result"
+Views = Mapping[str, View]
 
 _serial = itertools.count()
 _living: WeakValueDictionary[str, "Definition"] = WeakValueDictionary()  # by handle
@@ -66,7 +63,7 @@ class Definition:
         self.records: list[Record] = []
         self.sharding: Sharding | None = None
         self._precompiled, self._knobs = precompiled, knobs
-        self._plans: dict[tuple[Recipe | Tensor, Pattern, Target], Plan] = {}
+        self._plans: dict[tuple[Recipe, Pattern, Target], Plan] = {}
         self._take_handle()
 
     @staticmethod
@@ -97,31 +94,22 @@ class Definition:
 
     def forward_job(
         self,
-        views: Mapping[str, View],
+        views: Views,
         parameters: Sequence[Number],
         options: Options,
         storage: Storage = lambda dtype: dtype,
     ) -> Job:
         """`views` are those of the inputs that are given and of `out=`. Their sizes may be symbols."""
+        inputs = {name: view for name, view in views.items() if name in self.signature.inputs}
+        outs = {name: view for name, view in views.items() if name not in inputs}
+        sizes = dict(self.signature.sizes(parameters))
+        choices: dict[str, Any] = {"outs": outs, "storage": storage, "may_recompute": self._may_recompute}
         with self.lock:
-            return forward_job(
-                self.programs,
-                {name: view for name, view in views.items() if name in self.signature.inputs},
-                dict(self.signature.sizes(parameters)),
-                outs={name: view for name, view in views.items() if name not in self.signature.inputs},
-                storage=storage,
-                may_recompute=self._may_recompute,
-                **options._asdict(),
-            )
+            return forward_job(self.programs, inputs, sizes, **choices, **options._asdict())
 
-    def backward_job(
-        self,
-        forward: Job,
-        cotangents: Mapping[str, View] | None = None,
-        accumulate: Mapping[str, View] | None = None,
-    ) -> Job:
+    def backward_job(self, forward: Job, cotangents: Views | None = None, sums: Views | None = None) -> Job:
         with self.lock:
-            return backward_job(self.programs, forward, cotangents, accumulate)
+            return backward_job(self.programs, forward, cotangents, sums)
 
     def plan(self, job: Job, device: Device) -> Plan:
         plan = self.plan_for_target(job, device.target)
@@ -137,14 +125,6 @@ class Definition:
                 if knobs is None:
                     knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
                 self._plans[key] = pipeline.build(job.program, pattern, target, knobs or None)
-        return self._plans[key]
-
-    def plan_for_copy(self, like: Tensor, geometry: Geometry, target: Target) -> Plan:
-        source, result = (Tensor(name, like.axes, like.dtype.bits) for name in (COPY_FROM, COPY_TO))
-        program = Program("copy", like.axes, {COPY_FROM: source, COPY_TO: result}, {COPY_TO: source.load()})
-        key = source, classify(program, geometry), target
-        if key not in self._plans:
-            self._plans[key] = pipeline.build(program, key[1], target)
         return self._plans[key]
 
     def record(self, device: Device) -> Record:

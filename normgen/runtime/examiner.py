@@ -1,11 +1,15 @@
 """Turns the arrays of one call into views, and checks that an op can work on them."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from normgen.binding.overlap import known_as
+from normgen.binding.signature import Signature
 from normgen.binding.view import View, alignment_of
 from normgen.device.base import Device
 from normgen.errors import CallError
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import DTYPE_NAMES, DType
+from normgen.ir.program import Role
 from normgen.runtime.arrays import ArrayLibrary, library_of
 
 
@@ -19,41 +23,36 @@ class Home(NamedTuple):
         return f"a {self.library.name} array on {self.device.name if self.device else 'the CPU'}"
 
 
-class Examiner:
-    def __init__(self, op: str) -> None:
-        self._op = op
-        self._first: tuple[str, Home] | None = None
-
-    @property
-    def home(self) -> Home:
-        if self._first is None:
-            raise CallError(f"{self._op}: pass at least one array")
-        return self._first[1]
-
-    def view(self, array: Any, what: str, written: bool = False) -> View:
+def examine(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[list[View], Home]:
+    """Each array comes with the input or output that it is for, its role, and whether it is written."""
+    views, homes = [], []
+    for array, name, role, written in arrays:
         kind: type = type(array)
-        library = library_of(kind)
+        what, library = known_as(name, role, written), library_of(kind)
         if library is None:
-            name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
-            raise CallError(
-                f"{self._op}: {what} is a {name}; pass a NumPy or CuPy array "
-                "(`asarray` or `from_dlpack` makes one)"
-            )
-        found = library.describe(array)
-        home = Home(library, found.device)
-        first, first_home = self._first = self._first or (what, home)
-        if home != first_home:
-            raise CallError(f"{self._op}: {what} is {home}, but {first} is {first_home}; move one of them")
-        if not isinstance(found.dtype, DType):
-            known = ", ".join(map(str, DType))
-            raise CallError(f"{self._op}: {what} has the dtype {found.dtype}; convert it to one of {known}")
-        if written and not found.writable:
-            raise CallError(f"{self._op}: {what} is written, but the array is read-only; pass a copy")
-        size = found.dtype.size
-        steps = [step for count, step in zip(found.shape, found.byte_strides, strict=True) if count > 1]
-        if any(step % size for step in steps) or (found.device is not None and found.address % size):
-            raise CallError(
-                f"{self._op}: the elements of {what} are not aligned to {size} bytes; pass a copy"
-            )
-        strides = tuple(step // size for step in found.byte_strides)
-        return View(found.dtype, found.shape, strides, alignment_of(found.address))
+            named = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+            fix = "pass a NumPy or CuPy array (`asarray` or `from_dlpack` makes one)"
+            raise CallError(f"{op}: {what} is a {named}; {fix}")
+        dtype, shape, strides, address, device, writable = library.describe(array)
+        homes.append((what, home := Home(library, device)))
+        if home != homes[0][1]:
+            raise CallError(f"{op}: {what} is {home}, but {homes[0][0]} is {homes[0][1]}; move one of them")
+        if not isinstance(dtype, DType):
+            raise CallError(f"{op}: {what} has the dtype {dtype}; convert it to one of {DTYPE_NAMES}")
+        if written and not writable:
+            raise CallError(f"{op}: {what} is written, but the array is read-only; pass a copy")
+        size, steps = dtype.size, [step for count, step in zip(shape, strides, strict=True) if count > 1]
+        if any(step % size for step in steps) or (device is not None and address % size):
+            raise CallError(f"{op}: the elements of {what} are not aligned to {size} bytes; pass a copy")
+        views.append(View(dtype, shape, tuple(step // size for step in strides), alignment_of(address)))
+    if not homes:
+        raise CallError(f"{op}: pass at least one array")
+    return views, homes[0][1]
+
+
+def examine_arguments(signature: Signature, arrays: Mapping[str, Any]) -> tuple[dict[str, View], Home]:
+    """Of the inputs and of `out=`."""
+    roles = {name: Role.STATE if name in signature.op.updates else Role.DECLARED for name in arrays}
+    written = {name: roles[name] is Role.STATE or name not in signature.inputs for name in arrays}
+    views, home = examine(signature.op.name, ((arrays[n], n, roles[n], written[n]) for n in arrays))
+    return dict(zip(arrays, views, strict=True)), home

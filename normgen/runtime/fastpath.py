@@ -8,13 +8,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from normgen.binding.jobs import Job
-from normgen.runtime.call import Call, HostCall
-from normgen.runtime.code import Code
+from normgen.binding.overlap import Aliases, Overlaps
+from normgen.runtime.call import Call, write_evaluation
+from normgen.runtime.code import Code, or_none
 from normgen.runtime.definition import Definition
-from normgen.runtime.device_call import DeviceCall
 from normgen.runtime.examiner import Home
+from normgen.runtime.launches import write_launches
 from normgen.runtime.memo import remember
-from normgen.runtime.sharded import ShardedCall
+from normgen.runtime.sharded import write_sharded
 
 Path = Callable[[Sequence[Any], Any], Any]  # takes the arrays, and the keywords or the parameters
 _TRIED_IN_TURN = 8
@@ -39,9 +40,7 @@ class FastPaths:
                 return results
         return None
 
-    def run_checked(
-        self, key: Hashable, write: Callable[[], Code], arrays: Sequence[Any], others: Any
-    ) -> Any:
+    def run_checked(self, key: Hashable, write: Callable[[], Code], arrays: Any, others: Any) -> Any:
         """`key` holds what the checks found."""
         for path in self._by_key.get(key, ()):
             if (results := path(arrays, others)) is not None:
@@ -63,7 +62,7 @@ def _put_first(paths: dict[Hashable, tuple[Path, ...]], key: Hashable, path: Pat
 
 def code_for_lists(arrays: Sequence[Any], parameters: Sequence[Any]) -> Code:
     """The start of a path that takes arrays like these, and parameters that are checked already."""
-    code = Code("given, parameters")
+    code = Code("given, parameters", len(arrays))
     code.give_up_if(f"len(given) != {len(arrays)}")
     code.unpack("array", len(arrays), "given")
     code.unpack("parameter", len(parameters), "parameters")
@@ -75,14 +74,35 @@ def write_call(
     code: Code, definition: Definition, job: Job, home: Home, given: Mapping[str, int], arrays: Sequence[Any]
 ) -> Call:
     """The middle of a path: it guards the arrays and runs the job. `given` has each tensor's place."""
-    kind = HostCall if home.device is None else DeviceCall
+    (library, device), present = home, {at: array for at, array in enumerate(arrays) if array is not None}
+    library.write_guard(code, present)
+    addresses = {place: library.describe(array).address for place, array in present.items()}
+    aliases = _guard_overlaps(code, Overlaps(definition.op.name, job.views, given, job.program), addresses)
+    call = Call(code, definition, job, home, dict(given), aliases)
+    if device is not None:
+        must_switch, stream = library.stream_expressions(code, device)
+        switched = f"    with {code.name(library.switch_to)}({code.name(device)}): return {code.recursion}"
+        code.body += [f"if {must_switch}:", switched, f"stream = {stream}"]
+    write = write_evaluation if device is None else write_launches
     if definition.sharding is None:
-        call: Call = kind(definition, job, home, given, len(arrays))
+        write(call)
     else:
-        call = ShardedCall(definition, job, home, given, len(arrays), kind)
-    library = home.library
-    library.write_guard(code, {place: array for place, array in enumerate(arrays) if array is not None})
-    call.write(code, [0 if array is None else library.address(array) for array in arrays])
-    if call.written:
-        library.write_notice(code, call.written)
+        write_sharded(call, write, next(iter(present.items())))
+    stored = [name for name in job.program.stores if job.views[name].bytes and name not in call.discarded]
+    if written := [given[name] for name in stored if name in given]:
+        library.write_notice(code, written)
     return call
+
+
+def _guard_overlaps(code: Code, overlaps: Overlaps, addresses: Mapping[int, int]) -> Aliases:
+    """As long as no two arrays meet, part or slide along each other, the exact check is spared."""
+    aliases, moved = overlaps.aliases(addresses), []
+    for place, other, low, high in dict.fromkeys(overlaps.ranges.values()):
+        apart, variable = addresses[place] - addresses[other], f"address{place} - address{other}"
+        if place != other:
+            moved.append(f"{variable} != {apart}" if low < apart < high else f"{low} < {variable} < {high}")
+    if moved:
+        every = "{" + ", ".join(f"{place}: address{place}" for place in addresses) + "}"
+        exact = f"{code.name(or_none(overlaps.aliases))}({every}) != {code.name(aliases)}"
+        code.give_up_if(f"({' or '.join(moved)}) and {exact}")
+    return aliases

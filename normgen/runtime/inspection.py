@@ -12,7 +12,7 @@ from normgen.errors import CallError
 from normgen.ir.op import Op
 from normgen.pipeline import Knobs
 from normgen.runtime.definition import Definition
-from normgen.runtime.forward import examine
+from normgen.runtime.examiner import examine_arguments
 from normgen.runtime.operator import Operator
 from normgen.schedule.target import Target
 
@@ -57,11 +57,9 @@ def vjp_passes(operator: Operator, /, *inputs: Any, wrt: Any = None, **keywords:
     return _passes(operator._definition, inputs, keywords, operator._definition.signature.wrt(wrt))
 
 
-def _passes(
-    definition: Definition, inputs: tuple[Any, ...], keywords: dict[str, Any], wrt: Wrt
-) -> list[Pass]:
+def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: Wrt) -> list[Pass]:
     arrays, parameters, options = definition.signature.bind(inputs, keywords, wrt)
-    views, (library, device) = examine(definition.signature, arrays)
+    views, (library, device) = examine_arguments(definition.signature, definition.signature.by_name(arrays))
     if device is None:
         raise CallError(f"{definition.op.name}: arrays on the CPU run no kernels")
     forward = definition.forward_job(views, parameters, options, library.storage)

@@ -1,9 +1,9 @@
 """An op as Python calls it."""
 
 import inspect
-import keyword
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from keyword import iskeyword
 from typing import Any
 
 from normgen.binding.signature import OPTIONS, Wrt
@@ -63,12 +63,10 @@ class Operator:
             return results
         if keywords.get("sharded") is not None:
             return self._sharded(keywords.pop("sharded"))(*inputs, **keywords)
-        definition = self._definition
         if _has_tensor(inputs, keywords):
-            return plugins.torch.call(definition, self._paths, inputs, keywords)
-        return run_forward(
-            definition, self._paths, inputs, keywords, definition.signature.bind(inputs, keywords)
-        )
+            return plugins.torch.call(self._definition, self._paths, inputs, keywords)
+        arguments = self._definition.signature.bind(inputs, keywords)
+        return run_forward(self._definition, self._paths, inputs, keywords, arguments)
 
     def vjp(self, /, *inputs: Any, wrt: Iterable[str] | None = None, **keywords: Any) -> tuple[Any, Pullback]:
         """What a call returns, and the function that turns its gradients into those of the inputs `wrt`."""
@@ -84,9 +82,8 @@ class Operator:
                 f"{self.__name__}: PyTorch tensors need no `vjp`; call the op, and autograd differentiates it"
             )
         if keywords.get("sharded") is not None:
-            return self._sharded(keywords.pop("sharded")).vjp(
-                *inputs, wrt=None if wrt is None else names, **keywords
-            )
+            sharded = self._sharded(keywords.pop("sharded"))
+            return sharded.vjp(*inputs, wrt=None if wrt is None else names, **keywords)
         arguments = signature.bind(inputs, keywords, names)
         return run_forward(self._definition, paths, inputs, keywords, arguments, return_pullback)
 
@@ -115,21 +112,15 @@ def _has_tensor(inputs: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
 def _python_signature(op: Op) -> inspect.Signature:
     """An input has a default only if all later ones do. A name such as `lambda` cannot be a keyword."""
     Parameter, parameters = inspect.Parameter, []
-    required = max((place for place, each in enumerate(op.inputs, 1) if each.default is None), default=0)
-    unnamed = max(
-        (place for place, each in enumerate(op.inputs, 1) if keyword.iskeyword(each.name)), default=0
-    )
     for place, each in enumerate(op.inputs):
-        kind = Parameter.POSITIONAL_ONLY if place < unnamed else Parameter.POSITIONAL_OR_KEYWORD
-        parameters.append(Parameter(each.name, kind, default=Parameter.empty if place < required else None))
-    defaults = {
-        each.name: Parameter.empty if each.default is None else each.default for each in op.parameters
-    }
-    for name, default in (defaults | OPTIONS).items():
-        if not keyword.iskeyword(name):
-            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
-    if any(map(keyword.iskeyword, defaults)):
-        parameters.append(
-            Parameter("_" * max(len(each.name) + 1 for each in parameters), Parameter.VAR_KEYWORD)
-        )
+        unnamed = any(iskeyword(later.name) for later in op.inputs[place:])
+        required = any(later.default is None for later in op.inputs[place:])
+        kind = Parameter.POSITIONAL_ONLY if unnamed else Parameter.POSITIONAL_OR_KEYWORD
+        parameters.append(Parameter(each.name, kind, default=Parameter.empty if required else None))
+    defaults = {p.name: Parameter.empty if p.default is None else p.default for p in op.parameters} | OPTIONS
+    named = [name for name in defaults if not iskeyword(name)]
+    parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=defaults[name]) for name in named]
+    if len(named) < len(defaults):
+        unused = "_" * max(len(each.name) + 1 for each in parameters)
+        parameters.append(Parameter(unused, Parameter.VAR_KEYWORD))
     return inspect.Signature(parameters)

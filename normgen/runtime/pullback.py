@@ -1,16 +1,15 @@
 """What `vjp` returns: a backward pass together with the arrays of one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from normgen.binding.signature import Number
 from normgen.errors import CallError
 from normgen.ir.program import Role
 from normgen.runtime import writes
 from normgen.runtime.backward import Backward
 from normgen.runtime.call import Call
-from normgen.runtime.code import Code, as_tuple, variables
+from normgen.runtime.code import as_tuple
 
 
 class Gradients(SimpleNamespace):
@@ -25,13 +24,8 @@ class Pullback:
 
     __slots__ = ("_arrays", "_backward", "_parameters", "_watched")
 
-    def __init__(
-        self,
-        backward: Backward,
-        arrays: tuple[Any, ...],
-        parameters: Sequence[Number],
-        addresses: Sequence[tuple[str, int]],
-    ) -> None:
+    def __init__(self, backward: Backward, arrays: tuple[Any, ...], parameters: Any, addresses: Any) -> None:
+        """`addresses` has a (name, address) for each array that the caller can write."""
         self._backward, self._arrays, self._parameters = backward, arrays, parameters
         self._watched = [(name, counter := writes.counter(at), counter.writes) for name, at in addresses]
 
@@ -71,27 +65,17 @@ class Pullback:
             raise CallError(f"{op}: `accumulate` must be a dict from names of inputs to arrays")
         for name in accumulate:
             if name not in wrt:
-                raise CallError(
-                    f"{op}: `accumulate` names `{name}`, but the gradients are of ({', '.join(wrt)})"
-                )
+                known = ", ".join(wrt)
+                raise CallError(f"{op}: `accumulate` names `{name}`, but the gradients are of ({known})")
         return tuple(accumulate.get(name) for name in wrt)
 
 
-def return_pullback(code: Code, call: Call, outputs: str) -> None:
+def return_pullback(call: Call, outputs: str) -> None:
     """The ending of a path of `vjp`."""
-    job, declared = (
-        call.job,
-        [*call.definition.signature.inputs, *(output.name for output in call.op.outputs)],
-    )
-    states = {state.name for state in job.program.stored(Role.STATE)}
-    kept = [name for name in call.places if name not in states]
-    backward = Backward(call.definition, job, kept)
+    code, job, states = call.code, call.job, [state.name for state in call.job.program.stored(Role.STATE)]
+    backward = Backward(call.definition, job, kept := [name for name in call.places if name not in states])
     read = backward.reads(backward.differentiable) if len(backward.differentiable) == 1 else kept
-    watched = [name for name in read if name in declared and job.views[name].bytes]
-    parts = [
-        code.name(backward),
-        call.arrays(kept),
-        variables("parameter", range(len(call.op.parameters))),
-        as_tuple(f"({code.name(name)}, address{call.places[name]})" for name in watched),
-    ]
+    declared = [name for name in (*call.definition.signature.inputs, *backward.outputs) if name in read]
+    watched = (f"({code.name(of)}, address{call.places[of]})" for of in declared if job.views[of].bytes)
+    parts = code.name(backward), call.arrays(kept), call.parameters, as_tuple(watched)
     code.body.append(f"return {outputs}, {code.name(Pullback)}{as_tuple(parts)}")

@@ -1,18 +1,17 @@
-"""A checked call on one shard of an axis: ordinary calls, with an exchange between the ranks between them.
+"""A checked call on one shard of an axis: ordinary jobs, with an exchange between the ranks between them.
 
 An exchange adds up tables in which each rank has filled only its own row. That gathers the rows bit for
 bit, with the one collective that every backend has for every device, and leaves the running total of the
 shards' sizes in the first column without the host ever reading it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-from normgen.binding.jobs import Job, dense_view
+from normgen.binding.jobs import dense_view
 from normgen.binding.shapes import axis_strides
-from normgen.binding.signature import Number
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
@@ -21,78 +20,45 @@ from normgen.passes.shard.merges import RANK
 from normgen.passes.shard.partition import Round
 from normgen.passes.shard.values import END, TOTAL
 from normgen.runtime.call import Call
-from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import Home
 from normgen.schedule.geometry import VECTOR_BYTES
 
-_WORD = DType.I64.size
+
+def write_sharded(call: Call, write: Callable[[Call], None], beside: tuple[int, Any]) -> None:
+    """`write` writes one job. `beside` is the place and the value of any array of the call."""
+    _Writer(inner := replace(call, places=dict(call.places)), write).write(*beside)
+    call.places |= {name: inner.places[name] for name in call.job.program.stores}
 
 
-class _Exchange(NamedTuple):
-    local: Call | None
-    columns: int
-    windows: dict[str, int]  # where tensors start in the table, in bytes
-    merge: Call | None
-
-
-class ShardedCall(Call):
-    def __init__(
-        self,
-        definition: Definition,
-        job: Job,
-        home: Home,
-        given: Mapping[str, int],
-        count: int,
-        kind: type[Call],
-    ) -> None:
-        """`kind` runs each of the programs."""
-        super().__init__(definition, job, home, given, count)
+class _Writer:
+    def __init__(self, call: Call, write: Callable[[Call], None]) -> None:
+        job, definition = call.job, call.definition
         assert definition.sharding is not None
-        self._sharding = sharding = definition.sharding
-        self._kind = kind
-        self._shard_size = prod(job.extents.get(sharding.axis, ()))
-        if not self._shard_size:
-            self._check_factors_are_known()
-        self._whole = replace(
-            job,
-            extents={**job.extents, RANK: (sharding.group.size,)},
-            shapes={**job.shapes},
-            views={**job.views},
-        )
+        self._call, self._write, (self._axis, self._group) = call, write, definition.sharding
+        extents = {**job.extents, RANK: (self._group.size,)}
+        self._whole = replace(job, extents=extents, shapes={**job.shapes}, views={**job.views})
         with definition.lock:
-            partition = definition.programs.partition(job.recipe, sharding.axis)
-        self._pieces = partition.programs
-        self._used = {name for program in self._pieces for name in program.tensors}
-        self._exchanges = [
-            self._exchange(each, first=not number) for number, each in enumerate(partition.rounds)
-        ]
-        self._last = self._piece(partition.last, {})
-        self._checked = False
+            self._partition = definition.programs.partition(job.recipe, self._axis)
 
-    def run(self, arrays: list[Any], addresses: list[int], parameters: Sequence[Number]) -> None:
-        group, views, address = self._sharding.group, self._whole.views, self.home.library.address
-        known = {name: (arrays[place], addresses[place]) for name, place in self._given.items()}
-        beside = next(array for array, _ in known.values() if array is not None)
-        if not self._checked:
-            if refusal := group.refusal(beside):
-                raise CallError(f"{self.op.name}: {refusal}")
-            self._checked = True
-        self._overlaps.aliases(addresses)
-        for local, columns, windows, merge in self._exchanges:
-            table = group.table(beside, columns, self._shard_size)
+    def write(self, place: int, array: Any) -> None:
+        call, code, group = self._call, self._call.code, self._call.code.name(self._group)
+        if not (size := prod(call.job.extents.get(self._axis, ()))):
+            self._check_factors_are_known()
+        if refusal := self._group.refusal(array):
+            raise CallError(f"{call.definition.op.name}: {refusal}")
+        for number, step in enumerate(self._partition.rounds):
+            row_bytes, windows = self._lay_out(step, first=not number)
+            code.body.append(f"table = {group}.table(array{place}, {row_bytes // DType.I64.size}, {size})")
             for name, offset in windows.items():
-                window = group.window(table, views[name], offset)
-                known[name] = window, address(window)
-            _run(local, known, parameters)
-            group.add_up(table)
-            _run(merge, known, parameters)
-        _run(self._last, known, parameters)
-        arrays += [known[name][0] for name in self._allocated]
-        addresses += [known[name][1] for name in self._allocated]
+                window = f"{group}.window(table, {code.name(self._whole.views[name])}, {offset})"
+                code.body.append(call.assignment(name, window))
+            self._write_piece(step.local)
+            code.body.append(f"{group}.add_up(table)")
+            self._write_piece(step.merge)
+        self._write_piece(self._partition.last)
 
     def _check_factors_are_known(self) -> None:
         """`(G K)` of size 0, with no `G` on this rank, says nothing of the `K` that the other ranks have."""
-        op, axis, shapes = self.op, self._sharding.axis, self.job.shapes
+        op, axis, shapes = self._call.definition.op, self._axis, self._call.job.shapes
         slots = [slot for each in op.inputs for slot in shapes.get(each.name, ())]
         known = {factor for slot in slots if axis not in slot for factor in slot}
         known |= {axis, *(parameter.name for parameter in op.parameters)}
@@ -102,9 +68,9 @@ class ShardedCall(Call):
                 f"`{unknown[0]}`; give every rank some of `{axis}`, or make `{unknown[0]}` a parameter"
             )
 
-    def _exchange(self, step: Round, first: bool) -> _Exchange:
-        """Lays out the table. A row is the same on all ranks, whatever their own arrays look like."""
-        group, extents = self._sharding.group, self._whole.extents
+    def _lay_out(self, step: Round, first: bool) -> tuple[int, dict[str, int]]:
+        """A row's bytes, and where tensors start in the table. It is the same on all ranks."""
+        group, extents = self._group, self._whole.extents
         starts, row = [], VECTOR_BYTES
         for own, _ in step.parts:
             starts.append(row)
@@ -117,41 +83,29 @@ class ShardedCall(Call):
             self._declare(gathered, View(own.dtype, (group.size, *view.shape), strides))
             windows |= {own.name: group.rank * row + start, gathered.name: start}
         for size, rank in ((TOTAL, group.size - 1), (END, group.rank)):
-            if first and size.name in self._used:
+            if first and any(size.name in program.tensors for program in self._partition.programs):
                 self._declare(size, View.dense(size.dtype, ()))
                 windows[size.name] = rank * row
-        local, merge = (self._piece(each, windows) if each else None for each in (step.local, step.merge))
-        return _Exchange(local, row // _WORD, windows, merge)
+        return row, windows
 
     def _declare(self, tensor: Tensor, view: View) -> View:
         self._whole.shapes[tensor.name], self._whole.views[tensor.name] = _shape(tensor), view
         return view
 
-    def _piece(self, program: Program, windows: Mapping[str, int]) -> Call:
-        """A call that is given the tensors that exist by then, in the program's order."""
-        job, whole = self.job, self._whole
+    def _write_piece(self, program: Program | None) -> None:
+        if program is None:
+            return
+        job, whole = self._call.job, self._whole
         orders = [axis_strides(job.shapes[name], of.strides, job.extents) for name, of in job.views.items()]
         for tensor in program.tensors.values():
             if tensor.name not in whole.views:
                 # Values as large as an input lie like it; merged ones must lie alike on all ranks.
-                like = orders if self._sharding.axis in tensor.axes else []
+                like = orders if self._axis in tensor.axes else []
                 self._declare(tensor, dense_view(tensor.dtype, _shape(tensor), whole.extents, like))
-        existing = [n for n in program.tensors if n not in program.stores or n in windows or n in self._given]
-        recipe = replace(whole.recipe, piece=(self._sharding.axis, self._pieces.index(program)))
-        given = {name: place for place, name in enumerate(existing)}
-        return self._kind(
-            self.definition, replace(whole, recipe=recipe, program=program), self.home, given, len(given)
-        )
+        recipe = replace(whole.recipe, piece=(self._axis, self._partition.programs.index(program)))
+        aliases = frozenset(pair for pair in self._call.aliases if pair[0] in program.stores)
+        self._write(replace(self._call, job=replace(whole, recipe=recipe, program=program), aliases=aliases))
 
 
 def _shape(tensor: Tensor) -> tuple[tuple[str], ...]:
     return tuple((axis,) for axis in tensor.axes)
-
-
-def _run(call: Call | None, known: dict[str, tuple[Any, int]], parameters: Sequence[Number]) -> None:
-    """Adds what the call allocates to `known`, which has an array and its address for each tensor."""
-    if call is not None:
-        given = [known[name] for name in call.places if name in known]
-        arrays, addresses = [array for array, _ in given], [address for _, address in given]
-        call.run(arrays, addresses, parameters)
-        known.update(zip(call.places, zip(arrays, addresses, strict=True), strict=True))

@@ -33,7 +33,7 @@ def write_package(
                 texts[f"{stem}.{numbers[stem]}.cu"] = kernel.source
                 cubins[key] = f"{stem}.{numbers[stem]}.cubin", binaries[kernel, arch].cubin
                 numbers[stem] += 1
-    copier = strided_copy_kernel()  # for any `out=` that no `build` line has
+    copier = strided_copy_kernel()  # for results that pass a temporary
     for arch in {unit.entry.arch for unit in units}:
         cubins[kernel_key(copier, arch)] = f"copy/sm_{arch}.cubin", binary(copier, arch).cubin
     # Calls take the first entry that fits, so one for exact sizes must come before one for any size.

@@ -6,6 +6,7 @@ mistakes raise PyTorch's own errors.
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from normgen.torch.shortcut import cold, warm
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _DTYPES = tuple(DTYPE_OF_TORCH)
 _F32_EPS, _F64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
@@ -36,18 +38,11 @@ def layer_norm(
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
     shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
-    call = (
-        ("layer_norm", shape),
-        (input, weight, bias),
-        {"eps": eps, "out_dtype": _autocast_dtype("layer_norm", input)},
-    )
-    if (y := warm(*call)) is None:
+    keywords = {"eps": eps, "out_dtype": _autocast_dtype("layer_norm", input)}
+    if (y := warm(key := ("layer_norm", shape), (input, weight, bias), keywords)) is None:
         if not _fit_rows(input, shape, weight, bias):
             return F.layer_norm(input, normalized_shape, weight, bias, eps)
-        y = cold(
-            std.layer_norm if len(shape) == 1 else getattr(functional_specs, f"layer_norm_{len(shape)}"),
-            *call,
-        )
+        y = cold(_row_op(*key), key, (input, weight, bias), keywords)
     return y.contiguous()
 
 
@@ -57,17 +52,11 @@ def rms_norm(
     """As `torch.nn.functional.rms_norm`."""
     shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
     chosen = eps if eps is not None else _F64_EPS if input.dtype is torch.float64 else _F32_EPS
-    call = (
-        ("rms_norm", shape),
-        (input, weight),
-        {"eps": chosen, "out_dtype": _autocast_dtype("rms_norm", input)},
-    )
-    if (y := warm(*call)) is None:
+    keywords = {"eps": chosen, "out_dtype": _autocast_dtype("rms_norm", input)}
+    if (y := warm(key := ("rms_norm", shape), (input, weight), keywords)) is None:
         if not _fit_rows(input, shape, weight):
             return F.rms_norm(input, normalized_shape, weight, eps)
-        y = cold(
-            std.rms_norm if len(shape) == 1 else getattr(functional_specs, f"rms_norm_{len(shape)}"), *call
-        )
+        y = cold(_row_op(*key), key, (input, weight), keywords)
     return y.contiguous()
 
 
@@ -169,6 +158,10 @@ def gather(
     return y.contiguous() if index.dim() else y.squeeze(0)
 
 
+def _row_op(name: str, shape: Sequence[int]) -> Any:
+    return getattr(std, name) if len(shape) == 1 else getattr(functional_specs, f"{name}_{len(shape)}")
+
+
 def _is_dense(input: Tensor) -> bool:
     return (input.is_cuda or input.is_cpu) and input.layout is torch.strided and not input.is_nested
 
@@ -223,10 +216,6 @@ def _autocast_dtype(function: str, input: Tensor) -> str | None:
 
 def _in_a_memory_format(y: Tensor) -> Tensor:
     """An op's result lies like its input, in any order. Callers of PyTorch expect one of two."""
-    if y.is_contiguous():
-        return y
-    if y.dim() == 4 and y.is_contiguous(memory_format=torch.channels_last):
-        return y
-    if y.dim() == 5 and y.is_contiguous(memory_format=torch.channels_last_3d):
+    if y.is_contiguous() or (y.dim() in (4, 5) and y.is_contiguous(memory_format=_CHANNELS_LAST[y.dim()])):
         return y
     return y.contiguous()

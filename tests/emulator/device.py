@@ -1,6 +1,5 @@
 """The emulator as a device of the runtime. Work is done at once, so streams mean nothing."""
 
-import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,9 +51,6 @@ class EmulatedDevice(Device):
 
         return run
 
-    def copy(self, stream: int, destination: int, source: int, count: int) -> None:
-        ctypes.memmove(_checked(destination, count), _checked(source, count), count)
-
     def bad_index_record(self) -> int:
         record = allocate(16)
         record[:] = 0
@@ -72,10 +68,3 @@ class EmulatedDevice(Device):
                 f"{launch.kernel.name} launches {blocks} blocks of {launch.threads} threads and "
                 f"{launch.shared_bytes} bytes of shared memory, but {self.target} holds {resident}"
             )
-
-
-def _checked(address: int, count: int) -> int:
-    found = allocation_at(address)
-    if count and (found is None or address + count > found[1]):
-        raise KernelFault(f"{count} bytes at {address:#x} are not within one allocation")
-    return address

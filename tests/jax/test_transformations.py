@@ -75,7 +75,7 @@ def test_no_gradient_flows_through_new_state(either):
 
 
 def test_kernels_do_not_fall_back_on_the_evaluator(kernels, monkeypatch):
-    monkeypatch.delattr(custom_call._Callback, "_evaluate")
+    monkeypatch.delattr(custom_call, "evaluate_job")
     np.testing.assert_allclose(wrap(std.rms_norm)(X, W), plain_rms_norm(X, W), rtol=1e-5)
 
 

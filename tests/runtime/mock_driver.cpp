@@ -96,9 +96,6 @@ CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction, const CUlaunchConf
   *count = 6 * (18 * per_sm / size) + 6 * per_sm / size;
   return setting_up();
 }
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t count, CUstream stream) {
-  return log("copy", size_t(stream), to, from, count);
-}
 
 // The arguments are logged for a kernel named `probe`: (int, pointer, float, double, long long).
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void** extra) {

@@ -43,9 +43,6 @@ class RecordingDevice(Device):
     def launcher(self, function, launch, blocks):
         return lambda stream, arguments: self.log.append((function, stream, blocks, *arguments))
 
-    def copy(self, stream, destination, source, count):
-        self.log.append(("copy", stream, destination, source, count))
-
     def bad_index_record(self):
         _records.append((ctypes.c_int64 * 2)())
         return ctypes.addressof(_records[-1])

@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import normgen
-from normgen.device.cubins import NotCompiled
-from normgen.runtime.definition import Definition
-from tests.runtime.specs import TEXT, numbers, ops
+from tests.devices import buffer_of
+from tests.runtime.specs import numbers, ops
 
 
 def test_keywords_change_between_repeated_calls(place):
@@ -242,13 +241,25 @@ def test_a_bad_probability_is_refused_as_a_parameter_and_gives_nan_as_a_tensor(p
     assert np.isnan(place.get(others.by_tensor(x, place.put(np.array(p, np.float32)), seed=1))).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_the_copy_that_every_package_carries_reaches_any_view(device, monkeypatch, dtype):
-    def refuse(*_):
-        raise NotCompiled
-
-    monkeypatch.setattr(Definition, "plan_for_copy", refuse)
-    values = numbers(40, 30, dtype=dtype).T[::-2, 1::3]
-    x = device.put(values)
-    normgen.loads(TEXT).reverse(x, out=x)
-    assert_array_equal(device.get(x), values[::-1])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    "view",
+    [
+        np.s_[...],
+        np.s_[::-1, ..., 4:],
+        np.s_[:, 1],
+        np.s_[..., 1::3],
+        np.s_[1:, 1:, ::2, ::-2, 1:, :8],
+        np.s_[:, :0],
+    ],
+    ids=str,
+)
+def test_a_temporary_reaches_any_view_and_nothing_between(device, dtype, view):
+    op = normgen.loads("op f(x: [N, ...]) -> y { y = x[N = size(N) - 1 - index(N)] }").f
+    memory = numbers(4, 3, 3, 4, 3, 16, dtype=dtype)
+    x, whole = device.put(memory[view]), memory.copy()
+    op(x, out=x)
+    whole[view] = memory[view][::-1]
+    found = device.get(x)
+    assert_array_equal(found, whole[view])
+    assert buffer_of(found).tobytes() == buffer_of(device.get(device.put(whole[view]))).tobytes()

@@ -120,12 +120,6 @@ def test_threads_with_no_context_share_a_launcher(mock):
     )
 
 
-def test_a_copy_as_the_first_work_of_a_thread(mock):
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(Gpu(0).copy, FAR, FAR + 1, FAR + 2, 2**33).result()
-    assert mock.log() == [f"copy {FAR} {FAR + 1} {FAR + 2} {2**33}"]
-
-
 def test_a_failed_launch_is_named_and_the_next_one_works(mock):
     launch = launcher(Gpu(0))
     mock.set(status=719)

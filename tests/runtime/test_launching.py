@@ -85,14 +85,14 @@ def test_any_other_alias_goes_through_a_temporary(ops, gpu):
     ops.scale(x, out=x)
     direct, launch, copy = gpu.log
     assert direct[4] == apart.address
-    assert launch[4] != x.address and copy == ("copy", 0, x.address, launch[4], 160)
+    assert launch[4] != x.address and copy[:7] == ("strided_copy", 0, 1, launch[4], x.address, 10, 16)
 
 
 def test_a_temporary_reaches_a_view_with_gaps_through_a_kernel(ops, gpu):
     x = gpu.allocate(View(DType.F32, (5, 8), (24, 1)))
     ops.scale(x, out=x)
     launch, copy = gpu.log
-    assert copy == ("copy", 0, 200, launch[4], x.address, 40)
+    assert copy[3:11] == (launch[4], x.address, 10, 16, 2, 16, 5, 96)
 
 
 def test_an_accumulator_is_read_and_written_at_one_address(ops, planner, gpu):

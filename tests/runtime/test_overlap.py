@@ -41,7 +41,7 @@ def test_two_views():
             "f", {"y": written, "x": read}, {"x": 0, "y": 1}, Program("f", (), {}, {"y": Const(0)})
         )
         try:
-            found = bool(overlaps.aliases([1000, 1000 + distance]))
+            found = bool(overlaps.aliases({0: 1000, 1: 1000 + distance}))
         except CallError:
             found = True
         assert found == bool(set(every_byte(written, distance)) & set(every_byte(read)))

@@ -14,7 +14,7 @@ is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def __getattr__(name: str) -> Any:
-    """`traced` imports Dynamo, which takes seconds."""
-    if name != "traced":
+    """These import SymPy and Dynamo, which takes seconds."""
+    if name not in ("registered", "traced"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.traced")
+    return import_module(f"{__name__}.{name}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from normgen.adapters.torch import private
 from normgen.adapters.torch.autograd import has_work, run_backward, with_modes
 from normgen.adapters.torch.private import is_watched
 from normgen.adapters.torch.tensors import are_plain
+from normgen.runtime import plugins
 from normgen.runtime.backward import Backward
 from normgen.runtime.call import Call
-from normgen.runtime.code import Code, as_tuple, variables
+from normgen.runtime.code import as_tuple
 from normgen.runtime.definition import Definition
 from normgen.runtime.fastpath import FastPaths
 from normgen.runtime.forward import return_outputs, run_forward
@@ -29,38 +29,29 @@ def call(definition: Definition, paths: FastPaths, inputs: Sequence[Any], keywor
             arguments = with_modes(definition.signature, arguments)
             # A checkpoint must get the same tensors again, even if it recomputes through the dispatcher.
             bundle = private.saved_tensor_hooks(True) is None
-            return run_forward(
-                definition, paths, inputs, keywords, arguments, partial(_end, arguments.arrays), bundle
-            )
-    return _registered().call(definition.handle, inputs, keywords)
+            ending = partial(_end, arguments.arrays)
+            return run_forward(definition, paths, inputs, keywords, arguments, ending, bundle)
+    return plugins.torch.registered.call(definition.handle, inputs, keywords)
 
 
-def _registered() -> Any:
-    return import_module("normgen.adapters.torch.registered")  # which imports SymPy
-
-
-def _end(tensors: Sequence[Any], code: Code, call: Call, outputs: str) -> None:
+def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:
     """Guards all that `with_modes` has read, and tells autograd of the outputs."""
+    code, op = call.code, call.definition.op
     code.give_up_if(*private.watched_conditions(code))
     code.give_up_if(f"{code.name(private.always_deterministic)}() is not {private.always_deterministic()}")
     needy = [place for place, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
     if needy:
         code.give_up_if(f"{code.name(_is_grad_enabled)}() is not {_is_grad_enabled()}")
     if _is_grad_enabled():
-        states = [call.places[name] for name in call.op.updates if name in call.places]
+        states = [call.places[name] for name in op.updates if name in call.places]
         code.give_up_if(*(f"not array{place}.is_leaf" for place in states if place in needy))
     if call.job.recipe.wrt is None or not (backward := Backward(call.definition, call.job)).differentiable:
-        return_outputs(code, call, outputs)
+        return_outputs(call, outputs)
         return
     if call.job.bundle:
         code.give_up_if(f"{code.name(private.saved_tensor_hooks)}(True)")
-    record = [
-        code.name(backward),
-        variables("parameter", range(len(call.op.parameters))),
-        call.arrays(backward.kept),
-        call.arrays([name for name in backward.outputs if name not in backward.differentiable]),
-        outputs,
-    ]
+    constant = call.arrays(name for name in backward.outputs if name not in backward.differentiable)
+    record = code.name(backward), call.parameters, call.arrays(backward.kept), constant, outputs
     sources = [f"array{call.places[name]}" for name in backward.wrt]
     code.body.append(f"return {code.name(_apply)}{as_tuple([as_tuple(record), *sources])}")
 
@@ -80,14 +71,12 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         backward, tensors, watched = ctx.driver, ctx.saved_tensors + cotangents, is_watched()
-        if not (watched or _is_grad_enabled()) and (
-            gradients := backward.paths.latest(tensors, ctx.parameters)
-        ):
-            return None, *gradients
+        if not (watched or _is_grad_enabled()) and (found := backward.paths.latest(tensors, ctx.parameters)):
+            return None, *found
         if not has_work(backward, cotangents):
             return (None,) * (1 + len(backward.wrt))
         gradients = None if watched else run_backward(backward, tensors, ctx.parameters)
-        return None, *(gradients or _registered().gradients(backward, tensors, ctx.parameters))
+        return None, *(gradients or plugins.torch.registered.gradients(backward, tensors, ctx.parameters))
 
 
 _apply = private.direct_apply(_Differentiable)

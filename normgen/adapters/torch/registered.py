@@ -24,7 +24,7 @@ from normgen.binding.jobs import BUNDLE
 from normgen.binding.overlap import known_as
 from normgen.binding.signature import Options
 from normgen.errors import CallError
-from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.dtypes import DTYPE_NAMES, FLOATS, Kind
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import definition_of
@@ -117,7 +117,7 @@ def _check_tensors(op: str, tensors: Mapping[str, Any]) -> None:
         elif tensor.device.type not in ("cpu", "cuda", "meta"):
             fault = f"is on {tensor.device}; move it to the CPU or a CUDA device"
         elif tensor.dtype not in DTYPE_OF_TORCH:
-            fault = f"has the dtype {tensor.dtype}; convert it to one of {', '.join(map(str, DType))}"
+            fault = f"has the dtype {tensor.dtype}; convert it to one of {DTYPE_NAMES}"
         elif private.is_transformed(tensor):
             fault = "is under a `torch.func` transform, which normgen does not support; use `torch.autograd`"
         elif forward_ad.unpack_dual(tensor).tangent is not None:

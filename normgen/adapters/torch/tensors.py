@@ -15,7 +15,7 @@ from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
-from normgen.runtime.arrays import ArrayLibrary, Description, Shortcuts, other_alignments, register
+from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
 from normgen.runtime.code import Code, variables
 
 TORCH_DTYPE: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
@@ -24,7 +24,6 @@ DTYPE_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 
 class Tensors(ArrayLibrary):
     name = "PyTorch"
-    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def recognises(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
@@ -46,11 +45,13 @@ class Tensors(ArrayLibrary):
     def switch_to(self, device: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(device.ordinal)
 
-    def shortcuts(self, code: Code, device: Any) -> Shortcuts:
+    def stream_expressions(self, code: Code, device: Any) -> tuple[str, str]:
         elsewhere = f"{code.name(private.current_device)}() != {device.ordinal}"
-        if torch.cuda.device_count() == 1:
-            elsewhere = "False"
-        return Shortcuts(elsewhere, f"{code.name(private.current_stream)}({device.ordinal})", "{}.data_ptr()")
+        stream = f"{code.name(private.current_stream)}({device.ordinal})"
+        return "False" if torch.cuda.device_count() == 1 else elsewhere, stream
+
+    def address_of(self, code: Code, array: str) -> str:
+        return f"{array}.data_ptr()"
 
     def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
         firsts: dict[int, int] = {}
@@ -60,12 +61,9 @@ class Tensors(ArrayLibrary):
         alike = code.name(private.likeness_check(arrays[place] for place in firsts.values()))
         code.give_up_if(f"not {alike}{variables('array', firsts.values())}")
         code.guard += [f"address{place} = array{place}.data_ptr()" for place in arrays]
-        code.give_up_if(
-            *other_alignments({place: tensor.data_ptr() for place, tensor in arrays.items()}),
-            *(
-                f"not address{place}" for place, tensor in arrays.items() if tensor.numel()
-            ),  # freed, as by FSDP
-        )
+        code.give_up_if(*other_alignments({place: tensor.data_ptr() for place, tensor in arrays.items()}))
+        # FSDP frees the memory of a tensor, and leaves its shape.
+        code.give_up_if(*(f"not address{place}" for place, tensor in arrays.items() if tensor.numel()))
 
     def write_notice(self, code: Code, places: Sequence[int]) -> None:
         code.body.append(f"{code.name(private.increment_version)}({variables('array', places)})")

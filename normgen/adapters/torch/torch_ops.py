@@ -23,7 +23,7 @@ from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition, definition_of
-from normgen.runtime.examiner import Examiner
+from normgen.runtime.examiner import examine
 from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 from normgen.runtime.memo import remember
 
@@ -91,9 +91,8 @@ def job_of(definition: Definition, views: Mapping[str, View], settings: Sequence
     options = Options(tuple(wrt.split()) or None, DType(out_dtype) if out_dtype else None, deterministic)
     views = {name: of if name in definition.signature.inputs else of.compact() for name, of in views.items()}
     job = definition.forward_job(views, parameters_of(definition.op, settings), options)
-    job.views.update(
-        (state.name, job.views[state.name].compact()) for state in job.program.stored(Role.STATE)
-    )
+    for state in job.program.stored(Role.STATE):
+        job.views[state.name] = job.views[state.name].compact()
     return job
 
 
@@ -105,19 +104,20 @@ def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> lis
         remember(_forwards, key, paths := FastPaths())
     if (results := paths.run(tensors, parameters)) is not None or not are_plain(tensors):
         return results
-    examiner = Examiner(definition.op.name)
-    views = {name: examiner.view(of, f"`{name}`") for name, of in zip(names.split(), tensors, strict=True)}
+    described = zip(tensors, names.split(), strict=True)
+    found, home = examine(definition.op.name, ((of, name, Role.DECLARED, False) for of, name in described))
+    views = dict(zip(names.split(), found, strict=True))
 
     def write() -> Code:
         job, code = job_of(definition, views, settings), code_for_lists(tensors, parameters)
         given = {name: place for place, name in enumerate(views) if name in definition.signature.inputs}
-        call = write_call(code, definition, job, examiner.home, given, tensors)
+        call = write_call(code, definition, job, home, given, tensors)
         for state in (job.program.tensors[name] for name in call.discarded):
             code.body.append(f"array{call.places[state.name]}.copy_(array{given[state.owner]})")
         code.body.append(f"return [*{call.arrays(returned_names(definition.op, job))}]")
         return code
 
-    return paths.run_checked((examiner.home, *views.values()), write, tensors, parameters)
+    return paths.run_checked((home, *views.values()), write, tensors, parameters)
 
 
 def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
@@ -126,9 +126,7 @@ def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -
     return [empty(job.views[name], tensors) for name in returned_names(definition.op, job)]
 
 
-def _backward(
-    handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any
-) -> list[torch.Tensor] | None:
+def _backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any) -> Any:
     definition = definition_of(handle)
     parameters = parameters_of(definition.op, settings)
     key = handle, tuple(layouts), definition.signature.sizes(parameters), *settings[2:]
@@ -145,32 +143,25 @@ def _backward(
     return list(distinct.values())
 
 
-def _fake_backward(
-    handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any
-) -> list[torch.Tensor]:
+def _fake_backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, *_: Any) -> list[Any]:
     views = _decode_views(definition_of(handle).op, layouts)
     return [empty(views[name].compact(), tensors) for name in wanted.split()]
 
 
-def _register(
-    name: str, on_plain: Callable[..., list[torch.Tensor] | None], fake: Callable[..., Any]
-) -> None:
+def _register(name: str, on_plain: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """`on_plain` gives None unless all its tensors are plain."""
 
     def dispatched(handle: str, *arguments: Any) -> list[torch.Tensor]:
         if (results := on_plain(handle, *arguments)) is None:
-            raise CallError(
-                f"{definition_of(handle).op.name}: a tensor that {name} reads has no values in memory"
-            )
+            op = definition_of(handle).op.name
+            raise CallError(f"{op}: a tensor that {name} reads has no values in memory")
         return results
 
     # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.
     def around(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def direct(*arguments: Any, **keywords: Any) -> Any:
-            unusual = (
-                keywords or torch.is_grad_enabled() or private.is_watched() or private.has_function_mode()
-            )
-            results = None if unusual else on_plain(*arguments)
+            watched = torch.is_grad_enabled() or private.is_watched() or private.has_function_mode()
+            results = None if keywords or watched else on_plain(*arguments)
             return dispatch(*arguments, **keywords) if results is None else results
 
         return direct

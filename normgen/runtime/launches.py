@@ -1,0 +1,96 @@
+"""Writes the launches of a call on a device, with every size worked out, so that only addresses are left."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from normgen.binding.jobs import BUNDLE, Job
+from normgen.binding.overlap import Aliases
+from normgen.binding.view import View
+from normgen.codegen.plan import BAD_INDEX, WORKSPACE, WORKSPACE_ALIGNMENT, Argument, Keyword, Launch, Number
+from normgen.codegen.strided_copy import DESTINATION, SOURCE, strided_copies
+from normgen.device import bad_index
+from normgen.device.base import Device
+from normgen.device.cubins import NotCompiled
+from normgen.errors import CallError
+from normgen.runtime.build_line import missing_build, usual_outputs
+from normgen.runtime.call import Call
+from normgen.runtime.code import Code, as_tuple
+from normgen.runtime.definition import Definition
+from normgen.runtime.detours import with_detours
+from normgen.schedule.int_expr import evaluate, gpu_symbols
+
+
+def write_launches(call: Call) -> None:
+    job, device = call.job, call.home.device
+    assert device is not None
+    script = Script(call.definition, job, device, call.aliases, call.discarded)
+    call.write_allocations(script.scratch_bytes)
+    script.write(call.code, call.places)
+
+
+class Script:
+    """The launches of a job. Making it compiles them."""
+
+    def __init__(
+        self, definition: Definition, job: Job, device: Device, aliases: Aliases, discarded: list[str]
+    ) -> None:
+        self._definition, self._job, self._device = definition, job, device
+        bad_index.watch(device)
+        dropped = {name: job.views[name].compact() for name in discarded}
+        # With jit=False, the kernels of a `build` line reach any `out=` through a temporary.
+        for temporaries in dropped, dropped | usual_outputs(definition.op, job):
+            with definition.lock, suppress(NotCompiled):
+                self._prepare(aliases, temporaries, discarded)
+                return
+        raise CallError(missing_build(definition, job, device.target.arch))
+
+    def _prepare(self, aliases: Aliases, temporaries: dict[str, View], discarded: list[str]) -> None:
+        definition, device, self.scratch_bytes = self._definition, self._device, 0
+        job, plan, detours = with_detours(
+            self._job, aliases, lambda of: definition.plan(of, device), temporaries
+        )
+        views = [(name, job.views[name], self._job.views[name]) for name in detours if name not in discarded]
+        self._copies = [(name, launch) for name, *sides in views for launch in strided_copies(*sides)]
+        self._steps, measured = plan.steps, plan.pattern.measure(job.geometry)
+        assert measured is not None, "a geometry fits the pattern that was chosen for it"
+        kernels = list(dict.fromkeys([*plan.kernels, *(launch.kernel for _, launch in self._copies)]))
+        self._functions = dict(zip(kernels, device.load(kernels, definition.cubins), strict=True))
+        filled = [device.clustered_sms(self._functions[s.kernel], s) for s in plan.steps if s.cluster > 1]
+        self._symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
+        self._in_scratch = {name: self._reserve(job.views[name].bytes) for name in detours}
+        self._in_scratch[WORKSPACE] = self._reserve(evaluate(plan.cost.workspace_bytes, self._symbols))
+
+    def _reserve(self, count: int) -> str:
+        start = -(-self.scratch_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        if count:
+            self.scratch_bytes = start + count
+        return _plus("scratch", start)
+
+    def write(self, code: Code, places: Mapping[str, int]) -> None:
+        """The lines need `stream` and `scratch`, besides the call's variables."""
+        homes = {name: f"address{place}" for name, place in places.items()}
+        homes |= {name: _plus(homes[BUNDLE], at) for name, at in self._job.bundle.items() if BUNDLE in homes}
+        code.body.append(f"for record in {code.name(self._definition.records)}:")
+        code.body.append(f"    if record.words[1]: record.raise_pending({code.name(self._device)}, stream)")
+        for step in self._steps:
+            self._write_launch(code, step, homes | self._in_scratch)
+        for name, launch in self._copies:
+            self._write_launch(code, launch, {SOURCE: self._in_scratch[name], DESTINATION: homes[name]})
+
+    def _write_launch(self, code: Code, launch: Launch, bases: Mapping[str, str]) -> None:
+        def spell(argument: Argument) -> str:
+            if isinstance(argument, Keyword):
+                return f"parameter{self._definition.signature.parameters[argument.name]}"
+            if isinstance(argument, Number):
+                return str(evaluate(argument.value, self._symbols))
+            is_record = argument.base == BAD_INDEX
+            base = str(self._definition.record(self._device).address) if is_record else bases[argument.base]
+            return _plus(base, evaluate(argument.offset, self._symbols))
+
+        if blocks := evaluate(launch.blocks, self._symbols):
+            launcher = self._device.launcher(self._functions[launch.kernel], launch, blocks)
+            code.body.append(f"{code.name(launcher)}(stream, {as_tuple(map(spell, launch.arguments))})")
+
+
+def _plus(address: str, offset: int) -> str:
+    return f"{address} + {offset}" if offset else address
