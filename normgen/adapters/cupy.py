@@ -72,7 +72,7 @@ class CuPyArrays(ArrayLibrary):
             code.give_up_if(
                 # The flag is quicker to get and compare than the strides.
                 f"not {name}._c_contiguous" if array._c_contiguous else f"{name}.strides != {array.strides}",
-                f"{name}.dtype != {code.name(array.dtype)}",
+                f"({name}.dtype is not {(dtype := code.name(array.dtype))} and {name}.dtype != {dtype})",
                 f"memory.device_id != {array.data.device_id}",
             )
         code.give_up_if(*other_alignments({place: array.data.ptr for place, array in arrays.items()}))

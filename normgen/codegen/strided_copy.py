@@ -11,7 +11,7 @@ from normgen.codegen.render import TEMPLATES
 from normgen.ir.dtypes import DType
 
 SOURCE, DESTINATION = "source", "destination"
-_DIMS, _THREADS, _MOST_BLOCKS = 4, 256, 2**20
+_DIMS, _THREADS, _PIECES = 4, 256, 4  # as the kernel has them
 
 
 class Strided(Protocol):
@@ -45,7 +45,7 @@ def strided_copies(source: Strided, destination: Strided) -> Iterator[Launch]:
     inner, outer = (dims + [(1, 0)] * _DIMS)[:_DIMS], dims[_DIMS:][::-1]
     count = prod(size for size, _ in inner)
     numbers = [Number(number, "q") for number in (count, piece, *(each for dim in inner for each in dim))]
-    blocks = min(-(-count // _THREADS), _MOST_BLOCKS)
+    blocks = -(-count // (_THREADS * _PIECES))
     for turn, offsets in enumerate(product(*([at * stride for at in range(size)] for size, stride in outer))):
         sides = Address(SOURCE, turn * count * piece), Address(DESTINATION, sum(offsets))
         arguments: tuple[Argument, ...] = (*sides, *numbers)

@@ -115,7 +115,7 @@ class _Function:
             visible = {
                 name: array for name, array in stored.items() if not tensors[name].role.is_for_backward
             }
-            return visible, (_Static(Backward(self._definition, job, list(arrays | stored))), arrays | stored)
+            return visible, (_Static(Backward(self._definition, job)), arrays | stored)
 
         def backward(residuals: tuple[_Static, Arrays], gradients: Arrays) -> tuple[dict[str, Any]]:
             driver, kept = residuals[0].backward, residuals[1]

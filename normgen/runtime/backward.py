@@ -15,12 +15,11 @@ from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 
 
 class Backward:
-    def __init__(self, definition: Definition, forward: Job, kept: Sequence[str] | None = None) -> None:
-        """`kept` names the tensors of the forward pass that the caller keeps: by default, those it must."""
+    def __init__(self, definition: Definition, forward: Job) -> None:
         self.definition, self.op, self.forward = definition, definition.op, forward
         self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]
         self.differentiable = definition.programs.training(forward.recipe).differentiable
-        self.kept = self.reads(self.differentiable) if kept is None else kept
+        self.kept = self.reads(self.differentiable)  # the tensors that the caller keeps, who may add to them
         self.paths = FastPaths()  # whose `run` is a shortcut to `run`
 
     def job(self, outputs: Iterable[str]) -> Job:

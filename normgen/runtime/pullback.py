@@ -73,9 +73,11 @@ class Pullback:
 def return_pullback(call: Call, outputs: str) -> None:
     """The ending of a path of `vjp`."""
     code, job, states = call.code, call.job, [state.name for state in call.job.program.stored(Role.STATE)]
-    backward = Backward(call.definition, job, kept := [name for name in call.places if name not in states])
-    read = backward.reads(backward.differentiable) if len(backward.differentiable) == 1 else kept
-    declared = [name for name in (*call.definition.signature.inputs, *backward.outputs) if name in read]
+    backward = Backward(call.definition, job)
+    # Gradients of only some outputs may need more, and a pullback of no gradient needs a place to run.
+    if len(backward.differentiable) > 1 or not backward.kept:
+        backward.kept = [name for name in call.places if name not in states]
+    declared = [of for of in (*call.definition.signature.inputs, *backward.outputs) if of in backward.kept]
     watched = (f"({code.name(of)}, address{call.places[of]})" for of in declared if job.views[of].bytes)
-    parts = code.name(backward), call.arrays(kept), call.parameters, as_tuple(watched)
+    parts = code.name(backward), call.arrays(backward.kept), call.parameters, as_tuple(watched)
     code.body.append(f"return {outputs}, {code.name(Pullback)}{as_tuple(parts)}")

@@ -24,7 +24,7 @@ def run(*command: object) -> str:
 
 
 def address(array) -> int:
-    return library_of(type(array)).address(array)
+    return library_of(type(array)).describe(array).address
 
 
 class Library:

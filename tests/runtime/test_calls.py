@@ -256,7 +256,7 @@ def test_a_bad_probability_is_refused_as_a_parameter_and_gives_nan_as_a_tensor(p
 )
 def test_a_temporary_reaches_any_view_and_nothing_between(device, dtype, view):
     op = normgen.loads("op f(x: [N, ...]) -> y { y = x[N = size(N) - 1 - index(N)] }").f
-    memory = numbers(4, 3, 3, 4, 3, 16, dtype=dtype)
+    memory = numbers(7, 6, 5, 8, 5, 16, dtype=dtype)
     x, whole = device.put(memory[view]), memory.copy()
     op(x, out=x)
     whole[view] = memory[view][::-1]
