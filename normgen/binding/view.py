@@ -61,6 +61,10 @@ class View:
         """A fresh array of this shape, dtype and memory order."""
         return View.dense(self.dtype, self.shape, self.strides)
 
+    def is_like(self, other: "View") -> bool:
+        """Equal, but for strides that lead nowhere."""
+        return self.lies_like(other) and (self.dtype, self.alignment) == (other.dtype, other.alignment)
+
     def lies_like(self, other: "View") -> bool:
         """Whether, from one address, the two would put every element in the same place."""
         steps = zip(self.shape, self.strides, other.strides, strict=False)

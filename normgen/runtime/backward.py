@@ -58,7 +58,7 @@ class Backward:
             for name, view in kept.items():
                 was = self.forward.views[name]
                 changed = (view.dtype, view.shape) != (home.library.storage(was.dtype), was.shape)
-                if changed or (name == BUNDLE and view != was):
+                if changed or (name == BUNDLE and not view.is_like(was)):
                     raise CallError(
                         f"{self.op.name}: `{name}` was {was} in the forward pass, and is {view} now; "
                         "leave its data alone until backward has run"

@@ -1,7 +1,5 @@
 """What a `build` line covers, and what `jit=False` says of a call that is not compiled."""
 
-from dataclasses import replace
-
 from normgen.binding.jobs import Job, dense_view
 from normgen.binding.shapes import axis_strides
 from normgen.binding.view import View
@@ -17,7 +15,7 @@ def usual_outputs(op: Op, job: Job) -> dict[str, View]:
     orders = [axis_strides(job.shapes[name], job.views[name].strides, job.extents) for name in given]
     names = [output.name for output in op.outputs if output.name in job.program.stores]
     usual = {name: dense_view(job.views[name].dtype, job.shapes[name], job.extents, orders) for name in names}
-    return {name: view for name, view in usual.items() if not _is_like(job.views[name], view)}
+    return {name: view for name, view in usual.items() if not job.views[name].is_like(view)}
 
 
 def missing_build(definition: Definition, job: Job, arch: int) -> str:
@@ -53,7 +51,7 @@ def _obstacle(definition: Definition, job: Job) -> str | None:
         return "the gradients of only some inputs"
     for name in definition.programs.training(recipe).differentiable if recipe.backward else ():
         gradient = job.views.get(Role.GRADIENT.of(name))
-        if gradient is None or not _is_like(gradient, job.views[name].compact()):
+        if gradient is None or not gradient.is_like(job.views[name].compact()):
             return f"a gradient of `{name}` that is missing, or does not lie as `{name}` does"
     return None
 
@@ -61,13 +59,9 @@ def _obstacle(definition: Definition, job: Job) -> str | None:
 def _order(view: View) -> str | None:
     """As a `build` line spells it, or None if it cannot."""
     rank = len(view.shape)
-    if _is_like(view, View.dense(view.dtype, view.shape)):
+    if view.is_like(View.dense(view.dtype, view.shape)):
         return ""
     channels_last = View.dense(
         view.dtype, view.shape, [1 if at == 1 else rank + 1 - at for at in range(rank)]
     )
-    return " channels_last" if rank > 2 and _is_like(view, channels_last) else None
-
-
-def _is_like(view: View, other: View) -> bool:
-    return view.lies_like(other) and replace(view, strides=other.strides) == other
+    return " channels_last" if rank > 2 and view.is_like(channels_last) else None

@@ -133,3 +133,8 @@ def test_a_warm_call_refuses_what_a_first_call_does(machine, repeated):
     with pytest.raises(normgen.DeviceError, match="out of memory"):
         op(x, weight)
     assert not machine.device.log
+
+
+def test_a_pullback_of_no_rows(machine):
+    y, pullback = fresh("layer_norm").vjp(array(1, 0, 4096), array(2, 4096))
+    assert pullback(y).weight.shape == (4096,)

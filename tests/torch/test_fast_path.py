@@ -152,6 +152,7 @@ def test_statistics_share_one_array_wherever_that_goes_unseen(kernels, watched, 
         found = torch.autograd.grad(y, (x, weight), cotangent)
     expected = torch.autograd.grad(torch.nn.functional.layer_norm(x, [256], weight), (x, weight), cotangent)
     torch.testing.assert_close(found, expected)
+    assert len(std.layer_norm(x, weight).grad_fn.saved_tensors) == 3
 
 
 class Holder(torch.nn.Module):

@@ -10,6 +10,7 @@ from normgen.adapters.torch import private
 from normgen.adapters.torch.autograd import has_work, run_backward, with_modes
 from normgen.adapters.torch.private import is_watched
 from normgen.adapters.torch.tensors import are_plain
+from normgen.ir.program import Role
 from normgen.runtime import plugins
 from normgen.runtime.backward import Backward
 from normgen.runtime.call import Call
@@ -48,8 +49,9 @@ def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:
     if call.job.recipe.wrt is None or not (backward := Backward(call.definition, call.job)).differentiable:
         return_outputs(call, outputs)
         return
-    if call.job.bundle:
-        code.give_up_if(f"{code.name(private.saved_tensor_hooks)}(True)")
+    if len(call.job.program.stored(Role.SAVED)) > 1:
+        hooks = f"{code.name(private.saved_tensor_hooks)}(True)"
+        code.give_up_if(hooks if private.saved_tensor_hooks(True) is None else f"not {hooks}")
     constant = call.arrays(name for name in backward.outputs if name not in backward.differentiable)
     record = code.name(backward), call.parameters, call.arrays(backward.kept), constant, outputs
     sources = [f"array{call.places[name]}" for name in backward.wrt]
