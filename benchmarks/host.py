@@ -75,13 +75,17 @@ def _embedding_rows() -> list[Row]:
 def main() -> int:
     failures = []
 
-    def line(worker: Worker, task: Callable[[Row], list[str]], row: Row, width: int) -> list[Any]:
+    def attempt(worker: Worker, what: str, task: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """Empty if it fails."""
         try:
-            return [row.name, *worker.call(TIMEOUT, task, row)]
+            return worker.call(TIMEOUT, task, *arguments)
         except Failure as failure:
             failures.append(failure)
-            print(f"failed: {task.__name__} of {row.name}: {failure}", file=sys.stderr, flush=True)
-            return [row.name, *["failed"] * width]
+            print(f"failed: {task.__name__} of {what}: {failure}", file=sys.stderr, flush=True)
+            return []
+
+    def line(worker: Worker, task: Callable[[Row], list[str]], row: Row, width: int) -> list[Any]:
+        return [row.name, *(attempt(worker, row.name, task, row) or ["failed"] * width)]
 
     def first_use(worker: Worker, row: Row) -> list[str]:
         try:
@@ -104,8 +108,9 @@ def main() -> int:
         ["host time, us", "call", "vjp", "vjp and pullback"],
         [line(worker, cupy_times, row, 3) for row in select(["rms 32x", "add_rms 32x"], ROWS)],
     )
-    on_tensors = worker.call(TIMEOUT, function_times)
-    on_tensors += [worker.call(TIMEOUT, stack_times, name) for name in STACKS]
+    on_tensors = attempt(worker, "RMS norm", function_times)
+    for name in STACKS:
+        on_tensors += attempt(worker, name, stack_times, name)
     show(["host time on tensors, us", "PyTorch", "normgen", "ratio"], on_tensors)
     show(["embedding", "backward, us"], [line(worker, scatter_time, row, 1) for row in _embedding_rows()])
     worker.stop()

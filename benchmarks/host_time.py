@@ -26,6 +26,9 @@ STACKS = {
     "layer norm": ("LayerNorm", (768,), (256, 768)),
     "RMS norm": ("RMSNorm", (768,), (256, 768)),
 }
+NORM_AND_DROPOUT = """op f(x: [..., D], weight: [D], seed: int) -> y {
+    y = dropout(x * rsqrt(mean(x * x, D) + 1e-6) * weight, 0.1, seed)
+}"""
 
 
 def microseconds(calls: Sequence[Callable[[], object]], count: int = CALLS) -> list[float]:
@@ -76,18 +79,11 @@ def function_times() -> list[list[str]]:
 
 
 def _with_dropout(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
-    op, seeds = (
-        normgen.loads("""
-        op f(x: [..., D], weight: [D], seed: int) -> y {
-            y = dropout(x * rsqrt(mean(x * x, D) + 1e-6) * weight, 0.1, seed)
-        }
-    """).f,
-        itertools.count(),
-    )
+    op, seeds = normgen.loads(NORM_AND_DROPOUT).f, itertools.count()
     return lambda: op(x, weight, seed=next(seeds))
 
 
-def stack_times(name: str) -> list[str]:
+def stack_times(name: str) -> list[list[str]]:
     """Forward and backward, for each module of a stack."""
     kind, arguments, shape = STACKS[name]
     order = torch.channels_last if name.endswith("channels-last") else torch.contiguous_format
@@ -102,7 +98,8 @@ def stack_times(name: str) -> list[str]:
     for library in (torch.nn, import_module("normgen.torch")):
         model = torch.nn.Sequential(*(getattr(library, kind)(*arguments) for _ in range(DEPTH))).cuda()
         steps.append(partial(step, model, [x, *model.parameters()]))
-    return _line(f"{name} module, forward and backward", *(taken / DEPTH for taken in microseconds(steps, 2)))
+    theirs, ours = (taken / DEPTH for taken in microseconds(steps, 2))
+    return [_line(f"{name} module, forward and backward", theirs, ours)]
 
 
 def _line(name: str, theirs: float, ours: float) -> list[str]:

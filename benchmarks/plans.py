@@ -35,9 +35,8 @@ def jobs_of(row: Row) -> dict[str, Job]:
 
 
 def plans_of(row: Row) -> dict[str, Planned]:
-    definition = inspection.definition_in(
-        inspection.with_knobs(row.operator, {}, {})
-    )  # whatever has been tuned
+    untuned = inspection.with_knobs(row.operator, {}, {})
+    definition = inspection.definition_in(untuned)
 
     def plan_for(job: Job) -> Plan:
         return definition.plan_for_target(job, H100)

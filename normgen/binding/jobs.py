@@ -14,6 +14,7 @@ from normgen.ir.op import Input, Shape, shape_axes
 from normgen.ir.program import Program, Role
 from normgen.passes.specialize import Variant, variant
 from normgen.schedule.geometry import VECTOR_BYTES, Geometry
+from normgen.schedule.tiling import round_up
 
 Storage = Callable[[DType], DType]  # see `ArrayLibrary.storage`
 BUNDLE = Role.SAVED.of("")  # one array for all statistics, since each array costs the host microseconds
@@ -51,7 +52,7 @@ class Job:
             return self
         for tensor in saved:
             starts[tensor.name] = end
-            end += -(-self.views[tensor.name].bytes // VECTOR_BYTES) * VECTOR_BYTES
+            end += round_up(self.views[tensor.name].bytes, VECTOR_BYTES)
         whole = View.dense(self.program.real, [end // self.program.real.size])
         return replace(self, views=self.views | {BUNDLE: whole}, bundle=starts)
 

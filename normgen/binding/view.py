@@ -41,6 +41,11 @@ class View:
             step *= max(shape[dim], 1)
         return View(dtype, tuple(shape), tuple(strides))
 
+    @staticmethod
+    def channels_last(dtype: DType, shape: Sequence[int]) -> "View":
+        """A view with no gaps whose second dimension is the innermost."""
+        return View.dense(dtype, shape, [1 if at == 1 else len(shape) + 1 - at for at in range(len(shape))])
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 

@@ -9,7 +9,7 @@ from normgen.ir.nodes import NO_AXES, Axes, Load, Node
 
 
 class Role(Enum):
-    """What a tensor is for. The value starts its name, and no name in a spec holds a dot."""
+    """What a tensor is for. `of` makes up a name with a dot, which no name in a spec holds."""
 
     DECLARED = ""  # an input or an output
     STATE = "new."  # the next value of an input

@@ -21,6 +21,7 @@ from normgen.runtime.definition import Definition
 from normgen.runtime.launches import Script
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import evaluate, gpu_symbols
+from normgen.schedule.tiling import round_up
 
 Arrays = dict[str, Any]  # by tensor
 Place = tuple[int, int]  # as DLPack names a device: its kind, and its number
@@ -113,8 +114,7 @@ class _Callback:
         addresses = [address_of(buffer) for buffer in buffers]
         aligned = not any(address % VECTOR_BYTES for address in addresses)
         script = self._scripts.get((device, aligned)) or self._prepare(device, aligned)
-        start = address_of(workspace)
-        script(stream, addresses, start + -start % WORKSPACE_ALIGNMENT, self._parameters)
+        script(stream, addresses, round_up(address_of(workspace), WORKSPACE_ALIGNMENT), self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
         plan = self._definition.plan(job, device)

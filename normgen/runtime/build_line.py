@@ -58,10 +58,7 @@ def _obstacle(definition: Definition, job: Job) -> str | None:
 
 def _order(view: View) -> str | None:
     """As a `build` line spells it, or None if it cannot."""
-    rank = len(view.shape)
     if view.is_like(View.dense(view.dtype, view.shape)):
         return ""
-    channels_last = View.dense(
-        view.dtype, view.shape, [1 if at == 1 else rank + 1 - at for at in range(rank)]
-    )
-    return " channels_last" if rank > 2 and view.is_like(channels_last) else None
+    is_channels_last = len(view.shape) > 2 and view.is_like(View.channels_last(view.dtype, view.shape))
+    return " channels_last" if is_channels_last else None

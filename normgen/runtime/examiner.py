@@ -1,6 +1,6 @@
 """Turns the arrays of one call into views, and checks that an op can work on them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from normgen.binding.overlap import known_as
@@ -50,8 +50,9 @@ def examine(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[lis
     return views, homes[0][1]
 
 
-def examine_arguments(signature: Signature, arrays: Mapping[str, Any]) -> tuple[dict[str, View], Home]:
-    """Of the inputs and of `out=`."""
+def examine_arguments(signature: Signature, given: Sequence[Any]) -> tuple[dict[str, View], Home]:
+    """Of `Arguments.arrays`."""
+    arrays = signature.by_name(given)
     roles = {name: Role.STATE if name in signature.op.updates else Role.DECLARED for name in arrays}
     written = {name: roles[name] is Role.STATE or name not in signature.inputs for name in arrays}
     views, home = examine(signature.op.name, ((arrays[n], n, roles[n], written[n]) for n in arrays))

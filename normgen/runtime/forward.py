@@ -30,7 +30,7 @@ def run_forward(
 ) -> Any:
     """`arguments` are `inputs` and `keywords`, bound."""
     op, signature, (arrays, parameters, options) = definition.op, definition.signature, arguments
-    views, home = examine_arguments(signature, signature.by_name(arrays))
+    views, home = examine_arguments(signature, arrays)
 
     def write() -> Code:
         job = definition.forward_job(views, parameters, options, home.library.storage)
@@ -40,8 +40,8 @@ def run_forward(
         given |= {state.name: given[state.owner] for state in job.program.stored(Role.STATE)}
         code = _code_for_arguments(signature, inputs, keywords, arguments)
         call = write_call(code, definition, job, home, given, arrays)
-        outputs = call.arrays([output.name for output in op.outputs])
-        ending(call, outputs if len(op.outputs) > 1 else outputs.strip("(, )"))
+        outputs = [output.name for output in op.outputs]
+        ending(call, call.arrays(outputs) if len(outputs) > 1 else f"array{call.places[outputs[0]]}")
         return code
 
     key = home, *views.items(), signature.sizes(parameters), options

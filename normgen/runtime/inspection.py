@@ -59,7 +59,7 @@ def vjp_passes(operator: Operator, /, *inputs: Any, wrt: Any = None, **keywords:
 
 def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: Wrt) -> list[Pass]:
     arrays, parameters, options = definition.signature.bind(inputs, keywords, wrt)
-    views, (library, device) = examine_arguments(definition.signature, definition.signature.by_name(arrays))
+    views, (library, device) = examine_arguments(definition.signature, arrays)
     if device is None:
         raise CallError(f"{definition.op.name}: arrays on the CPU run no kernels")
     forward = definition.forward_job(views, parameters, options, library.storage)

@@ -18,6 +18,7 @@ from normgen.runtime.code import Code, as_tuple
 from normgen.runtime.definition import Definition
 from normgen.runtime.detours import with_detours
 from normgen.schedule.int_expr import evaluate, gpu_symbols
+from normgen.schedule.tiling import round_up
 
 
 def write_launches(call: Call) -> None:
@@ -37,11 +38,15 @@ class Script:
         self._definition, self._job, self._device = definition, job, device
         bad_index.watch(device)
         dropped = {name: job.views[name].compact() for name in discarded}
-        # With jit=False, the kernels of a `build` line reach any `out=` through a temporary.
-        for temporaries in dropped, dropped | usual_outputs(definition.op, job):
-            with definition.lock, suppress(NotCompiled):
-                self._prepare(aliases, temporaries, discarded)
+        with definition.lock:
+            with suppress(NotCompiled):
+                self._prepare(aliases, dropped, discarded)
                 return
+            # With jit=False, the kernels of a `build` line reach any `out=` through a temporary.
+            if usual := usual_outputs(definition.op, job):
+                with suppress(NotCompiled):
+                    self._prepare(aliases, dropped | usual, discarded)
+                    return
         raise CallError(missing_build(definition, job, device.target.arch))
 
     def _prepare(self, aliases: Aliases, temporaries: dict[str, View], discarded: list[str]) -> None:
@@ -61,7 +66,7 @@ class Script:
         self._in_scratch[WORKSPACE] = self._reserve(evaluate(plan.cost.workspace_bytes, self._symbols))
 
     def _reserve(self, count: int) -> str:
-        start = -(-self.scratch_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        start = round_up(self.scratch_bytes, WORKSPACE_ALIGNMENT)
         if count:
             self.scratch_bytes = start + count
         return _plus("scratch", start)

@@ -1,4 +1,4 @@
-"""A checked call on one shard of an axis: ordinary jobs, with an exchange between the ranks between them.
+"""A checked call on one shard of an axis: ordinary jobs, and between them the ranks' exchanges.
 
 An exchange adds up tables in which each rank has filled only its own row. That gathers the rows bit for
 bit, with the one collective that every backend has for every device, and leaves the running total of the
@@ -21,6 +21,7 @@ from normgen.passes.shard.partition import Round
 from normgen.passes.shard.values import END, TOTAL
 from normgen.runtime.call import Call
 from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.tiling import round_up
 
 
 def write_sharded(call: Call, write: Callable[[Call], None], beside: tuple[int, Any]) -> None:
@@ -75,7 +76,7 @@ class _Writer:
         for own, _ in step.parts:
             starts.append(row)
             view = self._declare(own, dense_view(own.dtype, _shape(own), extents, []))
-            row += -(-view.bytes // VECTOR_BYTES) * VECTOR_BYTES
+            row += round_up(view.bytes, VECTOR_BYTES)
         windows: dict[str, int] = {}
         for (own, gathered), start in zip(step.parts, starts, strict=True):
             view = self._whole.views[own.name]

@@ -57,8 +57,8 @@ class ExampleCall:
     def view(self, tensor: Input) -> View:
         dtype, shape = self.dtypes[tensor.name], dimensions(tensor.shape, self.extents)
         assert dtype is not None
-        channels_last = [1 if at == 1 else len(shape) + 1 - at for at in range(len(shape))]
-        return View.dense(dtype, shape, channels_last if tensor.name in self.channels_last else None)
+        lay_out = View.channels_last if tensor.name in self.channels_last else View.dense
+        return lay_out(dtype, shape)
 
     def sized(self, elements: int, ragged: bool = False) -> "ExampleCall":
         """Gives each `?` a size, such that the largest tensors hold about `elements`.

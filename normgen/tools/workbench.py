@@ -48,12 +48,13 @@ class GpuWorkbench:
         import cupy
 
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
+        self._storage = plugins.cupy.CuPyArrays().storage
         self._copy = Kernel("plain_copy", Path(__file__).with_name("copy.cu").read_text("utf-8"))
         with self._reporting():
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
     def to_device(self, array: np.ndarray) -> Any:
-        dtype = plugins.cupy.CuPyArrays().storage(DTYPE_OF_NUMPY[array.dtype]).numpy
+        dtype = self._storage(DTYPE_OF_NUMPY[array.dtype]).numpy
         with self._reporting():
             if array.size == 0:
                 return self._cupy.ndarray(array.shape, dtype)

@@ -11,7 +11,7 @@ import numpy as np
 
 from normgen.binding.jobs import Job
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType, Kind
+from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.op import Input, Op, Parameter
 from normgen.runtime.inspection import programs_of
 from normgen.runtime.operator import Operator
@@ -103,8 +103,7 @@ def _as_input(array: np.ndarray, tensor: Input, path: Path) -> np.ndarray:
     native = array.dtype.newbyteorder("=")
     if native not in DTYPE_OF_NUMPY:
         raise CallError(
-            f"`{tensor.name}` in {path} is {array.dtype}\n"
-            f"help: convert it to one of {', '.join(map(str, DType))}"
+            f"`{tensor.name}` in {path} is {array.dtype}\nhelp: convert it to one of {DTYPE_NAMES}"
         )
     return array.astype(native, copy=False)
 

@@ -1,4 +1,4 @@
-"""Each mistake gets one diagnostics, with its code, its smallest span and a fix."""
+"""Each mistake gets one report, with its code, its smallest span and a fix."""
 
 from pathlib import Path
 

@@ -16,9 +16,8 @@ def call(operator: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     for name, place in operator._states:
         state = inputs[place] if place < len(inputs) else keywords.get(name)
         if type(state) is torch.Tensor and state.requires_grad and state.is_leaf:
-            id(
-                state
-            )  # so that the graph holds for this one: Dynamo's guards do not tell a leaf from a result
+            # Ties the graph to this one: Dynamo's guards do not tell a leaf from a result.
+            id(state)
     return _node(operator._handle, inputs, keywords)
 
 
