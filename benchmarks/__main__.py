@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import report, results, workers
+from benchmarks.library_rows import LIBRARY_ROWS
 from benchmarks.rows import select
 from benchmarks.table import ROWS, SWEEP
 from benchmarks.user_rows import BAG, USER_ROWS
@@ -19,6 +20,7 @@ def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--sweep", action="store_true", help="the sweep of widths and image shapes, in place of the table")
     add("--users", action="store_true", help="the formulas that users bring, in place of the table")
+    add("--library", action="store_true", help="the serving, training and graph ops, in place of the table")
     add(
         "--rows",
         nargs="+",
@@ -47,11 +49,16 @@ def main() -> int:
 
     parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()
-    rows, chosen = [], SWEEP * options.sweep + (*USER_ROWS, BAG) * options.users or ROWS
+    rows, chosen = (
+        [],
+        SWEEP * options.sweep + (*USER_ROWS, BAG) * options.users + LIBRARY_ROWS * options.library or ROWS,
+    )
     for prefix in options.rows:
-        found = select([prefix], chosen) or select([prefix], (*SWEEP, *USER_ROWS, BAG))
+        found = select([prefix], chosen) or select([prefix], (*SWEEP, *USER_ROWS, BAG, *LIBRARY_ROWS))
         if not found:
-            parser.error(f"no row starts with {prefix!r}; benchmarks/table.py and user_rows.py list them")
+            parser.error(
+                f"no row starts with {prefix!r}; table.py, user_rows.py and library_rows.py list them"
+            )
         rows += [row for row in found if row not in rows]
     if options.workers < 1:
         parser.error("--workers must be at least 1")

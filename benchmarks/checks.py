@@ -48,11 +48,19 @@ def expected(
         return [*as_tuple(formula(*wide.values())), *(wide[name] for name in row.names("state"))]
     sources = [wide[name].requires_grad_() for name in row.wrt]
     seeds = [cotangent.float() for cotangent in cotangents]
-    return list(torch.autograd.grad(as_tuple(formula(*wide.values())), sources, seeds))
+    return list(torch.autograd.grad(as_tuple(formula(*wide.values()))[: len(seeds)], sources, seeds))
 
 
-def from_fp4(pairs: Tensor) -> Tensor:
-    """The values of bytes that each hold two 4-bit floats."""
+def decoded(codes: Tensor, dtype: str) -> Tensor:
+    """The values of bytes, which is how CuPy holds small floats. Those of "u8" hold two 4-bit floats too."""
+    if dtype == "f8e4m3":
+        return codes.view(torch.float8_e4m3fn)
+    if dtype == "f8e8m0":
+        return torch.exp2(codes.float() - 127)
+    return _from_fp4(codes) if dtype in ("u8", "f4e2m1") else codes
+
+
+def _from_fp4(pairs: Tensor) -> Tensor:
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=pairs.device)
     return torch.cat([sizes, -sizes])[torch.stack([pairs & 15, pairs >> 4], -1).int()]
 

@@ -42,7 +42,7 @@ def make_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tenso
     function = _peer(entry.contestant, entry.row)
     if entry.direction == FORWARD:
         return lambda: as_tuple(function(*inputs))
-    outputs = as_tuple(function(*inputs))
+    outputs = as_tuple(function(*inputs))[: len(cotangents)]
     sources = [tensor for tensor in inputs if tensor.requires_grad]
     seeds = _laid_out_like(outputs, cotangents)
     return lambda: torch.autograd.grad(outputs, sources, seeds, retain_graph=True)
@@ -73,7 +73,7 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
 
     if entry.direction == FORWARD:
         return forward
-    seeds = [gpu.as_cupy(seed) for seed in _laid_out_like(forward(), cotangents)]
+    seeds = [gpu.as_cupy(seed) for seed in _laid_out_like(forward()[: len(cotangents)], cotangents)]
 
     def backward() -> list[Any]:
         gradients = pullback(*seeds)

@@ -1,5 +1,6 @@
 """The timed ops in PyTorch: the reference for every check, and what eager and torch.compile run."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import user_formulas
+from benchmarks import library_formulas, user_formulas
 from benchmarks.rows import Row
 
 LAYER_EPS, RMS_EPS, MOMENTUM, GROUPS = 1e-5, 1e-6, 0.1, 32
@@ -123,4 +124,6 @@ def formula_of(row: Row) -> Formula:
         names: dict[str, Any] = {"torch": torch, "functional": functional}
         exec(row.pytorch, names)
         return names[row.op]
+    if row.family == "library":
+        return functools.partial(getattr(library_formulas, row.op), **row.keywords)
     return getattr(user_formulas, row.op) if row.family == "user" else _FORMULAS[row.op]

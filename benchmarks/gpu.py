@@ -19,6 +19,7 @@ CUPY_DTYPES = {
     torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
     torch.float16: np.dtype(np.float16),
     torch.float32: np.dtype(np.float32),
+    torch.int32: np.dtype(np.int32),
     torch.int64: np.dtype(np.int64),
     torch.uint8: np.dtype(np.uint8),
 }
@@ -84,6 +85,15 @@ def _make_many(array: Array, count: int) -> list[Tensor]:
         return [torch.randint(array.limit, array.shape, device="cuda") for _ in range(count)]
     if array.fill == "even_ids":
         return [torch.randperm(length, device="cuda").view(array.shape) % array.limit for _ in range(count)]
+    if array.fill == "sorted_ids":
+        return [torch.randint(array.limit, array.shape, device="cuda").sort().values for _ in range(count)]
+    if array.fill == "distinct_ids":
+        return [
+            torch.randperm(array.limit, device="cuda")[:length].view(array.shape).clone()
+            for _ in range(count)
+        ]
+    if array.dtype not in TORCH_DTYPES:  # codes, which CuPy holds as bytes
+        return [torch.zeros(array.shape, dtype=torch.uint8, device="cuda") for _ in range(count)]
     block = _spaced(count, length, TORCH_DTYPES[array.dtype])
     if array.fill == "near":
         positions = torch.arange(block.shape[1], device="cuda") // array.strides[array.limit]

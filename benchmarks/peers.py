@@ -56,10 +56,13 @@ def _cudnn(row: Row) -> Formula:
 
 
 def _liger(row: Row) -> Formula:
+    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.group_norm import LigerGroupNormFunction
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.ops.softmax import LigerSoftmaxFunction
+    from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
 
     rms_options = (RMS_EPS, 0.0, "llama", False)  # no weight offset; dy is not overwritten
     return {
@@ -69,6 +72,12 @@ def _liger(row: Row) -> Formula:
         "group_norm": lambda x, weight, bias: LigerGroupNormFunction.apply(
             x, weight, bias, len(weight), GROUPS, LAYER_EPS
         ),
+        "softmax": LigerSoftmaxFunction.apply,
+        "silu_and_mul": LigerFusedGateUpSiLUMulFunction.apply,
+        # With a gradient wanted, its forward pass would write that too.
+        "cross_entropy": lambda logits, labels: LigerCrossEntropyFunction.apply(
+            logits.detach(), labels, None, -100, 0.0, row.keywords["smoothing"], "none"
+        )[0],
     }[row.op]
 
 
@@ -128,7 +137,12 @@ PEERS = {
     "gather": Peer("triton", _compile_as_gather, ("index_select",)),
     "gems": Peer("flag_gems", _gems, ("batch_norm", "gather_last", "gather_axis1")),
     "quack": Peer("quack", _quack, ("layer_norm", "rms_norm", "add_rms_norm"), forward_only=("layer_norm",)),
-    "liger": Peer("liger_kernel", _liger, ("layer_norm", "rms_norm", "add_rms_norm", "group_norm")),
+    "liger": Peer(
+        "liger_kernel",
+        _liger,
+        ("layer_norm", "rms_norm", "add_rms_norm", "group_norm", "softmax", "silu_and_mul", "cross_entropy"),
+        ("cross_entropy",),
+    ),
     "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
     "eager": Peer("torch", formula_of),
 }

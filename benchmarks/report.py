@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.library_rows import LIBRARY_ROWS
 from benchmarks.results import BEST_PEER, Cell, Cells, collect
 from benchmarks.rows import BACKWARD, FORWARD, Row
 from benchmarks.table import GROUPS, ROWS, SWEEP
@@ -58,11 +59,19 @@ def users_table(cells: Cells) -> Table:
     return [["users' formulas, us", *_COLUMNS], *lines]
 
 
+def library_table(cells: Cells) -> Table:
+    lines = [
+        [label.removeprefix("std "), *_columns(cell)]
+        for label, cell in _labelled(cells, LIBRARY_ROWS).items()
+    ]
+    return [["built-in op, us", *_COLUMNS], *lines]
+
+
 def losses_table(cells: Cells) -> Table:
     """The cells that a peer wins, the worst first."""
     ratios = [
         (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
-        for label, cell in _labelled(cells, ROWS + USER_ROWS).items()
+        for label, cell in _labelled(cells, ROWS + USER_ROWS + LIBRARY_ROWS).items()
     ]
     lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
     return [["cell, us", *_COLUMNS], *lines]
@@ -84,7 +93,8 @@ def means_table(cells: Cells) -> Table:
 
     lines = [line(f"{name}, {one}", rows, [one]) for name, rows in GROUPS.items() for one in PASSES]
     header = ["geometric mean", *(f"{who} / {to}" for who, to in quotients)]
-    return [header, *lines, line("the whole table", ROWS, PASSES), line("users' formulas", USER_ROWS, PASSES)]
+    wholes = {"the whole table": ROWS, "users' formulas": USER_ROWS, "other built-in ops": LIBRARY_ROWS}
+    return [header, *lines, *(line(label, rows, PASSES) for label, rows in wholes.items())]
 
 
 def _large_sweep_cells(cells: Cells) -> list[tuple[float, str, Cell]]:
@@ -125,7 +135,7 @@ def sweep_means_table(cells: Cells) -> Table:
 def candidates_table(cells: Cells) -> Table:
     """Each cell's default schedule, and the three fastest of the others, all from one run."""
     table = [["cell", "us", "/ copy", "knobs"]]
-    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS).items():
+    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS).items():
         run = next((run for run in reversed(cell.runs) if run.candidates), None)
         if run is None:
             continue
@@ -148,7 +158,7 @@ def _trimmed(table: Table) -> Table:
 def summary(cells: Cells) -> list[Table]:
     """What a run prints."""
     tables = [candidates_table(cells), *(times_table(cells, one) for one in PASSES), users_table(cells)]
-    tables += [means_table(cells), sweep_table(cells), sweep_means_table(cells)]
+    tables += [library_table(cells), means_table(cells), sweep_table(cells), sweep_means_table(cells)]
     return list(filter(None, map(_trimmed, tables)))
 
 
@@ -159,6 +169,7 @@ def page(cells: Cells) -> dict[str, Table]:
         "Forward": times_table(cells, FORWARD),
         "Backward": times_table(cells, BACKWARD),
         "Formulas that users bring": users_table(cells),
+        "Other built-in ops": library_table(cells),
         "Where normgen loses": losses_table(cells),
         "The sweep": sweep_means_table(cells),
         "The sweep's ten worst cells": sweep_table(cells)[:11],

@@ -8,7 +8,17 @@ from typing import Any
 
 import normgen
 
-ITEM_BYTES = {"u8": 1, "f8e4m3": 1, "bf16": 2, "f16": 2, "f32": 4, "i64": 8}
+ITEM_BYTES = {
+    "u8": 1,
+    "f4e2m1": 1,
+    "f8e4m3": 1,
+    "f8e8m0": 1,
+    "bf16": 2,
+    "f16": 2,
+    "f32": 4,
+    "i32": 4,
+    "i64": 8,
+}
 FORWARD, BACKWARD = "fwd", "bwd"
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -17,12 +27,13 @@ CHANNELS_LAST = (0, 2, 3, 1)
 class Array:
     shape: tuple[int, ...]
     dtype: str
-    # "normal" is random and takes a gradient, "fixed" takes none; "state" is a running statistic; "ids" are
-    # uniform below `limit`; "even_ids" hit each value below `limit` equally often; "near" takes a gradient,
-    # and is within two of each element's position along the dimension `limit`.
+    # "normal" is random and takes a gradient, "fixed" takes none; "state" is written; "ids" are uniform below
+    # `limit`, also as "sorted_ids" and "distinct_ids"; "even_ids" hit each value below `limit` equally often;
+    # "near" takes a gradient, and is within two of each element's position along the dimension `limit`.
     fill: str = "normal"
     limit: int = 0
     order: tuple[int, ...] = ()  # the dimensions as they lie in memory, outermost first; empty is row-major
+    touched: int = 0  # elements, where a call has to do with only some
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -34,13 +45,13 @@ class Array:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return (self.touched or math.prod(self.shape)) * ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    family: str = field(compare=False)  # "row", "image", "gather" or "user"
+    family: str = field(compare=False)  # "row", "image", "gather", "user" or "library"
     op: str = field(compare=False)
     inputs: Mapping[str, Array] = field(compare=False)  # in the op's order
     outputs: tuple[Array, ...] = field(compare=False)
@@ -68,15 +79,20 @@ class Row:
     def wrt(self) -> tuple[str, ...]:
         return self.names("normal", "near")
 
+    @property
+    def cotangents(self) -> tuple[Array, ...]:
+        """The outputs that have a gradient come first."""
+        return tuple(output for output in self.outputs if self.trains and output.dtype != "i32")
+
     def names(self, *fills: str) -> tuple[str, ...]:
         return tuple(name for name, array in self.inputs.items() if array.fill in fills)
 
     def bytes_moved(self, direction: str) -> int:
         """The least traffic: every needed tensor read once, every result written once."""
-        moved = list(self.outputs)  # backward reads their gradients instead
         if direction == FORWARD:
-            moved += self.inputs.values()
+            moved = [*self.outputs, *self.inputs.values()]
         else:
+            moved = list(self.cotangents)
             moved += [array for name, array in self.inputs.items() if name not in self.unread]
             moved += [self.inputs[name] for name in self.wrt if name not in self.shared_gradients]
         return sum(array.bytes for array in moved)

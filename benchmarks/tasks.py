@@ -19,7 +19,7 @@ _copy_microseconds = functools.cache(gpu.copy_microseconds)  # many cells move t
 def _sample(row: Row) -> tuple[list[Tensor], list[Tensor]]:
     """Inputs and cotangents."""
     torch.manual_seed(0)
-    return gpu.make_inputs(row), [gpu.make(output) for output in row.outputs if row.trains]
+    return gpu.make_inputs(row), [gpu.make(output) for output in row.cotangents]
 
 
 @functools.lru_cache(maxsize=1)
@@ -54,14 +54,15 @@ def check(entry: Entry) -> None:
         actual |= {name: inputs[name] for name in row.names("state")}
     else:
         actual = {f"d{name}": result for name, result in zip(row.wrt, results, strict=True)}
-    for (label, result), wanted in zip(actual.items(), _expected(row, entry.direction), strict=True):
-        if wanted.dtype == torch.float8_e4m3fn:  # which CuPy holds as bytes
-            result = result.view(wanted.dtype)
-        elif wanted.dtype == torch.uint8:
-            result, wanted = checks.from_fp4(result), checks.from_fp4(wanted)
+    arrays = [*row.outputs, *map(row.inputs.get, row.names("state"))]
+    dtypes = [array.dtype for array in arrays] if entry.direction == FORWARD else [row.dtype] * len(actual)
+    for (label, result), wanted, dtype in zip(
+        actual.items(), _expected(row, entry.direction), dtypes, strict=True
+    ):
+        result, wanted = checks.decoded(result, dtype), checks.decoded(wanted, dtype)
         if entry.contestant != NORMGEN:
             tolerance = checks.PEER_TOLERANCE
-        elif wanted.dtype == torch.float8_e4m3fn:
+        elif dtype == "f8e4m3":
             tolerance = checks.FP8_TOLERANCE
         else:
             tolerance = checks.NORMGEN_TOLERANCES[row.dtype]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import normgen
 from benchmarks.rows import CHANNELS_LAST, Array, Row
 
 
@@ -29,7 +28,7 @@ def _ids(*shape: int, below: int) -> Array:
 
 
 def _row(name: str, op: str, *outputs: Array, trains: bool = True, **inputs: Array) -> Row:
-    spec = "" if op in dir(normgen.std) else _SPEC
+    spec = _SPEC if f"op {op}(" in _SPEC else ""
     return Row(name, "user", op, inputs, outputs, trains=trains, spec=spec)
 
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from normgen.errors import SpecError
 
 MAX_ERRORS = 100
 _NAMES_COMPARED = 200  # the latest; more would make a huge file slow to refuse
+_CALLS_SHOWN = 3  # besides the outermost
 _SHOWN_WIDTH = 160  # of a quoted line, in characters
 
 
@@ -40,6 +42,9 @@ class Code(Enum):
     BAD_OPTION = 23
     UNKNOWN_OP = 24
     BAD_BUILD = 25
+    BAD_FUNCTION = 26
+    BAD_USE = 27
+    NOT_AN_INTEGER = 28
 
     def __str__(self) -> str:
         return f"E{self.value:03}"
@@ -47,13 +52,23 @@ class Code(Enum):
 
 @dataclass(frozen=True)
 class Span:
-    """The characters `start` up to `end` of a spec."""
+    """The characters `start` up to `end` of a spec. Those of the files that it uses follow its own."""
 
     start: int
     end: int
+    call: "Span | None" = None  # of the function that they lie in, where it is being expanded
+
+    @property
+    def calls(self) -> list["Span"]:
+        """The innermost first."""
+        return [] if self.call is None else [self.call, *self.call.calls]
+
+    @property
+    def outermost(self) -> "Span":
+        return [self, *self.calls][-1]
 
     def to(self, last: "Span") -> "Span":
-        return Span(self.start, last.end)
+        return Span(self.start, last.end, self.call)
 
 
 class Mistake(Exception):
@@ -64,13 +79,30 @@ class Mistake(Exception):
         self.code, self.message, self.span, self.help, self.note = code, message, span, help, note
 
 
+class _File(NamedTuple):
+    start: int
+    text: str
+    name: str
+
+    def line_number(self, span: Span) -> int:
+        return self.text.count("\n", 0, span.start - self.start) + 1
+
+
 class Diagnostics:
     """Collects the mistakes of one spec."""
 
     def __init__(self, text: str, filename: str) -> None:
-        self._text = text
-        self._filename = filename
+        self._files = [_File(0, text, filename)]
         self.mistakes: list[Mistake] = []
+
+    def add_file(self, text: str, filename: str) -> int:
+        """Where its spans start."""
+        self._files.append(_File(self._files[-1].start + len(self._files[-1].text) + 1, text, filename))
+        return self._files[-1].start
+
+    def place_of(self, span: Span) -> str:
+        file = self._file_of(span)
+        return f"{file.name}:{file.line_number(span)}"
 
     def add(self, mistake: Mistake) -> None:
         if len(self.mistakes) == MAX_ERRORS:
@@ -89,34 +121,42 @@ class Diagnostics:
         if self.mistakes:
             raise SpecError(self._render())
 
+    def _file_of(self, span: Span) -> _File:
+        return next(file for file in reversed(self._files) if file.start <= span.start)
+
     def _render(self) -> str:
-        in_order = sorted(self.mistakes, key=lambda mistake: mistake.span.start)
-        return "\n\n".join(_render(mistake, self._text, self._filename) for mistake in in_order)
+        in_order = sorted(self.mistakes, key=lambda mistake: mistake.span.outermost.start)
+        return "\n\n".join(map(self._render_one, in_order))
+
+    def _render_one(self, mistake: Mistake) -> str:
+        span, calls = mistake.span, mistake.span.calls
+        lines = [
+            f"error[{mistake.code}]: {mistake.message}",
+            *_quoted(self._file_of(span), span, mistake.note),
+        ]
+        for call in calls[:-1][:_CALLS_SHOWN] + calls[-1:]:
+            lines += _quoted(self._file_of(call), call, "in this call")
+        return "\n".join([*lines, f"help: {mistake.help}"])
 
 
-def _render(mistake: Mistake, text: str, filename: str) -> str:
-    start = mistake.span.start
+def _quoted(file: _File, span: Span, note: str) -> list[str]:
+    text, start, number = file.text, span.start - file.start, file.line_number(span)
     line_start = text.rfind("\n", 0, start) + 1
     line = text[line_start:].partition("\n")[0]
-    number = text.count("\n", 0, start) + 1
     column = start - line_start
 
     first = max(0, column - _SHOWN_WIDTH // 2) if len(line) > _SHOWN_WIDTH else 0
     last = first + _SHOWN_WIDTH
     shown = _printable(line[first:last]).rstrip()
     indent = " " * _columns(line[first:column])
-    carets = "^" * max(1, _columns(line[column : min(last, mistake.span.end - line_start)]))
+    carets = "^" * max(1, _columns(line[column : min(last, span.end - file.start - line_start)]))
     gutter = " " * len(str(number))
-    return "\n".join(
-        [
-            f"error[{mistake.code}]: {mistake.message}",
-            f"{gutter}--> {filename}:{number}:{column + 1}",
-            f"{gutter} |",
-            f"{number} | {shown}".rstrip(),
-            f"{gutter} | {indent}{carets} {mistake.note}".rstrip(),
-            f"help: {mistake.help}",
-        ]
-    )
+    return [
+        f"{gutter}--> {file.name}:{number}:{column + 1}",
+        f"{gutter} |",
+        f"{number} | {shown}".rstrip(),
+        f"{gutter} | {indent}{carets} {note}".rstrip(),
+    ]
 
 
 def _printable(text: str) -> str:

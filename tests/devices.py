@@ -54,7 +54,7 @@ class KernelHost(ABC):
         """A copy of the whole buffer behind `values`, seen as `values` sees it."""
         buffer = buffer_of(values)
         offset = values.ctypes.data - buffer.ctypes.data if values.size else 0
-        is_fp8 = values.dtype in (DType.F8E4M3.numpy, DType.F8E5M2.numpy)
+        is_fp8 = values.dtype in (DType.F8E4M3.numpy, DType.F8E5M2.numpy, DType.F8E8M0.numpy)
         return self._upload(buffer, offset, values.view(np.uint8) if is_fp8 else values)
 
     @abstractmethod

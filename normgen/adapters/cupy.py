@@ -39,7 +39,7 @@ class CuPyArrays(ArrayLibrary):
         return lambda: cupy.ndarray(shape, dtype, cuda.alloc(count), strides)
 
     def storage(self, dtype: DType) -> DType:
-        return DType.U8 if dtype in (DType.F8E4M3, DType.F8E5M2) else dtype
+        return DType.U8 if dtype.is_code else dtype
 
     def address_of(self, code: Code, array: str) -> str:
         return f"{array}.data.ptr"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from normgen.binding.packing import check_even, with_pairs_apart
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import Extents, axis_strides, bind_axes, dimension_strides, dimensions
 from normgen.binding.view import View
@@ -12,6 +13,7 @@ from normgen.errors import CallError
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.op import Input, Shape, shape_axes
 from normgen.ir.program import Program, Role
+from normgen.ir.ranking import MOST_PLACES
 from normgen.passes.specialize import Variant, variant
 from normgen.schedule.geometry import VECTOR_BYTES, Geometry
 from normgen.schedule.tiling import round_up
@@ -36,18 +38,19 @@ class Job:
     @cached_property
     def geometry(self) -> Geometry:
         tensors = self.program.tensors
-        return Geometry(
-            {axis: self.extents[axis] for axis in self.program.axes},
-            {
-                name: axis_strides(self.shapes[name], self.views[name].strides, self.extents)
-                for name in tensors
-            },
-            {name: self.views[name].alignment for name in tensors},
-        )
+        extents = {axis: self.extents[axis] for axis in self.program.axes}
+        strides = {name: self.strides_by_axis(name) for name in tensors}
+        geometry = Geometry(extents, strides, {name: self.views[name].alignment for name in tensors})
+        packed = {name: self.shapes[name] for name in tensors if self.views[name].dtype.is_packed}
+        return with_pairs_apart(self.program.name, geometry, packed)
+
+    def strides_by_axis(self, name: str) -> Extents:
+        return axis_strides(self.shapes[name], self.views[name], self.extents)
 
     def bundled(self) -> "Job":
         """Of a forward job."""
-        saved, starts, end = self.program.stored(Role.SAVED), {}, 0
+        saved = [tensor for tensor in self.program.stored(Role.SAVED) if tensor.dtype is self.program.real]
+        starts, end = {}, 0
         if len(saved) < 2:
             return self
         for tensor in saved:
@@ -84,6 +87,8 @@ def forward_job(
     op, outs = programs.op, outs or {}
     views = {i.name: _check_input(op.name, i, inputs[i.name], storage) for i in op.inputs if i.name in inputs}
     shapes = {declared.name: declared.shape for declared in op.inputs if declared.name in views}
+    for name in (name for name, view in views.items() if view.dtype.is_packed):
+        check_even(op.name, name, views[name].in_elements.shape)
     extents = bind_axes(op, views, sizes)
 
     chosen = {output.name: outs[output.name].dtype for output in op.outputs if output.name in outs}
@@ -102,11 +107,12 @@ def forward_job(
         if axis not in extents:
             holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
             raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
+    _check_places(op.name, program, extents)
     lean = recipe if wrt is None else programs.leaner(recipe, extents)
     if lean.recomputes and may_recompute(lean, extents):
         recipe, program = lean, programs[lean]
 
-    orders = [axis_strides(shapes[name], views[name].strides, extents) for name in views]
+    orders = [axis_strides(shapes[name], views[name], extents) for name in views]
     declared_shapes = {tensor.name: tensor.shape for tensor in op.outputs}
     for name in program.stores:
         tensor = program.tensors[name]
@@ -116,6 +122,8 @@ def forward_job(
             continue
         dtype = dict(typed.outputs).get(name, tensor.dtype)  # a program may move floats as integers
         shapes[name] = shape = declared_shapes.get(name, tuple((axis,) for axis in tensor.axes))
+        if dtype.is_packed:
+            check_even(op.name, name, dimensions(shape, extents))
         views[name] = dense_view(dtype, shape, extents, orders)
         if name in outs:
             if (outs[name].dtype, outs[name].shape) != (storage(dtype), views[name].shape):
@@ -172,7 +180,7 @@ def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Ex
     """A new array in the first of `orders` (strides by axis) that has its axes, or else row-major."""
     order = next((order for order in orders if order.keys() == set(shape_axes(shape))), None)
     like = None if order is None else dimension_strides(shape, order, extents)
-    return View.dense(dtype, dimensions(shape, extents), like)
+    return View.holding(dtype, dimensions(shape, extents), like)
 
 
 def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View:
@@ -183,11 +191,27 @@ def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View
     elif declared.dtype == "int":
         allowed = [dtype for dtype in DType if dtype.kind is Kind.INT]
     else:
-        allowed = list(FLOATS if declared.dtype == "float" else DType)
+        allowed = (
+            list(FLOATS) if declared.dtype == "float" else [each for each in DType if not each.is_packed]
+        )
     if view.dtype not in allowed:
         names = " or ".join(map(str, allowed))
         raise CallError(f"{op}: `{declared.name}` is {view.dtype}; convert it to {names}")
     return view
+
+
+def _check_places(op: str, program: Program, extents: Extents) -> None:
+    for top in program.rankings:
+        (length,), (places,) = extents[top.axis], extents[top.into] if top.into else (1,)
+        if top.into is None and length < 1:
+            raise CallError(
+                f"{op}: `{top.axis}` is empty, so no position along it is the largest or the least"
+            )
+        if places > MOST_PLACES or places > length:
+            raise CallError(
+                f"{op}: `{top.into}` is {places}, but `argtop` takes at most {MOST_PLACES}, and at most the "
+                f"size of `{top.axis}`, which is {length}"
+            )
 
 
 def _check_wrt(

@@ -86,11 +86,13 @@ class Overlaps:
             if not low < (distance := addresses[place] - addresses[other_place]) < high:
                 continue
             view, other_view, both = self._views[name], self._views[other], other in self._program.stores
-            if distance == 0 and view.lies_like(other_view) and not both:
+            put = self._program.tensors[name].owner if name in self._program.puts else None
+            if distance == 0 and view.lies_like(other_view) and not both and put in (None, other):
                 found.add((name, other))
             elif share_bytes(view, other_view, distance):
                 apart = "both are written, so they must be apart"
                 fix = apart if both else "pass the very same view, or one apart"
+                fix = "it is written at positions, so it must be apart" if put and not both else fix
                 raise CallError(f"{self._op}: {self._known_as(name)} overlaps {self._known_as(other)}; {fix}")
         return frozenset(found)
 

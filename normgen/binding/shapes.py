@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
+from operator import length_hint
 
 from normgen.binding.view import View
 from normgen.errors import CallError
@@ -16,14 +17,19 @@ def _is_group(slot: Slot) -> bool:
 
 def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> Extents:
     """The sizes of the axes, from the inputs that are given and the parameters that name an axis."""
+    for axis in (axis for axis, size in sizes.items() if size < 0):  # a traced graph passes it unchecked
+        raise CallError(
+            f"{op.name}: the parameter `{axis}` is the size of an axis, and cannot be {sizes[axis]}"
+        )
     extents: Extents = {axis: (size,) for axis, size in sizes.items()}
     origins = {axis: f"the parameter {axis} = {size}" for axis, size in sizes.items()}
     splits: list[tuple[Slot, int, str]] = []
     for declared in op.inputs:
         if declared.name not in inputs:
             continue
-        shape = inputs[declared.name].shape
-        origin = f"`{declared.name}: {shape_text(declared.shape)}` of shape {list(shape)}"
+        view = inputs[declared.name]
+        origin = f"`{declared.name}: {shape_text(declared.shape)}` of shape {list(view.shape)}"
+        shape, origin = view.in_elements.shape, origin + " in pairs" * view.dtype.is_packed
         for slot, found in _deal(op, declared.shape, shape, origin):
             if len(slot) > 1:
                 splits.append((slot, found[0], origin))
@@ -81,18 +87,19 @@ def dimensions(shape: Shape, extents: Extents) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def axis_strides(shape: Shape, strides: tuple[int, ...], extents: Extents) -> dict[str, tuple[int, ...]]:
-    """An array's strides by axis."""
-    steps = iter(strides)
+def axis_strides(shape: Shape, view: View, extents: Extents) -> dict[str, tuple[int, ...]]:
+    """An array's strides by axis, in elements."""
+    steps = iter(view.in_elements.strides)
     by_axis: dict[str, tuple[int, ...]] = {}
     for slot in shape:
         if _is_group(slot):
             by_axis[slot[0]] = tuple(next(steps) for _ in extents[slot[0]])
             continue
         step = next(steps)
+        halved = view.dtype.is_packed and not length_hint(steps) and step != 1  # it leads over two elements
         for axis in reversed(slot):
             by_axis[axis] = (step,)
-            step *= extents[axis][0]
+            step, halved = step * extents[axis][0] // (2 if halved else 1), False
     return {axis: by_axis[axis] for axis in shape_axes(shape)}
 
 

@@ -22,6 +22,7 @@ Wrt = tuple[str, ...] | Literal["default"] | None  # None for a plain call
 INTEGERS = range(-(2**63), 2**63)
 OPTIONS: dict[str, Any] = {"out": None, "out_dtype": None, "deterministic": False, "sharded": None}
 _DTYPE_OF_NAME = {name: dtype for dtype in DType for name in (dtype.value, dtype.numpy.name)}
+_DTYPE_OF_NAME["float4_e2m1fn_x2"] = DType.F4E2M1
 
 
 class Options(NamedTuple):
@@ -87,9 +88,9 @@ class Signature:
         names = [*self.inputs, *(output.name for output in self.op.outputs)]
         return {name: array for name, array in zip(names, arrays, strict=False) if array is not None}
 
-    def sizes(self, parameters: Sequence[Number]) -> tuple[tuple[str, int], ...]:
+    def sizes(self, parameters: Sequence[Number]) -> tuple[tuple[str, Any], ...]:
         """The parameters that name an axis."""
-        return tuple([(name, int(parameters[place])) for name, place in self.sizing.items()])
+        return tuple([(name, parameters[place]) for name, place in self.sizing.items()])
 
     def number(self, parameter: Parameter, value: Any) -> Number:
         where = f"{self.op.name}: the parameter `{parameter.name}`"

@@ -1,7 +1,7 @@
 """What is known of an array besides its address and its contents."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from normgen.ir.dtypes import DType
@@ -23,7 +23,7 @@ def alignment_of(address: int) -> int:
 class View:
     dtype: DType
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
+    strides: tuple[int, ...]  # in items; one of a packed dtype holds two elements
     alignment: int = VECTOR_BYTES
 
     @staticmethod
@@ -45,6 +45,23 @@ class View:
     def channels_last(dtype: DType, shape: Sequence[int]) -> "View":
         """A view with no gaps whose second dimension is the innermost."""
         return View.dense(dtype, shape, [1 if at == 1 else len(shape) + 1 - at for at in range(len(shape))])
+
+    @staticmethod
+    def holding(dtype: DType, shape: Sequence[int], like: Sequence[int] | None = None) -> "View":
+        """As `dense`, for a shape of elements. Packed ones are neighbours along the last dimension."""
+        if not dtype.is_packed:
+            return View.dense(dtype, shape, like)
+        like = None if like is None else [*(2 * stride for stride in like[:-1]), 1]
+        return View.dense(dtype, [*shape[:-1], shape[-1] // 2], like)
+
+    @property
+    def in_elements(self) -> "View":
+        """Its sizes and strides, counted so. The last stride holds only from one byte to the next."""
+        if not (self.dtype.is_packed and self.shape):
+            return self
+        last = 1 if self.shape[-1] < 2 or self.strides[-1] == 1 else 2 * self.strides[-1]
+        strides = (*(2 * stride for stride in self.strides[:-1]), last)
+        return replace(self, shape=(*self.shape[:-1], 2 * self.shape[-1]), strides=strides)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -31,7 +31,7 @@ def run(options: Namespace) -> int:
         progress(done, len(calls), f"sm_{unit.entry.arch} {calls[unit]}: {unit.pass_name}{offsets}")
 
     binaries = compile_units(list(calls), report)
-    write_package(folder, checked.text, checked.ops, list(calls), binaries)
+    write_package(folder, checked.self_contained, checked.ops, list(calls), binaries)
     targets = ", ".join(f"sm_{arch}" for arch in archs)
     print(
         f"wrote {folder}: {counted(len(checked.ops), 'op')}, {counted(len(binaries), 'kernel')} for {targets}"

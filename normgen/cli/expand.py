@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from normgen import frontend
 from normgen.cli import spec
 
 
@@ -11,5 +10,5 @@ def run(options: Namespace) -> int:
     if options.ops:
         print("\n\n".join(op.text.strip() for op in checked.ops))
     else:
-        print(frontend.expand(checked.text, checked.filename).rstrip("\n"))
+        print(checked.expanded.rstrip("\n"))
     return 0

@@ -9,18 +9,30 @@ from pathlib import Path
 from normgen import frontend, std
 from normgen.errors import SpecError
 from normgen.ir.op import Op
+from normgen.resources import STD_FUNCTIONS
 
 
 @dataclass(frozen=True)
 class Spec:
     filename: str
     text: str
+    path: Path | None
     ops: list[Op]  # those that were picked, with the build lines that hold for them
+
+    @property
+    def expanded(self) -> str:
+        return frontend.expand(self.text, self.filename, self.path)
+
+    @property
+    def self_contained(self) -> str:
+        """As it was typed, unless it uses another file."""
+        return self.expanded if frontend.uses_others(self.text) else self.text
 
 
 def read(options: Namespace) -> Spec:
     filename, text = _source(options.spec)
-    ops = frontend.check(text, filename)
+    path = None if options.spec == "std" else Path(filename)
+    ops = frontend.check(text, filename, path)
     if not ops:
         raise SpecError(f"{filename} declares no op\nhelp: add one, such as `norm my_norm {{ kind: rms }}`")
     for name in options.ops:
@@ -31,12 +43,13 @@ def read(options: Namespace) -> Spec:
     picked = [ops[name] for name in dict.fromkeys(options.ops or ops)]
     if options.lines:
         picked = [_with_lines(op, options.lines, len(picked) > 1) for op in picked]
-    return Spec(filename, text, picked)
+    return Spec(filename, text, path, picked)
 
 
 def _source(spec: str) -> tuple[str, str]:
     if spec == "std":
         paths = sorted(Path(std.__file__).parent.glob("*.norm"))
+        paths.remove(STD_FUNCTIONS)
         return spec, "\n".join(frontend.read_spec(path) for path in paths)
     if not os.path.isfile(spec) and os.path.isfile(f"{spec}.norm"):
         spec += ".norm"

@@ -71,7 +71,7 @@ class Accumulation:
 
         def element(body: Scope) -> None:
             # Padding of a kept dim has states of its own, which nobody reads.
-            texts = [self.values.of(body, operand, Kind.REAL) for operand in state.operands]
+            texts = [self.values.of(body, operand, state.kind) for operand in state.operands]
             value = texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}}}"
             body.emit(f"{call}{value}{self._present(body, state.over)});")
 

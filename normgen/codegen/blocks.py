@@ -64,6 +64,8 @@ class Blocks:
                 return "0"
             case Spread.TEAM:
                 return self.rank(scope)
+            case Spread.STEPS if run.from_the_end:
+                return f"{self.steps} - 1 - step"
             case Spread.STEPS:
                 return add(multiply(self.rank(scope), self.steps), "step")
             case Spread.TURNS:

@@ -41,7 +41,8 @@ class Signature:
 
     def pointer(self, buffer: Buffer, written: bool = False) -> str:
         c_type = f"{'' if written else 'const '}{C_TYPES[buffer.dtype]}*"
-        return self.argument(c_type, f"{buffer.name}_ptr", Address(buffer.name))
+        name = self.argument(c_type, f"{buffer.name}_ptr", Address(buffer.name))
+        return f"ng::Nibbles({name})" if buffer.dtype.is_packed else name
 
     def keyword(self, name: str, kind: Kind) -> str:
         form = "q" if kind is not Kind.REAL else "d" if self.space.real is DType.F64 else "f"

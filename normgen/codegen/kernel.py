@@ -19,11 +19,13 @@ from normgen.codegen.table import Table
 from normgen.codegen.text import both, comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
+from normgen.schedule.effects import Write
 from normgen.schedule.in_place import picks_in_block
 from normgen.schedule.int_expr import SMS, IntExpr, plus
 from normgen.schedule.nest import ROLLED, TILE
 from normgen.schedule.space import Space
-from normgen.schedule.tiling import WARP, Run, Spread, Tiling
+from normgen.schedule.stage import Read
+from normgen.schedule.tiling import WARP, Family, Run, Spread, Tiling
 
 _BELL_BYTES = 8  # as in hardware.cuh
 _MARKS = "$'"  # of the dims that the compiler makes up
@@ -122,6 +124,7 @@ class _StageWriter:
         states = list(dict.fromkeys(state_of(sides[write]) for write in lasting))
         accumulation = Accumulation(self.merges.states, kernel, states)
         writes = [write for write in (*self.stage.writes, *tiling.partials) if write not in lasting]
+        self.phases.scans.declare(tile)
         self.phases.run(tile, [*(Addition(state, accumulation) for state in accumulation.swept), *writes])
 
         epilogue = kernel.child()
@@ -195,10 +198,13 @@ class _StageWriter:
 
     def headers(self) -> list[str]:
         reduces = any(isinstance(node, Reduce) for node in self.stage.nodes)
+        accesses: list[Read | Write] = [*self.stage.reads, *self.stage.writes]
         needed = {
             "math.cuh": not reduces,
             "merge.cuh" if self.merges.merges else "reducers.cuh": reduces,
-            "scatter.cuh": any(write.combine == "add" for write in self.stage.writes),
+            "scatter.cuh": any(write.combine == "add" or write.in_runs for write in self.stage.writes),
+            "scan.cuh": self.stage.scans,
+            "nibbles.cuh": any(self.frame.space.buffers[each.tensor].dtype.is_packed for each in accesses),
             "staging.cuh": self.tiling.held or self.table or self.frame.nest.traded,
             "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.messages,
         }
@@ -232,7 +238,7 @@ def describe(tiling: Tiling) -> str:
     text += f"{tiling.main.packs} x {tiling.lanes} elements"
     if serial := tiling.space.ordered(tiling.stage.serial):
         text += f" for all of {', '.join(dim.strip(_MARKS) for dim in serial)}"
-    if tiling.team != 1:
+    if tiling.team != 1 and tiling.family is not Family.RUNS:
         text += f", in clusters of {tiling.team} blocks" if tiling.clustered else ", in teams of blocks"
     if tiling.held:
         text += f", {tiling.depth} deep in shared memory"

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from normgen.codegen.text import identifier
 from normgen.ir.graph import Label
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size
 from normgen.schedule.effects import InRange, Lookup
 
 _LONGEST = 32
@@ -45,6 +45,8 @@ def _words(node: Node, labels: Mapping[Node, Label], depth: int) -> list[str]:
             return inner
         case Map(function) | Reduce(function):
             return [function, *inner]
+        case Scan():
+            return ["running", *inner]
         case InRange():
             return ["valid", *inner[:1]]
     return ["rounded", *inner]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.loads import Loads
 from normgen.codegen.merges import Merges
+from normgen.codegen.scans import Scans
 from normgen.codegen.scope import Scope
 from normgen.codegen.states import State, state_of
 from normgen.codegen.stores import Stores
@@ -48,6 +49,7 @@ class _Phase:
 
 class Phases:
     def __init__(self, loads: Loads, stores: Stores, merges: Merges, step_loop: StepLoop) -> None:
+        self.scans = Scans(loads.values)
         self.loads, self.stores, self.merges, self._step_loop = loads, stores, merges, step_loop
         self.values, self.states, self.nest = loads.values, merges.states, loads.nest
         self.tiling, self.stage = loads.tiling, loads.tiling.stage
@@ -181,6 +183,7 @@ class Phases:
     def _body(self, scope: Scope, loop: Loop, tasks: list[Task]) -> list[str]:
         body = scope.child(loop)
         self.load_ahead(body, [operand for task in tasks for operand in task.operands])
+        self.scans.emit(body)
         self.run(body, tasks)
         return body.lines
 

@@ -16,7 +16,7 @@ from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.int_expr import IntExpr, ceil_div, same_product, times
 from normgen.schedule.nest import NO_LOOPS, Loops
 from normgen.schedule.space import Buffer
-from normgen.schedule.tiling import Run, Spread
+from normgen.schedule.tiling import Run, Spread, Stretch
 
 
 class Places:
@@ -40,13 +40,19 @@ class Places:
         if self.tiling.keeps_columns and run.spread is Spread.PERSISTENT:
             group = multiply(f"{grouped(chunk)} / LANES", str(run.threads))
             start = f"{multiply(add(group, within), 'LANES')} + {grouped(chunk)} % LANES"
+        elif run.stretch is Stretch.STEPS:
+            share = add(multiply(self.blocks.rank(scope), str(run.threads)), self.thread(run))
+            share = f"{self.signature.index}({share})"
+            start = multiply(add(multiply(share, self.blocks.steps), "step"), str(run.packs * run.lanes))
         else:
+            within = multiply(within, str(run.packs)) if run.stretch is Stretch.PACKS else within
             start = add(multiply(chunk, str(run.width)), within)
         loops, word = self.nest.around(run), run_word(run.dims)
         word = f"padded_{word}" if self.tiling.ragged_dim in run.dims else word
         if pack := self.nest.packs.get(run):
+            apart = run.threads if run.stretch is Stretch.LANES else 1
             start = self.blocks.define(scope, ("start", run), f"first_{word}", loops - {pack}, start)
-            start = add(start, multiply(self.frame.counters[pack].name, str(run.threads * run.lanes)))
+            start = add(start, multiply(self.frame.counters[pack].name, str(run.lanes * apart)))
         return add(self.blocks.define(scope, ("position", run), word, loops, start), self._lane(run, lanes))
 
     def extent(self, dims: tuple[str, ...]) -> str:

@@ -8,8 +8,9 @@ from normgen.codegen.naming import name_for
 from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
+from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node, Reduce
-from normgen.ir.reductions import REDUCTIONS, Reducer
+from normgen.ir.reductions import LARGEST_INTEGER, REDUCTIONS, Reducer
 from normgen.schedule.nest import ROLLED, Loops, iterations
 from normgen.schedule.tiling import Run
 
@@ -25,6 +26,10 @@ class State:
 
     def crosses(self, run: Run) -> bool:
         return bool(run.dims) and self.over.issuperset(run.dims)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.INT if self.reducer is LARGEST_INTEGER else Kind.REAL
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -114,7 +119,7 @@ class States:
     def declare(self, scope: Scope, state: State) -> None:
         statements = (self.values.label(reduce).statement for reduce in self._reduces.get(state, ()))
         scope.emit(*map(comment, dict.fromkeys(filter(None, statements))))
-        c_type = f"ng::{state.reducer.name}<{self.signature.real}>"
+        c_type = f"ng::{state.reducer.name}<{self.signature.type_of(state.kind)}>"
         scope.emit(f"{c_type} {self.name(state)}[{self.kept_place(state).bound}];")
 
     def _result(self, scope: Scope, reduce: Node) -> str:

@@ -71,6 +71,11 @@ class Stores:
         (address, condition), value = self._target(scope, write), self.values.of(scope, write.value)
         if write.combine == "store":
             scope.emit(guarded(condition, f"ng::store_one({address}, {value});"))
+        elif write.in_runs and write is not self.tiling.tabled:
+            c_type = C_TYPES[self.frame.space.buffers[write.tensor].dtype]
+            scope.emit(
+                guarded(condition, f"{self._adder(scope, write)}.add({address}, ({c_type})({value}));")
+            )
         else:
             dtype = self.frame.space.buffers[write.tensor].dtype
             c_type = self.signature.real if write is self.tiling.tabled else C_TYPES[dtype]
@@ -88,7 +93,7 @@ class Stores:
         elif write.combine == "store":
             streaming = tiling.streaming and not (access.buffer.temporary or tiling.stage.reads_back(write))
             call = f"ng::store<{access.alignment}{', true' if streaming else ''}>({address}, {vector})"
-        elif tiling.family is Family.GENERAL and not access.buffer.seldom:
+        elif write.in_runs or (tiling.family is Family.GENERAL and not access.buffer.seldom):
             call = f"{self._adder(scope, write)}.add({address}, {vector})"
         else:
             call = f"ng::add_to<{access.alignment}>({address}, {vector})"
@@ -109,7 +114,8 @@ class Stores:
         def declare(home: Scope) -> str:
             name, access = self.signature.names.fresh("adder"), self.nest.access(write)
             length = self.frame.flat(access.vector).bound
-            home.emit(f"ng::Adder<{C_TYPES[access.buffer.dtype]}, {length}, {access.alignment}> {name};")
+            shape = f"{C_TYPES[access.buffer.dtype]}, {length}, {access.alignment}"
+            home.emit(f"ng::Adder<{shape}{', true' * (write.combine == 'max')}> {name};")
             self.closing.append(f"{name}.finish();")
             return name
 

@@ -14,6 +14,8 @@ C_TYPES = {
     DType.BF16: "ng::bf16",
     DType.F8E4M3: "ng::f8e4m3",
     DType.F8E5M2: "ng::f8e5m2",
+    DType.F8E8M0: "ng::f8e8m0",
+    DType.F4E2M1: "ng::f4e2m1",
     DType.I64: "ng::i64",
     DType.I32: "int",
     DType.I16: "short",

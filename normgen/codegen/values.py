@@ -32,6 +32,7 @@ _UNFUSED = {
 _QUICK = {
     "sigmoid": "ng::quick_sigmoid({0})",
     "silu": "ng::quick_silu({0})",
+    "pow": "ng::quick_pow({0}, {1})",
     "div": "ng::quick_div({0}, {1})",
 }
 _DIVISORS = {"div": "ng::Divisor", "exact_div": "ng::ExactDivisor"}
@@ -192,13 +193,12 @@ class Values:
             texts[1] = f"{_DIVISORS[node.function]}({texts[1]})"
         elif node.function in _QUICK and self._may_be_quick(node):
             form = _QUICK[node.function]
-        if not (form.startswith("ng::") and form.count("(") == 1 and form.count("{") == len(texts)):
+        if not (form.startswith("ng::") and form.count("(") == 1):
             own = _PRECEDENCE.get(node.function)
             for place, operand in enumerate(node.arguments):
                 binds = own is not None and self._inlined.get(operand, 0) >= own + place
                 texts[place] = texts[place] if binds else grouped(texts[place])
-        text = form.format(*texts)
-        return f"{self.signature.real}({text})" if node.function == "uniform" else text
+        return form.format(*texts, real=self.signature.real)
 
     def _in_range(self, scope: Scope, node: InRange) -> str:
         index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)

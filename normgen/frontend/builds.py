@@ -75,7 +75,7 @@ def _example(example: syntax.Example, op: Op) -> Example:
 def _dtype(name: syntax.Name, tensor: Input) -> DType:
     dtype = dtype_of(name)
     integers = tuple(dtype for dtype in DType if dtype.kind is Kind.INT)
-    families = {"float": FLOATS, "int": integers, "any": tuple(DType)}
+    families = {"float": FLOATS, "int": integers, "any": tuple(each for each in DType if not each.is_packed)}
     allowed = (tensor.dtype,) if isinstance(tensor.dtype, DType) else families[tensor.dtype]
     if dtype not in allowed:
         fix = f"it takes {listing(map(str, allowed), 'or')}"

@@ -9,11 +9,14 @@ from lark import Token
 from normgen.diagnostics import Code, Mistake, Span
 from normgen.frontend.limits import MAX_TOKENS
 
-KEYWORDS = ("op", "norm", "gather", "build")
+KEYWORDS = ("op", "norm", "gather", "build", "fn", "use")
+# These are plain names to the lexer, and begin a declaration only where no name could stand.
+_SOFT = {"fn": "_FN", "use": "USE"}
 # Tokens that only this module reads; no rule of the grammar has them.
 LAYOUT_TOKENS = ("RBRACE", "SEMICOLON", "STRAY")
 
 _OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "POWER", "COMPARE", "AND", "OR", "NOT"}
+_OPERATORS |= {"DIVIDE", "SHIFT", "BAR", "CARET", "AMPERSAND", "TILDE"}
 _JOINS_BOTH_LINES = _OPERATORS | {"EQUAL", "UPDATE", "ARROW", "COLON", "COMMA"}
 _DEPTH_CHANGE = {"LPAR": 1, "LSQB": 1, "RPAR": -1, "RSQB": -1}
 
@@ -52,17 +55,23 @@ def blocks(tokens: Iterable[Token]) -> Iterator[Block]:
 
 def _declarations(tokens: Iterable[Token]) -> Iterator[list[Token]]:
     current: list[Token] = []
-    before = None
+    before, depth = None, 0
     for token, after in pairwise(chain(tokens, [None])):
         assert token is not None
         if token in KEYWORDS:
             leads = before is None or before.line != token.line or before in (";", "}")
             named = after is not None and (after.type == "NAME" or after in KEYWORDS)
+            if token in _SOFT:
+                is_path = after is not None and after.type == "STRING"
+                named = (named or is_path) and depth <= 0 and after is not None and after.line == token.line
             if current and not (leads and named):
                 token.type = "NAME"
             elif current:
                 yield current
                 current = []
+            if not current:
+                token.type, depth = _SOFT.get(token, token.type), 0
+        depth += _DEPTH_CHANGE.get(token.type, 0)
         if current or token != ";":
             current.append(token)
         if len(current) > MAX_TOKENS:
@@ -85,13 +94,20 @@ def _block(tokens: list[Token]) -> Block:
         if line and (token == ";" or _begins_line(line[-1], token, after, depth, in_body)):
             line, depth = [], 0
             block.body.append(line)
-        if token.type == "UPDATE" and len(line) != 1:
+        if token == "return" and not line and tokens[0] == "fn" and after not in ("=", "<-", ","):
+            token.type = "RETURN"
+        if token.type == "UPDATE" and not (depth == 0 and _is_target(line)):
             line += _less_than_minus(token)
         elif token != ";":
             line.append(token)
         depth += _DEPTH_CHANGE.get(token.type, 0)
     block.body = [line for line in block.body if line]
     return block
+
+
+def _is_target(line: Line) -> bool:
+    """Whether it is a name, perhaps with positions."""
+    return bool(line) and line[0].type != "RETURN" and (len(line) == 1 or (line[1], line[-1]) == ("[", "]"))
 
 
 def _begins_line(before: Token, token: Token, after: str, depth: int, in_body: bool) -> bool:
@@ -101,8 +117,9 @@ def _begins_line(before: Token, token: Token, after: str, depth: int, in_body: b
         return True
     if before.line == token.line or token == "{":
         return False
-    # No expression continues with `name =`, so an open bracket above spoils only its own statement.
-    if in_body and token.type == "NAME" and after in ("=", ":") and before != "[":
+    # Only a list continues with `name =`, so an open bracket above mostly spoils only its own statement.
+    continues = before in ("[", "(", ",") if after == "=" else before == "["
+    if in_body and token.type == "NAME" and after in ("=", ":") and not continues:
         return True
     return depth <= 0 and before.type not in _JOINS_BOTH_LINES and token.type not in _JOINS_BOTH_LINES
 

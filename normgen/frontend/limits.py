@@ -1,7 +1,10 @@
 """Bounds on a spec, far above real use. docs/language.md states them."""
 
-MAX_FILE_SIZE = 1 << 20  # bytes of a file, characters of a string
-MAX_TOKENS = 10_000  # in one declaration
+MAX_FILE_SIZE = 1 << 20  # bytes of a file, characters of a string, and of a spec with all that it uses
+MAX_TOKENS = 10_000  # in one declaration, with its calls expanded
+MAX_EXPANSION = 200_000  # tokens that all the calls of a spec expand to
+MAX_CALL_DEPTH = 50
+MAX_USED_FILES = 100
 MAX_TOKEN_LENGTH = 100
 MAX_NESTING = 64
 MAX_SIGNATURE = 64  # inputs, parameters and outputs together

@@ -1,5 +1,6 @@
 """Checks the statements of an op against its signature, and assembles the `Op`."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,15 +11,15 @@ from normgen.frontend.limits import MAX_CHAIN
 from normgen.frontend.scope import AlreadyReported, Scope, load
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, depths, walk
-from normgen.ir.nodes import Cast, Gather, Load, Node, Reduce
+from normgen.ir.nodes import Cast, Gather, Load, Node, Put, Reduce, Scan, Scatter, Top
 from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
 
 
-def check_op(declaration: syntax.Op, diagnostics: Diagnostics) -> Op | None:
+def check_op(declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str]) -> Op | None:
     """The op, or None once its mistakes are reported."""
     earlier = len(diagnostics.mistakes)
     with diagnostics.collecting():
-        body = _Body(declaration, diagnostics)
+        body = _Body(declaration, diagnostics, functions)
         op = body.check()
         if len(diagnostics.mistakes) == earlier and not declaration.unparsed:
             _check_chains(op, declaration.header.name)
@@ -27,12 +28,12 @@ def check_op(declaration: syntax.Op, diagnostics: Diagnostics) -> Op | None:
 
 
 class _Body:
-    def __init__(self, declaration: syntax.Op, diagnostics: Diagnostics) -> None:
+    def __init__(self, declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str]) -> None:
         self._declaration = declaration
         self._diagnostics = diagnostics
         self._signature = check_signature(declaration.header, diagnostics)
         self._scope = Scope(declaration, self._signature)
-        self._expressions = Expressions(self._scope, diagnostics)
+        self._expressions = Expressions(self._scope, diagnostics, functions)
         self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
         self._updates: dict[str, Node] = {}
         self._labels: Labels = {}
@@ -42,9 +43,17 @@ class _Body:
         for statement in statements:
             value = self._expressions.value_of(statement.value)
             with self._diagnostics.collecting(), suppress(AlreadyReported):
-                (self._update if statement.is_update else self._assign)(statement.target, value)
+                if statement.is_update:
+                    value = self._update(statement, value)
+                else:
+                    self._assign(statement.targets[0], value)
             if value is not None:
                 self._label(value, statement)
+        if not (header.outputs or self._declaration.unparsed or any(line.is_update for line in statements)):
+            message = f"`{header.name.text}` has no output, and writes no state"
+            self._diagnostics.add(
+                Mistake(Code.BAD_SIGNATURE, message, header.name.span, "add one, as in `-> y`")
+            )
         outputs = []
         for declared in self._signature.outputs.values():
             with self._diagnostics.collecting(), suppress(AlreadyReported):
@@ -57,7 +66,7 @@ class _Body:
             self._updates,
             self._labels,
             text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
-            probabilities=tuple(self._expressions.probabilities),
+            probabilities=tuple(self._expressions.calls.probabilities),
         )
 
     def _assign(self, target: syntax.Name, value: Node | None) -> None:
@@ -75,22 +84,59 @@ class _Body:
         else:
             self._scope.values[name] = value
 
-    def _update(self, target: syntax.Name, value: Node | None) -> None:
+    def _update(self, statement: syntax.Statement, value: Node | None) -> Node | None:
+        (target,) = statement.targets
         tensor = self._scope.input(target, Code.BAD_UPDATE, "`<-` overwrites an input; `=` names a value")
         if tensor.name in self._targets:
             message = f"`{tensor.name}` is updated twice"
             raise Mistake(Code.BAD_UPDATE, message, target.span, "combine the two statements")
         self._targets[tensor.name] = target
-        if value is not None:
+        if statement.places:
+            value = self._put(load(tensor), statement, value)
+        elif value is not None:
+            self._check_is_held(value)
             self._check_fits(value, tensor.shape, target)
+        if value is not None:
             self._updates[tensor.name] = value
+        return value
+
+    def _put(self, state: Load, statement: syntax.Statement, value: Node | None) -> Put:
+        places = self._expressions.places_of(statement.places)
+        for place in statement.places:
+            self._scope.axis_of(state, place.name, "write along")
+        reported = places.are_reported()
+        if value is None:
+            raise AlreadyReported
+        put = Put(value, places.picked, places.positions, state.axes, reported)
+        if extra := value.axes - put.domain:
+            raise Mistake(
+                Code.SHAPE_MISMATCH,
+                f"this value does not fit the elements of `{state.tensor}` that are written",
+                statement.targets[0].span,
+                f"reduce over {self._scope.describe(extra)}, or give positions that vary along it",
+                f"they have {self._scope.describe(put.domain)}",
+            )
+        return put
+
+    def _check_is_held(self, value: Node) -> None:
+        if self._scope.is_held(value.axes):
+            return
+        if not self._signature.is_whole:
+            raise AlreadyReported
+        raise Mistake(
+            Code.OUTER_PRODUCT,
+            "no input, output or gather result has all the axes of this value",
+            self._expressions.outer_products[value],
+            "check the axes in the signature; an outer product needs a reduction, or an output with them all",
+            f"it would have {self._scope.describe(value.axes)}",
+        )
 
     def _label(self, value: Node, statement: syntax.Statement) -> None:
         for node in walk([value], stop=self._labels.__contains__):
             if node.operands:
                 self._labels.setdefault(node, Label("", statement.text))
-        if not isinstance(value, Load) and not self._labels.get(value, Label()).name:
-            self._labels[value] = Label(statement.target.text, statement.text)
+        if not isinstance(value, Load | Put) and not self._labels.get(value, Label()).name:
+            self._labels[value] = Label(statement.targets[0].text, statement.text)
 
     def _output(self, declared: DeclaredOutput) -> Output:
         name = declared.name.text
@@ -101,6 +147,7 @@ class _Body:
             fix = suggestion(name, sorted(locals_), f"add a statement `{name} = ...`")
             raise Mistake(Code.UNASSIGNED_OUTPUT, f"`{name}` is never assigned", declared.name.span, fix)
         value = self._scope.values[name]
+        self._check_is_held(value)
         shape = self._inferred_shape(declared.name, value) if declared.shape is None else declared.shape
         self._check_fits(value, shape, self._targets[name])
         return Output(name, shape, declared.dtype, value)
@@ -111,7 +158,7 @@ class _Body:
                 return tensor.shape
         if not self._signature.is_whole:
             raise AlreadyReported
-        shape = shape_text(tuple((axis,) for axis in self._scope.order(value.axes, name.span)))
+        shape = shape_text(tuple((axis,) for axis in self._scope.order(value.axes)))
         raise Mistake(
             Code.SHAPE_MISMATCH,
             f"`{name.text}` needs a shape",
@@ -132,8 +179,8 @@ class _Body:
 
 
 def _check_chains(op: Op, name: syntax.Name) -> None:
-    nodes = walk([*(output.value for output in op.outputs), *op.updates.values()])
-    lengths = depths(nodes, lambda node: isinstance(node, Reduce | Gather))
+    nodes = walk(op.values)
+    lengths = depths(nodes, lambda node: isinstance(node, Reduce | Gather | Scatter | Scan | Top))
     if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
         message = f"this op has a chain of {longest} reductions and gathers, over the limit of {MAX_CHAIN}"
         raise Mistake(Code.LIMIT, message, name.span, "split it into smaller ops")
@@ -141,7 +188,7 @@ def _check_chains(op: Op, name: syntax.Name) -> None:
 
 def _widen_gathered_inputs(op: Op) -> Op:
     """Lets an input with no dtype take any, if all that happens to it is gathers that are stored."""
-    nodes = walk([*(output.value for output in op.outputs), *op.updates.values()])
+    nodes = walk(op.values)
     origin: dict[Node, str] = {}  # the input whose elements a node holds unchanged
     gathered, computed_with = set(), set(op.updates)
     for node in nodes:
@@ -151,7 +198,7 @@ def _widen_gathered_inputs(op: Op) -> Op:
         elif isinstance(node, Gather) and node.source in origin:
             origin[node] = origin[node.source]
             gathered.add(origin[node])
-            operands = (node.index,)
+            operands = node.positions
         elif isinstance(node, Cast) and isinstance(node.to, str):
             computed_with.add(node.to)
         computed_with.update(origin[operand] for operand in operands if operand in origin)

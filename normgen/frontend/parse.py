@@ -35,10 +35,21 @@ def _parser() -> Lark:
     )
 
 
-def parse(text: str, diagnostics: Diagnostics) -> list[syntax.Declaration]:
+def count_tokens(text: str) -> int:
+    return sum(1 for _ in _parser().lex(text))
+
+
+def _tokens(text: str, start: int) -> Iterator[Token]:
+    for token in _parser().lex(text):
+        token.start_pos = start + span(token).start
+        yield token
+
+
+def parse(text: str, diagnostics: Diagnostics, start: int = 0) -> list[syntax.Declaration]:
+    """The spans of the text begin at `start`."""
     declarations = []
     try:
-        for block in blocks(_parser().lex(text)):
+        for block in blocks(_tokens(text, start)):
             if (declaration := _declaration(block, diagnostics)) is not None:
                 declarations.append(declaration)
     except Mistake as too_large:
@@ -53,12 +64,12 @@ def _declaration(block: Block, diagnostics: Diagnostics) -> syntax.Declaration |
         _report_stray_text(keyword, diagnostics)
         return _unparsed(block.head)
     head = _line(block.head, str(keyword), diagnostics)
-    if keyword == "build":
+    if keyword in ("build", "use"):
         if head is not None and (block.body or block.closing_brace):
             _report_stray_text(block.body[0][0] if block.body else block.closing_brace, diagnostics)
         return head
 
-    form = "statement" if keyword == "op" else "option"
+    form = "statement" if keyword in ("op", "fn") else "option"
     lines = [(line, _line(line, form, diagnostics)) for line in block.body] if block.head[-1] == "{" else []
     if head is None:
         return _unparsed(block.head)
@@ -67,18 +78,20 @@ def _declaration(block: Block, diagnostics: Diagnostics) -> syntax.Declaration |
         diagnostics.add(
             Mistake(Code.SYNTAX, "this `{` is never closed", brace, f"end the {keyword} with `}}`")
         )
+    whole = span(keyword).to(span(block.closing_brace or keyword))
     if keyword == "op":
         statements = tuple(tree._replace(text=one_line(line)) for line, tree in lines if tree is not None)
         unparsed = frozenset(str(token) for line, tree in lines if tree is None for token in line)
-        return syntax.Op(head._replace(text=one_line(block.head[:-1])), statements, unparsed)
-    options = tuple(tree for _, tree in lines if tree is not None)
-    whole = span(keyword).to(span(block.closing_brace or keyword))
-    return syntax.ShortForm(str(keyword), head, options, len(options) == len(lines), whole)
+        return syntax.Op(head._replace(text=one_line(block.head[:-1])), statements, unparsed, whole)
+    body = tuple(tree for _, tree in lines if tree is not None)
+    if keyword == "fn":
+        return head._replace(span=whole, body=body, is_whole=len(body) == len(lines))
+    return syntax.ShortForm(str(keyword), head, body, len(body) == len(lines), whole)
 
 
 def _unparsed(head: Line) -> syntax.Unparsed | None:
     named = len(head) > 1 and head[1].type == "NAME"
-    return syntax.Unparsed(syntax.Name(str(head[1]), span(head[1]))) if named else None
+    return syntax.Unparsed(str(head[0]), syntax.Name(str(head[1]), span(head[1]))) if named else None
 
 
 def _report_stray_text(token: Token | None, diagnostics: Diagnostics) -> None:
@@ -99,7 +112,8 @@ def _line(line: Line, form: str, diagnostics: Diagnostics) -> Any:
 
 def _parse_line(line: Line, form: str) -> Any:
     for token in line:  # first, because a stray character explains the syntax errors around it
-        check_token(token)
+        if not (form == "use" and token.type == "STRING"):
+            check_token(token)
     parser = _parser().parse_interactive("", start=form if form in ("statement", "option") else "declaration")
     position = 0
     try:

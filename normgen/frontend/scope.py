@@ -1,6 +1,6 @@
 """What an op's body can see: its values, its axes and the tensors that those lie in."""
 
-from normgen.diagnostics import Code, Mistake, Span, listing, suggestion
+from normgen.diagnostics import Code, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.signature import Signature
 from normgen.ir.nodes import Axes, Load, Node, Param, Size
@@ -20,7 +20,7 @@ class Scope:
             self.values[name] = Size(frozenset({name})) if is_size else Param(name, parameter.kind)
         # Names whose definition has a mistake. Reading one is no further mistake.
         self.faulty = ({entry.name.text for entry in op.header.entries} | op.unparsed) - self.values.keys()
-        self._assigned = {statement.target.text for statement in op.statements if not statement.is_update}
+        self._assigned = {line.targets[0].text for line in op.statements if not line.is_update}
         shapes = [tensor.shape for tensor in signature.inputs.values()]
         shapes += [output.shape for output in signature.outputs.values() if output.shape is not None]
         self._holders = dict.fromkeys(shape_axes(shape) for shape in shapes)
@@ -56,6 +56,8 @@ class Scope:
                 else f"this op has only `{axes[0]}`"
             )
             fix = suggestion(name.text, axes, "use an axis that the signature names")
+            if name.text in self.signature.parameters:
+                fix = declaring(name.text)
             raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix, note)
         return name.text
 
@@ -71,30 +73,35 @@ class Scope:
             )
         return name.text
 
-    def add_gather_result(self, axes: tuple[str, ...]) -> None:
-        self._holders[axes] = None
+    def add_placed(self, source: Axes, replaced: dict[str, Axes]) -> None:
+        """A result that has other axes in place of some of its source's."""
+        kept = source.difference(replaced)
+        axes = (
+            self.order(replaced[axis] - kept) if axis in replaced else [axis] for axis in self.order(source)
+        )
+        self._holders[tuple(dict.fromkeys(axis for some in axes for axis in some))] = None
 
-    def order(self, axes: Axes, span: Span) -> tuple[str, ...]:
-        """The axes as the first tensor that holds them all orders them. There must be one."""
+    def is_held(self, axes: Axes) -> bool:
+        """Whether a tensor, or the result of a gather, has them all."""
         if axes not in self._orders:
             holder = next((holder for holder in self._holders if axes.issubset(holder)), None)
-            if holder is None and not self.signature.is_whole:
-                raise AlreadyReported
             if holder is None:
-                raise Mistake(
-                    Code.OUTER_PRODUCT,
-                    "no input, output or gather result has all the axes of this value",
-                    span,
-                    "check the axes in the signature; an outer product needs an output with them all",
-                    f"it would have {self.describe(axes)}",
-                )
+                return False
             self._orders[axes] = tuple(axis for axis in holder if axis in axes)
-        return self._orders[axes]
+        return True
+
+    def order(self, axes: Axes) -> tuple[str, ...]:
+        """As the first tensor that holds them all has them, or else as the signature does."""
+        return self._orders[axes] if self.is_held(axes) else self.signature.in_order(axes)
 
     def describe(self, axes: Axes) -> str:
         if not axes:
             return "no axes"
         return f"the {'axis' if len(axes) == 1 else 'axes'} {listing(self.signature.in_order(axes))}"
+
+
+def declaring(parameter: str) -> str:
+    return f"to make the parameter an axis, declare it as `{parameter}: axis`"
 
 
 def load(tensor: Input) -> Load:

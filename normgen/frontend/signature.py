@@ -51,6 +51,7 @@ def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> Signatur
     """Reports each mistake and leaves its entry out. Raises one only for a signature over the limits."""
     entries = header.entries + header.outputs
     mentions = [axis for entry in entries for slot in _slots(entry) for axis in slot]
+    mentions += [entry.name for entry in header.entries if _declares_axis(entry)]
     signature = Signature(tuple(dict.fromkeys(axis.text for axis in mentions)))
     for count, limit, what in (
         (len(entries), MAX_SIGNATURE, "inputs, parameters and outputs"),
@@ -87,6 +88,12 @@ def _slots(entry: syntax.Entry) -> tuple[tuple[syntax.Name, ...], ...]:
     return () if entry.type.shape is None else entry.type.shape.slots
 
 
+def _declares_axis(entry: syntax.Entry) -> bool:
+    return (
+        entry.type.shape is None and entry.type.dtype is not None and entry.type.dtype.text.lower() == "axis"
+    )
+
+
 def _claim(name: syntax.Name, taken: set[str], is_argument: bool) -> None:
     if name.text in taken:
         fix = "rename one of them" if is_argument else "rename the output; `out=` at the call works in place"
@@ -115,6 +122,9 @@ def _shape(shape: syntax.Shape) -> Shape:
 
 def _parameter(entry: syntax.Entry, axes: tuple[str, ...]) -> Parameter:
     name, declared = entry.name.text, entry.type.dtype
+    if _declares_axis(entry):
+        default = None if entry.default is None else integer_of(entry.default, name, is_size=True)
+        return Parameter(name, Kind.INT, default, declares_axis=True)
     is_size = name in axes
     is_integer = is_size or (declared is not None and means_any_integer(declared))
     if declared is not None and declared.text.lower() not in (("int",) if is_size else ("int", "float")):

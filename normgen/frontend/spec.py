@@ -1,30 +1,44 @@
-"""Checks a whole spec: parses it, expands its short forms, then checks its ops and `build` lines."""
+"""Checks a whole spec: parses it, expands its short forms and calls, and checks its ops and `build` lines."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.builds import check_build
+from normgen.frontend.functions import callable_functions
+from normgen.frontend.inlining import Inliner, too_large
+from normgen.frontend.limits import MAX_EXPANSION, MAX_FILE_SIZE, MAX_TOKENS
 from normgen.frontend.ops import check_op
-from normgen.frontend.parse import parse
+from normgen.frontend.parse import count_tokens, parse
 from normgen.frontend.short_forms import expand_short_form
 from normgen.frontend.source import normalize
 from normgen.ir.op import Build, Op
 
 
-def check(text: str, filename: str = "<string>") -> dict[str, Op]:
-    """The ops of a spec, by name. Raises one `SpecError` that shows every mistake."""
-    return _check(normalize(text, filename), filename)[0]
+def check(text: str, filename: str = "<string>", path: Path | None = None) -> dict[str, Op]:
+    """The ops of a spec, by name. Raises one `SpecError` that shows every mistake.
+
+    `path` is that of the spec's file, if it has one.
+    """
+    return _check(normalize(text, filename), filename, path)[0]
 
 
-def expand(text: str, filename: str = "<string>") -> str:
-    """The checked spec with each short form written out as an `op`, and all else as it was."""
+def expand(text: str, filename: str = "<string>", path: Path | None = None) -> str:
+    """The checked spec with its short forms and calls written out, so that it needs no other file."""
     text = normalize(text, filename)
     pieces, position = [], 0
-    for span, expansion in _check(text, filename)[1].items():
+    for span, expansion in _check(text, filename, path)[1].items():
         pieces += [text[position : span.start], expansion]
         position = span.end
+        while not expansion and text.startswith(("\n", " ", ";"), position):
+            position += 1
     return "".join([*pieces, text[position:]])
+
+
+def uses_others(text: str) -> bool:
+    """Of a spec that has been checked."""
+    return any(isinstance(each, syntax.Use) for each in parse(text, Diagnostics(text, "")))
 
 
 def parse_build(op: Op, arguments: str) -> Build:
@@ -43,14 +57,17 @@ def parse_build(op: Op, arguments: str) -> Build:
     return build
 
 
-def _check(text: str, filename: str) -> tuple[dict[str, Op], dict[Span, str]]:
-    """The ops, and the text that each short form expands to."""
+def _check(text: str, filename: str, path: Path | None) -> tuple[dict[str, Op], dict[Span, str]]:
+    """The ops, and the text that each declaration expands to, where that is another."""
     diagnostics = Diagnostics(text, filename)
     declarations = parse(text, diagnostics)
+    inliner = Inliner(callable_functions(declarations, path, diagnostics), diagnostics)
     ops: dict[str, Op | None] = {}  # None where there is a mistake
     expansions: dict[Span, str] = {}
     for declaration in declarations:
-        if isinstance(declaration, syntax.Build):
+        if isinstance(declaration, syntax.Function | syntax.Use):
+            expansions[declaration.span] = ""
+        if isinstance(declaration, syntax.Build | syntax.Function | syntax.Use):
             continue
         name = declaration.name
         if isinstance(declaration, syntax.Unparsed):
@@ -61,12 +78,21 @@ def _check(text: str, filename: str) -> tuple[dict[str, Op], dict[Span, str]]:
                 Mistake(Code.DUPLICATE, f"`{name.text}` is declared twice", name.span, "rename one")
             )
         if isinstance(declaration, syntax.Op):
-            ops[name.text] = check_op(declaration, diagnostics)
+            inlined = inliner.expanded(declaration)
+            ops[name.text] = op = check_op(inlined, diagnostics, inliner.functions)
+            if op is not None and inlined is not declaration:
+                expansions[declaration.span] = op.text
+                if count_tokens(op.text) > MAX_TOKENS:
+                    diagnostics.add(too_large(name.span))
         elif (expansion := expand_short_form(declaration, diagnostics)) is not None:
             expansions[declaration.span] = expansion
             ops[name.text] = check(expansion, filename)[name.text]
         else:
             ops[name.text] = None
+    added = sum(len(expansion) - (span.end - span.start) for span, expansion in expansions.items())
+    if inliner.steps_left < MAX_EXPANSION and len(text) + added > MAX_FILE_SIZE:
+        message = f"with its calls expanded, this spec is over the limit of {MAX_FILE_SIZE >> 20} MiB"
+        diagnostics.add(Mistake(Code.LIMIT, message, [*expansions][-1], "split it into several"))
     builds = _check_builds(
         [line for line in declarations if isinstance(line, syntax.Build)], ops, diagnostics
     )

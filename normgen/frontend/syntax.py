@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from normgen.diagnostics import Span
@@ -33,19 +34,24 @@ class Chain(NamedTuple):
     span: Span
 
 
+class Keyword(NamedTuple):
+    """`name = value else otherwise`: an argument of a function, or a position along an axis."""
+
+    name: Name
+    value: Expression
+    otherwise: Literal | None
+
+
 class Call(NamedTuple):
     function: Name
     arguments: tuple[Expression, ...]
+    keywords: tuple[Keyword, ...]
     span: Span
 
 
 class Pick(NamedTuple):
-    """`source[axis = position else fill]`."""
-
     source: Expression
-    axis: Name
-    position: Expression
-    fill: Literal | None
+    places: tuple[Keyword, ...]
     span: Span
 
 
@@ -54,10 +60,33 @@ Literal = Name | Number
 
 
 class Statement(NamedTuple):
-    target: Name
+    targets: tuple[Name, ...]  # several only for a function's values
     is_update: bool
     value: Expression
+    places: tuple[Keyword, ...] = ()  # of an update
     text: str = ""
+
+
+class Return(NamedTuple):
+    values: tuple[Expression, ...]
+    span: Span
+
+
+def parts_of(whole: Statement | Return | Expression) -> Iterator[Expression]:
+    """Every expression in it, from left to right."""
+    stack = [whole]
+    while stack:
+        match part := stack.pop():
+            case Statement(value=inner, places=places) | Pick(inner, places):
+                stack += reversed([inner, *(place.value for place in places)])
+            case Call(_, arguments, keywords):
+                stack += reversed([*arguments, *(keyword.value for keyword in keywords)])
+            case Return(several) | Chain(several):
+                stack += reversed(several)
+            case Unary(_, inner):
+                stack.append(inner)
+        if not isinstance(part, Statement | Return):
+            yield part
 
 
 class Shape(NamedTuple):
@@ -117,10 +146,33 @@ class Op(NamedTuple):
     header: Header
     statements: tuple[Statement, ...]
     unparsed: frozenset[str]  # the words of statements with a syntax error, which may assign any of them
+    span: Span
 
     @property
     def name(self) -> Name:
         return self.header.name
+
+
+class Formal(NamedTuple):
+    """A parameter of a function."""
+
+    name: Name
+    takes_axes: bool
+    default: Literal | None
+
+
+class Function(NamedTuple):
+    name: Name
+    formals: tuple[Formal, ...]
+    span: Span
+    body: tuple[Statement | Return, ...] = ()
+    is_whole: bool = True  # no line had a syntax error
+
+
+class Use(NamedTuple):
+    target: str
+    is_path: bool
+    span: Span
 
 
 class ShortForm(NamedTuple):
@@ -134,7 +186,8 @@ class ShortForm(NamedTuple):
 class Unparsed(NamedTuple):
     """A declaration whose first line has a syntax error."""
 
+    keyword: str
     name: Name
 
 
-Declaration = Op | ShortForm | Build | Unparsed
+Declaration = Op | Function | Use | ShortForm | Build | Unparsed

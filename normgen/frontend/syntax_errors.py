@@ -8,9 +8,8 @@ from normgen.diagnostics import Code, Mistake, Span
 from normgen.frontend.layout import Line, span
 from normgen.frontend.limits import MAX_TOKEN_LENGTH
 
-_NO_QUOTES = "remove the quotes: a spec has no strings"
+_NO_QUOTES = 'remove the quotes; only a path has them, as in `use "common.norm"`'
 _NO_COMMENT = "a comment starts with `#`"
-_NO_REMAINDER = "write `floor(a / b)` for a whole quotient, and `a - b * floor(a / b)` for the remainder"
 _STRAY_CHARACTERS = (
     ("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "curly quote", _NO_QUOTES),
     ("\"'`\u00ab\u00bb", "quote", _NO_QUOTES),
@@ -20,11 +19,7 @@ _STRAY_CHARACTERS = (
     ("\u2192", "arrow", "type `->`"),
     ("\u2190", "arrow", "type `<-`"),
     ("\\", "backslash", "remove it: a line continues inside brackets, and before or after an operator"),
-    ("^", "character", "a power is `**`"),
-    ("&", "character", "write `and`"),
-    ("|", "character", "write `or`"),
-    ("!~", "character", "write `not`"),
-    ("%", "character", _NO_REMAINDER),
+    ("!", "character", "write `not`"),
     (".", "character", "call a function as in `mean(x, D)`; a group of axes is `...`"),
     ("@", "character", "multiply and reduce, as in `sum(a * b, D)`"),
 )
@@ -49,12 +44,16 @@ _FORMS = {
     "norm": "a norm reads like `norm name { kind: rms }`",
     "gather": "a gather reads like `gather name { dim: 1 }`",
     "build": "a build line reads like `build name(x: bf16[?, 4096], weight: f32)`",
+    "fn": "a function begins like `fn rms(v, *A, eps = 1e-6) {`",
+    "use": 'write `use std`, or a path as in `use "common.norm"`',
     "statement": "a statement is `name = value` or `input <- value`, as in `y = x[K = i] - mean(x, K)`",
     "option": "an option is `key: value`, one to a line",
 }
 
 
 def check_token(token: Token) -> None:
+    if token.type == "STRING":
+        raise _stray(token[0], span(token).start)
     if len(token) > MAX_TOKEN_LENGTH:
         message = f"this name or number is over the limit of {MAX_TOKEN_LENGTH} characters"
         raise Mistake(Code.LIMIT, message, span(token), "shorten it")
@@ -125,18 +124,22 @@ def _fix(line: Line, position: int, opened: Token | None, form: str) -> str:
     found = line[position] if position < len(line) else ""
     before = line[position - 1] if position else ""
     after = line[position + 1] if position + 1 < len(line) else ""
-    if found == "/" and after in ("/", "*"):
+    if (found == "/" and after == "*") or (
+        found == "//" or (form == "statement" and "//" in line[:position])
+    ):
         return _NO_COMMENT
-    if found == "/" and before == "/":
-        return f"{_NO_COMMENT}; {_NO_REMAINDER}"
+    if found == before and found in ("&", "|"):
+        return f"write `{'and' if found == '&' else 'or'}`"
     if found in ("and", "or", "not", "else") and (form != "statement" or after == "="):
         return f"`{found}` is a keyword; choose another name"
-    if form == "statement" and line[0] == "return":
-        return "assign the outputs that the signature names; there is no `return`"
+    if form == "statement" and line[0] == "return" and line[0].type == "NAME":
+        return "assign the outputs that the signature names; only a function has a `return`"
+    if line[0].type == "RETURN" and found == ",":
+        return "list the values with no brackets, as in `return a, b`"
     if form == "statement" and found == "if":
         return "choose between values with `where(condition, a, b)`"
     if form == "statement" and found == "=" and opened == "(":
-        return "arguments have no keywords, as in `mean(x, D)`; a comparison is `==`"
+        return "a comparison is `==`"
     if form == "statement" and position == 1 and after == "=":
         return "each value is assigned once; give the new one its own name"
     if opened is not None and found in (")", "]", "->", "{") and found != _CLOSER[opened]:

@@ -55,9 +55,19 @@ def _size(token: Token) -> int | None:
 @v_args(inline=True)
 class TreeBuilder(Transformer):
     def op_header(
-        self, name: Token, entries: tuple[syntax.Entry, ...], outputs: tuple[syntax.Entry, ...]
+        self, name: Token, entries: tuple[syntax.Entry, ...], outputs: tuple[syntax.Entry, ...] | None
     ) -> syntax.Header:
-        return syntax.Header(_name(name), entries, outputs)
+        return syntax.Header(_name(name), entries, outputs or ())
+
+    def fn_header(self, name: Token, *formals: syntax.Formal) -> syntax.Function:
+        return syntax.Function(_name(name), formals, span(name))
+
+    def formal(self, star: Token | None, name: Token, default: Literal | None) -> syntax.Formal:
+        return syntax.Formal(_name(name), star is not None, default)
+
+    def use(self, keyword: Token, target: Token) -> syntax.Use:
+        is_path = target.type == "STRING"
+        return syntax.Use(target[1:-1] if is_path else str(target), is_path, span(keyword).to(span(target)))
 
     def entries(self, *entries: syntax.Entry) -> tuple[syntax.Entry, ...]:
         return entries
@@ -125,8 +135,14 @@ class TreeBuilder(Transformer):
     def sizes(self, *tokens: Token) -> tuple[tuple[int | None, ...], Span]:
         return tuple(map(_size, tokens[1:-1])), span(tokens[0]).to(span(tokens[-1]))
 
-    def statement(self, target: Token, operator: Token, value: Expression) -> syntax.Statement:
-        return syntax.Statement(_name(target), operator == "<-", value)
+    def assignment(self, *parts: Any) -> syntax.Statement:
+        return syntax.Statement(tuple(map(_name, parts[:-1])), False, parts[-1])
+
+    def update(self, target: Token, *parts: Any) -> syntax.Statement:
+        return syntax.Statement((_name(target),), True, parts[-1], parts[:-1])
+
+    def returning(self, keyword: Token, *values: Expression) -> syntax.Return:
+        return syntax.Return(values, span(keyword))
 
     def chain(self, *parts: Any) -> Expression:
         if len(parts) == 1:
@@ -149,9 +165,15 @@ class TreeBuilder(Transformer):
         return inner._replace(span=span(opening).to(span(closing)))
 
     def call(self, function: Token, *parts: Any) -> syntax.Call:
-        return syntax.Call(_name(function), parts[:-1], span(function).to(span(parts[-1])))
+        count = sum(not isinstance(part, syntax.Keyword) for part in parts[:-1])
+        if late := [part for part in parts[count:-1] if not isinstance(part, syntax.Keyword)]:
+            raise Mistake(Code.SYNTAX, "this argument follows a keyword", late[0].span, "put keywords last")
+        return syntax.Call(
+            _name(function), parts[:count], parts[count:-1], span(function).to(span(parts[-1]))
+        )
 
-    def pick(
-        self, source: Expression, axis: Token, position: Expression, fill: Literal | None, closing: Token
-    ) -> syntax.Pick:
-        return syntax.Pick(source, _name(axis), position, fill, source.span.to(span(closing)))
+    def keyword(self, name: Token, value: Expression, otherwise: Literal | None) -> syntax.Keyword:
+        return syntax.Keyword(_name(name), value, otherwise)
+
+    def pick(self, source: Expression, *parts: Any) -> syntax.Pick:
+        return syntax.Pick(source, parts[:-1], source.span.to(span(parts[-1])))

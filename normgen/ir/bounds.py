@@ -6,16 +6,18 @@ operation passes on its operands' errors and adds its own.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.error_rules import NO_ERROR, Estimate, distance, may_be_zero
 from normgen.ir.evaluate import Evaluator, as_stored, compute_cast, run
-from normgen.ir.nodes import Axes, Cast, Gather, Map, Node, Reduce, Scatter
+from normgen.ir.nodes import Axes, Cast, Gather, Map, Node, Put, Reduce, Scan, Scatter, Top
 from normgen.ir.numerics import WORKING, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
-from normgen.ir.program import Program
+from normgen.ir.program import Program, Tensor
+from normgen.ir.ranking import in_doubt
 from normgen.ir.reductions import SUM_ROUNDINGS, reference_of
 
 # In f64 the reference rounds as much as the kernel does, so each rounding counts twice.
@@ -36,7 +38,7 @@ class Bounded:
         actual = as_stored(np.asarray(actual), self.dtype)
         if actual.shape != self.value.shape:
             return f"the shape is {actual.shape}, not {self.value.shape}"
-        if self.dtype.size == 1 and self.dtype.kind is Kind.REAL and actual.dtype == np.uint8:
+        if self.dtype.is_code and actual.dtype == np.uint8:
             actual = actual.view(self.dtype.numpy)  # how CuPy holds fp8
         with np.errstate(all="ignore"):
             wrong = ~self._admits(actual.astype(WORKING[self.dtype.kind]))
@@ -66,16 +68,57 @@ def expected(
     arrays: Mapping[str, np.ndarray],
     sizes: Mapping[str, int],
     parameters: Mapping[str, int | float],
+    deterministic: bool = False,
 ) -> dict[str, Bounded]:
-    """Bounds for each store, from what `evaluate` takes. A bad index gives its NaN or 0 and no error."""
+    """Bounds for each store, from what `evaluate` takes and the old state of each write at positions.
+
+    A bad index gives its NaN or 0 and no error.
+    """
     evaluator = Evaluator(program, arrays, sizes, parameters)
-    results = {}
+    estimator, results = _Estimator(evaluator), {}
+
+    def estimate(node: Node, operands: Sequence[Estimate]) -> Any:
+        return operands if isinstance(node, Put) else estimator.estimate(node, operands)
+
     with np.errstate(all="ignore"):
-        for tensor, estimate in run(program, _Estimator(evaluator).estimate):
-            value, error = (evaluator.laid_out(array, tensor) for array in estimate)
+        for tensor, found in run(program, estimate):
+            if put := program.puts.get(tensor.name):
+                value, error = _patched(evaluator, put, tensor, found, deterministic)
+            else:
+                value, error = (evaluator.laid_out(array, tensor) for array in found)
             rounded = round_to(value, tensor.dtype)
             results[tensor.name] = Bounded(value.astype(np.float64), np.array(error), tensor.dtype, rounded)
     return results
+
+
+def _patched(
+    evaluator: Evaluator, put: Put, tensor: Tensor, operands: Sequence[Estimate], deterministic: bool
+) -> Estimate:
+    """An element that several write may be as far off as any of them is from the last."""
+    places, (values, errors) = evaluator.written(put, tensor, [at.value for at in operands[1:]], operands[0])
+    value = np.array(evaluator.arrays[tensor.owner], WORKING[tensor.dtype.kind], order="C")
+    if tensor.dtype.kind is not put.kind:
+        errors, values = (
+            _cast_error(tensor.dtype, Estimate(values, errors)),
+            compute_cast(values, tensor.dtype),
+        )
+        errors = np.broadcast_to(errors, values.shape)
+    error = np.zeros(value.shape)
+    unique, last = np.unique(places[::-1], return_index=True)
+    value.flat[unique], error.flat[unique] = values[::-1][last], errors[::-1][last]
+    if not deterministic:
+        np.maximum.at(error.reshape(-1), places, distance(values, value.flat[places]) + errors)
+    if any(position.error.any() for position in operands[1:]):
+        error[...] = np.inf
+    return Estimate(value, error)
+
+
+def _cast_error(dtype: DType, operand: Estimate) -> np.ndarray:
+    if not operand.error.any():
+        return NO_ERROR
+    (low, high), value = _rounded_range(operand, dtype), compute_cast(operand.value, dtype)
+    error = np.maximum(distance(low, value), distance(high, value))
+    return np.where(np.isinf(operand.error), np.inf, np.where(operand.error > 0, error, 0.0))
 
 
 def _rounded_range(estimate: Estimate, dtype: DType) -> tuple[np.ndarray, np.ndarray]:
@@ -83,6 +126,10 @@ def _rounded_range(estimate: Estimate, dtype: DType) -> tuple[np.ndarray, np.nda
     value, error = estimate
     if dtype is DType.BOOL:
         return (value != 0) & ~may_be_zero(estimate), (value != 0) | (error > 0)
+    if dtype is DType.F8E8M0:
+        return compute_cast(np.maximum(np.abs(value) - error, 0), dtype), compute_cast(
+            np.abs(value) + error, dtype
+        )
     return compute_cast(value - error, dtype), compute_cast(value + error, dtype)
 
 
@@ -100,13 +147,19 @@ class _Estimator:
             case Map():
                 error = self._of_map(node, value, operands)
             case Cast(to=DType() as dtype):
-                error = self._of_cast(dtype, value, operands[0])
+                operand = self._convert(operands[0], Kind.REAL) if dtype.kind is Kind.REAL else operands[0]
+                error = _cast_error(dtype, operand)
             case Reduce():
                 error = self._of_reduction(node, value, self._convert(operands[0], Kind.REAL))
             case Gather():
                 error = self._of_gather(node, *operands)
             case Scatter():
-                error = self._of_scatter(node, *operands)
+                error = self._of_scatter(node, value, *operands)
+            case Scan():
+                error = self._of_scan(node, operands[0])
+            case Top() if operands[0].error.any():
+                doubts = self._evaluator.by_place(node, lambda *each: in_doubt(Estimate(*each)), *operands[0])
+                error = np.where(doubts, np.inf, 0.0)
             case _:
                 error = self._narrowing(value) if node.kind is Kind.REAL else NO_ERROR
         return Estimate(value, self._settled(value, error, operands))
@@ -169,15 +222,6 @@ class _Estimator:
             own = np.where((spread == 0) & (self._narrowing(value) == 0), 0.0, own)
         return spread + own
 
-    def _of_cast(self, dtype: DType, value: np.ndarray, operand: Estimate) -> np.ndarray:
-        if dtype.kind is Kind.REAL:
-            operand = self._convert(operand, Kind.REAL)
-        if not operand.error.any():
-            return NO_ERROR
-        low, high = _rounded_range(operand, dtype)
-        error = np.maximum(distance(low, value), distance(high, value))
-        return np.where(np.isinf(operand.error), np.inf, np.where(operand.error > 0, error, 0.0))
-
     def _of_reduction(self, node: Reduce, result: np.ndarray, operand: Estimate) -> np.ndarray:
         along = self._evaluator.along(node.over)
         if node.function == "offset":
@@ -187,18 +231,22 @@ class _Estimator:
             self._centering_errors[node.value, node.over] = operand.error + along.average(operand.error) + own
         return reference_of(node).error(along, result, operand, self._rounding)
 
-    def _of_gather(self, node: Gather, source: Estimate, index: Estimate) -> np.ndarray:
+    def _of_gather(self, node: Gather, source: Estimate, *positions: Estimate) -> np.ndarray:
         is_real = node.kind is Kind.REAL and node.fill is not None
         fill = self._narrowing(np.asarray(node.fill.value)) if node.fill and is_real else NO_ERROR
-        picked = self._evaluator.gather(node, source.error, index.value, fill)
-        return np.where(index.error > 0, np.inf, picked)
+        picked = self._evaluator.gather(node, source.error, [at.value for at in positions], fill)
+        return np.where(sum(at.error for at in positions) > 0, np.inf, picked)
 
-    def _of_scatter(self, node: Scatter, terms: Estimate, index: Estimate) -> np.ndarray:
-        if index.error.any():
-            return np.asarray(np.inf)
-        spread, magnitude, count = (
-            self._evaluator.scatter(node, array, index.value)
-            for array in (terms.error, np.abs(terms.value), np.ones_like(terms.error))
-        )
-        # Atomic additions form one chain, with none of the accuracy of a tree.
-        return spread + self._rounding(magnitude, np.maximum(count, SUM_ROUNDINGS))
+    def _of_scatter(
+        self, node: Scatter, result: np.ndarray, terms: Estimate, *positions: Estimate
+    ) -> np.ndarray:
+        segments = self._evaluator.segments(node, [at.value for at in positions])
+        error = segments.error(node.function, result, self._convert(terms, Kind.REAL), self._rounding)
+        strays = self._evaluator.along(node.over).total(sum((at.error for at in positions), NO_ERROR))
+        return np.where(strays > 0, np.inf, error)
+
+    def _of_scan(self, node: Scan, terms: Estimate) -> np.ndarray:
+        spread = self._evaluator.scan(node, terms.error)
+        if node.kind is not Kind.REAL:
+            return spread
+        return spread + self._rounding(self._evaluator.scan(node, np.abs(terms.value)), SUM_ROUNDINGS)

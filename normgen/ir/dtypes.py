@@ -21,6 +21,8 @@ class DType(Enum):
     BF16 = "bf16"
     F8E4M3 = "f8e4m3"
     F8E5M2 = "f8e5m2"
+    F8E8M0 = "f8e8m0"
+    F4E2M1 = "f4e2m1"
     I64 = "i64"
     I32 = "i32"
     I16 = "i16"
@@ -33,10 +35,22 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype:
+        """That of one element, though a packed dtype's arrays hold bytes of two."""
         return _NUMPY[self]
 
     @property
+    def is_packed(self) -> bool:
+        """Two to a byte along the last axis, the even position in the low half."""
+        return self is DType.F4E2M1
+
+    @property
+    def is_code(self) -> bool:
+        """A float of a byte or less."""
+        return self.kind is Kind.REAL and self.size == 1
+
+    @property
     def size(self) -> int:
+        """Of an array's item, in bytes."""
         return _NUMPY[self].itemsize
 
     @property
@@ -58,6 +72,8 @@ _NUMPY: dict[DType, np.dtype] = {
     DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.F8E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
     DType.F8E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    DType.F8E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
+    DType.F4E2M1: np.dtype(ml_dtypes.float4_e2m1fn),
     DType.I64: np.dtype(np.int64),
     DType.I32: np.dtype(np.int32),
     DType.I16: np.dtype(np.int16),
@@ -70,10 +86,15 @@ _NUMPY: dict[DType, np.dtype] = {
 FLOATS = (DType.F64, DType.F32, DType.F16, DType.BF16)
 
 
+def numpy_storage(dtype: DType) -> DType:
+    """The dtype of the arrays that hold it, in NumPy and JAX."""
+    return DType.U8 if dtype.is_packed else dtype
+
+
 def holder_of(kind: Kind, real: DType) -> DType:
     """The dtype that keeps any computed value of a kind, given the one that reals are computed in."""
     return {Kind.REAL: real, Kind.INT: DType.I64, Kind.BOOL: DType.BOOL}[kind]
 
 
-DTYPE_OF_NUMPY: dict[np.dtype, DType] = {dtype.numpy: dtype for dtype in DType}
+DTYPE_OF_NUMPY: dict[np.dtype, DType] = {dtype.numpy: dtype for dtype in DType if not dtype.is_packed}
 DTYPE_NAMES = ", ".join(map(str, DType))  # for messages

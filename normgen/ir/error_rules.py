@@ -70,6 +70,12 @@ def of_root(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.
     return at_corners(lambda x: form(np.where(operands[0].value >= 0, np.maximum(x, 0), x)), result, operands)
 
 
+def of_wave(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+    """For a sine or a cosine, whose slope the value gives."""
+    error = operands[0].error
+    return np.minimum(error * np.sqrt(np.abs(1 - result * result)) + error * error / 2, 2.0)
+
+
 def of_comparison(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
     a, b = operands
     return may_be_zero(Estimate(a.value - b.value, a.error + b.error)).astype(np.float64)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from math import prod
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,13 +12,39 @@ from normgen.errors import BadIndex
 from normgen.ir.along import Along
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Placing,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+)
 from normgen.ir.numerics import WORKING, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
+from normgen.ir.ranking import best_first
 from normgen.ir.reductions import reference_of
+from normgen.ir.segments import Segments
 
 T = TypeVar("T")
+
+
+class Patch(NamedTuple):
+    """The elements that a write at positions changes."""
+
+    places: np.ndarray  # row-major in the tensor; each comes once
+    values: np.ndarray
 
 
 def evaluate(
@@ -25,23 +52,28 @@ def evaluate(
     arrays: Mapping[str, np.ndarray],
     sizes: Mapping[str, int],
     parameters: Mapping[str, int | float],
-) -> dict[str, np.ndarray]:
-    """The program's stores, as new arrays. Every array has one dimension per axis of its tensor.
+) -> dict[str, Any]:
+    """The program's stores, as new arrays or as a `Patch`. An array has one dimension per axis of its tensor.
 
     Floats that the program moves as integers are read as their bits, and come back as the floats they were.
     """
     evaluator = Evaluator(program, arrays, sizes, parameters)
 
-    def checked(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-        if isinstance(node, Gather) and node.fill is None:
-            evaluator.check_index(node.axis, operands[1])
-        return evaluator.compute(node, operands)
+    def checked(node: Node, operands: Sequence[Any]) -> Any:
+        if isinstance(node, Placing) and (node.fill is None if isinstance(node, Gather) else node.reported):
+            evaluator.check_positions(node, operands[1:])
+        return operands if isinstance(node, Put) else evaluator.compute(node, operands)
 
-    results = {}
+    results: dict[str, Any] = {}
     with np.errstate(all="ignore"):
         for tensor, value in run(program, checked):
-            stored = round_to(evaluator.laid_out(value, tensor), tensor.dtype)
-            results[tensor.name] = np.array(stored, order="C").view(evaluator.caller_dtype(tensor))
+            if put := program.puts.get(tensor.name):
+                places, (values,) = evaluator.written(put, tensor, value[1:], value[:1])
+                places, last = np.unique(places[::-1], return_index=True)
+                results[tensor.name] = Patch(places, round_to(values[::-1][last], tensor.dtype))
+            else:
+                stored = round_to(evaluator.laid_out(value, tensor), tensor.dtype)
+                results[tensor.name] = np.array(stored, order="C").view(evaluator.caller_dtype(tensor))
     return results
 
 
@@ -112,9 +144,15 @@ class Evaluator:
             case Gather():
                 missing = np.nan if node.kind is Kind.REAL else 0
                 fill = self._scalar(missing if node.fill is None else node.fill.value, node.kind)
-                return self.gather(node, operands[0], operands[1], fill)
+                return self.gather(node, operands[0], operands[1:], fill)
             case Scatter():
-                return self.scatter(node, operands[0], operands[1])
+                return self.segments(node, operands[1:]).reduced(
+                    node.function, operands[0].astype(np.float64)
+                )
+            case Scan():
+                return self.scan(node, operands[0].astype(WORKING[node.kind]))
+            case Top():
+                return self.by_place(node, best_first, operands[0])
         raise TypeError(f"cannot evaluate {node!r}")
 
     def count(self, axes: Axes) -> int:
@@ -123,33 +161,56 @@ class Evaluator:
     def along(self, axes: Axes) -> Along:
         return Along(tuple(self._dimensions(sorted(axes))), self._shape(axes), self.program.real)
 
-    def check_index(self, axis: str, index: np.ndarray) -> None:
-        bad = index[~self._in_range(axis, index)]
-        if bad.size:
-            raise BadIndex(
-                f"{self.program.name}: index {int(bad[0])} is outside axis `{axis}`, of size "
-                f"{self.sizes[axis]}; to allow that, give the gather an `else` value"
-            )
+    def check_positions(self, node: Placing, positions: Sequence[np.ndarray]) -> None:
+        fix = "give the gather an `else` value" if isinstance(node, Gather) else "add `else skip`"
+        for axis, index in zip(node.picked, positions, strict=True):
+            if (bad := index[~self._in_range(axis, index)]).size:
+                raise BadIndex(
+                    f"{self.program.name}: index {int(bad[0])} is outside axis `{axis}`, of size "
+                    f"{self.sizes[axis]}; to allow that, {fix}"
+                )
 
-    def gather(self, node: Gather, source: np.ndarray, index: np.ndarray, fill: np.ndarray) -> np.ndarray:
-        (dimension,) = self._dimensions([node.axis])
-        if not self.sizes[node.axis]:
+    def gather(
+        self, node: Gather, source: np.ndarray, positions: Sequence[np.ndarray], fill: np.ndarray
+    ) -> np.ndarray:
+        if not self.count(frozenset(node.picked)):
             return self._spread(fill, node.axes)
-        valid = self._in_range(node.axis, index)
-        picked = np.take_along_axis(self._spread(source, [node.axis]), np.where(valid, index, 0), dimension)
-        return np.where(valid, picked, fill)
-
-    def scatter(self, node: Scatter, value: np.ndarray, index: np.ndarray) -> np.ndarray:
-        destination = self._scalar(0, Kind.INT)
-        for axis in self.program.axes:
-            if axis in node.axes:
-                position = index if axis == node.axis else self._positions(axis)
-                destination = destination * self.sizes[axis] + position
-        destination, value, valid = np.broadcast_arrays(
-            destination, self._spread(value, node.over), self._in_range(node.axis, index)
+        source, valid = self._spread(source, node.picked), self._all_in_range(node, positions)
+        given = {axis: np.where(valid, at, 0) for axis, at in zip(node.picked, positions, strict=True)}
+        index = (
+            given[axis] if axis in given else self._positions(axis) if size != 1 else 0
+            for axis, size in zip(self.program.axes, source.shape, strict=True)
         )
-        sums = np.bincount(destination[valid], value[valid], self.count(node.axes))
-        return sums.astype(np.float64).reshape(self._shape(node.axes))
+        return np.where(valid, source[tuple(index)], fill)
+
+    def segments(self, node: Scatter, positions: Sequence[np.ndarray]) -> Segments:
+        places = self._flat_places(node, [axis for axis in self.program.axes if axis in node.axes], positions)
+        destination, valid = np.broadcast_arrays(
+            self._spread(places, node.over), self._all_in_range(node, positions)
+        )
+        return Segments(destination, valid, self._shape(node.axes))
+
+    def written(
+        self, node: Put, tensor: Tensor, positions: Sequence[np.ndarray], arrays: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The row-major places in the tensor, the last writer last, and the arrays' elements for each."""
+        places = self._spread(self._flat_places(node, tensor.axes, positions), node.domain)
+        places, valid, *arrays = np.broadcast_arrays(places, self._all_in_range(node, positions), *arrays)
+        return places[valid], [array[valid] for array in arrays]
+
+    def scan(self, node: Scan, terms: np.ndarray) -> np.ndarray:
+        (dimension,), terms = self._dimensions([node.axis]), self._spread(terms, [node.axis])
+        flipped = (dimension,) if node.from_the_end else ()
+        is_wide = self.program.real is DType.F64 and terms.dtype.kind == "f"
+        sums = np.cumsum(np.flip(terms, flipped), dimension, np.longdouble if is_wide else terms.dtype)
+        return np.flip(sums, flipped).astype(terms.dtype)
+
+    def by_place(self, node: Top, order: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+        """`order` gives something for each place, along the last dimension of the arrays."""
+        (dimension,), count = self._dimensions([node.axis]), self.sizes[node.into] if node.into else 1
+        found = order(*(np.moveaxis(self._spread(array, [node.axis]), dimension, -1) for array in arrays))
+        found = np.moveaxis(found[..., :count], -1, dimension)
+        return np.swapaxes(found, dimension, *self._dimensions([node.into or node.axis]))
 
     def laid_out(self, value: np.ndarray, tensor: Tensor) -> np.ndarray:
         """A value with one dimension per axis of the tensor."""
@@ -181,6 +242,15 @@ class Evaluator:
 
     def _in_range(self, axis: str, index: np.ndarray) -> np.ndarray:
         return np.asarray((index >= 0) & (index < self.sizes[axis]))
+
+    def _all_in_range(self, node: Placing, positions: Sequence[np.ndarray]) -> np.ndarray:
+        return reduce(np.logical_and, map(self._in_range, node.picked, positions))
+
+    def _flat_places(self, node: Placing, axes: Iterable[str], positions: Sequence[np.ndarray]) -> np.ndarray:
+        given, places = dict(zip(node.picked, positions, strict=True)), self._scalar(0, Kind.INT)
+        for axis in axes:
+            places = places * self.sizes[axis] + (given[axis] if axis in given else self._positions(axis))
+        return places
 
     def _dimensions(self, axes: Iterable[str]) -> list[int]:
         return [self.program.axes.index(axis) for axis in axes]

@@ -8,8 +8,8 @@ axis that it lacks. `axes` is a set, so sort it before its order reaches any out
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import MISSING, dataclass
+from functools import cache, cached_property
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -19,11 +19,18 @@ Axes = frozenset[str]
 NO_AXES: Axes = frozenset()
 
 
+@cache
+def _defaults(kind: Any) -> tuple[Any, ...]:
+    defaults = tuple(field.default for field in kind.__dataclass_fields__.values())
+    return defaults if defaults[-1] is not MISSING else ()
+
+
 class _Interned(type):
     _nodes: ClassVar[WeakValueDictionary[tuple, Any]] = WeakValueDictionary()
     _lock = threading.RLock()
 
     def __call__(cls, *fields: Any) -> Any:
+        fields += _defaults(cls)[len(fields) :]
         # By repr, because 0, 0.0, -0.0 and False are equal and NaN is not.
         key = (cls, *(repr(f) if isinstance(f, int | float) else f for f in fields))
         with cls._lock:
@@ -164,7 +171,7 @@ class Cast(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """One of `REDUCTIONS`, always real. `value` is broadcast along any axis of `over` that it lacks."""
+    """One of `REDUCTIONS`. `value` is broadcast along any axis of `over` that it lacks."""
 
     function: str
     value: Node
@@ -176,7 +183,7 @@ class Reduce(Node):
 
     @cached_property
     def kind(self) -> Kind:
-        return Kind.REAL
+        return Kind.INT if self.function == "largest_integer" else Kind.REAL
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -186,18 +193,22 @@ class Reduce(Node):
         return Reduce(self.function, operands[0], self.over)
 
 
+def axes_among(nodes: tuple[Node, ...]) -> Axes:
+    return NO_AXES.union(*(node.axes for node in nodes))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Gather(Node):
-    """`source[axis = index else fill]`. With no `fill`, a bad index gives NaN or 0 and is reported."""
+    """`source[A = i, B = j else fill]`. With no `fill`, a bad position gives NaN or 0 and is reported."""
 
     source: Node
-    axis: str
-    index: Node
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
     fill: Const | None
 
     @cached_property
     def axes(self) -> Axes:
-        return (self.source.axes - {self.axis}) | self.index.axes
+        return self.source.axes.difference(self.picked) | axes_among(self.positions)
 
     @cached_property
     def kind(self) -> Kind:
@@ -205,28 +216,30 @@ class Gather(Node):
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.source, self.index)
+        return (self.source, *self.positions)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Gather(operands[0], self.axis, operands[1], self.fill)
+        return Gather(operands[0], self.picked, operands[1:], self.fill)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
-    """The transpose of a gather: adds each element of `value` at `index` along `axis`.
+    """Reduces `value` over `over` into the positions along `picked`: segments, or a gather's gradient.
 
-    `over` are the axes that are summed away: those of the index that the gathered source lacks, and
-    `axis` itself if the index has it. Elements with a bad index are dropped.
+    `value` is broadcast along any axis of `over` that it lacks. Elements with a bad position are dropped.
     """
 
     value: Node
-    axis: str
-    index: Node
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
     over: Axes
+    function: str = "sum"  # or "count", "mean", "var", "max" or "min"
+    reported: bool = False  # a bad position is
+    in_runs: bool = False  # neighbours mostly have one position, as sorted segments do
 
     @cached_property
     def axes(self) -> Axes:
-        return ((self.value.axes | self.index.axes) - self.over) | {self.axis}
+        return (axes_among(self.operands) - self.over).union(self.picked)
 
     @cached_property
     def kind(self) -> Kind:
@@ -234,7 +247,90 @@ class Scatter(Node):
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        return (self.value, self.index)
+        return (self.value, *self.positions)
+
+    def with_operands(self, *operands: Node) -> Scatter:
+        settings = self.over, self.function, self.reported, self.in_runs
+        return Scatter(operands[0], self.picked, operands[1:], *settings)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Put(Node):
+    """`state[A = i] <- value`. It is only ever stored, and the tensor's other elements stay as they are."""
+
+    value: Node
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
+    spans: Axes  # the tensor's
+    reported: bool  # a bad position is
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self.spans
+
+    @cached_property
+    def domain(self) -> Axes:
+        """The axes of what is written."""
+        return self.spans.difference(self.picked) | axes_among(self.positions)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return self.value.kind
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value, *self.positions)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Scatter(operands[0], self.axis, operands[1], self.over)
+        return Put(operands[0], self.picked, operands[1:], self.spans, self.reported)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Top(Node):
+    """The positions along `axis` of the largest values, along `into`; without that, of the one largest."""
+
+    value: Node
+    axis: str
+    into: str | None
+
+    @cached_property
+    def axes(self) -> Axes:
+        return (self.value.axes - {self.axis}).union(filter(None, [self.into]))
+
+    @cached_property
+    def kind(self) -> Kind:
+        return Kind.INT
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value,)
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Top(operands[0], self.axis, self.into)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """The running sum along an axis, which `value` may lack."""
+
+    value: Node
+    axis: str
+    from_the_end: bool = False
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self.value.axes | {self.axis}
+
+    @cached_property
+    def kind(self) -> Kind:
+        return Kind.REAL if self.value.kind is Kind.REAL else Kind.INT
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value,)
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Scan(operands[0], self.axis, self.from_the_end)
+
+
+Placing = Gather | Scatter | Put

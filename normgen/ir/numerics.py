@@ -36,12 +36,30 @@ def _round_to_integer(values: np.ndarray, dtype: DType) -> np.ndarray:
 def _round_to_float(values: np.ndarray, dtype: DType) -> np.ndarray:
     if dtype in (DType.F64, DType.F32, DType.F16):
         return values.astype(dtype.numpy)
+    if dtype is DType.F8E8M0:
+        fraction, exponent = np.frexp(np.clip(np.abs(values), 2.0**-127, 2.0**127))
+        return np.where(np.isnan(values), np.nan, np.ldexp(1.0, exponent - (fraction == 0.5))).astype(
+            dtype.numpy
+        )
+    if dtype is DType.F4E2M1:
+        values = np.where(np.isnan(values), np.inf, values)
     # ml_dtypes converts through f32, which would round twice.
     limits = ml_dtypes.finfo(dtype.numpy)
     if dtype not in FLOATS:
         values = np.clip(values, float(limits.min), float(limits.max))
     last_place = np.maximum(np.frexp(values)[1] - 1, limits.minexp) - limits.nmant
     return np.asarray(np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)).astype(dtype.numpy)
+
+
+def packed(elements: np.ndarray) -> np.ndarray:
+    """4-bit floats as the bytes that hold them."""
+    codes = elements.view(np.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpacked(pairs: np.ndarray) -> np.ndarray:
+    codes = np.stack([pairs & 15, pairs >> 4], -1)
+    return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(DType.F4E2M1.numpy)
 
 
 def erf(x: np.ndarray) -> np.ndarray:
@@ -58,6 +76,14 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 def relu(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0.0)
+
+
+def leaky_relu(x: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    return np.where(x > 0, x, x * slope)
+
+
+def sign(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(x), 0.0, np.sign(x))
 
 
 def silu(x: np.ndarray) -> np.ndarray:
@@ -86,10 +112,6 @@ def mul_or_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def times_exp(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a * np.exp(b)
-
-
-def whole_steps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a - np.fmod(a, b)) // b
 
 
 def random_key(seed: np.ndarray, number: np.ndarray) -> np.ndarray:

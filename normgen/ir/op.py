@@ -5,7 +5,7 @@ from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Labels
-from normgen.ir.nodes import Node
+from normgen.ir.nodes import Node, Put
 
 # One position of a shape: `()` is `1`, `("D",)` an axis, `("G", "K")` a split axis, `("...",)` or
 # `("*name",)` a group.
@@ -51,6 +51,7 @@ class Parameter:
     name: str
     kind: Kind
     default: int | float | None = None
+    declares_axis: bool = False  # `K: axis`, which no tensor need have
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,21 @@ class Op:
     updates: dict[str, Node] = field(default_factory=dict)  # `input <- value`
     labels: Labels = field(default_factory=dict)
     builds: tuple[Build, ...] = ()
-    text: str = ""  # the declaration as an `op`, short forms expanded
+    text: str = ""  # the declaration as an `op`, short forms and calls of functions expanded
     probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """Every axis, in the order that the signature first names it."""
+        """Every axis, in the order that the tensors first name it, and then those of no tensor."""
         shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.outputs]
-        return tuple(dict.fromkeys(axis for shape in shapes for axis in shape_axes(shape)))
+        declared = [parameter.name for parameter in self.parameters if parameter.declares_axis]
+        return tuple(dict.fromkeys([*(axis for shape in shapes for axis in shape_axes(shape)), *declared]))
+
+    @property
+    def values(self) -> list[Node]:
+        """Of the outputs and the updates."""
+        return [*(output.value for output in self.outputs), *self.updates.values()]
+
+    def is_put(self, name: str) -> bool:
+        """Whether an input is written at positions."""
+        return isinstance(self.updates.get(name), Put)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial, reduce
 
 import numpy as np
 
 from normgen.ir import error_rules as rules
-from normgen.ir import numerics
+from normgen.ir import numerics, ranking
 from normgen.ir.dtypes import Kind
 from normgen.ir.error_rules import ErrorRule, Form
 from normgen.ir.nodes import Const, Index, Map, Node, Size
@@ -23,6 +24,8 @@ class Typing(Enum):
     LOGIC = "logic"  # operands become bools (non-zero is true)
     SELECT = "select"  # the first operand becomes a bool, the others as EXACT
     INT = "int"  # integers only
+    TO_REAL = "to real"  # takes integers
+    TO_INT = "to int"  # takes reals
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ Derivative = Callable[..., tuple[Slope | None, ...]]
 class Primitive:
     arity: int
     typing: Typing
-    cuda: str  # a format string over the operands; helpers are in templates/include/math.cuh
+    cuda: str  # a format string over the operands and `real`; helpers are in templates/include/math.cuh
     numpy: Form
     error: ErrorRule
     derivative: Derivative | None = None  # None: it passes no gradient
@@ -119,8 +122,9 @@ def _clamp_slopes(y: Node, x: Node, low: Node, high: Node) -> tuple[Slope, Slope
     )
 
 
-def _sign(x: Node) -> Node:
-    return apply("where", apply("gt", x, 0.0), 1.0, apply("where", apply("lt", x, 0.0), -1.0, 0.0))
+def _leaky_slopes(y: Node, x: Node, slope: Node) -> tuple[Slope, Slope]:
+    is_positive = apply("gt", x, 0.0)
+    return _times(apply("where", is_positive, 1.0, slope)), _unless(is_positive, x)
 
 
 def _one_minus_square(x: Node) -> Node:
@@ -153,11 +157,12 @@ def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
     return _times(apply("add", apply("mul", x, gate_slope), gate))
 
 
+_GIVES = {Typing.COMPARE: Kind.BOOL, Typing.TO_REAL: Kind.REAL, Typing.TO_INT: Kind.INT}
 _SAME, _NEGATED = Slope(), Slope(coefficient=-1.0)
 _LN2 = math.log(2)
 _SATURATED = 20.0  # here the tanh in a GELU is 1 even in f64, and far beyond, its argument overflows
 _SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
-_LOGIC, _HASH = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash)
+_LOGIC, _HASH, _WAVE = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash), ErrorRule(rules.of_wave, 8)
 
 # name: (NumPy form, error rule, instructions, slope from the result y and the operand x)
 _UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | None]] = {
@@ -173,18 +178,34 @@ _UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | No
     "log": (np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x))),
     "tanh": (np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
     "erf": (numerics.erf, _SMOOTH, 24, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
-    "abs": (np.abs, ErrorRule(rules.of_sum), 0, lambda y, x: _times(_sign(x))),
+    "abs": (np.abs, ErrorRule(rules.of_sum), 0, lambda y, x: _times(apply("sign", x))),
     "round": (np.rint, _SELECTS, 4, None),
     "floor": (np.floor, _SELECTS, 4, None),
     "ceil": (np.ceil, _SELECTS, 4, None),
     "exp2": (np.exp2, _SMOOTH, 6, lambda y, x: _times(y, by=_LN2)),
     "log2": (np.log2, _SMOOTH, 24, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
+    "log1p": (np.log1p, _SMOOTH, 26, lambda y, x: _singular(reciprocal(apply("add", x, 1.0)))),
+    "expm1": (np.expm1, _SMOOTH, 20, lambda y, x: _times(apply("exp", x))),
+    "sin": (np.sin, _WAVE, 24, lambda y, x: _times(apply("cos", x))),
+    "cos": (np.cos, _WAVE, 24, lambda y, x: _times(apply("sin", x), by=-1.0)),
+    "sign": (numerics.sign, _SELECTS, 3, None),
     "sigmoid": (numerics.sigmoid, _SMOOTH, 12, lambda y, x: _times(y, apply("sub", 1.0, y))),
     "relu": (numerics.relu, _SELECTS, 1, lambda y, x: _unless(apply("le", x, 0.0))),
     "silu": (numerics.silu, rules.SILU, 13, _silu_slope),
     "gelu": (numerics.gelu, rules.GATES, 15, _gelu_slope),
     "gelu_tanh": (numerics.gelu_tanh, rules.GATES, 16, _gelu_tanh_slope),
     "softplus": (numerics.softplus, _SMOOTH, 36, lambda y, x: _times(apply("sigmoid", x))),
+}
+
+# name: (CUDA, NumPy form, instructions)
+_ON_INTEGERS: dict[str, tuple[str, Form, int]] = {
+    "floor_div": ("ng::floor_div({0}, {1})", np.floor_divide, 4),
+    "remainder": ("ng::remainder({0}, {1})", np.remainder, 4),
+    "shift_left": ("ng::shift_left({0}, {1})", np.left_shift, 1),
+    "shift_right": ("ng::shift_right({0}, {1})", np.right_shift, 1),
+    "bit_and": ("{0} & {1}", np.bitwise_and, 1),
+    "bit_or": ("{0} | {1}", np.bitwise_or, 1),
+    "bit_xor": ("{0} ^ {1}", np.bitwise_xor, 1),
 }
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -225,6 +246,19 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "clamp": Primitive(3, Typing.REAL, "ng::clamp({0}, {1}, {2})", numerics.clamp, _SELECTS, _clamp_slopes),
     **{name: _unary(name, *entry) for name, entry in _UNARY.items()},
+    "leaky_relu": Primitive(
+        2,
+        Typing.REAL,
+        "ng::leaky_relu({0}, {1})",
+        numerics.leaky_relu,
+        ErrorRule(rules.at_corners, 2),
+        _leaky_slopes,
+        instructions=2,
+    ),
+    **{
+        name: _operator(2, Typing.INT, cuda, numpy, _HASH, None, instructions)
+        for name, (cuda, numpy, instructions) in _ON_INTEGERS.items()
+    },
     "detach": Primitive(1, Typing.REAL, "{0}", np.positive, ErrorRule(rules.of_sum)),
     # `a * b`, but 0 wherever `a` is 0, even if `b` is infinite or NaN: how gradients cross a singularity.
     "mul_or_zero": _operator(
@@ -235,8 +269,9 @@ PRIMITIVES: dict[str, Primitive] = {
         rules.MULTIPLIES,
         lambda y, a, b: (_singular(b), _singular(a)),
     ),
-    # Of a position and a step, for the inverse of a strided pick. It rounds towards zero.
-    "whole_steps": _operator(2, Typing.INT, "{0} / {1}", numerics.whole_steps, _HASH, None, 6),
+    # An integer in the order of the reals, as wide as they are, and the real back from it.
+    "rank": _operator(1, Typing.TO_INT, "ng::rank({0})", ranking.rank, _HASH, None, 3),
+    "of_rank": _operator(1, Typing.TO_REAL, "ng::of_rank<{real}>({0})", ranking.of_rank, _HASH, None, 4),
     # A weighted term of a `rescaled_sum`, whose reducer works it out.
     "times_exp": _operator(2, Typing.REAL, "{0} * ng::exp({1})", numerics.times_exp, _SMOOTH, None, 4),
     # Under a step function: rounded once, and never regrouped, fused or done through a bare reciprocal.
@@ -248,7 +283,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "shift": _operator(2, Typing.REAL, "ng::unfused_sub({0}, {1})", np.subtract, rules.ADDS),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
     "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
-    "uniform": _operator(2, Typing.INT, "ng::uniform({0}, {1})", numerics.uniform, _HASH, None, 14),
+    "uniform": _operator(
+        2, Typing.TO_REAL, "{real}(ng::uniform({0}, {1}))", numerics.uniform, _HASH, None, 14
+    ),
 }
 
 
@@ -258,7 +295,7 @@ def operand_kinds(function: str, operands: tuple[Node, ...]) -> tuple[Kind, ...]
     values = operands[1:] if typing is Typing.SELECT else operands
     if typing is Typing.LOGIC:
         common = Kind.BOOL
-    elif typing is Typing.REAL or any(value.kind is Kind.REAL for value in values):
+    elif typing in (Typing.REAL, Typing.TO_INT) or any(value.kind is Kind.REAL for value in values):
         common = Kind.REAL
     else:
         common = Kind.INT
@@ -267,9 +304,16 @@ def operand_kinds(function: str, operands: tuple[Node, ...]) -> tuple[Kind, ...]
 
 def apply(function: str, *operands: Node | float) -> Node:
     nodes = tuple(operand if isinstance(operand, Node) else Const(operand) for operand in operands)
-    if PRIMITIVES[function].typing is Typing.COMPARE:
-        return Map(function, nodes, Kind.BOOL)
-    return Map(function, nodes, Kind.REAL if function == "uniform" else operand_kinds(function, nodes)[-1])
+    return Map(function, nodes, _GIVES.get(PRIMITIVES[function].typing) or operand_kinds(function, nodes)[-1])
+
+
+def all_inside(axes: Sequence[str], positions: Sequence[Node]) -> Node:
+    """Whether each position lies in its axis."""
+    tests = (
+        apply("and", apply("ge", at, 0), apply("lt", at, Size(frozenset({axis}))))
+        for axis, at in zip(axes, positions, strict=True)
+    )
+    return reduce(partial(apply, "and"), tests)
 
 
 def flat_position(axes: Sequence[str]) -> Node:

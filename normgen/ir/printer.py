@@ -4,13 +4,30 @@ from collections import Counter
 from collections.abc import Iterable
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
+from normgen.ir.nodes import (
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Placing,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+)
 from normgen.ir.program import Program
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "and": "and", "or": "or",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "exact_mul": "*", "exact_div": "/",
-    "shift": "-",
+    "shift": "-", "floor_div": "//", "remainder": "%", "shift_left": "<<", "shift_right": ">>",
+    "bit_and": "&", "bit_or": "|", "bit_xor": "^",
 }  # fmt: skip
 _LONGEST_INLINE = 60
 
@@ -37,7 +54,9 @@ def show(program: Program) -> str:
         if not node.operands:
             continue
         label = program.labels[node].name if node in program.labels else ""
-        alone = uses[node] > 1 or isinstance(node, Reduce | Scatter) or len(text) > _LONGEST_INLINE
+        alone = (
+            uses[node] > 1 or isinstance(node, Reduce | Scatter | Scan | Top) or len(text) > _LONGEST_INLINE
+        )
         if node in stored_as or label or alone:
             texts[node] = stored_as.get(node) or _fresh(label, taken, numbers)
             lines.append(f"  {texts[node]} = {text}")
@@ -63,6 +82,12 @@ def _spell(node: Node, operands: list[str], program: Program) -> str:
     def call(function: object, *arguments: str) -> str:
         return f"{function}({', '.join(arguments)})"
 
+    def places(node: Placing) -> str:
+        return ", ".join(f"{axis} = {at}" for axis, at in zip(node.picked, operands[1:], strict=True))
+
+    def skips(node: Scatter | Put) -> str:
+        return "" if node.reported else " else skip"
+
     match node:
         case Load(tensor=name) | Param(name=name):
             return name
@@ -80,9 +105,15 @@ def _spell(node: Node, operands: list[str], program: Program) -> str:
             return call(node.to, *operands)
         case Reduce():
             return call(node.function, *operands, *listed(node.over))
+        case Scan():
+            return call("cumsum_from_the_end" if node.from_the_end else "cumsum", *operands, node.axis)
+        case Top():
+            return call("argtop" if node.into else "argmax", *operands, node.axis, *filter(None, [node.into]))
         case Gather():
             otherwise = "" if node.fill is None else f" else {node.fill.value!r}"
-            return f"{operands[0]}[{node.axis} = {operands[1]}{otherwise}]"
+            return f"{operands[0]}[{places(node)}{otherwise}]"
         case Scatter():
-            return call("scatter", operands[0], f"{node.axis} = {operands[1]}", *listed(node.over))
+            return call(node.function, operands[0], *listed(node.over), places(node) + skips(node))
+        case Put():
+            return f"{operands[0]} at [{places(node)}{skips(node)}]"
     raise TypeError(f"cannot print {node!r}")

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 from normgen.ir.dtypes import DType
-from normgen.ir.graph import Labels
-from normgen.ir.nodes import NO_AXES, Axes, Load, Node
+from normgen.ir.graph import Labels, walk
+from normgen.ir.nodes import NO_AXES, Axes, Load, Node, Put, Top
 
 
 class Role(Enum):
@@ -57,6 +58,15 @@ class Program:
     labels: Labels = field(default_factory=dict)
     model_axes: Axes = NO_AXES  # sizes that rarely change (a width, a channel count), so are compiled in
     batch_axes: Axes = NO_AXES  # axes that no reduction or gather of the op's formula crosses
+
+    @property
+    def puts(self) -> dict[str, Put]:
+        """By tensor. Each of those must hold the old state beforehand."""
+        return {name: value for name, value in self.stores.items() if isinstance(value, Put)}
+
+    @cached_property
+    def rankings(self) -> list[Top]:
+        return [node for node in walk(self.stores.values()) if isinstance(node, Top)]
 
     def stored(self, role: Role) -> list[Tensor]:
         return [self.tensors[name] for name in self.stores if self.tensors[name].role is role]

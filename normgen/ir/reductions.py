@@ -9,13 +9,13 @@ import numpy as np
 from normgen.ir import parts
 from normgen.ir.along import Along
 from normgen.ir.error_rules import Estimate, distance
-from normgen.ir.nodes import Node, Reduce, Size
+from normgen.ir.nodes import Node, Reduce, Scatter, Size
 from normgen.ir.primitives import Slope, apply, reciprocal
 
 # What a sum may lose, in unit roundoffs of its terms' magnitudes, in whatever order a kernel adds them.
 SUM_ROUNDINGS = 32
 
-Rounding = Callable[[np.ndarray, float], np.ndarray]  # (a magnitude, so many unit roundoffs) -> the error
+Rounding = Callable[[np.ndarray, float | np.ndarray], np.ndarray]  # of a magnitude, in unit roundoffs
 # (the axes, the result, the operand) -> how far a kernel's result can be off.
 ErrorOf = Callable[[Along, np.ndarray, Estimate, Rounding], np.ndarray]
 
@@ -33,6 +33,7 @@ class Reducer:
 
 
 SUM = Reducer("Sum", 1, 1)
+LARGEST_INTEGER = Reducer("Largest", 2, 4)
 _MAX, _MIN = Reducer("Max", 1, 1), Reducer("Min", 1, 2)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
 _EXPONENTIALS = Reducer("Exponentials", 2, 6, in_chunks=True, takes_operands=True)
@@ -123,11 +124,17 @@ REDUCTIONS: dict[str, Reduction] = {
     # `pivot + offset` is the mean, kept as a pair so that `(x - pivot) - offset` loses nothing.
     "pivot": Reduction(_MOMENTS, "{state}.pivot", parts.pivot, Reference(Along.pivot, _OF_MEAN)),
     "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
+    "largest_integer": Reduction(LARGEST_INTEGER, "{state}.result", parts.alike),
     "count": Reduction(_MOMENTS, "{state}.count", parts.count),
     # Of `exp(v)` or `times_exp(w, v)`, in one sweep: the maximum of `v`, and the sum of `w * exp(v - that)`.
     "top": Reduction(_EXPONENTIALS, "{state}.top", parts.top, selects=True),
     "rescaled_sum": Reduction(_EXPONENTIALS, "{state}.sum", parts.rescaled_sum),
 }
+
+
+def selects(node: Node) -> bool:
+    """Whether it is an extreme, of axes or of segments."""
+    return isinstance(node, Reduce | Scatter) and REDUCTIONS[node.function].selects
 
 
 def inside_reducers(nodes: Iterable[Node]) -> set[Node]:

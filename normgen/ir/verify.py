@@ -2,9 +2,24 @@
 
 from collections.abc import Iterator
 
+from normgen.diagnostics import listing
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Cast, Gather, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Gather,
+    Load,
+    Map,
+    Node,
+    Placing,
+    Put,
+    Reduce,
+    Scatter,
+    Size,
+    Top,
+    axes_among,
+)
 from normgen.ir.primitives import PRIMITIVES, apply
 from normgen.ir.program import Program
 
@@ -27,6 +42,10 @@ def mentioned_axes(node: Node) -> Axes:
         case Reduce() | Scatter():
             return node.axes | node.over
         case Gather():
+            return node.axes.union(node.picked)
+        case Put():
+            return node.axes | node.domain
+        case Top():
             return node.axes | {node.axis}
     return node.axes
 
@@ -63,9 +82,11 @@ def _node_faults(node: Node, program: Program) -> Iterator[str]:
             yield f"`{node.function}` gives the wrong kind"
         case Cast() if not isinstance(node.to, DType) or node.kind is not node.to.kind:
             yield f"a cast to `{node.to}` is not resolved"
-        case Gather() | Scatter() if node.index.kind is Kind.REAL:
-            yield f"an index along `{node.axis}` is real"
+        case _ if isinstance(node, Placing) and any(at.kind is Kind.REAL for at in node.positions):
+            yield f"an index along {listing(node.picked)} is real"
         case Gather() if node.fill is not None and node.fill.kind is not node.kind:
-            yield f"the fill of a gather along `{node.axis}` has the wrong kind"
-        case Scatter() if node.axis in (node.value.axes | node.index.axes) - node.over:
-            yield f"a scatter keeps the axis `{node.axis}` that it adds along"
+            yield f"the fill of a gather along {listing(node.picked)} has the wrong kind"
+        case Scatter() if (axes_among(node.operands) - node.over).intersection(node.picked):
+            yield f"a scatter keeps the axis {listing(node.picked)} that it adds along"
+        case _ if any(isinstance(operand, Put) for operand in node.operands):
+            yield "a write at positions is read as a value"

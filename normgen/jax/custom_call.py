@@ -15,6 +15,7 @@ from normgen.codegen.plan import WORKSPACE_ALIGNMENT
 from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError, DeviceError
+from normgen.ir.dtypes import numpy_storage
 from normgen.runtime.call import evaluate_job
 from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition
@@ -38,22 +39,31 @@ def custom_call(
 ) -> Arrays:
     """Traces the job, given at least the tensors that it loads. Returns those that it stores."""
     op, stored = definition.op.name, list(job.program.stores)
-    loaded = [name for name in job.program.tensors if name not in stored]
+    # XLA writes into the old state's own buffer if it is donated, and else into a copy.
+    patched = {job.program.tensors[name].owner: name for name in job.program.puts}
+    loaded = list(dict.fromkeys([*(name for name in job.program.tensors if name not in stored), *patched]))
+    aliases = {loaded.index(owner): stored.index(name) for owner, name in patched.items()}
     for name in stored:
-        dtype = job.views[name].dtype
+        dtype = numpy_storage(job.views[name].dtype)
         if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
             raise CallError(
                 f"{op}: `{name}` is {dtype}, which JAX has turned off; "
                 'call `jax.config.update("jax_enable_x64", True)`, or choose a narrower dtype'
             )
     callback = _Callback(definition, job, [*loaded, *stored], parameters)
-    results = [jax.ShapeDtypeStruct(job.views[name].shape, job.views[name].dtype.numpy) for name in stored]
+    results = [
+        jax.ShapeDtypeStruct(job.views[name].shape, numpy_storage(job.views[name].dtype).numpy)
+        for name in stored
+    ]
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
 
     @jax.custom_jvp
     def call(*operands: Any) -> list[Any]:
-        return buffer_callback(callback, [*results, workspace], vmap_method="sequential")(*operands)[:-1]
+        run = buffer_callback(
+            callback, [*results, workspace], vmap_method="sequential", input_output_aliases=aliases
+        )
+        return run(*operands)[:-1]
 
     @call.defjvp
     def refuse(*_: Any) -> Any:

@@ -13,7 +13,7 @@ from normgen.binding.jobs import Job
 from normgen.binding.signature import Number, Options, Wrt
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, FLOATS
+from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, FLOATS, numpy_storage
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays, custom_call
 from normgen.runtime.backward import Backward
@@ -64,7 +64,7 @@ class _Function:
         self._check_arrays(arrays)
         stored = self._compiled(_Settings(tuple(parameters), options), arrays)
         outputs = tuple(stored[output.name] for output in op.outputs)
-        result = outputs if len(outputs) > 1 else outputs[0]
+        result = outputs[0] if len(outputs) == 1 else outputs or None
         if not op.updates:
             return result
         return result, {name: stored[Role.STATE.of(name)] for name in arrays if name in op.updates}
@@ -133,7 +133,11 @@ class _Function:
         results = apply(inputs)
         first = views.get(self._op.inputs[0].name)
         if first is not None and not first.bytes:
-            unchanged = {Role.STATE.of(name): inputs[name] for name in self._op.updates if name in inputs}
+            unchanged = {
+                Role.STATE.of(name): inputs[name]
+                for name in inputs
+                if name in self._op.updates and name not in self._definition.puts
+            }
             results |= jax.lax.stop_gradient(unchanged)
         return results
 
@@ -143,7 +147,9 @@ class _Function:
         return View.dense(DTYPE_OF_NUMPY[array.dtype], array.shape)
 
     def _forward_job(self, settings: _Settings, views: Mapping[str, View], wrt: Wrt) -> Job:
-        job = self._definition.forward_job(views, settings.parameters, settings.options._replace(wrt=wrt))
+        job = self._definition.forward_job(
+            views, settings.parameters, settings.options._replace(wrt=wrt), numpy_storage
+        )
         # XLA hands a custom call row-major buffers, for its results too.
         return replace(job, views={name: View.dense(v.dtype, v.shape) for name, v in job.views.items()})
 

@@ -2,23 +2,23 @@
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Gather, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Gather, Put, Reduce, Scan, Scatter, Top, axes_among
 from normgen.ir.op import Op, Shape, is_group, shape_axes
 
 
 def batch_axes(op: Op) -> Axes:
     """The axes that no reduction or gather crosses."""
-    reduced, gathered = _crossed(op)
-    return frozenset(op.axes) - reduced - gathered
+    return frozenset(op.axes).difference(*_crossed(op))
 
 
 def model_axes(op: Op) -> Axes:
     """The axes whose sizes are compiled in."""
-    reduced, gathered = _crossed(op)
+    reduced, gathered, lengths = _crossed(op)
     shapes = [tensor.shape for tensor in op.inputs] + [tensor.shape for tensor in op.outputs]
-    data = [tensor.shape for tensor in op.inputs if tensor.kind is Kind.REAL]
+    data = [tensor.shape for tensor in op.inputs if tensor.kind is Kind.REAL and not op.is_put(tensor.name)]
 
     axes = {axis for shape in shapes for slot in shape if len(slot) > 1 for axis in slot}
+    factors = frozenset(axes)
     if any(len(shape) > 1 for shape in shapes):
         axes.update(axis for shape in data if len(shape) == 1 for axis in shape[0])
 
@@ -26,18 +26,37 @@ def model_axes(op: Op) -> Axes:
     widest = [shape for shape in data if _rank(shape) == max(map(_rank, data))]
     if not (widest and all(reduced.intersection(shape_axes(shape[:1])) for shape in widest)):
         data += [tensor.shape for tensor in op.outputs]
-        most_slots = max(map(len, data))
+        most_slots = max(map(len, data), default=0)
         last = {axis for shape in data if len(shape) == most_slots for axis in shape_axes(shape[-1:])}
         leading = {axis for shape in shapes if len(shape) > 1 for axis in shape[0]}
         axes |= (last | reduced | gathered) - leading
-    return frozenset(axis for axis in axes if not is_group(axis))
+    declared = {parameter.name: parameter.default for parameter in op.parameters if parameter.declares_axis}
+    axes = (axes - (lengths - factors - reduced)) | declared.keys()
+    return frozenset(axis for axis in axes if not is_group(axis) and declared.get(axis, 0) is not None)
 
 
 def _rank(shape: Shape) -> tuple[int, bool]:
     return len(shape), any(map(is_group, shape_axes(shape)))
 
 
-def _crossed(op: Op) -> tuple[Axes, Axes]:
-    nodes = walk([*(output.value for output in op.outputs), *op.updates.values()])
-    reduced = frozenset(axis for node in nodes if isinstance(node, Reduce) for axis in node.over)
-    return reduced, frozenset(node.axis for node in nodes if isinstance(node, Gather))
+def _crossed(op: Op) -> tuple[Axes, Axes, Axes]:
+    """The axes that are reduced, those that are picked along, and those that count tokens, nodes or slots."""
+    reduced = gathered = lengths = NO_AXES
+    for node in walk(op.values):
+        match node:
+            case Reduce():
+                reduced |= node.over
+            case Top():
+                reduced |= {node.axis}
+                gathered |= node.axes - node.value.axes
+            case Gather():
+                gathered |= frozenset(node.picked)
+            case Scan():
+                lengths |= {node.axis}
+            case Scatter():
+                reduced |= node.over - axes_among(node.positions)
+                lengths |= (node.over & axes_among(node.positions)).union(node.picked)
+            case Put():
+                lengths |= frozenset(node.picked[:1])
+                gathered |= frozenset(node.picked[1:])
+    return reduced, gathered, lengths

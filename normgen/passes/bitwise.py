@@ -7,10 +7,11 @@ import numpy as np
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Labels, walk
-from normgen.ir.nodes import Const, Gather, Load, Node, Size
+from normgen.ir.nodes import Const, Gather, Node
 from normgen.ir.numerics import round_to
-from normgen.ir.primitives import apply
+from normgen.ir.primitives import all_inside, apply
 from normgen.ir.program import Tensor
+from normgen.passes.simplify import ungathered
 
 
 def move_as_bits(
@@ -25,10 +26,10 @@ def move_as_bits(
         copies = {
             stored: _gathers(value)
             for stored, value in stores.items()
-            if _origin(value) is source.load() and tensors[stored].dtype is source.dtype
+            if ungathered(value) is source.load() and tensors[stored].dtype is source.dtype
         }
         other_uses = [value for stored, value in stores.items() if stored not in copies]
-        other_uses += [gather.index for gathers in copies.values() for gather in gathers]
+        other_uses += [at for gathers in copies.values() for gather in gathers for at in gather.positions]
         if not copies or source.load() in walk(other_uses):
             continue
         for retyped in (name, *copies):
@@ -51,18 +52,11 @@ def _gathers(value: Node) -> list[Gather]:
     return chain[::-1]
 
 
-def _origin(value: Node) -> Load | None:
-    gathers = _gathers(value)
-    origin = gathers[0].source if gathers else value
-    return origin if isinstance(origin, Load) else None
-
-
 def _gather_bits(gather: Gather, source: Node, dtype: DType) -> Node:
     fill = np.nan if gather.fill is None else gather.fill.value
     bits = Const(round_to(np.asarray(fill), dtype).view(dtype.bits.numpy).item())
     if gather.fill is not None:
-        return Gather(source, gather.axis, gather.index, bits)
+        return Gather(source, gather.picked, gather.positions, bits)
     # Only a gather with no fill reports a bad index, and that one gives 0 for integers.
-    size = Size(frozenset({gather.axis}))
-    in_range = apply("and", apply("ge", gather.index, 0), apply("lt", gather.index, size))
-    return apply("where", in_range, Gather(source, gather.axis, gather.index, None), bits)
+    picked = Gather(source, gather.picked, gather.positions, None)
+    return apply("where", all_inside(gather.picked, gather.positions), picked, bits)

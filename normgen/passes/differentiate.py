@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Label, Labels, rewrite, walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Load, Map, Node, Reduce, Scatter
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Load, Map, Node, Reduce, Scan, Scatter, axes_among
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
 from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.segments import at_elements, segment_slopes
 from normgen.passes.finalize import suggest_name
 from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import build, centered_over, simplify
@@ -47,8 +48,9 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
     active = carrying_gradient(nodes, set(wrt), idle_shifts([value for value, _ in seeds]))
     statistics: set[Node] = set()
     for node in nodes:
-        if isinstance(node, Reduce) or any(operand in statistics for operand in node.operands):
+        if isinstance(node, Reduce | Scatter) or any(operand in statistics for operand in node.operands):
             statistics.add(node)
+    segments = {node.positions for node in nodes if isinstance(node, Scatter)}
     sums = Sums()
     arriving: dict[Node, list[Term]] = defaultdict(list)
 
@@ -70,7 +72,7 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
         _label(gradient.node(), node, labels)
         if isinstance(node, Load):
             found[node] = gradient.node()
-        for operand, term, spanning in _pull_back(node, gradient, active):
+        for operand, term, spanning in _pull_back(node, gradient, active, segments):
             send(term, spanning, operand, labels.get(node, Label()).statement)
     return [found.get(load, Const(0.0)) for load in wrt]
 
@@ -82,7 +84,9 @@ def _label(gradient: Node, value: Node, labels: Labels) -> None:
         suggest_name(labels, gradient, f"d_{label.name}", statement)
 
 
-def _pull_back(node: Node, gradient: Term, active: set[Node]) -> Iterator[tuple[Node, Term, Axes]]:
+def _pull_back(
+    node: Node, gradient: Term, active: set[Node], segments: set[tuple[Node, ...]]
+) -> Iterator[tuple[Node, Term, Axes]]:
     """For each operand: its share of the gradient, and the axes that the share spans before it is summed."""
     match node:
         case Map(function, operands):
@@ -95,9 +99,16 @@ def _pull_back(node: Node, gradient: Term, active: set[Node]) -> Iterator[tuple[
             yield value, gradient, node.axes
         case Reduce(_, value, over):
             yield value, _through_reduction(node, gradient), value.axes | over
-        case Gather(source, axis, index):
-            scatter = Scatter(gradient.node(), axis, index, index.axes - (source.axes - {axis}))
-            yield source, Term.of(scatter), source.axes | {axis}
+        case Gather(source, picked, positions):
+            over = axes_among(positions) - source.axes.difference(picked)
+            scatter = Scatter(gradient.node(), picked, positions, over, "sum", False, positions in segments)
+            yield source, Term.of(scatter), source.axes.union(picked)
+        case Scatter(value, _, positions, over):
+            in_segments, at_each = segment_slopes(node)
+            spread = Term.of(at_elements(_along_slope(gradient, in_segments).node(), node))
+            yield value, _along_slope(spread, at_each), value.axes | over | axes_among(positions)
+        case Scan(value, axis, from_the_end):
+            yield value, Term.of(Scan(gradient.node(), axis, not from_the_end)), node.axes
 
 
 def _along_slope(gradient: Term, slope: Slope) -> Term:
@@ -140,9 +151,13 @@ def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
     """Gives each gather the fill that it implies: the forward pass has reported its bad indices."""
 
     def rule(node: Node) -> Node:
+        if isinstance(node, Scatter):
+            return Scatter(
+                node.value, node.picked, node.positions, node.over, node.function, False, node.in_runs
+            )
         if not isinstance(node, Gather) or node.fill is not None:
             return node
         fill = {Kind.REAL: float("nan"), Kind.INT: 0, Kind.BOOL: False}[node.kind]
-        return Gather(node.source, node.axis, node.index, Const(fill))
+        return Gather(node.source, node.picked, node.positions, Const(fill))
 
     return rewrite(roots, rule, labels)

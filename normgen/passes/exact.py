@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Map, Node, Reduce
+from normgen.ir.nodes import Cast, Gather, Map, Node, Reduce, Scan, Scatter, Top
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import selects
 from normgen.passes.simplify import is_map
 
 
@@ -16,7 +16,7 @@ def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
     found = {value for value, dtype in stores if dtype not in FLOATS}
     for node in reversed(walk(value for value, _ in stores)):
         # The bits of a sum depend on its order, so pinning its terms would settle nothing.
-        passes_on = not isinstance(node, Reduce) or REDUCTIONS[node.function].selects
+        passes_on = not isinstance(node, Reduce | Scatter | Scan) or selects(node)
         if _is_step(node) or (node in found and passes_on):
             found.update(node.operands)
         elif isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.SELECT:
@@ -26,7 +26,7 @@ def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
 
 def _is_step(node: Node) -> bool:
     if not isinstance(node, Map):
-        return isinstance(node, Cast)
+        return isinstance(node, Cast | Top)
     primitive = PRIMITIVES[node.function]
     return primitive.steps or primitive.typing in (Typing.COMPARE, Typing.LOGIC) or is_shift(node)
 
@@ -38,9 +38,10 @@ def is_shift(node: Node) -> bool:
 
 def _is_extreme(node: Node) -> bool:
     """Or a multiple of one by something that is the same for more elements."""
-    while is_map(node, "detach", "mul", "div"):
-        node = max(node.operands, key=lambda operand: (len(operand.axes), bool(operand.operands)))
-    return isinstance(node, Reduce) and REDUCTIONS[node.function].selects
+    while is_map(node, "detach", "mul", "div") or isinstance(node, Gather):
+        factors = node.operands[:1] if isinstance(node, Gather) else node.operands
+        node = max(factors, key=lambda operand: (len(operand.axes), bool(operand.operands)))
+    return selects(node)
 
 
 def pinned(node: Node) -> Node:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from normgen.ir.dtypes import Kind
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Const, Map, Node, Reduce
+from normgen.ir.nodes import Cast, Const, Map, Node, Reduce
 from normgen.ir.primitives import apply
 from normgen.passes.exact import is_shift, pinned
 from normgen.passes.simplify import build, centered_over, is_map, simplify
@@ -43,6 +43,8 @@ def _cheapen(node: Node) -> Node:
         case Map("pow", (base, Const(exponent))) if base.kind is Kind.REAL and _is_small_integer(exponent):
             power = _power(base, abs(int(exponent)))
             return power if exponent > 0 else apply("div", 1.0, power)
+        case Map("div" | "exact_div", (value, Cast(to=DType.F8E8M0) as power)) if power.axes < node.axes:
+            return apply("mul", value, apply("exact_div", 1.0, power))  # of two, so nothing is rounded
         case Map("div", (value, Map("sqrt", (square,)))) if value is Const(1.0) or square.axes < node.axes:
             return build("mul", value, apply("rsqrt", square))
     return node

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from normgen.errors import CallError
-from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.dtypes import FLOATS, DType, holder_of
 from normgen.ir.graph import Labels, replace, walk
-from normgen.ir.nodes import NO_AXES, Load, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Load, Node, Reduce, Scatter
 from normgen.ir.op import Op
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.verify import mentioned_axes, verify
@@ -61,14 +61,16 @@ class Training:
 
         # What serves the gradients of all outputs is saved; it has to serve any few of them too.
         stores, grads, labels = self._derive(self.differentiable)
-        statistics = save.statistics(stores.values(), list(grads.values()), frozenset(recomputes))
+        statistics = save.statistics(
+            stores.values(), list(grads.values()), frozenset(recomputes), tensors.values()
+        )
         outputs = {output.name: stores[output.name] for output in op.outputs}
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
         for node in filter(needed.__contains__, statistics):
             name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
             in_order = tuple(axis for axis in op.axes if axis in node.axes)
-            self._keep(Tensor(name, in_order, formula.real, Role.SAVED), node, stores)
+            self._keep(Tensor(name, in_order, holder_of(node.kind, formula.real), Role.SAVED), node, stores)
         needed = set(walk(grads.values(), stop=self._reads.__contains__))
         for state in (tensors[name] for name in op.updates if name in tensors):
             if state.load() in needed:
@@ -139,7 +141,7 @@ def _mapped(values: dict[str, Node], new: dict[Node, Node]) -> dict[str, Node]:
 def _name_of(statistic: Node, labels: Labels) -> str:
     if statistic in labels and labels[statistic].name:
         return labels[statistic].name
-    return statistic.function if isinstance(statistic, Reduce) else "statistic"
+    return statistic.function if isinstance(statistic, Reduce | Scatter) else "statistic"
 
 
 def _unused(name: str, taken: Mapping[str, Tensor]) -> str:

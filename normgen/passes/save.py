@@ -6,32 +6,61 @@ from math import prod
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Gather, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import (
+    NO_AXES,
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Load,
+    Map,
+    Node,
+    Param,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+)
 from normgen.ir.op import is_group
 from normgen.ir.program import Program, Role, Tensor
-from normgen.ir.reductions import REDUCTIONS
-from normgen.passes.simplify import is_map, stored_dtype
+from normgen.ir.reductions import selects
+from normgen.ir.segments import sibling
+from normgen.passes.simplify import is_map, stored_dtype, ungathered
 
 _BURDEN = 0.03  # of the bytes that a forward pass moves
 _SHORT_BATCH = 32  # a longer axis that is not compiled in is taken for a batch, which a block cannot hold
 
 
-def statistics(forward: Iterable[Node], backward: Collection[Node], recomputed: Axes) -> list[Node]:
+def statistics(
+    forward: Iterable[Node], backward: Collection[Node], recomputed: Axes, tensors: Iterable[Tensor]
+) -> list[Node]:
     """For each forward reduction that backward needs, the last value of its size that all uses go through.
 
-    Reductions within the axes `recomputed` are left to backward.
+    Reductions within the axes `recomputed` are left to backward, and so are those with axes that no one of
+    `tensors` has together. The positions of an `argtop` never are, since backward might find others.
     """
     available = set(walk(forward))
     for node in list(available):
         if isinstance(node, Reduce) and node.function == "var":  # its state holds the mean too
             available |= {Reduce("pivot", node.value, node.over), Reduce("offset", node.value, node.over)}
+        elif isinstance(node, Scatter) and node.function in ("mean", "var"):
+            available |= {sibling("count", node), sibling("mean", node)}
+    homes = {frozenset(tensor.axes) for tensor in tensors}
+    homes |= {node.axes for node in available if isinstance(node, Gather | Scatter)}
 
     def is_saved(node: Node) -> bool:
-        if not isinstance(node, Reduce) or node not in available or node.over <= recomputed:
+        if node not in available:
+            return False
+        if isinstance(node, Scan):  # unless it is as large as an input
+            return not any(isinstance(n, Load) and n.axes == node.axes for n in walk([node]))
+        if not isinstance(node, Reduce | Scatter):
+            return isinstance(node, Top)
+        if isinstance(node, Reduce) and (node.over <= recomputed or not any(map(node.axes.issubset, homes))):
             return False
         return not (node in compared and may_drift(node))
 
-    compared = {operand for node in walk(backward) if is_map(node, "eq") for operand in node.operands}
+    compared = {ungathered(each) for node in walk(backward) if is_map(node, "eq") for each in node.operands}
     nodes = walk(backward, stop=is_saved)
     users: dict[Node, dict[Node, None]] = defaultdict(dict)
     for node in nodes:
@@ -41,7 +70,11 @@ def statistics(forward: Iterable[Node], backward: Collection[Node], recomputed: 
     def furthest(node: Node) -> Node:
         while len(users[node]) == 1 and node not in backward:
             (user,) = users[node]
-            elementwise = isinstance(user, Map | Cast) and user.kind is Kind.REAL and user.axes == node.axes
+            elementwise = (
+                isinstance(user, Map | Cast)
+                and user.kind is node.kind is Kind.REAL
+                and user.axes == node.axes
+            )
             computed = (o for o in user.operands if not isinstance(o, Const | Param | Size))
             if not elementwise or not available.issuperset(computed):
                 break
@@ -69,12 +102,12 @@ def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
     return burdened
 
 
-def may_drift(extreme: Reduce) -> bool:
+def may_drift(extreme: Reduce | Scatter) -> bool:
     """Whether another kernel could round the operand differently, and so find no element equal to it."""
     value = extreme.value
     while isinstance(value, Cast | Gather) or is_map(value, "abs", "neg"):
         value = value.operands[0]
-    return REDUCTIONS[extreme.function].selects and not isinstance(value, Load)
+    return selects(extreme) and not isinstance(value, Load)
 
 
 def outputs_to_read(

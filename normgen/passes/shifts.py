@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Const, Gather, Map, Node, Reduce
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.nodes import Const, Gather, Map, Node, Reduce, Scatter, axes_among
+from normgen.ir.reductions import selects
 from normgen.passes.simplify import is_map
 
 
@@ -34,15 +34,14 @@ def idle_shifts(roots: Sequence[Node]) -> set[Node]:
     nodes = walk(roots)
     if not any(is_map(node, "exp") for node in nodes):
         return set()
-    extremes = (node for node in nodes if isinstance(node, Reduce) and REDUCTIONS[node.function].selects)
-    return {shift for shift in extremes if _is_idle(shift, nodes, roots)}
+    return {shift for shift in filter(selects, nodes) if _is_idle(shift, nodes, roots)}
 
 
 def _is_idle(shift: Node, nodes: list[Node], roots: Sequence[Node]) -> bool:
     moving = {shift: _Response(False, 1.0)}
     for node in nodes:
         if any(operand in moving for operand in node.operands):
-            response = _respond(node, [moving.get(operand, _NONE) for operand in node.operands], shift.axes)
+            response = _respond(node, [moving.get(operand, _NONE) for operand in node.operands], shift)
             if response is None:
                 return False
             if response.number:
@@ -50,10 +49,20 @@ def _is_idle(shift: Node, nodes: list[Node], roots: Sequence[Node]) -> bool:
     return moving.keys().isdisjoint(roots)
 
 
-def _respond(node: Node, operands: list[_Response], varying: Axes) -> _Response | None:
-    """None where it is in no simple way. Some operand responds, and the shift varies along `varying`."""
+def _respond(node: Node, operands: list[_Response], shift: Node) -> _Response | None:
+    """None where it is in no simple way. Some operand responds."""
     first, last = operands[0], operands[-1]
-    varying = varying.union(*(factor.axes for factor, _ in first.factors))
+    varying = shift.axes.union(*(factor.axes for factor, _ in first.factors))
+    if isinstance(shift, Scatter):
+        # An element responds as its segment does, so no value may have the axes of both.
+        elements = shift.over & axes_among(shift.positions)
+        if node.axes & elements and not node.axes.isdisjoint(shift.picked):
+            return None
+        is_own = isinstance(node, Gather | Scatter) and (node.picked, node.positions) == (
+            shift.picked,
+            shift.positions,
+        )
+        varying = varying.difference(shift.picked) if is_own else varying | elements
     match node:
         case Map("add" | "sub") if first.scales or last.scales:
             return first if first == last else None
@@ -73,11 +82,11 @@ def _respond(node: Node, operands: list[_Response], varying: Axes) -> _Response 
             return last
         case Map("where", (_, a, b)) if first is _NONE and Const(0.0) in (a, b):
             return next((branch for branch in operands[1:] if branch.scales), None)
-        case Reduce(function, _, over) if varying.isdisjoint(over):
-            return (
-                first if function in ("mean", "max", "min") or (function == "sum" and first.scales) else None
-            )
-        case Gather(_, axis, _, fill) if last is _NONE and axis not in varying:
+        case Reduce(function, _, over) | Scatter(function=function, over=over) if varying.isdisjoint(over):
+            keeps = function in ("mean", "max", "min") or (function == "sum" and first.scales)
+            is_placed = isinstance(node, Reduce) or (isinstance(shift, Scatter) and is_own)
+            return first if keeps and is_placed else None
+        case Gather(_, picked, _, fill) if set(operands[1:]) == {_NONE} and varying.isdisjoint(picked):
             return first if fill is None or (first.scales and fill.value == 0) else None
     return None
 

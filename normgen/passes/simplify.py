@@ -34,6 +34,13 @@ def choices(root: Node) -> list[Node]:
     return [node for node in (root, *branches) if not is_map(node, "where")]
 
 
+def ungathered(node: Node) -> Node:
+    """What the node's elements are picked from, or the node itself."""
+    while isinstance(node, Gather):
+        node = node.source
+    return node
+
+
 def centered_over(node: Node) -> Axes | None:
     """The axes of the mean, if the node is `v - mean(v)`."""
     match node:
@@ -44,11 +51,18 @@ def centered_over(node: Node) -> Axes | None:
 
 def stored_dtype(node: Node, dtypes: Mapping[str, DType]) -> DType | None:
     """A dtype that is known to hold the node's values exactly."""
-    while isinstance(node, Gather) and (node.fill is None or node.fill.value == 0):
-        node = node.source
-    if isinstance(node, Load):
-        return dtypes.get(node.tensor)
-    return node.to if isinstance(node, Cast) and isinstance(node.to, DType) else None
+    source = node
+    while isinstance(source, Gather) and (source.fill is None or source.fill.value == 0):
+        source = source.source
+    dtype = (
+        dtypes.get(source.tensor)
+        if isinstance(source, Load)
+        else source.to
+        if isinstance(source, Cast)
+        else None
+    )
+    lacks_fill = source is not node and dtype in (DType.F8E8M0, DType.F4E2M1)  # no zero, or no NaN
+    return dtype if isinstance(dtype, DType) and not lacks_fill else None
 
 
 def without_idle_cast(cast: Cast, dtypes: Mapping[str, DType], real: DType) -> Node:
@@ -70,7 +84,7 @@ def simplify(node: Node) -> Node:
             return Const(compute_cast(np.asarray(value), dtype).item())
         case Reduce("mean", square, over):
             return _variance(square, over) or node
-        case Gather(source, axis, Index(along)) if along == axis:
+        case Gather(source, picked, positions) if positions == tuple(map(Index, picked)):
             return source
     return node
 

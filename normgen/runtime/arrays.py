@@ -10,7 +10,7 @@ import numpy as np
 
 from normgen.binding.view import View, alignment_of
 from normgen.device.base import Device
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import DType, numpy_storage
 from normgen.runtime import plugins, writes
 from normgen.runtime.code import Code, variables
 from normgen.schedule.geometry import VECTOR_BYTES
@@ -54,7 +54,7 @@ class ArrayLibrary(ABC):
 
     def storage(self, dtype: DType) -> DType:
         """The dtype of the arrays that hold `dtype`."""
-        return dtype
+        return numpy_storage(dtype)
 
     def as_numpy(self, array: Any) -> np.ndarray:
         """The same memory, of an array on the host."""

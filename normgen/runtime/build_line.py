@@ -1,7 +1,6 @@
 """What a `build` line covers, and what `jit=False` says of a call that is not compiled."""
 
 from normgen.binding.jobs import Job, dense_view
-from normgen.binding.shapes import axis_strides
 from normgen.binding.view import View
 from normgen.ir.op import Op
 from normgen.ir.program import Role
@@ -12,7 +11,7 @@ from normgen.runtime.definition import Definition
 def usual_outputs(op: Op, job: Job) -> dict[str, View]:
     """How the outputs would lie without `out=`, where that differs."""
     given = [declared.name for declared in op.inputs if declared.name in job.views]
-    orders = [axis_strides(job.shapes[name], job.views[name].strides, job.extents) for name in given]
+    orders = [job.strides_by_axis(name) for name in given]
     names = [output.name for output in op.outputs if output.name in job.program.stores]
     usual = {name: dense_view(job.views[name].dtype, job.shapes[name], job.extents, orders) for name in names}
     return {name: view for name, view in usual.items() if not job.views[name].is_like(view)}
@@ -32,7 +31,7 @@ def missing_build(definition: Definition, job: Job, arch: int) -> str:
     parts = []
     for name in (declared.name for declared in op.inputs):
         view = job.views.get(name)
-        parts.append(f"{name}: {view}{_order(view)}" if view else f"{name}: none")
+        parts.append(f"{name}: {view.in_elements}{_order(view)}" if view else f"{name}: none")
     parts += [f"{p.name} = {job.extents[p.name][0]}" for p in op.parameters if p.name in job.extents]
     line = f"build {op.name}({', '.join(parts)})"
     return start + f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n    {line}"

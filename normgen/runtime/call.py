@@ -10,8 +10,10 @@ import numpy as np
 from normgen.binding.jobs import Job
 from normgen.binding.overlap import Aliases
 from normgen.binding.signature import Number
+from normgen.binding.view import View
 from normgen.errors import DeviceError
-from normgen.ir.evaluate import evaluate
+from normgen.ir.evaluate import Patch, evaluate
+from normgen.ir.numerics import packed, unpacked
 from normgen.ir.op import Op
 from normgen.ir.program import Role
 from normgen.runtime.code import Code, variables
@@ -33,7 +35,8 @@ class Call:
         """State is left as it is when the first input is empty. A shard's programs see to that themselves."""
         first = self.job.views.get(self.definition.op.inputs[0].name)
         empty = first is not None and not first.bytes and self.definition.sharding is None
-        return [state.name for state in self.job.program.stored(Role.STATE) if empty]
+        states = self.job.program.stored(Role.STATE)
+        return [state.name for state in states if empty and state.name not in self.job.program.puts]
 
     @property
     def parameters(self) -> str:
@@ -76,7 +79,9 @@ def evaluate_job(op: Op, job: Job, arrays: Mapping[str, np.ndarray], parameters:
     """Runs the reference evaluator, and writes the results that have an array."""
     sizes = {axis: prod(extents) for axis, extents in job.extents.items()}
     loaded = {
-        name: arrays[name].reshape([sizes[axis] for axis in tensor.axes])
+        name: (unpacked(arrays[name]) if job.views[name].dtype.is_packed else arrays[name]).reshape(
+            [sizes[axis] for axis in tensor.axes]
+        )
         for name, tensor in job.program.tensors.items()
         if name not in job.program.stores
     }
@@ -86,4 +91,20 @@ def evaluate_job(op: Op, job: Job, arrays: Mapping[str, np.ndarray], parameters:
     except MemoryError as error:
         raise DeviceError(f"{op.name}: out of memory on the CPU, which computes in f64 ({error})") from None
     for name in results.keys() & arrays.keys():
-        arrays[name][...] = results[name].reshape(arrays[name].shape)
+        _store(results[name], arrays[name], job.views[name])
+
+
+def _store(result: np.ndarray | Patch, array: np.ndarray, view: View) -> None:
+    shape = view.in_elements.shape
+    if not isinstance(result, Patch):
+        array[...] = packed(result.reshape(shape)) if view.dtype.is_packed else result.reshape(shape)
+    elif view.dtype.is_packed:
+        for half in (0, 1):
+            chosen = result.places % 2 == half
+            at, codes = (
+                np.unravel_index(result.places[chosen] // 2, view.shape),
+                result.values[chosen].view(np.uint8),
+            )
+            array[at] = array[at] & (0xF0 >> 4 * half) | codes << 4 * half
+    elif result.places.size:
+        array[np.unravel_index(result.places, shape)] = result.values

@@ -58,6 +58,7 @@ class Definition:
         source: Source | None = None,
     ) -> None:
         self.op, self.programs, self.signature = programs.op, programs, Signature(programs.op)
+        self.puts = frozenset(filter(self.op.is_put, self.op.updates))
         self.cubins, self.source = cubins or Cubins(), source
         self.lock = threading.RLock()  # held while a call is prepared, so that threads compile once
         self.records: list[Record] = []

@@ -41,7 +41,7 @@ def run_forward(
         code = _code_for_arguments(signature, inputs, keywords, arguments)
         call = write_call(code, definition, job, home, given, arrays)
         outputs = [output.name for output in op.outputs]
-        ending(call, call.arrays(outputs) if len(outputs) > 1 else f"array{call.places[outputs[0]]}")
+        ending(call, call.arrays(outputs) if len(outputs) != 1 else f"array{call.places[outputs[0]]}")
         return code
 
     key = home, *views.items(), signature.sizes(parameters), options

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.op import Op
+from normgen.ir.op import Op, shape_axes
 from normgen.runtime import plugins
 
 
@@ -59,6 +59,8 @@ def parse_sharding(op: Op, sharded: Any) -> Sharding | None:
     ((axis, group),) = sharded.items()
     if axis not in op.axes:
         raise CallError(f"{op.name}: `sharded` names {axis!r}, but the axes are {', '.join(op.axes)}")
+    if not any(axis in shape_axes(tensor.shape) for tensor in op.inputs):
+        raise CallError(f"{op.name}: `{axis}` cannot be sharded, because no input has it")
     if isinstance(group, Group):
         return Sharding(axis, group)
     for adapter in plugins.adapters_for(group.__class__):

@@ -54,9 +54,9 @@ def load(path: str | os.PathLike[str], *, jit: bool = True) -> Library:
         raise SpecError("`load` takes a path; for the text of a spec, use `loads`")
     folder = Path(path).absolute()
     if not os.path.isfile(folder / package.SPEC):
-        return _library(frontend.read_spec(Path(path)), os.fspath(path), jit)
+        return _library(frontend.read_spec(Path(path)), Path(path), jit)
     text = frontend.read_spec(folder / package.SPEC)
-    return _library(text, str(folder / package.SPEC), jit, str(folder))
+    return _library(text, folder / package.SPEC, jit, str(folder))
 
 
 def loads(text: str, *, jit: bool = True) -> Library:
@@ -65,10 +65,10 @@ def loads(text: str, *, jit: bool = True) -> Library:
         raise SpecError(
             f"`loads` takes the text of a spec, not {type(text).__name__}; for a file, use `load`"
         )
-    return _library(text, "<string>", jit)
+    return _library(text, None, jit)
 
 
-def _library(text: str, filename: str, jit: bool, folder: str = "") -> Library:
+def _library(text: str, path: Path | None, jit: bool, folder: str = "") -> Library:
     compiled = package.read(Path(folder), text) if folder else None
-    ops = frontend.check(text, filename)
+    ops = frontend.check(text, str(path or "<string>"), path)
     return Library({name: Operator(Definition.of(op, jit, folder, compiled)) for name, op in ops.items()})

@@ -24,6 +24,9 @@ class Operator:
     It is a value: ops with the same text are equal, and it can be copied and pickled.
     """
 
+    def __new__(cls, definition: Definition) -> "Operator":
+        return super().__new__(cls if definition.op.outputs else _StateWriter)
+
     def __init__(self, definition: Definition) -> None:
         self._definition, self._handle = definition, definition.handle
         self._states = tuple((name, definition.signature.inputs[name]) for name in definition.op.updates)
@@ -95,6 +98,13 @@ class Operator:
         if sharding not in self._on_shards:
             remember(self._on_shards, sharding, Operator(self._definition.on_shards(sharding)))
         return self._on_shards[sharding]
+
+
+class _StateWriter(Operator):
+    """An op with no output. Its fast paths give `()`, since None means that they have given up."""
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> None:
+        super().__call__(*inputs, **keywords)
 
 
 def restore(text: str, jit: bool, folder: str) -> Operator:

@@ -80,4 +80,6 @@ def return_pullback(call: Call, outputs: str) -> None:
     declared = [of for of in (*call.definition.signature.inputs, *backward.outputs) if of in backward.kept]
     watched = (f"({code.name(of)}, address{call.places[of]})" for of in declared if job.views[of].bytes)
     parts = code.name(backward), call.arrays(backward.kept), call.parameters, as_tuple(watched)
-    code.body.append(f"return {outputs}, {code.name(Pullback)}{as_tuple(parts)}")
+    code.body.append(
+        f"return {outputs if backward.outputs else None}, {code.name(Pullback)}{as_tuple(parts)}"
+    )

@@ -11,7 +11,6 @@ from math import prod
 from typing import Any
 
 from normgen.binding.jobs import dense_view
-from normgen.binding.shapes import axis_strides
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
@@ -97,7 +96,7 @@ class _Writer:
         if program is None:
             return
         job, whole = self._call.job, self._whole
-        orders = [axis_strides(job.shapes[name], of.strides, job.extents) for name, of in job.views.items()]
+        orders = [job.strides_by_axis(name) for name in job.views]
         for tensor in program.tensors.values():
             if tensor.name not in whole.views:
                 # Values as large as an input lie like it; merged ones must lie alike on all ranks.

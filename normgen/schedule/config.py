@@ -70,5 +70,13 @@ class TableConfig(Config):
     line: int | None = None  # bytes of the columns in a table
 
 
+@dataclass(frozen=True)
+class WalkConfig(Config):
+    threads: int | None = None
+    packs: int | None = None
+    lanes: int | None = None
+    steps: int | None = None  # of a thread along a run
+
+
 def chosen(setting: int | None, default: object) -> bool:
     return bool(default if setting is None else setting)

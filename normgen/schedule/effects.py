@@ -56,31 +56,6 @@ class InRange(Node):
         return InRange(*operands)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Scattering(Node):
-    """A `Scatter` along any number of axes at once."""
-
-    value: Node
-    picked: tuple[str, ...]
-    positions: tuple[Node, ...]
-    over: Axes
-
-    @cached_property
-    def axes(self) -> Axes:
-        return (NO_AXES.union(*(operand.axes for operand in self.operands)) - self.over).union(self.picked)
-
-    @cached_property
-    def kind(self) -> Kind:
-        return Kind.REAL
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.value, *self.positions)
-
-    def with_operands(self, *operands: Node) -> Node:
-        return Scattering(operands[0], self.picked, operands[1:], self.over)
-
-
 @dataclass(frozen=True, eq=False)
 class Write:
     """Puts a value into a buffer for each element of `domain`.
@@ -93,11 +68,14 @@ class Write:
     domain: Axes
     picked: tuple[str, ...] = ()
     positions: tuple[Node, ...] = ()
-    combine: Literal["store", "add", "max"] = "store"
+    combine: Literal["store", "add", "max"] = "store"  # "max" takes integers for unsigned
     zeroed: bool = False  # the buffer must hold zeros beforehand
     apart: bool = False  # shares a kernel only with writes like it, so that each operand is computed once
     mends: bool = False  # few rows go anywhere, so it has a kernel of its own, which the others leave at once
     alone: bool = True  # no other write adds into the buffer
+    in_runs: bool = False  # neighbours mostly go to one place
+    scans: tuple[str, bool] | None = None  # the dim of its value's running sums, and whether from the end
+    overwrites: str = ""  # the input whose memory the buffer is, which no kernel may read from here on
 
     @property
     def operands(self) -> tuple[Node, ...]:

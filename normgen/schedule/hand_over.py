@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from normgen.ir.dtypes import Kind
+from normgen.ir.dtypes import Kind, holder_of
 from normgen.ir.graph import Label, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Reduce, Size
@@ -26,7 +26,9 @@ def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[
     results = []
     for value in _worth_storing(stage, operands_of(pending), finished):
         name = space.labels.get(value, Label()).name or getattr(value, "function", "value")
-        buffer = space.add_temporary(name, space.real, space.memory_order(value.axes, stage.streams))
+        buffer = space.add_temporary(
+            name, holder_of(value.kind, space.real), space.memory_order(value.axes, stage.streams)
+        )
         results.append(Write(buffer.name, value, value.axes))
         loads[value] = buffer.load()
     return replace(stage, writes=(*stage.writes, *results), finished_alone=()), loads
@@ -72,7 +74,9 @@ class _Shares(Parts):
         if share not in self._partials:
             name = space.labels.get(reduce, Label()).name or reduce.function
             dims = space.memory_order(share.axes, self._tiling.stage.streams)
-            buffer = space.add_temporary(f"{name}_parts", space.real, [*dims, *self._parts])
+            buffer = space.add_temporary(
+                f"{name}_parts", holder_of(reduce.kind, space.real), [*dims, *self._parts]
+            )
             self._partials[share] = Write(buffer.name, share, share.axes)
             if reduce in space.labels:
                 space.labels.setdefault(share, space.labels[reduce])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from normgen.schedule.costs.workspace import zeroed_buffers
 from normgen.schedule.cut import Placed
 from normgen.schedule.measured import BRIEF_US
-from normgen.schedule.tiling import Tiling
+from normgen.schedule.tiling import Family, Spread, Tiling
 
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
@@ -52,5 +52,9 @@ def _go_together(one: Placed, other: Placed) -> bool:
     if any(tiling.team != 1 or tiling.stagger or tiling.tabled for tiling in tilings):
         return False
     if len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.lanes) for t in tilings}) == 1:
+        return True
+    fewer, more = sorted(tiling.blocks_per_sm for tiling in tilings)
+    is_plain = all(t.family is Family.ROW and not t.spread(Spread.PERSISTENT) for t in tilings)
+    if is_plain and one.tiling.threads == other.tiling.threads and more < 2 * fewer:
         return True
     return all(kernel.cost.microseconds < BRIEF_US and not kernel.tiling.held for kernel in (one, other))

@@ -104,3 +104,15 @@ GENERAL_PACKS = 4
 SLICE_BYTES = 512  # of a picked row; shorter pieces at random places would slow memory down
 TABLE_THREADS = (512, 1024)  # the second where atomics on columns would collide on banks
 SHORTEST_TABLE_WORK = 64  # rows for each block, below which filling its table does not pay
+
+# ---- Running sums, and runs of one segment. ----
+
+BUSY_THREADS = 1024  # on an SM, which then keep memory busy
+SCAN_PACKS = (2, 8)  # the second where a vector has little of the dim
+SCAN_THREADS = (128, 1024)  # the second where blocks are few
+LONGEST_SCAN = 1 << 16  # elements, which one block goes through in about the time of two more launches
+FEWEST_SCANNED = 64  # sums side by side, which keep memory busy however long they are
+SCAN_CHUNK = 4096
+RUN_PACKS = 16  # vectors that a thread has on their way
+LONGEST_RUN = 64  # rows for a thread
+SHORTEST_SAMPLED = 4  # rows of a segment; a sample of fewer spares nothing

@@ -105,7 +105,7 @@ class Nest:
         loops = self.owning(target.domain) if isinstance(target, Write) else self.of(target.axes)
         scalar = Access(buffer, loops, (), buffer.dtype.size)
         is_atomic = (
-            target.combine == "max"
+            target.combine == "max" and not target.in_runs
             if isinstance(target, Write)
             else isinstance(target, Lookup) and target.counts
         )
@@ -130,7 +130,8 @@ class Nest:
             return scalar
         length = iterations(vector)
         alignment = min(VECTOR_BYTES, self.space.alignment(buffer, along, length & -length))
-        return Access(buffer, loops, vector, alignment, shift) if vector else scalar
+        halves_a_byte = buffer.dtype.is_packed and alignment == 1
+        return Access(buffer, loops, vector, alignment, shift) if vector and not halves_a_byte else scalar
 
     def _shifted_dim(self, buffer: Buffer, places: dict) -> str | None:
         dims = self.tiling.lane_dims(self.tiling.runs[0])
@@ -161,7 +162,8 @@ class Nest:
     def can_hold(self, load: Load) -> bool:
         """Whether an asynchronous copy, which moves 4 to 16 aligned bytes, can fetch the load's vectors."""
         access = self.access(load)
-        return access.alignment >= 4 and (bool(access.vector) or not access.loops & self.all_lanes)
+        is_whole = access.alignment >= 4 and not access.buffer.dtype.is_packed
+        return is_whole and (bool(access.vector) or not access.loops & self.all_lanes)
 
     @cached_property
     def traded(self) -> dict[Write, int]:
@@ -171,7 +173,7 @@ class Nest:
         if not in_step or tiling.held or tiling.ragged or tiling.team != 1 or stage.mends:
             return found
         room = PLAIN_SHARED_BYTES - tiling.scratch_limit * bool(stage.inner or stage.side)
-        for write in stage.writes:
+        for write in (write for write in stage.writes if not self.access(write).buffer.dtype.is_packed):
             access = self.access(write)
             pieces = access.vector_bytes // access.alignment
             size = (pieces | 1) * access.alignment * tiling.threads

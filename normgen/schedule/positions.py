@@ -58,6 +58,10 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
                     for x, y in product(spans[a], spans[b])
                 ]
                 spans[node] = min(ends), max(ends)
+            case Map("remainder", (_, Const(int(divisor)))) if divisor > 0:
+                spans[node] = 0, divisor - 1
+            case Map("floor_div", (a, Const(int(divisor)))) if a in spans and divisor > 0:
+                spans[node] = spans[a][0] // divisor, spans[a][1] // divisor
     return spans.get(position)
 
 

@@ -42,4 +42,4 @@ def _is_exact(space: Space, write: Write) -> bool:
         is_stored = isinstance(node, Load) and space.buffers[node.tensor].dtype is dtype
         return is_stored or (isinstance(node, Const) and node.value == 0)
 
-    return dtype is space.real or all(map(fits, choices(write.value)))
+    return dtype is space.real or (not dtype.is_code and all(map(fits, choices(write.value))))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from normgen.ir.dtypes import Kind
+from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
@@ -30,6 +32,11 @@ def serial_options(
     near = [sink for sink in sinks if domain_of(sink) <= domain or _extends(space, domain_of(sink), domain)]
     groups = [sink.over for sink in near if isinstance(sink, Reduce) and sink.over]
     groups += [outer - inner for inner in set(groups) for outer in groups if inner < outer]
+    groups += [
+        sink.domain - domain
+        for sink in near
+        if isinstance(sink, Write) and sink.domain - domain and _is_ranked(sink)
+    ]
     groups += _shared(space, domain, nodes)
     short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, nodes, sinks)]
     short = list(dict.fromkeys(group for group in short if _unrolls(space, group)))[:_MOST_GROUPS]
@@ -44,6 +51,11 @@ def serial_options(
 def _extends(space: Space, other: Axes, domain: Axes) -> bool:
     """Whether a sink over `other` would fit if its further dims were serial."""
     return bool(other & domain) and (space.limit(other - domain) or LONGEST_LOOP + 1) <= LONGEST_LOOP
+
+
+def _is_ranked(write: Write) -> bool:
+    """Whether it has places of an `argtop`, which the kernel that finds them has at hand."""
+    return any(isinstance(node, Reduce) and node.kind is Kind.INT for node in walk(write.operands))
 
 
 def _unrolls(space: Space, dims: Axes) -> bool:

@@ -11,7 +11,16 @@ from normgen.ir.graph import Labels
 from normgen.ir.nodes import Axes, Const, Load, Node, Size
 from normgen.ir.program import Role
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.int_expr import IntExpr, Operation, evaluate, gpu_symbols, product, same_product, times
+from normgen.schedule.int_expr import (
+    IntExpr,
+    Operation,
+    evaluate,
+    floor_div,
+    gpu_symbols,
+    product,
+    same_product,
+    times,
+)
 from normgen.schedule.pattern import Dim
 
 PART = "part"
@@ -24,7 +33,7 @@ class Buffer:
     name: str
     dtype: DType
     strides: dict[str, IntExpr]  # by dim, innermost first
-    alignment: int = VECTOR_BYTES
+    alignment: int = VECTOR_BYTES  # all but `bytes_of` take a packed element for a byte
     temporary: bool = False
     seldom: bool = False  # most calls touch little of it or none
     role: Role = Role.DECLARED
@@ -59,6 +68,7 @@ class Space:
     multiples: dict[str, int] = field(default_factory=dict)  # symbol -> a number that divides it
     typicals: dict[str, int] = field(default_factory=dict)  # symbol -> the value that schedules assume
     filled: dict[str, Filled] = field(default_factory=dict)  # by dim
+    in_runs: set[Node] = field(default_factory=set)  # positions that are mostly their neighbour's
 
     def fork(self) -> "Space":
         """For a line of search that may be given up."""
@@ -75,7 +85,7 @@ class Space:
 
     def bytes_of(self, buffer: Buffer) -> IntExpr:
         moving = (dim for dim, stride in buffer.strides.items() if stride != 0)
-        return times(self.size(moving), buffer.dtype.size)
+        return floor_div(times(self.size(moving), buffer.dtype.size), 2 if buffer.dtype.is_packed else 1)
 
     def size(self, dims: Iterable[str]) -> IntExpr:
         return product(self.dims[dim].size for dim in self.ordered(dims))

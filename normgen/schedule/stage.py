@@ -62,6 +62,10 @@ class Stage:
         """Whether it only mends the rows whose buckets have overflowed."""
         return any(write.mends for write in self.writes)
 
+    @property
+    def scans(self) -> tuple[str, bool] | None:
+        return next((write.scans for write in self.writes), None)
+
     @cached_property
     def overs(self) -> set[Axes]:
         """What each inner reduction crosses of the domain."""

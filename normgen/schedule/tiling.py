@@ -31,6 +31,8 @@ class Family(Enum):
     SUMS = "Sums"
     TABLE = "Gather"
     GENERAL = "General"
+    SCAN = "Scan"
+    RUNS = "Runs"
 
 
 class Spread(Enum):
@@ -44,6 +46,14 @@ class Spread(Enum):
     TURNS = "turns"  # each thread loops over them all, wherever they are needed
 
 
+class Stretch(Enum):
+    """How much of a run a thread has in one piece."""
+
+    LANES = "lanes"
+    PACKS = "packs"  # `((chunk * threads + thread) * packs + i) * lanes + j`
+    STEPS = "steps"  # all of its share
+
+
 @dataclass(frozen=True)
 class Run:
     """Some dims, counted through as one: `((chunk * packs + i) * threads + thread) * lanes + j`."""
@@ -53,6 +63,8 @@ class Run:
     threads: int = 1
     packs: int = 1
     lanes: int = 1  # they divide the run
+    stretch: Stretch = Stretch.LANES
+    from_the_end: bool = False  # the order of its steps
 
     @property
     def width(self) -> int:
@@ -174,7 +186,7 @@ class Tiling:
     @property
     def fewest_sms(self) -> int:
         """That a GPU must have for the blocks of a team of fixed size to be resident together."""
-        if not isinstance(self.team, int) or self.team == 1:
+        if not isinstance(self.team, int) or self.team == 1 or self.family is Family.RUNS:
             return 1
         return -(-self.team * (self.lanes if self.keeps_columns else 1) // self.blocks_per_sm)
 
@@ -263,6 +275,7 @@ def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
         and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
         and all(
             stream.alignment == VECTOR_BYTES
+            and not stream.dtype.is_packed
             and stream.strides[dims[0]] == 1
             and space.is_dense(stream, stage.order)
             for stream in stage.streams

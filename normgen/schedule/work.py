@@ -43,6 +43,8 @@ class Work:
         # The nearest reductions under each.
         self.needs = {s: frozenset().union(*(under[o] for o in s.operands)) for s in self.sinks}
         blocked = {sink for sink in self.sinks if any(waits[operand] for operand in sink.operands)}
+        read = {node.tensor for node in self.nodes if isinstance(node, Read)}
+        blocked |= {write for write in pending if write.overwrites in read}
         earlier: dict[str, set[str]] = {}
         for write in pending:  # only additions may overtake each other
             if earlier.setdefault(write.tensor, set()) - ({"add"} & {write.combine}):
@@ -61,6 +63,10 @@ class Work:
             mending = (sink for sink in ready if isinstance(sink, Write) and sink.mends)
             if write := next(mending, None):
                 yield Choice(domain), Stage(self.space, domain, (), (), (write,))
+                return
+            if scans := [sink for sink in ready if isinstance(sink, Write) and sink.scans]:
+                alike = tuple(write for write in scans if write.scans == scans[0].scans)
+                yield Choice(domain), Stage(self.space, domain, (), (), alike)
                 return
             for unrolled, rolled in serial_options(self.space, domain, self.open, self.nodes):
                 for choice in self._choices(Choice(domain | unrolled | rolled, unrolled, rolled)):
@@ -134,7 +140,8 @@ class Work:
             if not self.needs[sink] <= finished:
                 continue
             if isinstance(sink, Write):
-                if sink.is_plain or (sink.domain == choice.domain and not (sink.apart or sink.mends)):
+                fits = sink.is_plain or sink.domain == choice.domain or sink.overwrites or sink.in_runs
+                if fits and not (sink.apart or sink.mends or sink.scans):
                     writes.append(sink)
                 continue
             crossed = sink.over - serial
@@ -145,6 +152,9 @@ class Work:
                 (inner if crossed else own).append(sink)
             elif choice.sides is not None and crossed >= choice.sides and not self.space.has_parts(sink.over):
                 side.append(sink)
+        # Only threads that wait for no other can go along runs, and atomics on one place would queue.
+        if inner or side or not any(write.in_runs and write.domain >= domain for write in writes):
+            writes = [write for write in writes if not write.in_runs]
         stage = Stage(
             self.space, domain, tuple(inner), tuple(side), tuple(writes), choice.unrolled, rolled, tuple(own)
         )

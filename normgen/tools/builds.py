@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from normgen import pipeline
 from normgen.binding.jobs import Job, backward_job, forward_job
@@ -11,6 +12,8 @@ from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import Extents
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
+from normgen.ir.dtypes import DType
+from normgen.ir.op import Op
 from normgen.passes.axes import model_axes
 from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
@@ -51,6 +54,17 @@ class Usage:
 _USUAL = Usage()
 
 
+def as_declared(op: Op, views: Mapping[str, View]) -> dict[str, View]:
+    """NumPy holds a packed input as bytes."""
+    packed = {
+        each.name: each.dtype for each in op.inputs if isinstance(each.dtype, DType) and each.dtype.is_packed
+    }
+    return {
+        name: replace(view, dtype=packed[name]) if name in packed and view.dtype is DType.U8 else view
+        for name, view in views.items()
+    }
+
+
 def passes(
     programs: Programs,
     inputs: Mapping[str, View],
@@ -70,6 +84,7 @@ def passes(
 
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
     outs = {output: inputs[source] for output, source in usage.in_place}
+    inputs = as_declared(programs.op, inputs)
     jobs = {FORWARD: forward_job(programs, inputs, sizes, outs=outs)}
     if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
@@ -104,5 +119,12 @@ def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:
 
 
 def bytes_moved(job: Job) -> int:
-    """The least that a pass can move: each tensor that it needs, once."""
-    return sum(job.views[name].bytes for name in job.program.tensors)
+    """The least that a pass can move: each tensor that it needs once, or the part that it writes."""
+    puts = job.program.puts
+    written = (
+        prod(size for axis in put.domain for size in job.extents[axis])
+        * job.views[name].dtype.size
+        // (2 if job.views[name].dtype.is_packed else 1)
+        for name, put in puts.items()
+    )
+    return sum(written) + sum(job.views[name].bytes for name in job.program.tensors if name not in puts)

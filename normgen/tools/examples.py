@@ -6,7 +6,12 @@ from math import prod
 from normgen.binding.shapes import Extents, dimensions
 from normgen.binding.view import View
 from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.evaluate import evaluate
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Const, Index, Map, Put, Size, Top
 from normgen.ir.op import Build, Example, Input, Op, Shape, Slot, is_group, shape_axes
+from normgen.ir.program import Program, Tensor
+from normgen.ir.ranking import MOST_PLACES
 
 _Partial = dict[str, tuple[int | None, ...]]
 
@@ -14,6 +19,7 @@ _Partial = dict[str, tuple[int | None, ...]]
 TIMED_ELEMENTS = 2**24
 # Above one, so that strides show the memory order, and whole vectors of any dtype.
 _STAND_IN_SIZE = 16
+_PLACES = 8  # of an `argtop`
 # For a keyword with no default. The real serves as an epsilon, a probability or a momentum.
 _STAND_IN_KEYWORD: dict[Kind, int | float] = {Kind.INT: 1, Kind.REAL: 0.125}
 
@@ -37,8 +43,9 @@ class ExampleCall:
     @property
     def extents(self) -> Extents:
         """The sizes, with a stand-in for each `?`."""
+        needed = self._for_rankings()
         return {
-            axis: tuple(_STAND_IN_SIZE if size is None else size for size in sizes)
+            axis: tuple(needed.get(axis, _STAND_IN_SIZE) if size is None else size for size in sizes)
             for axis, sizes in self.sizes.items()
         }
 
@@ -54,22 +61,33 @@ class ExampleCall:
         }
         return made_up | self.parameters
 
+    def _for_rankings(self) -> dict[str, int]:
+        """Sizes of the axes of each `argtop` that suit whatever the other one has."""
+        tops = [node for node in walk(self.op.values) if isinstance(node, Top) and node.into]
+        places = {str(top.into): min(_PLACES, self.sizes[top.axis][0] or _PLACES) for top in tops}
+        return {top.axis: MOST_PLACES for top in tops} | places
+
     def view(self, tensor: Input) -> View:
         dtype, shape = self.dtypes[tensor.name], dimensions(tensor.shape, self.extents)
         assert dtype is not None
-        lay_out = View.channels_last if tensor.name in self.channels_last else View.dense
-        return lay_out(dtype, shape)
+        like = View.channels_last(dtype, shape).strides if tensor.name in self.channels_last else None
+        return View.holding(dtype, shape, like)
 
     def sized(self, elements: int, ragged: bool = False) -> "ExampleCall":
         """Gives each `?` a size, such that the largest tensors hold about `elements`.
 
-        The sizes are powers of two, or if `ragged` distinct odd numbers.
+        The sizes are powers of two, or if `ragged` distinct odd numbers, where the op takes those.
         """
         places = [
             (axis, at) for axis, sizes in self.sizes.items() for at, size in enumerate(sizes) if size is None
         ]
         shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.op.outputs]
-        chosen = dict.fromkeys(places, 2)
+        needed, tensors = self._for_rankings(), {axis for shape in shapes for axis in shape_axes(shape)}
+        chosen = {
+            place: needed.get(place[0], 2 if place[0] in tensors else _STAND_IN_SIZE) for place in places
+        }
+        fixed = {axis for axis, size in needed.items() if size <= _PLACES}
+        places = [place for place in places if place[0] not in fixed]
 
         def extents() -> Extents:
             return {
@@ -84,8 +102,27 @@ class ExampleCall:
                 chosen[place] *= 2
                 places.insert(0, place)
         if ragged:
-            chosen = {place: size + 2 * number - 1 for number, (place, size) in enumerate(chosen.items())}
-        return replace(self, sizes=dict(extents()))
+            halved = [(tensor.shape, tensor.dtype) for tensor in self.op.inputs + self.op.outputs]
+            fixed.update(*(shape_axes(shape)[-1:] for shape, of in halved if of is DType.F4E2M1))
+            for number, (place, size) in enumerate(chosen.items()):
+                chosen[place] = (
+                    size if place[0] in fixed else size + 2 * number - 1 + 2 * (place[0] in needed)
+                )
+        sizes = extents()
+        return replace(self, sizes=dict(sizes | self._reached(sizes)))
+
+    def _reached(self, extents: Extents) -> Extents:
+        """The size that a `?` needs, where it is written at positions that follow from sizes alone."""
+        sizes, found = {axis: prod(of) for axis, of in extents.items()}, Extents()
+        for put in (value for value in self.op.updates.values() if isinstance(value, Put)):
+            for axis, position in zip(put.picked, put.positions, strict=True):
+                if axis in self.unknown and all(
+                    isinstance(n, Map | Index | Const | Size) for n in walk([position])
+                ):
+                    probe = Tensor("position", tuple(sorted(position.axes)), DType.I64)
+                    program = Program(self.op.name, self.op.axes, {probe.name: probe}, {probe.name: position})
+                    found[axis] = (int(evaluate(program, {}, sizes, {})[probe.name].max(initial=0)) + 1,)
+        return found
 
     def __str__(self) -> str:
         """The call as a `build` line has it, with only the inputs that tell something."""
@@ -118,12 +155,14 @@ def example_calls(op: Op) -> list[ExampleCall]:
 
 
 def compiled_calls(op: Op) -> list[ExampleCall]:
-    """As `example_calls`, but with no `build` line even the sizes that keywords give may be anything."""
+    """As `example_calls`, but with no `build` line the sizes that plain keywords give may be anything."""
     calls = example_calls(op)
     if op.builds:
         return calls
-    keywords = {name: value for name, value in calls[0].parameters.items() if name not in op.axes}
-    return [replace(calls[0], sizes=dict.fromkeys(op.axes, (None,)), parameters=keywords)]
+    declared = {parameter.name for parameter in op.parameters if parameter.declares_axis}
+    free = [axis for axis in op.axes if axis not in declared]
+    keywords = {name: value for name, value in calls[0].parameters.items() if name not in free}
+    return [replace(calls[0], sizes=calls[0].sizes | dict.fromkeys(free, (None,)), parameters=keywords)]
 
 
 def resolve(op: Op, build: Build) -> ExampleCall:
@@ -169,7 +208,7 @@ def _implied_dtype(tensor: Input, default: DType) -> DType:
         return tensor.dtype
     if tensor.dtype == "int":
         return DType.I64
-    return default if tensor.dtype == "any" or default in FLOATS else DType.F32
+    return default if (tensor.dtype == "any" and not default.is_packed) or default in FLOATS else DType.F32
 
 
 def _by_slot(shape: Shape, sizes: tuple[int | None, ...] | None) -> list[tuple[Slot, tuple[int | None, ...]]]:

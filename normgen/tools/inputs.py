@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from normgen.binding.view import View
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Reduce
+from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Placing, Put, Reduce, Scatter, Top
+from normgen.ir.numerics import unpacked
 from normgen.ir.op import Input
 from normgen.ir.program import Program, Tensor
 from normgen.passes import programs, specialize
@@ -23,9 +25,15 @@ _POSITIVE: Range = (0.5, 1.5)
 _FRACTION: Range = (0.1, 0.4)  # less than anything in _POSITIVE
 _ANY_INTEGER: Range = (0, 100)
 
-_NEED_POSITIVE_OPERAND = {"sqrt", "rsqrt", "log", "log2"}
+_NEED_POSITIVE_OPERAND = {"sqrt", "rsqrt", "log", "log2", "log1p"}
 _NEVER_NEGATIVE = {"sqrt", "rsqrt", "exp", "exp2", "abs", "sigmoid", "softplus", "relu", "uniform"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+
+
+class _Place(NamedTuple):
+    user: Placing
+    axis: str
+    position: Node
 
 
 def make_inputs(call: ExampleCall, seed: int = 0) -> dict[str, np.ndarray]:
@@ -33,8 +41,13 @@ def make_inputs(call: ExampleCall, seed: int = 0) -> dict[str, np.ndarray]:
     program = programs.forward(call.op, specialize.variant(call.op, call.dtypes))
     sizes = {axis: prod(extents) for axis, extents in call.extents.items()}
     nodes = walk(program.stores.values())
-    gathers = [node for node in nodes if isinstance(node, Gather)]
-    ranges = _length_ranges(nodes, sizes) | _positive_ranges(nodes) | _index_ranges(gathers, sizes)
+    places = [
+        _Place(node, *place)
+        for node in nodes
+        if isinstance(node, Placing)
+        for place in zip(node.picked, node.positions, strict=True)
+    ]
+    ranges = _length_ranges(nodes, sizes) | _positive_ranges(nodes) | _index_ranges(places, sizes)
     random = np.random.default_rng(seed)
 
     def draw(tensor: Input) -> np.ndarray:
@@ -42,18 +55,30 @@ def make_inputs(call: ExampleCall, seed: int = 0) -> dict[str, np.ndarray]:
 
     arrays = {tensor.name: draw(tensor) for tensor in call.inputs}
     # An index that is computed (`start + index(T)`) may still miss: narrow its inputs until it does not.
-    for gather in gathers:
-        sources = [tensor for tensor in call.inputs if tensor.name in _loads_behind(gather.index)]
-        while sources and not isinstance(gather.index, Load) and gather.fill is None:
-            index = _values(gather.index, program, call, arrays, sizes)
-            if index.size == 0 or 0 <= index.min() <= index.max() < sizes[gather.axis]:
+    for node, axis, position in places:
+        sources = [tensor for tensor in call.inputs if tensor.name in _loads_behind(position)]
+        is_reported = node.fill is None if isinstance(node, Gather) else node.reported
+        while sources and not isinstance(position, Load) and is_reported:
+            index = _values(position, program, call, arrays, sizes)
+            if index.size == 0 or 0 <= index.min() <= index.max() < sizes[axis]:
                 break
             narrowed = {tensor.name: _narrow(ranges[tensor.name], index.min() < 0) for tensor in sources}
             if narrowed.items() <= ranges.items():
                 break
             ranges |= narrowed
             arrays |= {tensor.name: draw(tensor) for tensor in sources}
+    for node, _, position in places:
+        if isinstance(position, Load) and not isinstance(node, Gather):
+            _arrange(arrays[position.tensor], node, random, ranges[position.tensor])
     return arrays
+
+
+def _arrange(positions: np.ndarray, user: Scatter | Put, random: np.random.Generator, within: Range) -> None:
+    """As users have them: segments are sorted, and slots differ if there are enough."""
+    if isinstance(user, Scatter):
+        positions[...] = np.sort(positions, axis=-1) if positions.ndim else positions
+    elif positions.size <= (slots := min(int(within[1]), np.iinfo(positions.dtype).max)):
+        positions[...] = random.choice(slots, positions.shape, replace=False)
 
 
 def random_array(random: np.random.Generator, view: View, within: Range | None = None) -> np.ndarray:
@@ -61,7 +86,11 @@ def random_array(random: np.random.Generator, view: View, within: Range | None =
     order = np.argsort([-stride for stride in view.strides], kind="stable")
     dtype, shape = view.dtype, tuple(view.shape[at] for at in order)
     values: np.ndarray
-    if dtype.kind is Kind.BOOL:
+    if dtype.is_packed:
+        dtype, values = DType.U8, random.integers(0, 256, shape)
+    elif dtype is DType.F8E8M0:
+        values = np.exp2(random.integers(-3, 4, shape))
+    elif dtype.kind is Kind.BOOL:
         values = random.random(shape, np.float32) < 0.75
     elif dtype.kind is Kind.INT:
         low, high = (int(np.ceil(end)) for end in within or _ANY_INTEGER)
@@ -76,11 +105,11 @@ def random_array(random: np.random.Generator, view: View, within: Range | None =
 
 def _carried(node: Node) -> tuple[Node, ...]:
     """The operands whose values, and not just whose truth or position, reach the result."""
-    if isinstance(node, Gather):
-        return (node.source,)
+    if isinstance(node, Placing):
+        return node.operands[:1]
     if isinstance(node, Map) and node.function == "where":
         return node.arguments[1:]
-    return () if node.kind is Kind.BOOL else node.operands
+    return () if node.kind is Kind.BOOL or isinstance(node, Top) else node.operands
 
 
 def _loads_behind(root: Node) -> set[str]:
@@ -92,10 +121,10 @@ def _loads_behind(root: Node) -> set[str]:
     return {node.tensor for node in seen if isinstance(node, Load)}
 
 
-def _index_ranges(gathers: list[Gather], sizes: dict[str, int]) -> dict[str, Range]:
+def _index_ranges(places: list[_Place], sizes: dict[str, int]) -> dict[str, Range]:
     ranges: dict[str, Range] = {}
-    for gather in sorted(gathers, key=lambda gather: -sizes[gather.axis]):  # the shortest axis wins
-        ranges |= dict.fromkeys(_loads_behind(gather.index), (0, sizes[gather.axis]))
+    for _, axis, position in sorted(places, key=lambda place: -sizes[place.axis]):  # the shortest axis wins
+        ranges |= dict.fromkeys(_loads_behind(position), (0, sizes[axis]))
     return ranges
 
 
@@ -151,7 +180,7 @@ def _positive_ranges(nodes: list[Node]) -> dict[str, Range]:
 
 
 def _is_never_negative(node: Node) -> bool:
-    if isinstance(node, Reduce):
+    if isinstance(node, Reduce | Scatter):
         return node.function == "var"
     if isinstance(node, Map) and node.function == "pow":
         return _whole_exponent(node) in range(0, 64, 2)
@@ -184,6 +213,11 @@ def _values(
 ) -> np.ndarray:
     probe = Tensor("probe.index", tuple(sorted(node.axes)), DType.I64)
     loaded = {load.tensor: program.tensors[load.tensor] for load in walk([node]) if isinstance(load, Load)}
-    flat = {name: arrays[name].reshape([sizes[axis] for axis in loaded[name].axes]) for name in loaded}
+    flat = {
+        name: (unpacked(arrays[name]) if loaded[name].dtype.is_packed else arrays[name]).reshape(
+            [sizes[axis] for axis in loaded[name].axes]
+        )
+        for name in loaded
+    }
     probing = replace(program, tensors={**loaded, probe.name: probe}, stores={probe.name: node})
     return evaluate(probing, flat, sizes, call.keywords)[probe.name]

@@ -76,6 +76,7 @@ def _python_names(names: Sequence[str], reserved: Collection[str] = ()) -> dict[
 
 def _protocol(op: Op, name: str) -> str:
     result = "Array" if len(op.outputs) == 1 else f"tuple[{', '.join(['Array'] * len(op.outputs))}]"
+    result = result if op.outputs else "None"
     text = op.text.strip().replace("\\", "\\\\").replace('"', '\\"')
     parts = [
         f'"""\n{text}\n"""\n',

@@ -12,7 +12,8 @@ from normgen.binding.view import View
 from normgen.device.bad_index import synchronize
 from normgen.errors import Error
 from normgen.ir.bounds import Bounded, expected
-from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType
+from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType, numpy_storage
+from normgen.ir.numerics import unpacked
 from normgen.ir.program import Program, Role
 from normgen.runtime.inspection import definition_in, programs_of
 from normgen.runtime.operator import Operator
@@ -75,7 +76,7 @@ class Verifier:
         _, numbers, options = signature.bind(self.in_order(self.inputs), keywords, signature.wrt(wrt))
         self._parameters = dict(zip(signature.parameters, numbers, strict=True))
         views = {name: view_of(array) for name, array in self.inputs.items()}
-        self._job = self._definition.forward_job(views, numbers, options)
+        self._job = self._definition.forward_job(views, numbers, options, numpy_storage)
         self.wrt = self._job.recipe.wrt or ()
         self._sizes = {axis: prod(extents) for axis, extents in self._job.extents.items()}
 
@@ -100,7 +101,8 @@ class Verifier:
         accumulate = self._upload(self._accumulate)
         gradients = pullback(*(cotangents.get(o.name) for o in self.op.outputs), accumulate=accumulate)
         synchronize()
-        faults = self._changed(self.inputs, inputs) + self._changed(self.cotangents, cotangents, "d.")
+        read = {name: array for name, array in self.inputs.items() if name not in self.op.updates}
+        faults = self._changed(read, inputs) + self._changed(self.cotangents, cotangents, "d.")
         faults += [
             f"`d.{name}` is not the array given to `accumulate`"
             for name in accumulate
@@ -129,22 +131,30 @@ class Verifier:
         return self._expect(program, arrays), job.views
 
     def _expect(self, program: Program, arrays: Arrays) -> dict[str, Bounded]:
-        loaded = {
-            name: arrays[name].reshape([self._sizes[axis] for axis in tensor.axes])
-            for name, tensor in program.tensors.items()
-            if name not in program.stores
+        loaded = [tensor for name, tensor in program.tensors.items() if name not in program.stores]
+        axes = {t.name: t.axes for t in loaded} | {
+            program.tensors[name].owner: program.tensors[name].axes for name in program.puts
         }
-        return expected(program, loaded, self._sizes, self._parameters)
+        elements = {
+            name: self._elements(name, arrays[name]).reshape([self._sizes[axis] for axis in axes[name]])
+            for name in axes
+        }
+        return expected(program, elements, self._sizes, self._parameters, self._job.deterministic)
+
+    def _elements(self, name: str, array: np.ndarray) -> np.ndarray:
+        view = self._job.views.get(name)
+        return unpacked(array) if view is not None and view.dtype.is_packed else array
 
     def _check_forward(self, what: str, inputs: dict[str, Any], outputs: Any) -> dict[str, np.ndarray]:
         synchronize()
-        outputs = outputs if len(self.op.outputs) > 1 else (outputs,)
+        outputs = (outputs,) if len(self.op.outputs) == 1 else outputs or ()
         found = {declared.name: array for declared, array in zip(self.op.outputs, outputs, strict=True)}
         first = self.inputs.get(self.op.inputs[0].name)
-        updates_state = first is None or first.size > 0
-        if updates_state:
-            found |= {Role.STATE.of(name): inputs[name] for name in self.op.updates if name in inputs}
-        faults = self._changed(self.inputs, inputs, with_state=not updates_state)
+        updated = self.op.updates if first is None or first.size > 0 else self._definition.puts
+        found |= {Role.STATE.of(name): inputs[name] for name in inputs if name in updated}
+        faults = self._changed(
+            {name: array for name, array in self.inputs.items() if name not in updated}, inputs
+        )
         return self._compare(what, found, self._expected_forward, self._job.views, faults)
 
     def _compare(
@@ -157,9 +167,9 @@ class Verifier:
     ) -> dict[str, np.ndarray]:
         results = {name: self._download(array, views[name].dtype) for name, array in found.items()}
         for name, result in results.items():
-            if (result.dtype, result.shape) != (views[name].dtype.numpy, views[name].shape):
+            if (result.dtype, result.shape) != (numpy_storage(views[name].dtype).numpy, views[name].shape):
                 faults.append(f"`{name}` is {view_of(result)}, and should be {views[name]}")
-            elif fault := right[name].mismatch(result.reshape(right[name].value.shape)):
+            elif fault := right[name].mismatch(self._elements(name, result).reshape(right[name].value.shape)):
                 faults.append(f"`{name}`: {fault}")
         if faults:
             raise Mismatch(
@@ -167,14 +177,11 @@ class Verifier:
             )
         return results
 
-    def _changed(
-        self, originals: Arrays, on_device: dict[str, Any], prefix: str = "", with_state: bool = False
-    ) -> list[str]:
+    def _changed(self, originals: Arrays, on_device: dict[str, Any], prefix: str = "") -> list[str]:
         return [
             f"`{prefix}{name}` was overwritten"
             for name, original in originals.items()
-            if (with_state or name not in self.op.updates)
-            and self._to_host(on_device[name]).tobytes() != original.tobytes()
+            if self._to_host(on_device[name]).tobytes() != original.tobytes()
         ]
 
     def _upload(self, arrays: Arrays) -> dict[str, Any]:
@@ -182,8 +189,9 @@ class Verifier:
 
     def _download(self, array: Any, dtype: DType) -> np.ndarray:
         result = self._to_host(array)
-        is_fp8 = dtype in (DType.F8E4M3, DType.F8E5M2)
-        return result.view(dtype.numpy) if is_fp8 and result.dtype == np.uint8 else result
+        return (
+            result.view(numpy_storage(dtype).numpy) if dtype.is_code and result.dtype == np.uint8 else result
+        )
 
 
 def view_of(array: np.ndarray) -> View:

@@ -99,7 +99,18 @@ NG_FUNCTION void atomic_add(long long* to, long long v) {
   atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(v));
 }
 NG_FUNCTION int atomic_add(int* to, int v) { return atomicAdd(to, v); }
-NG_FUNCTION void atomic_max(int* to, int v) { atomicMax(to, v); }
+// As unsigned, so that zeroed memory is below all.
+NG_FUNCTION void atomic_max(int* to, int v) { atomicMax(reinterpret_cast<unsigned*>(to), unsigned(v)); }
+NG_FUNCTION void atomic_max(long long* to, long long v) {
+  atomicMax(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(v));
+}
+
+// The bits of a byte that `mask` has. The rest of its aligned word is written back as it is.
+NG_FUNCTION void atomic_set_bits(unsigned char* to, unsigned mask, unsigned bits) {
+  const int before = reinterpret_cast<unsigned long long>(to) % 4;
+  unsigned* const word = reinterpret_cast<unsigned*>(to - before);
+  for (unsigned seen = 0, found; (found = atomicCAS(word, seen, (seen & ~(mask << 8 * before)) | bits << 8 * before)) != seen;) seen = found;
+}
 
 // Four neighbours in global memory, 16-byte aligned.
 NG_FUNCTION void atomic_add4(float* to, float a, float b, float c, float d) {
@@ -171,6 +182,8 @@ NG_FUNCTION void await_bell(Bell* bell, unsigned before) {
 NG_FUNCTION float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
 NG_FUNCTION unsigned bits_of(float v) { return __float_as_uint(v); }
 
+NG_FUNCTION float within_0_and_1(float v) { return __saturatef(v); }
+
 // Within 1 ulp; denormal inputs and results are flushed to zero.
 NG_FUNCTION float quick_reciprocal(float v) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
@@ -179,6 +192,11 @@ NG_FUNCTION float quick_reciprocal(float v) {
 // Within 2 ulp; a denormal result is flushed to zero.
 NG_FUNCTION float quick_exp2(float v) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+// Within 2^-22 between 0.5 and 2.
+NG_FUNCTION float quick_log2(float v) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
 // Within 2 ulp, denormals included.

@@ -13,6 +13,9 @@ NG_FROM_LIBRARY(exp2, exp2)
 NG_FROM_LIBRARY(log, log)
 NG_FROM_LIBRARY(log2, log2)
 NG_FROM_LIBRARY(log1p, log1p)
+NG_FROM_LIBRARY(expm1, expm1)
+NG_FROM_LIBRARY(sin, sin)
+NG_FROM_LIBRARY(cos, cos)
 NG_FROM_LIBRARY(tanh, tanh)
 NG_FROM_LIBRARY(erf, erf)
 NG_FROM_LIBRARY(abs, fabs)
@@ -33,6 +36,8 @@ template <class T> NG_FUNCTION T maximum(T a, T b) {
 template <class T> NG_FUNCTION T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> NG_FUNCTION T clamp(T v, T low, T high) { return minimum(maximum(v, low), high); }
 template <class T> NG_FUNCTION T relu(T v) { return maximum(v, T(0)); }
+template <class T> NG_FUNCTION T leaky_relu(T v, T slope) { return v > 0 ? v : v * slope; }
+template <class T> NG_FUNCTION T sign(T v) { return v > 0 ? T(1) : v < 0 ? T(-1) : T(0); }
 
 // For a value in the normal range, such as a count.
 NG_FUNCTION float reciprocal(float v) { return quick_reciprocal(v); }
@@ -45,6 +50,14 @@ NG_FUNCTION float quick_exp(float v) { return quick_exp2(v * 1.44269504f); }
 NG_FUNCTION double quick_exp(double v) { return exp(v); }
 NG_FUNCTION float quick_sigmoid(float v) { return reciprocal(1 + quick_exp(-v)); }
 NG_FUNCTION float quick_silu(float v) { return v * quick_sigmoid(v); }
+// The base's exponent is multiplied apart from its fraction, so the error does not grow with either.
+NG_FUNCTION float quick_pow(float base, float exponent) {
+  if (!(base > 0x1p-60f && base < 0x1p60f && abs(exponent) <= 2)) return pow(base, exponent);
+  const int octave = int(bits_of(base) - bits_of(0.70710678f)) >> 23;
+  const float near_one = float_from_bits(bits_of(base) - (unsigned(octave) << 23)), steps = fmaf(exponent, octave, 0x1.8p23f);
+  const float rest = fmaf(exponent, quick_log2(near_one), fmaf(exponent, octave, 0x1.8p23f - steps));
+  return float_from_bits(bits_of(quick_exp2(rest)) + (bits_of(steps) << 23));
+}
 NG_FUNCTION double gelu(double v) { return 0.5 * v * ::erfc(v * -0.70710678118654752); }
 // The polynomial is a minimax fit to log2 of the normal distribution's tail, which it gives within 2^-24.
 NG_FUNCTION float gelu(float v) {
@@ -85,6 +98,38 @@ template <> struct ExactDivisor<float> {
   }
 };
 template <class T> NG_FUNCTION T operator/(T v, ExactDivisor<T> by) { return by.divide(v); }
+
+// ---- Integers, with NumPy's results. ----
+
+NG_FUNCTION i64 floor_div(i64 a, i64 b) {
+  if (b == 0 || b == -1) return i64((unsigned long long)a * b);
+  if (b > 0 && (b & (b - 1)) == 0) return (a & -b) / b;  // which a constant makes one shift
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+NG_FUNCTION i64 remainder(i64 a, i64 b) {
+  if (b == 0 || b == -1) return 0;
+  return b > 0 && (b & (b - 1)) == 0 ? a & (b - 1) : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
+NG_FUNCTION i64 shift_left(i64 a, i64 by) { return by >= 0 && by < 64 ? i64((unsigned long long)a << by) : 0; }
+NG_FUNCTION i64 shift_right(i64 a, i64 by) { return a >> (by >= 0 && by < 64 ? by : 63); }
+
+// An integer of the real's width, in the order of the reals. Both zeros are equal, and NaN is above all.
+template <class Integer, class T> NG_FUNCTION Integer rank_as(T v) {
+  constexpr Integer HIGHEST = ~0ull >> (65 - 8 * sizeof(T));
+  const Integer bits = bit_cast<Integer>(unfused_add(v, T(0)));
+  return v != v ? HIGHEST : bits < 0 ? bits ^ HIGHEST : bits;
+}
+NG_FUNCTION i64 rank(float v) { return rank_as<int>(v); }
+NG_FUNCTION i64 rank(double v) { return rank_as<i64>(v); }
+
+// The least integer stands for no value, and gives -inf.
+template <class T> NG_FUNCTION T of_rank(i64 rank) {
+  constexpr i64 HIGHEST = ~0ull >> (65 - 8 * sizeof(T));
+  const i64 bits = rank < 0 ? rank ^ HIGHEST : rank;
+  if (rank == ~HIGHEST) return -infinity();
+  if constexpr (same<T, float>) return float_from_bits(unsigned(bits));
+  else return bit_cast<double>(bits);
+}
 
 // ---- Dropout's random bits: a function of the seed and the position alone. ----
 

@@ -25,6 +25,10 @@ struct Least {
   static NG_FUNCTION float identity() { return infinity(); }
 };
 
+struct GreatestInteger : Greatest {
+  static NG_FUNCTION i64 identity() { return -9223372036854775807LL - 1; }
+};
+
 template <class T, class Combine> struct Fold {
   T result = Combine::identity();
 
@@ -44,6 +48,7 @@ template <class T, class Combine> struct Fold {
 };
 template <class T> using Sum = Fold<T, Plus>;
 template <class T> using Max = Fold<T, Greatest>;
+template <class T> using Largest = Fold<T, GreatestInteger>;
 template <class T> using Min = Fold<T, Least>;
 
 template <class T> struct Pair {

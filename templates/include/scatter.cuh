@@ -16,15 +16,36 @@ template <int ALIGN, class T, class V, int N> NG_FUNCTION void add_to(T* to, con
 
 // Sums a thread's vectors for as long as they go to one place, and at the end those of its warp. A popular
 // index, such as a padding token's, would otherwise queue all their atomics on one cache line.
-template <class T, int N, int ALIGN> struct Adder {
+// With GREATEST it keeps the maxima of integers, which it takes for unsigned.
+template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
   T* place = nullptr;
   T sums[N] = {};
 
-  template <class V> NG_FUNCTION void add(T* to, const V (&values)[N]) {
-    if (to != place && place) add_to<ALIGN>(place, sums);
+  static NG_FUNCTION T both(T a, T b) {
+    if constexpr (!GREATEST) return a + b;
+    else if constexpr (sizeof(T) == 4) return unsigned(a) > unsigned(b) ? a : b;
+    else return (unsigned long long)a > (unsigned long long)b ? a : b;
+  }
+
+  NG_FUNCTION void flush() {
+    if constexpr (GREATEST) {
 #pragma unroll
-    for (int j = 0; j < N; j++) sums[j] = (to == place ? sums[j] : 0) + T(values[j]);
+      for (int j = 0; j < N; j++) atomic_max(place + j, sums[j]);
+    } else {
+      add_to<ALIGN>(place, sums);
+    }
+  }
+
+  template <class V> NG_FUNCTION void add(T* to, const V (&values)[N]) {
+    if (to != place && place) flush();
+#pragma unroll
+    for (int j = 0; j < N; j++) sums[j] = both(to == place ? sums[j] : 0, T(values[j]));
     place = to;
+  }
+
+  NG_FUNCTION void add(T* to, T value) {
+    const T values[] = {value};
+    add(to, values);
   }
 
   // Every lane of the warp must call it.
@@ -35,11 +56,11 @@ template <class T, int N, int ALIGN> struct Adder {
 #pragma unroll
       for (int j = 0; j < N; j++) {
         const T theirs = shuffle<true>(sums[j], lane);
-        if (together) sums[j] += theirs;
+        if (together) sums[j] = both(sums[j], theirs);
       }
       if (together && threadIdx.x & lane) place = nullptr;
     }
-    if (place) add_to<ALIGN>(place, sums);
+    if (place) flush();
   }
 };
 

@@ -9,6 +9,8 @@ struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
 struct f8e4m3 { unsigned char bits; };
 struct f8e5m2 { unsigned char bits; };
+struct f8e8m0 { unsigned char bits; };
+struct f4e2m1 { unsigned char bits; };  // one of them; nibbles.cuh has their tensors
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -41,6 +43,8 @@ template <class T> NG_FUNCTION auto widen(T v) {
   else if constexpr (same<T, f8e5m2>) return f16_to_float(v.bits << 8);
   else if constexpr (same<T, f8e4m3>)
     return (v.bits & 0x7f) == 0x7f ? nan() : f16_to_float((v.bits & 0x80) << 8 | (v.bits & 0x7f) << 7) * 256.0f;
+  else if constexpr (same<T, f8e8m0>) return float_from_bits(v.bits << 23 | (v.bits == 0 || v.bits == 255) << 22);
+  else if constexpr (same<T, f4e2m1>) return float_from_bits((v.bits & 8u) << 28 | (v.bits & 7) << 22) * 0x1p126f;
   else if constexpr (is_real<T> || same<T, bool>) return v;
   else return i64(v);
 }
@@ -74,6 +78,21 @@ NG_FUNCTION unsigned float_to_bf16(float v) {
   return v != v ? 0x7fff : (bits_of(v) + 0x7fff + (bits_of(v) >> 16 & 1)) >> 16;
 }
 
+// The magnitude, rounded up.
+NG_FUNCTION unsigned float_to_f8e8m0(float v) {
+  const unsigned bits = bits_of(fminf(fabsf(v), 0x1p127f));
+  return v != v ? 255 : bits <= 0x400000 ? 0 : (bits + 0x7fffff) >> 23;
+}
+
+// Shifts a code in from the low end. The codes of sizes lie on three lines, and only one term has a fraction.
+// They are added up in units of the least denormal, so the sum is rounded once and its bits are the code.
+NG_FUNCTION unsigned append_f4e2m1(unsigned codes, float v) {
+  v = v < 6 ? v : 6;
+  const auto part = [size = fabsf(v)](float from) { return within_0_and_1(fmaf(size, 0.5f, -from)); };
+  const float code = fmaf(part(2), 0x1p-149f, fmaf(part(1), 0x1p-148f, unfused_mul(part(0), 0x1p-147f)));
+  return (codes << 1 | bits_of(v) >> 31) * 8 + bits_of(code);
+}
+
 // The bits of two narrow floats, side by side.
 template <class T> NG_FUNCTION unsigned narrow_pair(float low, float high) {
   if constexpr (same<T, f16>) return floats_to_f16(low, high);
@@ -94,6 +113,10 @@ template <class T> NG_FUNCTION unsigned narrow_pair(float low, float high) {
 template <class T, class V> NG_FUNCTION T narrow(V v) {
   if constexpr (is_narrow<T>) {
     return T{decltype(T::bits)(narrow_pair<T>(to_float_for_narrowing(v), 0.0f))};
+  } else if constexpr (same<T, f8e8m0>) {
+    return T{(unsigned char)float_to_f8e8m0(to_float_for_narrowing(v))};
+  } else if constexpr (same<T, f4e2m1>) {
+    return T{(unsigned char)append_f4e2m1(0, to_float_for_narrowing(v))};
   } else if constexpr (is_real<T> || same<T, bool> || same<V, bool> || same<T, V>) {
     return T(v);
   } else {

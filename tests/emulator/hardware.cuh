@@ -21,7 +21,7 @@
   inline float name(float a, float b) { return name##f(a, b); }
 NG_UNARY(sqrt) NG_UNARY(exp) NG_UNARY(exp2) NG_UNARY(expm1) NG_UNARY(log) NG_UNARY(log2) NG_UNARY(log1p)
 NG_UNARY(tanh) NG_UNARY(erf) NG_UNARY(erfc) NG_UNARY(fabs) NG_UNARY(floor) NG_UNARY(ceil) NG_UNARY(trunc)
-NG_UNARY(rint) NG_UNARY(nearbyint) NG_UNARY(round)
+NG_UNARY(rint) NG_UNARY(nearbyint) NG_UNARY(round) NG_UNARY(sin) NG_UNARY(cos)
 NG_BINARY(pow) NG_BINARY(fmax) NG_BINARY(fmin) NG_BINARY(copysign) NG_BINARY(fmod) NG_BINARY(nextafter)
 #undef NG_UNARY
 #undef NG_BINARY
@@ -94,8 +94,12 @@ inline void atomic_add(double* to, double v) { atomic(to) += v; }
 inline void atomic_add(long long* to, long long v) { atomic(to) += v; }
 inline int atomic_add(int* to, int v) { return (atomic(to) += v) - v; }
 inline void atomic_max(int* to, int v) {
-  if (atomic(to) < v) *to = v;
+  if (unsigned(atomic(to)) < unsigned(v)) *to = v;
 }
+inline void atomic_max(long long* to, long long v) {
+  if ((unsigned long long)atomic(to) < (unsigned long long)v) *to = v;
+}
+inline void atomic_set_bits(unsigned char* to, unsigned mask, unsigned bits) { *to = (atomic(to) & ~mask) | bits; }
 inline void atomic_add4(float* to, float a, float b, float c, float d) {
   machine::check_global(to);
   machine::check_access(to, 16, machine::ATOMIC);
@@ -120,9 +124,11 @@ inline void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Bell* bell) {
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }
 
+inline float within_0_and_1(float v) { return v > 0 ? (v < 1 ? v : 1) : 0; }
 inline float flush_denormal(float v) { return ::fabsf(v) < __FLT_MIN__ ? ::copysignf(0, v) : v; }
 inline float quick_reciprocal(float v) { return flush_denormal(1 / flush_denormal(v)); }
 inline float quick_exp2(float v) { return flush_denormal(::exp2f(v)); }
+inline float quick_log2(float v) { return ::log2f(v); }
 // Rounded twice, as the GPU's is.
 inline float quick_div(float v, float by) {
   const float scale = ::fabsf(by) > 0x1p126f ? 0.25f : ::fabsf(by) < __FLT_MIN__ ? 0x1p24f : 1;

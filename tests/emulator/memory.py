@@ -53,7 +53,7 @@ class EmulatedArrays(ArrayLibrary):
 
     def storage(self, dtype: DType) -> DType:
         # As in CuPy, so that a test means the same on both.
-        return DType.U8 if dtype in (DType.F8E4M3, DType.F8E5M2) else dtype
+        return DType.U8 if dtype.is_code else dtype
 
     def allocator(self, view: View, device: Device | None) -> Callable[[], EmulatedArray]:
         assert device is not None

@@ -134,7 +134,7 @@ def test_integers_stay_exact_until_they_meet_a_real(expression, kind):
 def test_casts_and_gathers():
     assert value_of("bf16(x)") is Cast(X, DType.BF16, Kind.REAL)
     assert value_of("cast(x, w)") is Cast(X, "w", Kind.REAL)
-    assert value_of("x[D = 3 else -1]") is Gather(X, "D", Const(3), Const(-1))
+    assert value_of("x[D = 3 else -1]") is Gather(X, ("D",), (Const(3),), Const(-1))
 
 
 def test_a_gather_result_holds_axes_that_no_tensor_does():

@@ -23,9 +23,9 @@ x = X.load()
         (Map("add", (x,), Kind.REAL), "`add` has 1 operands"),
         (Map("add", (x, x), Kind.INT), "wrong kind"),
         (Cast(x, "x", Kind.REAL), "not resolved"),
-        (Gather(x, "D", x, None), "is real"),
-        (Gather(x, "D", Index("D"), Const(0)), "fill"),
-        (Scatter(x, "D", Index("D"), frozenset()), "keeps the axis"),
+        (Gather(x, ("D",), (x,), None), "is real"),
+        (Gather(x, ("D",), (Index("D"),), Const(0)), "fill"),
+        (Scatter(x, ("D",), (Index("D"),), frozenset()), "keeps the axis"),
     ],
 )
 def test_each_fault_is_named(value, fault):

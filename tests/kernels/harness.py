@@ -10,7 +10,7 @@ import pytest
 
 import normgen
 from normgen import frontend, pipeline
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import DType, numpy_storage
 from normgen.ir.op import Op
 from normgen.schedule.lowering.context import Way
 from normgen.schedule.lowering.lower import lowerings
@@ -54,8 +54,10 @@ def run(device: KernelHost, spec: str, *inputs: np.ndarray, **keywords) -> list[
     outputs = load(spec)(*map(device.put, inputs), **keywords)
     normgen.synchronize()
     return [
-        device.get(output).view(tensor.dtype.numpy) if isinstance(tensor.dtype, DType) else device.get(output)
-        for tensor, output in zip(declared, outputs if len(declared) > 1 else [outputs], strict=True)
+        device.get(output).view(numpy_storage(tensor.dtype).numpy)
+        if isinstance(tensor.dtype, DType)
+        else device.get(output)
+        for tensor, output in zip(declared, [outputs] if len(declared) == 1 else outputs or (), strict=True)
     ]
 
 

@@ -34,22 +34,50 @@ def call(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """What `Operator.__call__` does, in operations that PyTorch can trace."""
     op, arguments = definition_of(handle).op, forward_arguments(handle, inputs, keywords)
     given = dict(zip(arguments[2].split(), arguments[1], strict=True))
-    results = list(torch.ops.normgen.forward(*arguments))
-    states = [given[name] for name in op.updates if name in given]
-    with torch.no_grad():
-        for state, new in zip(states, results[len(op.outputs) :], strict=False):
-            state.copy_(new)
+    states = {name: given[name] for name in op.updates if name in given}
+    if (
+        definition_of(handle).puts
+        and not any(tensor.requires_grad for tensor in states.values())
+        and not arguments[5]
+    ):
+        results = _in_place(handle, given, states, arguments[3:])
+    else:
+        results = list(torch.ops.normgen.forward(*arguments))
+        with torch.no_grad():
+            for state, new in zip(states.values(), results[len(op.outputs) :], strict=False):
+                state.copy_(new)
     for place, output in enumerate(op.outputs):
         if output.name in given:
             results[place] = given[output.name].copy_(results[place])
+    if not op.outputs:
+        return None
     return results[0] if len(op.outputs) == 1 else tuple(results[: len(op.outputs)])
+
+
+def _in_place(
+    handle: str, given: dict[str, Any], states: dict[str, Any], settings: Sequence[Any]
+) -> list[Any]:
+    """The outputs."""
+    definition = definition_of(handle)
+    job = job_of(definition, {name: view_of(tensor) for name, tensor in given.items()}, settings)
+    outputs = {
+        output.name: empty(job.views[output.name], [*given.values()]) for output in definition.op.outputs
+    }
+    written = states | outputs
+    read = {name: tensor for name, tensor in given.items() if name not in written}
+    with torch.no_grad():
+        torch.ops.normgen.update(
+            handle, [*read.values()], [*written.values()], " ".join(read | written), *settings
+        )
+    return list(outputs.values())
 
 
 def forward_arguments(handle: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
     signature = definition_of(handle).signature
     op, checked = signature.op, signature.sizing | signature.in_probabilities
-    # A seed may stay a symbol. A real or the size of an axis is fixed, so the graph holds for that value.
+    # A seed or a count of segments may stay a symbol. Others are fixed, so the graph holds for that value.
     free = {p.name for p in op.parameters if p.kind is not Kind.REAL and p.name not in checked}
+    free |= {p.name for p in op.parameters if p.declares_axis and p.default is None}
     symbols = {name: of for name, of in keywords.items() if name in free and isinstance(of, torch.SymInt)}
     fixed = {name: _fixed(0 if name in symbols else value) for name, value in keywords.items()}
     arguments = signature.bind(inputs, fixed)

@@ -14,11 +14,13 @@ from normgen.binding.view import View
 from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import DType, numpy_storage
 from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
 from normgen.runtime.code import Code, variables
 
-TORCH_DTYPE: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.numpy.name) for dtype in DType}
+TORCH_DTYPE: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, dtype.numpy.name + "_x2" * dtype.is_packed) for dtype in DType
+}
 DTYPE_OF_TORCH = {theirs: ours for ours, theirs in TORCH_DTYPE.items()}
 
 
@@ -27,6 +29,9 @@ class Tensors(ArrayLibrary):
 
     def recognises(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
+
+    def storage(self, dtype: DType) -> DType:
+        return dtype
 
     def device_of(self, tensor: torch.Tensor) -> Device | None:
         return open_gpu(tensor.get_device()) if tensor.is_cuda else None
@@ -70,7 +75,7 @@ class Tensors(ArrayLibrary):
 
     def as_numpy(self, array: torch.Tensor) -> np.ndarray:
         # `Tensor.numpy` knows no bf16 or fp8, and forbids resizing the storage ever after, which FSDP does.
-        dtype, shape = DTYPE_OF_TORCH[array.dtype].numpy, tuple(array.shape)
+        dtype, shape = numpy_storage(DTYPE_OF_TORCH[array.dtype]).numpy, tuple(array.shape)
         if not array.numel():
             return np.empty(shape, dtype)
         interface = {

@@ -1,7 +1,7 @@
 """`torch.ops.normgen.forward` and `.backward`, which stand for every op in PyTorch's graphs.
 
 Both are functional, as `register_autograd` demands: `forward` returns the outputs, then new state and saved
-statistics.
+statistics. So that an indexed write need not copy its state, a call with no gradient is `update` instead.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -40,6 +40,10 @@ LIBRARY.define(f"forward(str op, Tensor[] tensors, str names, {_SETTINGS}) -> Te
 # alias, so `wanted` names only one of the inputs that have the same gradient.
 LIBRARY.define(
     f"backward(str op, Tensor?[] tensors, SymInt[] layouts, str wanted, {_SETTINGS}) -> Tensor[]", tags=_TAGS
+)
+# `names` are those of `read` and then of `written`, which has all the state and every output.
+LIBRARY.define(
+    f"update(str op, Tensor[] read, Tensor(a!)[] written, str names, {_SETTINGS}) -> ()", tags=_TAGS
 )
 
 # By all their arguments but the tensors and the parameters that size no axis.
@@ -85,39 +89,59 @@ def returned_names(op: Op, job: Job) -> list[str]:
     return names + [name for name in job.program.stores if name not in names]
 
 
-def job_of(definition: Definition, views: Mapping[str, View], settings: Sequence[Any]) -> Job:
-    """One that writes to none of the tensors that it is given."""
+def job_of(
+    definition: Definition, views: Mapping[str, View], settings: Sequence[Any], in_place: bool = False
+) -> Job:
+    """Unless `in_place`, it writes to none of the tensors that it is given."""
     wrt, out_dtype, deterministic = settings[2:]
     options = Options(tuple(wrt.split()) or None, DType(out_dtype) if out_dtype else None, deterministic)
-    views = {name: of if name in definition.signature.inputs else of.compact() for name, of in views.items()}
+    views = {
+        name: of if in_place or name in definition.signature.inputs else of.compact()
+        for name, of in views.items()
+    }
     job = definition.forward_job(views, parameters_of(definition.op, settings), options)
-    for state in job.program.stored(Role.STATE):
+    for state in () if in_place else job.program.stored(Role.STATE):
         job.views[state.name] = job.views[state.name].compact()
     return job
 
 
-def _forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor] | None:
+def _forward(
+    handle: str, tensors: list[Any], names: str, *settings: Any, in_place: bool = False
+) -> list[torch.Tensor] | None:
     definition = definition_of(handle)
-    parameters = parameters_of(definition.op, settings)
-    key = handle, names, definition.signature.sizes(parameters), *settings[2:]
+    op, parameters = definition.op, parameters_of(definition.op, settings)
+    key = handle, names, in_place, definition.signature.sizes(parameters), *settings[2:]
     if (paths := _forwards.get(key)) is None:
         remember(_forwards, key, paths := FastPaths())
+    if definition.puts and not in_place:
+        tensors = [
+            empty(view_of(tensor).compact(), tensors).copy_(tensor) if name in definition.puts else tensor
+            for tensor, name in zip(tensors, names.split(), strict=True)
+        ]
     if (results := paths.run(tensors, parameters)) is not None or not are_plain(tensors):
         return results
     described = zip(tensors, names.split(), strict=True)
-    found, home = examine(definition.op.name, ((of, name, Role.DECLARED, False) for of, name in described))
+    found, home = examine(op.name, ((of, name, Role.DECLARED, False) for of, name in described))
     views = dict(zip(names.split(), found, strict=True))
 
     def write() -> Code:
-        job, code = job_of(definition, views, settings), code_for_lists(tensors, parameters)
-        given = {name: place for place, name in enumerate(views) if name in definition.signature.inputs}
+        job, code = job_of(definition, views, settings, in_place), code_for_lists(tensors, parameters)
+        given = {name: at for at, name in enumerate(views) if in_place or name in definition.signature.inputs}
+        for state in job.program.stored(Role.STATE):
+            if in_place or state.owner in definition.puts:
+                given[state.name] = given[state.owner]
         call = write_call(code, definition, job, home, given, tensors)
-        for state in (job.program.tensors[name] for name in call.discarded):
+        for state in (job.program.tensors[name] for name in call.discarded if name not in given):
             code.body.append(f"array{call.places[state.name]}.copy_(array{given[state.owner]})")
-        code.body.append(f"return [*{call.arrays(returned_names(definition.op, job))}]")
+        code.body.append(f"return [*{call.arrays(returned_names(op, job))}]")
         return code
 
     return paths.run_checked((home, *views.values()), write, tensors, parameters)
+
+
+def _update(handle: str, read: list[Any], written: list[Any], names: str, *settings: Any) -> None:
+    if _forward(handle, read + written, names, *settings, in_place=True) is None:
+        raise CallError(f"{definition_of(handle).op.name}: a tensor of the call has no values in memory")
 
 
 def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
@@ -173,3 +197,5 @@ def _register(name: str, on_plain: Callable[..., Any], fake: Callable[..., Any])
 
 _register("forward", _forward, _fake_forward)
 _register("backward", _backward, _fake_backward)
+LIBRARY.impl("update", _update, "CompositeExplicitAutograd")
+torch.library.register_fake("normgen::update", lambda *arguments: None, lib=LIBRARY)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from normgen.ir.dtypes import DType
-from normgen.ir.nodes import Node, Reduce, Size
+from normgen.ir.nodes import Node, Reduce, Scatter, Size
 from normgen.ir.parts import Parts
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import REDUCTIONS, selects
 
 RANK = "shard.rank"  # the axis along which the ranks' partial results lie
 
@@ -32,4 +32,6 @@ def merged(local: Node, exchange: Exchange, real: DType) -> Node:
     shards = _Shards(exchange, real)
     if isinstance(local, Reduce):
         return REDUCTIONS[local.function].merge(local, shards)
+    if isinstance(local, Scatter) and selects(local):
+        return Reduce(local.function, exchange(local), shards.axes)
     return shards.total(exchange(local))

@@ -1,18 +1,35 @@
 """Sorts the values that need every rank into rounds, and makes the programs around each exchange."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from normgen.errors import CallError
 from normgen.ir.dtypes import Kind, holder_of
-from normgen.ir.graph import replace, walk
-from normgen.ir.nodes import NO_AXES, Axes, Cast, Gather, Load, Map, Node, Reduce, Scatter, Size
+from normgen.ir.graph import replace, rewrite, walk
+from normgen.ir.nodes import (
+    NO_AXES,
+    Axes,
+    Cast,
+    Gather,
+    Load,
+    Map,
+    Node,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+)
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.ir.program import Program, Role, Tensor
+from normgen.ir.segments import in_sums
 from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes.save import may_drift
 from normgen.passes.shard.merges import RANK, merged
 from normgen.passes.shard.values import END, TOTAL, Crossing, RankValues
+from normgen.passes.simplify import ungathered
 
 
 @dataclass(frozen=True)
@@ -41,12 +58,42 @@ class Partition:
 
 def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Partition:
     """State keeps its value if the axes `first_input`, taken over all ranks, hold no element."""
-    if any(isinstance(n, Gather | Scatter) and n.axis == axis for n in walk(program.stores.values())):
-        raise CallError(
-            f"{program.name}: `{axis}` cannot be sharded, because the op gathers along it; "
-            "shard another axis, or collect this one on each rank first"
+    for node in walk(program.stores.values()):
+        if obstacle := _obstacle(node, axis):
+            raise CallError(
+                f"{program.name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
+                "shard another axis, or collect this one on each rank first"
+            )
+
+    def mergeable(node: Node) -> Node:
+        crosses = isinstance(node, Scatter) and axis in node.over
+        return (
+            in_sums(node)
+            if isinstance(node, Scatter) and crosses and node.function in ("mean", "var")
+            else node
         )
-    return _Partitioner(program, axis, first_input).partition()
+
+    labels = dict(program.labels)
+    new = rewrite(program.stores.values(), mergeable, labels)
+    stores = {name: new[value] for name, value in program.stores.items()}
+    return _Partitioner(
+        dataclasses.replace(program, stores=stores, labels=labels), axis, first_input
+    ).partition()
+
+
+def _obstacle(node: Node, axis: str) -> str | None:
+    match node:
+        case Gather() if axis in node.picked:
+            return "gathers along"
+        case Scatter() if axis in node.picked:
+            return "gathers, or has segments, along"
+        case Put() if axis in node.picked or axis in node.domain - node.spans:
+            return "has an indexed write whose positions cross"
+        case Scan() if axis == node.axis:
+            return "takes a `cumsum` along"
+        case Top() if axis in (node.axis, node.into):
+            return "takes an `argmax`, `argmin` or `argtop` along"
+    return None
 
 
 class _Partitioner:
@@ -63,7 +110,7 @@ class _Partitioner:
             for name, value in stores.items()
         }
         self._compared = {
-            operand
+            ungathered(operand)
             for node in values.whole.values()
             if isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.COMPARE
             for operand in node.operands
@@ -72,7 +119,7 @@ class _Partitioner:
 
     def _guarded(self, name: str, value: Node, first_input: tuple[str, ...]) -> Node:
         new = self._tensors[name]
-        if new.role is not Role.STATE or not first_input:
+        if new.role is not Role.STATE or not first_input or isinstance(value, Put):
             return value
         old = self._tensors.setdefault(new.owner, Tensor(new.owner, new.axes, new.dtype))
         if value.kind is not new.dtype.kind:
@@ -127,7 +174,7 @@ class _Partitioner:
         for name, value in self._stores.items():
             role = self._tensors[name].role
             is_own = self._axis in self._tensors[name].axes or role is Role.GRADIENT or role.is_for_backward
-            if value.operands and not is_own:
+            if value.operands and not (is_own or isinstance(value, Put)):
                 tensor = self._declare("common.value", value.axes, value.kind)
                 common[tensor.name] = replace([value], formulas, self._values.labels)[value]
                 self._stores[name] = tensor.load()
@@ -138,7 +185,12 @@ class _Partitioner:
         for crossing in crossings:
             local = crossing.local
             compared = crossing.result.load() in self._compared
-            if compared and isinstance(local, Reduce) and local.value.kind is Kind.REAL and may_drift(local):
+            if (
+                compared
+                and isinstance(local, Reduce | Scatter)
+                and local.value.kind is Kind.REAL
+                and may_drift(local)
+            ):
                 yield local.value
 
     def _declare(self, name: str, axes: Axes, kind: Kind = Kind.REAL) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scatter, Size
+from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scan, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role, Tensor
 from normgen.passes.shard.merges import RANK
@@ -78,12 +78,14 @@ class RankValues:
                 return node
             case Load() if node in self._gradients:
                 return node
-            case Reduce("sum", over=over) | Scatter(over=over) if self._axis in over:
+            case Reduce("sum", over=over) | Scatter(over=over, function="sum") if self._axis in over:
                 return self.crossings[whole[node]].local
-            case Reduce("sum", value):
+            case Reduce("sum", value) | Scan(value):
                 return node.with_operands(shares[value])
-            case Scatter(value, index=index) | Gather(value, index=index, fill=Const(0)):
-                return node.with_operands(shares[value], whole[index])
+            case Scatter(value, positions=positions, function="sum") | Gather(
+                value, positions=positions, fill=Const(0)
+            ):
+                return node.with_operands(shares[value], *(whole[at] for at in positions))
             case Map("add" | "sub" | "neg" as function, operands):
                 return apply(function, *(shares[operand] for operand in operands))
             case Map("where", (condition, a, b)):

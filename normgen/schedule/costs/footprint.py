@@ -48,25 +48,36 @@ class Footprint:
         for dim in run.dims:
             size = self._counts.space.dims[dim].typical
             if apart < size and count > 1:
-                yield self._stride(dim) * apart, min(count, ceil(size / apart))
+                yield self._stride(dim) * apart, ceil(min(count, ceil(size / apart)) / self._crowding(dim))
                 count /= ceil(size / apart)
             apart = max(1.0, apart / size)
 
     def _stride(self, dim: str) -> float:
         buffer, target = self.access.buffer, self._target
         places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
-        moving = {picked: _apart(p) for picked, p in places.items() if dim in p.axes}
-        if dim in buffer.dims and dim not in places:
-            moving[dim] = 1
-        return buffer.dtype.size * sum(
-            self._counts.typical(buffer.strides[d]) * by for d, by in moving.items()
-        )
+        space = self._counts.space
+        strides = {name: self._counts.typical(stride) for name, stride in buffer.strides.items()}
+        moving = {picked: at for picked, at in places.items() if dim in at.axes}
+        smooth = [strides[picked] for picked, at in moving.items() if _is_smooth(at)]
+        total = _SMOOTH * min(smooth, default=0)  # a path through an image goes along its rows
+        total += strides[dim] if dim in buffer.dims and dim not in places else 0
+        for picked, at in moving.items():
+            if not _is_smooth(at):
+                total += strides[picked] * (1 if is_regular(at) or at in space.in_runs else _SCATTERED)
+        return buffer.dtype.size * total
+
+    def _crowding(self, dim: str) -> float:
+        """How many neighbours along the dim go to one place."""
+        space, target = self._counts.space, self._target
+        if isinstance(target, Load) or not any(
+            dim in at.axes and at in space.in_runs for at in target.positions
+        ):
+            return 1
+        return max(1.0, space.dims[dim].typical / space.typical(target.picked))
 
 
-def _apart(position: Node) -> int:
-    if is_regular(position):
-        return 1
-    return _SMOOTH if any(node.kind is Kind.REAL for node in walk([position])) else _SCATTERED
+def _is_smooth(position: Node) -> bool:
+    return not is_regular(position) and any(node.kind is Kind.REAL for node in walk([position]))
 
 
 def _granules(extent: float, steps: Steps, granule: int) -> float:

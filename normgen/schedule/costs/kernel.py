@@ -109,7 +109,9 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
         if isinstance(target, Lookup) and target.counts:
             from_l2 += counts.of_loops(access.loops) * tiling.threads / SECTOR / measured.COUNTS_PER_US
         elif isinstance(target, Write) and target.domain >= stage.domain:
-            rate = measured.L2_BYTES_PER_US if target.combine == "store" else measured.ATOMIC_BYTES_PER_US
+            is_plain = target.combine == "store" and (access.vector or not access.buffer.dtype.is_packed)
+            rate = measured.L2_BYTES_PER_US if is_plain else measured.ATOMIC_BYTES_PER_US
+            issued /= _run_length(counts, target)
             asked = footprint.of_warp(CACHE_LINE) / measured.WRITTEN_LINES_PER_US / SECTOR
             from_l2 += issued * max(footprint.of_warp(SECTOR) / rate, asked) * tiling.threads / WARP
         elif counts.typical(counts.space.bytes_of(access.buffer)) > measured.L1_KEEPS_BYTES:
@@ -118,6 +120,15 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
             fetched[footprint.origin] = max(fetched.get(footprint.origin, 0), sectors)
     from_l2 += sum(fetched.values()) / measured.L2_BYTES_PER_US
     return overlapped([lines * warps_per_sm / measured.CYCLES_PER_US, from_l2 * SECTOR * counts.blocks])
+
+
+def _run_length(counts: LoopCounts, write: Write) -> float:
+    """The rows that a thread adds up before they go to memory."""
+    tiling, space = counts.tiling, counts.space
+    if not (write.in_runs and tiling.family is Family.RUNS):
+        return 1
+    crowding = space.typical(write.domain) / space.typical(space.buffers[write.tensor].dims)
+    return max(1.0, 1 / (1 / crowding + 1 / (counts.trips[STEP] * tiling.main.packs * tiling.main.lanes)))
 
 
 def _spilling(counts: LoopCounts) -> float:

@@ -36,7 +36,7 @@ def flows(counts: LoopCounts) -> Iterator[Flow]:
         buffer = space.buffers[write.tensor]
         if buffer.seldom:
             continue
-        if write.picked and write is not counts.tiling.tabled:
+        if write.picked and not (write.in_runs or write is counts.tiling.tabled):
             volume = _volume(counts, buffer, write.domain)
             yield Flow(
                 write.tensor,
@@ -60,7 +60,9 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
     lookups = [read for read in reads if isinstance(read, Lookup)]
     if any(not read.axes.isdisjoint(space.filled) for read in lookups):  # each source is read once
         return Flow(buffer.name, whole, counts.typical(whole))
-    if all(is_regular(position) for read in lookups for position in read.positions):
+    if all(
+        is_regular(position) or position in space.in_runs for read in lookups for position in read.positions
+    ):
         return Flow(buffer.name, least(volume, whole), counts.typical(least(volume, whole)))
     return Flow(buffer.name, volume, _at_random(counts, buffer, lookups[0], volume))
 

@@ -2,7 +2,15 @@
 
 from itertools import product
 
-from normgen.schedule.config import Config, GeneralConfig, RowConfig, SearchConfig, TableConfig, TeamConfig
+from normgen.schedule.config import (
+    Config,
+    GeneralConfig,
+    RowConfig,
+    SearchConfig,
+    TableConfig,
+    TeamConfig,
+    WalkConfig,
+)
 from normgen.schedule.tiling import Family, Spread, Tiling
 
 _OTHER_PLANS = [*(SearchConfig(rank=rank) for rank in (1, 2, 3)), SearchConfig(plain=1)]
@@ -17,6 +25,8 @@ def configs_to_try(tiling: Tiling) -> list[Config]:
             own = _general()
         case Family.TABLE:
             own = _table()
+        case Family.SCAN | Family.RUNS:
+            own = _walks(tiling.family is Family.RUNS)
         case Family.TEAM:
             own = [*(_team_columns() if across else _team_rows()), TeamConfig(stagger=0)]
         case Family.ROW if across:
@@ -32,6 +42,11 @@ def _general() -> list[Config]:
         *shares,
         *(GeneralConfig(sliced=sliced, line=line) for sliced, line in product((0, 1), (512, 2048))),
     ]
+
+
+def _walks(has_steps: bool) -> list[Config]:
+    settings = product((128, 256), (2, 4, 8), (2, 4), (1, 4, 16) if has_steps else (None,))
+    return [WalkConfig(*setting) for setting in settings]
 
 
 def _table() -> list[Config]:

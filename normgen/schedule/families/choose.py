@@ -3,12 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from normgen.schedule.config import GeneralConfig, Knobs, RowConfig, SearchConfig, TableConfig, TeamConfig
+from normgen.ir.dtypes import Kind
+from normgen.schedule.config import (
+    GeneralConfig,
+    Knobs,
+    RowConfig,
+    SearchConfig,
+    TableConfig,
+    TeamConfig,
+    WalkConfig,
+)
 from normgen.schedule.families.general import tile_general
 from normgen.schedule.families.row import tile_rows
 from normgen.schedule.families.sums import tile_sums
 from normgen.schedule.families.table import tile_table
 from normgen.schedule.families.team import tile_team
+from normgen.schedule.families.walks import tile_runs, tile_scan
 from normgen.schedule.measured import CROWDED_REGISTERS
 from normgen.schedule.nest import Nest
 from normgen.schedule.read_back import read_back
@@ -26,12 +36,20 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
         yield from filter(None, [rows, _team(stage, target, TeamConfig.of(knobs))])
         if rows and not config.packs and (leaner := _with_fewer_packs(rows, target, config)):
             yield leaner
+        if rows and not config.packs and any(reduce.kind is Kind.INT for reduce in stage.inner):
+            # Each place of an `argtop` takes a merge, which is shorter among fewer threads.
+            longer = (replace(config, packs=rows.main.packs * times) for times in (2, 4))
+            yield from filter(None, (tile_rows(stage, target, each) for each in longer))
         # Persistent blocks load a row's weights, and work out what follows from them, only once.
         has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
         if has_weights and rows and not rows.spread(Spread.PERSISTENT):
             yield from filter(None, [tile_rows(stage, target, replace(config, depth=config.depth or 2))])
     elif stage.side:
         yield from tile_sums(stage, target, RowConfig.of(knobs))
+    elif stage.scans:
+        yield tile_scan(stage, target, WalkConfig.of(knobs))
+    elif any(at.axes & stage.domain for write in stage.writes if write.in_runs for at in write.positions):
+        yield tile_runs(stage, target, WalkConfig.of(knobs))
     elif table := tile_table(stage, target, TableConfig.of(knobs)):
         yield table
     else:

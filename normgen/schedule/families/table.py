@@ -27,7 +27,7 @@ def tile_table(stage: Stage, target: Target, config: TableConfig) -> Tiling | No
 def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableConfig) -> Tiling | None:
     space, innermost = stage.space, stage.order[0]
     buffer = space.buffers[access.tensor]
-    if len(access.picked) != 1 or innermost not in access.positions[0].axes:
+    if buffer.dtype.is_packed or len(access.picked) != 1 or innermost not in access.positions[0].axes:
         return None  # whole vectors move together, and plain accesses are as good
     (picked,) = access.picked
     paired, length = buffer.dims - {picked}, space.dims[picked].limit

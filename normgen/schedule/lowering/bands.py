@@ -8,8 +8,7 @@ of gathers. So a deep formula is cut into bands, and what passes from one to a l
 from collections.abc import Callable, Iterable
 
 from normgen.ir.graph import depths, reduction_rounds, walk
-from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce
-from normgen.schedule.effects import Scattering
+from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce, Scatter
 from normgen.schedule.positions import is_regular
 
 _ROUNDS_PER_BAND = 4
@@ -30,20 +29,28 @@ def bands(roots: Iterable[Node], on_chip: Callable[[Axes], bool] = lambda axes: 
     if (max(rounds.values(), default=0) <= _MOST_ROUNDS or on_chip(reduced)) and not _copies_too_much(nodes):
         return dict.fromkeys(nodes, 0)
     rounds = depths(
-        nodes, lambda n: _ROUNDS_PER_BAND if isinstance(n, Gather | Scattering) else isinstance(n, Reduce)
+        nodes, lambda n: _ROUNDS_PER_BAND if isinstance(n, Gather | Scatter) else isinstance(n, Reduce)
     )
     return {node: count // _ROUNDS_PER_BAND for node, count in rounds.items()}
+
+
+def _ends_copying(node: Node) -> bool:
+    return isinstance(node, Reduce) or (isinstance(node, Scatter) and node.in_runs)
 
 
 def _copies_too_much(nodes: list[Node]) -> bool:
     copied: dict[Node, int] = {}
     total = 0
     for node in nodes:
-        if isinstance(node, Gather | Scattering):
-            beneath = walk(node.operands, stop=lambda node: isinstance(node, Reduce))
-            by_ids = isinstance(node, Scattering) and not all(map(is_regular, node.positions))
+        if isinstance(node, Gather | Scatter):
+            beneath = walk(node.operands, stop=_ends_copying)
+            by_ids = (
+                isinstance(node, Scatter) and not node.in_runs and not all(map(is_regular, node.positions))
+            )
             copies = _COPIES_PER_SCATTER if by_ids else 1
-            copied[node] = copies * sum(copied.get(inner, 1) for inner in beneath)
+            copied[node] = copies * sum(
+                1 if _ends_copying(inner) else copied.get(inner, 1) for inner in beneath
+            )
             total += copied[node]
             if total > _MOST_COPIED:
                 return True

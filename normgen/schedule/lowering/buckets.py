@@ -2,22 +2,22 @@
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import replace, walk
-from normgen.ir.nodes import Const, Index, Load, Node, Reduce
+from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
-from normgen.schedule.effects import Lookup, Scattering, Write
+from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.lowering.context import Lowering, Way
 from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.measured import BUCKET_SLOTS
 from normgen.schedule.space import Filled, Space
 
 
-def _slots(space: Space, scatter: Scattering) -> int | None:
+def _slots(space: Space, scatter: Scatter) -> int | None:
     """So many that few buckets overflow if the ids are spread."""
     crowding = space.typical(scatter.over) / space.typical(scatter.picked)
     return next((slots for most, slots in BUCKET_SLOTS if crowding <= most), None)
 
 
-def suits_buckets(space: Space, scatter: Scattering) -> bool:
+def suits_buckets(space: Space, scatter: Scatter) -> bool:
     if len(scatter.picked) != 1:
         return False
     (index,), row = scatter.positions, scatter.axes.difference(scatter.picked)
@@ -30,7 +30,7 @@ def suits_buckets(space: Space, scatter: Scattering) -> bool:
     )
 
 
-def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
+def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
     """No wide sum passes memory. Only the sources that a full bucket turns away go through atomics."""
     space, writes, value = lowering.space, lowering.writes, scatter.value
     (axis,), (index,), slots = scatter.picked, scatter.positions, _slots(space, scatter)
@@ -77,6 +77,7 @@ def through_buckets(lowering: Lowering, scatter: Scattering) -> Node:
     # All sources of a destination have its id, so what they pick by that id is read only once.
     own_id = apply("where", apply("gt", counts.load(), 0), Index(axis), -1)
     term = replace([term], {pick(lowering, index, listed): own_id}, space.labels)[term]
-    if not isinstance(value, Load) or first not in value.axes:  # a bare lookup already gives 0
+    is_bare = isinstance(value, Load) and space.buffers[value.tensor].dtype is not DType.F8E8M0
+    if not is_bare or first not in value.axes:  # a bare lookup already gives 0
         term = apply("where", in_range(space, listed[first], first), term, 0.0)
     return apply("add", Reduce("sum", term, frozenset({slot})), pick(lowering, spill.load(), {axis: full}))

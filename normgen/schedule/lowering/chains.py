@@ -4,27 +4,26 @@ from collections.abc import Callable, Iterable
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Labels, rewrite
-from normgen.ir.nodes import NO_AXES, Axes, Const, Gather, Map, Node, Scatter, Size
-from normgen.ir.primitives import apply
+from normgen.ir.nodes import NO_AXES, Axes, Const, Gather, Map, Node, Scatter, axes_among
+from normgen.ir.primitives import all_inside, apply
 from normgen.passes.simplify import constant
-from normgen.schedule.effects import Scattering
 
 # Past this many sums and products between two scatters, they stay apart.
 _DEEPEST = 4
 
 
 def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes], int]) -> dict[Node, Node]:
-    """Every `Scatter` becomes a `Scattering`. `count` gives the elements of some axes."""
+    """`count` gives the elements of some axes."""
 
-    def spreads(inner: Scattering) -> bool:
+    def spreads(inner: Scatter) -> bool:
         source = NO_AXES.union(inner.over, *(operand.axes for operand in inner.operands))
         return inner.over.isdisjoint(inner.picked) and count(inner.axes) >= count(source)
 
-    def terms(node: Node, depth: int) -> list[Scattering] | None:
+    def terms(node: Node, depth: int) -> list[Scatter] | None:
         """The node as a sum of such scatters, if it is one."""
         match node:
-            case Scattering():
-                return [node] if spreads(node) else None
+            case Scatter():
+                return [node] if spreads(node) and not node.in_runs else None
             case Map("add", (a, b)) if depth:
                 left, right = terms(a, depth - 1), terms(b, depth - 1)
                 return left + right if left and right else None
@@ -38,11 +37,13 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
         return None
 
     def rule(node: Node) -> Node:
-        if not isinstance(node, Scatter):
+        if not isinstance(node, Scatter) or node.in_runs:
             return node
         found = terms(node.value, _DEEPEST) or []
-        if not found or any(not term.over.isdisjoint(node.over | node.index.axes) for term in found):
-            return Scattering(node.value, (node.axis,), (node.index,), node.over)
+        if not found or any(
+            not term.over.isdisjoint(node.over | axes_among(node.positions)) for term in found
+        ):
+            return node
         total, *others = (_composed(node, term) for term in found)
         for other in others:
             total = apply("add", total, other)
@@ -51,27 +52,28 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
     return rewrite(roots, rule, labels)
 
 
-def _at_destination(node: Node, scatter: Scattering) -> Node:
+def _at_destination(node: Node, scatter: Scatter) -> Node:
     """For each element that is scattered, the node where that one lands."""
-    for axis, position in zip(scatter.picked, scatter.positions, strict=True):
-        if axis in node.axes:
-            node = Gather(node, axis, position, constant(0, node.kind))
-    return node
+    places = {
+        axis: at for axis, at in zip(scatter.picked, scatter.positions, strict=True) if axis in node.axes
+    }
+    return Gather(node, tuple(places), tuple(places.values()), constant(0, node.kind)) if places else node
 
 
-def _inside(node: Map, place: int, term: Scattering) -> Scattering:
+def _inside(node: Map, place: int, term: Scatter) -> Scatter:
     operands = [term.value if at == place else _at_destination(o, term) for at, o in enumerate(node.operands)]
-    return Scattering(node.with_operands(*operands), term.picked, term.positions, term.over)
+    return Scatter(node.with_operands(*operands), term.picked, term.positions, term.over)
 
 
-def _composed(outer: Scatter, inner: Scattering) -> Node:
+def _composed(outer: Scatter, inner: Scatter) -> Node:
     value, places = inner.value, {}
     for axis, position in zip(inner.picked, inner.positions, strict=True):
         if axis in outer.over:  # summed away again, so it only has to exist
-            exists = apply("and", apply("ge", position, 0), apply("lt", position, Size(frozenset({axis}))))
-            value = apply("where", exists, value, constant(0, Kind.REAL))
+            value = apply("where", all_inside([axis], [position]), value, constant(0, Kind.REAL))
         else:
             places[axis] = position
-    places[outer.axis] = _at_destination(outer.index, inner)
+    places |= {
+        axis: _at_destination(at, inner) for axis, at in zip(outer.picked, outer.positions, strict=True)
+    }
     over = inner.over | outer.over.difference(inner.picked)
-    return Scattering(value, tuple(places), tuple(places.values()), over)
+    return Scatter(value, tuple(places), tuple(places.values()), over)

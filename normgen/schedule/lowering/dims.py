@@ -3,11 +3,25 @@
 from dataclasses import replace
 from math import gcd
 
+from normgen.errors import CallError
 from normgen.ir.dtypes import Kind
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Gather, Index, Map, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import (
+    Axes,
+    Index,
+    Map,
+    Node,
+    Placing,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+    axes_among,
+)
 from normgen.ir.program import Program
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import selects
+from normgen.passes.simplify import ungathered
 from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, floor_div, substitute, times
 from normgen.schedule.lowering.context import Way, Ways
@@ -16,7 +30,7 @@ from normgen.schedule.pattern import Dim, Pattern
 from normgen.schedule.space import Buffer, Space
 
 
-def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
+def space_of(program: Program, pattern: Pattern, nodes: list[Node], ways: Ways) -> Space:
     dims = {dim.name: dim for dim in (*pattern.dims, *pattern.refined) if dim.size != 1}
     symbols = {dim.size: dims[dim.name] for dim in pattern.dims if isinstance(dim.size, str)}
     fixed = {symbol: dim.size for symbol, dim in symbols.items() if isinstance(dim.size, int)}
@@ -24,12 +38,18 @@ def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
     for layout in pattern.layouts:
         strides = {dim: substitute(stride, fixed) for dim, stride in layout.strides}
         tensor = program.tensors[layout.tensor]
-        buffers[tensor.name] = Buffer(tensor.name, tensor.dtype, strides, layout.alignment, role=tensor.role)
+        alignment = layout.alignment * (2 if tensor.dtype.is_packed else 1)
+        buffers[tensor.name] = Buffer(tensor.name, tensor.dtype, strides, alignment, role=tensor.role)
     multiples = {symbol: dim.multiple_of for symbol, dim in symbols.items()}
     typicals = {symbol: dim.typical for symbol, dim in symbols.items()}
     for symbol, _, _, multiple_of in pattern.free_strides:
         multiples[symbol], typicals[symbol] = multiple_of, UNKNOWN_STRIDE
-    nodes = walk(program.stores.values())
+    for axis in _picked_along(nodes):
+        if any(dim.axis == axis != dim.name for dim in dims.values()):
+            raise CallError(
+                f"{program.name}: the op picks or sums along `{axis}`, so the bytes of a 4-bit array must be "
+                "neighbours along it; pass a contiguous copy"
+            )
     space = Space(
         dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(nodes), multiples, typicals
     )
@@ -40,14 +60,22 @@ def space_of(program: Program, pattern: Pattern, ways: Ways) -> Space:
 
 
 def _finds_extremes(nodes: list[Node]) -> bool:
-    """Whether anything is compared with a maximum or a minimum, as their gradients do."""
+    """Whether anything is compared with a maximum or a minimum, as in their gradients and an `argtop`."""
     comparisons = (node for node in nodes if isinstance(node, Map) and node.kind is Kind.BOOL)
     compared = (operand for comparison in comparisons for operand in comparison.operands)
-    return any(isinstance(node, Reduce) and REDUCTIONS[node.function].selects for node in compared)
+    return any(selects(ungathered(node)) for node in compared) or any(isinstance(n, Top) for n in nodes)
+
+
+def _picked_along(nodes: list[Node]) -> set[str]:
+    """The axes that must each stay one dim."""
+    picked = {axis for node in nodes if isinstance(node, Placing) for axis in node.picked}
+    picked |= {node.axis for node in nodes if isinstance(node, Scan)}
+    return picked | {node.into for node in nodes if isinstance(node, Top) and node.into}
 
 
 def _counted_along(nodes: list[Node]) -> set[str]:
-    return {node.axis for node in nodes if isinstance(node, Index | Gather | Scatter)}
+    counted = _picked_along(nodes) | {node.axis for node in nodes if isinstance(node, Index | Top)}
+    return counted.union(*(axes_among(node.positions) for node in nodes if isinstance(node, Put)))
 
 
 def _join_neighbours(space: Space, nodes: list[Node]) -> None:
@@ -87,7 +115,7 @@ def _split_into_periods(space: Space, nodes: list[Node], ways: Ways) -> None:
     if largest is None or space.deterministic:
         return
     lanes, width = min(MAX_LANES, VECTOR_BYTES // largest.dtype.size), 1
-    picked = {node.axis for node in nodes if isinstance(node, Gather | Scatter)}
+    picked = _picked_along(nodes)
     overs = {node.over for node in nodes if isinstance(node, Reduce)}
     for name, stride in largest.strides.items():
         dim, period = space.dims[name], lanes // gcd(lanes, width)

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from normgen.ir.graph import rewrite
-from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Map, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
-from normgen.schedule.effects import Scattering
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.measured import MOST_CANDIDATE_SOURCES
@@ -25,7 +24,7 @@ class _Sum:
     over: Axes
 
 
-def without_scatter(lowering: Lowering, scatter: Scattering) -> Node | None:
+def without_scatter(lowering: Lowering, scatter: Scatter) -> Node | None:
     """None if a destination would have to ask too many sources."""
     pieces = [_Sum(scatter.value, dict(zip(scatter.picked, scatter.positions, strict=True)), scatter.over)]
     terms: list[Node] = []
@@ -95,7 +94,7 @@ def _inverted(lowering: Lowering, piece: _Sum, dim: str) -> _Sum:
     source = max(steps, key=lambda source: space.dims[source].typical)
     step, rest = steps[source], _folded(pick(lowering, position, {source: Const(0)}))
     distance = build("sub", Index(dim), rest) if step > 0 else build("sub", rest, Index(dim))
-    solved = distance if abs(step) == 1 else apply("whole_steps", distance, abs(step))
+    solved = distance if abs(step) == 1 else apply("floor_div", distance, abs(step))
     exists = in_range(space, solved, source)
     if abs(step) > 1:
         exists = build("and", exists, apply("eq", apply("mul", solved, abs(step)), distance))

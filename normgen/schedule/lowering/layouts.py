@@ -12,7 +12,10 @@ from normgen.schedule.space import Buffer
 
 def relay_odd_ones(lowering: Lowering) -> None:
     space, roots = lowering.space, operands_of(lowering.writes)
-    given = [buffer for buffer in space.buffers.values() if not buffer.temporary]
+    states = {
+        name for write in lowering.writes if write.overwrites for name in (write.tensor, write.overwrites)
+    }
+    given = [b for b in space.buffers.values() if not (b.temporary or b.dtype.is_packed or b.name in states)]
     largest = max(given, key=lambda buffer: space.typical(buffer.dims), default=None)
     if largest is None or len(largest.dims) < 2:
         return

@@ -1,15 +1,32 @@
 """From a program over axes to writes over dims, with every gather pushed down to the loads."""
 
 from collections.abc import Iterator
+from functools import partial, reduce
 from math import nan, prod
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Const, Gather, Index, Load, Node, Param, Reduce, Size
+from normgen.ir.nodes import (
+    Axes,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+)
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.program import Program
 from normgen.ir.reductions import reference_of
-from normgen.schedule.effects import Lookup, Scattering, Write
+from normgen.passes.simplify import build, constant, simplify
+from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.lowering.accumulators import share_accumulators
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
@@ -19,9 +36,14 @@ from normgen.schedule.lowering.exponentials import rescale_sums
 from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.lowering.scatter import lower_scatter
+from normgen.schedule.lowering.puts import lower_put
+from normgen.schedule.lowering.ranking import lower_top
+from normgen.schedule.lowering.scans import finish_in_scans, lower_scan
+from normgen.schedule.lowering.scatter import lower_scatter, nothing_in
+from normgen.schedule.lowering.segments import in_atomics
 from normgen.schedule.measured import MOST_UNROLLED
 from normgen.schedule.pattern import Pattern
+from normgen.schedule.space import Space
 
 # Of all the lowerings of one program together, which bounds the time that they take.
 _MOST_NODES = 1500
@@ -39,17 +61,24 @@ def lowerings(program: Program, pattern: Pattern) -> Iterator[Lowering]:
 
 
 def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
-    ways = Ways(chosen)
-    lowering = Lowering(space_of(program, pattern, ways), ways)
-    space, labels = lowering.space, dict(program.labels)
+    ways, labels = Ways(chosen), dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
-    stores = {name: v for name, v in program.stores.items() if empty.isdisjoint(program.tensors[name].axes)}
+    stores = {
+        name: value
+        for name, value in program.stores.items()
+        if empty.isdisjoint(value.domain if isinstance(value, Put) else program.tensors[name].axes)
+    }
 
     def count(axes: Axes) -> int:
         return prod(dim.typical for dim in pattern.dims if dim.axis in axes)
 
-    joined = join_scatters(stores.values(), labels, count)
-    band = bands((joined[value] for value in stores.values()), lambda axes: count(axes) <= MOST_UNROLLED)
+    atomic = in_atomics(stores.values(), labels, count, pattern.deterministic)
+    joined = join_scatters(atomic.values(), labels, count)
+    stores = {name: joined[atomic[value]] for name, value in stores.items()}
+    lowering = Lowering(
+        space_of(program, pattern, walk([*program.stores.values(), *atomic.values()]), ways), ways
+    )
+    space, band = lowering.space, bands(stores.values(), lambda axes: count(axes) <= MOST_UNROLLED)
     lowered: dict[Node, Node] = {}
 
     def seen_from(user: Node, operand: Node) -> Node:
@@ -62,23 +91,27 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
         lowered[node] = _lower_node(lowering, node.with_operands(*operands), empty)
         if node in labels:
             space.labels.setdefault(lowered[node], labels[node])
-    lowering.writes += [
-        Write(name, lowered[joined[value]], space.buffers[name].dims) for name, value in stores.items()
-    ]
+    for name, value in stores.items():
+        if isinstance(put := lowered[value], Put) and isinstance(value, Put):
+            lower_put(lowering, program.tensors[name], put, _dims_of(space, value.domain))
+        else:
+            lowering.writes.append(Write(name, lowered[value], space.buffers[name].dims))
     _drop_unread(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
     hoist_small_values(lowering)
     relay_odd_ones(lowering)
+    finish_in_scans(lowering)
     return lowering
+
+
+def _dims_of(space: Space, axes: Axes) -> Axes:
+    return frozenset(dim.name for dim in space.dims.values() if dim.axis in axes)
 
 
 def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
     space = lowering.space
-
-    def dims_of(axes: Axes) -> Axes:
-        return frozenset(dim.name for dim in space.dims.values() if dim.axis in axes)
-
+    dims_of = partial(_dims_of, space)
     match node:
         case Load():
             return space.buffers[node.tensor].load()
@@ -90,20 +123,34 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
             return Const(reference_of(node).over_nothing)
         case Reduce():
             return Reduce(node.function, node.value, dims_of(node.over))
+        case Map(gives=Kind.INT) if all(isinstance(operand, Const) for operand in node.operands):
+            return simplify(node)  # of sizes that are compiled in
         case Gather():
-            valid = in_range(space, node.index, node.axis, reported=node.fill is None)
-            fill = node.fill or Const({Kind.REAL: nan, Kind.INT: 0, Kind.BOOL: False}[node.kind])
-            if node.axis in empty:
-                return apply("where", valid, fill, fill)
-            picked = pick(lowering, node.source, {node.axis: node.index})
-            return picked if valid is Const(True) else apply("where", valid, picked, fill)
-        case Scattering() if not empty.isdisjoint(node.over.union(node.picked)):
-            return Const(0.0)
-        case Scattering():
+            return _lower_gather(lowering, node, empty)
+        case Scatter() if not empty.isdisjoint(node.over.union(node.picked)):
+            return nothing_in(node)
+        case Scatter(value, picked, positions, over, function, reported, in_runs):
             return lower_scatter(
-                lowering, Scattering(node.value, node.picked, node.positions, dims_of(node.over))
+                lowering, Scatter(value, picked, positions, dims_of(over), function, reported, in_runs)
             )
+        case Scan():
+            return lower_scan(lowering, node)
+        case Top() if not empty.isdisjoint(node.axes | {node.axis}):
+            return Const(0)
+        case Top():
+            return lower_top(space, node.value, dims_of(frozenset({node.axis})), node.into or "")
     return node
+
+
+def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:
+    space, places = lowering.space, dict(zip(gather.picked, gather.positions, strict=True))
+    tests = (in_range(space, at, axis, reported=gather.fill is None) for axis, at in places.items())
+    valid = reduce(partial(build, "and"), tests)
+    fill = gather.fill or constant(nan if gather.kind is Kind.REAL else 0, gather.kind)
+    if not empty.isdisjoint(places):
+        return apply("where", valid, fill, fill)
+    picked = pick(lowering, gather.source, places)
+    return picked if valid is Const(True) else apply("where", valid, picked, fill)
 
 
 def _drop_unread(lowering: Lowering) -> None:

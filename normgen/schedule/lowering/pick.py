@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Const, Index, Load, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Const, Index, Load, Map, Node, Reduce
 from normgen.passes.simplify import build
 from normgen.schedule.effects import InRange, Lookup
 from normgen.schedule.lowering.context import Lowering, Way
@@ -20,16 +20,34 @@ def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> 
     return InRange(position, size, Const(reported))
 
 
+def reporting(space: Space, position: Node, axis: str) -> Node:
+    """The position, or -1 once it has been reported as outside the axis."""
+    return build("where", in_range(space, position, axis, reported=True), position, -1)
+
+
 def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
     """`source` at the given positions; anything where one is out of range."""
     space, moved = lowering.space, NO_AXES.union(*(position.axes for position in at.values()))
 
+    def grows(node: Node) -> bool:
+        return space.typical(node.axes.difference(at) | moved) > space.typical(node.axes)
+
+    # What follows from a statistic, and is no larger, is worked out once and not for each pick of it.
+    totals = {write.tensor for write in lowering.writes if write.in_runs}
+    statistics: set[Node] = set()
+    for node in walk([source], stop=lambda node: node.axes.isdisjoint(at) or isinstance(node, Reduce)):
+        follows = any(operand in statistics and operand.axes == node.axes for operand in node.operands)
+        is_total = isinstance(node, Load) and node.tensor in totals
+        if not node.axes.isdisjoint(at) and (
+            isinstance(node, Reduce) or is_total or (follows and isinstance(node, Map))
+        ):
+            statistics.add(node)
+
     def is_stored(node: Node) -> bool:
         if not isinstance(node, Reduce):
-            return False
-        grows = space.typical(node.axes.difference(at) | moved) > space.typical(node.axes)
-        clashes = not node.over.isdisjoint(moved.union(at))
-        return grows or clashes or not lowering.ways.take(Way.REDUCED_AGAIN)
+            return isinstance(node, Map) and node in statistics and grows(node)
+        clashes = not node.over.isdisjoint(moved.union(at, space.filled))
+        return grows(node) or clashes or not lowering.ways.take(Way.REDUCED_AGAIN)
 
     new: dict[Node, Node] = {}
     for node in walk([source], stop=lambda node: node.axes.isdisjoint(at) or is_stored(node)):
@@ -41,7 +59,7 @@ def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
                 new[node] = at[node.axis]
             case Load():
                 new[node] = _look_up(Lookup(node.tensor, node.axes, (), (), node.kind), at)
-            case Reduce() if is_stored(node):
+            case Reduce() | Map() if is_stored(node):
                 stored = lowering.through_memory(node)
                 new[node] = _look_up(Lookup(stored.tensor, node.axes, (), (), node.kind), at)
             case Lookup():

@@ -5,57 +5,81 @@ from math import inf
 from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.nodes import Cast, Const, Load, Node, Reduce, Size
+from normgen.ir.nodes import Cast, Const, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
-from normgen.schedule.effects import Scattering, Write
+from normgen.schedule.effects import Write
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, Way
 from normgen.schedule.lowering.inverse import without_scatter
-from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.lowering.pick import in_range, pick, reporting
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
 
 
-def lower_scatter(lowering: Lowering, scatter: Scattering) -> Node:
+def nothing_in(scatter: Scatter) -> Node:
+    """The result where no element goes."""
+    return Const({"sum": 0.0, "count": 0.0, "max": -inf}[scatter.function])
+
+
+def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
     """Adds the writes that do the scatter, and returns its result."""
     space = lowering.space
     if space.size(scatter.axes) == 0:
-        return Const(0.0)
+        return nothing_in(scatter)
     value, places = scatter.value, {}
     for axis, position in zip(scatter.picked, scatter.positions, strict=True):
+        position = reporting(space, position, axis) if scatter.reported else position
         if axis in space.dims:
             places[axis] = position
         else:  # an axis of size one has no dim to drop bad indices for us
-            value = apply("where", in_range(space, position, axis), value, 0.0)
+            value = apply("where", in_range(space, position, axis), value, nothing_in(scatter))
     if not places:
-        return Reduce("sum", value, scatter.over)
-    scatter = Scattering(value, tuple(places), tuple(places.values()), scatter.over)
-    if (gathered := without_scatter(lowering, scatter)) is not None:
+        return Reduce("max" if scatter.function == "max" else "sum", value, scatter.over)
+    original, function, in_runs = scatter, scatter.function, scatter.in_runs
+    scatter = Scatter(value, tuple(places), tuple(places.values()), scatter.over, function, False, in_runs)
+    if in_runs:
+        space.in_runs.update(original.positions, scatter.positions)
+    if function == "max":
+        return _greatest(lowering, scatter)
+    if not in_runs and (gathered := without_scatter(lowering, scatter)) is not None:
         return gathered
+    if function == "count":
+        return apply(
+            "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0
+        )
     if space.deterministic:
         return _in_integers(lowering, scatter)
-    if suits_buckets(space, scatter) and lowering.ways.take(Way.BUCKETS):
+    if not in_runs and suits_buckets(space, scatter) and lowering.ways.take(Way.BUCKETS):
         return through_buckets(lowering, scatter)
     return _combine(lowering, scatter, "total", space.real, value)
 
 
 def _combine(
     lowering: Lowering,
-    scatter: Scattering,
+    scatter: Scatter,
     hint: str,
     dtype: DType,
     value: Node,
     how: Literal["add", "max"] = "add",
 ) -> Load:
     space, domain = lowering.space, scatter.axes.difference(scatter.picked) | scatter.over
+    in_runs = scatter.in_runs and bool(scatter.over)
     total = space.add_temporary(hint, dtype, space.memory_order(scatter.axes))
     lowering.writes.append(
-        Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True)
+        Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True, in_runs=in_runs)
     )
     return total.load()
 
 
-def _in_integers(lowering: Lowering, scatter: Scattering) -> Node:
+def _greatest(lowering: Lowering, scatter: Scatter) -> Node:
+    """Of ranks with their sign flipped, so that zeroed memory is below them all."""
+    dtype = lowering.space.real.bits
+    sign = -(2 ** (8 * dtype.size - 1))
+    flipped = apply("bit_xor", apply("rank", scatter.value), sign)
+    return apply("of_rank", apply("bit_xor", _combine(lowering, scatter, "top", dtype, flipped, "max"), sign))
+
+
+def _in_integers(lowering: Lowering, scatter: Scatter) -> Node:
     """Adds in fixed point, scaled by each destination's largest term, so that order cannot matter."""
     space, value = lowering.space, scatter.value
     combine = partial(_combine, lowering, scatter)

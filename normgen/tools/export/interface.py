@@ -56,7 +56,8 @@ class Interface:
 
     def pointer(self, tensor: str) -> Pointer:
         factors = [*self.names_of(self.extents(tensor)), str(self._job.views[tensor].dtype.size)]
-        return Pointer(self.tensors[tensor], " * ".join(factors), tensor in self._job.program.stores)
+        count = " * ".join(factors) + " / 2" * self._job.views[tensor].dtype.is_packed
+        return Pointer(self.tensors[tensor], count, tensor in self._job.program.stores)
 
     def extents(self, tensor: str) -> list[Extent]:
         """In the order of the tensor's shape."""
@@ -79,4 +80,6 @@ class Interface:
         layout = "".join(f"[{name}]" for name in self.names_of(self.memory_order(tensor)))
         twins = [name for name, _ in self._job.recipe.shared if self._job.gradient_of(name) == tensor]
         note = f"{dtype}{layout}" + "".join(f", and the gradient of `{name}` too" for name in twins)
+        note += ", two to a byte" * dtype.is_packed
+        note += ", which holds the old state" * (tensor in self._job.program.puts)
         return Parameter(f"{constness}{_ELEMENT_TYPES.get(dtype, 'void')}*", self.tensors[tensor], note)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Argument, Keyword, Launch
+from normgen.ir.ranking import MOST_PLACES
 from normgen.schedule.int_expr import SMS, IntExpr, evaluate, product, to_c
 from normgen.schedule.pattern import NARROW_LIMIT
 from normgen.tools.builds import Unit
@@ -66,6 +67,11 @@ def _conditions(
     for (axis, at), name in interface.sizes.items():
         size = call.sizes[axis][at]
         conditions.append(f"{name} > 0" if size is None else f"{name} == {size}")
+    for top in unit.job.program.rankings:
+        places = interface.sizes[top.into, 0] if top.into else "1"
+        conditions += [f"{places} <= {interface.sizes[top.axis, 0]}", f"{places} <= {MOST_PLACES}"]
+    for tensor in (name for name in interface.tensors if unit.job.views[name].dtype.is_packed):
+        conditions.append(f"{interface.names_of(interface.extents(tensor))[-1]} % 2 == 0")
     limit = _WIDE_LIMIT if pattern.wide else NARROW_LIMIT
     groups = [interface.extents(tensor) for tensor in interface.tensors]
     groups += [[extent for extent in interface.sizes if extent[0] == dim.axis] for dim in pattern.dims]

@@ -1,0 +1,284 @@
+"""Checks the calls of built-in functions, and turns them into IR nodes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import nan
+from typing import NamedTuple, Protocol
+
+from normgen.diagnostics import Code, Mistake, suggestion
+from normgen.frontend import formulas, syntax
+from normgen.frontend.scope import AlreadyReported, Scope, declaring
+from normgen.frontend.spellings import find_dtype
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Param, Reduce, Scan, Scatter, Size, Top
+from normgen.ir.op import is_group
+from normgen.ir.primitives import PRIMITIVES, apply, flat_position
+from normgen.ir.ranking import MOST_PLACES
+from normgen.ir.reductions import REDUCTIONS
+
+_REDUCTIONS = (*(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec), "l2")
+_ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
+_ARGUMENT_NAMES = {"where": "condition, a, b", "clamp": "v, low, high", "leaky_relu": "v, slope"}
+_KNOWN_ELSEWHERE = {
+    "pow": "a power is `a ** b`",
+    "square": "write `v * v`",
+    "std": "write `sqrt(var(v, D))`",
+    "norm": "the Euclidean length is `l2(v, D)`",
+    "gather": "a gather is `v[K = i]`",
+    "topk": "the positions are `argtop(v, A, K)`, and the values `v[A = argtop(v, A, K)]`",
+    **dict.fromkeys(["rms", "standardize"], "the library has it; add the line `use std`"),
+    "int": "name the width, as in `i64(v)`",
+}
+
+
+class Places(NamedTuple):
+    picked: tuple[str, ...]
+    positions: tuple[Node, ...]
+    otherwise: syntax.Literal | None
+
+    @property
+    def axes_by_picked(self) -> dict[str, Axes]:
+        return {axis: position.axes for axis, position in zip(self.picked, self.positions, strict=True)}
+
+    def are_reported(self) -> bool:
+        """For a write or a segment, which can only skip a bad position."""
+        skips = isinstance(self.otherwise, syntax.Name) and self.otherwise.text == "skip"
+        if self.otherwise is not None and not skips:
+            message, fix = "a position outside the axis can only be skipped here", "write `else skip`"
+            raise Mistake(Code.BAD_INDEX, message, self.otherwise.span, fix)
+        return not skips
+
+
+class Arguments(Protocol):
+    """Checks what a call is given."""
+
+    def value(self, expression: syntax.Expression) -> Node: ...
+    def values(self, expressions: Iterable[syntax.Expression]) -> list[Node]: ...
+    def places(self, keywords: Sequence[syntax.Keyword]) -> Places: ...
+
+
+class Calls:
+    """Those of one op."""
+
+    def __init__(self, scope: Scope, arguments: Arguments, functions: Iterable[str]) -> None:
+        self._scope, self._given, self._functions = scope, arguments, functions
+        self._dropouts = 0
+        self.probabilities: list[Node] = []
+
+    def value(self, call: syntax.Call) -> Node:
+        name = call.function.text
+        if not is_built_in(name):
+            raise unknown_function(call.function, self._functions)
+        if call.keywords and name not in _REDUCTIONS:
+            fix = "give its arguments by position; a comparison is `==`"
+            raise Mistake(Code.BAD_ARGUMENTS, f"`{name}` takes no keywords", call.keywords[0].name.span, fix)
+        if (dtype := find_dtype(name)) is None:
+            return _CHECKS[name](self, call)
+        _check_count(call, 1, "v")
+        return Cast(self._given.value(call.arguments[0]), dtype, dtype.kind)
+
+    def _elementwise(self, call: syntax.Call) -> Node:
+        name = call.function.text
+        _check_count(
+            call, _ELEMENTWISE[name], _ARGUMENT_NAMES.get(name, "v" if _ELEMENTWISE[name] == 1 else "a, b")
+        )
+        return apply(name, *self._given.values(call.arguments))
+
+    def _value_and_axes(self, call: syntax.Call, action: str, usage: str = "v, D") -> tuple[Node, Axes]:
+        name = call.function.text
+        fix = f"name the axes{' to reduce' * (name in _REDUCTIONS)}, as in `{name}({usage})`"
+        if name in ("max", "min"):
+            fix += f"; to compare two values, use `{name}imum(a, b)`"
+        if len(call.arguments) < 2:
+            raise Mistake(Code.BAD_ARGUMENTS, f"`{name}` takes a value and its axes", call.span, fix)
+        try:
+            value = self._given.value(call.arguments[0])
+        except AlreadyReported:
+            self._axes(call.arguments[1:], fix)
+            raise
+        names = self._axes(call.arguments[1:], fix)
+        return value, frozenset(self._scope.axis_of(value, axis, action) for axis in names)
+
+    def _reduction(self, call: syntax.Call) -> Node:
+        name, (value, over) = call.function.text, self._value_and_axes(call, "reduce over")
+        places = self._segments(call, value, over) if call.keywords else None
+
+        def reduced(function: str, value: Node) -> Node:
+            if places is None:
+                return Reduce(function, value, over)
+            real = formulas.as_real(value)
+            return Scatter(real, places.picked, places.positions, over, function, places.are_reported(), True)
+
+        return (
+            formulas.l2(value, lambda squares: reduced("sum", squares))
+            if name == "l2"
+            else reduced(name, value)
+        )
+
+    def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Places:
+        for name, _, _ in call.keywords:
+            if name.text not in (*self._scope.signature.axes, *self._scope.signature.parameters):
+                fix = (
+                    f"axes go by position, as in `mean(v, D)`; segments need a parameter `{name.text}: axis`"
+                )
+                raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix)
+        places = self._given.places(call.keywords)
+        for (name, at, _), position in zip(call.keywords, places.positions, strict=True):
+            if name.text in value.axes - over:
+                fix = "reduce over it too, or declare another axis for the segments"
+                raise Mistake(Code.BAD_ARGUMENTS, f"this value has `{name.text}` already", name.span, fix)
+            if lacking := position.axes - value.axes:
+                message = f"these positions have {self._scope.describe(lacking)}, which the value lacks"
+                raise Mistake(
+                    Code.MISSING_AXIS, message, at.span, "give one for each element, or for each row"
+                )
+        first = self._scope.order(over)[0]
+        self._scope.add_placed(
+            value.axes, dict.fromkeys(over, frozenset()) | {first: frozenset(places.picked)}
+        )
+        return places
+
+    def _over_axes(self, call: syntax.Call) -> Node:
+        return formulas.OVER_AXES[call.function.text](*self._value_and_axes(call, "reduce over"))
+
+    def _along_one(self, call: syntax.Call, action: str, usage: str = "v, D") -> tuple[Node, str]:
+        _check_count(call, usage.count(",") + 1, usage)
+        value, (axis,) = self._value_and_axes(call._replace(arguments=call.arguments[:2]), action, usage)
+        _refuse_group(call, axis, call.arguments[1])
+        return value, axis
+
+    def _cumsum(self, call: syntax.Call) -> Node:
+        return Scan(*self._along_one(call, "sum along"))
+
+    def _extreme_position(self, call: syntax.Call) -> Node:
+        value, axis = self._along_one(call, "search along")
+        if call.function.text == "argmin":
+            value = apply("neg", value) if value.kind is Kind.REAL else apply("bit_xor", value, -1)
+        return Top(value, axis, None)
+
+    def _argtop(self, call: syntax.Call) -> Node:
+        value, axis = self._along_one(call, "search along", "v, D, K")
+        (into,) = self._axes(call.arguments[2:], "declare an axis for the places, as in `K: axis = 8`")
+        _refuse_group(call, into.text, into)
+        if into.text in value.axes:
+            fix = "declare another axis for the places, as in `K: axis = 8`"
+            raise Mistake(Code.BAD_ARGUMENTS, f"this value has `{into.text}` already", into.span, fix)
+        parameter = self._scope.signature.parameters.get(into.text)
+        if parameter is not None and (parameter.default or 0) > MOST_PLACES:
+            message = f"`{into.text}` is {parameter.default}, over the limit of {MOST_PLACES} for `argtop`"
+            raise Mistake(Code.LIMIT, message, into.span, "take fewer")
+        self._scope.add_placed(value.axes, {axis: frozenset({into.text})})
+        return Top(value, axis, into.text)
+
+    def _axes(self, arguments: tuple[syntax.Expression, ...], fix: str) -> list[syntax.Name]:
+        axes: dict[str, syntax.Name] = {}
+        for argument in arguments:
+            if not isinstance(argument, syntax.Name) or (
+                argument.text in self._scope.values and argument.text not in self._scope.signature.axes
+            ):
+                if isinstance(argument, syntax.Name) and argument.text in self._scope.signature.parameters:
+                    fix += f"; {declaring(argument.text)}"
+                raise Mistake(Code.BAD_ARGUMENTS, "expected an axis, found a value", argument.span, fix)
+            if argument.text in axes:
+                raise Mistake(
+                    Code.DUPLICATE, f"`{argument.text}` is named twice", argument.span, "remove one"
+                )
+            axes[self._scope.axis(argument)] = argument
+        return list(axes.values())
+
+    def _size(self, call: syntax.Call) -> Node:
+        fix = "name the axes, as in `size(D)`"
+        if not call.arguments:
+            raise Mistake(Code.BAD_ARGUMENTS, "`size` takes one or more axes", call.span, fix)
+        return Size(frozenset(axis.text for axis in self._axes(call.arguments, fix)))
+
+    def _index(self, call: syntax.Call) -> Node:
+        _check_count(call, 1, "D")
+        (axis,) = self._axes(call.arguments, "name the axis, as in `index(D)`")
+        _refuse_group(call, axis.text, axis)
+        return Index(axis.text)
+
+    def _cast(self, call: syntax.Call) -> Node:
+        _check_count(call, 2, "v, x")
+        name = call.arguments[1]
+        if not isinstance(name, syntax.Name):
+            fix = "`cast(v, x)` rounds `v` to the dtype of the input `x`"
+            raise Mistake(Code.BAD_ARGUMENTS, "expected the name of an input", name.span, fix)
+        if name.text not in self._scope.values and (dtype := find_dtype(name.text)) is not None:
+            message = "`cast` takes an input, not a dtype"
+            raise Mistake(Code.BAD_ARGUMENTS, message, name.span, f"write `{dtype}(v)`")
+        model = self._scope.input(name, Code.BAD_ARGUMENTS, "`cast` rounds to the dtype of an input")
+        return Cast(self._given.value(call.arguments[0]), model.name, model.kind)
+
+    def _dropout(self, call: syntax.Call) -> Node:
+        _check_count(call, 3, "v, p, seed")
+        value, p, seed = self._given.values(call.arguments)
+        if isinstance(p, Const) and not 0 <= p.value <= 1:
+            fix = "give the share to drop, from 0 to 1"
+            raise Mistake(Code.BAD_DROPOUT, f"{p.value} is not a probability", call.arguments[1].span, fix)
+        if not self._is_seed(seed):
+            message = "a seed must be an `int` parameter with no default, or an `int[]` tensor"
+            fix = "declare `seed: int` in the signature, and pass a new one at each call"
+            raise Mistake(Code.BAD_DROPOUT, message, call.arguments[2].span, fix)
+        key = apply("random_key", seed, self._dropouts)
+        self._dropouts += 1
+        position = flat_position(self._scope.order(value.axes))
+        # Finite at `p = 1`, so that the gradient there is 0 and not 0 times infinity.
+        scale = apply("where", apply("lt", p, 1.0), apply("div", 1.0, apply("sub", 1.0, p)), 0.0)
+        if not isinstance(p, Const):
+            # A call refuses a bad parameter. It cannot look into a tensor, so that gives NaN.
+            self.probabilities.append(p)
+            valid = apply("and", apply("ge", p, 0.0), apply("le", p, 1.0))
+            p, scale = apply("where", valid, p, 0.0), apply("where", valid, scale, nan)
+        kept = apply("ge", apply("uniform", key, position), p)
+        return apply("where", kept, apply("mul", value, scale), 0.0)
+
+    def _is_seed(self, seed: Node) -> bool:
+        signature = self._scope.signature
+        if seed.kind is not Kind.INT or seed.axes:
+            return False
+        if isinstance(seed, Param):
+            return signature.parameters[seed.name].default is None
+        return isinstance(seed, Load) and signature.inputs[seed.tensor].default is None
+
+
+def _check_count(call: syntax.Call, count: int, usage: str) -> None:
+    if len(call.arguments) != count:
+        name = call.function.text
+        message = f"`{name}` takes {count} argument{'s' * (count > 1)}, not {len(call.arguments)}"
+        raise Mistake(Code.BAD_ARGUMENTS, message, call.span, f"write `{name}({usage})`")
+
+
+def _refuse_group(call: syntax.Call, axis: str, argument: syntax.Expression) -> None:
+    if is_group(axis):
+        message, fix = (
+            f"`{call.function.text}` takes one axis, not a group",
+            "give that axis its own name in the signature",
+        )
+        raise Mistake(Code.BAD_ARGUMENTS, message, argument.span, fix)
+
+
+_CHECKS: dict[str, Callable[[Calls, syntax.Call], Node]] = {
+    **dict.fromkeys(_ELEMENTWISE, Calls._elementwise),
+    **dict.fromkeys(_REDUCTIONS, Calls._reduction),
+    **dict.fromkeys(formulas.OVER_AXES, Calls._over_axes),
+    **dict.fromkeys(["argmax", "argmin"], Calls._extreme_position),
+    "argtop": Calls._argtop,
+    "cumsum": Calls._cumsum,
+    "size": Calls._size,
+    "index": Calls._index,
+    "cast": Calls._cast,
+    "dropout": Calls._dropout,
+}
+BUILT_INS = tuple(_CHECKS)
+
+
+def is_built_in(name: str) -> bool:
+    return name in _CHECKS or find_dtype(name) is not None
+
+
+def unknown_function(name: syntax.Name, others: Iterable[str]) -> Mistake:
+    known = [*others, *_CHECKS, *(dtype.value for dtype in DType)]
+    fix = _KNOWN_ELSEWHERE.get(name.text) or suggestion(
+        name.text, known, f"the functions are {' '.join(_CHECKS)}"
+    )
+    return Mistake(Code.UNKNOWN_FUNCTION, f"unknown function `{name.text}`", name.span, fix)

@@ -1,0 +1,84 @@
+"""Running sums. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
+
+from dataclasses import replace
+
+from normgen.ir.dtypes import holder_of
+from normgen.ir.graph import Label, walk
+from normgen.ir.graph import replace as substitute
+from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
+from normgen.ir.primitives import apply
+from normgen.passes.simplify import constant
+from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.int_expr import ceil_div
+from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.measured import FEWEST_SCANNED, LONGEST_SCAN, SCAN_CHUNK
+
+
+def lower_scan(lowering: Lowering, scan: Scan) -> Node:
+    space, dim = lowering.space, scan.axis
+    if dim not in space.dims:
+        return scan.value if scan.value.kind is scan.kind else apply("add", scan.value, 0)
+    if space.size(scan.axes) == 0:
+        return constant(0, scan.kind)
+    order = space.memory_order(scan.axes)
+    if space.dims[dim].typical <= LONGEST_SCAN or space.typical(scan.axes - {dim}) >= FEWEST_SCANNED:
+        return _stored(lowering, scan, order)
+
+    # Too few blocks would have work. So chunks are summed side by side, and then their totals.
+    chunk = space.add_dim(
+        "chunk", ceil_div(space.dims[dim].size, SCAN_CHUNK), space.dims[dim].typical // SCAN_CHUNK
+    )
+    within, place = space.add_dim("within", SCAN_CHUNK, SCAN_CHUNK), order.index(dim)
+    at = apply("add", apply("mul", Index(chunk), SCAN_CHUNK), Index(within))
+    terms = apply(
+        "where", in_range(space, at, dim), pick(lowering, scan.value, {dim: at}), constant(0, scan.kind)
+    )
+    local = _stored(
+        lowering, Scan(terms, within, scan.from_the_end), (*order[:place], within, chunk, *order[place + 1 :])
+    )
+    totals = pick(lowering, local, {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)})
+    own, inside = (apply(function, Index(dim), SCAN_CHUNK) for function in ("floor_div", "remainder"))
+    before = apply("add", own, 1 if scan.from_the_end else -1)
+    carried = pick(
+        lowering,
+        _stored(lowering, Scan(totals, chunk, scan.from_the_end), space.memory_order(totals.axes)),
+        {chunk: before},
+    )
+    return apply("add", carried, pick(lowering, local, {chunk: own, within: inside}))
+
+
+def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:
+    space = lowering.space
+    buffer = space.add_temporary(
+        space.labels.get(scan, Label()).name or "running", holder_of(scan.kind, space.real), order
+    )
+    lowering.writes.append(Write(buffer.name, scan, buffer.dims, scans=(scan.axis, scan.from_the_end)))
+    return buffer.load()
+
+
+def finish_in_scans(lowering: Lowering) -> None:
+    """A running sum that only writes of its own size read, element by element, needs no temporary."""
+    for scan in [write for write in lowering.writes if write.scans]:
+        scan = next((write for write in lowering.writes if write.tensor == scan.tensor), scan)
+        load = lowering.space.buffers[scan.tensor].load()
+        users = [w for w in lowering.writes if any(_reads(node, scan.tensor) for node in walk(w.operands))]
+        if not all(_may_finish(user, scan) for user in users):
+            continue
+        new = substitute([user.value for user in users], {load: scan.value}, lowering.space.labels)
+        lowering.writes = [
+            replace(write, value=new[write.value], scans=scan.scans) if write in users else write
+            for write in lowering.writes
+            if write is not scan
+        ]
+
+
+def _reads(node: Node, tensor: str) -> bool:
+    return isinstance(node, Load | Lookup) and node.tensor == tensor
+
+
+def _may_finish(user: Write, scan: Write) -> bool:
+    if not (user.is_plain and user.domain == scan.domain and user.scans in (None, scan.scans)):
+        return False
+    elsewhere = [node for node in walk([user.value]) if isinstance(node, Reduce | Lookup)]
+    return not any(_reads(node, scan.tensor) for node in walk(elsewhere))
