@@ -28,6 +28,14 @@ _KNOWN_ELSEWHERE = {
     **dict.fromkeys(["rms", "standardize"], "the library has it; add the line `use std`"),
     "int": "name the width, as in `i64(v)`",
 }
+_KEYWORDS_ELSEWHERE = {
+    **dict.fromkeys(["dim", "axis"], "name the axes after the value, as in `{}(v, D)`"),
+    **dict.fromkeys(["keepdim", "keepdims"], "remove it; values broadcast by the names of their axes"),
+    **dict.fromkeys(
+        ["unbiased", "correction", "ddof"],
+        "`var` divides by the count; multiply by `size(D) / (size(D) - 1)` for the unbiased one",
+    ),
+}
 
 
 class Places(NamedTuple):
@@ -68,9 +76,7 @@ class Calls:
         name = call.function.text
         if not is_built_in(name):
             raise unknown_function(call.function, self._functions)
-        if call.keywords and name not in _REDUCTIONS:
-            fix = "give its arguments by position; a comparison is `==`"
-            raise Mistake(Code.BAD_ARGUMENTS, f"`{name}` takes no keywords", call.keywords[0].name.span, fix)
+        self._check_keywords(call)
         if (dtype := find_dtype(name)) is None:
             return _CHECKS[name](self, call)
         _check_count(call, 1, "v")
@@ -114,13 +120,22 @@ class Calls:
             else reduced(name, value)
         )
 
-    def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Places:
+    def _check_keywords(self, call: syntax.Call) -> None:
+        function, signature = call.function.text, self._scope.signature
         for name, _, _ in call.keywords:
-            if name.text not in (*self._scope.signature.axes, *self._scope.signature.parameters):
-                fix = (
-                    f"axes go by position, as in `mean(v, D)`; segments need a parameter `{name.text}: axis`"
-                )
-                raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix)
+            if function in _REDUCTIONS and name.text in (*signature.axes, *signature.parameters):
+                continue
+            if name.text in _KEYWORDS_ELSEWHERE and function not in _ELEMENTWISE:
+                message = f"`{function}` has no keyword `{name.text}`"
+                fix = _KEYWORDS_ELSEWHERE[name.text].format(function)
+                raise Mistake(Code.BAD_ARGUMENTS, message, name.span, fix)
+            if function not in _REDUCTIONS:
+                fix = "give its arguments by position; a comparison is `==`"
+                raise Mistake(Code.BAD_ARGUMENTS, f"`{function}` takes no keywords", name.span, fix)
+            fix = f"a keyword here names the axis of the segments; declare it as `{name.text}: axis`"
+            raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix)
+
+    def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Places:
         places = self._given.places(call.keywords)
         for (name, at, _), position in zip(call.keywords, places.positions, strict=True):
             if name.text in value.axes - over:

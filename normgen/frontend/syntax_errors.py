@@ -1,6 +1,7 @@
 """Words for what the parser rejects. No name of a token or a rule reaches the user."""
 
 import unicodedata
+from itertools import pairwise
 
 from lark import Token
 
@@ -100,6 +101,13 @@ def _open_bracket(tokens: Line) -> Token | None:
     return opened[-1] if opened else None
 
 
+def _has_words_after_slashes(tokens: Line) -> bool:
+    return any(
+        token == "//" and after.type == "NAME" and _open_bracket(tokens[:place]) is None
+        for place, (token, after) in enumerate(pairwise(tokens))
+    )
+
+
 def _describe(expected: set[str], opened: Token | None, form: str) -> str:
     closer = f"`{_CLOSER[opened]}`" if opened else "the end of the line"
     if {"NUMBER", "MINUS"} <= expected:
@@ -124,16 +132,16 @@ def _fix(line: Line, position: int, opened: Token | None, form: str) -> str:
     found = line[position] if position < len(line) else ""
     before = line[position - 1] if position else ""
     after = line[position + 1] if position + 1 < len(line) else ""
-    if (found == "/" and after == "*") or (
-        found == "//" or (form == "statement" and "//" in line[:position])
-    ):
+    if (found == "/" and after == "*") or found == "//":
         return _NO_COMMENT
+    if form == "statement" and _has_words_after_slashes(line[:position]):
+        return f"`//` divides integers; {_NO_COMMENT}"
     if found == before and found in ("&", "|"):
         return f"write `{'and' if found == '&' else 'or'}`"
     if found in ("and", "or", "not", "else") and (form != "statement" or after == "="):
         return f"`{found}` is a keyword; choose another name"
     if form == "statement" and line[0] == "return" and line[0].type == "NAME":
-        return "assign the outputs that the signature names; only a function has a `return`"
+        return "an op has no `return`; assign the outputs that its signature names"
     if line[0].type == "RETURN" and found == ",":
         return "list the values with no brackets, as in `return a, b`"
     if form == "statement" and found == "if":

@@ -41,7 +41,8 @@ def gradients_at(body, dy=None, **arrays):
 
 @pytest.mark.parametrize("name", [n for n, p in PRIMITIVES.items() if p.callable_in_spec and n != "detach"])
 def test_each_function(name):
-    first = "x * x + 0.1" if name in ("rsqrt", "sqrt", "log", "log2") else "x > 0" if name == "where" else "x"
+    needs_positive = name in ("rsqrt", "sqrt", "log", "log2", "log1p")
+    first = "x * x + 0.1" if needs_positive else "x > 0" if name == "where" else "x"
     arguments = [first, "z", "w"][: PRIMITIVES[name].arity]
     check_against_differences(formula(f"y = z * {name}({', '.join(arguments)})", WIDE))
 

@@ -155,7 +155,7 @@ def test_state_that_backward_reads_is_copied():
 
 
 def test_the_gradient_of_a_gather_is_a_scatter():
-    assert statements(Case(EMBED).backward) == ["d.table = scatter(d.y, V = ids, ...)"]
+    assert statements(Case(EMBED).backward) == ["d.table = sum(d.y, ..., V = ids else skip)"]
 
 
 @pytest.mark.parametrize(
