@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -19,7 +21,7 @@ Maker = Callable[[np.random.Generator], np.ndarray]
 @dataclass(frozen=True)
 class Case:
     inputs: dict[str, tuple[int, ...] | Maker]  # in the op's order; a shape stands for normal values
-    formula: Callable  # of the inputs; overwrites the running statistics as the op does
+    formula: Callable  # of the inputs; overwrites the state as the op does
     keywords: dict = field(default_factory=lambda: {"eps": EPS})
 
     def arrays(self, dtype=np.float64) -> dict[str, np.ndarray]:
@@ -88,6 +90,56 @@ def block_quantized(dtype):
     return Case(ADD_RMS, formula, {"block": 8, "eps": EPS})
 
 
+def rotary_kv_write(q, k, v, positions, cos, sin, slots, k_cache, v_cache, q_weight, k_weight):
+    cos, sin, is_token = cos[positions], sin[positions], slots >= 0
+    with torch.no_grad():
+        k_cache.flatten(0, 1)[slots[is_token]] = rotary(rms_norm(k, k_weight), cos, sin)[is_token]
+        v_cache.flatten(0, 1)[slots[is_token]] = v[is_token]
+    return rotary(rms_norm(q, q_weight), cos, sin)
+
+
+def nvfp4(values, global_scale):
+    blocks, global_scale = values.detach().unflatten(-1, (-1, 16)), global_scale.detach()
+    scale = (blocks.abs().amax(-1) / 6 * global_scale).to(torch.float8_e4m3fn)
+    scaled = (blocks * global_scale / scale.double()[..., None]).flatten(-2)
+    codes = torch.from_numpy(scaled.numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
+    return codes[..., ::2] + 16 * codes[..., 1::2], scale
+
+
+def mxfp8(values):
+    blocks = values.detach().unflatten(-1, (-1, 32))
+    scale = (blocks.abs().amax(-1) / 448).log2().ceil().exp2()
+    return (blocks / scale[..., None]).flatten(-2).to(torch.float8_e4m3fn), scale.to(torch.float8_e8m0fnu)
+
+
+def write_tiles(scales, plain):
+    """A tile of 128 rows by 4 blocks lies in memory as 32 x 4 x 4, and its padding is left alone."""
+    rows, blocks = plain.shape
+    places = torch.arange(len(scales)).view(-(-rows // 128), -(-blocks // 4), 32, 4, 4)
+    places = places.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
+    scales.view(torch.uint8)[places[:rows, :blocks]] = plain.view(torch.uint8)
+
+
+def block_scaled(kind, adds, tiled):
+    block, dtype = (16, ml_dtypes.float8_e4m3fn) if kind == "nvfp4" else (32, ml_dtypes.float8_e8m0fnu)
+    shape = (130, 5 * block) if tiled else (2, 3, 2 * block)  # four tiles, of which three are ragged
+    inputs = {"x": shape} | ({"residual": shape} if adds else {})
+    inputs |= {"scales": lambda rng: np.full(4 * 512, 2**-6, dtype)} if tiled else {}
+    inputs |= {"weight": shape[-1:]}
+    inputs |= {"global_scale": lambda rng: np.array(7.3)} if kind == "nvfp4" else {}
+
+    def formula(*tensors):
+        given = dict(zip(inputs, tensors, strict=True))
+        stream = given["x"] + given.get("residual", 0)
+        normed = rms_norm(stream, given["weight"])
+        y, scale = nvfp4(normed, given["global_scale"]) if kind == "nvfp4" else mxfp8(normed)
+        if tiled:
+            write_tiles(given["scales"], scale)
+        return y, *[scale] * (not tiled), *[stream] * adds
+
+    return Case(inputs, formula)
+
+
 def batch_norm(x, weight, bias, running_mean, running_var, training=True):
     return F.batch_norm(x, running_mean, running_var, weight, bias, training, MOMENTUM, EPS)
 
@@ -117,6 +169,55 @@ def moe_combine(expert_out, rows, gates):
     return F.embedding_bag(rows.clamp(min=0), expert_out, per_sample_weights=weights, mode="sum")
 
 
+def router(logits):
+    chosen = logits.softmax(-1).topk(3)
+    return chosen.values / chosen.values.sum(-1, keepdim=True), chosen.indices.int()
+
+
+def cross_entropy(logits, labels):
+    options = {"ignore_index": -1, "reduction": "none", "label_smoothing": 0.1}
+    return F.cross_entropy(logits.movedim(-1, 1), labels, **options)
+
+
+def bags(rng):
+    return np.vstack([rng.integers(7, size=(5, 4)), [2, 2, 2, 2], [2, 5, 2, 5]])
+
+
+def adaptive_group_norm_silu(x, scale, shift, *affine):
+    return F.silu(group_norm(x, *affine) * (1 + scale[..., None, None]) + shift[..., None, None])
+
+
+def bilinear_warp(image, row, column):
+    height, width = image.shape[2:]
+    grid = torch.stack([column / (width - 1), row / (height - 1)], -1) * 2 - 1
+    return F.grid_sample(image, grid, padding_mode="zeros", align_corners=True)
+
+
+def cumulative_layer_norm(x, weight, bias):
+    so_far = [x[..., :end] for end in range(1, x.shape[-1] + 1)]
+    frames = [F.group_norm(each, 1, weight, bias, EPS)[..., -1] for each in so_far]
+    return torch.stack(frames, -1)
+
+
+def segments(rng):
+    """Of five: not sorted, and one is empty."""
+    return rng.permutation([0] * 3 + [1] * 2 + [3] * 4 + [4] * 2)
+
+
+def in_each_segment(formula):
+    def whole(x, segment, *rest):
+        y = torch.zeros_like(x)
+        for each in segment.unique():
+            y[segment == each] = formula(x[segment == each], *rest)
+        return y
+
+    return whole
+
+
+def over_rows(norm):
+    return in_each_segment(lambda rows, *affine: norm(rows.T[None], *affine)[0].T)
+
+
 WIDTH = 24
 TOKENS, FEATURES = (2, 5, WIDTH), (WIDTH,)
 RMS = {"x": TOKENS, "weight": FEATURES}
@@ -129,7 +230,9 @@ PICTURES, CHANNELS = (3, 6, 4, 5), (6,)
 AFFINE = {"weight": CHANNELS, "bias": CHANNELS}
 IMAGE, ADD_IMAGE = {"x": PICTURES} | AFFINE, {"x": PICTURES, "residual": PICTURES} | AFFINE
 RUNNING = {"running_mean": CHANNELS, "running_var": lambda rng: rng.uniform(0.5, 2, CHANNELS)}
+STATE = {*RUNNING, "k_cache", "v_cache", "scales"}
 TRAINING, GROUPED = {"momentum": MOMENTUM, "eps": EPS}, {"groups": 2, "eps": EPS}
+ROUTED = {"expert_out": (6, WIDTH), "rows": ids(6, 9, 2, least=-1), "gates": (9, 2)}
 
 CASES = {
     "layer_norm": Case(LAYER, layer_norm),
@@ -221,7 +324,57 @@ CASES = {
         },
         lambda table, at, positions, *affine: layer_norm(F.embedding(at, table) + positions, *affine),
     ),
-    "moe_combine": Case(
-        {"expert_out": (6, WIDTH), "rows": ids(6, 9, 2, least=-1), "gates": (9, 2)}, moe_combine, {}
+    "embedding_bag": Case(
+        {"table": (7, WIDTH), "ids": bags},
+        lambda table, at: F.embedding_bag(at, table, padding_idx=2),
+        {"padding_idx": 2},
+    ),
+    "moe_combine": Case(ROUTED, moe_combine, {}),
+    "moe_combine_add_rms_norm": Case(
+        ROUTED | {"residual": (9, WIDTH), "weight": FEATURES, "shared": (9, WIDTH)},
+        lambda out, rows, gates, residual, weight, shared: pre_norm(rms_norm)(
+            moe_combine(out, rows, gates) + shared, residual, weight
+        ),
+    ),
+    "silu_and_mul": Case({"x": TOKENS}, lambda x: F.silu(x[..., : WIDTH // 2]) * x[..., WIDTH // 2 :], {}),
+    "topk_router": Case({"logits": TOKENS}, router, {"K": 3}),
+    "qk_norm_rotary_kv_write": Case(
+        {"q": (5, 4, 16), "k": (5, 2, 16), "v": (5, 2, 16)}
+        | {"positions": ids(9, 5), "cos": (9, 8), "sin": (9, 8)}
+        | {"slots": lambda rng: np.array([7, -1, 0, 11, 4])}
+        | {"k_cache": (3, 4, 2, 16), "v_cache": (3, 4, 2, 16)}
+        | QK_WEIGHTS,
+        rotary_kv_write,
+    ),
+    **{
+        f"{'add_' * adds}rms_norm_{kind}{'_tiled' * tiled}": block_scaled(kind, adds, tiled)
+        for kind, adds, tiled in product(["nvfp4", "mxfp8"], [False, True], [False, True])
+    },
+    "softmax": Case({"x": TOKENS}, lambda x: x.softmax(-1), {}),
+    "log_softmax": Case({"x": TOKENS}, lambda x: x.log_softmax(-1), {}),
+    "cross_entropy": Case(
+        {"logits": TOKENS, "labels": lambda rng: np.array([[3, -1, 0, 23, 3], [-1, 8, 1, 15, 9]])},
+        cross_entropy,
+        {"ignore_index": -1, "smoothing": 0.1},
+    ),
+    "adaptive_group_norm_silu": Case(
+        {"x": PICTURES, "scale": (3, 6), "shift": (3, 6)} | AFFINE, adaptive_group_norm_silu, GROUPED
+    ),
+    # An even window, which has a side that is longer.
+    "local_response_norm": Case(
+        {"x": PICTURES},
+        lambda x: F.local_response_norm(x, 4, 0.3, 0.6, 2),
+        {"K": 4, "alpha": 0.3, "beta": 0.6, "k": 2},
+    ),
+    "bilinear_warp": Case({"image": PICTURES, "row": (3, 7, 3), "column": (3, 7, 3)}, bilinear_warp, {}),
+    "cumulative_layer_norm": Case({"x": (2, 6, 9)} | AFFINE, cumulative_layer_norm),
+    "graph_norm": Case(
+        {"x": (11, 6), "batch": segments} | AFFINE, over_rows(instance_norm), {"G": 5, "eps": EPS}
+    ),
+    "segment_softmax": Case(
+        {"x": (11, 3), "segments": segments}, in_each_segment(lambda rows: rows.softmax(0)), {"G": 5}
+    ),
+    "packed_group_norm": Case(
+        {"x": (11, 6), "sequences": segments} | AFFINE, over_rows(group_norm), GROUPED | {"S": 5}
     ),
 }

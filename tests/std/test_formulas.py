@@ -2,19 +2,26 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import normgen
-from tests.std.cases import CASES, EPS, RUNNING
+from tests.std.cases import CASES, EPS, RUNNING, STATE, Case
 
 
 def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
+
+
+def as_tensor(array):
+    """A copy. PyTorch does not know NumPy's 8-bit floats."""
+    return torch.tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def assert_matches(actual: np.ndarray, expected: torch.Tensor, label: str):
@@ -28,8 +35,8 @@ def assert_matches(actual: np.ndarray, expected: torch.Tensor, label: str):
 
 def compare(op, case):
     arrays = case.arrays()
-    wrt = tuple(name for name, array in arrays.items() if array.dtype.kind == "f" and name not in RUNNING)
-    tensors = {name: torch.tensor(array, requires_grad=name in wrt) for name, array in arrays.items()}
+    wrt = tuple(name for name, array in arrays.items() if array.dtype.kind == "f" and name not in STATE)
+    tensors = {name: as_tensor(array).requires_grad_(name in wrt) for name, array in arrays.items()}
     expected = as_tuple(case.formula(*tensors.values()))
 
     plain = op(*case.arrays().values(), **case.keywords)
@@ -90,6 +97,14 @@ def test_weight_and_bias_may_be_none(name, neutral):
     expected = case.formula(*map(torch.tensor, filled.values()))
     actual = getattr(normgen.std, name)(*(arrays | dict.fromkeys(neutral)).values(), **case.keywords)
     assert_matches(actual, expected, "y")
+
+
+def test_cross_entropy_takes_masked_logits_and_pytorch_s_defaults():
+    def logits(rng):
+        return np.where(np.arange(8) % 3 == 2, -np.inf, rng.normal(size=(4, 8)))
+
+    inputs = {"logits": logits, "labels": lambda rng: np.array([0, -100, 7, 4])}
+    compare(normgen.std.cross_entropy, Case(inputs, partial(F.cross_entropy, reduction="none"), {}))
 
 
 def to_bf16(tensor):
