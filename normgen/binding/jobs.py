@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from normgen.binding.packing import check_even, with_pairs_apart
+from normgen.binding.packing import HOW_TO_PACK, check_even, with_pairs_apart
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import Extents, axis_strides, bind_axes, dimension_strides, dimensions
 from normgen.binding.view import View
@@ -187,6 +187,8 @@ def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View
     if isinstance(declared.dtype, DType):
         if view.dtype is storage(declared.dtype):
             return replace(view, dtype=declared.dtype)
+        if declared.dtype.is_packed:
+            raise CallError(f"{op}: `{declared.name}` is {view.dtype}, not {declared.dtype}; {HOW_TO_PACK}")
         allowed = [storage(declared.dtype)]
     elif declared.dtype == "int":
         allowed = [dtype for dtype in DType if dtype.kind is Kind.INT]

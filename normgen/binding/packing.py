@@ -4,8 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from normgen.errors import CallError
+from normgen.ir.dtypes import DTYPE_NAMES, DType
 from normgen.ir.op import Shape, shape_axes
 from normgen.schedule.geometry import Geometry
+
+HOW_TO_PACK = (
+    "pass 4-bit floats two to a byte, the even position in the low half: "
+    "as uint8, or in PyTorch with `.view(torch.float4_e2m1fn_x2)`"
+)
 
 
 def check_even(op: str, name: str, shape: Sequence[int]) -> None:
@@ -14,6 +20,13 @@ def check_even(op: str, name: str, shape: Sequence[int]) -> None:
             f"{op}: `{name}` holds two 4-bit floats to a byte, so its last axis must be even, "
             f"and its shape would be {list(shape)}"
         )
+
+
+def dtype_advice(found: object) -> str:
+    """For an array whose dtype is none of ours. NumPy's 4-bit floats take a byte each."""
+    if str(found) == DType.F4E2M1.numpy.name:
+        return HOW_TO_PACK
+    return f"convert it to one of {DTYPE_NAMES}"
 
 
 def with_pairs_apart(op: str, geometry: Geometry, packed: Mapping[str, Shape]) -> Geometry:

@@ -43,18 +43,8 @@ def custom_call(
     patched = {job.program.tensors[name].owner: name for name in job.program.puts}
     loaded = list(dict.fromkeys([*(name for name in job.program.tensors if name not in stored), *patched]))
     aliases = {loaded.index(owner): stored.index(name) for owner, name in patched.items()}
-    for name in stored:
-        dtype = numpy_storage(job.views[name].dtype)
-        if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
-            raise CallError(
-                f"{op}: `{name}` is {dtype}, which JAX has turned off; "
-                'call `jax.config.update("jax_enable_x64", True)`, or choose a narrower dtype'
-            )
+    results = [_result(op, job, name) for name in stored]
     callback = _Callback(definition, job, [*loaded, *stored], parameters)
-    results = [
-        jax.ShapeDtypeStruct(job.views[name].shape, numpy_storage(job.views[name].dtype).numpy)
-        for name in stored
-    ]
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
 
@@ -72,6 +62,18 @@ def custom_call(
         )
 
     return dict(zip(stored, call(*(arrays[name] for name in loaded)), strict=True))
+
+
+def _result(op: str, job: Job, name: str) -> jax.ShapeDtypeStruct:
+    view, dtype = job.views[name], numpy_storage(job.views[name].dtype)
+    if jax.dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy:
+        return jax.ShapeDtypeStruct(view.shape, dtype.numpy)
+    if job.program.tensors[name].role.is_for_backward:  # only we read it, so its bytes will do
+        return jax.ShapeDtypeStruct((view.bytes,), np.uint8)
+    raise CallError(
+        f"{op}: `{name}` is {dtype}, which JAX has turned off; "
+        'call `jax.config.update("jax_enable_x64", True)`, or choose a narrower dtype'
+    )
 
 
 def kernel_devices() -> dict[Place, Device]:
@@ -115,10 +117,14 @@ class _Callback:
         if (kind, number) in self._devices:
             self._launch(self._devices[kind, number], stream_of(context), buffers, workspace)
         elif kind == _DLPACK_CPU:
-            arrays = dict(zip(self._places, map(np.asarray, buffers), strict=True))
+            arrays = dict(zip(self._places, map(self._as_numpy, self._places, buffers), strict=True))
             evaluate_job(self._op, self._jobs[True], arrays, self._parameters)
         else:
             raise DeviceError(f"{self._op.name}: the arrays must be on an NVIDIA GPU or on the CPU")
+
+    def _as_numpy(self, name: str, buffer: Any) -> np.ndarray:
+        view = self._jobs[True].views[name]
+        return np.asarray(buffer).view(numpy_storage(view.dtype).numpy).reshape(view.shape)
 
     def _launch(self, device: Device, stream: int, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [address_of(buffer) for buffer in buffers]

@@ -10,10 +10,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from normgen.binding.jobs import Job
+from normgen.binding.packing import dtype_advice
 from normgen.binding.signature import Number, Options, Wrt
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, FLOATS, numpy_storage
+from normgen.ir.dtypes import DTYPE_OF_NUMPY, FLOATS, numpy_storage
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays, custom_call
 from normgen.runtime.backward import Backward
@@ -90,9 +91,7 @@ class _Function:
                     "pass a JAX array (`jax.numpy.asarray` makes one)"
                 )
             if array.dtype not in DTYPE_OF_NUMPY:
-                raise CallError(
-                    f"{op}: `{name}` has the dtype {array.dtype}; convert it to one of {DTYPE_NAMES}"
-                )
+                raise CallError(f"{op}: `{name}` has the dtype {array.dtype}; {dtype_advice(array.dtype)}")
         if not arrays:
             raise CallError(f"{op}: pass at least one array")
 

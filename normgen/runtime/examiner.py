@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from normgen.binding.overlap import known_as
+from normgen.binding.packing import dtype_advice
 from normgen.binding.signature import Signature
 from normgen.binding.view import View, alignment_of
 from normgen.device.base import Device
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_NAMES, DType
+from normgen.ir.dtypes import DType
 from normgen.ir.program import Role
 from normgen.runtime.arrays import ArrayLibrary, library_of
 
@@ -38,7 +39,7 @@ def examine(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[lis
         if home != homes[0][1]:
             raise CallError(f"{op}: {what} is {home}, but {homes[0][0]} is {homes[0][1]}; move one of them")
         if not isinstance(dtype, DType):
-            raise CallError(f"{op}: {what} has the dtype {dtype}; convert it to one of {DTYPE_NAMES}")
+            raise CallError(f"{op}: {what} has the dtype {dtype}; {dtype_advice(dtype)}")
         if written and not writable:
             raise CallError(f"{op}: {what} is written, but the array is read-only; pass a copy")
         size, steps = dtype.size, [step for count, step in zip(shape, strides, strict=True) if count > 1]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from normgen.binding.jobs import Job
+from normgen.binding.packing import HOW_TO_PACK
 from normgen.errors import CallError
 from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.op import Input, Op, Parameter
@@ -98,6 +99,8 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 def _as_input(array: np.ndarray, tensor: Input, path: Path) -> np.ndarray:
     if array.dtype.kind == "V" and array.dtype.names is None:  # NumPy saves bf16 and fp8 as raw bytes
         dtype = tensor.dtype if isinstance(tensor.dtype, DType) else DType.BF16
+        if dtype.is_packed:
+            raise CallError(f"`{tensor.name}` in {path} has an element in each byte\nhelp: {HOW_TO_PACK}")
         if dtype.size == array.itemsize:
             return array.view(dtype.numpy)
     native = array.dtype.newbyteorder("=")

@@ -27,6 +27,11 @@ def ids(limit, *shape):
     return np.random.default_rng(0).integers(limit, size=shape, dtype=np.int32)
 
 
+def zero_cotangent(output):
+    is_real = jnp.issubdtype(output.dtype, jnp.floating)
+    return np.zeros(output.shape, output.dtype if is_real else jax.dtypes.float0)
+
+
 class AsOperator:
     """Gives a wrapped op the calls that `Verifier` makes. A one-item list stands for a mutable array."""
 
@@ -46,7 +51,7 @@ class AsOperator:
 
         def pull(*gradients, accumulate):
             dense = tuple(
-                jnp.zeros_like(output) if gradient is None else gradient[0]
+                zero_cotangent(output) if gradient is None else gradient[0]
                 for output, gradient in zip(outputs, gradients, strict=True)
             )
             return {name: [gradient] for name, gradient in pullback(dense)[0].items()}
@@ -61,14 +66,14 @@ class AsOperator:
     def _apply(self, arrays, keywords):
         result = self.function(**arrays, **keywords)
         outputs, state = result if self.verifier.op.updates else (result, {})
-        return outputs if isinstance(outputs, tuple) else (outputs,), state
+        return (outputs,) if len(self.verifier.op.outputs) == 1 else outputs or (), state
 
     def _finish(self, inputs, outputs, state):
         for tensor, box in zip(self.verifier.op.inputs, inputs, strict=True):
             if tensor.name in state:
                 box[0] = state[tensor.name]
         boxes = [[output] for output in jax.block_until_ready(outputs)]
-        return boxes if len(boxes) > 1 else boxes[0]
+        return boxes[0] if len(boxes) == 1 else boxes
 
 
 def check(op, *inputs, wrt=None, **keywords):
@@ -76,7 +81,8 @@ def check(op, *inputs, wrt=None, **keywords):
         op, inputs, keywords, lambda a: [jnp.asarray(a)], lambda box: np.array(box[0]), wrt=wrt
     )
     verifier.check_call(AsOperator(op, verifier))
-    verifier.check_vjp(AsOperator(op, verifier))
+    if verifier.wrt:
+        verifier.check_vjp(AsOperator(op, verifier))
 
 
 def test_two_outputs_in_mixed_dtypes():

@@ -1,6 +1,7 @@
 """What calls need of PyTorch's private names. Each has no public twin, or one that takes microseconds."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,3 +67,26 @@ def bypass_dispatcher(overload: Any, around: Callable[[Callable[..., Any]], Call
 
 def autocast_widens(function: str) -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", "AutocastCUDA")
+
+
+def pin_offset(tensor: torch.Tensor) -> None:
+    """Inductor takes the symbolic offset of a view that a custom op writes for 0, so it must be a number."""
+    offset: Any = tensor.storage_offset()
+    if isinstance(offset, torch.SymInt) and is_functional(tensor) and tensor._base is not None:
+        for symbol in sorted(offset.node.expr.free_symbols, key=str):
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+@cache
+def let_inductor_write_e8m0() -> None:
+    """It passes over all nodes with that dtype, even where it turns our ops that write back into calls."""
+    from torch._inductor import pattern_matcher
+
+    patched: Any = pattern_matcher
+    is_passed_over = patched.fallback_node_due_to_unsupported_type
+
+    def unless_ours(node: Any, *arguments: Any, **keywords: Any) -> bool:
+        is_ours = any(getattr(first, "namespace", None) == "normgen" for first in node.args[:1])
+        return not is_ours and is_passed_over(node, *arguments, **keywords)
+
+    patched.fallback_node_due_to_unsupported_type = unless_ours

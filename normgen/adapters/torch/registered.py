@@ -24,7 +24,7 @@ from normgen.binding.jobs import BUNDLE
 from normgen.binding.overlap import known_as
 from normgen.binding.signature import Options
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_NAMES, FLOATS, Kind
+from normgen.ir.dtypes import DTYPE_NAMES, FLOATS, DType, Kind
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import definition_of
@@ -35,20 +35,18 @@ def call(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     op, arguments = definition_of(handle).op, forward_arguments(handle, inputs, keywords)
     given = dict(zip(arguments[2].split(), arguments[1], strict=True))
     states = {name: given[name] for name in op.updates if name in given}
-    if (
-        definition_of(handle).puts
-        and not any(tensor.requires_grad for tensor in states.values())
-        and not arguments[5]
-    ):
-        results = _in_place(handle, given, states, arguments[3:])
+    reals, integers, wrt, *modes = arguments[3:]
+    has_gradients = (wrt and op.outputs) or any(tensor.requires_grad for tensor in states.values())
+    if definition_of(handle).puts and not has_gradients:
+        results = _in_place(handle, given, states, (reals, integers, "", *modes))
     else:
         results = list(torch.ops.normgen.forward(*arguments))
         with torch.no_grad():
             for state, new in zip(states.values(), results[len(op.outputs) :], strict=False):
-                state.copy_(new)
+                _copy(state, new)
     for place, output in enumerate(op.outputs):
         if output.name in given:
-            results[place] = given[output.name].copy_(results[place])
+            results[place] = _copy(given[output.name], results[place])
     if not op.outputs:
         return None
     return results[0] if len(op.outputs) == 1 else tuple(results[: len(op.outputs)])
@@ -65,11 +63,29 @@ def _in_place(
     }
     written = states | outputs
     read = {name: tensor for name, tensor in given.items() if name not in written}
+    _prepare_write([*read.values()], [*written.values()])
     with torch.no_grad():
         torch.ops.normgen.update(
             handle, [*read.values()], [*written.values()], " ".join(read | written), *settings
         )
     return list(outputs.values())
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if DTYPE_OF_TORCH[target.dtype] not in (DType.F4E2M1, DType.F8E8M0):
+        return target.copy_(source)
+    _prepare_write([source], [target])
+    torch.ops.normgen.copy_bytes(target, source)
+    return target
+
+
+def _prepare_write(read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    for tensor in written:
+        private.pin_offset(tensor)
+    if any(
+        tensor.dtype is torch.float8_e8m0fnu and private.is_functional(tensor) for tensor in read + written
+    ):
+        private.let_inductor_write_e8m0()
 
 
 def forward_arguments(handle: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -45,6 +45,8 @@ LIBRARY.define(
 LIBRARY.define(
     f"update(str op, Tensor[] read, Tensor(a!)[] written, str names, {_SETTINGS}) -> ()", tags=_TAGS
 )
+# `copy_`, for the dtypes that Inductor has no code for.
+LIBRARY.define("copy_bytes(Tensor(a!) target, Tensor source) -> ()", tags=_TAGS)
 
 # By all their arguments but the tensors and the parameters that size no axis.
 _forwards: dict[Hashable, FastPaths] = {}
@@ -144,6 +146,10 @@ def _update(handle: str, read: list[Any], written: list[Any], names: str, *setti
         raise CallError(f"{definition_of(handle).op.name}: a tensor of the call has no values in memory")
 
 
+def _copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.view(torch.uint8).copy_(source.view(torch.uint8))
+
+
 def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
     definition = definition_of(handle)
     job = job_of(definition, dict(zip(names.split(), map(view_of, tensors), strict=True)), settings)
@@ -197,5 +203,6 @@ def _register(name: str, on_plain: Callable[..., Any], fake: Callable[..., Any])
 
 _register("forward", _forward, _fake_forward)
 _register("backward", _backward, _fake_backward)
-LIBRARY.impl("update", _update, "CompositeExplicitAutograd")
-torch.library.register_fake("normgen::update", lambda *arguments: None, lib=LIBRARY)
+for _name, _write in (("update", _update), ("copy_bytes", _copy_bytes)):
+    LIBRARY.impl(_name, _write, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"normgen::{_name}", lambda *arguments: None, lib=LIBRARY)
