@@ -56,7 +56,6 @@ def _cudnn(row: Row) -> Formula:
 
 
 def _liger(row: Row) -> Formula:
-    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.group_norm import LigerGroupNormFunction
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction
@@ -74,10 +73,6 @@ def _liger(row: Row) -> Formula:
         ),
         "softmax": LigerSoftmaxFunction.apply,
         "silu_and_mul": LigerFusedGateUpSiLUMulFunction.apply,
-        # With a gradient wanted, its forward pass would write that too.
-        "cross_entropy": lambda logits, labels: LigerCrossEntropyFunction.apply(
-            logits.detach(), labels, None, -100, 0.0, row.keywords["smoothing"], "none"
-        )[0],
     }[row.op]
 
 
@@ -140,8 +135,8 @@ PEERS = {
     "liger": Peer(
         "liger_kernel",
         _liger,
-        ("layer_norm", "rms_norm", "add_rms_norm", "group_norm", "softmax", "silu_and_mul", "cross_entropy"),
-        ("cross_entropy",),
+        # Its cross entropy waits for the GPU, so no graph can capture it.
+        ("layer_norm", "rms_norm", "add_rms_norm", "group_norm", "softmax", "silu_and_mul"),
     ),
     "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
     "eager": Peer("torch", formula_of),

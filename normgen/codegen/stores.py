@@ -73,9 +73,7 @@ class Stores:
             scope.emit(guarded(condition, f"ng::store_one({address}, {value});"))
         elif write.in_runs and write is not self.tiling.tabled:
             c_type = C_TYPES[self.frame.space.buffers[write.tensor].dtype]
-            scope.emit(
-                guarded(condition, f"{self._adder(scope, write)}.add({address}, ({c_type})({value}));")
-            )
+            self._add_up(scope, write, address, condition, f"({c_type})({value})")
         else:
             dtype = self.frame.space.buffers[write.tensor].dtype
             c_type = self.signature.real if write is self.tiling.tabled else C_TYPES[dtype]
@@ -94,10 +92,19 @@ class Stores:
             streaming = tiling.streaming and not (access.buffer.temporary or tiling.stage.reads_back(write))
             call = f"ng::store<{access.alignment}{', true' if streaming else ''}>({address}, {vector})"
         elif write.in_runs or (tiling.family is Family.GENERAL and not access.buffer.seldom):
-            call = f"{self._adder(scope, write)}.add({address}, {vector})"
+            self._add_up(scope, write, address, condition, vector)
+            return
         else:
             call = f"ng::add_to<{access.alignment}>({address}, {vector})"
         scope.emit(guarded(condition, f"{call};"))
+
+    def _add_up(self, scope: Scope, write: Write, address: str, condition: str, value: str) -> None:
+        tiling, adder = self.tiling, self._adder(scope, write)
+        if tiling.merges_rows and write.in_runs:
+            place = f"{condition} ? {address} : nullptr"
+            scope.emit(f"{adder}.add_rows<{tiling.thread_stride(tiling.main)}>({place}, {value});")
+        else:
+            scope.emit(guarded(condition, f"{adder}.add({address}, {value});"))
 
     def _trade(self, scope: Scope, write: Write) -> str:
         def declare(home: Scope) -> str:

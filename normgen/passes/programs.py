@@ -67,9 +67,14 @@ class Training:
         outputs = {output.name: stores[output.name] for output in op.outputs}
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
-        for node in filter(needed.__contains__, statistics):
+        # Segments are picked from by the row, so each one's statistics lie together.
+        segments = {
+            axis for node in walk(stores.values()) if isinstance(node, Scatter) for axis in node.picked
+        }
+        outermost_first = sorted(op.axes, key=lambda axis: axis not in segments)
+        for node in (node for node in statistics if node in needed and node not in self._reads):
             name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
-            in_order = tuple(axis for axis in op.axes if axis in node.axes)
+            in_order = tuple(axis for axis in outermost_first if axis in node.axes)
             self._keep(Tensor(name, in_order, holder_of(node.kind, formula.real), Role.SAVED), node, stores)
         needed = set(walk(grads.values(), stop=self._reads.__contains__))
         for state in (tensors[name] for name in op.updates if name in tensors):

@@ -54,6 +54,10 @@ def statistics(
             return False
         if isinstance(node, Scan):  # unless it is as large as an input
             return not any(isinstance(n, Load) and n.axes == node.axes for n in walk([node]))
+        if isinstance(node, Gather):  # the few values at those positions lie far apart
+            return node.kind is Kind.REAL and any(
+                isinstance(p, Top) and p.axes == node.axes for p in node.positions
+            )
         if not isinstance(node, Reduce | Scatter):
             return isinstance(node, Top)
         if isinstance(node, Reduce) and (node.over <= recomputed or not any(map(node.axes.issubset, homes))):
@@ -124,7 +128,12 @@ def outputs_to_read(
         holds_value = stored_dtype(value, {}) is output.dtype or (
             output.dtype is real and value.kind is Kind.REAL
         )
-        if holds_value and value.axes == set(output.axes) and value not in saved:
+        if not holds_value or value.axes != set(output.axes):
+            continue
+        if value in saved:
+            if value.kind is Kind.REAL and output.dtype.size < real.size:
+                reads[value] = output.load()
+        else:
             known = {*saved, *reads}
             spared = _loaded(backward, known) - _loaded(backward, {*known, value})
             if (

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
 from normgen.schedule import measured
@@ -130,6 +131,9 @@ def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
         doubt = 1 if stage.own else measured.UNUSUAL
     else:
         doubt = measured.UNUSUAL if option else 1
+    ranks = sum(reduce.kind is Kind.INT for reduce in stage.inner) > 1
+    if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
+        doubt *= measured.PLACES_HANDED_OVER
     return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
 
 

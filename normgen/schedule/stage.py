@@ -197,7 +197,7 @@ class Stage:
     @cached_property
     def full_lanes(self) -> int:
         """The elements of the domain that fill a vector of each heavy stream, as far as registers allow."""
-        if any(write.combine == "add" and write.domain >= self.domain for write in self.writes):
+        if any(w.combine == "add" and w.domain >= self.domain and not w.in_runs for w in self.writes):
             # Atomics cost by the sector, so neighbouring threads must fill one between them.
             return min(self._lanes_for_loads, VECTOR_BYTES // 4)
         return self._lanes_for_loads

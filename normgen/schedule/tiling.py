@@ -195,6 +195,11 @@ class Tiling:
         """How many threads of one warp lie along each run."""
         return [(run, min(run.threads, max(1, WARP // self.thread_stride(run)))) for run in self.runs]
 
+    @property
+    def merges_rows(self) -> bool:
+        """Whether a warp has neighbouring rows of a run, which it adds up before they go to memory."""
+        return self.family is Family.RUNS and self.main.stretch is Stretch.LANES
+
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
 

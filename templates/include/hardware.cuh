@@ -25,6 +25,7 @@ NG_FUNCTION void sync_warp() { __syncwarp(); }
 // Every lane of the warp must call these.
 NG_FUNCTION unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 NG_FUNCTION unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
+NG_FUNCTION unsigned lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
 
 // Lets a kernel be launched while the one before it drains. Call it before any access to global memory.
 NG_FUNCTION void await_previous_kernel() {

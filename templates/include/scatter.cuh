@@ -37,15 +37,47 @@ template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
   }
 
   template <class V> NG_FUNCTION void add(T* to, const V (&values)[N]) {
-    if (to != place && place) flush();
+    if (to != place) {
+      if (place) flush();
+      place = to;
 #pragma unroll
-    for (int j = 0; j < N; j++) sums[j] = both(to == place ? sums[j] : 0, T(values[j]));
-    place = to;
+      for (T& sum : sums) sum = 0;
+    }
+#pragma unroll
+    for (int j = 0; j < N; j++) sums[j] = both(sums[j], T(values[j]));
   }
 
   NG_FUNCTION void add(T* to, T value) {
     const T values[] = {value};
     add(to, values);
+  }
+
+  // For rows that lie APART lanes from each other: the first of those that go to one place takes them all.
+  // Every lane of the warp must call it, with a null `to` if it has nothing.
+  template <int APART, class V> NG_FUNCTION void add_rows(T* to, const V (&values)[N]) {
+    const int lane = threadIdx.x % 32;
+    const bool is_first = shuffle<false>(to, (lane + 32 - APART) % 32) != to || lane < APART;
+    const unsigned firsts = lanes_where(is_first) >> lane;
+    T merged[N];
+#pragma unroll
+    for (int j = 0; j < N; j++) merged[j] = T(values[j]);
+    unsigned between = 0;  // the rows after this one, up to the one whose sum it takes
+#pragma unroll
+    for (int distance = APART; distance < 32; distance *= 2) {
+      between |= between << distance / 2 | 1u << distance;
+      const bool together = !(firsts & between) && lane + distance < 32;
+#pragma unroll
+      for (int j = 0; j < N; j++) {
+        const T theirs = shuffle<false>(merged[j], (lane + distance) % 32);
+        if (together) merged[j] = both(merged[j], theirs);
+      }
+    }
+    if (is_first && to) add(to, merged);
+  }
+
+  template <int APART> NG_FUNCTION void add_rows(T* to, T value) {
+    const T values[] = {value};
+    add_rows<APART>(to, values);
   }
 
   // Every lane of the warp must call it.

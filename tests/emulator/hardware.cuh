@@ -56,6 +56,11 @@ inline void pause(int) {}
 inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
 inline void sync_warp() { machine::shuffle(0, threadIdx.x); }
 inline unsigned shuffle_from(unsigned word, int lane) { return machine::shuffle(word, lane); }
+inline unsigned lanes_where(bool holds) {
+  unsigned lanes = unsigned(holds) << threadIdx.x % 32;
+  for (int mask = 1; mask < 32; mask *= 2) lanes |= shuffle_xor(lanes, mask);
+  return lanes;
+}
 
 template <int BYTES> struct alignas(BYTES) Bytes { unsigned word[BYTES / 4]; };
 template <> struct alignas(2) Bytes<2> { unsigned short word[1]; };

@@ -43,9 +43,15 @@ def instructions(counts: LoopCounts) -> float:
 
 def _of_value(counts: LoopCounts, node: Node) -> float:
     nest = counts.nest
-    if node.kind is not Kind.REAL and node.axes <= counts.stage.unrolled and is_static(node):
+
+    def is_folded(value: Node) -> bool:
+        return value.kind is not Kind.REAL and value.axes <= counts.stage.unrolled and is_static(value)
+
+    if is_folded(node):
         return 0
     match node:
+        case Map("where", (condition, _, _)) if is_folded(condition):
+            return 0
         case Map("div" | "exact_div", (_, divisor)) if nest.of(node.axes) - nest.of(divisor.axes) - ROLLED:
             return _SHARED_DIVISION[node.function]
         case Map("mul", _, Kind.REAL):

@@ -128,7 +128,10 @@ def _run_length(counts: LoopCounts, write: Write) -> float:
     if not (write.in_runs and tiling.family is Family.RUNS):
         return 1
     crowding = space.typical(write.domain) / space.typical(space.buffers[write.tensor].dims)
-    return max(1.0, 1 / (1 / crowding + 1 / (counts.trips[STEP] * tiling.main.packs * tiling.main.lanes)))
+    rows = (
+        dict(tiling.in_a_warp)[tiling.main] if tiling.merges_rows else counts.trips[STEP] * tiling.main.packs
+    )
+    return max(1.0, 1 / (1 / crowding + 1 / rows))
 
 
 def _spilling(counts: LoopCounts) -> float:
@@ -145,6 +148,8 @@ def _loading(counts: LoopCounts) -> float:
     for read in stage.reads:
         loops = nest.of(read.axes) & ROLLED
         share = (1 + _reads_before(read) * measured.INDEX_SHARE) * counts.sweeps(read)
+        if isinstance(read, Lookup) and counts.space.in_runs.issuperset(read.positions):
+            share = measured.INDEX_SHARE * counts.sweeps(read)  # a neighbour has asked for the same
         if read in tiling.held:
             direct = max(0, 1 - tiling.depth / counts.trips[STEP]) if tiling.pinned else 0
             share = direct * share + (1 - direct) / (tiling.depth + 1)
@@ -154,11 +159,10 @@ def _loading(counts: LoopCounts) -> float:
         for loops, wait in waits.items()
         if not any(loops < other for other in waits) or {STEP, TURN} & loops
     ]
-    return (
-        measured.LOAD_US
-        * max(1.0, sum(innermost))
-        * (measured.IN_STEPS if tiling.family is Family.TEAM else 1)
+    in_steps = tiling.family is Family.TEAM or (
+        stage.merges_in_turns and counts.resident_threads < measured.BUSY_THREADS / 2
     )
+    return measured.LOAD_US * max(1.0, sum(innermost)) * (measured.IN_STEPS if in_steps else 1)
 
 
 def _reads_before(read: Read) -> int:

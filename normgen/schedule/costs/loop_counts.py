@@ -97,3 +97,8 @@ class LoopCounts:
         held += sum(self.nest.traded.values())
         by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
         return target.sms * max(1, min(by_threads, target.shared_bytes // (held + 1024), _MOST_BLOCKS))
+
+    @property
+    def resident_threads(self) -> int:
+        """On one SM."""
+        return self.resident_blocks // self._target.sms * self.tiling.threads

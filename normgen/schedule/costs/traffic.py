@@ -58,8 +58,12 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
         return Flow(buffer.name, whole, counts.typical(whole))
     volume = total(_volume(counts, buffer, read.axes) for read in reads)
     lookups = [read for read in reads if isinstance(read, Lookup)]
-    if any(not read.axes.isdisjoint(space.filled) for read in lookups):  # each source is read once
-        return Flow(buffer.name, whole, counts.typical(whole))
+    for read in lookups:
+        for slot in read.axes.intersection(space.filled):  # once for each source that shares a row
+            asked = space.typical(read.axes - {slot}) * space.filled[slot].usual * buffer.dtype.size
+            once, sharing = counts.typical(whole), len(counts.stage.streamed_reads)
+            missed = 0 if counts.tiling.sliced else max(0, 1 - L2_KEEPS_BYTES / max(once * sharing, 1))
+            return Flow(buffer.name, whole, once + max(0, asked - once) * missed)
     if all(
         is_regular(position) or position in space.in_runs for read in lookups for position in read.positions
     ):

@@ -45,7 +45,11 @@ def _general() -> list[Config]:
 
 
 def _walks(has_steps: bool) -> list[Config]:
-    settings = product((128, 256), (2, 4, 8), (2, 4), (1, 4, 16) if has_steps else (None,))
+    settings = (
+        product((128,), (1, 2, 4), (None,), (4, 8, 16, 32))
+        if has_steps
+        else product((128, 512), (2, 4, 8), (2, 4), (None,))
+    )
     return [WalkConfig(*setting) for setting in settings]
 
 

@@ -1,6 +1,7 @@
 """The general family: stages in which no thread waits for another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from math import lcm
 
@@ -9,7 +10,14 @@ from normgen.schedule.config import GeneralConfig, chosen
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.in_place import short_rows
-from normgen.schedule.measured import GENERAL_PACKS, GENERAL_THREADS, SELDOM_THREADS, SLICE_BYTES
+from normgen.schedule.measured import (
+    BUCKET_SLICE_BYTES,
+    GENERAL_PACKS,
+    GENERAL_THREADS,
+    SELDOM_THREADS,
+    SLICE_BYTES,
+)
+from normgen.schedule.positions import is_regular
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
@@ -34,6 +42,9 @@ def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterato
         return
     if by_rows := _picked_rows(stage, target, config):
         yield by_rows
+        if config.sliced is None and not stage.rolled.isdisjoint(stage.space.filled):
+            slices = replace(config, sliced=1, line=config.line or BUCKET_SLICE_BYTES)
+            yield from filter(None, [_picked_rows(stage, target, slices)])
     yield _flat(stage, target, config, lanes)
     if lanes > 1 and order[0] in _placing(stage):  # neighbouring threads then pick near each other
         yield _flat(stage, target, config, 1)
@@ -72,6 +83,14 @@ def _adds_up(stage: Stage) -> bool:
     return any(write.combine == "add" for write in stage.writes)
 
 
+def _waits_in_turns(stage: Stage) -> bool:
+    """For ids. More warps then hide more of it than more vectors for each do."""
+    return any(
+        isinstance(read, Lookup) and read.axes & stage.rolled and not all(map(is_regular, read.positions))
+        for read in stage.streamed_reads
+    )
+
+
 def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
     """Several vectors in flight per thread, as long as every SM still gets blocks and registers last."""
     vectors = stage.space.typical(stage.order) // lanes
@@ -94,7 +113,8 @@ def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragge
     # A block that has the rows of its picks whole can work in place.
     row = lcm(lanes, *map(stage.space.typical, short_rows(stage).values())) // lanes
     threads = threads // row * row or (row if row <= GENERAL_THREADS else threads)
-    run = Run(stage.order, Spread.GRID, threads, config.packs or _packs(stage, target, threads, lanes), lanes)
+    packs = config.packs or (1 if _waits_in_turns(stage) else _packs(stage, target, threads, lanes))
+    run = Run(stage.order, Spread.GRID, threads, packs, lanes)
     return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
 
 
@@ -104,7 +124,8 @@ def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: 
     enough = stage.space.typical(stage.order) // (
         lanes * _threads(stage, target, config, lanes) * target.sms * 4
     )
-    return config.packs or max(1, min(2 * GENERAL_PACKS // max(copies, 1), enough))
+    most = 1 if _waits_in_turns(stage) else 2 * GENERAL_PACKS // max(copies, 1)
+    return config.packs or max(1, min(most, enough))
 
 
 def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...]) -> Tiling:

@@ -9,6 +9,7 @@ from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
+    CACHE_LINE,
     WARP,
     Family,
     Run,
@@ -61,16 +62,17 @@ def tile_runs(stage: Stage, target: Target, config: WalkConfig) -> Tiling:
     placing = axes_among(tuple(at for write in stage.writes if write.in_runs for at in write.positions))
     rows = tuple(dim for dim in stage.order if dim in placing)
     (columns, rest), runs = _around(stage, rows), []
-    lanes = min(lanes_along(stage, columns or rows), config.lanes or stage.full_lanes)
+    lanes = min(lanes_along(stage, columns), config.lanes or stage.full_lanes)
+    across = threads_across(-(-space.typical(columns) // lanes), max(threads, WARP))
     if columns:
-        across = threads_across(-(-space.typical(columns) // lanes), max(threads, WARP))
         runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
-        threads = max(1, threads // across)
-    copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
-    packs = config.packs or max(2, measured.RUN_PACKS // max(copies, 2))
-    main = Run(rows, Spread.STEPS, threads, packs, 1 if columns else lanes, Stretch.STEPS)
+    packs = config.packs or measured.RUN_PACKS
+    # Threads that each went their own way along short rows would ask for a sector at a time.
+    row_bytes = across * lanes * max((stream.dtype.size for stream in stage.streams), default=0)
+    stretch = Stretch.LANES if row_bytes < CACHE_LINE and across < WARP else Stretch.STEPS
+    main = Run(rows, Spread.STEPS, max(1, threads // across), packs, 1, stretch)
     runs += [main, *([Run(rest, Spread.GRID)] if rest else [])]
-    enough = space.typical(stage.domain) // (lanes * packs * target.sms * measured.BUSY_THREADS * 2)
-    steps = config.steps or max(1, min(enough, measured.LONGEST_RUN // (packs * main.lanes)))
+    enough = space.typical(stage.domain) // (lanes * packs * target.sms * measured.BUSY_THREADS)
+    steps = config.steps or max(1, min(enough, measured.RUN_ROWS[stretch is Stretch.STEPS] // packs))
     team = ceil_div(ceil_div(space.size(rows), main.width), steps)
     return Tiling(stage, Family.RUNS, tuple(runs), main, 1, team)

@@ -2,7 +2,7 @@
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import replace, walk
-from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scatter
+from normgen.ir.nodes import Const, Index, Load, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.lowering.context import Lowering, Way
@@ -30,13 +30,24 @@ def suits_buckets(space: Space, scatter: Scatter) -> bool:
     )
 
 
+def _behind_reductions(value: Node) -> Node:
+    """The value without the small factors, such as gates, that would make more rows of it."""
+    while isinstance(value, Map):
+        behind = [o for o in value.operands if any(isinstance(node, Reduce) for node in walk([o]))]
+        if len(behind) > 1 or not behind[0].axes < value.axes:
+            break
+        value = behind[0]
+    return value
+
+
 def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
     """No wide sum passes memory. Only the sources that a full bucket turns away go through atomics."""
     space, writes, value = lowering.space, lowering.writes, scatter.value
     (axis,), (index,), slots = scatter.picked, scatter.positions, _slots(space, scatter)
     assert slots is not None
     if any(isinstance(node, Reduce) for node in walk([value])) and lowering.ways.take(Way.STORED_ROWS):
-        value = lowering.through_memory(value)
+        rows = _behind_reductions(value)
+        value = replace([value], {rows: lowering.through_memory(rows)}, space.labels)[value]
     sources, slot = space.ordered(scatter.over), space.add_dim("slot", slots, slots)
     counts = space.add_temporary("count", DType.I32, [axis])
     turns = space.add_temporary("turn", DType.I32, sources[::-1])

@@ -16,6 +16,7 @@ class Way(Flag):
     PLAIN = 0
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
     DIRECT = auto()  # a scatter adds into its output
+    SPARSE = auto()  # it does so even where each destination could ask its few sources
     BUCKETS = auto()  # each destination of a scatter lists its sources, and reads them
     STORED_ROWS = auto()  # and those are computed once, into memory
     REDUCED_AGAIN = auto()  # a pick of a reduction reduces the picked elements

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import rewrite
-from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Map, Node, Reduce, Scatter
+from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
-from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.context import Lowering, Way
 from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.measured import MOST_CANDIDATE_SOURCES
+from normgen.schedule.measured import FEWEST_MISSES, MOST_CANDIDATE_SOURCES
 from normgen.schedule.positions import is_regular, step_along
 
 _MOST_PIECES = 4  # of a position that chooses among simpler ones
@@ -68,6 +69,10 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
     inverted = NO_AXES if piece.places else piece.over  # each is a term of every destination, too
     if space.typical(asked | inverted) > MOST_CANDIDATE_SOURCES:
         return None
+    asks_data = not all(map(is_regular, piece.places.values()))
+    is_sparse = space.typical(asked) * FEWEST_MISSES <= space.typical(piece.places.keys() & space.dims.keys())
+    if asks_data and is_sparse and space.typical(asked) > 1 and lowering.ways.take(Way.SPARSE):
+        return None
     value = Reduce("sum", piece.value, piece.over - asked) if piece.over - asked else piece.value
 
     # A dim that is both a source's and the destination's needs a second name.
@@ -80,7 +85,10 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
     value, over = pick(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
     for dim, position in piece.places.items():
         here = Index(dim) if dim in space.dims else Const(0)
-        value = apply("where", apply("eq", here, pick(lowering, position, at)), value, 0.0)
+        there = pick(lowering, position, at)
+        if not is_regular(there) and space.typical(asked) > 1 and (space.limit(here.axes) or 2**31) < 2**31:
+            there = Cast(there, DType.I32, Kind.INT)  # which saturates, and halves each comparison
+        value = apply("where", apply("eq", here, there), value, 0.0)
     return Reduce("sum", value, over) if over else value
 
 

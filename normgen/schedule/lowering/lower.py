@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial, reduce
 from math import nan, prod
 
-from normgen.ir.dtypes import Kind
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Axes,
@@ -38,11 +38,13 @@ from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
+from normgen.schedule.lowering.saved import read_saved
 from normgen.schedule.lowering.scans import finish_in_scans, lower_scan
 from normgen.schedule.lowering.scatter import lower_scatter, nothing_in
-from normgen.schedule.lowering.segments import in_atomics
+from normgen.schedule.lowering.segments import SAMPLED_MEAN, in_atomics, lower_sampled_mean
 from normgen.schedule.measured import MOST_UNROLLED
 from normgen.schedule.pattern import Pattern
+from normgen.schedule.positions import is_regular
 from normgen.schedule.space import Space
 
 # Of all the lowerings of one program together, which bounds the time that they take.
@@ -102,6 +104,7 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
     hoist_small_values(lowering)
     relay_odd_ones(lowering)
     finish_in_scans(lowering)
+    read_saved(lowering)
     return lowering
 
 
@@ -128,9 +131,10 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
         case Gather():
             return _lower_gather(lowering, node, empty)
         case Scatter() if not empty.isdisjoint(node.over.union(node.picked)):
-            return nothing_in(node)
+            return Const(0.0) if node.function == SAMPLED_MEAN else nothing_in(node)
         case Scatter(value, picked, positions, over, function, reported, in_runs):
-            return lower_scatter(
+            lowered = lower_sampled_mean if function == SAMPLED_MEAN else lower_scatter
+            return lowered(
                 lowering, Scatter(value, picked, positions, dims_of(over), function, reported, in_runs)
             )
         case Scan():
@@ -150,7 +154,19 @@ def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:
     if not empty.isdisjoint(places):
         return apply("where", valid, fill, fill)
     picked = pick(lowering, gather.source, places)
-    return picked if valid is Const(True) else apply("where", valid, picked, fill)
+    if valid is Const(True) or (gather.fill is Const(0.0) and _is_zero_outside(space, picked, places)):
+        return picked
+    return apply("where", valid, picked, fill)
+
+
+def _is_zero_outside(space: Space, picked: Node, places: dict[str, Node]) -> bool:
+    return (
+        isinstance(picked, Lookup)
+        and places.items() <= dict(zip(picked.picked, picked.positions, strict=True)).items()
+        and not any(map(is_regular, places.values()))  # those may pick among registers
+        and picked.kind is Kind.REAL
+        and space.buffers[picked.tensor].dtype is not DType.F8E8M0
+    )
 
 
 def _drop_unread(lowering: Lowering) -> None:

@@ -5,7 +5,7 @@ from math import inf
 from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.nodes import Cast, Const, Load, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import Cast, Const, Index, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.schedule.effects import Write
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
@@ -69,6 +69,12 @@ def _combine(
         Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True, in_runs=in_runs)
     )
     return total.load()
+
+
+def last_member(lowering: Lowering, segment: Scatter, row: str) -> Node:
+    """The last position along `row` that goes to each segment, and 0 where none does."""
+    members = Scatter(Index(row), segment.picked, segment.positions, frozenset({row}), "max", False, True)
+    return _combine(lowering, members, "member", DType.I64, Index(row), "max")
 
 
 def _greatest(lowering: Lowering, scatter: Scatter) -> Node:

@@ -1,15 +1,21 @@
 """Writes the reductions of segments as sums, counts and maxima of whole rows, which atomics can find."""
 
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from math import inf
 
 from normgen.ir.graph import Labels, rewrite, walk
-from normgen.ir.nodes import Axes, Const, Gather, Index, Node, Reduce, Scatter, Size, axes_among
-from normgen.ir.op import is_group
+from normgen.ir.nodes import Axes, Const, Index, Node, Reduce, Scatter, Size, axes_among
 from normgen.ir.primitives import apply
 from normgen.ir.segments import SAMPLED_EVERY, in_sums, moments_about, sibling
+from normgen.schedule.int_expr import ceil_div
+from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.lowering.scatter import last_member, lower_scatter
 from normgen.schedule.measured import SHORTEST_SAMPLED
+
+SAMPLED_MEAN = "sampled_mean"  # a segment's function, until its rows are dims
+_GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples spread evenly
 
 Count = Callable[[Axes], int]  # of the elements of some axes
 
@@ -40,26 +46,58 @@ def _crowding(segment: Scatter, count: Count) -> float:
 
 
 def _pivot(segment: Scatter, count: Count, deterministic: bool) -> Node:
-    """The mean of a sample. That has the start of every run, so it is all of an unsorted segment."""
-    rows = sorted(segment.over & axes_among(segment.positions))
-    value, positions = segment.value, segment.positions
-    if (
-        len(rows) == 1
-        and not (deterministic or is_group(rows[0]))
-        and _crowding(segment, count) >= SHORTEST_SAMPLED
-    ):
-        row, along = Index(rows[0]), (rows[0],)
-        starts = (apply("ne", at, Gather(at, along, (apply("sub", row, 1),), Const(-1))) for at in positions)
-        sampled = reduce(partial(apply, "or"), starts, apply("eq", apply("remainder", row, SAMPLED_EVERY), 0))
-        value = Gather(value, along, (apply("where", sampled, row, -1),), Const(0.0))
-        positions = tuple(apply("where", sampled, at, -1) for at in positions)
-    mean = in_sums(Scatter(value, segment.picked, positions, segment.over, "mean", False, True))
-    return apply("where", apply("lt", apply("abs", mean), inf), mean, 0.0)
+    """A finite value near the mean."""
+    if deterministic or _crowding(segment, count) < SHORTEST_SAMPLED:
+        return _finite(in_sums(_unreported("mean", segment)))
+    return _unreported(SAMPLED_MEAN, segment)
+
+
+def _unreported(function: str, segment: Scatter) -> Scatter:
+    return Scatter(segment.value, segment.picked, segment.positions, segment.over, function, False, True)
+
+
+def _finite(value: Node) -> Node:
+    return apply("where", apply("lt", apply("abs", value), inf), value, 0.0)
+
+
+def lower_sampled_mean(lowering: Lowering, segment: Scatter) -> Node:
+    """Of one row in every few, or else of the last. A segment that the sample misses is short."""
+    space, rows = lowering.space, segment.over & axes_among(segment.positions)
+    if space.size(segment.axes) == 0:
+        return Const(0.0)
+    if len(rows) != 1 or space.typical(rows) <= SAMPLED_EVERY or set(segment.picked) - set(space.dims):
+        return lowering.through_memory(_finite(_lowered_mean(lowering, _unreported("mean", segment))))
+    (row,), within = rows, segment.over - rows
+    draws = ceil_div(space.dims[row].size, SAMPLED_EVERY)
+    draw = space.add_dim("draw", draws, -(-space.typical(rows) // SAMPLED_EVERY))
+    # At places that follow no period, since the ids may.
+    offset = apply("remainder", apply("shift_right", apply("mul", Index(draw), _GOLDEN), 28), SAMPLED_EVERY)
+    at = {row: apply("add", apply("mul", Index(draw), SAMPLED_EVERY), offset)}
+    exists = in_range(space, at[row], row)
+    positions = tuple(apply("where", exists, pick(lowering, each, at), -1) for each in segment.positions)
+    value, over = pick(lowering, segment.value, at), within | {draw}
+    sampled = _lowered_mean(lowering, Scatter(value, segment.picked, positions, over, "mean", False, True))
+    last = pick(lowering, segment.value, {row: last_member(lowering, segment, row)})
+    near = apply(
+        "where", apply("eq", sampled, sampled), sampled, Reduce("mean", last, within) if within else last
+    )
+    return lowering.through_memory(_finite(near))
+
+
+def _lowered_mean(lowering: Lowering, segment: Scatter) -> Node:
+    def lowered(node: Node) -> Node:
+        if isinstance(node, Size):
+            return lowering.space.size_node(node.of)
+        return lower_scatter(lowering, node) if isinstance(node, Scatter) else node
+
+    mean = in_sums(segment)
+    mean = rewrite([mean], partial(_of_rows, lowering.space.typical))[mean]
+    return rewrite([mean], lowered)[mean]
 
 
 def _of_rows(count: Count, node: Node) -> Node:
     """Axes that the positions lack are reduced before or afterwards, whichever leaves less in between."""
-    if not isinstance(node, Scatter) or not node.in_runs:
+    if not isinstance(node, Scatter) or not node.in_runs or node.function == SAMPLED_MEAN:
         return node
     function, rows = node.function, node.over & axes_among(node.positions)
     if function == "min":
