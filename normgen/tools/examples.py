@@ -8,7 +8,7 @@ from normgen.binding.view import View
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Index, Map, Put, Size, Top
+from normgen.ir.nodes import Const, Index, Map, Param, Put, Size, Top
 from normgen.ir.op import Build, Example, Input, Op, Shape, Slot, is_group, shape_axes
 from normgen.ir.program import Program, Tensor
 from normgen.ir.ranking import MOST_PLACES
@@ -112,16 +112,18 @@ class ExampleCall:
         return replace(self, sizes=dict(sizes | self._reached(sizes)))
 
     def _reached(self, extents: Extents) -> Extents:
-        """The size that a `?` needs, where it is written at positions that follow from sizes alone."""
+        """The size that a `?` needs, where it is written at positions that follow from sizes and keywords."""
         sizes, found = {axis: prod(of) for axis, of in extents.items()}, Extents()
+        keywords = replace(self, sizes=dict(extents)).keywords
         for put in (value for value in self.op.updates.values() if isinstance(value, Put)):
             for axis, position in zip(put.picked, put.positions, strict=True):
                 if axis in self.unknown and all(
-                    isinstance(n, Map | Index | Const | Size) for n in walk([position])
+                    isinstance(n, Map | Index | Const | Size | Param) for n in walk([position])
                 ):
                     probe = Tensor("position", tuple(sorted(position.axes)), DType.I64)
                     program = Program(self.op.name, self.op.axes, {probe.name: probe}, {probe.name: position})
-                    found[axis] = (int(evaluate(program, {}, sizes, {})[probe.name].max(initial=0)) + 1,)
+                    reached = evaluate(program, {}, sizes, keywords)[probe.name]
+                    found[axis] = (int(reached.max(initial=0)) + 1,)
         return found
 
     def __str__(self) -> str:

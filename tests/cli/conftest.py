@@ -1,9 +1,12 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from normgen.cli import main
+from normgen.runtime.arrays import library_of
+from tests.devices import KernelHost
 
 LLAMA = """\
 op add_rms_norm(x: [..., D], residual: [..., D], weight: [D], eps = 1e-6) -> (y, h: like(residual)) {
@@ -67,3 +70,36 @@ def cli(project, capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@dataclass
+class ScriptedWorkbench:
+    """Really runs a call of each batch, and reports the next of `times`, or else 10 microseconds."""
+
+    host: KernelHost
+    times: list[float] = field(default_factory=list)
+    batches: list[int] = field(default_factory=list)
+    copies: set[int] = field(default_factory=set)
+
+    def __post_init__(self):
+        self.to_device, self.to_host = self.host.put, self.host.get
+        probe = self.host.put(np.zeros(1))
+        self.device = library_of(type(probe)).describe(probe).device
+
+    def time(self, calls):
+        calls[-1]()
+        self.batches.append(len(calls))
+        return self.times.pop(0) if self.times else 10.0
+
+    def copier(self, count):
+        self.copies.add(count)
+        return lambda: None
+
+
+@pytest.fixture
+def workbench(device, monkeypatch, empty_cache) -> ScriptedWorkbench:
+    scripted = ScriptedWorkbench(device)
+    monkeypatch.setattr("normgen.cli.on_gpu.GpuWorkbench", lambda: scripted)
+    monkeypatch.setattr("normgen.cli.verify._ELEMENTS", 2**11)
+    monkeypatch.setattr("normgen.cli.tune.TIMED_ELEMENTS", 2**11)
+    return scripted

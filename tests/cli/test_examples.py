@@ -111,6 +111,15 @@ def test_indices_are_in_range_and_not_all_the_same(index):
     assert len(np.unique(y)) > 4
 
 
+@pytest.mark.parametrize("position", ["index(T) * 3", "start + index(T)", "index(T) + size(T) * start"])
+def test_a_cache_of_any_size_is_long_enough_for_what_is_written(position):
+    spec = f"op f(k: [T, D], cache: [S, D], start: int) -> y {{ y = k; cache[S = {position}] <- k }}"
+    call = call_of(spec).sized(2**10)
+    inputs = make_inputs(call)
+    operator_of(call.op)(**inputs, **call.keywords)
+    np.testing.assert_array_equal(inputs["cache"][-1], inputs["k"][-1])
+
+
 def test_an_index_fits_its_own_dtype():
     spec = "op f(t: [V], i: int[N]) -> y: [N] { y = t[V = i] }"
     inputs, _ = run_on_made_up_inputs(call_of(spec, "t: f32[1000], i: i8[4000]"))

@@ -1,7 +1,7 @@
 """`verify`, `bench` and `tune`: on the `device` fixture with a scripted clock, and on a real GPU."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -10,46 +10,11 @@ import pytest
 import normgen
 from normgen import pipeline
 from normgen.runtime import inspection
-from normgen.runtime.arrays import library_of
 from normgen.store import package
 from normgen.tools.workbench import GpuWorkbench
-from tests.cli.conftest import LLAMA
-from tests.devices import KernelHost
+from tests.cli.conftest import LLAMA, ScriptedWorkbench
 
 LINE = "x: bf16[24, 256]"
-
-
-@dataclass
-class ScriptedWorkbench:
-    """Really runs a call of each batch, and reports the next of `times`, or else 10 microseconds."""
-
-    host: KernelHost
-    times: list[float] = field(default_factory=list)
-    batches: list[int] = field(default_factory=list)
-    copies: set[int] = field(default_factory=set)
-
-    def __post_init__(self):
-        self.to_device, self.to_host = self.host.put, self.host.get
-        probe = self.host.put(np.zeros(1))
-        self.device = library_of(type(probe)).describe(probe).device
-
-    def time(self, calls):
-        calls[-1]()
-        self.batches.append(len(calls))
-        return self.times.pop(0) if self.times else 10.0
-
-    def copier(self, count):
-        self.copies.add(count)
-        return lambda: None
-
-
-@pytest.fixture
-def workbench(device, monkeypatch, empty_cache) -> ScriptedWorkbench:
-    scripted = ScriptedWorkbench(device)
-    monkeypatch.setattr("normgen.cli.on_gpu.GpuWorkbench", lambda: scripted)
-    monkeypatch.setattr("normgen.cli.verify._ELEMENTS", 2**11)
-    monkeypatch.setattr("normgen.cli.tune.TIMED_ELEMENTS", 2**11)
-    return scripted
 
 
 def break_kernels(monkeypatch, when=lambda knobs: True) -> None:

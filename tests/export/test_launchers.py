@@ -5,9 +5,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import normgen
+from normgen.ir.dtypes import numpy_storage
 from normgen.runtime.inspection import programs_of
 from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, passes
 from normgen.tools.verification import Verifier, view_of
+from tests import constructs
 from tests.devices import Emulator
 from tests.emulator.memory import POISON
 from tests.export.libraries import (
@@ -79,14 +81,14 @@ class AsOperator:
         arrays |= {f"new.{state}": arrays[state] for state in self.op.updates}
         self._launch(name, arrays)
         outputs = [arrays[output.name] for output in self.op.outputs]
-        return outputs if len(outputs) > 1 else outputs[0], arrays
+        return outputs[0] if len(outputs) == 1 else outputs, arrays
 
     def _launch(self, pass_name, arrays):
         job, function = self.jobs[pass_name], f"{self.op.name} {pass_name}".replace(" ", "_")
         for name in job.program.stores.keys() - arrays.keys():
             view, memory = job.views[name], np.full(job.views[name].bytes, POISON, np.uint8)
             arrays[name] = self.device.put(
-                np.ndarray(view.shape, view.dtype.numpy, memory, 0, view.byte_strides)
+                np.ndarray(view.shape, numpy_storage(view.dtype).numpy, memory, 0, view.byte_strides)
             )
         status, count = self.library.workspace_size(function, **self.numbers)
         assert status == OK
@@ -107,7 +109,8 @@ def check(device, library):
         verifier = Verifier(operator, inputs, keywords, device.put, device.get)
         exported = AsOperator(device, library(spec), operator, verifier, sizes)
         verifier.check_call(exported)
-        verifier.check_vjp(exported)
+        if BACKWARD in exported.jobs:
+            verifier.check_vjp(exported)
 
     return run
 
@@ -148,6 +151,26 @@ def test_a_gather_and_its_scatter(check):
     ids = np.random.default_rng(0).integers(11, size=(3, 41), dtype=np.int32)
     sizes = {"size_V": 11, "size_D": 32, "size_0": 3, "size_1": 41}
     check(EMBED, "embed", [normal(11, 32, dtype=bfloat16), ids], sizes)
+
+
+CONSTRUCT_SIZES = {
+    "store": {"T": 5, "D": 8, "S": 10},
+    "exchange": {"T": 5, "D": 8, "S": 10},
+    "centred": {"N": 15, "C": 8, "G": 5},
+    "running": {"N": 5, "T": 12},
+    "top": {"N": 5, "E": 12, "K": 3},
+    "pooled": {"N": 5, "T": 12, "K": 3},
+    "pixels": {"H": 5, "W": 4, "P": 20},
+    "pack": {"N": 5, "B": 4, "K": 4},
+    "unpack": {"N": 5, "B": 4, "K": 4},
+}
+
+
+@pytest.mark.parametrize("name", CONSTRUCT_SIZES)
+def test_writes_segments_orders_windows_and_small_floats(check, name):
+    inputs, keywords = constructs.arguments(name)
+    sizes = {f"size_{axis}": size for axis, size in CONSTRUCT_SIZES[name].items()}
+    check(constructs.SPEC, name, inputs, sizes, **keywords)
 
 
 def test_a_bad_index_is_recorded(device, library):

@@ -11,6 +11,7 @@ import normgen
 from normgen import std
 from normgen.ir.bounds import expected
 from normgen.ir.dtypes import DType
+from normgen.ir.numerics import unpacked
 from normgen.ir.op import shape_axes
 from tests.passes.helpers import Case
 
@@ -95,6 +96,8 @@ class Sharded:
         return [name for name in self.case.wrt if name not in self.case.op.updates]
 
     def by_axis(self, name: str, array: np.ndarray, rank: int) -> np.ndarray:
+        if dict(self.case.variant.outputs).get(name) is DType.F4E2M1:
+            array = unpacked(array)
         return array.reshape([self._sizes(rank)[axis] for axis in self._axes(name)])
 
     def _sizes(self, rank: int) -> dict[str, int]:
@@ -172,6 +175,7 @@ CASES = {
         "N",
         (2, 5),
     ),
+    "segments_across_ranks": Sharded(std.graph_norm.__doc__, "N", (7, 4), {"G": 3}),
     "lookup_by_sharded_ids": Sharded(
         _op(
             "x: [N, V], ids: int[N], table: [V]",

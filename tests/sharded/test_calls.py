@@ -1,5 +1,6 @@
 """Sharded calls with threads for ranks: on the reference evaluator, and as kernels."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,9 @@ import normgen
 from normgen import std
 from normgen.ir.nodes import Load
 from normgen.passes.shard.partition import partition
+from normgen.runtime.inspection import programs_of
+from tests.constructs import OPS
+from tests.passes.helpers import SIZES
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS, Sharded
 from tests.sharded.threads import Host, ThreadGroup, World, train
 
@@ -17,6 +21,7 @@ ALWAYS_AS_KERNELS = (
     "batch_norm_first_empty",
     "rms_norm_tensor_parallel",
     "size_and_index",
+    "segments_across_ranks",
 )
 
 
@@ -63,14 +68,34 @@ def test_any_number_of_ranks(name, shards):
     case.check(train(case, World(len(shards), Host)))
 
 
-@pytest.mark.parametrize("name", [name for name in dir(std) if "gather" not in name and "select" not in name])
-def test_every_axis_of_the_library_can_be_sharded_or_is_gathered(name):
-    sizes = dict.fromkeys(("groups", "B", "block", "S", "HQ", "HK", "F", "O", "R"), 2)
-    spec = getattr(std, name).__doc__
-    for axis in Sharded(spec, "N", (1,), sizes).case.op.axes:
+# The axes that cannot be sharded, besides those that an op names in a position such as `[A = i]`.
+REFUSED = {
+    "local_response_norm": {"K"},
+    "pooled": {"K"},
+    "top": {"K"},
+    "topk_router": {"K"},
+    "running": {"T"},
+    "store": {"T"},
+    "exchange": {"T"},
+    "qk_norm_rotary_kv_write": {"T"},
+    **{name: {"T", "B"} for name in dir(std) if name.endswith("_tiled")},
+}
+EVERY_OP = {name: getattr(std, name) for name in dir(std) if "gather" not in name and "select" not in name}
+EVERY_OP |= {name: OPS[name] for name in OPS if name != "unpack"}
+
+
+@pytest.mark.parametrize("name", EVERY_OP)
+def test_every_axis_of_the_library_can_be_sharded_or_is_refused_by_name(name):
+    spec = EVERY_OP[name].__doc__
+    axes = programs_of(EVERY_OP[name]).op.axes
+    sizes = {axis: 2 for axis in axes if axis not in SIZES} | {"E": 5}
+    sizes |= {"K": 4} if "f4e2m1" in spec else {}
+    sizes |= {"S": 512} if name.endswith("_tiled") else {}
+    placed = re.findall(r"(?:\[|, )(\w+) = ", spec.partition("{")[2])
+    for axis in axes:
         case = Sharded(spec, axis, (1, 1) if axis == "P" else (3, 1), sizes)
-        if f"[{axis} =" in spec:
-            with pytest.raises(normgen.CallError, match="gathers along it"):
+        if axis in placed or axis in REFUSED.get(name, ()):
+            with pytest.raises(normgen.CallError, match=f"`{axis}` cannot be sharded, because"):
                 train(case, World(2, Host))
         else:
             case.check(train(case, World(2, Host)))

@@ -108,9 +108,8 @@ def train(case: Sharded, world: World) -> list[Arrays]:
         keywords = case.keywords(group.rank) | {"sharded": {case.axis: group}}
         outputs, pullback = case.op.vjp(**inputs, **keywords)
         gradients = pullback(*(None if dy is None else host.put(dy) for dy in case.cotangents(group.rank)))
-        results = dict(
-            zip((o.name for o in op.outputs), outputs if len(op.outputs) > 1 else [outputs], strict=True)
-        )
+        outputs = [outputs] if len(op.outputs) == 1 else outputs or ()
+        results = dict(zip((o.name for o in op.outputs), outputs, strict=True))
         results |= {f"new.{name}": inputs[name] for name in op.updates}
         results |= {f"d.{name}": gradients[name] for name in case.wrt}
         return {name: host.get(array) for name, array in results.items()}
