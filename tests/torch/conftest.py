@@ -5,6 +5,13 @@ from tests.devices import can_emulate
 torch = pytest.importorskip("torch")
 
 
+@pytest.fixture(autouse=True)
+def _no_graphs_from_disk(monkeypatch):
+    """They are named by normgen's version, so those of an earlier commit would be taken."""
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+
+
 @pytest.fixture
 def best():
     """The device that tensors are put on: the GPU, or else the CPU."""
