@@ -6,10 +6,13 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
-def _no_graphs_from_disk(monkeypatch):
+def _no_graphs_from_disk():
     """They are named by normgen's version, so those of an earlier commit would be taken."""
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    with inductor.patch(fx_graph_cache=False), autograd.patch(enable_autograd_cache=False):
+        yield
 
 
 @pytest.fixture
