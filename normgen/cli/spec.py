@@ -29,11 +29,11 @@ class Spec:
         return self.expanded if frontend.uses_others(self.text) else self.text
 
 
-def read(options: Namespace) -> Spec:
+def read(options: Namespace, functions_will_do: bool = False) -> Spec:
     filename, text = _source(options.spec)
     path = None if options.spec == "std" else Path(filename)
     ops = frontend.check(text, filename, path)
-    if not ops:
+    if not ops and not (functions_will_do and frontend.declares_functions(text)):
         raise SpecError(f"{filename} declares no op\nhelp: add one, such as `norm my_norm {{ kind: rms }}`")
     for name in options.ops:
         if name not in ops:

@@ -113,7 +113,7 @@ class Places:
     ) -> str:
         """In elements, as one term, so it is widened once. `given` overrides the thread's coordinates."""
         given = given or {}
-        terms = [multiply(text, self.stride(buffer, dim)) for dim, text in given.items()]
+        terms = [multiply(grouped(text), self.stride(buffer, dim)) for dim, text in given.items()]
         for run in reversed(self.tiling.all_runs):
             dims = [dim for dim in run.dims if dim in buffer.dims and dim not in given]
             is_whole = len(dims) == len(run.dims) > 0 and self.tiling.ragged_dim not in dims

@@ -29,7 +29,8 @@ class Record:
             self.words[1] = 0
         return (
             f"{self._op}: index {index} is outside an axis of size {size}, in an earlier call on "
-            f"{self.device.name}; `v[K = i else 0]` gives such indices a value"
+            f"{self.device.name}; `v[K = i else 0]` gives such indices a value, and "
+            "`else skip` leaves them out of a write or a segment"
         )
 
     def raise_pending(self, device: Device, stream: int) -> None:

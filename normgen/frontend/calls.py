@@ -294,6 +294,6 @@ def is_built_in(name: str) -> bool:
 def unknown_function(name: syntax.Name, others: Iterable[str]) -> Mistake:
     known = [*others, *_CHECKS, *(dtype.value for dtype in DType)]
     fix = _KNOWN_ELSEWHERE.get(name.text) or suggestion(
-        name.text, known, f"the functions are {' '.join(_CHECKS)}"
+        name.text, known, f"`use` the file that has it, or call one of {' '.join(_CHECKS)}"
     )
     return Mistake(Code.UNKNOWN_FUNCTION, f"unknown function `{name.text}`", name.span, fix)

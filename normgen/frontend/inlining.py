@@ -58,8 +58,9 @@ class _Expansion:
         slots = [slot for entry in entries if entry.type.shape for slot in entry.type.shape.slots]
         self._declared = {name.text for name in [*(e.name for e in op.header.entries), *sum(slots, ())]}
         self._taken = self._declared | op.unparsed | {entry.name.text for entry in entries}
+        self._assigned = op.unparsed.union(name.text for each in op.statements for name in each.targets)
+        self._taken |= self._assigned
         for statement in op.statements:
-            self._taken |= {name.text for name in statement.targets}
             self._taken |= {part.text for part in syntax.parts_of(statement) if isinstance(part, Name)}
         self._numbers: Counter[str] = Counter()
         self._steps = self._nesting = 0
@@ -246,6 +247,9 @@ class _Expansion:
     def _argument(self, formal: Name, value: Expression, caller: _Frame) -> Name | Number:
         hint = Name(formal.text, value.span)
         if caller.bound is None and isinstance(value, Name) and value.text not in self._declared:
+            if value.text not in self._assigned | {"inf"}:
+                fix = suggestion(value.text, self._declared, "assign it first, or add it to the signature")
+                raise Mistake(Code.UNKNOWN_NAME, f"unknown name `{value.text}`", value.span, fix)
             return self._named(hint, value)  # so that it is refused here, even if nothing reads it
         return self._atom(hint, value)
 

@@ -38,7 +38,16 @@ def expand(text: str, filename: str = "<string>", path: Path | None = None) -> s
 
 def uses_others(text: str) -> bool:
     """Of a spec that has been checked."""
-    return any(isinstance(each, syntax.Use) for each in parse(text, Diagnostics(text, "")))
+    return _has(syntax.Use, text)
+
+
+def declares_functions(text: str) -> bool:
+    """Of a spec that has been checked."""
+    return _has(syntax.Function, text)
+
+
+def _has(kind: type, text: str) -> bool:
+    return any(isinstance(each, kind) for each in parse(text, Diagnostics(text, "")))
 
 
 def parse_build(op: Op, arguments: str) -> Build:

@@ -162,7 +162,11 @@ class Evaluator:
         return Along(tuple(self._dimensions(sorted(axes))), self._shape(axes), self.program.real)
 
     def check_positions(self, node: Placing, positions: Sequence[np.ndarray]) -> None:
-        fix = "give the gather an `else` value" if isinstance(node, Gather) else "add `else skip`"
+        fix = (
+            "give the gather an `else` value"
+            if isinstance(node, Gather)
+            else "make the axis longer, or add `else skip`"
+        )
         for axis, index in zip(node.picked, positions, strict=True):
             if (bad := index[~self._in_range(axis, index)]).size:
                 raise BadIndex(

@@ -131,7 +131,7 @@ def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
         doubt = 1 if stage.own else measured.UNUSUAL
     else:
         doubt = measured.UNUSUAL if option else 1
-    ranks = sum(reduce.kind is Kind.INT for reduce in stage.inner) > 1
+    ranks = sum(reduce.kind is Kind.INT for reduce in (*stage.inner, *stage.own)) > 1
     if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
         doubt *= measured.PLACES_HANDED_OVER
     return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)

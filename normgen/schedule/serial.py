@@ -34,7 +34,7 @@ def serial_options(
     groups += [outer - inner for inner in set(groups) for outer in groups if inner < outer]
     groups += [
         sink.domain - domain
-        for sink in near
+        for sink in sinks
         if isinstance(sink, Write) and sink.domain - domain and _is_ranked(sink)
     ]
     groups += _shared(space, domain, nodes)

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from itertools import chain, combinations
 from typing import NamedTuple
 
+from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
 from normgen.schedule.effects import Lookup, Write, operands_of
+from normgen.schedule.measured import LONGEST_RANKED
 from normgen.schedule.serial import serial_options
 from normgen.schedule.space import Space
 from normgen.schedule.stage import Read, Sink, Stage, domain_of
@@ -128,6 +130,10 @@ class Work:
             if domain_of(user) <= domain
         )
 
+    def _may_leave_parts(self, reduce: Reduce) -> bool:
+        is_ranking = reduce.kind is Kind.INT and self.space.typical(reduce.over) <= LONGEST_RANKED
+        return not (is_ranking or self.space.has_parts(reduce.over))
+
     def _stage(self, choice: Choice) -> Stage | None:
         serial, rolled = choice.unrolled | choice.rolled, choice.rolled
         domain = choice.domain - serial
@@ -150,7 +156,7 @@ class Work:
             if not crossed or crossed == choice.slab or (choice.nested and crossed < choice.slab):
                 finished.add(sink)
                 (inner if crossed else own).append(sink)
-            elif choice.sides is not None and crossed >= choice.sides and not self.space.has_parts(sink.over):
+            elif choice.sides is not None and crossed >= choice.sides and self._may_leave_parts(sink):
                 side.append(sink)
         # Only threads that wait for no other can go along runs, and atomics on one place would queue.
         if inner or side or not any(write.in_runs and write.domain >= domain for write in writes):

@@ -115,3 +115,9 @@ def test_a_missing_gpu_is_an_error_and_no_traceback(project, command):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("error: no GPU")
     assert "Traceback" not in done.stderr
+
+
+def test_a_file_of_functions_can_be_checked_and_not_compiled(cli, project):
+    (project / "common.norm").write_text("fn halved(v) { return v / 2 }\n")
+    assert "no errors" in cli("check", "common.norm").out
+    assert "declares no op" in cli("compile", "common.norm").err

@@ -180,6 +180,12 @@ def chain_of_calls(count, step="f{}(v)"):
     return "\n".join(["fn f0(v) { return v + 1 }", *functions, op_text(f"y = f{count - 1}(x)")])
 
 
+def test_a_mistyped_argument_is_one_error():
+    with pytest.raises(SpecError, match=r"(?s)unknown name `d`.*did you mean `D`") as error:
+        frontend.check("fn unit(v, A) { return v / l2(v, A) }\nop f(x: [N, D]) -> y { y = unit(x, d) }")
+    assert str(error.value).count("error[") == 1
+
+
 def test_calls_nest_as_deep_as_the_limit():
     assert meaning(frontend.check(chain_of_calls(MAX_CALL_DEPTH))) == meaning({"f": checked("y = x + 1")})
     message = refusal(chain_of_calls(MAX_CALL_DEPTH + 1))

@@ -26,6 +26,15 @@ BOTH_NORMS = """op both(q: [T, H, D], k: [T, G, D]) -> (a: [T, H, D], b: [T, G, 
     b = k * rsqrt(mean(k * k, D))
 }"""
 MIRROR = "op mirror(x: [T, D]) -> y { y = x * x[D = size(D) - 1 - index(D)] }"
+POOLED_NORM = """op pooled(x: [N, C], ids: int[N], G: axis) -> y {
+    y = (x - max(x, N, G = ids)[G = ids]) * rsqrt(var(x, N, G = ids) + 0.1)[G = ids]
+}"""
+RUNNING = "op running(x: [A, T, C]) -> y { y = cumsum(x, T) }"
+BEST = "op best(x: [T, E], K: axis = 4) -> y: [T, K] { y = softmax(x[E = argtop(x, E, K)], K) }"
+STORE_CODES = """op store(x: [T, D], cache: f4e2m1[S, D]) -> y {
+    y = x * rsqrt(mean(x * x, D))
+    cache[S = 2 * index(T)] <- y
+}"""
 
 Inputs = Callable[[], list[np.ndarray]]
 
@@ -62,6 +71,10 @@ def _tensors(*shapes: tuple[int, ...]) -> Inputs:
 
 def _gather(source: tuple[int, ...], index: tuple[int, ...], stop: int, dtype: str = "f32") -> Inputs:
     return lambda: [normal(source, dtype), indices(index, stop)]
+
+
+def _segmented(rows: int, width: int, segments: int) -> Inputs:
+    return lambda: [normal((rows, width), "bf16"), np.sort(indices(rows, segments))]
 
 
 _ROW, _GATHER, _GENERAL = "Row family", "Gather family", "General family"
@@ -125,4 +138,12 @@ FORMS = {
         BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False
     ),
     "picks within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
+    "runs of wide rows": Form(POOLED_NORM, _segmented(3001, 128, 9), "Runs family", "Runs family", {"G": 9}),
+    "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
+    "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),
+    "running sums down columns": Form(RUNNING, _tensors((3, 701, 40)), "Scan family", "Scan family"),
+    "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Largest", "family", plain=False),
+    "4-bit rows into a cache": Form(
+        STORE_CODES, lambda: [normal((41, 96), "bf16"), np.zeros((90, 48), np.uint8)], "f4e2m1", _ROW
+    ),
 }

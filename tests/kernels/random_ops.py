@@ -44,12 +44,12 @@ class Case:
 
 
 @dataclass(frozen=True)
-class _Value:
+class Value:
     name: str
     axes: frozenset[str]
 
 
-class _Writer:
+class Writer:
     """Each statement reads the one before it, so nothing is unused."""
 
     def __init__(self, seed: int) -> None:
@@ -62,27 +62,41 @@ class _Writer:
         self.declarations: list[str] = []
         self.inputs: dict[str, np.ndarray] = {}
         self.statements: list[str] = []
+        self.parameters: list[str] = []
+        self.keywords: dict[str, int | float] = {}
+        self.functions = ""
         self.values = [self._input("x", self.slots, data.normal(self._shape(self.slots), self.dtype))]
         # A value's axes must all lie in one of these.
         self.homes = [self.values[0].axes]
 
-    def case(self) -> Case:
+    def steps(self) -> list[Callable[[Value], None]]:
         steps = [self._unary, self._scale, self._scale, self._normalize, self._normalize, self._reduce]
-        steps += [self._combine, self._combine, self._gather, self._gather, self._position, self._position]
+        return [
+            *steps,
+            self._combine,
+            self._combine,
+            self._gather,
+            self._gather,
+            self._position,
+            self._position,
+        ]
+
+    def case(self) -> Case:
         for _ in range(self.random.randint(2, 6)):
-            self.random.choice(steps)(self.values[-1])
+            self.random.choice(self.steps())(self.values[-1])
         *earlier, last = self.values[1:]
         outputs = [last, *self.random.sample(earlier, self.random.choice([0, 0, 1]))]
         results = ", ".join(f"{value.name}: {self._spell(self._slots_of(value.axes))}" for value in outputs)
         body = "".join(f"    {statement}\n" for statement in self.statements)
         parameters = [f"{slot[0]} = {self.sizes[slot[0]][0]}" for slot in self.slots if len(slot) == 2]
         parameters += ["scale = 0.75"] * ("scale" in body) + ["seed: int"] * ("seed" in body)
-        signature = ", ".join(self.declarations + parameters)
-        keywords = {"seed": 7} if "seed" in body else {}
+        signature = ", ".join(self.declarations + parameters + self.parameters)
+        keywords = self.keywords | ({"seed": 7} if "seed" in body else {})
         if self.random.random() < 0.2:
             keywords["deterministic"] = True
         lay_dy = self.random.choice([*[data.unchanged] * 10, data.dense, data.broadcast, *_LAYOUTS])
-        return Case(f"op fuzzed({signature}) -> ({results}) {{\n{body}}}", self.inputs, keywords, lay_dy)
+        spec = f"{self.functions}op fuzzed({signature}) -> ({results}) {{\n{body}}}"
+        return Case(spec, self.inputs, keywords, lay_dy)
 
     def _choose_slots(self, elements: int) -> list[Slot]:
         choices: list[Slot] = [("A",), ("B",), ("C",), ("...",), ("G", "K")]
@@ -106,30 +120,32 @@ class _Writer:
         return "[" + ", ".join(slot[0] if len(slot) == 1 else f"({' '.join(slot)})" for slot in slots) + "]"
 
     def _slots_of(self, axes: frozenset[str]) -> list[Slot]:
-        slots = [tuple(axis for axis in slot if axis in axes) for slot in [*self.slots, ("J",)]]
+        slots = [
+            tuple(axis for axis in slot if axis in axes) for slot in [*self.slots, ("J",), ("S",), ("P",)]
+        ]
         return [slot for slot in slots if slot]
 
     def _some(self, axes: frozenset[str], at_least: int) -> frozenset[str]:
         return frozenset(self.random.sample(sorted(axes), self.random.randint(at_least, len(axes))))
 
-    def _input(self, name: str, slots: list[Slot], values: np.ndarray, declared: str = "") -> _Value:
+    def _input(self, name: str, slots: list[Slot], values: np.ndarray, declared: str = "") -> Value:
         shuffled = data.permuted(values, self.random.sample(range(values.ndim), values.ndim))
         lay_out = self.random.choice([*[data.dense] * 8, data.flipped, *_LAYOUTS])
         self.inputs[name] = shuffled if self.random.random() < 0.15 else lay_out(values)
         self.declarations.append(f"{name}: {declared}{self._spell(slots)}")
-        return _Value(name, frozenset(axis for slot in slots for axis in slot))
+        return Value(name, frozenset(axis for slot in slots for axis in slot))
 
     def _assign(self, expression: str, axes: frozenset[str]) -> None:
-        self.values.append(_Value(f"v{len(self.values)}", axes))
+        self.values.append(Value(f"v{len(self.values)}", axes))
         self.statements.append(f"{self.values[-1].name} = {expression}")
 
-    def _unary(self, value: _Value) -> None:
+    def _unary(self, value: Value) -> None:
         self._assign(self.random.choice(_UNARY).format(value.name), value.axes)
 
-    def _binary(self, value: _Value, other: _Value) -> None:
+    def _binary(self, value: Value, other: Value) -> None:
         self._assign(self.random.choice(_BINARY).format(value.name, other.name), value.axes | other.axes)
 
-    def _scale(self, value: _Value) -> None:
+    def _scale(self, value: Value) -> None:
         """Brings in a new input."""
         slots = self._slots_of(self._some(value.axes, 0))
         if self.random.random() < 0.2:
@@ -137,19 +153,19 @@ class _Writer:
         values = data.normal(self._shape(slots), self.random.choice([self.dtype, self.dtype, "f32"]))
         self._binary(value, self._input(f"w{len(self.inputs)}", slots, values))
 
-    def _combine(self, value: _Value) -> None:
+    def _combine(self, value: Value) -> None:
         fitting = [
             other for other in self.values if any(value.axes | other.axes <= home for home in self.homes)
         ]
         self._binary(value, self.random.choice(fitting))
 
-    def _normalize(self, value: _Value) -> None:
+    def _normalize(self, value: Value) -> None:
         if not value.axes:
             return self._combine(value)
         over = ", ".join(sorted(self._some(value.axes, 1)))
         self._assign(self.random.choice(_NORMS).format(value.name, over), value.axes)
 
-    def _reduce(self, value: _Value) -> None:
+    def _reduce(self, value: Value) -> None:
         if not value.axes:
             return self._combine(value)
         over = self._some(value.axes, 1)
@@ -159,7 +175,7 @@ class _Writer:
         if self.random.random() < 0.7:
             self._binary(value, self.values[-1])
 
-    def _position(self, value: _Value) -> None:
+    def _position(self, value: Value) -> None:
         if not value.axes - {"..."}:
             return self._unary(value)
         axis = self.random.choice(sorted(value.axes - {"..."}))
@@ -172,7 +188,7 @@ class _Writer:
         ]
         self._assign(self.random.choice(forms).format(value.name, axis), value.axes)
 
-    def _gather(self, value: _Value) -> None:
+    def _gather(self, value: Value) -> None:
         if not value.axes - {"..."}:
             return self._normalize(value)
         axis = self.random.choice(sorted(value.axes - {"..."}))
@@ -192,4 +208,4 @@ class _Writer:
 
 def random_case(seed: int) -> Case:
     data.reseed(seed)
-    return _Writer(seed).case()
+    return Writer(seed).case()

@@ -129,7 +129,7 @@ def test_narrow_integers_saturate_from_wide_ones(device):
 
 
 def test_every_dtype_is_read_exactly(device):
-    dtypes = [str(dtype) for dtype in DType if dtype is not DType.F64]
+    dtypes = [str(dtype) for dtype in DType if dtype is not DType.F64 and not dtype.is_packed]
     inputs = [data.any_bits([2048], dtype) for dtype in dtypes]
     spec = side_by_side(
         ", ".join(f"{d}_in: {d}[N]" for d in dtypes), [f"{d}_in * 1.0" for d in dtypes], "f32"

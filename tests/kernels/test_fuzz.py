@@ -15,6 +15,7 @@ from normgen.schedule.lowering.context import Way
 from normgen.tools.verification import Verifier
 from tests.kernels import data
 from tests.kernels.harness import insist
+from tests.kernels.random_constructs import random_full_case
 from tests.kernels.random_ops import random_case
 
 SEEDS = int(os.environ.get("NORMGEN_FUZZ_CASES", 24))
@@ -33,8 +34,9 @@ def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
-def test_a_random_op(device, monkeypatch, seed):
-    case = random_case(seed)
+@pytest.mark.parametrize("make", [random_case, random_full_case])
+def test_a_random_op(device, monkeypatch, make, seed):
+    case = make(seed)
     try:
         op = normgen.loads(case.spec).fuzzed
         check_some_plan(device, monkeypatch, seed, op, case.inputs, case.keywords, case.lay_dy)

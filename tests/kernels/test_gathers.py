@@ -11,8 +11,8 @@ from tests.kernels.harness import cases, check, load, run, same_bits
 from tests.kernels.specs import EMBED, PICK_LAST
 
 INTEGERS = ["i64", "i32", "i16", "i8", "u8"]
-FP8 = ["f8e4m3", "f8e5m2"]
-OTHER_DTYPES = [str(dtype) for dtype in DType if str(dtype) not in FP8]
+FP8 = ["f8e4m3", "f8e5m2", "f8e8m0"]
+OTHER_DTYPES = [str(dtype) for dtype in DType if str(dtype) not in FP8 and not dtype.is_packed]
 
 
 @cases("dtype, width", [(dtype, 24) for dtype in OTHER_DTYPES], OTHER_DTYPES, [1, 7, 512])

@@ -102,6 +102,21 @@ def test_a_variance_does_not_cancel(device, outlier):
     np.testing.assert_allclose(y, x.astype(float).reshape(2, 2000, 4).var(1), rtol=2e-5)
 
 
+@pytest.mark.parametrize("period", [2, 16, 32])
+def test_a_variance_does_not_cancel_when_ids_have_a_period_and_each_segment_ends_far_out(device, period):
+    x, ids = data.normal((32_000, 2), mean=1e4), np.arange(32_000) % period
+    x[-period:] += 3e4
+    (y,) = run(device, pooling("var"), x, ids, G=period)
+    np.testing.assert_allclose(y, x.astype(float).reshape(-1, period, 2).var(0), rtol=1e-4)
+
+
+def test_a_variance_does_not_cancel_in_segments_that_are_shorter_than_the_others(device):
+    ids = np.repeat(np.arange(41), [*[3] * 40, 900])
+    x = data.normal((len(ids), 4), mean=1e4)
+    (y,) = run(device, pooling("var"), x, ids, G=41)
+    np.testing.assert_allclose(y, [x[ids == each].astype(float).var(0) for each in range(41)], rtol=2e-5)
+
+
 @pytest.mark.parametrize(("segments", "rows"), [(5, 100), (1, 100), (5, 8)])
 def test_a_position_outside_is_left_out_and_reported(device, segments, rows):
     x, ids = data.normal((rows, 8)), sorted_ids(rows, segments)
@@ -121,6 +136,12 @@ def test_deterministic_results_do_not_depend_on_timing(device, function):
     second = check(device, pooling(function), x, ids, G=3, deterministic=True)
     assert same_bits(first.outputs[0], second.outputs[0])
     assert same_bits(first.gradients["x"], second.gradients["x"])
+
+
+def test_a_zero_among_the_terms_of_a_deterministic_sum(device):
+    x, ids = np.array([[0.0], [1.5], [0.0], [0.0]], "f"), np.array([0, 0, 1, 1])
+    (y,) = run(device, pooling("sum"), x, ids, G=2, deterministic=True)
+    np.testing.assert_array_equal(y, [[1.5], [0.0]])
 
 
 @cases("function, segments", [("var", 2), ("min", 90)], FUNCTIONS, [2, 90])

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 import pytest
 
 import normgen
+from benchmarks.library_rows import LIBRARY_ROWS, kv_write
 from benchmarks.plans import plans_of
 from benchmarks.random_rows import random_rows
 from benchmarks.user_rows import BAG, USER_ROWS
@@ -105,3 +106,35 @@ def test_stages_that_do_not_wait_for_each_other_share_a_launch():
     op = normgen.loads(BOTH_NORMS).both
     for direction in planned(op, q=tensor(16, 32, 128), k=tensor(16, 8, 128)):
         assert len(direction.launches) == 1
+
+
+SERVING = ("silu_and_mul", "qk_norm", "rms_norm", "add_rms_norm", "topk_router", "moe_combine")
+
+
+@pytest.mark.parametrize("row", [r for r in LIBRARY_ROWS if r.op.startswith(SERVING)], ids=lambda r: r.name)
+def test_a_serving_op_is_one_launch(row):
+    figures = plans_of(row)["fwd"].figures
+    assert (figures.launches, figures.workspace_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (1, 256), (512, 160), (64, 384), (512, 32768)])
+def test_a_router_is_one_launch(shape):
+    forward, _ = planned(normgen.std.topk_router, logits=tensor(*shape))
+    assert len(forward.launches) == 1
+
+
+def test_a_long_row_of_blocks_is_one_launch():
+    x = tensor(4096, 16384)
+    forward, _ = planned(normgen.std.add_rms_norm_mxfp8, x=x, residual=x, weight=tensor(16384))
+    assert len(forward.launches) == 1
+
+
+def test_a_write_into_a_cache_moves_the_same_bytes_whatever_its_size():
+    small, large = (plans_of(kv_write(8192, pages))["fwd"].figures for pages in (1536, 307_200))
+    assert small.moved_bytes == large.moved_bytes
+
+
+@pytest.mark.parametrize("row", [r for r in LIBRARY_ROWS if " in " in r.name], ids=lambda r: r.name)
+def test_the_statistics_of_a_segment_are_read_as_vectors(row):
+    for found in plans_of(row).values():
+        assert not any("load_lane" in kernel.source for kernel in found.plan.kernels)

@@ -182,6 +182,11 @@ def _share_out(
     most_threads //= inner_threads
     if vectors <= most_threads * most_packs and not config.team:
         return _split(vectors, config.packs or wanted, most_threads, inner_threads)
+    # No team can take over such a row, and half as many threads leave more registers for its elements.
+    halved = min(MOST_PACKS, (2 * REGISTERS_PER_SM // MAX_THREADS - measured.SPARE_REGISTERS) // per_pack)
+    has_no_team = (inner_threads > 1 or stage.serial) and not (stage.side or ragged or config.team)
+    if has_no_team and vectors <= most_threads // 2 * halved:
+        return _split(vectors, config.packs or wanted, most_threads // 2, inner_threads)
 
     # A team meets once for each row, so its blocks take as much of the row as they can.
     if stage.side and (per_element > 4 or ragged):  # meeting takes registers too

@@ -93,6 +93,7 @@ def _in_integers(lowering: Lowering, scatter: Scatter) -> Node:
     finite = apply("lt", magnitude, inf)
     ordinary = apply("where", finite, value, 0.0)
     exponent = apply("add", apply("floor", apply("log2", apply("abs", ordinary))), _EXPONENT_BIAS)
+    exponent = apply("maximum", exponent, 0.0)  # that of a zero, since the largest is taken for unsigned
     largest = combine("exponent", DType.I32, Cast(exponent, DType.I32, Kind.INT), "max")
     # A term is below 2^(exponent + 2), even if log2 rounded down, and the sum must stay below 2^63.
     bits = apply("sub", 60.0, apply("ceil", apply("log2", Size(scatter.over))))
