@@ -15,6 +15,7 @@ from normgen.schedule.costs.kernel import KernelCost, cost_of
 from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
 from normgen.schedule.effects import Write, operands_of
 from normgen.schedule.families.choose import tilings
+from normgen.schedule.geometry import MAX_LANES
 from normgen.schedule.hand_over import hand_over, with_results
 from normgen.schedule.in_place import needs_a_detour
 from normgen.schedule.lowering.context import Lowering
@@ -125,7 +126,9 @@ class Proposal:
 def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
     """What its time is multiplied by, so that the plainer of two near equals wins."""
     stage = tiling.stage
-    if stage.unrolled:
+    if stage.inner and stage.own and not option and _unrolls_vectors(stage):
+        doubt = 1.0
+    elif stage.unrolled:
         doubt = measured.UNUSUAL + measured.PER_REGISTER * cost.registers
     elif stage.rolled:  # a loop that reduces is as usual as any of its tilings
         doubt = 1 if stage.own else measured.UNUSUAL
@@ -135,6 +138,12 @@ def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
     if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
         doubt *= measured.PLACES_HANDED_OVER
     return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
+
+
+def _unrolls_vectors(stage: Stage) -> bool:
+    """Whether the unrolled dims are a block of neighbours, which take registers as any other vectors do."""
+    innermost = stage.space.memory_order(stage.domain | stage.serial, stage.streams)[0]
+    return stage.unrolled == {innermost} and stage.space.typical(stage.unrolled) > MAX_LANES
 
 
 def _zeroing(tiling: Tiling, before: Cut) -> float:

@@ -120,3 +120,8 @@ SCAN_CHUNK = 4096
 RUN_PACKS = 2  # rows that a thread has on their way; more cost warps
 RUN_ROWS = (8, 32)  # for a thread; the second where they are neighbours, and so spare atomics
 SHORTEST_SAMPLED = 4  # rows of a segment; a sample of fewer spares nothing
+
+# ---- `argtop`. ----
+
+MOST_RANKED_VISITS = 1 << 15  # places times elements of a row; more rounds make code that is slow to compile
+MOST_RIVALS = 1024  # that each compare themselves with all the others

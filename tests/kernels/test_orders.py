@@ -30,6 +30,8 @@ def running(axis, dtype=""):
         ((2, 20_000), 2, "f32"),
         ((9, 1), 1, "f32"),
         ((3, 70), 20, "f32"),
+        ((2, 5003), 50, "bf16"),
+        ((1, 3001), 7, "f64"),
     ],
     [(300, 64), (3, 50_257)],
     [1, 6, 17, 64],
@@ -40,6 +42,17 @@ def test_the_largest_come_first_and_the_earlier_among_ties(device, shape, places
     _, found = check(device, TOP, x, K=places).outputs
     wanted = torch.tensor(x.astype(float)).sort(descending=True, stable=True).indices[:, :places]
     np.testing.assert_array_equal(found, wanted)
+
+
+@cases("length, places", [(5, 5), (21, 5), (101, 3)], [16, 65, 259, 1100], [3, 16])
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_counting_rivals_finds_the_same_among_ties_and_infinities(device, monkeypatch, length, places, dtype):
+    monkeypatch.setattr("normgen.schedule.lowering.ranking.MOST_RANKED_VISITS", 0)
+    x = data.array([np.full(length, -np.inf), np.arange(length), np.round(data.normal(length))], dtype)
+    x[2, -1] = np.nan
+    _, found = normgen.loads(TOP).top(device.put(x), K=places)
+    wanted = torch.tensor(x).sort(descending=True, stable=True).indices[:, :places]
+    np.testing.assert_array_equal(device.get(found), wanted)
 
 
 @cases("lay_out", [data.transposed], [data.transposed, data.ragged, data.flipped, data.every_second])

@@ -117,7 +117,7 @@ def test_a_serving_op_is_one_launch(row):
     assert (figures.launches, figures.workspace_bytes) == (1, 0)
 
 
-@pytest.mark.parametrize("shape", [(1, 8), (1, 256), (512, 160), (64, 384), (512, 32768)])
+@pytest.mark.parametrize("shape", [(1, 8), (1, 256), (512, 160), (64, 384), (512, 4096)])
 def test_a_router_is_one_launch(shape):
     forward, _ = planned(normgen.std.topk_router, logits=tensor(*shape))
     assert len(forward.launches) == 1

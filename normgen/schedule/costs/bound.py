@@ -33,7 +33,9 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
     # No kernel reads a tensor both in its order and in that of buckets.
     passes = [*touched.items(), *((name, dims) for name, dims in listed.items() if name in loaded)]
     moved = sum(
-        buffer.dtype.size * min(space.typical(dims), space.typical(buffer.dims))
+        buffer.dtype.size
+        / (1 + buffer.dtype.is_packed)
+        * min(space.typical(dims), space.typical(buffer.dims))
         for name, dims in passes
         if not (buffer := space.buffers[name]).seldom
     )

@@ -72,9 +72,14 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
 def _for_columns(counts: LoopCounts) -> float:
     """Persistent blocks along columns drift apart, so memory gives the pieces of a row at different times."""
     tiling, stage, space, first = counts.tiling, counts.stage, counts.space, counts.tiling.runs[0]
-    if first is tiling.main or first.spread is not Spread.PERSISTENT or not stage.streams:
+    if not stage.streams or not tiling.spread(Spread.PERSISTENT):
         return 1
     item = stage.streams[0].dtype.size
+    if first is tiling.main or first.spread is not Spread.PERSISTENT:
+        beyond = [counts.nest.run_of[dim] for dim in stage.order[len(first.dims) :][:1]]
+        piece = space.typical(first.dims) * item
+        is_apart = beyond and beyond[0].width == 1 and VECTOR_BYTES < piece < CACHE_LINE
+        return 1 + measured.BYTES_PER_PIECE / piece if is_apart else 1
     short = measured.SHORT_COLUMNS if first.lanes * item < VECTOR_BYTES // 2 else 1
     if first.width >= space.typical(first.dims) or (tiling.held and counts.trips[TILE] == 1):
         return short

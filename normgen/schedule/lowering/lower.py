@@ -142,7 +142,7 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
         case Top() if not empty.isdisjoint(node.axes | {node.axis}):
             return Const(0)
         case Top():
-            return lower_top(space, node.value, dims_of(frozenset({node.axis})), node.into or "")
+            return lower_top(lowering, node.value, dims_of(frozenset({node.axis})), node.into or "")
     return node
 
 
