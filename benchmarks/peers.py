@@ -76,6 +76,12 @@ def _liger(row: Row) -> Formula:
     }[row.op]
 
 
+def _flashinfer(row: Row) -> Formula:
+    import flashinfer
+
+    return {"silu_and_mul": lambda x: flashinfer.silu_and_mul(x.detach())}[row.op]
+
+
 def _gems(row: Row) -> Formula:
     from flag_gems import ops
 
@@ -138,6 +144,8 @@ PEERS = {
         # Its cross entropy waits for the GPU, so no graph can capture it.
         ("layer_norm", "rms_norm", "add_rms_norm", "group_norm", "softmax", "silu_and_mul"),
     ),
+    # Its 4-bit norms need a Blackwell GPU.
+    "flashinfer": Peer("flashinfer", _flashinfer, ("silu_and_mul",), forward_only=("silu_and_mul",)),
     "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
     "eager": Peer("torch", formula_of),
 }

@@ -143,7 +143,10 @@ class Definition:
         return self.sharding is None and (fits or not self._precompiled)
 
     def _choose(self, job: Job, target: Target) -> tuple[Pattern, Knobs | None]:
-        wanted = target.arch, job.recipe, job.deterministic
+        recipe = job.recipe
+        if recipe.wrt and not recipe.backward and not self.programs.training(recipe).differentiable:
+            recipe = replace(recipe, wrt=None)  # nothing is saved, so the plain call's kernels serve
+        wanted = target.arch, recipe, job.deterministic
         for entry in self._precompiled:
             fits = (entry.arch, entry.recipe, entry.pattern.deterministic) == wanted
             if fits and entry.pattern.measure(job.geometry) is not None:

@@ -9,9 +9,11 @@ from ml_dtypes import float4_e2m1fn
 
 import normgen
 from normgen import frontend
+from normgen.ir.dtypes import DType
 from normgen.tools.verification import verify
 from tests.constructs import SPEC, arguments
 from tests.frontend.support import meaning
+from tests.runtime.recording import RecordingDevice
 
 USER = """\
 use "lib/common.norm"
@@ -54,6 +56,13 @@ def test_a_package_runs_any_size_without_compiling(cli, project, device, name):
     op = normgen.load(project / "generated" / "constructs", jit=False)[name]
     for rows in (5, 37):
         verify(op, *arguments(name, rows), device.put, device.get)
+
+
+def test_a_package_serves_vjp_of_an_op_that_has_no_gradient(cli, project, empty_cache):
+    assert cli("compile", "constructs", "--op", "pack", "--arch", "90").status == 0
+    op, gpu = normgen.load(project / "generated" / "constructs", jit=False).pack, RecordingDevice()
+    op.vjp(gpu.array(5, 16, dtype=DType.F32))
+    assert gpu.log
 
 
 @pytest.mark.parametrize("name", ["store", "centred", "running", "pooled", "pack"])

@@ -18,7 +18,7 @@ ON_A_GPU = ("# Needs a GPU.", "$ normgen verify", "$ normgen bench")
 
 
 @pytest.fixture
-def follow(cli, project, monkeypatch):
+def follow(cli, project, monkeypatch, capsys):
     """Does what a reader does with each block."""
     monkeypatch.syspath_prepend(project)
     torch.manual_seed(0)
@@ -29,6 +29,7 @@ def follow(cli, project, monkeypatch):
             (project / "sphere.norm").write_text(block)
         elif language == "python":
             exec(block, names)
+            capsys.readouterr()  # or the next command would seem to have printed it
         else:
             command, shown = block.removeprefix("$ normgen ").split("\n", 1)
             outcome = cli(*shlex.split(command))

@@ -14,10 +14,10 @@ from normgen.schedule.measured import (
     BUCKET_SLICE_BYTES,
     GENERAL_PACKS,
     GENERAL_THREADS,
+    L2_KEEPS_BYTES,
     SELDOM_THREADS,
     SLICE_BYTES,
 )
-from normgen.schedule.positions import is_regular
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
 from normgen.schedule.tiling import (
@@ -42,7 +42,7 @@ def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterato
         return
     if by_rows := _picked_rows(stage, target, config):
         yield by_rows
-        if config.sliced is None and not stage.rolled.isdisjoint(stage.space.filled):
+        if config.sliced is None and _waits_for_buckets(stage) and _outgrows_l2(stage):
             slices = replace(config, sliced=1, line=config.line or BUCKET_SLICE_BYTES)
             yield from filter(None, [_picked_rows(stage, target, slices)])
     yield _flat(stage, target, config, lanes)
@@ -83,12 +83,14 @@ def _adds_up(stage: Stage) -> bool:
     return any(write.combine == "add" for write in stage.writes)
 
 
-def _waits_in_turns(stage: Stage) -> bool:
-    """For ids. More warps then hide more of it than more vectors for each do."""
-    return any(
-        isinstance(read, Lookup) and read.axes & stage.rolled and not all(map(is_regular, read.positions))
-        for read in stage.streamed_reads
-    )
+def _waits_for_buckets(stage: Stage) -> bool:
+    """More warps then hide more of the wait than more vectors for each do."""
+    return not stage.rolled.isdisjoint(stage.space.filled)
+
+
+def _outgrows_l2(stage: Stage) -> bool:
+    buffers = {stage.space.buffers[read.tensor] for read in stage.streamed_reads}
+    return sum(stage.space.typical(b.dims) * b.dtype.size for b in buffers if not b.seldom) > L2_KEEPS_BYTES
 
 
 def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
@@ -113,7 +115,7 @@ def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragge
     # A block that has the rows of its picks whole can work in place.
     row = lcm(lanes, *map(stage.space.typical, short_rows(stage).values())) // lanes
     threads = threads // row * row or (row if row <= GENERAL_THREADS else threads)
-    packs = config.packs or (1 if _waits_in_turns(stage) else _packs(stage, target, threads, lanes))
+    packs = config.packs or (1 if _waits_for_buckets(stage) else _packs(stage, target, threads, lanes))
     run = Run(stage.order, Spread.GRID, threads, packs, lanes)
     return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
 
@@ -124,7 +126,7 @@ def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: 
     enough = stage.space.typical(stage.order) // (
         lanes * _threads(stage, target, config, lanes) * target.sms * 4
     )
-    most = 1 if _waits_in_turns(stage) else 2 * GENERAL_PACKS // max(copies, 1)
+    most = 1 if _waits_for_buckets(stage) else 2 * GENERAL_PACKS // max(copies, 1)
     return config.packs or max(1, min(most, enough))
 
 
