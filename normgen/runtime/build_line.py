@@ -48,7 +48,11 @@ def _obstacle(definition: Definition, job: Job) -> str | None:
         return "`deterministic=`, `sharded=` or `accumulate=`"
     if recipe.wrt not in (None, definition.programs.default_wrt(recipe.variant)):
         return "the gradients of only some inputs"
-    for name in definition.programs.training(recipe).differentiable if recipe.backward else ():
+    if not recipe.backward:
+        return None
+    if not (differentiable := definition.programs.training(recipe).differentiable):
+        return "the pullback of an op whose outputs have no gradient"
+    for name in differentiable:
         gradient = job.views.get(Role.GRADIENT.of(name))
         if gradient is None or not gradient.is_like(job.views[name].compact()):
             return f"a gradient of `{name}` that is missing, or does not lie as `{name}` does"

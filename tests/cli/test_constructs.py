@@ -10,7 +10,7 @@ from ml_dtypes import float4_e2m1fn
 import normgen
 from normgen import frontend
 from normgen.ir.dtypes import DType
-from normgen.tools.verification import verify
+from normgen.tools.verification import Verifier, verify
 from tests.constructs import SPEC, arguments
 from tests.frontend.support import meaning
 from tests.runtime.recording import RecordingDevice
@@ -49,7 +49,7 @@ def test_a_package_carries_what_it_uses(cli, project, device, empty_cache):
     assert "no file lib/common.norm" in cli("check", "user").err
 
 
-@pytest.mark.parametrize("name", ["exchange", "centred", "top", "pack", "unpack"])
+@pytest.mark.parametrize("name", ["exchange", "centred", "top", "unpack"])
 def test_a_package_runs_any_size_without_compiling(cli, project, device, name):
     outcome = cli("compile", "constructs", "--op", name, "--arch", str(device.arch))
     assert outcome.status == 0, outcome.err
@@ -58,11 +58,14 @@ def test_a_package_runs_any_size_without_compiling(cli, project, device, name):
         verify(op, *arguments(name, rows), device.put, device.get)
 
 
-def test_a_package_serves_vjp_of_an_op_that_has_no_gradient(cli, project, empty_cache):
-    assert cli("compile", "constructs", "--op", "pack", "--arch", "90").status == 0
-    op, gpu = normgen.load(project / "generated" / "constructs", jit=False).pack, RecordingDevice()
-    op.vjp(gpu.array(5, 16, dtype=DType.F32))
-    assert gpu.log
+def test_a_package_of_an_op_that_has_no_gradient(cli, project, device, empty_cache):
+    assert cli("compile", "constructs", "--op", "pack", "--arch", str(device.arch)).status == 0
+    op, gpu = normgen.load(project / "generated" / "constructs", jit=False).pack, RecordingDevice(device.arch)
+    for rows in (5, 37):
+        Verifier(op, *arguments("pack", rows), device.put, device.get).check_call(op)
+    _, pullback = op.vjp(gpu.array(5, 16, dtype=DType.F32))
+    with pytest.raises(normgen.CallError, match="outputs have no gradient"):
+        pullback(None, None)
 
 
 @pytest.mark.parametrize("name", ["store", "centred", "running", "pooled", "pack"])

@@ -126,7 +126,8 @@ def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: 
     enough = stage.space.typical(stage.order) // (
         lanes * _threads(stage, target, config, lanes) * target.sms * 4
     )
-    most = 1 if _waits_for_buckets(stage) else 2 * GENERAL_PACKS // max(copies, 1)
+    shares_a_warp = _waits_for_buckets(stage) and stage.space.typical(stage.order[:1]) < WARP * lanes
+    most = 1 if shares_a_warp else 2 * GENERAL_PACKS // max(copies, 1)
     return config.packs or max(1, min(most, enough))
 
 
