@@ -38,6 +38,8 @@ def serial_options(
         if isinstance(sink, Write) and sink.domain - domain and _is_ranked(sink)
     ]
     groups += _shared(space, domain, nodes)
+    # The loop over a bucket ends at its destination's count.
+    groups = [g for g in groups if all(space.filled[d].count.axes <= domain for d in g & space.filled.keys())]
     short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, nodes, sinks)]
     short = list(dict.fromkeys(group for group in short if _unrolls(space, group)))[:_MOST_GROUPS]
     looped = list(dict.fromkeys(group for group in groups if _rolls(space, group)))[:_MOST_GROUPS]

@@ -45,6 +45,11 @@ def test_a_random_op(device, monkeypatch, make, seed):
         raise
 
 
+def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(device, monkeypatch):
+    """Here the sum over a window is one that lacks them."""
+    test_a_random_op(device, monkeypatch, random_full_case, 1188)
+
+
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS // 2))
 def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
     (row,) = random_rows(seed, 1, elements=(2**13, 2**16))

@@ -5,8 +5,12 @@ import pytest
 import torch
 
 import normgen
+from normgen.ir.dtypes import DType
+from normgen.runtime.inspection import call_pass
+from normgen.schedule.target import OLDEST_ARCH
 from tests.kernels import data
 from tests.kernels.harness import cases, check, load, run
+from tests.runtime.recording import RecordingDevice
 
 TOP = """op top(x: [T, E], K: axis = 4) -> (values: [T, K], places: i64[T, K]) {
     places = argtop(x, E, K)
@@ -156,3 +160,9 @@ def test_a_running_sum_in_place(device):
     on_device = device.put(x)
     load(running("T"))(on_device, out=on_device)
     np.testing.assert_allclose(device.get(on_device), x.astype(float).cumsum(1), atol=1e-3)
+
+
+def test_long_columns_of_running_sums_fit_the_shared_memory_of_the_oldest_gpu():
+    gpu = RecordingDevice(OLDEST_ARCH)
+    (launch,) = call_pass(load(running("N")), gpu.array(30_000, 64, dtype=DType.BF16)).plan.steps
+    assert launch.shared_bytes <= gpu.target.shared_per_block(1)

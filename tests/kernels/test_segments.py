@@ -144,7 +144,7 @@ def test_a_zero_among_the_terms_of_a_deterministic_sum(device):
     np.testing.assert_array_equal(y, [[1.5], [0.0]])
 
 
-@cases("function, segments", [("var", 2), ("min", 90)], FUNCTIONS, [2, 90])
+@cases("function, segments", [("var", 1), ("var", 2), ("min", 90)], FUNCTIONS, [1, 2, 90])
 def test_other_axes_are_reduced_too(device, function, segments):
     spec = f"op f(x: [N, C, K], ids: int[N], G: axis) -> y: [G, C] {{ y = {function}(x, N, K, G = ids) }}"
     check(device, spec, data.normal((200, 3, 8)), sorted_ids(200, segments), G=segments)

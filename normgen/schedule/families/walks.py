@@ -5,6 +5,7 @@ from itertools import takewhile
 from normgen.ir.nodes import axes_among
 from normgen.schedule import measured
 from normgen.schedule.config import WalkConfig
+from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.stage import Stage
 from normgen.schedule.target import Target
@@ -45,6 +46,8 @@ def tile_scan(stage: Stage, target: Target, config: WalkConfig) -> Tiling:
     across, vectors = runs[0].threads if runs else 1, -(-space.dims[dim].typical // lanes)
     packs = min(config.packs or measured.SCAN_PACKS[lanes < 4], vectors)
     most = config.threads or min(measured.SCAN_THREADS[strips < target.sms * across * 4], target.threads)
+    while most * SCAN_ITEM_BYTES * (runs[0].lanes if runs else 1) > target.shared_per_block(1):
+        most //= 2
     down = min(max(most // across, 1), power_of_two_above(-(-vectors // packs)))
     if columns:
         down = min(down, power_of_two_above(target.sms * measured.BUSY_THREADS // strips))

@@ -90,8 +90,11 @@ def _lowered_mean(lowering: Lowering, segment: Scatter) -> Node:
             return lowering.space.size_node(node.of)
         return lower_scatter(lowering, node) if isinstance(node, Scatter) else node
 
+    def count(axes: Axes) -> int:  # one of size one is no dim
+        return lowering.space.typical(axes.intersection(lowering.space.dims))
+
     mean = in_sums(segment)
-    mean = rewrite([mean], partial(_of_rows, lowering.space.typical))[mean]
+    mean = rewrite([mean], partial(_of_rows, count))[mean]
     return rewrite([mean], lowered)[mean]
 
 
