@@ -11,7 +11,7 @@ from normgen.ir.nodes import Const, Gather, Node, Scatter
 from normgen.ir.primitives import Slope, apply, reciprocal
 from normgen.ir.reductions import SUM_ROUNDINGS, Rounding
 
-# A kernel takes a variance about the mean of a sample, which has at least one in so many of the elements.
+# A kernel takes a variance about the mean of a sample, which has about one in so many of the rows.
 SAMPLED_EVERY = 16
 
 
