@@ -77,6 +77,7 @@ def forward_job(
     outs: Mapping[str, View] | None = None,
     out_dtype: DType | None = None,
     deterministic: bool = False,
+    saves_all: bool = False,
     storage: Storage = lambda dtype: dtype,
     may_recompute: Callable[[Recipe, Extents], bool] = lambda recipe, extents: True,
 ) -> Job:
@@ -108,7 +109,7 @@ def forward_job(
             holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
             raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
     _check_places(op.name, program, extents)
-    lean = recipe if wrt is None else programs.leaner(recipe, extents)
+    lean = recipe if wrt is None or saves_all else programs.leaner(recipe, extents)
     if lean.recomputes and may_recompute(lean, extents):
         recipe, program = lean, programs[lean]
 
@@ -178,7 +179,9 @@ def backward_job(
 
 def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:
     """A new array in the first of `orders` (strides by axis) that has its axes, or else row-major."""
-    order = next((order for order in orders if order.keys() == set(shape_axes(shape))), None)
+    fitting = [order for order in orders if order.keys() == set(shape_axes(shape))]
+    # One number that is broadcast has no order.
+    order = next((order for order in fitting if any(step != 0 for of in order.values() for step in of)), None)
     like = None if order is None else dimension_strides(shape, order, extents)
     return View.holding(dtype, dimensions(shape, extents), like)
 

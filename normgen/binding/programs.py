@@ -5,8 +5,6 @@ from math import prod
 
 from normgen.binding.shapes import Extents
 from normgen.ir.dtypes import FLOATS, DType
-from normgen.ir.graph import walk
-from normgen.ir.nodes import Load
 from normgen.ir.op import Op, shape_axes
 from normgen.ir.program import Program, Role
 from normgen.passes import save
@@ -76,8 +74,7 @@ class Programs:
 
     def default_wrt(self, variant: Variant) -> tuple[str, ...]:
         """Every float input that is given, but for state that no output reads."""
-        nodes = walk(output.value for output in self.op.outputs)
-        unread_state = self.op.updates.keys() - {node.tensor for node in nodes if isinstance(node, Load)}
+        unread_state = self.op.updates.keys() - self.op.reads
         return tuple(name for name, dtype in variant.inputs if dtype in FLOATS and name not in unread_state)
 
     def _derive(self, recipe: Recipe) -> Program:

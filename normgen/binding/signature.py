@@ -29,6 +29,7 @@ class Options(NamedTuple):
     wrt: Wrt = None
     out_dtype: DType | None = None
     deterministic: bool = False
+    saves_all: bool = False  # even the statistics of short rows, since a graph cannot tell how long they are
 
 
 class Arguments(NamedTuple):

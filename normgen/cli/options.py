@@ -36,6 +36,7 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
         "--op", dest="ops", action="append", default=[], metavar="NAME", help="only this op; may repeat"
     )
     if name == "expand":
+        command.add_argument("--backward", action="store_true", help="print each op's derivative, as an op")
         return
     calls = command.add_mutually_exclusive_group()
     calls.add_argument(

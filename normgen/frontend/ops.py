@@ -8,7 +8,7 @@ from normgen.diagnostics import Code, Diagnostics, Mistake, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.expressions import Expressions
 from normgen.frontend.limits import MAX_CHAIN
-from normgen.frontend.scope import AlreadyReported, Scope, load
+from normgen.frontend.scope import AlreadyReported, Scope
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, depths, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node, Put, Reduce, Scan, Scatter, Top
@@ -92,7 +92,7 @@ class _Body:
             raise Mistake(Code.BAD_UPDATE, message, target.span, "combine the two statements")
         self._targets[tensor.name] = target
         if statement.places:
-            value = self._put(load(tensor), statement, value)
+            value = self._put(tensor.load(), statement, value)
         elif value is not None:
             self._check_is_held(value)
             self._check_fits(value, tensor.shape, target)
@@ -154,7 +154,7 @@ class _Body:
 
     def _inferred_shape(self, name: syntax.Name, value: Node) -> Shape:
         for tensor in self._signature.inputs.values():
-            if load(tensor).axes == value.axes:
+            if tensor.load().axes == value.axes:
                 return tensor.shape
         if not self._signature.is_whole:
             raise AlreadyReported

@@ -3,7 +3,7 @@
 from normgen.diagnostics import Code, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.signature import Signature
-from normgen.ir.nodes import Axes, Load, Node, Param, Size
+from normgen.ir.nodes import Axes, Node, Param, Size
 from normgen.ir.op import Input, is_group, shape_axes
 
 
@@ -14,7 +14,7 @@ class AlreadyReported(Exception):
 class Scope:
     def __init__(self, op: syntax.Op, signature: Signature) -> None:
         self.signature = signature
-        self.values: dict[str, Node] = {name: load(tensor) for name, tensor in signature.inputs.items()}
+        self.values: dict[str, Node] = {name: tensor.load() for name, tensor in signature.inputs.items()}
         for name, parameter in signature.parameters.items():
             is_size = name in signature.axes
             self.values[name] = Size(frozenset({name})) if is_size else Param(name, parameter.kind)
@@ -102,7 +102,3 @@ class Scope:
 
 def declaring(parameter: str) -> str:
     return f"to make the parameter an axis, declare it as `{parameter}: axis`"
-
-
-def load(tensor: Input) -> Load:
-    return Load(tensor.name, frozenset(shape_axes(tensor.shape)), tensor.kind)

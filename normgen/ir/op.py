@@ -1,11 +1,12 @@
 """A checked op: its signature and its formula, before any dtype or size is known."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.graph import Labels
-from normgen.ir.nodes import Node, Put
+from normgen.ir.graph import Labels, walk
+from normgen.ir.nodes import Load, Node, Put
 
 # One position of a shape: `()` is `1`, `("D",)` an axis, `("G", "K")` a split axis, `("...",)` or
 # `("*name",)` a group.
@@ -42,6 +43,9 @@ class Input:
         if isinstance(self.dtype, DType):
             return self.dtype.kind
         return Kind.INT if self.dtype == "int" else Kind.REAL
+
+    def load(self) -> Load:
+        return Load(self.name, frozenset(shape_axes(self.shape)), self.kind)
 
 
 @dataclass(frozen=True)
@@ -89,18 +93,35 @@ class Op:
     builds: tuple[Build, ...] = ()
     text: str = ""  # the declaration as an `op`, short forms and calls of functions expanded
     probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
+    origin: "Op | None" = None  # the op of a spec that this one is derived from
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the inputs and the outputs."""
+        return {each.name: each.shape for each in self.inputs} | {
+            each.name: each.shape for each in self.outputs
+        }
 
     @property
     def axes(self) -> tuple[str, ...]:
         """Every axis, in the order that the tensors first name it, and then those of no tensor."""
-        shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.outputs]
         declared = [parameter.name for parameter in self.parameters if parameter.declares_axis]
-        return tuple(dict.fromkeys([*(axis for shape in shapes for axis in shape_axes(shape)), *declared]))
+        return tuple(
+            dict.fromkeys(
+                [*(axis for shape in self.shapes.values() for axis in shape_axes(shape)), *declared]
+            )
+        )
 
     @property
     def values(self) -> list[Node]:
         """Of the outputs and the updates."""
         return [*(output.value for output in self.outputs), *self.updates.values()]
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        """The inputs whose values the outputs need. The others give only sizes and dtypes, or feed state."""
+        nodes = walk(output.value for output in self.outputs)
+        return frozenset(node.tensor for node in nodes if isinstance(node, Load))
 
     def is_put(self, name: str) -> bool:
         """Whether an input is written at positions."""

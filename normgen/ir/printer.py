@@ -1,9 +1,10 @@
 """A program as text, close to the language: one line for each value that is named, shared or reduced."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
-from normgen.ir.graph import walk
+from normgen.ir.graph import Labels, walk
 from normgen.ir.nodes import (
     Cast,
     Const,
@@ -29,41 +30,68 @@ _INFIX = {
     "shift": "-", "floor_div": "//", "remainder": "%", "shift_left": "<<", "shift_right": ">>",
     "bit_and": "&", "bit_or": "|", "bit_xor": "^",
 }  # fmt: skip
+_PREFIX = {"neg": "-", "not": "not "}
 _LONGEST_INLINE = 60
+# Those of each pair bind alike, and the second pair more tightly.
+_LEVELS = {"+": 1, "-": 1, "*": 2, "/": 2}
+
+Speller = Callable[[Node, list[str]], str]  # takes a node and the texts of its operands
 
 
 def show(program: Program) -> str:
-    nodes = walk(program.stores.values())
-    uses = Counter([*program.stores.values(), *(operand for node in nodes for operand in node.operands)])
     lines = [f"program {program.name} in {program.real}"]
     for tensor in program.tensors.values():
         role = "store" if tensor.name in program.stores else "load"
         lines.append(f"  {role} {tensor.name}: {tensor.dtype}[{', '.join(tensor.axes)}]")
+    body = statements(program.stores, program.labels, program.tensors, partial(spell, order=program.axes))
+    return "\n".join([*lines, *(f"  {line}" for line in body)]) + "\n"
 
-    stored_as = {node: name for name, node in reversed(program.stores.items())}
-    taken = {*program.tensors, *(node.name for node in nodes if isinstance(node, Param))}
+
+def statements(
+    stores: Mapping[str, Node], labels: Labels, names: Iterable[str], speller: Speller
+) -> list[str]:
+    """Assignments that end in the stores, and give no value one of `names`."""
+    nodes = walk(stores.values())
+    uses = Counter([*stores.values(), *(operand for node in nodes for operand in node.operands)])
+    stored_as = {node: name for name, node in reversed(list(stores.items()))}
+    taken = {*names, *(node.name for node in nodes if isinstance(node, Param))}
     numbers: Counter[str] = Counter()
     texts: dict[Node, str] = {}
-    bare: set[Node] = set()  # operators that were left inline, and so need brackets as operands
+    bare: set[Node] = set()  # operators that were left inline, and so may need brackets as operands
+    lines = []
     for node in nodes:
-        infix = isinstance(node, Map) and node.function in _INFIX
-        operands = [f"({texts[o]})" if o in bare and infix else texts[o] for o in node.operands]
-        if isinstance(node, Gather) and node.source in bare:
-            operands[0] = f"({operands[0]})"
-        text = texts[node] = _spell(node, operands, program)
-        if not node.operands:
-            continue
-        label = program.labels[node].name if node in program.labels else ""
+        operands = [
+            f"({texts[operand]})" if operand in bare and _binds_tighter(node, place) else texts[operand]
+            for place, operand in enumerate(node.operands)
+        ]
+        text = texts[node] = speller(node, operands)
+        label = labels[node].name if node in labels else ""
         alone = (
             uses[node] > 1 or isinstance(node, Reduce | Scatter | Scan | Top) or len(text) > _LONGEST_INLINE
         )
-        if node in stored_as or label or alone:
+        if node.operands and (node in stored_as or label or alone):
             texts[node] = stored_as.get(node) or _fresh(label, taken, numbers)
-            lines.append(f"  {texts[node]} = {text}")
-        elif infix:
+            lines.append(f"{texts[node]} = {text}")
+        elif _operator(node) or text.startswith("-"):
             bare.add(node)
-    lines += [f"  {name} = {texts[node]}" for name, node in program.stores.items() if texts[node] != name]
-    return "\n".join(lines) + "\n"
+    return lines + [f"{name} = {texts[node]}" for name, node in stores.items() if texts[node] != name]
+
+
+def _operator(node: Node) -> str:
+    return _INFIX.get(node.function) or _PREFIX.get(node.function, "") if isinstance(node, Map) else ""
+
+
+def _binds_tighter(node: Node, place: int) -> bool:
+    """Than its operand in that place, which is an operator or a negative number."""
+    operand = node.operands[place]
+    if isinstance(node, Gather):
+        return place == 0
+    if not _operator(node) or isinstance(operand, Const):
+        return _operator(node) == "**" and place == 0
+    outer, inner = (
+        _LEVELS.get(_operator(each)) if len(each.operands) == 2 else None for each in (node, operand)
+    )
+    return not (outer and inner) or inner < outer + place
 
 
 def _fresh(label: str, taken: set[str], numbers: Counter[str]) -> str:
@@ -75,9 +103,9 @@ def _fresh(label: str, taken: set[str], numbers: Counter[str]) -> str:
     return name
 
 
-def _spell(node: Node, operands: list[str], program: Program) -> str:
+def spell(node: Node, operands: list[str], order: Sequence[str]) -> str:
     def listed(axes: Iterable[str]) -> list[str]:
-        return sorted(axes, key=program.axes.index)
+        return sorted(axes, key=order.index)
 
     def call(function: object, *arguments: str) -> str:
         return f"{function}({', '.join(arguments)})"
@@ -99,6 +127,8 @@ def _spell(node: Node, operands: list[str], program: Program) -> str:
             return call("index", node.axis)
         case Map() if node.function in _INFIX:
             return f" {_INFIX[node.function]} ".join(operands)
+        case Map() if node.function in _PREFIX:
+            return _PREFIX[node.function] + operands[0]
         case Map():
             return call(node.function, *operands)
         case Cast():

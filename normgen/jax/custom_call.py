@@ -43,28 +43,15 @@ def custom_call(
     patched = {job.program.tensors[name].owner: name for name in job.program.puts}
     loaded = list(dict.fromkeys([*(name for name in job.program.tensors if name not in stored), *patched]))
     aliases = {loaded.index(owner): stored.index(name) for owner, name in patched.items()}
-    results = [_result(op, job, name) for name in stored]
+    results = [result_type(op, job, name) for name in stored]
     callback = _Callback(definition, job, [*loaded, *stored], parameters)
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
-
-    @jax.custom_jvp
-    def call(*operands: Any) -> list[Any]:
-        run = buffer_callback(
-            callback, [*results, workspace], vmap_method="sequential", input_output_aliases=aliases
-        )
-        return run(*operands)[:-1]
-
-    @call.defjvp
-    def refuse(*_: Any) -> Any:
-        raise CallError(
-            f"{op}: there is no second derivative; write this op in `jax.numpy` where you need one"
-        )
-
-    return dict(zip(stored, call(*(arrays[name] for name in loaded)), strict=True))
+    run = buffer_callback(callback, [*results, workspace], input_output_aliases=aliases)
+    return dict(zip(stored, run(*(arrays[name] for name in loaded))[:-1], strict=True))
 
 
-def _result(op: str, job: Job, name: str) -> jax.ShapeDtypeStruct:
+def result_type(op: str, job: Job, name: str) -> jax.ShapeDtypeStruct:
     view, dtype = job.views[name], numpy_storage(job.views[name].dtype)
     if jax.dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy:
         return jax.ShapeDtypeStruct(view.shape, dtype.numpy)

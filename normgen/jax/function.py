@@ -1,23 +1,20 @@
-"""An op as a function of JAX arrays, with its derivative."""
+"""An op as a function of JAX arrays."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
-from normgen.binding.jobs import Job
 from normgen.binding.packing import dtype_advice
-from normgen.binding.signature import Number, Options, Wrt
+from normgen.binding.signature import Number, Options
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_OF_NUMPY, FLOATS, numpy_storage
+from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from normgen.ir.program import Role
-from normgen.jax.custom_call import Arrays, custom_call
-from normgen.runtime.backward import Backward
+from normgen.jax.custom_call import Arrays
+from normgen.jax.primitive import varying_alike
+from normgen.jax.rules import Call
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
 
@@ -29,7 +26,7 @@ _REFUSED_KEYWORDS = {
 
 
 def wrap(op: Operator) -> Callable[..., Any]:
-    """A function that works under `jax.jit` and `jax.grad`, and takes the op's arguments.
+    """A function that works under JAX's transformations, and takes the op's arguments.
 
     It returns what the op does. If the op updates state, it returns a pair of that and a dict with the
     new value of each updated input.
@@ -98,38 +95,8 @@ class _Function:
     def _trace(self, settings: _Settings, inputs: Arrays) -> Arrays:
         """The outputs, and `new.<input>` for each update."""
         views = {name: self._view(name, array) for name, array in inputs.items()}
-        job_for = partial(self._forward_job, settings, views)
-        run = partial(custom_call, self._definition, parameters=settings.parameters)
-
-        @jax.custom_vjp
-        def apply(arrays: Arrays) -> Arrays:
-            return run(job_for(None), arrays)
-
-        def forward(primals: Mapping[str, Any]) -> tuple[Arrays, tuple[_Static, Arrays]]:
-            arrays = {name: primal.value for name, primal in primals.items()}
-            job = job_for(
-                tuple(name for name in views if primals[name].perturbed and views[name].dtype in FLOATS)
-            )
-            stored, tensors = run(job, arrays), job.program.tensors
-            visible = {
-                name: array for name, array in stored.items() if not tensors[name].role.is_for_backward
-            }
-            return visible, (_Static(Backward(self._definition, job)), arrays | stored)
-
-        def backward(residuals: tuple[_Static, Arrays], gradients: Arrays) -> tuple[dict[str, Any]]:
-            driver, kept = residuals[0].backward, residuals[1]
-            outputs = [
-                name for name in driver.differentiable if not isinstance(gradients[name], SymbolicZero)
-            ]
-            if not (outputs and driver.wrt):
-                return (dict.fromkeys(views),)
-            job = driver.job(outputs)
-            stored = run(job, kept | {Role.GRADIENT.of(name): gradients[name] for name in outputs})
-            return ({name: stored.get(job.gradient_of(name)) for name in views},)
-
-        # With symbolic zeros JAX says which gradients it needs, and which of the outputs' it has.
-        apply.defvjp(forward, backward, symbolic_zeros=True)
-        results = apply(inputs)
+        call = Call(self._definition, *settings, views, tuple(views))
+        results = call.bind(varying_alike([inputs[name] for name in views]))
         first = views.get(self._op.inputs[0].name)
         if first is not None and not first.bytes:
             unchanged = {
@@ -144,18 +111,3 @@ class _Function:
         if not all(isinstance(size, int) for size in array.shape):
             raise CallError(f"{self._op.name}: `{name}` has a symbolic shape; kernels need its sizes")
         return View.dense(DTYPE_OF_NUMPY[array.dtype], array.shape)
-
-    def _forward_job(self, settings: _Settings, views: Mapping[str, View], wrt: Wrt) -> Job:
-        job = self._definition.forward_job(
-            views, settings.parameters, settings.options._replace(wrt=wrt), numpy_storage
-        )
-        # XLA hands a custom call row-major buffers, for its results too.
-        return replace(job, views={name: View.dense(v.dtype, v.shape) for name, v in job.views.items()})
-
-
-@jax.tree_util.register_static
-class _Static:
-    """Carries the backward pass among the residuals."""
-
-    def __init__(self, backward: Backward) -> None:
-        self.backward = backward

@@ -8,13 +8,14 @@ from normgen.ir.op import Op, Shape, is_group, shape_axes
 
 def batch_axes(op: Op) -> Axes:
     """The axes that no reduction or gather crosses."""
-    return frozenset(op.axes).difference(*_crossed(op))
+    return frozenset(op.axes).difference(*_crossed(op.origin or op))
 
 
 def model_axes(op: Op) -> Axes:
     """The axes whose sizes are compiled in."""
+    op = op.origin or op
     reduced, gathered, lengths = _crossed(op)
-    shapes = [tensor.shape for tensor in op.inputs] + [tensor.shape for tensor in op.outputs]
+    shapes = list(op.shapes.values())
     data = [tensor.shape for tensor in op.inputs if tensor.kind is Kind.REAL and not op.is_put(tensor.name)]
 
     axes = {axis for shape in shapes for slot in shape if len(slot) > 1 for axis in slot}

@@ -94,27 +94,27 @@ def _pull_back(
             assert derivative is not None
             for operand, slope in zip(operands, derivative(node, *operands), strict=True):
                 if slope is not None and operand in active:
-                    yield operand, _along_slope(gradient, slope), node.axes
+                    yield operand, along_slope(gradient, slope), node.axes
         case Cast(value):
             yield value, gradient, node.axes
         case Reduce(_, value, over):
-            yield value, _through_reduction(node, gradient), value.axes | over
+            yield value, through_reduction(node, gradient), value.axes | over
         case Gather(source, picked, positions):
             over = axes_among(positions) - source.axes.difference(picked)
             scatter = Scatter(gradient.node(), picked, positions, over, "sum", False, positions in segments)
             yield source, Term.of(scatter), source.axes.union(picked)
         case Scatter(value, _, positions, over):
             in_segments, at_each = segment_slopes(node)
-            spread = Term.of(at_elements(_along_slope(gradient, in_segments).node(), node))
-            yield value, _along_slope(spread, at_each), value.axes | over | axes_among(positions)
+            spread = Term.of(at_elements(along_slope(gradient, in_segments).node(), node))
+            yield value, along_slope(spread, at_each), value.axes | over | axes_among(positions)
         case Scan(value, axis, from_the_end):
             yield value, Term.of(Scan(gradient.node(), axis, not from_the_end)), node.axes
 
 
-def _along_slope(gradient: Term, slope: Slope) -> Term:
+def along_slope(gradient: Term, slope: Slope) -> Term:
     if slope.only_where is not None and (condition := _simplified(slope.only_where)) is not Const(True):
         # Selecting last drops an infinite slope along with the gradient.
-        passed = _along_slope(gradient, Slope(slope.factors, slope.coefficient, slope.singular))
+        passed = along_slope(gradient, Slope(slope.factors, slope.coefficient, slope.singular))
         selected = build("where", condition, Term(passed.factors).node(), 0.0)
         return Term.of(selected).scaled(passed.coefficient)
     for node in slope.factors:
@@ -140,11 +140,11 @@ def _as_factors(node: Node, guarded: bool) -> list[Factor]:
     return [Factor(node, guarded)]
 
 
-def _through_reduction(node: Reduce, gradient: Term) -> Term:
+def through_reduction(node: Reduce, gradient: Term) -> Term:
     slope = REDUCTIONS[node.function].gradient
     if slope is None:
         raise ValueError(f"`{node.function}` appears only after differentiation")
-    return _along_slope(gradient, slope(node))
+    return along_slope(gradient, slope(node))
 
 
 def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:

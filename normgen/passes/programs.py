@@ -76,7 +76,7 @@ class Training:
             name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
             in_order = tuple(axis for axis in outermost_first if axis in node.axes)
             self._keep(Tensor(name, in_order, holder_of(node.kind, formula.real), Role.SAVED), node, stores)
-        needed = set(walk(grads.values(), stop=self._reads.__contains__))
+        needed = set(walk(grads.values()))  # behind the statistics too, for higher derivatives
         for state in (tensors[name] for name in op.updates if name in tensors):
             if state.load() in needed:
                 self._keep(state.derived(Role.OLD_STATE), state.load(), stores)

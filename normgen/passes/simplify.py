@@ -119,6 +119,8 @@ def _identity(node: Map) -> Node | None:
             return x
         case Map("mul", (x, Const(-1)) | (Const(-1), x)):
             return build("neg", x)
+        case Map("mul", (x, Map("where", (guard, Const(0), y)))) if guard is _product_guard(x, y):
+            return apply("mul_or_zero", x, y)
         case Map("mul_or_zero", (x, Const(factor))) if np.isfinite(factor):
             return build("mul", x, factor)
         case Map("neg" | "not" as outer, (Map(inner, (x,)),)) if inner == outer:
@@ -144,6 +146,11 @@ def _identity(node: Map) -> Node | None:
         ):
             return x
     return None
+
+
+def _product_guard(x: Node, y: Node) -> Node:
+    """A spec says `mul_or_zero` as `x * where(this, 0, y)`."""
+    return apply("and", apply("eq", x, 0.0), apply("not", apply("lt", apply("abs", y), np.inf)))
 
 
 def _variance(square: Node, over: Axes) -> Node | None:

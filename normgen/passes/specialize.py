@@ -64,7 +64,8 @@ def _resolve(dtype: DType | str, op: Op, inputs: Mapping[str, DType | None]) -> 
 
 def specialize(op: Op, variant: Variant) -> Specialized:
     dtypes = {name: dtype for name, dtype in variant.inputs if dtype is not None}
-    real = DType.F64 if DType.F64 in dtypes.values() else DType.F32
+    is_wide = any(dtypes.get(tensor.name) is DType.F64 for tensor in (op.origin or op).inputs)
+    real = DType.F64 if is_wide else DType.F32
     declared = {tensor.name: tensor for tensor in op.inputs}
     tensors = {name: Tensor(name, shape_axes(declared[name].shape), dtype) for name, dtype in dtypes.items()}
     stores = {output.name: output.value for output in op.outputs}

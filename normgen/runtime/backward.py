@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from normgen.binding.jobs import BUNDLE, Job
@@ -31,6 +32,24 @@ class Backward:
         """Of the forward pass's tensors. A term that cancels among all outputs may remain among a few."""
         tensors = self.job(outputs).program.tensors
         return self.forward.holders(name for name in tensors if name in self.forward.views)
+
+    @cached_property
+    def read_outputs(self) -> tuple[str, ...]:
+        """Those that stand in for the inputs behind them."""
+        return tuple(name for name in self.differentiable if name in self.kept)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The forward pass's tensor for each input that the pass reads as an op, which has no statistics."""
+        op = self.definition.derived("backward", self.differentiable, self.wrt, self.read_outputs).op
+        names = (name for name in self.definition.signature.inputs if name in op.reads)
+        holders = {name: Role.OLD_STATE.of(name) if name in self.op.updates else name for name in names}
+        return {name: holder for name, holder in holders.items() if holder in self.forward.views}
+
+    @cached_property
+    def held(self) -> list[str]:
+        """The tensors that only a higher derivative needs."""
+        return [holder for holder in self.sources.values() if holder not in self.kept]
 
     def with_gradients(self, cotangents: Sequence[Any]) -> list[str]:
         pairs = zip(self.outputs, cotangents, strict=False)

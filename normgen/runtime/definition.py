@@ -26,6 +26,7 @@ from normgen.device.base import Device
 from normgen.device.cubins import Cubins
 from normgen.errors import CallError
 from normgen.ir.op import Op
+from normgen.passes.derive import Step, derived
 from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding
 from normgen.schedule.pattern import Pattern, classify
@@ -56,15 +57,17 @@ class Definition:
         knobs: tuple[Knobs | None, Knobs | None] = (None, None),  # forward, backward
         cubins: Cubins | None = None,
         source: Source | None = None,
+        steps: tuple[Step, ...] = (),  # that lead to it from the op of `source`
     ) -> None:
         self.op, self.programs, self.signature = programs.op, programs, Signature(programs.op)
         self.puts = frozenset(filter(self.op.is_put, self.op.updates))
-        self.cubins, self.source = cubins or Cubins(), source
+        self.cubins, self.source, self.steps = cubins or Cubins(), source, steps
         self.lock = threading.RLock()  # held while a call is prepared, so that threads compile once
         self.records: list[Record] = []
         self.sharding: Sharding | None = None
         self._precompiled, self._knobs = precompiled, knobs
         self._plans: dict[tuple[Recipe, Pattern, Target], Plan] = {}
+        self._derived: dict[Step, Definition] = {}
         self._take_handle()
 
     @staticmethod
@@ -89,9 +92,18 @@ class Definition:
     def on_shards(self, sharding: Sharding) -> "Definition":
         """The same plans, lock and records, for calls that are sharded so."""
         sharded = copy.copy(self)
-        sharded.sharding, sharded.source = sharding, None
+        sharded.sharding, sharded._derived = sharding, {}
         sharded._take_handle()
         return sharded
+
+    def derived(self, *step: Any) -> "Definition":
+        """That of a derivative or a batch, sharded as this one is. `passes/derive.py` has the steps."""
+        with self.lock:
+            if step not in self._derived:
+                programs, steps = Programs(derived(self.op, step)), (*self.steps, step)
+                new = Definition(programs, cubins=self.cubins, source=self.source, steps=steps)
+                self._derived[step] = new.on_shards(self.sharding) if self.sharding else new
+            return self._derived[step]
 
     def forward_job(
         self,
@@ -156,20 +168,42 @@ class Definition:
     def _take_handle(self) -> None:
         """The op's name in a graph. Graphs are kept on disk, so it holds all that decides what is saved."""
         edition = digest(normgen.__version__, self.op.text, repr(self._precompiled))[:16]
-        source = quote(json.dumps(self.source), safe=" ()[]{},:=+-*/<>") if self.source else next(_serial)
-        self.handle = f"{self.op.name}:{edition}:{source}"
+        self.handle = f"{self.op.name}:{edition}:{self._origin or next(_serial)}"
         _living[self.handle] = self
+
+    @property
+    def _origin(self) -> str:
+        """Empty if no other process could tell what it is."""
+        if self.source is None or (self.sharding and not self.sharding.group.name):
+            return ""
+        shards = self.sharding and (self.sharding.axis, self.sharding.group.name)
+        return quote(json.dumps([self.source, self.steps, shards]), safe=" ()[]{},:=+-*/<>")
 
 
 @cache  # a graph may call it at any later time
 def definition_of(handle: str) -> Definition:
+    if (definition := definition_in_any_release(handle)).handle != handle:
+        raise _stale(handle)
+    return definition
+
+
+@cache
+def definition_in_any_release(handle: str) -> Definition:
+    """For a graph that does not depend on what is saved."""
     if handle in _living:
         return _living[handle]
-    name, _, source = handle.split(":", 2)
-    if not source.isdigit():
-        restored = Definition.restored(Source(*json.loads(unquote(source))))
-        if restored.handle == handle:
-            return restored
-    raise CallError(
+    origin = handle.split(":", 2)[2]
+    source, steps, shards = (None, (), None) if origin.isdigit() else json.loads(unquote(origin))
+    if source is None or shards:
+        raise _stale(handle)
+    definition = Definition.restored(Source(*source))
+    for name, *arguments in steps:
+        definition = definition.derived(name, *map(tuple, arguments))
+    return definition
+
+
+def _stale(handle: str) -> CallError:
+    name = handle.partition(":")[0]
+    return CallError(
         f"the graph calls `{name}` as another release, package or process group had it; trace it again"
     )

@@ -13,6 +13,8 @@ from normgen.runtime import plugins
 class Group(ABC):
     """Ranks that exchange a table of i64 with a row for each. Objects for the same ranks are equal."""
 
+    name = ""  # in graphs, if it stands for the same ranks in every run
+
     @property
     @abstractmethod
     def rank(self) -> int: ...

@@ -1,5 +1,6 @@
 """Stand-ins for PyTorch's norm functions, norm modules and `gather`, and two ways to offload a model's."""
 
+import normgen.adapters.torch.routes  # noqa: F401  (a loaded graph needs the registered ops)
 from normgen.torch.functional import batch_norm, gather, group_norm, instance_norm, layer_norm, rms_norm
 from normgen.torch.modules import (
     BatchNorm1d,

@@ -28,7 +28,6 @@ REFUSED = {
     "True or False": lambda norm: norm(X, deterministic="yes"),
     "static_argnames": lambda norm: jax.jit(lambda eps: norm(X, eps=eps))(0.5),
     "jax_enable_x64": lambda norm: norm(X, out_dtype="f64"),
-    "no second derivative": lambda norm: jax.grad(lambda x: jax.grad(lambda v: norm(v)[0, 0])(x).sum())(X),
     "symbolic shape": lambda norm: jax.eval_shape(
         norm, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), np.float32)
     ),
@@ -40,11 +39,6 @@ REFUSED = {
 def test_a_call_that_is_refused(message):
     with pytest.raises(normgen.CallError, match=message):
         REFUSED[message](wrap(std.rms_norm))
-
-
-def test_forward_mode():
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(wrap(std.rms_norm), (X,), (X,))
 
 
 def test_a_bad_index_on_the_cpu():

@@ -43,10 +43,10 @@ def test_layer_norm_forward():
         "  store y: bf16[..., D]\n"
         "  mean_pivot = pivot(x, D)\n"
         "  mean_offset = offset(x, D)\n"
-        "  centered = (x - mean_pivot) - mean_offset\n"
+        "  centered = x - mean_pivot - mean_offset\n"
         "  t1 = var(x, D)\n"
         "  rstd = rsqrt(t1 + eps)\n"
-        "  y = (centered * rstd) * weight\n"
+        "  y = centered * rstd * weight\n"
     )
 
 
@@ -56,7 +56,7 @@ def test_layer_norm_forward():
         ("x * 1 + 0", "x"),
         ("x * (2 * 3 + sqrt(4))", "x * 8.0"),
         ("x ** 2", "x * x"),
-        ("x ** -3", "1.0 / ((x * x) * x)"),
+        ("x ** -3", "1.0 / (x * x * x)"),
         ("x ** 0.5 + x ** -0.5", "sqrt(x) + rsqrt(x)"),
         ("1 / sqrt(x)", "rsqrt(x)"),
         ("x / sqrt(x)", "x / sqrt(x)"),
@@ -66,7 +66,7 @@ def test_layer_norm_forward():
         ("cast(x * 3, x)", "bf16(x * 3.0)"),
         ("f16(x)", "f16(x)"),
         ("x + bf16(1.001)", "x + 1.0"),
-        ("x + index(D) * 1.0 * 3", "x + ((index(D) * 1.0) * 3.0)"),
+        ("x + index(D) * 1.0 * 3", "x + index(D) * 1.0 * 3.0"),
         ("where(not x > 0, 1, x)", "where(x > 0.0, x, 1.0)"),
     ],
 )

@@ -47,8 +47,15 @@ def watched(function):
     return call
 
 
-def compiled(function):
-    return torch.compile(lambda *inputs, **keywords: function(*inputs, **keywords) * 1, backend="aot_eager")
+def compiled(function, backend="aot_eager"):
+    def call(*inputs, **keywords):
+        return function(*inputs, **keywords) * 1
+
+    return torch.compile(call, backend=backend, fullgraph=True)
+
+
+def inductor(function):
+    return compiled(function, "inductor")
 
 
 def checkpointed(function):
@@ -118,6 +125,7 @@ def refusals(group, device):
 ROUTES = {
     watched: "batch_norm_first_empty",
     compiled: "batch_norm_unequal",
+    inductor: "batch_norm_last_empty",
     checkpointed: "rms_norm_tensor_parallel",
 }
 WORK = {

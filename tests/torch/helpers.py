@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from normgen import std
+from normgen.adapters.torch import registered
+from normgen.adapters.torch.derived import Bound
+from normgen.runtime.inspection import definition_in
 
 
 def leaves(device, *shapes, dtype=torch.float32):
@@ -24,6 +27,12 @@ def assert_agree(function, reference, inputs):
     torch.testing.assert_close(
         with_gradients(function, inputs), with_gradients(reference, inputs), rtol=1e-4, atol=1e-5
     )
+
+
+def forward_arguments(op, inputs, keywords):
+    """Those of `torch.ops.normgen.forward`."""
+    tensors, parameters, options = definition_in(op).signature.bind(inputs, keywords)
+    return registered.forward_arguments(Bound(definition_in(op), parameters, options), tensors)
 
 
 def rms_norm(x, weight):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import normgen
@@ -250,21 +249,6 @@ def test_a_bad_index_is_raised_once(where):
     assert torch.equal(std.embedding(table, good), table[good])
 
 
-def test_a_second_derivative_is_refused(best):
-    x, weight = leaves(best, ROWS, WIDTH)
-    with pytest.raises(normgen.CallError, match="no second derivatives"):
-        torch.autograd.grad(rms_norm(x, weight).sum(), x, create_graph=True)
-
-
-def test_other_kinds_of_derivative_are_refused():
-    x = torch.randn(ROWS)
-    std.rms_norm(x)
-    with forward_ad.dual_level(), pytest.raises(normgen.CallError, match="forward-mode"):
-        std.rms_norm(forward_ad.make_dual(x, x))
-    with pytest.raises(normgen.CallError, match=r"torch\.func"):
-        torch.func.grad(lambda x: std.rms_norm(x).sum())(x)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -288,17 +272,6 @@ def test_refusals(call, message):
     std.rms_norm(torch.ones(ROWS))
     with pytest.raises(normgen.CallError, match=message):
         call(torch.ones(ROWS))
-
-
-def test_a_dtensor_is_refused(tmp_path):
-    from torch.distributed.tensor import DeviceMesh, DTensor
-
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        with pytest.raises(normgen.CallError, match=r"DTensor; pass its `to_local\(\)`"):
-            std.rms_norm(DTensor.from_local(torch.ones(ROWS), DeviceMesh("cpu", [0])))
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def test_meta_tensors_give_shapes():

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import normgen
 import normgen.torch
 from normgen import std
-from normgen.adapters.torch import registered
-from tests.torch.helpers import assert_agree, leaves, rms_norm, with_gradients
+from tests.torch.helpers import assert_agree, forward_arguments, leaves, rms_norm, with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +40,7 @@ OPCHECKED = {
 @pytest.mark.parametrize("name", OPCHECKED)
 def test_opcheck(best, name):
     inputs, keywords = OPCHECKED[name](best)
-    arguments = registered.forward_arguments(getattr(std, name)._handle, inputs, keywords)
+    arguments = forward_arguments(getattr(std, name), inputs, keywords)
     assert set(torch.library.opcheck(torch.ops.normgen.forward.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -92,13 +91,13 @@ def test_a_graph_skips_the_dispatcher_unless_a_mode_is_watching(where):
     rows = torch.randn(4, 16, 16, device=where)
     with torch.no_grad():
         for x in (*rows, rows[0].T, rows[1].half(), torch._neg_view(rows[2])):
-            arguments = registered.forward_arguments(std.rms_norm._handle, [x], {})
+            arguments = forward_arguments(std.rms_norm, [x], {})
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                 (y,) = forward(*arguments)
             assert any(event.name == "normgen::forward" for event in profile.events()) == x.is_neg()
             assert torch.equal(y, std.rms_norm(x))
         with Watching():
-            forward(*registered.forward_arguments(std.rms_norm._handle, [rows[0]], {}))
+            forward(*forward_arguments(std.rms_norm, [rows[0]], {}))
     assert forward in seen
 
 
@@ -110,7 +109,7 @@ def test_checkpointing_inside_a_graph(best):
 
 
 def test_a_graph_traced_without_gradients_refuses_to_train():
-    arguments = registered.forward_arguments(std.rms_norm._handle, [torch.ones(3, 4)], {})
+    arguments = forward_arguments(std.rms_norm, [torch.ones(3, 4)], {})
     arguments[1][0].requires_grad_()
     with pytest.raises(normgen.CallError, match="traced without some gradient"):
         torch.ops.normgen.forward(*arguments)
@@ -140,3 +139,103 @@ def test_inductor_keeps_the_promised_strides_and_updates_state(best):
         state = _statistics(best)
         results.append([*with_gradients(function, [*inputs, *state]), *state])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_new_real_parameters_do_not_compile_again(best, backend):
+    def step(x, weight, mean, variance, momentum, eps):
+        return std.batch_norm(x, weight, None, mean, variance, momentum=momentum, eps=eps)
+
+    counter = CompileCounterWithBackend(backend)
+    compiled, counts = _compiled(step, counter), []
+    for momentum, eps in ((0.1, 0.3), (0.2, 0.7), (0.3, 1e-3), (0.9, 0.11)):
+        inputs, results = leaves(best, (6, 8), 8), []
+        for function in (compiled, step):
+            state = _statistics(best)
+            results.append([*with_gradients(function, [*inputs, *state, momentum, eps]), *state])
+        torch.testing.assert_close(*results)
+        counts.append(counter.frame_count)
+    assert counts[1] == counts[-1]  # as for any number, the first change makes it a variable
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_sizes_may_depend_on_data(best, backend):
+    def model(x, weight, mask):
+        y, h = std.add_rms_norm(x[mask], x[mask] * 2, weight)
+        picked = std.group_norm(y.T[None], groups=2)[0] + std.softmax(h.T)  # these reduce the unknown size
+        return picked.sin().sum(1)
+
+    counter = CompileCounterWithBackend(backend)
+    compiled = _compiled(model, counter)
+    for rows in (50, 3, 1, 0):
+        assert_agree(compiled, model, [*leaves(best, (64, 8), 8), torch.arange(64, device=best) < rows])
+    assert counter.frame_count == 1
+
+
+def test_a_count_of_segments_may_depend_on_data(best):
+    def model(x, batch):
+        return std.graph_norm(x, batch, G=batch.max().item() + 1)
+
+    assert_agree(
+        _compiled(model), model, [*leaves(best, (6, 4)), torch.tensor([0, 0, 1, 1, 2, 2], device=best)]
+    )
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_the_backend_takes_a_subclass(best):
+    norm, x = (
+        torch.nn.LayerNorm(16, device=best),
+        torch.Tensor._make_subclass(Tagged, torch.randn(3, 16, device=best)),
+    )
+    for function in (norm, lambda x: std.layer_norm(x, norm.weight, norm.bias)):
+        y = _compiled(function, "normgen")(x)
+        gradients = [torch.autograd.grad(each.sin().sum(), norm.weight) for each in (y, norm(x))]
+        torch.testing.assert_close((y, gradients[0]), (norm(x), gradients[1]))
+
+
+AVERAGING = normgen.loads("op f(x: [N, D], w: [D], s: [N, D]) -> y { y = x * w; s <- 0.5 * (s + x) }").f
+WRITES = {
+    "out": lambda x, w, s: std.rms_norm(x.detach(), w.detach(), out=s) is None or x,
+    "out is an input": lambda x, w, s: std.add_rms_norm(x.detach(), s, out=(None, s))[0] * x,
+    "state": lambda x, w, s: AVERAGING(x, w, s),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_inductor_writes_in_place(best, name):
+    def model(x, w, s):
+        return WRITES[name](x, w, s) * w
+
+    inputs, states = leaves(best, (33, 16), 16), torch.randn(33, 16, device=best).repeat(2, 1, 1)
+    ours, theirs, addresses = states[0].clone(), states[1], []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function is torch.ops.normgen.update.default:
+                addresses.append(arguments[2][0].data_ptr())
+            return function(*arguments, **keywords or {})
+
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+    with Watching():
+        found = with_gradients(_compiled(model, "inductor"), [*inputs, ours])
+    torch.testing.assert_close((found, ours), (with_gradients(model, [*inputs, theirs]), theirs))
+    assert addresses == [ours.data_ptr()]
+
+
+def test_state_is_updated_once_under_a_checkpoint_in_a_graph(best):
+    def model(x, weight, mean, variance):
+        return torch.utils.checkpoint.checkpoint(
+            std.batch_norm, x, weight, None, mean, variance, use_reentrant=False
+        )
+
+    inputs, ours, theirs = leaves(best, (6, 8), 8), _statistics(best), _statistics(best)
+    found = with_gradients(torch.compile(model, backend="aot_eager"), [*inputs, *ours])
+    torch.testing.assert_close(
+        (found, ours), (with_gradients(std.batch_norm, [*inputs, None, *theirs]), theirs)
+    )

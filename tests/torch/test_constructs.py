@@ -11,8 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import normgen
-from normgen.adapters.torch import registered
 from tests.constructs import OPS, arguments
+from tests.torch.helpers import forward_arguments
 
 
 def store(k, slot, cache):
@@ -172,5 +172,5 @@ def test_inductor_writes_into_small_floats(best, name):
 # The check clones every input, and PyTorch cannot convert 4-bit floats.
 @pytest.mark.parametrize("name", ["exchange", "centred", "top", "pack"])
 def test_opcheck(best, name):
-    given = registered.forward_arguments(OPS[name]._handle, *tensors_of(name, best))
+    given = forward_arguments(OPS[name], *tensors_of(name, best))
     assert set(torch.library.opcheck(torch.ops.normgen.forward.default, given).values()) == {"SUCCESS"}

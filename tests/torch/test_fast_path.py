@@ -179,11 +179,11 @@ from normgen.std import rms_norm
 import torch
 compiled = torch.compile(lambda x: rms_norm(x), backend="eager", fullgraph=True)
 assert compiled(torch.ones(4)).min() > 0.9
-assert torch.ops.normgen.forward({op._handle!r}, [torch.ones(1)], "x", [], [], "", "", False)[0] == 3
+assert torch.ops.normgen.forward({op._handle!r}, [torch.ones(1)], "x", [], [], "", "", False, False)[0] == 3
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     op(torch.ones(1, device="meta"))  # which registers the ops here
     with pytest.raises(normgen.CallError, match="trace it again"):
         torch.ops.normgen.forward(
-            op._handle.replace(":", ":0", 1), [torch.ones(1)], "x", [], [], "", "", False
+            op._handle.replace(":", ":0", 1), [torch.ones(1)], "x", [], [], "", "", False, False
         )

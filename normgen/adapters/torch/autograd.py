@@ -36,18 +36,6 @@ def with_modes(signature: Signature, arguments: Arguments) -> Arguments:
     )
 
 
-def has_work(backward: Backward, cotangents: Sequence[Any]) -> bool:
-    """Whether any gradient has come. It refuses a second derivative."""
-    # Waiting until the gradient is differentiated would be too late: autograd skips a node that it
-    # sees no path through, and the result would lack our term without a word.
-    if torch.is_grad_enabled():
-        raise CallError(
-            f"{backward.op.name}: normgen has no second derivatives, so `create_graph=True` cannot pass "
-            "through this op; use PyTorch's own function where a gradient is differentiated again"
-        )
-    return bool(backward.with_gradients(cotangents))
-
-
 def run_backward(backward: Backward, tensors: Sequence[Any], parameters: Sequence[Number]) -> Any:
     """As `Backward.run`, or None unless all tensors are plain."""
     if (gradients := backward.paths.run(tensors, parameters)) is not None or not are_plain(tensors):

@@ -1,15 +1,18 @@
 """A `torch.distributed` process group as the ranks of a sharded call."""
 
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from normgen.adapters.torch import private
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
-from normgen.runtime.groups import Group
+from normgen.runtime.definition import Definition
+from normgen.runtime.groups import Group, parse_sharding
 
 _EXCHANGED = {DType.F32: torch.float32, DType.F64: torch.float64, DType.I64: torch.int64}
 
@@ -20,7 +23,7 @@ class TorchGroup(Group):
         self._group = weakref.ref(group)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TorchGroup) and self._group == other._group
+        return type(other) is TorchGroup and self._group == other._group
 
     def __hash__(self) -> int:
         return hash(self._group)
@@ -62,6 +65,31 @@ class TorchGroup(Group):
 
     def add_up(self, table: torch.Tensor) -> None:
         dist.all_reduce(table, group=self.group)
+
+
+class _NamedGroup(TorchGroup):
+    """Whichever has that name at the time, as for PyTorch's own collectives in a graph."""
+
+    def __init__(self, name: str, rank: int, size: int) -> None:
+        self._key, self.name = name, f"{name}, rank {rank} of {size}"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def group(self) -> Any:
+        return private.process_group(self._key)
+
+
+def on_named_group(definition: Definition, axis: str, name: str) -> Definition:
+    group = private.process_group(name)
+    return _on_named_group(definition, axis, name, group.rank(), group.size())
+
+
+@lru_cache(4096)
+def _on_named_group(definition: Definition, axis: str, name: str, rank: int, size: int) -> Definition:
+    sharding = parse_sharding(definition.op, {axis: _NamedGroup(name, rank, size)})
+    assert sharding is not None
+    return definition.on_shards(sharding)
 
 
 def group_of(value: Any) -> Group | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from normgen.adapters.torch import private
-from normgen.adapters.torch.autograd import has_work, run_backward, with_modes
+from normgen.adapters.torch import higher_order, private
+from normgen.adapters.torch.autograd import run_backward, with_modes
 from normgen.adapters.torch.private import is_watched
 from normgen.adapters.torch.tensors import are_plain
 from normgen.ir.program import Role
@@ -24,7 +24,8 @@ _is_grad_enabled = torch.is_grad_enabled
 
 def call(definition: Definition, paths: FastPaths, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """One that no fast path has taken."""
-    if not is_watched() and are_plain([*inputs, *filter(torch.is_tensor, keywords.values())]):
+    tensors = [*inputs, *filter(torch.is_tensor, keywords.values())]
+    if not (is_watched() or private.transforms_are_active()) and are_plain(tensors):
         arguments = definition.signature.bind(inputs, keywords)
         if are_plain(arguments.arrays):
             arguments = with_modes(definition.signature, arguments)
@@ -32,7 +33,7 @@ def call(definition: Definition, paths: FastPaths, inputs: Sequence[Any], keywor
             bundle = private.saved_tensor_hooks(True) is None
             ending = partial(_end, arguments.arrays)
             return run_forward(definition, paths, inputs, keywords, arguments, ending, bundle)
-    return plugins.torch.registered.call(definition.handle, inputs, keywords)
+    return plugins.torch.routes.call(definition.handle, inputs, keywords)
 
 
 def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:
@@ -53,7 +54,10 @@ def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:
         hooks = f"{code.name(private.saved_tensor_hooks)}(True)"
         code.give_up_if(hooks if private.saved_tensor_hooks(True) is None else f"not {hooks}")
     constant = call.arrays(name for name in backward.outputs if name not in backward.differentiable)
-    record = code.name(backward), call.parameters, call.arrays(backward.kept), constant, outputs
+    kept = call.arrays(backward.kept)
+    if names := higher_order.holder_names(backward):
+        kept += f" + {code.name(higher_order.holder)}({code.name(backward)}, {call.arrays(names)})"
+    record = code.name(backward), call.parameters, kept, constant, outputs
     sources = [f"array{call.places[name]}" for name in backward.wrt]
     code.body.append(f"return {code.name(_apply)}{as_tuple([as_tuple(record), *sources])}")
 
@@ -75,8 +79,12 @@ class _Differentiable(torch.autograd.Function):
         backward, tensors, watched = ctx.driver, ctx.saved_tensors + cotangents, is_watched()
         if not (watched or _is_grad_enabled()) and (found := backward.paths.latest(tensors, ctx.parameters)):
             return None, *found
-        if not has_work(backward, cotangents):
+        if not backward.with_gradients(cotangents):
             return (None,) * (1 + len(backward.wrt))
+        saved = tensors[: -len(cotangents)]
+        if higher_order.is_needed(cotangents):
+            return None, *higher_order.gradients(backward, saved, cotangents, ctx.parameters)
+        tensors = saved[: len(backward.kept)] + cotangents
         gradients = None if watched else run_backward(backward, tensors, ctx.parameters)
         return None, *(gradients or plugins.torch.registered.gradients(backward, tensors, ctx.parameters))
 

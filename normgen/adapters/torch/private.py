@@ -21,7 +21,9 @@ current_device, current_stream = (
 always_deterministic = _C._get_deterministic_algorithms
 increment_version = _C._increment_version
 has_function_mode = _C._is_torch_function_mode_enabled
-is_transformed = _C._functorch.is_functorch_wrapped_tensor
+is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+transforms_are_active = _C._are_functorch_transforms_active
+is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
 is_lazy_zero = torch.Tensor._is_zerotensor
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes True, and may give None
 _dispatch_modes, _jit_trace = _C._len_torch_dispatch_stack, _C._get_tracing_state
@@ -42,8 +44,18 @@ def is_functional(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) or torch._is_functional_tensor(tensor)
 
 
+def with_batch_outside(tensor: torch.Tensor, level: int) -> torch.Tensor | None:
+    """If it `is_batched_by_autograd` at that level, the tensor with the batch as its first dimension."""
+    whole = torch._remove_batch_dim(tensor, level, 0, 0)
+    return whole if whole.shape[0] else None
+
+
+def with_batch_inside(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
-    return _C._has_storage(tensor) and not (is_functional(tensor) or is_transformed(tensor))
+    return _C._has_storage(tensor) and not (is_functional(tensor) or is_wrapped(tensor))
 
 
 def likeness_check(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
@@ -63,6 +75,22 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 def bypass_dispatcher(overload: Any, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Makes a registered op call `around(dispatch)`."""
     overload._op = around(overload._op)
+
+
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without an operation that a dispatch mode would see."""
+    return torch.Tensor._make_subclass(torch.Tensor, tensor)
+
+
+def keep_in_order(overload: Any) -> None:
+    """No compiler drops a call of this registered op, or moves it past another such."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+
+
+def process_group(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
 
 
 def autocast_widens(function: str) -> bool:

@@ -1,74 +1,115 @@
 """A call in operations that PyTorch can trace: the registered ops, their gradient, and copies into place."""
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch import Tensor
 
-from normgen.adapters.torch import private
-from normgen.adapters.torch.autograd import has_work, with_modes
-from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, empty, view_of
+from normgen.adapters.torch import higher_order, private
+from normgen.adapters.torch.autograd import with_modes
+from normgen.adapters.torch.derived import Bound
+from normgen.adapters.torch.symbols import any_unknown
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, check_tensors, empty, view_of
 from normgen.adapters.torch.torch_ops import (
     LIBRARY,
     encode_settings,
     encode_view,
     job_of,
     parameters_of,
+    pass_of,
     returned_names,
 )
 from normgen.binding.jobs import BUNDLE
-from normgen.binding.overlap import known_as
-from normgen.binding.signature import Options
+from normgen.binding.signature import Arguments, Options
 from normgen.errors import CallError
-from normgen.ir.dtypes import DTYPE_NAMES, FLOATS, DType, Kind
+from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import definition_of
 
 
-def call(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """What `Operator.__call__` does, in operations that PyTorch can trace."""
-    op, arguments = definition_of(handle).op, forward_arguments(handle, inputs, keywords)
-    given = dict(zip(arguments[2].split(), arguments[1], strict=True))
+def call(bound: Bound, tensors: Sequence[Any]) -> list[Tensor]:
+    """The outputs. `tensors` are the inputs and any of `out=`."""
+    bound, tensors = _with_symbols_as_tensors(bound, tensors)
+    definition, arguments = bound.definition, forward_arguments(bound, tensors)
+    op, given = definition.op, definition.signature.by_name(tensors)
     states = {name: given[name] for name in op.updates if name in given}
-    reals, integers, wrt, *modes = arguments[3:]
-    has_gradients = (wrt and op.outputs) or any(tensor.requires_grad for tensor in states.values())
-    if definition_of(handle).puts and not has_gradients:
-        results = _in_place(handle, given, states, (reals, integers, "", *modes))
-    else:
-        results = list(torch.ops.normgen.forward(*arguments))
-        with torch.no_grad():
-            for state, new in zip(states.values(), results[len(op.outputs) :], strict=False):
-                _copy(state, new)
-    for place, output in enumerate(op.outputs):
-        if output.name in given:
-            results[place] = _copy(given[output.name], results[place])
-    if not op.outputs:
-        return None
-    return results[0] if len(op.outputs) == 1 else tuple(results[: len(op.outputs)])
-
-
-def _in_place(
-    handle: str, given: dict[str, Any], states: dict[str, Any], settings: Sequence[Any]
-) -> list[Any]:
-    """The outputs."""
-    definition = definition_of(handle)
-    job = job_of(definition, {name: view_of(tensor) for name, tensor in given.items()}, settings)
-    outputs = {
-        output.name: empty(job.views[output.name], [*given.values()]) for output in definition.op.outputs
-    }
-    written = states | outputs
-    read = {name: tensor for name, tensor in given.items() if name not in written}
-    _prepare_write([*read.values()], [*written.values()])
+    if _writes_in_place(bound, given, wrt=arguments[5]):
+        return list(_InPlace.apply(arguments, *given.values()))
+    results = list(pass_of(definition, "forward")(*arguments))
     with torch.no_grad():
+        for state, new in zip(states.values(), results[len(op.outputs) :], strict=False):
+            _copy(state, new)
+    return [
+        _copy(given[output.name], result) if output.name in given else result
+        for output, result in zip(op.outputs, results, strict=False)
+    ]
+
+
+def forward_arguments(bound: Bound, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    signature, given = bound.definition.signature, bound.definition.signature.by_name(tensors)
+    options = with_modes(signature, Arguments(list(tensors), list(bound.parameters), bound.options)).options
+    saves_all = any_unknown([*bound.parameters, *(size for of in given.values() for size in of.shape)])
+    settings = encode_settings(signature.op, bound.parameters, options._replace(saves_all=saves_all))
+    return bound.definition.handle, list(given.values()), " ".join(given), *settings
+
+
+def _with_symbols_as_tensors(bound: Bound, tensors: Sequence[Any]) -> tuple[Bound, Sequence[Any]]:
+    """A real number stays a variable of a graph only as an operand of a tensor's arithmetic."""
+    op, numbers = (
+        bound.definition.op,
+        dict(zip(bound.definition.signature.parameters, bound.parameters, strict=True)),
+    )
+    if not (symbols := tuple(name for name, number in numbers.items() if isinstance(number, torch.SymFloat))):
+        return bound, tensors
+    one = torch.ones((), dtype=torch.float64, device=next(of.device for of in tensors if of is not None))
+    scalars = [one * numbers.pop(name) for name in symbols]
+    derived = replace(bound.derived("parameters_as_inputs", symbols), parameters=list(numbers.values()))
+    return derived, [*tensors[: len(op.inputs)], *scalars, *tensors[len(op.inputs) :]]
+
+
+def _writes_in_place(bound: Bound, given: dict[str, Tensor], wrt: str) -> bool:
+    """Only a compiler traces the gradient of `update`: other tracers need that of `forward`."""
+    definition = bound.definition
+    written = [
+        of
+        for name, of in given.items()
+        if name in definition.op.updates or name not in definition.signature.inputs
+    ]
+    if not written or definition.sharding is not None or any(of.requires_grad for of in written):
+        return False
+    return torch.compiler.is_compiling() or (bool(definition.puts) and not (wrt and definition.op.outputs))
+
+
+class _InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, arguments: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        handle, _, names, *settings = arguments
+        definition, given = definition_of(handle), dict(zip(names.split(), tensors, strict=True))
+        op, job = (
+            definition.op,
+            job_of(definition, {n: view_of(of) for n, of in given.items()}, settings, True),
+        )
+        states = {state.name for state in job.program.stored(Role.STATE)}
+        fresh = {
+            n: empty(job.views[n], tensors) for n in job.program.stores if n not in states and n not in given
+        }
+        read = {n: of for n, of in given.items() if n in definition.signature.inputs and n not in op.updates}
+        written = {name: of for name, of in given.items() if name not in read} | fresh
+        _prepare_write([*read.values()], [*written.values()])
         torch.ops.normgen.update(
             handle, [*read.values()], [*written.values()], " ".join(read | written), *settings
         )
-    return list(outputs.values())
+        outputs = {output.name: written[output.name] for output in op.outputs}
+        if job.recipe.wrt:
+            _record(ctx, Backward(definition, job), settings, given, fresh, outputs)
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return None, *_input_gradients(ctx, cotangents)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -88,40 +129,25 @@ def _prepare_write(read: list[torch.Tensor], written: list[torch.Tensor]) -> Non
         private.let_inductor_write_e8m0()
 
 
-def forward_arguments(handle: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
-    signature = definition_of(handle).signature
-    op, checked = signature.op, signature.sizing | signature.in_probabilities
-    # A seed or a count of segments may stay a symbol. Others are fixed, so the graph holds for that value.
-    free = {p.name for p in op.parameters if p.kind is not Kind.REAL and p.name not in checked}
-    free |= {p.name for p in op.parameters if p.declares_axis and p.default is None}
-    symbols = {name: of for name, of in keywords.items() if name in free and isinstance(of, torch.SymInt)}
-    fixed = {name: _fixed(0 if name in symbols else value) for name, value in keywords.items()}
-    arguments = signature.bind(inputs, fixed)
-    given = signature.by_name(arguments.arrays)
-    named = {known_as(name, Role.DECLARED, name not in signature.inputs): of for name, of in given.items()}
-    _check_tensors(op.name, named)
-    parameters = [symbols.get(p.name, number) for p, number in zip(op.parameters, arguments[1], strict=True)]
-    settings = encode_settings(op, parameters, with_modes(signature, arguments).options)
-    return handle, list(given.values()), " ".join(given), *settings
-
-
-def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
+def gradients(
+    backward: Backward, tensors: Sequence[Any], parameters: Sequence[Any], saves_all: bool = False
+) -> list[Any]:
     """As `Backward.run`, through the dispatcher."""
     op, job = backward.op, backward.forward
     for tensor in tensors:
         if tensor is not None:
-            _check_tensors(op.name, {"a gradient": tensor})
+            check_tensors(op.name, {"a gradient": tensor})
     if job.bundle:
         backward, tensors = _unbundled(backward, tensors)
     tensors = [tensor if tensor is None else _materialized(tensor) for tensor in tensors]
     layouts = [number for declared in op.inputs for number in encode_view(job.views.get(declared.name))]
     # Without `out=`, all outputs that declare no dtype have the same one.
     out_dtype = next((job.views[output.name].dtype for output in op.outputs if output.dtype is None), None)
-    settings = encode_settings(op, parameters, Options(backward.wrt, out_dtype, job.deterministic))
+    settings = encode_settings(op, parameters, Options(backward.wrt, out_dtype, job.deterministic, saves_all))
     twins = dict(backward.job(backward.with_gradients(tensors[len(backward.kept) :])).recipe.shared)
     wanted = [name for name in backward.wrt if name not in twins]
     handle = backward.definition.handle
-    results = torch.ops.normgen.backward(handle, tensors, layouts, " ".join(wanted), *settings)
+    results = pass_of(backward.definition, "backward")(handle, tensors, layouts, " ".join(wanted), *settings)
     return [results[wanted.index(twins.get(name, name))] for name in backward.wrt]
 
 
@@ -141,38 +167,6 @@ def _materialized(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _fixed(value: Any) -> Any:
-    return guard_scalar(value) if isinstance(value, torch.SymInt | torch.SymFloat) else value
-
-
-def _check_tensors(op: str, tensors: Mapping[str, Any]) -> None:
-    """Refuses what even PyTorch's dispatcher cannot turn into a plain tensor, or would get wrong."""
-    distributed = sys.modules.get("torch.distributed.tensor")
-    for what, tensor in tensors.items():
-        first, beside = next(iter(tensors.items()))
-        if not isinstance(tensor, torch.Tensor):
-            fault = f"is a {type(tensor).__name__}, among PyTorch tensors; convert it with `torch.as_tensor`"
-        elif distributed is not None and isinstance(tensor, distributed.DTensor):
-            fault = (
-                "is a DTensor; pass its `to_local()`, with `sharded=` if an axis that the op reduces is split"
-            )
-        elif tensor.layout is not torch.strided or tensor.is_nested:
-            fault = "is sparse or nested; pass a dense tensor"
-        elif tensor.device.type not in ("cpu", "cuda", "meta"):
-            fault = f"is on {tensor.device}; move it to the CPU or a CUDA device"
-        elif tensor.dtype not in DTYPE_OF_TORCH:
-            fault = f"has the dtype {tensor.dtype}; convert it to one of {DTYPE_NAMES}"
-        elif private.is_transformed(tensor):
-            fault = "is under a `torch.func` transform, which normgen does not support; use `torch.autograd`"
-        elif forward_ad.unpack_dual(tensor).tangent is not None:
-            fault = "has a tangent, but normgen has no forward-mode derivatives; use backward mode"
-        elif tensor.device != beside.device:
-            fault = f"is on {tensor.device}, but {first} is on {beside.device}; move one of them"
-        else:
-            continue
-        raise CallError(f"{op}: {what} {fault}")
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     handle, tensors, names, *settings = inputs
     definition, given = definition_of(handle), dict(zip(names.split(), tensors, strict=True))
@@ -186,23 +180,46 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     if not needed:
         ctx.mark_non_differentiable(*output)
         return
-    backward = Backward(definition, job_of(definition, views, settings))
-    returned = dict(zip(returned_names(op, backward.forward), output, strict=True))
-    ctx.record = backward, parameters_of(op, settings), list(given)
-    ctx.save_for_backward(*((given | returned)[name] for name in backward.kept))
+    job = job_of(definition, views, settings)
+    returned = dict(zip(returned_names(op, job), output, strict=True))
+    _record(ctx, Backward(definition, job), settings, given, returned, returned)
+
+
+def _record(
+    ctx: Any,
+    backward: Backward,
+    settings: Sequence[Any],
+    given: dict[str, Tensor],
+    made: dict[str, Tensor],
+    returned: dict[str, Tensor],
+) -> None:
+    ctx.record = backward, parameters_of(backward.op, settings), settings[-1], list(given)
+    tensors = given | made
+    held = [tensors[name] for name in higher_order.holder_names(backward)]
+    ctx.save_for_backward(
+        *(tensors[name] for name in backward.kept), *(held and higher_order.holder(backward, held))
+    )
     ctx.mark_non_differentiable(*(of for name, of in returned.items() if name not in backward.differentiable))
     ctx.set_materialize_grads(False)
 
 
+def _input_gradients(ctx: Any, output_gradients: Sequence[Any]) -> list[Any]:
+    backward, parameters, saves_all, given = ctx.record
+    cotangents, saved = output_gradients[: len(backward.outputs)], ctx.saved_tensors
+    if not backward.with_gradients(cotangents):
+        return [None] * len(given)
+    if higher_order.is_needed(cotangents):
+        found = higher_order.gradients(backward, saved, cotangents, parameters)
+    else:
+        found = gradients(backward, [*saved[: len(backward.kept)], *cotangents], parameters, saves_all)
+    return list(map(dict(zip(backward.wrt, found, strict=True)).get, given))
+
+
 def _differentiate(ctx: Any, output_gradients: list[Any]) -> tuple[Any, ...]:
-    backward, parameters, given = ctx.record
-    cotangents, results = output_gradients[: len(backward.outputs)], {}
-    if has_work(backward, cotangents):
-        found = gradients(backward, [*ctx.saved_tensors, *cotangents], parameters)
-        results = dict(zip(backward.wrt, found, strict=True))
     # PyTorch takes an empty list of numbers for a list of tensors, and wants one back.
     blanks: list[Any] = [[] if isinstance(each, list) else None for each in ctx.needs_input_grad[2:]]
-    return None, [results.get(name) for name in given], *blanks
+    return None, _input_gradients(ctx, output_gradients), *blanks
 
 
-torch.library.register_autograd("normgen::forward", _differentiate, setup_context=_save, lib=LIBRARY)
+for _name in ("forward", "sharded_forward"):
+    torch.library.register_autograd(f"normgen::{_name}", _differentiate, setup_context=_save, lib=LIBRARY)

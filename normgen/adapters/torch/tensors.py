@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from normgen.adapters.torch import private
+from normgen.adapters.torch.symbols import comparable, for_pytorch
 from normgen.binding.view import View
 from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
-from normgen.ir.dtypes import DType, numpy_storage
+from normgen.ir.dtypes import DTYPE_NAMES, DType, numpy_storage
 from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
 from normgen.runtime.code import Code, variables
 
@@ -108,11 +110,40 @@ def are_plain(tensors: Sequence[Any]) -> bool:
     return all(tensor is None or is_plain(tensor) for tensor in tensors)
 
 
+def is_transformed(tensor: torch.Tensor | None) -> bool:
+    """Whether it has a tangent, or stands for a batch or a tensor of `torch.func`."""
+    return tensor is not None and (
+        private.is_wrapped(tensor)
+        or private.is_batched_by_autograd(tensor)
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def check_tensors(op: str, tensors: Mapping[str, Any]) -> None:
+    """Refuses what even PyTorch's dispatcher cannot turn into a plain tensor."""
+    for what, tensor in tensors.items():
+        first, beside = next(iter(tensors.items()))
+        if not isinstance(tensor, torch.Tensor):
+            fault = f"is a {type(tensor).__name__}, among PyTorch tensors; convert it with `torch.as_tensor`"
+        elif tensor.layout is not torch.strided or tensor.is_nested:
+            fault = "is sparse or nested; pass a dense tensor"
+        elif tensor.device.type not in ("cpu", "cuda", "meta"):
+            fault = f"is on {tensor.device}; move it to the CPU or a CUDA device"
+        elif tensor.dtype not in DTYPE_OF_TORCH:
+            fault = f"has the dtype {tensor.dtype}; convert it to one of {DTYPE_NAMES}"
+        elif tensor.device != beside.device:
+            fault = f"is on {tensor.device}, but {first} is on {beside.device}; move one of them"
+        else:
+            continue
+        raise CallError(f"{op}: {what} {fault}")
+
+
 def view_of(tensor: torch.Tensor) -> View:
     """Without its alignment, so it suits fake tensors too, whose sizes may be symbols."""
-    return View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tuple(tensor.stride()))
+    return View(DTYPE_OF_TORCH[tensor.dtype], comparable(tensor.shape), comparable(tensor.stride()))
 
 
 def empty(view: View, beside: Sequence[Any]) -> torch.Tensor:
     device = next(tensor.device for tensor in beside if tensor is not None)
-    return torch.empty_strided(view.shape, view.strides, dtype=TORCH_DTYPE[view.dtype], device=device)
+    shape, strides = for_pytorch(view.shape), for_pytorch(view.strides)
+    return torch.empty_strided(shape, strides, dtype=TORCH_DTYPE[view.dtype], device=device)

@@ -1,7 +1,7 @@
 """`torch.ops.normgen.forward` and `.backward`, which stand for every op in PyTorch's graphs.
 
 Both are functional, as `register_autograd` demands: `forward` returns the outputs, then new state and saved
-statistics. So that an indexed write need not copy its state, a call with no gradient is `update` instead.
+statistics. A call that writes state or `out=` is `update` where it can be, which spares a copy.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -12,7 +12,8 @@ import torch
 
 from normgen.adapters.torch import private
 from normgen.adapters.torch.autograd import run_backward
-from normgen.adapters.torch.tensors import are_plain, empty, view_of
+from normgen.adapters.torch.symbols import comparable, for_pytorch
+from normgen.adapters.torch.tensors import are_plain, empty, is_plain, view_of
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Options
 from normgen.binding.view import View
@@ -32,16 +33,14 @@ _ABSENT = -1
 
 # `names` are those of `tensors`, and `wrt` of the inputs that need gradients, with spaces between. A tensor
 # with an output's name is one of `out=`, and only says how that result lies.
-_SETTINGS = "float[] reals, SymInt[] integers, str wrt, str out_dtype, bool deterministic"
+_SETTINGS = "float[] reals, SymInt[] integers, str wrt, str out_dtype, bool deterministic, bool saves_all"
 LIBRARY = torch.library.Library("normgen", "DEF")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-LIBRARY.define(f"forward(str op, Tensor[] tensors, str names, {_SETTINGS}) -> Tensor[]", tags=_TAGS)
+_FORWARD = f"(str op, Tensor[] tensors, str names, {_SETTINGS}) -> Tensor[]"
 # Backward is not given inputs that it does not read, so `layouts` describes them all. Its results may not
 # alias, so `wanted` names only one of the inputs that have the same gradient.
-LIBRARY.define(
-    f"backward(str op, Tensor?[] tensors, SymInt[] layouts, str wanted, {_SETTINGS}) -> Tensor[]", tags=_TAGS
-)
-# `names` are those of `read` and then of `written`, which has all the state and every output.
+_BACKWARD = f"(str op, Tensor?[] tensors, SymInt[] layouts, str wanted, {_SETTINGS}) -> Tensor[]"
+# `names` are those of `read` and then of `written`, which has all that the job stores.
 LIBRARY.define(
     f"update(str op, Tensor[] read, Tensor(a!)[] written, str names, {_SETTINGS}) -> ()", tags=_TAGS
 )
@@ -53,11 +52,20 @@ _forwards: dict[Hashable, FastPaths] = {}
 _backwards: dict[Hashable, Backward] = {}
 
 
-def encode_settings(op: Op, parameters: Sequence[Any], options: Options) -> tuple[Any, ...]:
+def encode_parameters(op: Op, parameters: Sequence[Any]) -> tuple[list[float], list[Any]]:
     pairs = list(zip(op.parameters, parameters, strict=True))
     reals = [float(value) for declared, value in pairs if declared.kind is Kind.REAL]
-    integers = [value for declared, value in pairs if declared.kind is not Kind.REAL]
-    return reals, integers, " ".join(options.wrt or ()), str(options.out_dtype or ""), options.deterministic
+    return reals, [value for declared, value in pairs if declared.kind is not Kind.REAL]
+
+
+def encode_settings(op: Op, parameters: Sequence[Any], options: Options) -> tuple[Any, ...]:
+    wrt, out_dtype, *flags = options
+    return *encode_parameters(op, parameters), " ".join(wrt or ()), str(out_dtype or ""), *flags
+
+
+def pass_of(definition: Definition, name: str) -> Any:
+    """The registered op for "forward" or "backward"."""
+    return getattr(torch.ops.normgen, name if definition.sharding is None else f"sharded_{name}")
 
 
 def parameters_of(op: Op, settings: Sequence[Any]) -> list[Any]:
@@ -71,7 +79,7 @@ def parameters_of(op: Op, settings: Sequence[Any]) -> list[Any]:
 def encode_view(view: View | None) -> list[int]:
     if view is None:
         return [_ABSENT]
-    return [_DTYPES.index(view.dtype), len(view.shape), *view.shape, *view.strides]
+    return [_DTYPES.index(view.dtype), len(view.shape), *for_pytorch([*view.shape, *view.strides])]
 
 
 def _decode_views(op: Op, layouts: Sequence[int]) -> dict[str, View]:
@@ -80,7 +88,7 @@ def _decode_views(op: Op, layouts: Sequence[int]) -> dict[str, View]:
     for declared in op.inputs:
         if (code := int(next(numbers))) != _ABSENT:
             rank = int(next(numbers))
-            shape, strides = tuple(islice(numbers, rank)), tuple(islice(numbers, rank))
+            shape, strides = comparable(islice(numbers, rank)), comparable(islice(numbers, rank))
             views[declared.name] = View(_DTYPES[code], shape, strides)
     return views
 
@@ -95,13 +103,13 @@ def job_of(
     definition: Definition, views: Mapping[str, View], settings: Sequence[Any], in_place: bool = False
 ) -> Job:
     """Unless `in_place`, it writes to none of the tensors that it is given."""
-    wrt, out_dtype, deterministic = settings[2:]
-    options = Options(tuple(wrt.split()) or None, DType(out_dtype) if out_dtype else None, deterministic)
+    wrt, out_dtype, *flags = settings[2:]
+    options = Options(tuple(wrt.split()) or None, DType(out_dtype) if out_dtype else None, *flags)
     views = {
         name: of if in_place or name in definition.signature.inputs else of.compact()
         for name, of in views.items()
     }
-    job = definition.forward_job(views, parameters_of(definition.op, settings), options)
+    job = definition.forward_job(views, comparable(parameters_of(definition.op, settings)), options)
     for state in () if in_place else job.program.stored(Role.STATE):
         job.views[state.name] = job.views[state.name].compact()
     return job
@@ -178,7 +186,7 @@ def _fake_backward(handle: str, tensors: list[Any], layouts: list[int], wanted: 
     return [empty(views[name].compact(), tensors) for name in wanted.split()]
 
 
-def _register(name: str, on_plain: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _register(name: str, schema: str, on_plain: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """`on_plain` gives None unless all its tensors are plain."""
 
     def dispatched(handle: str, *arguments: Any) -> list[torch.Tensor]:
@@ -190,19 +198,41 @@ def _register(name: str, on_plain: Callable[..., Any], fake: Callable[..., Any])
     # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.
     def around(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def direct(*arguments: Any, **keywords: Any) -> Any:
-            watched = torch.is_grad_enabled() or private.is_watched() or private.has_function_mode()
-            results = None if keywords or watched else on_plain(*arguments)
-            return dispatch(*arguments, **keywords) if results is None else results
+            if keywords or torch.is_grad_enabled():
+                return dispatch(*arguments, **keywords)
+            watched = private.is_watched() or private.has_function_mode()
+            results = None if watched else on_plain(*arguments)
+            return dispatch(*map(_without_subclasses, arguments)) if results is None else results
 
         return direct
 
+    LIBRARY.define(name + schema, tags=_TAGS)
     private.bypass_dispatcher(getattr(torch.ops.normgen, name).default, around)
     LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
     torch.library.register_fake(f"normgen::{name}", fake, lib=LIBRARY)
 
 
-_register("forward", _forward, _fake_forward)
-_register("backward", _backward, _fake_backward)
+def _without_subclasses(argument: Any) -> Any:
+    """A graph's first run has a dispatch mode that fails on a subclass with no dispatch of its own."""
+    if isinstance(argument, list):
+        return list(map(_without_subclasses, argument))
+    is_subclass = type(argument) not in (torch.Tensor, torch.nn.Parameter) and is_plain(argument)
+    return private.without_subclass(argument) if is_subclass else argument
+
+
+def _stripping(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: dispatch(*map(_without_subclasses, arguments), **keywords)
+
+
+for _name, *_rest in (
+    ("forward", _FORWARD, _forward, _fake_forward),
+    ("backward", _BACKWARD, _backward, _fake_backward),
+):
+    _register(_name, *_rest)  # type: ignore[arg-type]
+    # Every rank must make the same exchanges in the same order.
+    _register(f"sharded_{_name}", *_rest)  # type: ignore[arg-type]
+    private.keep_in_order(getattr(torch.ops.normgen, f"sharded_{_name}").default)
 for _name, _write in (("update", _update), ("copy_bytes", _copy_bytes)):
+    private.bypass_dispatcher(getattr(torch.ops.normgen, _name).default, _stripping)
     LIBRARY.impl(_name, _write, "CompositeExplicitAutograd")
     torch.library.register_fake(f"normgen::{_name}", lambda *arguments: None, lib=LIBRARY)

@@ -59,7 +59,7 @@ class Partition:
 def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Partition:
     """State keeps its value if the axes `first_input`, taken over all ranks, hold no element."""
     for node in walk(program.stores.values()):
-        if obstacle := _obstacle(node, axis):
+        if obstacle := obstacle_to_sharding(node, axis):
             raise CallError(
                 f"{program.name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
                 "shard another axis, or collect this one on each rank first"
@@ -81,7 +81,7 @@ def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) ->
     ).partition()
 
 
-def _obstacle(node: Node, axis: str) -> str | None:
+def obstacle_to_sharding(node: Node, axis: str) -> str | None:
     match node:
         case Gather() if axis in node.picked:
             return "gathers along"

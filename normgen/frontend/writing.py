@@ -1,0 +1,179 @@
+"""Writes an op that has no text, such as a derivative, in the language."""
+
+from collections.abc import Iterable
+from functools import partial, reduce
+from math import isnan
+
+from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import rewrite, walk
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+    axes_among,
+)
+from normgen.ir.op import Input, Op, Output, Parameter, is_group, shape_axes, shape_text
+from normgen.ir.primitives import apply
+from normgen.ir.printer import spell, statements
+
+# What the IR has and the language lacks. The simplifier turns both back.
+FUNCTIONS = {
+    "mul_or_zero": """# a * b, but 0 where a is 0 and b is not finite.
+fn mul_or_zero(a, b) {
+    return a * where(a == 0 and not abs(b) < inf, 0, b)
+}""",
+    "spread": """# v, with the axes of `like` too, which is not read.
+fn spread(v, like) {
+    return where(1, v, like != 0)
+}""",
+}
+_WIDTH = 110
+
+
+def write_op(op: Op) -> tuple[str, set[str]]:
+    """The declaration of an op with no state, and the `FUNCTIONS` that it calls."""
+    labels = dict(op.labels)
+    new = rewrite(op.values, partial(_sayable, op), labels)
+    masks = _masks(op, new.values())
+    stores = {output.name: new[output.value] for output in op.outputs}
+    names = [*op.axes, *op.shapes, *(each.name for each in op.parameters)]
+    stores = {_unused(f"dropped{number + 1}", names): mask for number, mask in enumerate(masks)} | stores
+    lines = statements(stores, labels, [*names, *stores], partial(_spell, op))
+    called = {node.function for node in walk(stores.values()) if isinstance(node, Map)}
+    return "\n".join([*_header(op), *(f"    {line}" for line in lines), "}"]), called & FUNCTIONS.keys()
+
+
+def _header(op: Op) -> list[str]:
+    added = len((op.origin or op).inputs)
+    entries = [*map(_input, op.inputs[:added]), *(_parameter(op, each) for each in op.parameters)]
+    entries += map(_input, op.inputs[added:])
+    outputs = [_output(op, each) for each in op.outputs]
+    if len(outputs) > 1:
+        outputs[0], outputs[-1] = f"({outputs[0]}", f"{outputs[-1]})"
+    words = [*(f"{each}," for each in entries[:-1]), f"{entries[-1]}) ->"]
+    words[-1] += f" {outputs[0]}" + "," * (len(outputs) > 1)
+    words += [*(f"{each}," for each in outputs[1:-1]), *outputs[1:][-1:]]
+    words[-1] += " {"
+    lines = [f"op {op.name}({words[0]}"]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) < _WIDTH:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(" " * 8 + word)
+    return lines
+
+
+def _input(declared: Input) -> str:
+    dtype = "" if declared.dtype in ("float", "any") else declared.dtype
+    return f"{declared.name}: {dtype}{shape_text(declared.shape)}{_default(declared.default)}"
+
+
+def _parameter(op: Op, declared: Parameter) -> str:
+    is_plain = declared.kind is Kind.REAL or (declared.name in op.axes and declared.default is not None)
+    kind = ": axis" if declared.declares_axis else "" if is_plain else ": int"
+    return f"{declared.name}{kind}{_default(declared.default)}"
+
+
+def _default(value: float | None) -> str:
+    return "" if value is None else f" = {value!r}".removesuffix(".0")
+
+
+def _output(op: Op, declared: Output) -> str:
+    if not isinstance(declared.dtype, str):
+        return f"{declared.name}: {declared.dtype or ''}{shape_text(declared.shape)}"
+    is_alike = any((each.name, each.shape) == (declared.dtype, declared.shape) for each in op.inputs)
+    return f"{declared.name}: like({declared.dtype}){'' if is_alike else shape_text(declared.shape)}"
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+def _sayable(op: Op, node: Node) -> Node:
+    """In a spec, a value has every axis that it is reduced or picked along."""
+    spread = partial(_spread, op)
+    match node:
+        case Reduce():
+            return node.with_operands(spread(node.value, node.over))
+        case Gather():
+            return node.with_operands(spread(node.source, frozenset(node.picked)), *node.positions)
+        case Top() | Scan(from_the_end=False):
+            return node.with_operands(spread(node.value, frozenset({node.axis})))
+        case Scan(value, axis):
+            mirrored = apply("sub", apply("sub", Size(frozenset({axis})), 1), Index(axis))
+            flipped = Gather(spread(value, frozenset({axis})), (axis,), (mirrored,), None)
+            return Gather(Scan(flipped, axis), (axis,), (mirrored,), None)
+        case Scatter(value, picked, positions, over) if not over:
+            tests = (apply("eq", Index(axis), at) for axis, at in zip(picked, positions, strict=True))
+            return apply("where", reduce(partial(apply, "and"), tests), value, 0.0)
+        case Scatter(value, picked, positions, over, function):
+            whole = spread(value, over | axes_among(positions))
+            return Scatter(
+                whole, picked, positions, over, function.replace("count", "sum"), node.reported, True
+            )
+        case Map("ge", (Map("uniform", (key, position)), p)):
+            ones = spread(Const(1.0), position.axes)
+            return apply("ne", Map("dropout", (ones, _unguarded(p), *key.operands), Kind.REAL), 0.0)
+    return node
+
+
+def _unguarded(p: Node) -> Node:
+    """`dropout` guards a probability that is no constant by itself."""
+    return p if isinstance(p, Const) else p.operands[1]
+
+
+def _spread(op: Op, value: Node, axes: Axes) -> Node:
+    for axis in (axis for axis in op.axes if axis in axes):
+        if axis not in value.axes:
+            value = Map("spread", (value, _along(op, axis)), value.kind)
+    return value
+
+
+def _along(op: Op, axis: str) -> Node:
+    """Some value that has this axis alone."""
+    if not is_group(axis):
+        return Index(axis)
+    holder = min(
+        (each.load() for each in op.inputs if axis in shape_axes(each.shape)), key=lambda of: len(of.axes)
+    )
+    return Reduce("sum", holder, others) if (others := holder.axes - {axis}) else holder
+
+
+def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
+    """A mask depends on how many come before it, so those that the op has lost get a stand-in."""
+    found = {
+        number.value: node
+        for node in walk(values)
+        if isinstance(node, Map)
+        and node.function == "dropout"
+        and isinstance(number := node.operands[3], Const)
+    }
+    return [
+        found.get(number)
+        or Map("dropout", (Const(1.0), Const(0.0), found[max(found)].operands[2], Const(number)), Kind.REAL)
+        for number in range(int(max(found, default=-1)) + 1)
+    ]
+
+
+def _spell(op: Op, node: Node, operands: list[str]) -> str:
+    match node:
+        case Const(bool() as holds):
+            return "(0 == 0)" if holds else "(0 != 0)"
+        case Const(value) if isnan(value):
+            return "(inf - inf)"
+        case Size(axes) if not axes:
+            return "1"
+        case Cast(_, to) if not isinstance(to, DType):
+            return f"cast({operands[0]}, {to})"
+        case Map("dropout"):
+            operands = operands[:3]
+    return spell(node, operands, op.axes)

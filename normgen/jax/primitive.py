@@ -1,0 +1,74 @@
+"""The one JAX primitive. Its parameter is a `Work`, which answers each transformation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from normgen.jax.custom_call import Arrays
+
+Dims = Sequence[int | None]  # where each array has the batch
+
+
+class Work(ABC):
+    @property
+    @abstractmethod
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]: ...
+
+    @abstractmethod
+    def run(self, *operands: Any) -> list[Any]: ...
+
+    @abstractmethod
+    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]: ...
+
+    @abstractmethod
+    def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]: ...
+
+    @abstractmethod
+    def batch(self, operands: Sequence[Any], dims: Dims) -> tuple[list[Any], Dims]: ...
+
+    def bind(self, operands: Sequence[Any]) -> Arrays:
+        """Under `shard_map` they must all vary over the same axes of the mesh, and so do the results."""
+        return dict(zip(self.results, _primitive.bind(*operands, work=self), strict=True))
+
+
+def varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """The gradient of this cast adds up a replicated weight's gradients over the devices."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    lacking = [tuple(sorted(frozenset().union(*varying) - own, key=str)) for own in varying]
+    return [
+        jax.lax.pcast(of, axes, to="varying") if axes else of
+        for of, axes in zip(arrays, lacking, strict=True)
+    ]
+
+
+def _types(first: Any, *_: Any, work: Work) -> list[Any]:
+    whole = first.sharding.update(spec=PartitionSpec())
+    return [
+        first.update(shape=of.shape, dtype=of.dtype, weak_type=False, sharding=whole)
+        for of in work.results.values()
+    ]
+
+
+def _run(*operands: Any, work: Work) -> list[Any]:
+    return work.run(*operands)
+
+
+def _batch(_axis: Any, operands: Sequence[Any], dims: Dims, *, work: Work) -> tuple[list[Any], Dims]:
+    if all(dim is None for dim in dims):
+        return list(work.bind(operands).values()), [None] * len(work.results)
+    return work.batch(operands, dims)
+
+
+_primitive = Primitive("normgen")
+_primitive.multiple_results = True
+_primitive.def_impl(_run)
+_primitive.def_abstract_eval(_types)
+mlir.register_lowering(_primitive, mlir.lower_fun(_run))
+ad.primitive_jvps[_primitive] = lambda operands, tangents, work: work.jvp(operands, tangents)
+ad.primitive_transposes[_primitive] = lambda cotangents, *operands, work: work.transpose(cotangents, operands)
+batching.fancy_primitive_batchers[_primitive] = _batch

@@ -1,0 +1,223 @@
+"""What JAX's transformations make of a call: each rule calls a derived op.
+
+A first gradient is the exception. It runs the op's own backward pass, which reads the saved statistics.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from normgen.binding.jobs import Job
+from normgen.binding.signature import Number, Options
+from normgen.binding.view import View
+from normgen.errors import CallError
+from normgen.ir.dtypes import FLOATS, numpy_storage
+from normgen.ir.program import Role
+from normgen.jax.custom_call import Arrays, custom_call, result_type
+from normgen.jax.primitive import Dims, Work, varying_alike
+from normgen.runtime.backward import Backward
+from normgen.runtime.definition import Definition
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Work):
+    """A forward pass. Its results are all that its program stores."""
+
+    definition: Definition
+    parameters: tuple[Number, ...]
+    options: Options
+    views: Mapping[str, View]  # of the inputs that are given
+    operands: Names  # those of them whose values are needed
+
+    def __repr__(self) -> str:
+        return self.definition.op.name
+
+    @cached_property
+    def job(self) -> Job:
+        job = self.definition.forward_job(self.views, self.parameters, self.options, numpy_storage)
+        # XLA hands a custom call row-major buffers, for its results too.
+        return replace(job, views={name: View.dense(of.dtype, of.shape) for name, of in job.views.items()})
+
+    @cached_property
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: result_type(self.definition.op.name, self.job, name) for name in self.job.program.stores
+        }
+
+    def run(self, *operands: Any) -> list[Any]:
+        return list(custom_call(self.definition, self.job, self._by_name(operands), self.parameters).values())
+
+    def derivative(self, mode: str, outputs: Names, wrt: Names, read: Names) -> tuple["Call", dict[str, str]]:
+        """The call of "backward" or "tangent", and the tensor of this one that each operand is, or seeds."""
+        definition, seeded = (
+            self.definition.derived(mode, outputs, wrt, read),
+            outputs if mode == "backward" else wrt,
+        )
+        added = [each.name for each in definition.op.inputs[len(self.definition.op.inputs) :]]
+        views = {
+            **self.views,
+            **{new: self.job.views[old] for new, old in zip(added, read + seeded, strict=True)},
+        }
+        sources = {name: name for name in self.views if name in definition.op.reads}
+        sources |= zip(added, [*read, *map(Role.GRADIENT.of, seeded)], strict=True)
+        return Call(
+            definition, self.parameters, self.options._replace(wrt=None), views, tuple(sources)
+        ), sources
+
+    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = {
+            n: of
+            for n, of in self._by_name(tangents).items()
+            if self._is_float(n) and not isinstance(of, ad.Zero)
+        }
+        wrt = tuple(name for name in self.views if name in given)
+        training = replace(self, options=self.options._replace(wrt=wrt or None))
+        stored, found = training.bind(operands), {}
+        if wrt and (driver := Backward(self.definition, training.job)).differentiable:
+            linear = Linear(training, driver, driver.differentiable, transposed=False)
+            tensors = self._by_name(operands) | stored | {Role.GRADIENT.of(name): given[name] for name in wrt}
+            found = dict(
+                zip(
+                    linear.outputs,
+                    linear.bind([tensors[name] for name in linear.operands]).values(),
+                    strict=True,
+                )
+            )
+        if self._saved and wrt != self.options.wrt:  # unless something reads these, they are never computed
+            own = self.bind(operands)
+            stored |= {name: own[name] for name in self._saved}
+        zeros = {name: ad.Zero(jax.typeof(stored[name]).to_tangent_aval()) for name in self.results}
+        return [stored[name] for name in self.results], list((zeros | found).values())
+
+    def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        op, tensors = self.definition.op, self._by_name(operands)
+        wrt = tuple(name for name, operand in tensors.items() if ad.is_undefined_primal(operand))
+        given = {n: of for n, of in zip(self.results, cotangents, strict=True) if not isinstance(of, ad.Zero)}
+        if not given:
+            return [None] * len(operands)
+        call, sources = self.derivative(
+            "backward", tuple(name for name in given if name in op.shapes), wrt, ()
+        )
+        if not (given.keys() <= op.shapes.keys() and set(sources.values()).isdisjoint(wrt)):
+            raise CallError(f"{op.name}: the op is not linear in {', '.join(wrt)}, so it has no transpose")
+        tensors |= {Role.GRADIENT.of(name): cotangent for name, cotangent in given.items()}
+        found = dict(zip(wrt, call.bind([tensors[name] for name in sources.values()]).values(), strict=True))
+        return list(map(found.get, self.operands))
+
+    def batch(self, operands: Sequence[Any], dims: Dims) -> tuple[list[Any], Dims]:
+        op, pairs = self.definition.op, zip(self.operands, operands, dims, strict=True)
+        batches = {name: jnp.moveaxis(operand, dim, 0) for name, operand, dim in pairs if dim is not None}
+        size, tensors = len(next(iter(batches.values()))), self._by_name(operands)
+        # Each element gets a new state of its own.
+        batches |= {
+            n: jax.lax.broadcast(of, [size])
+            for n, of in tensors.items()
+            if n in op.updates and n not in batches
+        }
+        views = {
+            n: View.dense(of.dtype, batches[n].shape) if n in batches else of for n, of in self.views.items()
+        }
+        definition = self.definition.derived("batched", tuple(name for name in views if name in batches))
+        call = Call(definition, self.parameters, self.options._replace(wrt=None), views, self.operands)
+        stored = call.bind(list((tensors | batches).values())) | self._saved_by_batch(tensors, batches, size)
+        plain = {name for name, shape in op.shapes.items() if shape == definition.op.shapes[name]}
+        return [stored[name] for name in self.results], [
+            None if name in plain else 0 for name in self.results
+        ]
+
+    def _saved_by_batch(self, tensors: Arrays, batches: Arrays, size: int) -> Arrays:
+        """A batch's backward pass reads none of them. Outside the batch they must not pass for right."""
+        types = {name: self.results[name] for name in self._saved}
+        if all(jnp.issubdtype(of.dtype, jnp.floating) for of in types.values()):
+            poison = [jnp.full((size, *of.shape), jnp.nan, of.dtype) for of in types.values()]
+            return dict(zip(types, varying_alike([*poison, *batches.values()]), strict=False))
+        each = jax.lax.map(lambda element: self.bind(list((tensors | element).values())), batches)
+        return {name: each[name] for name in types}
+
+    @property
+    def _saved(self) -> list[str]:
+        return [name for name in self.results if self.job.program.tensors[name].role.is_for_backward]
+
+    def _is_float(self, name: str) -> bool:
+        return self.job.views[name].dtype in FLOATS
+
+    def _by_name(self, operands: Sequence[Any]) -> Arrays:
+        return dict(zip(self.operands, operands, strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Work):
+    """From the inputs' tangents to those of `outputs`, or transposed, from their gradients to the inputs'."""
+
+    forward: Call
+    driver: Backward
+    outputs: Names
+    transposed: bool
+
+    def __repr__(self) -> str:
+        return repr(self._as_op[0])
+
+    @cached_property
+    def _kept(self) -> list[str]:
+        """What serves all outputs in both directions."""
+        derivatives = (
+            self._derivative(mode, self.driver.differentiable)[1] for mode in ("tangent", "backward")
+        )
+        names = [*self.driver.kept, *(name for sources in derivatives for name in sources.values())]
+        return [name for name in dict.fromkeys(names) if name in self.forward.job.views]
+
+    @property
+    def operands(self) -> list[str]:
+        return [*self._kept, *map(Role.GRADIENT.of, self.outputs if self.transposed else self.driver.wrt)]
+
+    @cached_property
+    def _as_op(self) -> tuple[Call, dict[str, str]]:
+        return self._derivative("backward" if self.transposed else "tangent", self.outputs)
+
+    def _derivative(self, mode: str, outputs: Names) -> tuple[Call, dict[str, str]]:
+        return self.forward.derivative(mode, outputs, self.driver.wrt, self.driver.read_outputs)
+
+    def _for_op(self, values: Sequence[Any]) -> list[Any]:
+        """From something for each operand to that for each of the derived op's."""
+        by_name = dict(zip(self.operands, values, strict=True))
+        return [by_name[name] for name in self._as_op[1].values()]
+
+    @property
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self._as_op[0].results
+
+    def run(self, *operands: Any) -> list[Any]:
+        if not self.transposed:
+            return self._as_op[0].run(*self._for_op(operands))
+        job, tensors = self.driver.job(self.outputs), dict(zip(self.operands, operands, strict=True))
+        stored = custom_call(self.forward.definition, job, tensors, self.forward.parameters)
+        return [stored[job.gradient_of(name)] for name in self.driver.wrt]
+
+    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return self._as_op[0].jvp(self._for_op(operands), self._for_op(tangents))
+
+    def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        kept, outputs = list(operands[: len(self._kept)]), self.outputs
+        if not self.transposed:
+            given = {n: of for n, of in zip(outputs, cotangents, strict=True) if not isinstance(of, ad.Zero)}
+            if not given:
+                return [None] * len(operands)
+            # A term that cancels among all outputs may remain among a few.
+            needed = [*self.driver.reads(given), *self._derivative("backward", tuple(given))[1].values()]
+            if all(name in self._kept for name in needed if name in self.forward.job.views):
+                outputs, cotangents = tuple(given), list(given.values())
+        other = replace(self, outputs=outputs, transposed=not self.transposed)
+        return [*[None] * len(kept), *other.bind([*kept, *map(ad.instantiate_zeros, cotangents)]).values()]
+
+    def batch(self, operands: Sequence[Any], dims: Dims) -> tuple[list[Any], Dims]:
+        call, operands, dims = self._as_op[0], self._for_op(operands), self._for_op(dims)
+        if all(dim is None for dim in dims):
+            return list(call.bind(operands).values()), [None] * len(self.results)
+        return call.batch(operands, dims)

@@ -1,0 +1,52 @@
+"""Forward-mode differentiation, from IR to IR, by the slopes that reverse mode uses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from normgen.ir.graph import Label, Labels, walk
+from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter
+from normgen.ir.primitives import PRIMITIVES
+from normgen.ir.segments import segment_slopes
+from normgen.passes.differentiate import along_slope, carrying_gradient, through_reduction
+from normgen.passes.finalize import suggest_name
+from normgen.passes.sums import Sums
+from normgen.passes.terms import Term
+
+
+def tangents(values: Sequence[Node], seeds: Mapping[Node, Node], labels: Labels) -> list[Node]:
+    """How each value changes, given how the loads among `seeds` do."""
+    active, sums = carrying_gradient(values, seeds), Sums()
+    found = {load: Term.of(seed) for load, seed in seeds.items()}
+    for node in walk(values):
+        if node in active and node not in seeds and (terms := _push_forward(node, found, sums)):
+            found[node] = sums.add(terms)
+            if (label := labels.get(node, Label())).name and found[node].node().operands:
+                suggest_name(labels, found[node].node(), f"d_{label.name}", f"tangent of {label.statement}")
+    return [found[value].node() if value in found else Const(0.0) for value in values]
+
+
+def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Term]:
+    """Terms that add up to the node's tangent."""
+    if isinstance(node, Map):
+        derivative = PRIMITIVES[node.function].derivative
+        assert derivative is not None
+        pairs = zip(node.arguments, derivative(node, *node.arguments), strict=True)
+        return [along_slope(found[operand], slope) for operand, slope in pairs if slope and operand in found]
+    if (tangent := found.get(node.operands[0])) is None:
+        return []
+    match node:
+        case Cast():
+            return [tangent]
+        case Reduce():
+            return sums.over(through_reduction(node, tangent), node.over, guard_empty=False)
+        case Gather(_, picked, positions):
+            return [Term.of(Gather(tangent.node(), picked, positions, Const(0.0)))]
+        case Scatter(_, picked, positions, over):
+            in_segments, at_each = segment_slopes(node)
+            terms = along_slope(tangent, at_each).node()
+            total = Scatter(terms, picked, positions, over, "sum", False, node.in_runs)
+            # An empty segment stays as it is.
+            return [along_slope(Term.of(total), replace(in_segments, singular=True))]
+        case Scan():
+            return [Term.of(node.with_operands(tangent.node()))]
+    raise TypeError(f"{node!r} has no tangent")

@@ -1,0 +1,154 @@
+"""`torch.func`, and autograd's own batching."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+
+import normgen
+import normgen.torch
+from normgen import std
+from normgen.runtime import fastpath
+from tests import constructs
+from tests.derivatives.support import EXAMPLES, as_tuple, declaration, example, tensors_for
+from tests.torch.helpers import leaves, rms_norm, their_rms_norm
+
+
+def _loss(norm):
+    return lambda x, weight: norm(x, weight).sin().sum()
+
+
+TRANSFORMS = {
+    "grad": lambda f, x, w: func.grad(_loss(f), (0, 1))(x, w),
+    "vjp": lambda f, x, w: func.vjp(f, x, w)[1](x.cos()),
+    "jvp": lambda f, x, w: func.jvp(f, (x, w), (x.cos(), w.sin())),
+    "vmap": lambda f, x, w: func.vmap(f, (1, None), 2)(torch.stack([x, x.cos()], 1), w),
+    "vmap of the weight": lambda f, x, w: func.vmap(f, (None, 0))(x, x),
+    "vmap of vmap": lambda f, x, w: func.vmap(func.vmap(f, (None, 0)), (0, None))(x, x.cos()),
+    "per-sample gradients": lambda f, x, w: func.vmap(func.grad(_loss(f), 1), (0, None))(x, w),
+    "grad of vmap": lambda f, x, w: func.grad(_loss(func.vmap(f, (0, None))), (0, 1))(x, w),
+    "jacrev": lambda f, x, w: func.jacrev(f, (0, 1))(x, w),
+    "jacfwd": lambda f, x, w: func.jacfwd(f, (0, 1))(x, w),
+    "hessian": lambda f, x, w: func.hessian(_loss(f), (0, 1))(x, w),
+    "jacfwd of jacfwd": lambda f, x, w: func.jacfwd(func.jacfwd(_loss(f)), (0, 1))(x, w),
+    "jacrev of jacfwd": lambda f, x, w: func.jacrev(func.jacfwd(_loss(f)), (0, 1))(x, w),
+    "third": lambda f, x, w: func.jacfwd(func.jacfwd(func.grad(_loss(f), 1), 1), 1)(x, w),
+    "on captured tensors": lambda f, x, w: func.grad(lambda s: (f(x, w) * s).sin().sum())(w.cos()),
+    "then autograd": lambda f, x, w: torch.autograd.grad(func.grad(_loss(f))(x, w).square().sum(), w),
+    "vmap of autograd": lambda f, x, w: _batched_autograd(f(x, w), w),
+    "vectorized": lambda f, x, w: torch.autograd.functional.hessian(_loss(f), (x, w), vectorize=True),
+    "linearize": lambda f, x, w: func.linearize(lambda x: f(x, w.detach()), x.detach())[1](x.detach().cos()),
+}
+
+
+def _batched_autograd(y, leaf):
+    return func.vmap(lambda dy: torch.autograd.grad(y, leaf, dy, retain_graph=True))(
+        torch.stack([y, y.cos()])
+    )
+
+
+def _by_hand(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_gives_what_it_gives_for_pytorch(best, name):
+    x, w = leaves(best, (3, 4), 4, dtype=torch.float64)
+    rms_norm(x, w).sum().backward()  # so that a fast path is there to be taken by mistake
+    torch.testing.assert_close(TRANSFORMS[name](rms_norm, x, w), TRANSFORMS[name](_by_hand, x, w))
+
+
+@pytest.mark.parametrize("name", ["hessian", "per-sample gradients"])
+def test_transforms_run_kernels(kernels, name):
+    x, w = leaves(kernels, (3, 16), 16)
+    expected = TRANSFORMS[name](_by_hand, x, w)
+    torch.testing.assert_close(TRANSFORMS[name](rms_norm, x, w), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["per-sample gradients", "hessian"])
+def test_transforms_compile_whole(best, name):
+    x, w = (each.detach() for each in leaves(best, (3, 4), 4, dtype=torch.float64))
+    compiled = torch.compile(TRANSFORMS[name], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(rms_norm, x, w), TRANSFORMS[name](_by_hand, x, w))
+
+
+def _bits(tensor):
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_vmap_is_the_op_on_each_element(name):
+    op, arrays, keywords = example(name)
+    first = tensors_for(op, arrays)
+    second = [_bits(each).flip(-1).view(each.dtype) if each.dim() else each * 2 for each in first]
+    stacked = [
+        torch.stack([_bits(one), _bits(other)]).view(one.dtype)
+        for one, other in zip(first, second, strict=True)
+    ]
+    outputs = func.vmap(lambda *each: (each[0], *as_tuple(op(*each, **keywords))))(*stacked)[1:]
+    for number, inputs in enumerate([first, second]):
+        expected = [*as_tuple(op(*inputs, **keywords)), *inputs]
+        found = [_bits(each)[number] for each in (*outputs, *stacked)]
+        torch.testing.assert_close(found, [*map(_bits, expected)], equal_nan=True)
+    assert len(outputs) == len(declaration(op).outputs)
+
+
+def test_a_batch_is_one_launch(kernels, monkeypatch):
+    launches, write = [], fastpath.write_launches
+    op = normgen.loads(std.rms_norm.__doc__).rms_norm
+
+    def counting(call):
+        plan = call.definition.plan(call.job, call.home.device)
+        call.code.body.append(f"{call.code.name(launches.extend)}({call.code.name(plan.steps)})")
+        write(call)
+
+    monkeypatch.setattr(fastpath, "write_launches", counting)
+    x, w = torch.randn(5, 7, 64, device=kernels), torch.randn(5, 64, device=kernels)
+    torch.testing.assert_close(func.vmap(op)(x, w), their_rms_norm(x, None) * w[:, None])
+    assert len(launches) == 1
+
+
+def test_state_is_updated_once_and_differentiated_at_its_old_value():
+    (keys, slots, cache), _ = constructs.arguments("exchange")
+    keys, slots, cache = map(torch.from_numpy, (keys, slots, cache))
+    expected = cache.clone()
+    gradient = torch.autograd.grad(
+        constructs.OPS.exchange(keys.requires_grad_(), slots, expected).sum(), keys
+    )
+    found = func.grad(lambda keys, cache: constructs.OPS.exchange(keys, slots, cache).sum())(keys, cache)
+    torch.testing.assert_close((found, cache), (*gradient, expected))
+
+
+def test_one_state_for_a_batch_is_refused_and_left_alone():
+    mean, variance = torch.zeros(3), torch.ones(3)
+    with pytest.raises(normgen.CallError, match=r"under `vmap`.* state `running_mean`"):
+        func.vmap(lambda x: std.batch_norm(x, None, None, mean, variance))(torch.randn(2, 4, 3))
+    assert not mean.any()
+
+
+def test_out_is_refused():
+    with pytest.raises(normgen.CallError, match="`out=` does not work under a transform"):
+        func.vmap(lambda x: std.rms_norm(x, out=x))(torch.randn(2, 4))
+
+
+def test_a_batch_of_seeds_gives_a_mask_for_each(where):
+    op = normgen.loads("op drop(x: [N, D], seed: int[]) -> y { y = dropout(x, 0.5, seed) }").drop
+    x, seeds = torch.ones(4, 16, device=where), torch.arange(3, device=where)
+    assert torch.equal(func.vmap(op, (None, 0))(x, seeds), torch.stack([op(x, seed) for seed in seeds]))
+
+
+def test_per_sample_gradients_of_a_model_with_stand_ins(best):
+    def gradients(norms):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Conv1d(2, 4, 3), norms.GroupNorm(2, 4), nn.Flatten(), norms.LayerNorm(12)
+        ).to(best)
+
+        def loss(parameters, x):
+            return F.softplus(func.functional_call(model, parameters, x[None])).sum()
+
+        return func.vmap(func.grad(loss), (None, 0))(
+            dict(model.named_parameters()), torch.randn(6, 2, 5).to(best)
+        )
+
+    torch.testing.assert_close(gradients(normgen.torch), gradients(nn), rtol=1e-4, atol=1e-5)
