@@ -6,11 +6,13 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from benchmarks import report, results, workers
 from benchmarks.library_rows import LIBRARY_ROWS
 from benchmarks.rows import select
+from benchmarks.second_rows import SECOND_ROWS
 from benchmarks.table import ROWS, SWEEP
 from benchmarks.user_rows import BAG, USER_ROWS
 
@@ -21,6 +23,7 @@ def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
     add("--sweep", action="store_true", help="the sweep of widths and image shapes, in place of the table")
     add("--users", action="store_true", help="the formulas that users bring, in place of the table")
     add("--library", action="store_true", help="the serving, training and graph ops, in place of the table")
+    add("--second", action="store_true", help="the double backward passes, in place of the table")
     add(
         "--rows",
         nargs="+",
@@ -49,16 +52,12 @@ def main() -> int:
 
     parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()
-    rows, chosen = (
-        [],
-        SWEEP * options.sweep + (*USER_ROWS, BAG) * options.users + LIBRARY_ROWS * options.library or ROWS,
-    )
+    others = {"sweep": SWEEP, "users": (*USER_ROWS, BAG), "library": LIBRARY_ROWS, "second": SECOND_ROWS}
+    rows, chosen = [], [row for flag in others if getattr(options, flag) for row in others[flag]] or ROWS
     for prefix in options.rows:
-        found = select([prefix], chosen) or select([prefix], (*SWEEP, *USER_ROWS, BAG, *LIBRARY_ROWS))
+        found = select([prefix], chosen) or select([prefix], [*chain(*others.values())])
         if not found:
-            parser.error(
-                f"no row starts with {prefix!r}; table.py, user_rows.py and library_rows.py list them"
-            )
+            parser.error(f"no row starts with {prefix!r}; table.py and the files *_rows.py list them")
         rows += [row for row in found if row not in rows]
     if options.workers < 1:
         parser.error("--workers must be at least 1")

@@ -119,7 +119,14 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
+def _input_gradient(formula: Formula, x: Tensor, *others: Tensor) -> Tensor:
+    *parameters, d_y = others
+    return torch.autograd.grad(formula(x, *parameters), x, d_y, create_graph=True)[0]
+
+
 def formula_of(row: Row) -> Formula:
+    if row.is_derivative:
+        return functools.partial(_input_gradient, _FORMULAS[row.op])
     if row.pytorch:
         names: dict[str, Any] = {"torch": torch, "functional": functional}
         exec(row.pytorch, names)

@@ -22,8 +22,11 @@ class Peer:
     load: Callable[[Row], Formula]
     ops: Collection[str] | None = None  # None: any formula
     forward_only: Collection[str] = ()
+    has_second_derivatives: bool = False
 
     def covers(self, row: Row, direction: str) -> bool:
+        if row.is_derivative:
+            return self.has_second_derivatives
         has_op = self.ops is None or (row.op in self.ops and not row.spec)
         return has_op and not (direction == BACKWARD and row.op in self.forward_only)
 
@@ -147,5 +150,5 @@ PEERS = {
     # Its 4-bit norms need a Blackwell GPU.
     "flashinfer": Peer("flashinfer", _flashinfer, ("silu_and_mul",), forward_only=("silu_and_mul",)),
     "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
-    "eager": Peer("torch", formula_of),
+    "eager": Peer("torch", formula_of, has_second_derivatives=True),
 }

@@ -10,6 +10,7 @@ from statistics import geometric_mean
 from benchmarks.library_rows import LIBRARY_ROWS
 from benchmarks.results import BEST_PEER, Cell, Cells, collect
 from benchmarks.rows import BACKWARD, FORWARD, Row
+from benchmarks.second_rows import SECOND_ROWS
 from benchmarks.table import GROUPS, ROWS, SWEEP
 from benchmarks.user_rows import BAG, USER_ROWS
 
@@ -67,11 +68,16 @@ def library_table(cells: Cells) -> Table:
     return [["built-in op, us", *_COLUMNS], *lines]
 
 
+def second_table(cells: Cells) -> Table:
+    lines = [[row.name.removeprefix("second "), *_columns(cells[row.name, BACKWARD])] for row in SECOND_ROWS]
+    return [["double backward, us", *_COLUMNS], *lines]
+
+
 def losses_table(cells: Cells) -> Table:
     """The cells that a peer wins, the worst first."""
     ratios = [
         (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
-        for label, cell in _labelled(cells, ROWS + USER_ROWS + LIBRARY_ROWS).items()
+        for label, cell in _labelled(cells, ROWS + USER_ROWS + LIBRARY_ROWS + SECOND_ROWS).items()
     ]
     lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
     return [["cell, us", *_COLUMNS], *lines]
@@ -135,7 +141,7 @@ def sweep_means_table(cells: Cells) -> Table:
 def candidates_table(cells: Cells) -> Table:
     """Each cell's default schedule, and the three fastest of the others, all from one run."""
     table = [["cell", "us", "/ copy", "knobs"]]
-    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS).items():
+    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS + SECOND_ROWS).items():
         run = next((run for run in reversed(cell.runs) if run.candidates), None)
         if run is None:
             continue
@@ -158,7 +164,13 @@ def _trimmed(table: Table) -> Table:
 def summary(cells: Cells) -> list[Table]:
     """What a run prints."""
     tables = [candidates_table(cells), *(times_table(cells, one) for one in PASSES), users_table(cells)]
-    tables += [library_table(cells), means_table(cells), sweep_table(cells), sweep_means_table(cells)]
+    tables += [
+        library_table(cells),
+        second_table(cells),
+        means_table(cells),
+        sweep_table(cells),
+        sweep_means_table(cells),
+    ]
     return list(filter(None, map(_trimmed, tables)))
 
 
@@ -170,6 +182,7 @@ def page(cells: Cells) -> dict[str, Table]:
         "Backward": times_table(cells, BACKWARD),
         "Formulas that users bring": users_table(cells),
         "Other built-in ops": library_table(cells),
+        "Second derivatives": second_table(cells),
         "Where normgen loses": losses_table(cells),
         "The sweep": sweep_means_table(cells),
         "The sweep's ten worst cells": sweep_table(cells)[:11],

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import normgen
+from normgen.runtime.inspection import definition_in
 
 ITEM_BYTES = {
     "u8": 1,
@@ -51,7 +52,7 @@ class Array:
 @dataclass(frozen=True)
 class Row:
     name: str
-    family: str = field(compare=False)  # "row", "image", "gather", "user" or "library"
+    family: str = field(compare=False)  # "row", "image", "gather", "user", "library" or "second"
     op: str = field(compare=False)
     inputs: Mapping[str, Array] = field(compare=False)  # in the op's order
     outputs: tuple[Array, ...] = field(compare=False)
@@ -68,11 +69,19 @@ class Row:
         return next(iter(self.inputs.values())).dtype
 
     @property
+    def is_derivative(self) -> bool:
+        """Then its forward pass is the op's gradient for `x`, as under `create_graph`, and is not timed."""
+        return self.family == "second"
+
+    @property
     def operator(self) -> "normgen.Operator":
-        return getattr(_loads(self.spec) if self.spec else normgen.std, self.op)
+        op = getattr(_loads(self.spec) if self.spec else normgen.std, self.op)
+        return _derivative(op) if self.is_derivative else op
 
     @property
     def passes(self) -> tuple[str, ...]:
+        if self.is_derivative:
+            return (BACKWARD,)
         return (FORWARD, BACKWARD) if self.trains else (FORWARD,)
 
     @property
@@ -101,6 +110,11 @@ class Row:
 @cache
 def _loads(spec: str) -> "normgen.Library":
     return normgen.loads(spec)
+
+
+@cache
+def _derivative(op: "normgen.Operator") -> "normgen.Operator":
+    return normgen.Operator(definition_in(op).derived("backward", ("y",), ("x",)))
 
 
 def select(prefixes: Sequence[str], rows: Sequence[Row]) -> list[Row]:

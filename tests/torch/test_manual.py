@@ -4,6 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -17,3 +19,11 @@ def test_the_guide():
 def test_the_example_learns():
     losses = runpy.run_path(str(ROOT / "examples/pytorch_training.py"))["train"](compiled=False)
     assert losses[-1] < losses[0] / 5
+
+
+def test_the_example_with_a_gradient_penalty_matches_pytorch_step_for_step():
+    example = runpy.run_path(str(ROOT / "examples/gradient_penalty.py"))
+    ours, theirs = (
+        example["train"](norm) for norm in (example["ops"].group_norm_tanh, example["in_pytorch"])
+    )
+    assert ours == pytest.approx(theirs, abs=1e-6) and ours[-1] < ours[0] / 2
