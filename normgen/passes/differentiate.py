@@ -50,7 +50,7 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
     for node in nodes:
         if isinstance(node, Reduce | Scatter) or any(operand in statistics for operand in node.operands):
             statistics.add(node)
-    segments = {node.positions for node in nodes if isinstance(node, Scatter)}
+    segments = {node.positions for node in nodes if isinstance(node, Scatter) and node.in_runs}
     sums = Sums()
     arriving: dict[Node, list[Term]] = defaultdict(list)
 

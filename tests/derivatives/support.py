@@ -91,9 +91,10 @@ def derivatives(function, leaves, order):
     """The outputs, and for each order the gradients of a fixed mix of the results before."""
     found = [function(*leaves)]
     for seed in range(order):
-        # Through `sin`, so that the gradients of the outputs depend on the leaves too.
+        # Through `asinh`, so that the gradients of the outputs depend on the leaves too.
         loss = sum(
-            (each.sin() * weight).sum() for each, weight in zip(found[-1], like(found[-1], seed), strict=True)
+            (each.asinh() * weight).sum()
+            for each, weight in zip(found[-1], like(found[-1], seed), strict=True)
         )
         options = {"create_graph": seed + 1 < order, "materialize_grads": True}
         is_constant = not getattr(loss, "requires_grad", False)

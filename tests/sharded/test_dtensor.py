@@ -77,7 +77,7 @@ def _compare(name, placements, mesh, device, wrap=lambda op: op, order=2):
     found = [on_ranks()]
     for seed in range(order):
         weights = [_spread(each, mesh, [WHOLE] * mesh.ndim) for each in like(expected[seed], seed)]
-        loss = sum((each.sin() * weight).sum() for each, weight in zip(found[-1], weights, strict=True))
+        loss = sum((each.asinh() * weight).sum() for each, weight in zip(found[-1], weights, strict=True))
         gradients = torch.autograd.grad(loss, leaves, create_graph=seed + 1 < order, allow_unused=True)
         found.append(
             [leaf.detach() * 0 if of is None else of for leaf, of in zip(leaves, gradients, strict=True)]

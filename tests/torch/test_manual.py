@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from normgen.cli import main
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -14,6 +16,14 @@ def test_the_guide():
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL):
         exec(block, names)
     assert names["weight"].grad.shape == (64,) and names["y"].shape == (1, 8, 64)
+
+
+def test_the_page_on_derivatives(capsys):
+    page, names = (ROOT / "docs/derivatives.md").read_text(), {}
+    code, command, output = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)
+    exec(code, names)
+    assert names["weight"].grad.shape == (64,) and names["per_sample"].shape == (8, 64)
+    assert main(command.split()[1:]) == 0 and capsys.readouterr().out == output
 
 
 def test_the_example_learns():
