@@ -13,7 +13,7 @@ from normgen.errors import CallError
 from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays
-from normgen.jax.primitive import varying_alike
+from normgen.jax.primitive import varying_alike, whole
 from normgen.jax.rules import Call
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
@@ -96,7 +96,7 @@ class _Function:
         """The outputs, and `new.<input>` for each update."""
         views = {name: self._view(name, array) for name, array in inputs.items()}
         call = Call(self._definition, *settings, views, tuple(views))
-        results = call.bind(varying_alike([inputs[name] for name in views]))
+        results = call.bind(varying_alike([whole(inputs[name]) for name in views]))
         first = views.get(self._op.inputs[0].name)
         if first is not None and not first.bytes:
             unchanged = {

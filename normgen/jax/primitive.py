@@ -46,10 +46,16 @@ def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
+def whole(array: Any) -> Any:
+    """Outside `shard_map` every device runs the op on all of an array, and its gradient is split again."""
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
+
+
 def _types(first: Any, *_: Any, work: Work) -> list[Any]:
-    whole = first.sharding.update(spec=PartitionSpec())
+    replicated = first.sharding.update(spec=PartitionSpec())
     return [
-        first.update(shape=of.shape, dtype=of.dtype, weak_type=False, sharding=whole)
+        first.update(shape=of.shape, dtype=of.dtype, weak_type=False, sharding=replicated)
         for of in work.results.values()
     ]
 

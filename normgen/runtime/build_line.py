@@ -40,7 +40,7 @@ def missing_build(definition: Definition, job: Job, arch: int) -> str:
 def _obstacle(definition: Definition, job: Job) -> str | None:
     op, recipe = definition.op, job.recipe
     if op.origin is not None:
-        return "a derivative of a derivative, a tangent or a `vmap`"
+        return "higher derivatives, tangents or `vmap`"
     for name, dtype in recipe.variant.inputs:
         if dtype is not None and _order(job.views[name]) is None:
             return f"the strides or alignment of `{name}`"

@@ -216,6 +216,7 @@ def _autocast_dtype(function: str, input: Tensor) -> str | None:
 
 def _in_a_memory_format(y: Tensor) -> Tensor:
     """An op's result lies like its input, in any order. Callers of PyTorch expect one of two."""
-    if y.is_contiguous() or (y.dim() in (4, 5) and y.is_contiguous(memory_format=_CHANNELS_LAST[y.dim()])):
+    if y.is_contiguous():
         return y
-    return y.contiguous()
+    may_ask = y.dim() in (4, 5) and not private.transforms_are_active()  # `vmap` refuses the question
+    return y if may_ask and y.is_contiguous(memory_format=_CHANNELS_LAST[y.dim()]) else y.contiguous()

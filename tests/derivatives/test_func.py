@@ -65,7 +65,7 @@ def test_transforms_run_kernels(kernels, name):
     torch.testing.assert_close(TRANSFORMS[name](rms_norm, x, w), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["per-sample gradients", "hessian"])
+@pytest.mark.parametrize("name", ["per-sample gradients", "third"])
 def test_transforms_compile_whole(best, name):
     x, w = (each.detach() for each in leaves(best, (3, 4), 4, dtype=torch.float64))
     compiled = torch.compile(TRANSFORMS[name], backend="aot_eager", fullgraph=True)
@@ -152,3 +152,8 @@ def test_per_sample_gradients_of_a_model_with_stand_ins(best):
         )
 
     torch.testing.assert_close(gradients(normgen.torch), gradients(nn), rtol=1e-4, atol=1e-5)
+
+
+def test_a_stand_in_takes_a_batch_that_lies_inside(best):
+    x = torch.randn(2, 4, 3, 5, 5, device=best)
+    torch.testing.assert_close(*(func.vmap(of.group_norm, (2, None))(x, 2) for of in (normgen.torch, F)))

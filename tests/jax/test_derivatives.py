@@ -166,6 +166,10 @@ def on_two_devices():
                 jax.jit(transform, static_argnums=0)(sharded, x, weight), transform(theirs, x, weight), 2e-3
             )
 
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        gradient, spread = jax.jit(jax.grad(_loss(wrap(std.rms_norm)), (0, 1))), jax.device_put(x, split)
+        _assert_close(gradient(spread, weight), gradient(x, weight), 1e-5)
+
     def inside(f):
         def body(x, weight):
             return jax.grad(_loss(f), 1)(x, weight), TRANSFORMS["per-sample gradients"](f, x, weight)

@@ -11,6 +11,7 @@ from normgen.binding.view import View
 from normgen.device import cubins
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
+from normgen.runtime.inspection import definition_in
 from normgen.schedule.pattern import cover
 from normgen.store import entries, package
 from tests.runtime.recording import RecordingDevice
@@ -117,3 +118,9 @@ def test_no_build_line_is_suggested_where_none_would_help(strides, keywords, obs
     with pytest.raises(normgen.CallError, match=f"covers {obstacle}.*once with jit=True") as raised:
         normgen.loads(TEXT, jit=False).scale.vjp(x, gpu.array(64), **keywords)
     assert "build" not in str(raised.value)
+
+
+def test_nor_for_a_derived_op():
+    gpu, definition = RecordingDevice(), definition_in(normgen.loads(TEXT, jit=False).scale)
+    with pytest.raises(normgen.CallError, match="covers higher derivatives, tangents or `vmap`"):
+        normgen.Operator(definition.derived("batched", ("x",)))(gpu.array(2, 8, 64), gpu.array(64))

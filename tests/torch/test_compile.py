@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import normgen
 import normgen.torch
 from normgen import std
+from normgen.adapters.torch import torch_ops
 from tests.torch.helpers import assert_agree, forward_arguments, leaves, rms_norm, with_gradients
 
 
@@ -205,25 +206,21 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
-def test_inductor_writes_in_place(best, name):
+def test_inductor_writes_in_place(best, monkeypatch, name):
     def model(x, w, s):
         return WRITES[name](x, w, s) * w
 
     inputs, states = leaves(best, (33, 16), 16), torch.randn(33, 16, device=best).repeat(2, 1, 1)
     ours, theirs, addresses = states[0].clone(), states[1], []
 
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-            if function is torch.ops.normgen.update.default:
-                addresses.append(arguments[2][0].data_ptr())
-            return function(*arguments, **keywords or {})
+    def noting(handle, tensors, names, *settings, **keywords):
+        given = dict(zip(names.split(), tensors, strict=True))
+        addresses.append(next(given[name] for name in ("s", "h", "y") if name in given).data_ptr())
+        return run(handle, tensors, names, *settings, **keywords)
 
-        @classmethod
-        def ignore_compile_internals(cls):
-            return True
-
-    with Watching():
-        found = with_gradients(_compiled(model, "inductor"), [*inputs, ours])
+    run = torch_ops._forward
+    monkeypatch.setattr(torch_ops, "_forward", noting)
+    found = with_gradients(_compiled(model, "inductor"), [*inputs, ours])
     torch.testing.assert_close((found, ours), (with_gradients(model, [*inputs, theirs]), theirs))
     assert addresses == [ours.data_ptr()]
 

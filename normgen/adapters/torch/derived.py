@@ -44,10 +44,12 @@ class Likeness(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
 
+    def placeholder(self, device: torch.device) -> Tensor:
+        """It takes the memory of one element."""
+        return torch.empty_strided(self.shape, [0] * len(self.shape), dtype=self.dtype, device=device)
+
     def zeros(self, device: torch.device) -> Tensor:
-        """They take no memory."""
-        byte = torch.zeros(self.dtype.itemsize, dtype=torch.uint8, device=device)
-        return byte.view(self.dtype).reshape(()).expand(self.shape)
+        return torch.zeros((), dtype=self.dtype, device=device).expand(self.shape)
 
 
 def pull_back(
@@ -75,7 +77,7 @@ def pull_back(
     if lost := lost & backward.definition.op.reads:
         raise CallError(f"{op.name}: a higher derivative needs `{min(lost)}`, which the call did not keep")
     inputs = [
-        known[name] if name in known else likenesses[name].zeros(device) if name in likenesses else None
+        known[name] if name in known else likenesses[name].placeholder(device) if name in likenesses else None
         for name in forward.definition.signature.inputs
     ]
     inputs += [known[name] for name in read]

@@ -13,7 +13,7 @@ from normgen.adapters.torch.autograd import with_modes
 from normgen.adapters.torch.derived import Bound
 from normgen.adapters.torch.distributed import on_named_group
 from normgen.adapters.torch.local import FromLocal, Placing, ToLocal, placed
-from normgen.adapters.torch.tensors import view_of
+from normgen.adapters.torch.tensors import are_plain, view_of
 from normgen.binding.shapes import Extents, bind_axes, dimensions
 from normgen.binding.signature import Arguments, Number, Options
 from normgen.binding.view import View
@@ -82,7 +82,7 @@ def _kept(bound: Bound, local: dict[str, torch.Tensor]) -> list[str]:
     signature = bound.definition.signature
     tensors = [local.get(name) for name in signature.inputs]
     options = with_modes(signature, Arguments(tensors, [], bound.options)).options
-    if options.wrt is None or torch.compiler.is_compiling():
+    if options.wrt is None or not are_plain(tensors):
         return []
     views = tuple((name, view_of(tensor)) for name, tensor in local.items())
     sizes = tuple(

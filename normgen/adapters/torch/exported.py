@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from normgen.adapters.torch.derived import Bound
-from normgen.adapters.torch.torch_ops import LIBRARY, encode_parameters, parameters_of
+from normgen.adapters.torch.torch_ops import LIBRARY, encode_parameters, parameters_of, read_and_written
 from normgen.binding.signature import Options
 from normgen.ir.dtypes import DType
 from normgen.runtime.definition import definition_in_any_release
@@ -31,8 +31,7 @@ def is_wanted(bound: Bound) -> bool:
 def call(bound: Bound, tensors: Sequence[Any]) -> list[torch.Tensor]:
     definition, options = bound.definition, bound.options
     op, given = definition.op, definition.signature.by_name(tensors)
-    read = {n: of for n, of in given.items() if n in definition.signature.inputs and n not in op.updates}
-    written = {name: of for name, of in given.items() if name not in read}
+    read, written = read_and_written(definition, given)
     settings = *encode_parameters(op, bound.parameters), str(options.out_dtype or ""), options.deterministic
     lists = [*read.values()], [*written.values()], " ".join(read | written)
     fresh = iter(torch.ops.normgen.call(definition.handle, *lists, *settings))

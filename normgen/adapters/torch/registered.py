@@ -19,6 +19,7 @@ from normgen.adapters.torch.torch_ops import (
     job_of,
     parameters_of,
     pass_of,
+    read_and_written,
     returned_names,
 )
 from normgen.binding.jobs import BUNDLE
@@ -36,9 +37,10 @@ def call(bound: Bound, tensors: Sequence[Any]) -> list[Tensor]:
     definition, arguments = bound.definition, forward_arguments(bound, tensors)
     op, given = definition.op, definition.signature.by_name(tensors)
     states = {name: given[name] for name in op.updates if name in given}
-    if _writes_in_place(bound, given, wrt=arguments[5]):
-        return list(_InPlace.apply(arguments, *given.values()))
-    results = list(pass_of(definition, "forward")(*arguments))
+    if _writes_in_place(bound, given):
+        results = _InPlace.apply(arguments, *given.values())
+        return [given.get(output.name, result) for output, result in zip(op.outputs, results, strict=True)]
+    results = pass_of(definition, "forward")(*arguments)
     with torch.no_grad():
         for state, new in zip(states.values(), results[len(op.outputs) :], strict=False):
             _copy(state, new)
@@ -58,10 +60,8 @@ def forward_arguments(bound: Bound, tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 def _with_symbols_as_tensors(bound: Bound, tensors: Sequence[Any]) -> tuple[Bound, Sequence[Any]]:
     """A real number stays a variable of a graph only as an operand of a tensor's arithmetic."""
-    op, numbers = (
-        bound.definition.op,
-        dict(zip(bound.definition.signature.parameters, bound.parameters, strict=True)),
-    )
+    op = bound.definition.op
+    numbers = dict(zip(bound.definition.signature.parameters, bound.parameters, strict=True))
     if not (symbols := tuple(name for name, number in numbers.items() if isinstance(number, torch.SymFloat))):
         return bound, tensors
     one = torch.ones((), dtype=torch.float64, device=next(of.device for of in tensors if of is not None))
@@ -70,17 +70,15 @@ def _with_symbols_as_tensors(bound: Bound, tensors: Sequence[Any]) -> tuple[Boun
     return derived, [*tensors[: len(op.inputs)], *scalars, *tensors[len(op.inputs) :]]
 
 
-def _writes_in_place(bound: Bound, given: dict[str, Tensor], wrt: str) -> bool:
+def _writes_in_place(bound: Bound, given: dict[str, Tensor]) -> bool:
     """Only a compiler traces the gradient of `update`: other tracers need that of `forward`."""
-    definition = bound.definition
-    written = [
-        of
-        for name, of in given.items()
-        if name in definition.op.updates or name not in definition.signature.inputs
-    ]
+    definition, written = bound.definition, read_and_written(bound.definition, given)[1].values()
     if not written or definition.sharding is not None or any(of.requires_grad for of in written):
         return False
-    return torch.compiler.is_compiling() or (bool(definition.puts) and not (wrt and definition.op.outputs))
+    trains = (
+        definition.op.outputs and torch.is_grad_enabled() and any(of.requires_grad for of in given.values())
+    )
+    return any(map(private.is_functional, written)) or (bool(definition.puts) and not trains)
 
 
 class _InPlace(torch.autograd.Function):
@@ -88,21 +86,17 @@ class _InPlace(torch.autograd.Function):
     def forward(ctx: Any, arguments: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         handle, _, names, *settings = arguments
         definition, given = definition_of(handle), dict(zip(names.split(), tensors, strict=True))
-        op, job = (
-            definition.op,
-            job_of(definition, {n: view_of(of) for n, of in given.items()}, settings, True),
-        )
+        job = job_of(definition, {name: view_of(of) for name, of in given.items()}, settings, in_place=True)
         states = {state.name for state in job.program.stored(Role.STATE)}
         fresh = {
             n: empty(job.views[n], tensors) for n in job.program.stores if n not in states and n not in given
         }
-        read = {n: of for n, of in given.items() if n in definition.signature.inputs and n not in op.updates}
-        written = {name: of for name, of in given.items() if name not in read} | fresh
+        read, written = read_and_written(definition, given | fresh)
         _prepare_write([*read.values()], [*written.values()])
         torch.ops.normgen.update(
             handle, [*read.values()], [*written.values()], " ".join(read | written), *settings
         )
-        outputs = {output.name: written[output.name] for output in op.outputs}
+        outputs = {output.name: written[output.name] for output in definition.op.outputs}
         if job.recipe.wrt:
             _record(ctx, Backward(definition, job), settings, given, fresh, outputs)
         return tuple(outputs.values())

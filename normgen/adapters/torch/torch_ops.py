@@ -93,6 +93,15 @@ def _decode_views(op: Op, layouts: Sequence[int]) -> dict[str, View]:
     return views
 
 
+def read_and_written(
+    definition: Definition, tensors: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs that are no state, and all the others."""
+    inputs, states = definition.signature.inputs, definition.op.updates
+    read = {name: tensor for name, tensor in tensors.items() if name in inputs and name not in states}
+    return read, {name: tensor for name, tensor in tensors.items() if name not in read}
+
+
 def returned_names(op: Op, job: Job) -> list[str]:
     """The names of what `forward` returns."""
     names = [output.name for output in op.outputs] + [state.name for state in job.program.stored(Role.STATE)]
@@ -224,14 +233,12 @@ def _stripping(dispatch: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments, **keywords: dispatch(*map(_without_subclasses, arguments), **keywords)
 
 
-for _name, *_rest in (
-    ("forward", _FORWARD, _forward, _fake_forward),
-    ("backward", _BACKWARD, _backward, _fake_backward),
-):
-    _register(_name, *_rest)  # type: ignore[arg-type]
-    # Every rank must make the same exchanges in the same order.
-    _register(f"sharded_{_name}", *_rest)  # type: ignore[arg-type]
-    private.keep_in_order(getattr(torch.ops.normgen, f"sharded_{_name}").default)
+for _prefix in ("", "sharded_"):
+    _register(f"{_prefix}forward", _FORWARD, _forward, _fake_forward)
+    _register(f"{_prefix}backward", _BACKWARD, _backward, _fake_backward)
+# Every rank must make the same exchanges in the same order.
+private.keep_in_order(torch.ops.normgen.sharded_forward.default)
+private.keep_in_order(torch.ops.normgen.sharded_backward.default)
 for _name, _write in (("update", _update), ("copy_bytes", _copy_bytes)):
     private.bypass_dispatcher(getattr(torch.ops.normgen, _name).default, _stripping)
     LIBRARY.impl(_name, _write, "CompositeExplicitAutograd")
