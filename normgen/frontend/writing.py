@@ -57,12 +57,8 @@ def _header(op: Op) -> list[str]:
     entries = [*map(_input, op.inputs[:added]), *(_parameter(op, each) for each in op.parameters)]
     entries += map(_input, op.inputs[added:])
     outputs = [_output(op, each) for each in op.outputs]
-    if len(outputs) > 1:
-        outputs[0], outputs[-1] = f"({outputs[0]}", f"{outputs[-1]})"
-    words = [*(f"{each}," for each in entries[:-1]), f"{entries[-1]}) ->"]
-    words[-1] += f" {outputs[0]}" + "," * (len(outputs) > 1)
-    words += [*(f"{each}," for each in outputs[1:-1]), *outputs[1:][-1:]]
-    words[-1] += " {"
+    returned = outputs[0] if len(outputs) == 1 else "(" + ",\n".join(outputs) + ")"
+    words = (",\n".join(entries) + f") -> {returned} {{").splitlines()  # between which a line may break
     lines = [f"op {op.name}({words[0]}"]
     for word in words[1:]:
         if len(lines[-1]) + len(word) < _WIDTH:
@@ -150,18 +146,13 @@ def _along(op: Op, axis: str) -> Node:
 
 def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
     """A mask depends on how many come before it, so those that the op has lost get a stand-in."""
-    found = {
-        number.value: node
-        for node in walk(values)
-        if isinstance(node, Map)
-        and node.function == "dropout"
-        and isinstance(number := node.operands[3], Const)
-    }
-    return [
-        found.get(number)
-        or Map("dropout", (Const(1.0), Const(0.0), found[max(found)].operands[2], Const(number)), Kind.REAL)
-        for number in range(int(max(found, default=-1)) + 1)
-    ]
+    calls = (node for node in walk(values) if isinstance(node, Map) and node.function == "dropout")
+    found: dict[Node, Node] = {call.operands[3]: call for call in calls}
+    masks: list[Node] = []
+    while found:
+        number, seed = Const(len(masks)), next(iter(found.values())).operands[2]
+        masks.append(found.pop(number, Map("dropout", (Const(1.0), Const(0.0), seed, number), Kind.REAL)))
+    return masks
 
 
 def _spell(op: Op, node: Node, operands: list[str]) -> str:

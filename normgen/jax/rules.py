@@ -3,7 +3,7 @@
 A first gradient is the exception. It runs the op's own backward pass, which reads the saved statistics.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,10 @@ from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition
 
 Names = tuple[str, ...]
+
+
+def _without_zeros(names: Iterable[str], values: Sequence[Any]) -> Arrays:
+    return {name: value for name, value in zip(names, values, strict=True) if not isinstance(value, ad.Zero)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,40 +60,24 @@ class Call(Work):
 
     def derivative(self, mode: str, outputs: Names, wrt: Names, read: Names) -> tuple["Call", dict[str, str]]:
         """The call of "backward" or "tangent", and the tensor of this one that each operand is, or seeds."""
-        definition, seeded = (
-            self.definition.derived(mode, outputs, wrt, read),
-            outputs if mode == "backward" else wrt,
-        )
+        definition = self.definition.derived(mode, outputs, wrt, read)
+        seeded = outputs if mode == "backward" else wrt
         added = [each.name for each in definition.op.inputs[len(self.definition.op.inputs) :]]
-        views = {
-            **self.views,
-            **{new: self.job.views[old] for new, old in zip(added, read + seeded, strict=True)},
-        }
+        views = {new: self.job.views[old] for new, old in zip(added, read + seeded, strict=True)}
         sources = {name: name for name in self.views if name in definition.op.reads}
         sources |= zip(added, [*read, *map(Role.GRADIENT.of, seeded)], strict=True)
-        return Call(
-            definition, self.parameters, self.options._replace(wrt=None), views, tuple(sources)
-        ), sources
+        return self._of(definition, {**self.views, **views}, tuple(sources)), sources
 
     def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        given = {
-            n: of
-            for n, of in self._by_name(tangents).items()
-            if self._is_float(n) and not isinstance(of, ad.Zero)
-        }
-        wrt = tuple(name for name in self.views if name in given)
+        given = _without_zeros(self.operands, tangents)
+        wrt = tuple(name for name in self.views if name in given and self.job.views[name].dtype in FLOATS)
         training = replace(self, options=self.options._replace(wrt=wrt or None))
         stored, found = training.bind(operands), {}
         if wrt and (driver := Backward(self.definition, training.job)).differentiable:
             linear = Linear(training, driver, driver.differentiable, transposed=False)
             tensors = self._by_name(operands) | stored | {Role.GRADIENT.of(name): given[name] for name in wrt}
-            found = dict(
-                zip(
-                    linear.outputs,
-                    linear.bind([tensors[name] for name in linear.operands]).values(),
-                    strict=True,
-                )
-            )
+            results = linear.bind([tensors[name] for name in linear.operands])
+            found = dict(zip(linear.outputs, results.values(), strict=True))
         if self._saved and wrt != self.options.wrt:  # unless something reads these, they are never computed
             own = self.bind(operands)
             stored |= {name: own[name] for name in self._saved}
@@ -99,12 +87,10 @@ class Call(Work):
     def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         op, tensors = self.definition.op, self._by_name(operands)
         wrt = tuple(name for name, operand in tensors.items() if ad.is_undefined_primal(operand))
-        given = {n: of for n, of in zip(self.results, cotangents, strict=True) if not isinstance(of, ad.Zero)}
-        if not given:
+        if not (given := _without_zeros(self.results, cotangents)):
             return [None] * len(operands)
-        call, sources = self.derivative(
-            "backward", tuple(name for name in given if name in op.shapes), wrt, ()
-        )
+        outputs = tuple(name for name in given if name in op.shapes)
+        call, sources = self.derivative("backward", outputs, wrt, ())
         if not (given.keys() <= op.shapes.keys() and set(sources.values()).isdisjoint(wrt)):
             raise CallError(f"{op.name}: the op is not linear in {', '.join(wrt)}, so it has no transpose")
         tensors |= {Role.GRADIENT.of(name): cotangent for name, cotangent in given.items()}
@@ -116,21 +102,20 @@ class Call(Work):
         batches = {name: jnp.moveaxis(operand, dim, 0) for name, operand, dim in pairs if dim is not None}
         size, tensors = len(next(iter(batches.values()))), self._by_name(operands)
         # Each element gets a new state of its own.
-        batches |= {
-            n: jax.lax.broadcast(of, [size])
-            for n, of in tensors.items()
-            if n in op.updates and n not in batches
-        }
+        for name in op.updates.keys() & tensors.keys() - batches.keys():
+            batches[name] = jax.lax.broadcast(tensors[name], [size])
         views = {
             n: View.dense(of.dtype, batches[n].shape) if n in batches else of for n, of in self.views.items()
         }
         definition = self.definition.derived("batched", tuple(name for name in views if name in batches))
-        call = Call(definition, self.parameters, self.options._replace(wrt=None), views, self.operands)
+        call = self._of(definition, views, self.operands)
         stored = call.bind(list((tensors | batches).values())) | self._saved_by_batch(tensors, batches, size)
-        plain = {name for name, shape in op.shapes.items() if shape == definition.op.shapes[name]}
-        return [stored[name] for name in self.results], [
-            None if name in plain else 0 for name in self.results
-        ]
+        unchanged = {name for name, shape in op.shapes.items() if shape == definition.op.shapes[name]}
+        result_dims = [None if name in unchanged else 0 for name in self.results]
+        return [stored[name] for name in self.results], result_dims
+
+    def _of(self, derived: Definition, views: Mapping[str, View], operands: Names) -> "Call":
+        return Call(derived, self.parameters, self.options._replace(wrt=None), views, operands)
 
     def _saved_by_batch(self, tensors: Arrays, batches: Arrays, size: int) -> Arrays:
         """A batch's backward pass reads none of them. Outside the batch they must not pass for right."""
@@ -144,9 +129,6 @@ class Call(Work):
     @property
     def _saved(self) -> list[str]:
         return [name for name in self.results if self.job.program.tensors[name].role.is_for_backward]
-
-    def _is_float(self, name: str) -> bool:
-        return self.job.views[name].dtype in FLOATS
 
     def _by_name(self, operands: Sequence[Any]) -> Arrays:
         return dict(zip(self.operands, operands, strict=True))
@@ -206,8 +188,7 @@ class Linear(Work):
     def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         kept, outputs = list(operands[: len(self._kept)]), self.outputs
         if not self.transposed:
-            given = {n: of for n, of in zip(outputs, cotangents, strict=True) if not isinstance(of, ad.Zero)}
-            if not given:
+            if not (given := _without_zeros(outputs, cotangents)):
                 return [None] * len(operands)
             # A term that cancels among all outputs may remain among a few.
             needed = [*self.driver.reads(given), *self._derivative("backward", tuple(given))[1].values()]

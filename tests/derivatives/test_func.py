@@ -126,6 +126,32 @@ def test_one_state_for_a_batch_is_refused_and_left_alone():
     assert not mean.any()
 
 
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd])
+def test_state_whose_history_would_be_wrong_is_refused(transform):
+    def function(x):
+        std.batch_norm(x, None, None, mean := x[0] * 2, torch.ones(3))
+        return mean.sum()
+
+    with pytest.raises(normgen.CallError, match="state `running_mean` is a result that autograd tracks"):
+        transform(function)(torch.randn(4, 3))
+
+
+def test_batch_norm_has_a_tangent_for_each_of_a_batch():
+    def tangent(norm):
+        def of_one(x, mean, variance):
+            return func.jvp(lambda x: norm(x, mean, variance), (x,), (x.cos(),))
+
+        state = torch.zeros(2, 3), torch.ones(2, 3)
+        return func.vmap(of_one)(torch.arange(24.0).view(2, 4, 3).sin(), *state), state
+
+    def theirs(x, mean, variance):
+        return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt()
+
+    ours, state = tangent(lambda x, *state: std.batch_norm(x, None, None, *state))
+    torch.testing.assert_close(ours, tangent(theirs)[0])
+    torch.testing.assert_close(state[0], 0.1 * torch.arange(24.0).view(2, 4, 3).sin().mean(1))
+
+
 def test_out_is_refused():
     with pytest.raises(normgen.CallError, match="`out=` does not work under a transform"):
         func.vmap(lambda x: std.rms_norm(x, out=x))(torch.randn(2, 4))

@@ -1,15 +1,16 @@
 """What autograd asks of a call, whether it runs at once or goes through the dispatcher."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from normgen.adapters.torch import private
-from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, are_plain, empty
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, are_plain, empty, has_tangent
 from normgen.binding.signature import Arguments, Number, Signature
 from normgen.errors import CallError
 from normgen.ir.dtypes import FLOATS
+from normgen.ir.op import Op
 from normgen.runtime.backward import Backward
 
 
@@ -22,18 +23,23 @@ def with_modes(signature: Signature, arguments: Arguments) -> Arguments:
             f"{op.name}: `out=` cannot be differentiated, and a tensor of this call requires a gradient; "
             "drop `out=`, or call under `torch.no_grad()`"
         )
-    for name in needy:
-        # AOTAutograd wraps every leaf, after Dynamo has put the real one to this check.
-        if name in op.updates and not (tensors[name].is_leaf or private.is_functional(tensors[name])):
-            raise CallError(
-                f"{op.name}: the state `{name}` is a result that autograd tracks, and its history would be "
-                f"wrong once it is updated; pass `{name}.detach()`, or make its new value an output"
-            )
+    check_state(op, tensors)
     wrt = tuple(name for name in needy if DTYPE_OF_TORCH.get(tensors[name].dtype) in FLOATS)
     deterministic = arguments.options.deterministic or private.always_deterministic()
     return arguments._replace(
         options=arguments.options._replace(wrt=wrt or None, deterministic=deterministic)
     )
+
+
+def check_state(op: Op, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, state in ((name, tensors[name]) for name in op.updates if name in tensors):
+        # AOTAutograd wraps every leaf, after Dynamo has put the real one to this check.
+        is_result = state.requires_grad and not (state.is_leaf or private.is_functional(state))
+        if (is_result and torch.is_grad_enabled()) or has_tangent(state):
+            raise CallError(
+                f"{op.name}: the state `{name}` is a result that autograd tracks, and its history would be "
+                f"wrong once it is updated; pass `{name}.detach()`, or make its new value an output"
+            )
 
 
 def run_backward(backward: Backward, tensors: Sequence[Any], parameters: Sequence[Number]) -> Any:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from normgen.adapters.torch.autograd import with_modes
 from normgen.adapters.torch.derived import Bound
 from normgen.adapters.torch.distributed import on_named_group
-from normgen.adapters.torch.local import FromLocal, Placing, ToLocal, placed
+from normgen.adapters.torch.local import Distribution, FromLocal, ToLocal, placed
 from normgen.adapters.torch.tensors import are_plain, view_of
 from normgen.binding.shapes import Extents, bind_axes, dimensions
 from normgen.binding.signature import Arguments, Number, Options
@@ -47,17 +47,19 @@ def call(bound: Bound, tensors: Sequence[Any]) -> list[torch.Tensor]:
         if split and _is_crossed(op, split.axis):
             definition = on_named_group(definition, split.axis, mesh.get_group(dim).group_name)
 
-    def placing(name: str, shape: Sequence[int]) -> Placing:
+    def distribution(name: str, shape: Sequence[int]) -> Distribution:
         dims = [split and _dimension_of(split, op.shapes[name], extents) for split in splits]
         of_value = tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
         pairs = zip(splits, of_value, strict=True)
         of_gradient = tuple(Partial() if split and of.is_replicate() else of for split, of in pairs)
-        return Placing(mesh, tuple(shape), of_value, of_gradient)
+        return Distribution(mesh, tuple(shape), of_value, of_gradient)
 
-    placings = {name: placing(name, tensor.shape) for name, tensor in given.items()}
-    states = {name: placed(of, placings[name].of_value) for name, of in given.items() if name in op.updates}
+    distributions = {name: distribution(name, tensor.shape) for name, tensor in given.items()}
+    states = {
+        name: placed(of, distributions[name].of_value) for name, of in given.items() if name in op.updates
+    }
     local = {
-        name: states[name].to_local() if name in states else ToLocal.apply(tensor, placings[name])
+        name: states[name].to_local() if name in states else ToLocal.apply(tensor, distributions[name])
         for name, tensor in given.items()
     }
     on_shards = replace(bound, definition=definition, parameters=parameters)
@@ -68,7 +70,7 @@ def call(bound: Bound, tensors: Sequence[Any]) -> list[torch.Tensor]:
     if not results:
         return []
     outputs = [
-        placing(each.name, View.holding(view_of(of).dtype, dimensions(each.shape, extents)).shape)
+        distribution(each.name, View.holding(view_of(of).dtype, dimensions(each.shape, extents)).shape)
         for each, of in zip(op.outputs, results, strict=True)
     ]
     kept = _kept(on_shards, local)

@@ -1,4 +1,4 @@
-"""A call on tensors. Plain ones go straight to the runtime; all others go through PyTorch's dispatcher."""
+"""A call on tensors. Plain ones go straight to the runtime; `routes.py` takes all others."""
 
 from collections.abc import Sequence
 from functools import partial

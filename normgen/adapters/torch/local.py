@@ -16,7 +16,7 @@ from normgen.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Placing:
+class Distribution:
     """Where ranks that do different work have copies of a tensor, each has a part of its gradient."""
 
     mesh: Any
@@ -25,8 +25,8 @@ class Placing:
     of_gradient: tuple[Placement, ...]
 
     @property
-    def transposed(self) -> "Placing":
-        return Placing(self.mesh, self.shape, self.of_gradient, self.of_value)
+    def transposed(self) -> "Distribution":
+        return Distribution(self.mesh, self.shape, self.of_gradient, self.of_value)
 
 
 def placed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
@@ -35,13 +35,13 @@ def placed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
 
 class ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, placing: Placing) -> Tensor:
-        ctx.placing = placing
-        return placed(tensor, placing.of_value).to_local().detach()
+    def forward(ctx: Any, tensor: DTensor, distribution: Distribution) -> Tensor:
+        ctx.distribution = distribution
+        return placed(tensor, distribution.of_value).to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return *FromLocal.apply([ctx.placing.transposed], [], [], *gradients), None
+        return *FromLocal.apply([ctx.distribution.transposed], [], [], *gradients), None
 
 
 class FromLocal(torch.autograd.Function):
@@ -49,10 +49,14 @@ class FromLocal(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, placings: list[Placing], read: list[DTensor], read_results: list[int], *parts: Tensor
+        ctx: Any,
+        distributions: list[Distribution],
+        read: list[DTensor],
+        read_results: list[int],
+        *parts: Tensor,
     ) -> tuple[DTensor, ...]:
-        results = tuple(map(_whole, parts, placings))
-        ctx.placings = placings
+        results = tuple(map(_whole, parts, distributions))
+        ctx.distributions = distributions
         ctx.save_for_backward(*read, *(results[place] for place in read_results))
         ctx.mark_non_differentiable(
             *(of for of, part in zip(results, parts, strict=True) if not part.requires_grad)
@@ -63,22 +67,24 @@ class FromLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         _ = ctx.saved_tensors  # raises if one was overwritten
-        return None, None, None, *map(_local_gradient, gradients, ctx.placings)
+        return None, None, None, *map(_local_gradient, gradients, ctx.distributions)
 
 
-def _whole(part: Tensor, placing: Placing) -> DTensor:
+def _whole(part: Tensor, distribution: Distribution) -> DTensor:
     layout: dict[str, Any] = {
-        "shape": torch.Size(placing.shape),
-        "stride": View.dense(DType.U8, placing.shape, part.stride()).strides,
+        "shape": torch.Size(distribution.shape),
+        "stride": View.dense(DType.U8, distribution.shape, part.stride()).strides,
     }
-    return DTensor.from_local(part.detach(), placing.mesh, placing.of_value, **layout)
+    return DTensor.from_local(part.detach(), distribution.mesh, distribution.of_value, **layout)
 
 
-def _local_gradient(gradient: DTensor | None, placing: Placing) -> Tensor | None:
+def _local_gradient(gradient: DTensor | None, distribution: Distribution) -> Tensor | None:
     if gradient is None:
         return None
-    pairs = zip(placing.mesh.shape, placing.of_gradient, strict=True)
+    pairs = zip(distribution.mesh.shape, distribution.of_gradient, strict=True)
     if (copies := prod(ranks for ranks, of in pairs if of.is_partial())) == 1:
-        whole = tuple(Replicate() if of.is_partial() else of for of in placing.of_gradient)  # on one rank
-        return ToLocal.apply(gradient, replace(placing.transposed, of_value=whole))
-    return ToLocal.apply(gradient, placing) / copies
+        whole = tuple(
+            Replicate() if of.is_partial() else of for of in distribution.of_gradient
+        )  # on one rank
+        return ToLocal.apply(gradient, replace(distribution.transposed, of_value=whole))
+    return ToLocal.apply(gradient, distribution) / copies

@@ -23,6 +23,7 @@ increment_version = _C._increment_version
 has_function_mode = _C._is_torch_function_mode_enabled
 is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 transforms_are_active = _C._are_functorch_transforms_active
+is_batched = _C._functorch.is_batchedtensor
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
 is_lazy_zero = torch.Tensor._is_zerotensor
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes True, and may give None

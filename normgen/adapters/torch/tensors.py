@@ -110,12 +110,15 @@ def are_plain(tensors: Sequence[Any]) -> bool:
     return all(tensor is None or is_plain(tensor) for tensor in tensors)
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Of the innermost transform. A batch cannot be asked, and is again once it is unwrapped."""
+    return not private.is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def is_transformed(tensor: torch.Tensor | None) -> bool:
     """Whether it has a tangent, or stands for a batch or a tensor of `torch.func`."""
     return tensor is not None and (
-        private.is_wrapped(tensor)
-        or private.is_batched_by_autograd(tensor)
-        or forward_ad.unpack_dual(tensor).tangent is not None
+        private.is_wrapped(tensor) or private.is_batched_by_autograd(tensor) or has_tangent(tensor)
     )
 
 

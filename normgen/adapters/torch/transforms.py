@@ -1,12 +1,14 @@
 """A call under `torch.func`, forward-mode autograd or autograd's own batching. Each rule is a derived op."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normgen.adapters.torch import private
+from normgen.adapters.torch.autograd import check_state
 from normgen.adapters.torch.derived import Bound, Likeness, pull_back
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.errors import CallError
@@ -21,11 +23,10 @@ def call(bound: Bound, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     if any(tensor is not None and private.is_batched_by_autograd(tensor) for tensor in tensors):
         return _on_autograd_batch(bound, tensors)
     given = bound.definition.signature.by_name(tensors)
+    check_state(op, given)
     if states := tuple(name for name in op.updates if name in op.reads and name in given):
-        bound, tensors = (
-            bound.derived("old_state_apart", states),
-            [*tensors, *(given[name].clone() for name in states)],
-        )
+        olds = [given[name].clone() for name in states]
+        return _Transformed.apply(bound.derived("old_state_apart", states), *tensors, *olds)
     return _Transformed.apply(bound, *tensors)
 
 
@@ -34,9 +35,7 @@ def _on_batch(
 ) -> tuple[tuple[Tensor, ...], list[bool]]:
     """The outputs, and whether each has the batch too. It is the first dimension."""
     op = bound.definition.op
-    batched = bound.derived(
-        "batched", tuple(each.name for each, has in zip(op.inputs, has_batch, strict=True) if has)
-    )
+    batched = bound.derived("batched", tuple(compress(bound.definition.signature.inputs, has_batch)))
     pairs = zip(op.outputs, batched.definition.op.outputs, strict=True)
     return batched(tensors), [new.shape != old.shape for old, new in pairs]
 
@@ -89,9 +88,8 @@ class _Transformed(torch.autograd.Function):
         found = {}
         if ctx.wrt and any(of is not None for of in given.values()):
             known = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-            found = dict(
-                zip(ctx.wrt, pull_back(ctx.bound, ctx.wrt, ctx.likenesses, known, given), strict=True)
-            )
+            gradients = pull_back(ctx.bound, ctx.wrt, ctx.likenesses, known, given)
+            found = dict(zip(ctx.wrt, gradients, strict=True))
         return None, *map(found.get, ctx.bound.definition.signature.inputs)
 
     @staticmethod
