@@ -146,7 +146,7 @@ def test_the_kernels_of_a_derived_op(device, monkeypatch, name, kind):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@cases("seed", SEEDS[:4], SEEDS)
 def test_the_kernels_of_one_derived_from_a_random_op(device, monkeypatch, seed):
     (op, arrays, keywords), choose = random_example(seed), random.Random(seed)
     try:

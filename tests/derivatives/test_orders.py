@@ -25,13 +25,17 @@ from tests.derivatives.support import (
     random_example,
     widened,
 )
+from tests.kernels.harness import cases
 from tests.torch.helpers import leaves, their_add_rms_norm
 
 # Finite differences need every output in f64.
 IN_F64 = [name for name in WITH_GRADIENTS if name != "unpack"]
+ONE_OF_EACH_KIND = """add_layer_norm dropout_add_rms_norm batch_norm_relu group_norm l2_norm embedding softmax
+cross_entropy topk_router silu_and_mul local_response_norm bilinear_warp cumulative_layer_norm graph_norm
+segment_softmax exchange centred""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("name", IN_F64)
+@cases("name", ONE_OF_EACH_KIND, IN_F64)
 def test_gradcheck_and_gradgradcheck(best, name):
     function, inputs = as_function(*example(name), best)
     options = {"fast_mode": True, "check_batched_grad": True, "nondet_tol": 1e-10}

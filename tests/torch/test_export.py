@@ -150,7 +150,7 @@ def test_onnxruntime_gives_the_models_result_for_any_batch(tmp_path, way):
 IN_ONNX = [name for name in EXPORTABLE if "fp8" not in name]  # NumPy has no fp8 to take it back in
 
 
-@cases("name", ["dropout_add_rms_norm", "graph_norm", "topk_router", "exchange"], IN_ONNX)
+@cases("name", ["graph_norm", "topk_router", "exchange"], IN_ONNX)
 def test_onnxruntime_gives_an_ops_result(tmp_path, name):
     op, arrays, keywords = example(name)
     _check_onnx(
