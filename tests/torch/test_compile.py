@@ -102,6 +102,15 @@ def test_a_graph_skips_the_dispatcher_unless_a_mode_is_watching(where):
     assert forward in seen
 
 
+def test_so_does_a_graph_that_writes(where):
+    x, y = torch.randn(4, 16, device=where), torch.empty(4, 16, device=where)
+    handle, _, _, *settings = forward_arguments(std.rms_norm, [x], {})
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert torch.ops.normgen.update.default(handle, [x], [y], "x y", *settings) is None
+    assert not any(event.name == "normgen::update" for event in profile.events())
+    assert torch.equal(y, std.rms_norm(x)) and y._version == 1
+
+
 def test_checkpointing_inside_a_graph(best):
     compiled = _compiled(
         lambda *each: torch.utils.checkpoint.checkpoint(rms_norm, *each, use_reentrant=False)

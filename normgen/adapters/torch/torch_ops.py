@@ -158,8 +158,12 @@ def _forward(
     return paths.run_checked((home, *views.values()), write, tensors, parameters)
 
 
-def _update(handle: str, read: list[Any], written: list[Any], names: str, *settings: Any) -> None:
-    if _forward(handle, read + written, names, *settings, in_place=True) is None:
+def _forward_in_place(handle: str, read: list[Any], written: list[Any], names: str, *settings: Any) -> Any:
+    return _forward(handle, read + written, names, *settings, in_place=True)
+
+
+def _update(handle: str, *arguments: Any) -> None:
+    if _forward_in_place(handle, *arguments) is None:
         raise CallError(f"{definition_of(handle).op.name}: a tensor of the call has no values in memory")
 
 
@@ -204,21 +208,30 @@ def _register(name: str, schema: str, on_plain: Callable[..., Any], fake: Callab
             raise CallError(f"{op}: a tensor that {name} reads has no values in memory")
         return results
 
-    # Compiled graphs call the overload, and the dispatcher would more than double their time on the host.
+    LIBRARY.define(name + schema, tags=_TAGS)
+    _bypass_dispatcher(name, on_plain, returns=True)
+    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"normgen::{name}", fake, lib=LIBRARY)
+
+
+def _bypass_dispatcher(name: str, on_plain: Callable[..., Any], returns: bool) -> None:
+    """Compiled graphs call the overload, and the dispatcher would more than double their time on the host."""
+
     def around(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         def direct(*arguments: Any, **keywords: Any) -> Any:
             if keywords or torch.is_grad_enabled():
                 return dispatch(*arguments, **keywords)
-            watched = private.is_watched() or private.has_function_mode()
-            results = None if watched else on_plain(*arguments)
-            return dispatch(*map(_without_subclasses, arguments)) if results is None else results
+            if (
+                private.is_watched()
+                or private.has_function_mode()
+                or (results := on_plain(*arguments)) is None
+            ):
+                return dispatch(*map(_without_subclasses, arguments))
+            return results if returns else None
 
         return direct
 
-    LIBRARY.define(name + schema, tags=_TAGS)
     private.bypass_dispatcher(getattr(torch.ops.normgen, name).default, around)
-    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"normgen::{name}", fake, lib=LIBRARY)
 
 
 def _without_subclasses(argument: Any) -> Any:
@@ -229,17 +242,14 @@ def _without_subclasses(argument: Any) -> Any:
     return private.without_subclass(argument) if is_subclass else argument
 
 
-def _stripping(dispatch: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments, **keywords: dispatch(*map(_without_subclasses, arguments), **keywords)
-
-
 for _prefix in ("", "sharded_"):
     _register(f"{_prefix}forward", _FORWARD, _forward, _fake_forward)
     _register(f"{_prefix}backward", _BACKWARD, _backward, _fake_backward)
 # Every rank must make the same exchanges in the same order.
 private.keep_in_order(torch.ops.normgen.sharded_forward.default)
 private.keep_in_order(torch.ops.normgen.sharded_backward.default)
+_bypass_dispatcher("update", _forward_in_place, returns=False)
+_bypass_dispatcher("copy_bytes", lambda *arguments: None, returns=False)  # only to be rid of subclasses
 for _name, _write in (("update", _update), ("copy_bytes", _copy_bytes)):
-    private.bypass_dispatcher(getattr(torch.ops.normgen, _name).default, _stripping)
     LIBRARY.impl(_name, _write, "CompositeExplicitAutograd")
     torch.library.register_fake(f"normgen::{_name}", lambda *arguments: None, lib=LIBRARY)
