@@ -95,7 +95,7 @@ class Op:
     probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
     origin: "Op | None" = None  # the op of a spec that this one is derived from
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, Shape]:
         """Of the inputs and the outputs."""
         return {each.name: each.shape for each in self.inputs} | {

@@ -35,6 +35,12 @@ class Work(ABC):
         """Under `shard_map` they must all vary over the same axes of the mesh, and so do the results."""
         return dict(zip(self.results, _primitive.bind(*operands, work=self), strict=True))
 
+    def bind_batch(self, operands: Sequence[Any], dims: Dims) -> tuple[list[Any], Dims]:
+        """As `batch`, but perhaps no operand has one."""
+        if all(dim is None for dim in dims):
+            return list(self.bind(operands).values()), [None] * len(self.results)
+        return self.batch(operands, dims)
+
 
 def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """The gradient of this cast adds up a replicated weight's gradients over the devices."""
@@ -64,12 +70,6 @@ def _run(*operands: Any, work: Work) -> list[Any]:
     return work.run(*operands)
 
 
-def _batch(_axis: Any, operands: Sequence[Any], dims: Dims, *, work: Work) -> tuple[list[Any], Dims]:
-    if all(dim is None for dim in dims):
-        return list(work.bind(operands).values()), [None] * len(work.results)
-    return work.batch(operands, dims)
-
-
 _primitive = Primitive("normgen")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
@@ -77,4 +77,6 @@ _primitive.def_abstract_eval(_types)
 mlir.register_lowering(_primitive, mlir.lower_fun(_run))
 ad.primitive_jvps[_primitive] = lambda operands, tangents, work: work.jvp(operands, tangents)
 ad.primitive_transposes[_primitive] = lambda cotangents, *operands, work: work.transpose(cotangents, operands)
-batching.fancy_primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = lambda _axis, operands, dims, work: work.bind_batch(
+    operands, dims
+)

@@ -198,7 +198,4 @@ class Linear(Work):
         return [*[None] * len(kept), *other.bind([*kept, *map(ad.instantiate_zeros, cotangents)]).values()]
 
     def batch(self, operands: Sequence[Any], dims: Dims) -> tuple[list[Any], Dims]:
-        call, operands, dims = self._as_op[0], self._for_op(operands), self._for_op(dims)
-        if all(dim is None for dim in dims):
-            return list(call.bind(operands).values()), [None] * len(self.results)
-        return call.batch(operands, dims)
+        return self._as_op[0].bind_batch(self._for_op(operands), self._for_op(dims))

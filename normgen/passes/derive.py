@@ -135,17 +135,19 @@ _STEPS: dict[str, Callable[..., Op]] = {
 
 def _formula(op: Op) -> tuple[dict[str, Node], Labels]:
     """The outputs in the form that is differentiated. A shift that is idle now is so at every order."""
-    labels, values = dict(op.labels), [output.value for output in op.outputs]
-    simple = rewrite(values, simplify, labels)
-    idle = idle_shifts([simple[value] for value in values])
-    shifts = {node for node, new in simple.items() if new in idle}
+    labels = dict(op.labels)
+    simple = rewrite((output.value for output in op.outputs), simplify, labels)
+    values = {output.name: simple[output.value] for output in op.outputs}
+    if not (idle := idle_shifts(list(values.values()))):
+        return values, labels
+    # Not `rewrite`: a shift within another would hide that one from its rule.
     fixed: dict[Node, Node] = {}
-    for node in graph.walk(values):
-        new = simplify(node.with_operands(*(fixed[operand] for operand in node.operands)))
-        fixed[node] = apply("detach", new) if node in shifts else new
+    for node in graph.walk(values.values()):
+        new = node.with_operands(*(fixed[operand] for operand in node.operands))
+        fixed[node] = apply("detach", new) if node in idle else new
         if node in labels:
             labels.setdefault(fixed[node], labels[node])
-    return {output.name: fixed[output.value] for output in op.outputs}, labels
+    return {name: fixed[value] for name, value in values.items()}, labels
 
 
 def _substituted(op: Op, replacements: dict[Node, Load]) -> Op:

@@ -6,13 +6,15 @@ import numpy as np
 import torch
 
 import normgen
+from normgen.adapters.torch import aten
 from normgen.passes.derive import with_gradients
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
 from tests import constructs
 from tests.kernels.random_constructs import random_full_case
 from tests.kernels.random_ops import random_case
-from tests.std.cases import CASES
+from tests.std.cases import CASES, as_tensor, as_tuple
+from tests.torch.helpers import bound
 
 FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("NORMGEN_FUZZ_CASES", 12)))
@@ -47,17 +49,6 @@ EXAMPLES = [*CASES, *constructs.OPS]
 WITH_GRADIENTS = [name for name in EXAMPLES if with_gradients(declaration(example(name)[0]))[1]]
 
 
-def as_tuple(results):
-    return () if results is None else results if isinstance(results, tuple) else (results,)
-
-
-def as_tensor(array, device="cpu"):
-    array = np.array(array, order="C")
-    return torch.tensor(array.view(f"i{array.itemsize}"), device=device).view(
-        getattr(torch, array.dtype.name)
-    )
-
-
 def tensors_for(op, arrays, device="cpu"):
     tensors = [as_tensor(array, device) for array in arrays]
     is_packed = (getattr(each.dtype, "is_packed", False) for each in declaration(op).inputs)
@@ -80,6 +71,11 @@ def as_function(op, arrays, keywords, device="cpu", call=None):
         return tuple(of for of, each in zip(results, declared.outputs, strict=True) if each.name in outputs)
 
     return function, [given[name].requires_grad_() for name in wrt]
+
+
+def by_pytorch(op):
+    """The op as PyTorch's own operators."""
+    return lambda *inputs, **keywords: tuple(aten.call(*bound(op, inputs, keywords)))
 
 
 def like(tensors, seed):

@@ -10,7 +10,8 @@ import normgen.torch
 from normgen import std
 from normgen.runtime import fastpath
 from tests import constructs
-from tests.derivatives.support import EXAMPLES, as_tuple, declaration, example, tensors_for
+from tests.derivatives.support import EXAMPLES, declaration, example, tensors_for
+from tests.std.cases import as_tuple
 from tests.torch.helpers import leaves, rms_norm, their_rms_norm
 
 

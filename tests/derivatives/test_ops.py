@@ -12,7 +12,6 @@ from normgen.tools.derivatives import backward_spec
 from tests.derivatives.support import (
     SEEDS,
     WITH_GRADIENTS,
-    as_tuple,
     declaration,
     derived,
     example,
@@ -22,6 +21,7 @@ from tests.derivatives.support import (
 from tests.kernels import data
 from tests.kernels.harness import cases
 from tests.kernels.test_fuzz import check_some_plan
+from tests.std.cases import as_tuple
 
 
 def _by_name(op, arrays):

@@ -12,13 +12,12 @@ from torch.utils.checkpoint import checkpoint
 import normgen
 from normgen import std
 from normgen.adapters.torch import aten
-from normgen.adapters.torch.derived import Bound
 from normgen.ir.dtypes import Kind
-from normgen.runtime.inspection import definition_in
 from tests.derivatives.support import (
     SEEDS,
     WITH_GRADIENTS,
     as_function,
+    by_pytorch,
     derivatives,
     example,
     like,
@@ -50,17 +49,8 @@ def test_higher_derivatives_are_pytorchs(request, place, order, name):
     op, arrays, keywords = example(name)
     ours = derivatives(*as_function(op, arrays, keywords, where), order)
     # Not `F.layer_norm` and `F.batch_norm`, which are right only up to the second.
-    theirs = derivatives(*as_function(op, arrays, keywords, where, _by_pytorch(op)), order)
+    theirs = derivatives(*as_function(op, arrays, keywords, where, by_pytorch(op)), order)
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-8)
-
-
-def _by_pytorch(op):
-    def call(*tensors, **keywords):
-        definition = definition_in(op)
-        tensors, parameters, options = definition.signature.bind(tensors, keywords)
-        return tuple(aten.call(Bound(definition, parameters, options), tensors))
-
-    return call
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -74,13 +64,14 @@ def test_a_random_op_has_pytorchs_derivatives(monkeypatch, seed):
     rounded = aten.rounded
     monkeypatch.setattr(aten, "rounded", passing_gradients)
     op, arrays, keywords = random_example(seed)
+    torch.manual_seed(seed)
     # With ties, PyTorch's `topk` would pick others.
     arrays = [
         each + 1e-3 * torch.rand(each.shape).numpy() if each.dtype.kind == "f" else each
         for each in map(widened, arrays)
     ]
     results = []
-    for call in (op, _by_pytorch(op)):
+    for call in (op, by_pytorch(op)):
         function, inputs = as_function(op, arrays, keywords, call=call)
         with forward_ad.dual_level():
             duals = function(*map(forward_ad.make_dual, inputs, like(inputs, 9)))

@@ -13,8 +13,9 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 import normgen
 import normgen.torch
 from normgen import std
-from tests.derivatives.support import as_tuple, declaration, derivatives, example, like, tensors_for
+from tests.derivatives.support import declaration, derivatives, example, like, tensors_for
 from tests.sharded.processes import Launch
+from tests.std.cases import as_tuple
 
 WHOLE = Replicate()
 # The op, how its inputs are placed (others are replicated), where its first output is, and its exchanges.

@@ -34,6 +34,16 @@ class Case:
         }
 
 
+def as_tuple(results):
+    return () if results is None else results if isinstance(results, tuple) else (results,)
+
+
+def as_tensor(array, device="cpu"):
+    """A copy. PyTorch does not know NumPy's 8-bit floats."""
+    bits = np.array(array, order="C").view(f"i{array.itemsize}")
+    return torch.tensor(bits, device=device).view(getattr(torch, array.dtype.name))
+
+
 def ids(limit, *shape, least=0):
     return lambda rng: rng.integers(least, limit, shape)
 

@@ -12,16 +12,7 @@ import torch
 from torch.nn import functional as F
 
 import normgen
-from tests.std.cases import CASES, EPS, RUNNING, STATE, Case
-
-
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
-def as_tensor(array):
-    """A copy. PyTorch does not know NumPy's 8-bit floats."""
-    return torch.tensor(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+from tests.std.cases import CASES, EPS, RUNNING, STATE, Case, as_tensor, as_tuple
 
 
 def assert_matches(actual: np.ndarray, expected: torch.Tensor, label: str):

@@ -29,10 +29,15 @@ def assert_agree(function, reference, inputs):
     )
 
 
+def bound(op, inputs, keywords):
+    """What the routes of a call take."""
+    tensors, parameters, options = definition_in(op).signature.bind(inputs, keywords)
+    return Bound(definition_in(op), parameters, options), tensors
+
+
 def forward_arguments(op, inputs, keywords):
     """Those of `torch.ops.normgen.forward`."""
-    tensors, parameters, options = definition_in(op).signature.bind(inputs, keywords)
-    return registered.forward_arguments(Bound(definition_in(op), parameters, options), tensors)
+    return registered.forward_arguments(*bound(op, inputs, keywords))
 
 
 def rms_norm(x, weight):

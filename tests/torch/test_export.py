@@ -11,15 +11,13 @@ from torch import nn
 import normgen
 import normgen.torch
 from normgen import std
-from normgen.adapters.torch import aten
 from normgen.adapters.torch.aten_functions import FUNCTIONS
-from normgen.adapters.torch.derived import Bound
 from normgen.ir.dtypes import DType
 from normgen.ir.primitives import PRIMITIVES
-from normgen.runtime.inspection import definition_in
 from tests import constructs
-from tests.derivatives.support import EXAMPLES, as_tuple, declaration, example, tensors_for
+from tests.derivatives.support import EXAMPLES, by_pytorch, declaration, example, tensors_for
 from tests.kernels.harness import cases
+from tests.std.cases import as_tuple
 
 SWISH = normgen.loads("op swish(x: [..., D], beta = 1) -> y { y = x * sigmoid(beta * x / l2(x, D)) }").swish
 
@@ -118,8 +116,7 @@ def _widened(tensors):
 def test_pytorchs_operators_give_what_the_op_does(name):
     op, arrays, keywords = example(name)
     ours, theirs = tensors_for(op, arrays), tensors_for(op, arrays)
-    tensors, parameters, options = definition_in(op).signature.bind(theirs, keywords)
-    found = aten.call(Bound(definition_in(op), parameters, options), tensors)
+    found = by_pytorch(op)(*theirs, **keywords)
     torch.testing.assert_close(
         _widened([*found, *theirs]), _widened([*as_tuple(op(*ours, **keywords)), *ours])
     )

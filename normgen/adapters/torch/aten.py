@@ -1,7 +1,6 @@
 """A call as PyTorch's own operators, for exporters that must not see a custom one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
 from math import inf, nan, prod
 from typing import Any
 
@@ -34,7 +33,7 @@ from normgen.ir.nodes import (
     Top,
     axes_among,
 )
-from normgen.ir.primitives import operand_kinds
+from normgen.ir.primitives import all_inside, operand_kinds
 from normgen.ir.program import Role
 from normgen.ir.segments import in_sums
 from normgen.passes.specialize import Specialized, specialize
@@ -198,8 +197,7 @@ class _Lowering:
         row = given[rows[0]]
         for axis in rows[1:]:
             row = row * self._sizes[axis] + (given[axis] if axis in given else self._value(Index(axis)))
-        inside = ((at >= 0) & (at < self._sizes[axis]) for axis, at in given.items())
-        return row, reduce(torch.logical_and, inside)
+        return row, self._value(all_inside(node.picked, node.positions))
 
     def _row_or_spare(self, node: Placing, rows: Sequence[str], placing: Sequence[str]) -> Tensor:
         """What has no place goes to one more row, which is then dropped."""

@@ -3,13 +3,13 @@
 PyTorch's own `to_local` and `redistribute` cut the graph of a second derivative in some releases.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement
 
 from normgen.binding.view import View
 from normgen.ir.dtypes import DType
@@ -82,9 +82,6 @@ def _local_gradient(gradient: DTensor | None, distribution: Distribution) -> Ten
     if gradient is None:
         return None
     pairs = zip(distribution.mesh.shape, distribution.of_gradient, strict=True)
-    if (copies := prod(ranks for ranks, of in pairs if of.is_partial())) == 1:
-        whole = tuple(
-            Replicate() if of.is_partial() else of for of in distribution.of_gradient
-        )  # on one rank
-        return ToLocal.apply(gradient, replace(distribution.transposed, of_value=whole))
-    return ToLocal.apply(gradient, distribution) / copies
+    if copies := [ranks for ranks, of in pairs if of.is_partial()]:
+        return ToLocal.apply(gradient, distribution) / prod(copies)
+    return ToLocal.apply(gradient, distribution.transposed)

@@ -123,9 +123,7 @@ def _prepare_write(read: list[torch.Tensor], written: list[torch.Tensor]) -> Non
         private.let_inductor_write_e8m0()
 
 
-def gradients(
-    backward: Backward, tensors: Sequence[Any], parameters: Sequence[Any], saves_all: bool = False
-) -> list[Any]:
+def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
     """As `Backward.run`, through the dispatcher."""
     op, job = backward.op, backward.forward
     for tensor in tensors:
@@ -137,7 +135,8 @@ def gradients(
     layouts = [number for declared in op.inputs for number in encode_view(job.views.get(declared.name))]
     # Without `out=`, all outputs that declare no dtype have the same one.
     out_dtype = next((job.views[output.name].dtype for output in op.outputs if output.dtype is None), None)
-    settings = encode_settings(op, parameters, Options(backward.wrt, out_dtype, job.deterministic, saves_all))
+    options = Options(backward.wrt, out_dtype, job.deterministic, saves_all=not job.recipe.recomputes)
+    settings = encode_settings(op, parameters, options)
     twins = dict(backward.job(backward.with_gradients(tensors[len(backward.kept) :])).recipe.shared)
     wanted = [name for name in backward.wrt if name not in twins]
     handle = backward.definition.handle
@@ -187,7 +186,7 @@ def _record(
     made: dict[str, Tensor],
     returned: dict[str, Tensor],
 ) -> None:
-    ctx.record = backward, parameters_of(backward.op, settings), settings[-1], list(given)
+    ctx.record = backward, parameters_of(backward.op, settings), list(given)
     tensors = given | made
     held = [tensors[name] for name in higher_order.holder_names(backward)]
     ctx.save_for_backward(
@@ -198,14 +197,14 @@ def _record(
 
 
 def _input_gradients(ctx: Any, output_gradients: Sequence[Any]) -> list[Any]:
-    backward, parameters, saves_all, given = ctx.record
+    backward, parameters, given = ctx.record
     cotangents, saved = output_gradients[: len(backward.outputs)], ctx.saved_tensors
     if not backward.with_gradients(cotangents):
         return [None] * len(given)
     if higher_order.is_needed(cotangents):
         found = higher_order.gradients(backward, saved, cotangents, parameters)
     else:
-        found = gradients(backward, [*saved[: len(backward.kept)], *cotangents], parameters, saves_all)
+        found = gradients(backward, [*saved[: len(backward.kept)], *cotangents], parameters)
     return list(map(dict(zip(backward.wrt, found, strict=True)).get, given))
 
 

@@ -25,7 +25,7 @@ def call(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     definition = definition_of(handle)
     for axis, group in (keywords.get("sharded") or {}).items():
         definition = on_named_group(definition, axis, group)
-    signature, (arrays, parameters, options) = definition.signature, bind(definition, inputs, keywords)
+    signature, (arrays, parameters, options) = definition.signature, _bind(definition, inputs, keywords)
     given = signature.by_name(arrays)
     named = {known_as(name, Role.DECLARED, name not in signature.inputs): of for name, of in given.items()}
     check_tensors(signature.op.name, named)
@@ -51,7 +51,7 @@ def _inputs_alone(bound: Bound, tensors: list[Any], where: str) -> list[Any]:
     return tensors[: len(op.inputs)]
 
 
-def bind(definition: Definition, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+def _bind(definition: Definition, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
     """A parameter may stay a symbol unless it is checked or compiled in. Then its value is guarded."""
     signature, parameters = definition.signature, definition.op.parameters
     checked = signature.sizing | signature.in_probabilities
