@@ -169,6 +169,7 @@ def test_new_real_parameters_do_not_compile_again(best, backend):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_sizes_may_depend_on_data(best, backend):
     def model(x, weight, mask):
         y, h = std.add_rms_norm(x[mask], x[mask] * 2, weight)
@@ -182,6 +183,7 @@ def test_sizes_may_depend_on_data(best, backend):
     assert counter.frame_count == 1
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
 def test_a_count_of_segments_may_depend_on_data(best):
     def model(x, batch):
         return std.graph_norm(x, batch, G=batch.max().item() + 1)
@@ -234,6 +236,7 @@ def test_inductor_writes_in_place(best, monkeypatch, name):
     assert addresses == [ours.data_ptr()]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="there PyTorch's own batch norm is updated twice too")
 def test_state_is_updated_once_under_a_checkpoint_in_a_graph(best):
     def model(x, weight, mean, variance):
         return torch.utils.checkpoint.checkpoint(

@@ -172,5 +172,7 @@ def test_inductor_writes_into_small_floats(best, name):
 # The check clones every input, and PyTorch cannot convert 4-bit floats.
 @pytest.mark.parametrize("name", ["exchange", "centred", "top", "pack"])
 def test_opcheck(best, name):
+    if name == "pack" and torch.__version__ < "2.11":
+        pytest.skip("this PyTorch cannot compare 4-bit floats")
     given = forward_arguments(OPS[name], *tensors_of(name, best))
     assert set(torch.library.opcheck(torch.ops.normgen.forward.default, given).values()) == {"SUCCESS"}

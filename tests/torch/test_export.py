@@ -138,9 +138,9 @@ def test_onnxruntime_gives_the_models_result_for_any_batch(tmp_path, way):
     if way == "tracer":
         torch.onnx.export(model, (x[:2],), path, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
     elif way == "program":
-        torch.onnx.export(torch.export.export(model, (x[:2],), dynamic_shapes=BATCH), f=path)
+        torch.onnx.export(torch.export.export(model, (x[:2],), dynamic_shapes=BATCH), f=path, dynamo=True)
     else:
-        torch.onnx.export(model, (x[:2],), path, dynamic_shapes=BATCH)
+        torch.onnx.export(model, (x[:2],), path, dynamo=True, dynamic_shapes=BATCH)
     torch.testing.assert_close(_in_onnxruntime(path, [x]), [model(x)], rtol=1e-4, atol=1e-5)
 
 
@@ -168,7 +168,7 @@ def test_onnxruntime_gives_an_ops_result(tmp_path, name):
 
 def _check_onnx(folder, op, arrays, keywords):
     module, path = Calling(op, keywords).eval(), str(folder / "op.onnx")
-    torch.onnx.export(module, tuple(tensors_for(op, arrays)), path)
+    torch.onnx.export(module, tuple(tensors_for(op, arrays)), path, dynamo=True, opset_version=20)
     expected = module(*tensors_for(op, arrays))
     found = _in_onnxruntime(path, tensors_for(op, arrays))
     torch.testing.assert_close(found[: len(expected)], expected, rtol=1e-4, atol=1e-5, equal_nan=True)
@@ -201,4 +201,4 @@ def test_onnxruntime_has_every_function(tmp_path):
 def test_onnx_refuses_packed_floats(tmp_path):
     module = Calling(constructs.OPS.pack, {}).eval()
     with pytest.raises(Exception, match="`q` is f4e2m1, which cannot be exported to ONNX"):
-        torch.onnx.export(module, (torch.ones(2, 16),), str(tmp_path / "op.onnx"))
+        torch.onnx.export(module, (torch.ones(2, 16),), str(tmp_path / "op.onnx"), dynamo=True)

@@ -127,7 +127,7 @@ def test_the_stand_ins_do_warm_what_they_do_cold(best, monkeypatch):
 
     def outcome(call):
         try:
-            return call().tolist()
+            return repr(call().tolist())  # as text, NaN equals NaN
         except (normgen.CallError, RuntimeError, TypeError, ValueError) as error:
             return str(error)
 

@@ -16,7 +16,8 @@ SHARES = 3  # of each function's samples, so that several processes can compile 
 @cache
 def _info(name):
     pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # or the import locks those flags for later tests
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(info for info in op_db if info.name in (name, f"nn.functional.{name}"))
 
