@@ -104,7 +104,7 @@ def group_norm(
             _fit_channels(input, weight, bias)
             and num_groups > 0
             and input.shape[1] % num_groups == 0
-            and input.numel() != num_groups
+            and input.numel() not in (0, num_groups)
         ):
             return F.group_norm(input, num_groups, weight, bias, eps)
         y = cold(std.group_norm, "group_norm", (input, weight, bias), keywords)

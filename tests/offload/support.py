@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,7 @@ from normgen.torch.offload import gain, router
 from normgen.torch.offload.rewrite import rewrite
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 def random(*shape, dtype=torch.float32):

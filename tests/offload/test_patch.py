@@ -27,6 +27,7 @@ from tests.offload.support import (
     randomised,
     rms,
     step,
+    torchscript,
     watching,
 )
 
@@ -253,7 +254,7 @@ def with_own_forward():
         (lambda: Noisy(8), "random numbers"),
         (AdaptiveNorm, "layers of its own"),
         (lambda: FinalNorm(8), "takes no subclass"),
-        (lambda: torch.jit.script(nn.LayerNorm(8)), "own forward"),
+        pytest.param(lambda: torch.jit.script(nn.LayerNorm(8)), "own forward", marks=torchscript),
         (with_own_forward, "own forward"),
         (lambda: nn.SyncBatchNorm(8), "other ranks"),
         (nn.LazyBatchNorm1d, "lazy"),
@@ -284,6 +285,7 @@ def test_a_model_may_get_its_memory_after_it_is_patched():
     assert_same_step(original, patched, random(*IMAGE))
 
 
+@torchscript
 def test_other_modules_are_passed_over():
     layers = nn.Linear(8, 8), nn.LazyLinear(8), nn.GELU(), nn.Softmax(-1), nn.MultiheadAttention(8, 2)
     graph = torch.fx.symbolic_trace(nn.Sequential(nn.Tanh()))

@@ -18,7 +18,16 @@ from torch.utils.flop_counter import FlopCounterMode
 import normgen.torch
 from normgen.torch import patch
 from normgen.torch.offload import gain, router, runner
-from tests.offload.support import DEVICE, assert_same, assert_same_step, pair, random, step, watching
+from tests.offload.support import (
+    DEVICE,
+    assert_same,
+    assert_same_step,
+    pair,
+    random,
+    step,
+    torchscript,
+    watching,
+)
 
 IMAGE = 3, 4, 6, 8
 
@@ -82,7 +91,9 @@ TOOLS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize(
+    "tool", [pytest.param(name, marks=[torchscript] * ("jit" in name)) for name in TOOLS]
+)
 def test_tools_take_it(models, ran, tool):
     original, patched = models
     with torch.no_grad():
@@ -104,6 +115,7 @@ def test_its_classes_count_as_the_old_ones(models):
     assert repr(original) == repr(patched) and isinstance(patched[1], normgen.torch.BatchNorm2d)
 
 
+@torchscript
 def test_a_script_has_the_forward_of_today(models, monkeypatch):
     def forward(self, x):
         return x + self.weight
@@ -307,6 +319,7 @@ class Listening(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+@torchscript
 def test_after_small_calls_a_module_takes_every_form_of_call(monkeypatch):
     """Not under `watching`, which hides a module's route from its `forward`."""
     monkeypatch.setattr(router, "on_gpu", lambda tensor: True)

@@ -121,8 +121,10 @@ def test_checkpointing_inside_a_graph(best):
 def test_a_graph_traced_without_gradients_refuses_to_train():
     arguments = forward_arguments(std.rms_norm, [torch.ones(3, 4)], {})
     arguments[1][0].requires_grad_()
+    (y,) = torch.ops.normgen.forward(*arguments)
+    torch.testing.assert_close(y, torch.ones(3, 4))
     with pytest.raises(normgen.CallError, match="traced without some gradient"):
-        torch.ops.normgen.forward(*arguments)
+        y.sum().backward()
 
 
 def test_the_six_functions_compile_whole(best):

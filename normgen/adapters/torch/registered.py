@@ -166,10 +166,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     op, views = definition.op, {name: view_of(tensor) for name, tensor in given.items()}
     needed = {name for name, tensor in given.items() if tensor.requires_grad and views[name].dtype in FLOATS}
     if not needed <= set(settings[2].split()):
-        raise CallError(
-            f"{op.name}: this graph was traced without some gradient that is needed now; "
-            "trace it again, or run it under `torch.no_grad()`"
-        )
+        ctx.untraced = op.name  # only a backward pass is refused, as `linearize` runs such graphs forward
+        return
     if not needed:
         ctx.mark_non_differentiable(*output)
         return
@@ -209,6 +207,10 @@ def _input_gradients(ctx: Any, output_gradients: Sequence[Any]) -> list[Any]:
 
 
 def _differentiate(ctx: Any, output_gradients: list[Any]) -> tuple[Any, ...]:
+    if name := getattr(ctx, "untraced", None):
+        raise CallError(
+            f"{name}: this graph was traced without some gradient that is needed now; trace it again"
+        )
     # PyTorch takes an empty list of numbers for a list of tensors, and wants one back.
     blanks: list[Any] = [[] if isinstance(each, list) else None for each in ctx.needs_input_grad[2:]]
     return None, _input_gradients(ctx, output_gradients), *blanks
