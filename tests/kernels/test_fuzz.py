@@ -1,6 +1,6 @@
 """Random ops, shapes, dtypes and strides, each on one of its plans.
 
-NORMGEN_FUZZ_CASES=n runs n seeds, from NORMGEN_FUZZ_START on.
+NORMGEN_FUZZ_CASES=n runs n seeds, from NORMGEN_FUZZ_START on; without a GPU, add --thorough.
 """
 
 import os
@@ -14,12 +14,12 @@ from normgen.runtime.inspection import with_knobs
 from normgen.schedule.lowering.context import Way
 from normgen.tools.verification import Verifier
 from tests.kernels import data
-from tests.kernels.harness import insist
+from tests.kernels.harness import cases, insist
 from tests.kernels.random_constructs import random_full_case
 from tests.kernels.random_ops import random_case
 
-SEEDS = int(os.environ.get("NORMGEN_FUZZ_CASES", 24))
 FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("NORMGEN_FUZZ_CASES", 24)))
 
 
 def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data.unchanged):
@@ -33,7 +33,7 @@ def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data
     verifier.check_vjp(op)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS))
+@cases("seed", SEEDS[:10], SEEDS)
 @pytest.mark.parametrize("make", [random_case, random_full_case])
 def test_a_random_op(device, monkeypatch, make, seed):
     case = make(seed)
@@ -50,7 +50,7 @@ def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(devi
     test_a_random_op(device, monkeypatch, random_full_case, 1188)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + SEEDS // 2))
+@cases("seed", SEEDS[:6], SEEDS[::2])
 def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
     (row,) = random_rows(seed, 1, elements=(2**13, 2**16))
     inputs = [

@@ -13,6 +13,8 @@ from tests.kernels.data import array, indices, normal, positive
 from tests.kernels.harness import check, load, same_bits, thorough
 from tests.kernels.specs import BATCH_NORM, EMBED, LAYER_NORM, PICK_LAST, RMS_NORM, STATELESS_BATCH_NORM
 
+pytestmark = pytest.mark.xdist_group("large")  # one at a time, for their memory
+
 # One bf16 step, which two right results may differ by.
 BF16_STEP = 2.0**-7
 

@@ -9,7 +9,7 @@ from normgen.ir.dtypes import DType
 from normgen.runtime.inspection import programs_of, vjp_passes
 from normgen.schedule.lowering.bands import bands
 from tests.kernels.data import indices, normal, positive
-from tests.kernels.harness import check, load, thorough
+from tests.kernels.harness import cases, check, load, thorough
 from tests.runtime.recording import RecordingDevice
 
 
@@ -59,7 +59,7 @@ def test_code_grows_in_step_with_the_op(name):
     assert code_size(chain(step, 48)) < 3.7 * code_size(chain(step, 16))
 
 
-@pytest.mark.parametrize("name", ["functions", "reductions side by side", "norms", "shifts"])
+@cases("name", ["functions"], ["reductions side by side", "norms", "shifts"])
 def test_the_longest_op(name):
     step, most = STEPS[name]
     assert code_size(chain(step, most)) < 1.5 * most / 16 * code_size(chain(step, 16))

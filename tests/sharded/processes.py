@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -25,6 +26,12 @@ def environment() -> dict[str, str]:
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return os.environ | loopback | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+
+
+def devices(launch: str) -> list[Any]:
+    """Parameters of a fixture that launches ranks. One test process takes all its tests, so it runs once."""
+    marks = {"cpu": [], "cuda": [pytest.mark.gpu]}
+    return [pytest.param(of, marks=[*marks[of], pytest.mark.xdist_group(f"{launch}-{of}")]) for of in marks]
 
 
 class Launch:

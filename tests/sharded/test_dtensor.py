@@ -14,7 +14,7 @@ import normgen
 import normgen.torch
 from normgen import std
 from tests.derivatives.support import declaration, derivatives, example, like, tensors_for
-from tests.sharded.processes import Launch, exchange_on_the_host
+from tests.sharded.processes import Launch, devices, exchange_on_the_host
 from tests.std.cases import as_tuple
 
 WHOLE = Replicate()
@@ -189,7 +189,7 @@ WORK = {case: partial(placed, case) for case in PLACED} | {
 }
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=devices(__name__))
 def launch(request, tmp_path_factory):
     return Launch(WORK, tmp_path_factory.mktemp("ranks"), request.param)
 

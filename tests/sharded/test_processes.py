@@ -16,7 +16,7 @@ from normgen import std
 from normgen.adapters.torch.tensors import TORCH_DTYPE, Tensors
 from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS
-from tests.sharded.processes import Launch
+from tests.sharded.processes import Launch, devices
 
 NAMES = [
     "batch_norm_unequal",
@@ -136,7 +136,7 @@ WORK = {
 }
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=devices(__name__))
 def launch(request, tmp_path_factory):
     return Launch(WORK, tmp_path_factory.mktemp("ranks"), request.param)
 

@@ -119,11 +119,13 @@ def nccl(tmp_path_factory):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("nccl")
 @pytest.mark.parametrize("name", ["fsdp", "flat_fsdp"])
 def test_fsdp_on_one_gpu(nccl, name):
     check(nccl[name])
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("nccl")
 def test_a_sharded_call_over_nccl_replays_from_a_graph(nccl):
     np.testing.assert_allclose(*nccl["captured"][0], atol=1e-5)
