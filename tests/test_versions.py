@@ -32,7 +32,7 @@ def test_an_old_framework(monkeypatch, package, adapter, old, oldest):
 
 
 def test_an_old_nvrtc(monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("cupy.cuda.nvrtc"), "getVersion", lambda: (12, 0))
+    monkeypatch.setattr(pytest.importorskip("cupy.cuda").nvrtc, "getVersion", lambda: (12, 0))
     nvrtc._load.cache_clear()
     with pytest.raises(normgen.DeviceError, match=r"needs NVRTC 12\.1 or later, and this is 12\.0"):
         nvrtc.version()

@@ -156,9 +156,9 @@ def test_an_architecture_may_be_spelt_as_for_nvcc(cli, spelling):
 
 @pytest.mark.thorough
 def test_every_architecture_that_nvrtc_knows_is_compiled_for(cli):
-    from cupy.cuda.nvrtc import getSupportedArchs
+    from cupy.cuda import nvrtc as bindings
 
-    archs = [f"sm_{arch}" for arch in getSupportedArchs() if arch >= 75]
+    archs = [f"sm_{arch}" for arch in bindings.getSupportedArchs() if arch >= 75]
     outcome = cli("compile", "small", "--op", "double", *(f"--arch={arch}" for arch in archs))
     assert f"for {', '.join(archs)}" in outcome.out
 
