@@ -1,5 +1,7 @@
 """Kernels run on the GPU where there is one, and on the emulator otherwise."""
 
+import gc
+import os
 from contextlib import suppress
 
 import pytest
@@ -19,6 +21,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "thorough: runs on a GPU, or with --thorough")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all of PyTorch and JAX
 
 
 def _uses_gpu(config) -> bool:

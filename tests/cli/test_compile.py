@@ -23,6 +23,7 @@ from normgen.tools.python_modules import python_name
 from normgen.tools.verification import verify
 from tests.cli.conftest import SMALL, files_under
 from tests.kernels.data import normal
+from tests.kernels.harness import cases
 from tests.runtime.recording import RecordingDevice
 
 
@@ -55,7 +56,7 @@ def test_a_package_has_source_and_cubin_of_each_pass_and_architecture(cli, proje
             assert (folder / "kernels" / arch / f"{stem}.cubin").read_bytes().startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@cases("dtype", ["bf16"], ["f32", "f16"])
 def test_the_readme_s_example_is_compiled_imported_and_right(cli, device, import_package, empty_cache, dtype):
     spec = Path(__file__).parents[2] / "examples" / "llama.norm"
     compile_ok(cli, str(spec), "--for", f"x: {dtype}[?, 4096]", "-o", "built", arch=str(device.arch))

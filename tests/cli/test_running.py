@@ -143,6 +143,7 @@ def test_later_calls_and_compile_use_the_winner_until_it_loses(cli, project, wor
     assert forward_schedules(workbench) == (default, default)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("two_candidates")
 def test_a_line_with_an_unknown_size_is_tuned_for_compile_too(cli, project, workbench):
     workbench.times = [10.0, 5.0] * 6

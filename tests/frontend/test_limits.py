@@ -12,6 +12,7 @@ from normgen.errors import SpecError
 from normgen.frontend import limits
 from normgen.ir.graph import walk
 from tests.frontend.support import TOUR, checked, op_text, refusal, value_of
+from tests.kernels.harness import cases
 
 DEEP = 2000  # beyond Python's recursion limit
 CHAIN = limits.MAX_CHAIN + 1
@@ -109,7 +110,7 @@ def damaged(declarations, words, rng):
     return "".join(pieces)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@cases("seed", [0], range(4))
 def test_only_spec_errors_come_out_of_damaged_specs(seed):
     rng = random.Random(seed)
     declarations = [f"{text}\n" for text in TOUR.split("\n\n")[:-1]]

@@ -33,7 +33,7 @@ def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data
     verifier.check_vjp(op)
 
 
-@cases("seed", SEEDS[:10], SEEDS)
+@cases("seed", SEEDS[:6], SEEDS)
 @pytest.mark.parametrize("make", [random_case, random_full_case])
 def test_a_random_op(device, monkeypatch, make, seed):
     case = make(seed)
@@ -50,7 +50,7 @@ def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(devi
     test_a_random_op(device, monkeypatch, random_full_case, 1188)
 
 
-@cases("seed", SEEDS[:6], SEEDS[::2])
+@cases("seed", SEEDS[:4], SEEDS[::2])
 def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
     (row,) = random_rows(seed, 1, elements=(2**13, 2**16))
     inputs = [

@@ -53,7 +53,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@cases("name", ["functions", "reductions across rows", "gathers", "shifts"], STEPS)
 def test_code_grows_in_step_with_the_op(name):
     step, _ = STEPS[name]
     assert code_size(chain(step, 48)) < 3.7 * code_size(chain(step, 16))

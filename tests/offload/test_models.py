@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoModel
 
 from normgen.torch import patch
+from tests.kernels.harness import cases
 from tests.offload.support import DEVICE, Rewriter, offloading, randomised, step
 
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 2000}
@@ -45,7 +46,7 @@ def assert_same_results(actual, expected):
         assert error <= 1e-4 * theirs.norm() + floor * (place > 0), (place, error, theirs.norm())
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@cases("name", [GPT2, RESNET], CONFIGS)
 def test_patched_models_give_the_same_outputs_and_gradients(name):
     model = small(name) if DEVICE == "cuda" else AutoModel.from_pretrained(name)
     x, norms = prepare(name, model), sum("Norm" in type(module).__name__ for module in model.modules())

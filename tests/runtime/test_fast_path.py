@@ -3,11 +3,11 @@
 import dataclasses
 
 import numpy as np
-import pytest
 
 import normgen
 from normgen.runtime.inspection import with_knobs
 from tests.emulator.memory import EmulatedArray
+from tests.kernels.harness import cases
 from tests.runtime import warm_and_cold
 from tests.runtime.specs import numbers, ops
 from tests.runtime.warm_and_cold import ABSENT, CHOICES, arguments, fresh_memory, views_of
@@ -31,7 +31,7 @@ MORE = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@cases("seed", [0], range(2))
 def test_any_sequence_of_calls_gives_warm_what_it_gives_cold(place, seed):
     def outcome(op, step):
         host = fresh_memory()

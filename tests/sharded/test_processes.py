@@ -54,10 +54,6 @@ def compiled(function, backend="aot_eager"):
     return torch.compile(call, backend=backend, fullgraph=True)
 
 
-def inductor(function):
-    return compiled(function, "inductor")
-
-
 def checkpointed(function):
     return partial(checkpoint, function, use_reentrant=False)
 
@@ -125,7 +121,6 @@ def refusals(group, device):
 ROUTES = {
     watched: "batch_norm_first_empty",
     compiled: "batch_norm_unequal",
-    inductor: "batch_norm_last_empty",
     checkpointed: "rms_norm_tensor_parallel",
 }
 WORK = {
@@ -151,6 +146,14 @@ def test_shards_match_the_unsharded_op(launch, name):
 @pytest.mark.parametrize("wrap", ROUTES)
 def test_other_routes_to_the_op(launch, wrap):
     CASES[ROUTES[wrap]].check(launch[wrap.__name__])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("place", devices("inductor"))
+def test_the_route_through_inductor(tmp_path, place):
+    name = "batch_norm_last_empty"
+    work = partial(train, name, wrap=partial(compiled, backend="inductor"))
+    CASES[name].check(Launch({name: work}, tmp_path, place)[name])
 
 
 def test_ranks_with_other_layouts_match_pytorch_and_each_other(launch):

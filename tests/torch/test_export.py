@@ -132,7 +132,7 @@ def _in_onnxruntime(path, tensors):
     return [torch.from_numpy(each) for each in session.run(None, feeds)]
 
 
-@pytest.mark.parametrize("way", ["module", "program", "tracer"])
+@cases("way", ["module", "tracer"], ["program"])
 def test_onnxruntime_gives_the_models_result_for_any_batch(tmp_path, way):
     model, x, path = Model().eval(), torch.randn(5, 3, 7), str(tmp_path / "model.onnx")
     if way == "tracer":
@@ -155,7 +155,7 @@ def test_the_torchscript_exporter_is_refused_a_write(tmp_path):
 IN_ONNX = [name for name in EXPORTABLE if "fp8" not in name]  # NumPy has no fp8 to take it back in
 
 
-@cases("name", ["graph_norm", "topk_router", "exchange"], IN_ONNX)
+@cases("name", ["topk_router", "exchange"], IN_ONNX)
 def test_onnxruntime_gives_an_ops_result(tmp_path, name):
     op, arrays, keywords = example(name)
     _check_onnx(

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import normgen
 import normgen.torch
 from normgen import std
+from tests.kernels.harness import cases
 from tests.runtime import warm_and_cold
 from tests.runtime.warm_and_cold import CHOICES, arguments, fresh_memory, views_of
 from tests.torch.helpers import leaves
@@ -48,7 +49,7 @@ MORE = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@cases("seed", [0], range(2))
 def test_any_sequence_of_calls_gives_warm_what_it_gives_cold(best, seed):
     def outcome(op, step):
         host, made = fresh_memory(), []
