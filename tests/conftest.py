@@ -1,6 +1,5 @@
 """Kernels run on the GPU where there is one, and on the emulator otherwise."""
 
-import gc
 import os
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ import pytest
 
 import normgen
 from normgen.runtime.fastpath import FastPaths
+from tests import heap
 from tests.devices import Emulator, Gpu, can_emulate, has_gpu
 
 
@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection would go through all of PyTorch and JAX
+    heap.freeze()
 
 
 def _uses_gpu(config) -> bool:

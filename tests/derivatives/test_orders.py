@@ -29,12 +29,11 @@ from tests.torch.helpers import leaves, their_add_rms_norm
 
 # Finite differences need every output in f64.
 IN_F64 = [name for name in WITH_GRADIENTS if name != "unpack"]
-ONE_OF_EACH_KIND = """add_layer_norm dropout_add_rms_norm batch_norm_relu group_norm l2_norm embedding softmax
-cross_entropy topk_router silu_and_mul local_response_norm bilinear_warp cumulative_layer_norm graph_norm
-segment_softmax exchange centred""".split()  # noqa: SIM905
+QUICK = """batch_norm_relu group_norm l2_norm embedding softmax cross_entropy topk_router
+silu_and_mul local_response_norm bilinear_warp segment_softmax exchange centred""".split()  # noqa: SIM905
 
 
-@cases("name", ONE_OF_EACH_KIND, IN_F64)
+@cases("name", QUICK, IN_F64)
 def test_gradcheck_and_gradgradcheck(best, name):
     function, inputs = as_function(*example(name), best)
     options = {"fast_mode": True, "check_batched_grad": True, "nondet_tol": 1e-10}

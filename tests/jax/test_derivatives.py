@@ -14,6 +14,7 @@ import normgen
 from normgen import std
 from normgen.jax import custom_call, wrap
 from tests import constructs
+from tests.kernels.harness import cases
 
 add_rms_norm = wrap(std.add_rms_norm)
 
@@ -87,7 +88,7 @@ def test_transformations_run_kernels(kernels, name):
     _assert_close(TRANSFORMS[name](fresh, *_inputs()), TRANSFORMS[name](theirs, *_inputs()), 2e-3)
 
 
-@pytest.mark.parametrize("name", ["exchange", "centred", "running", "top", "pooled", "pixels"])
+@cases("name", ["exchange", "running", "top"], ["centred", "pooled", "pixels"])
 def test_each_construct_has_second_derivatives(evaluator, name):
     (first, *others), keywords = constructs.arguments(name, rows=3)
     op = wrap(constructs.OPS[name])
@@ -141,6 +142,7 @@ def test_only_a_linear_op_has_a_transpose(evaluator):
         jax.linear_transpose(wrap(std.rms_norm), table)(table)
 
 
+@pytest.mark.thorough
 def test_shard_map_adds_up_the_gradients_of_a_replicated_weight():
     """The count of devices is fixed when JAX starts."""
     script = "from tests.jax.test_derivatives import on_two_devices; on_two_devices()"

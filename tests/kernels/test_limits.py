@@ -59,7 +59,7 @@ def test_code_grows_in_step_with_the_op(name):
     assert code_size(chain(step, 48)) < 3.7 * code_size(chain(step, 16))
 
 
-@cases("name", ["functions"], ["reductions side by side", "norms", "shifts"])
+@cases("name", [], ["functions", "reductions side by side", "norms", "shifts"])
 def test_the_longest_op(name):
     step, most = STEPS[name]
     assert code_size(chain(step, most)) < 1.5 * most / 16 * code_size(chain(step, 16))
@@ -149,7 +149,9 @@ def test_too_many_arguments_are_refused_before_any_launch(monkeypatch):
     "step, count",
     [
         ("x + {v} / (sum(abs({v}), D) + {n}) * w", 13),
-        ("where(x > 1, {v}[D = index(D) + {n} else 0], w) * 0.5 + {v}[D = i] * 0.25", 7),
+        pytest.param(
+            "where(x > 1, {v}[D = index(D) + {n} else 0], w) * 0.5 + {v}[D = i] * 0.25", 7, marks=thorough
+        ),
         pytest.param("x + {v}[D = i] / max({v}, D) / sum({v} * {v}, N)", 13, marks=thorough),
     ],
     ids=["reductions", "gathers", "both"],

@@ -183,7 +183,7 @@ SWEPT = {
 }
 
 
-@cases("name, every", [("rows", 18), ("columns", 72)], SWEPT, [2])
+@cases("name, every", [("rows", 18)], SWEPT, [2])
 def test_the_tuner_s_candidates_are_right(device, name, every):
     spec, inputs, keywords = SWEPT[name]()
     op = load(spec)

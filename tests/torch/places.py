@@ -1,13 +1,12 @@
 """Where the tests' tensors live. With no GPU, CPU tensors stand in for CUDA ones on the emulator."""
 
-import gc
 from contextlib import contextmanager
 from functools import cache
 
 import pytest
 
 from normgen.adapters.torch import private, tensors
-from normgen.runtime.fastpath import FastPaths
+from tests import heap
 from tests.emulator import device as emulator
 
 
@@ -20,9 +19,8 @@ def _emulated_device() -> emulator.EmulatedDevice:
 
 def forget_calls() -> None:
     """Fast paths remember their device, and cannot tell a stand-in from a CPU tensor."""
-    for paths in gc.get_referrers(FastPaths):
-        if type(paths) is FastPaths:
-            paths.__init__()
+    for paths in heap.all_fast_paths():
+        paths.__init__()
 
 
 @contextmanager

@@ -1,0 +1,16 @@
+"""Spares the garbage collector all that imports have made, which is most of PyTorch and JAX."""
+
+import gc
+
+from normgen.runtime.fastpath import FastPaths
+
+_frozen: list[FastPaths] = []
+
+
+def freeze() -> None:
+    _frozen[:] = all_fast_paths()  # the collector will no longer find them
+    gc.freeze()
+
+
+def all_fast_paths() -> list[FastPaths]:
+    return _frozen + [paths for paths in gc.get_referrers(FastPaths) if type(paths) is FastPaths]
