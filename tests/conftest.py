@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "thorough: runs on a GPU, or with --thorough")
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # its probes of the CPU take ten seconds
     if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -101,7 +101,7 @@ def test_an_op_with_no_build_line_takes_f32_of_any_size(cli, project, empty_cach
     assert len(device.log) >= 4
 
 
-@pytest.mark.parametrize("widths", [["?"], ["16"], ["?", "16"]])
+@cases("widths", [["?", "16"]], [["?"], ["16"]])
 def test_short_rows_run_on_the_kernels_that_were_built(cli, project, empty_cache, widths):
     """A call that compiles for itself would save no statistics for them, and one built for `?` must."""
     lines = "".join(f"build f(x: f32[?, {width}])\n" for width in widths)

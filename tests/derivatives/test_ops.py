@@ -53,7 +53,7 @@ def _check_written(op, arrays, keywords):
     return written, inputs
 
 
-@pytest.mark.parametrize("name", WITH_GRADIENTS)
+@cases("name", WITH_GRADIENTS[2::3], WITH_GRADIENTS)
 def test_the_written_derivative_is_the_pullback_and_has_a_derivative(name):
     op, arrays, keywords = example(name)
     written, inputs = _check_written(op, arrays, keywords)
@@ -146,7 +146,7 @@ def test_the_kernels_of_a_derived_op(device, monkeypatch, name, kind):
     )
 
 
-@cases("seed", SEEDS[:4], SEEDS)
+@cases("seed", SEEDS[2:4], SEEDS)
 def test_the_kernels_of_one_derived_from_a_random_op(device, monkeypatch, seed):
     (op, arrays, keywords), choose = random_example(seed), random.Random(seed)
     try:

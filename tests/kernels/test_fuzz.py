@@ -33,7 +33,7 @@ def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data
     verifier.check_vjp(op)
 
 
-@cases("seed", SEEDS[:6], SEEDS)
+@cases("seed", SEEDS[:4], SEEDS)
 @pytest.mark.parametrize("make", [random_case, random_full_case])
 def test_a_random_op(device, monkeypatch, make, seed):
     case = make(seed)

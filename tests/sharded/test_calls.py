@@ -12,6 +12,7 @@ from normgen.ir.nodes import Load
 from normgen.passes.shard.partition import partition
 from normgen.runtime.inspection import programs_of
 from tests.constructs import OPS
+from tests.kernels.harness import cases
 from tests.passes.helpers import SIZES
 from tests.sharded.cases import CASES, LOCAL_GRADIENTS, Sharded
 from tests.sharded.threads import Host, ThreadGroup, World, train
@@ -84,7 +85,7 @@ EVERY_OP = {name: getattr(std, name) for name in dir(std) if "gather" not in nam
 EVERY_OP |= {name: OPS[name] for name in OPS if name != "unpack"}
 
 
-@pytest.mark.parametrize("name", EVERY_OP)
+@cases("name", list(EVERY_OP)[1::3], EVERY_OP)
 def test_every_axis_of_the_library_can_be_sharded_or_is_refused_by_name(name):
     spec = EVERY_OP[name].__doc__
     axes = programs_of(EVERY_OP[name]).op.axes

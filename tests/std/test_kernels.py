@@ -6,6 +6,7 @@ import pytest
 
 import normgen
 from normgen.tools.verification import verify
+from tests.kernels.harness import cases
 from tests.std.cases import CASES
 
 DTYPES = [
@@ -15,7 +16,7 @@ DTYPES = [
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", CASES)
+@cases("name", list(CASES)[::3], CASES)
 def test_kernels_match_the_reference(name, dtype, device):
     case = CASES[name]
     verify(getattr(normgen.std, name), case.arrays(dtype), case.keywords, device.put, device.get)

@@ -9,6 +9,7 @@ import normgen
 import normgen.torch
 from normgen import std
 from normgen.adapters.torch import torch_ops
+from tests.kernels.harness import cases
 from tests.torch.helpers import assert_agree, forward_arguments, leaves, rms_norm, with_gradients
 
 
@@ -170,7 +171,7 @@ def test_new_real_parameters_do_not_compile_again(best, backend):
     assert counts[1] == counts[-1]  # as for any number, the first change makes it a variable
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@cases("backend", ["aot_eager"], ["inductor"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_sizes_may_depend_on_data(best, backend):
     def model(x, weight, mask):

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normgen.torch
+from tests.kernels.harness import cases
 from tests.torch.places import forget_calls
 
 NAMES = ["layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "gather"]
@@ -41,7 +42,7 @@ def _in_double(tensor):
     return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
-@pytest.mark.parametrize("share", range(SHARES))
+@cases("share", [1], range(SHARES))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_samples(best, name, dtype, share, full_checks):
