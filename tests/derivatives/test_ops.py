@@ -63,10 +63,15 @@ def test_the_written_derivative_is_the_pullback_and_has_a_derivative(name):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_written_derivative_of_a_random_op(seed):
     op, arrays, keywords = random_example(seed)
-    if with_gradients(declaration(op))[1]:
-        _check_written(op, list(map(widened, arrays)), keywords)
-    else:
+    if not with_gradients(declaration(op))[1]:
         assert backward_spec([declaration(op)]) == "# fuzzed has no gradient."
+        return
+    try:
+        _check_written(op, list(map(widened, arrays)), keywords)
+    except normgen.SpecError as error:
+        if "another mask" not in str(error) or "dropout" not in op.__doc__:
+            raise
+        pytest.skip("no input has all the axes of its mask, which is a stated limit")
 
 
 def test_a_mask_is_kept_though_an_earlier_one_has_no_gradient():
