@@ -50,7 +50,7 @@ def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(devi
     test_a_random_op(device, monkeypatch, random_full_case, 1188)
 
 
-@cases("seed", SEEDS[:4], SEEDS[::2])
+@cases("seed", SEEDS[:4], SEEDS[: len(SEEDS) // 2])
 def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
     (row,) = random_rows(seed, 1, elements=(2**13, 2**16))
     inputs = [

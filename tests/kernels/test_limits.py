@@ -59,7 +59,8 @@ def test_code_grows_in_step_with_the_op(name):
     assert code_size(chain(step, 48)) < 3.7 * code_size(chain(step, 16))
 
 
-@cases("name", [], ["functions", "reductions side by side", "norms", "shifts"])
+@thorough
+@pytest.mark.parametrize("name", ["functions", "reductions side by side", "norms", "shifts"])
 def test_the_longest_op(name):
     step, most = STEPS[name]
     assert code_size(chain(step, most)) < 1.5 * most / 16 * code_size(chain(step, 16))
