@@ -45,7 +45,7 @@ def _bindings() -> Any:
 def _load() -> Any:
     try:
         from cupy.cuda import nvrtc
-    except ImportError as error:
+    except Exception as error:  # beside the bindings of another CUDA version, a TypeError
         raise DeviceError(
             f"compiling kernels needs CuPy, which cannot be imported ({error}); {_INSTALL}"
         ) from error

@@ -68,7 +68,7 @@ def test_transforms_run_kernels(kernels, name):
 
 @pytest.mark.parametrize("name", ["per-sample gradients", "third"])
 def test_transforms_compile_whole(best, name):
-    if name == "third" and torch.__version__ >= "2.14":
+    if name == "third" and torch.__version__ >= "2.15":
         pytest.skip("PyTorch 2.16 fails to compile this of its own operators too")
     x, w = (each.detach() for each in leaves(best, (3, 4), 4, dtype=torch.float64))
     compiled = torch.compile(TRANSFORMS[name], backend="aot_eager", fullgraph=True)

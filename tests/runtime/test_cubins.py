@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
+from unittest import mock
 
 import pytest
 
@@ -137,8 +139,11 @@ def test_a_compile_error_carries_the_log():
         cubins.binary(Kernel("broken", "int a = nonsense;"), 90)
 
 
-def test_no_cupy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+@pytest.mark.parametrize("error", [ImportError("no module"), TypeError("wrong signature")])
+def test_a_cupy_that_is_missing_or_for_another_cuda(monkeypatch, error):
+    broken = ModuleType("cupy.cuda")
+    broken.__getattr__ = mock.Mock(side_effect=error)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", broken)
     nvrtc._load.cache_clear()
-    with pytest.raises(normgen.DeviceError, match=r"needs CuPy.*normgen\[cu12\]"):
+    with pytest.raises(normgen.DeviceError, match=rf"needs CuPy.*{error}.*normgen\[cu12\]"):
         nvrtc.version()
