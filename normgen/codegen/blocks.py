@@ -15,8 +15,10 @@ class Blocks:
         self.frame, self.tiling, self.signature, self.block = frame, frame.tiling, frame.signature, block
 
     def define(self, scope: Scope, key: tuple, hint: str, needs: Loops, text: str) -> str:
-        """A name for a position, unless it is one already."""
-        if text.isidentifier() or text.isdigit():
+        """A name for a position, unless it is one already. The block's number is not: it is unsigned,
+        so its product with a negative stride would wrap.
+        """
+        if text.isdigit() or (text.isidentifier() and text != self.block):
             return text
 
         def make(home: Scope) -> str:

@@ -99,6 +99,11 @@ def flipped(a: np.ndarray) -> np.ndarray:
     return np.flip(dense(np.flip(a))) if a.ndim else a
 
 
+def upside_down(a: np.ndarray) -> np.ndarray:
+    """Only the first stride is negative, so vectors still serve."""
+    return a[::-1].copy("K")[::-1]
+
+
 def broadcast(a: np.ndarray, axes: Sequence[int] | None = None) -> np.ndarray:
     """Stride 0 along `axes`, or along all. This one changes the values."""
     first = tuple(slice(1 if axes is None or axis in axes else None) for axis in range(a.ndim))

@@ -13,6 +13,7 @@ from normgen.device.gpu import open_gpu
 from normgen.runtime.inspection import vjp_passes
 from normgen.schedule.target import OLDEST_ARCH, Target
 from normgen.tools.verification import verify, view_of
+from tests.kernels import data
 from tests.kernels.families import FORMS, Form
 from tests.kernels.harness import same_bits
 from tests.runtime.recording import RecordingDevice
@@ -85,6 +86,13 @@ def test_a_form_that_is_small_enough_for_the_emulator(device, name):
 @EACH_FORM
 def test_the_form_of_this_gpu(device, form):
     verify(form.operator(), form.inputs(), form.keywords, device.put, device.get)
+
+
+@pytest.mark.gpu
+@EACH_FORM
+@pytest.mark.parametrize("lay_out", [data.flipped, data.upside_down])
+def test_the_call_of_a_form_with_negative_strides(device, form, lay_out):
+    verify(form.operator(), [*map(lay_out, form.inputs())], form.keywords, device.put, device.get)
 
 
 @pytest.mark.gpu

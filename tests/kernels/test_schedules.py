@@ -8,6 +8,7 @@ import pytest
 
 import normgen
 from normgen.runtime import inspection
+from normgen.schedule import cut
 from normgen.schedule.lowering.context import Way
 from normgen.tools.verification import Verifier
 from tests.devices import Emulator
@@ -48,6 +49,19 @@ def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
     inputs = normal((50, 128), "bf16"), indices((6, 15), 20), normal((15, 128), "bf16")
     backward = inspection.vjp_passes(op, *map(device.put, inputs))[1]
     assert any("bucket" in kernel.source for kernel in backward.plan.kernels)
+    Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
+
+
+@pytest.mark.parametrize("order", ["Beside it", "From the end"])
+def test_a_negative_stride_where_blocks_are_numbered_anew(device, monkeypatch, order):
+    monkeypatch.setattr(cut, "_goes_backwards", lambda *_: order == "From the end")
+    op = normgen.loads("""op both(q: [T, D], k: [U, D]) -> (a: [T, D], b: [U, D]) {
+        a = q * rsqrt(mean(q * q, D))
+        b = k * rsqrt(mean(k * k, D))
+    }""").both
+    inputs = [data.upside_down(normal((rows, 4096), "bf16")) for rows in (3, 2)]
+    kernels = inspection.vjp_passes(op, *map(device.put, inputs))[0].plan.kernels
+    assert any(order in kernel.source and " = block;" in kernel.source for kernel in kernels)
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 
