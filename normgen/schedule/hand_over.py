@@ -24,7 +24,7 @@ def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[
     space, finished = stage.space, {*stage.inner, *(() if recomputes else stage.own)}
     loads: dict[Node, Node] = {}
     results = []
-    for value in _worth_storing(stage, operands_of(pending), finished):
+    for value in _worth_storing(stage, pending, finished):
         name = space.labels.get(value, Label()).name or getattr(value, "function", "value")
         buffer = space.add_temporary(
             name, holder_of(value.kind, space.real), space.memory_order(value.axes, stage.streams)
@@ -34,16 +34,17 @@ def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[
     return replace(stage, writes=(*stage.writes, *results), finished_alone=()), loads
 
 
-def _worth_storing(stage: Stage, roots: list[Node], finished: set[Reduce]) -> list[Node]:
+def _worth_storing(stage: Stage, pending: list[Write], finished: set[Reduce]) -> list[Node]:
     """The last values of their size that come from the reductions, so that no element redoes them."""
-    ends = {*finished, *stage.side}
+    ends, roots = {*finished, *stage.side}, operands_of(pending)
+    unwritten = {write.tensor for write in (*stage.writes, *pending)}  # such as a saved statistic
     nodes = walk(roots, stop=ends.__contains__)
     known: dict[Node, int] = {}  # with the elements of the largest reduction behind it
     left_to_reducers = inside_reducers(nodes)
 
     def is_at_hand(load: Load) -> bool:
-        given = not stage.space.buffers[load.tensor].temporary and any(load.axes <= r.axes for r in finished)
-        return given or load in stage.reads
+        given = not (stage.space.buffers[load.tensor].temporary or load.tensor in unwritten)
+        return (given and any(load.axes <= r.axes for r in finished)) or load in stage.reads
 
     for node in nodes:
         if node in finished:

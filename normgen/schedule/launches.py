@@ -13,6 +13,7 @@ _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
 def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
     """Each kernel joins the earliest launch that it may, after all that it depends on."""
+    assert _read_when_whole(kernels), "a kernel would read what a later one writes"
     launches: list[list[Placed]] = []
     for kernel in kernels:
         home = None
@@ -31,6 +32,15 @@ def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
         [replace(k.tiling, least_threads=max(k.tiling.threads for k in launch)) for k in launch]
         for launch in launches
     ]
+
+
+def _read_when_whole(kernels: tuple[Placed, ...]) -> bool:
+    last = {name: number for number, kernel in enumerate(kernels) for name in _written(kernel.tiling)}
+    return all(
+        last.get(read.tensor, number) <= number
+        for number, kernel in enumerate(kernels)
+        for read in kernel.tiling.stage.reads
+    )
 
 
 def _written(tiling: Tiling) -> set[str]:

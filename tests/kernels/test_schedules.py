@@ -208,3 +208,14 @@ def test_the_tuner_s_candidates_are_right(device, name, every):
         verifier.check_vjp(inspection.with_knobs(op, forward=knobs))
     for knobs in backward.candidates[1::every]:
         verifier.check_vjp(inspection.with_knobs(op, backward=knobs))
+
+
+def test_a_saved_statistic_is_not_read_before_it_is_written(device):
+    """In a formula that is cut into bands, a later band reads it where backward will."""
+    rounds = "\n".join(f"v{n + 1} = v{n} - mean(v{n}, D) * 0.5" for n in range(13))
+    spec = f"""op deep(v0: [N, D], z: [E]) -> y {{
+        s = sum(z * z, E)
+        {rounds}
+        y = v13 * (s * rsqrt(mean(v13 * v13, D)))
+    }}"""
+    check(device, spec, normal((6, 256)), normal(100))
