@@ -21,7 +21,7 @@ _CLEARING_THREADS = 256  # as in clear.cu
 
 
 def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
-    space, launches = cut.space, share_launches(cut.kernels)
+    space, launches = cut.space, share_launches(cut.kernels, cut.target)
     tilings = [tiling for launch in launches for tiling in launch]
     written: list[Written] = []
     zeroed = {buffer.name: space.bytes_of(buffer) for tiling in tilings for buffer in zeroed_buffers(tiling)}

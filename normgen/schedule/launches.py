@@ -5,13 +5,14 @@ from dataclasses import replace
 from normgen.schedule.costs.workspace import zeroed_buffers
 from normgen.schedule.cut import Placed
 from normgen.schedule.measured import BRIEF_US
+from normgen.schedule.target import Target
 from normgen.schedule.tiling import Family, Spread, Tiling
 from normgen.schedule.work import MOST_SINKS
 
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
 
-def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
+def share_launches(kernels: tuple[Placed, ...], target: Target) -> list[list[Tiling]]:
     """Each kernel joins the earliest launch that it may, after all that it depends on."""
     assert _read_when_whole(kernels), "a kernel would read what a later one writes"
     launches: list[list[Placed]] = []
@@ -22,7 +23,7 @@ def share_launches(kernels: tuple[Placed, ...]) -> list[list[Tiling]]:
                 break
             sinks = sum(len(each.tiling.stage.sinks) for each in (*launch, kernel))
             has_room = len(launch) < _MOST_SHARING and sinks <= MOST_SINKS
-            if has_room and all(_go_together(kernel, other) for other in launch):
+            if has_room and all(_go_together(kernel, other, target) for other in launch):
                 home = launch
         if home is None:
             launches.append([kernel])
@@ -59,10 +60,14 @@ def _conflict(later: Tiling, earlier: Tiling) -> bool:
     return any(o.dims == i.dims and not (o.temporary or i.temporary) for o in outputs for i in inputs)
 
 
-def _go_together(one: Placed, other: Placed) -> bool:
+def _go_together(one: Placed, other: Placed, target: Target) -> bool:
     """A launch has one block size, one limit on registers and one amount of shared memory."""
     tilings = one.tiling, other.tiling
     if any(tiling.team != 1 or tiling.stagger or tiling.tabled for tiling in tilings):
+        return False
+    narrow, wide = sorted(tilings, key=lambda tiling: tiling.threads)
+    widened = replace(narrow, least_threads=wide.threads)
+    if narrow.threads < wide.threads and widened.scratch_limit > target.shared_per_block(1):
         return False
     if len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.lanes) for t in tilings}) == 1:
         return True

@@ -8,7 +8,7 @@ from math import gcd, prod
 from normgen.ir.nodes import Load, Reduce
 from normgen.ir.reductions import REDUCTIONS
 from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.geometry import SCAN_ITEM_BYTES, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.measured import SHORTEST_RAGGED
 from normgen.schedule.space import Space
@@ -205,7 +205,10 @@ class Tiling:
 
     @property
     def scratch_limit(self) -> int:
-        """The most shared memory that merges may need: two arrays of states at a time."""
+        """The most shared memory that running sums or merges may need: two arrays of states at a time."""
+        if self.family is Family.SCAN:
+            columns = prod(run.lanes for run in self.all_runs if run is not self.main)
+            return self.threads * columns * SCAN_ITEM_BYTES
         sizes = {
             (REDUCTIONS[r.function].reducer, r.value): REDUCTIONS[r.function].reducer.reals
             for r in self.stage.inner
