@@ -5,7 +5,6 @@ from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Scan
-from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.nest import ROLLED, iterations
 from normgen.schedule.tiling import Family
 
@@ -24,7 +23,7 @@ class Scans:
     def declare(self, tile: Scope) -> None:
         tiling, columns = self._tiling, iterations(self._across)
         if self._scans:
-            size = tiling.threads * columns * SCAN_ITEM_BYTES
+            size = tiling.scratch_limit
             self._frame.reserve_shared(f"char* const scratch = shared.take({size});", size)
         for scan in self._scans:
             shape = [columns, "THREADS", tiling.thread_stride(tiling.main), tiling.main.threads]

@@ -205,7 +205,7 @@ class Tiling:
 
     @property
     def scratch_limit(self) -> int:
-        """The most shared memory that running sums or merges may need: two arrays of states at a time."""
+        """The shared memory of running sums, or the most that merges need: two arrays of states at once."""
         if self.family is Family.SCAN:
             columns = prod(run.lanes for run in self.all_runs if run is not self.main)
             return self.threads * columns * SCAN_ITEM_BYTES
