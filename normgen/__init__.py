@@ -1,10 +1,10 @@
 """Compiles normalization and gather formulas into CUDA, forward and backward."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from normgen import std
 from normgen.errors import BadIndex, CallError, DeviceError, Error, SpecError
+from normgen.forks import import_module
 
 if TYPE_CHECKING:
     from normgen.device.bad_index import synchronize

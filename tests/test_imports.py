@@ -7,8 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1] / "normgen"
 # Each may import only those before it.
-LAYERS = """errors diagnostics resources ir frontend passes schedule codegen pipeline binding store device
-runtime std adapters torch jax tools cli __main__""".split()  # noqa: SIM905
+LAYERS = """errors forks caching diagnostics resources ir frontend passes schedule codegen pipeline binding
+store device runtime std adapters torch jax tools cli __main__""".split()  # noqa: SIM905
 FRAMEWORKS = {
     "torch": ("adapters/torch/", "torch/"),
     "jax": ("jax/",),

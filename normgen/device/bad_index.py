@@ -1,12 +1,12 @@
 """Turns what a kernel wrote about a bad index into one exception, without ever waiting for it."""
 
 import ctypes
-import threading
 
 from normgen.device.base import Device
 from normgen.errors import BadIndex
+from normgen.forks import new_lock
 
-_lock = threading.Lock()
+_lock = new_lock()
 _devices: set[Device] = set()
 _records: list["Record"] = []
 

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from normgen.device import driver
 from normgen.device.base import Device, Launcher, argument_formats
 from normgen.device.cubins import Cubins, start
 from normgen.errors import DeviceError
+from normgen.forks import new_lock
 from normgen.schedule.target import PLAIN_SHARED_BYTES, Target
 
 _EARLY_ARCH = 90
@@ -51,7 +51,7 @@ class Gpu(Device):
         self._context = driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle)
         self._functions: dict[Kernel, _Function] = {}
         self._free_records: list[int] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def load(self, kernels: Sequence[Kernel], cubins: Cubins) -> list[Any]:
         for kernel in kernels:

@@ -1,7 +1,6 @@
 """Memory for calls that are captured in a CUDA graph, kept for as long as the graph lives."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from normgen.device import driver
+from normgen.forks import new_lock
 
 _SEMAPHORE_BYTES = 64  # more than any libc's sem_t
 
@@ -33,7 +33,7 @@ def _libc() -> ctypes.CDLL:
 class GraphMemory:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def get(self, stream: int, count: int, allocate: Callable[[int], Any]) -> Any:
         """Scratch. Calls on one stream of one capture run in turn, so they share it. No two graphs do."""

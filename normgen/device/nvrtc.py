@@ -1,7 +1,6 @@
 """CUDA text to machine code. It needs CuPy and NVRTC, but no GPU, driver or toolkit."""
 
 import re
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -9,13 +8,14 @@ from typing import Any
 
 from normgen.codegen.plan import Kernel
 from normgen.errors import DeviceError
+from normgen.forks import import_module, new_lock
 from normgen.schedule.measured import HARMLESS_SPILL
 from normgen.schedule.target import OLDEST_ARCH
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 OLDEST = (12, 1)  # the first with `st.async`, and with 32 KB of arguments
 _INSTALL = 'install normgen with its extra for your CUDA version, "normgen[cu12]" or "normgen[cu13]"'
-_loading = threading.Lock()  # threads that race to load NVRTC leave it without its built-ins
+_loading = new_lock()  # threads that race to load NVRTC leave it without its built-ins
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _bindings() -> Any:
 @cache
 def _load() -> Any:
     try:
-        from cupy.cuda import nvrtc
+        nvrtc = import_module("cupy.cuda").nvrtc
     except Exception as error:  # beside the bindings of another CUDA version, a TypeError
         raise DeviceError(
             f"compiling kernels needs CuPy, which cannot be imported ({error}); {_INSTALL}"

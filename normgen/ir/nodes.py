@@ -7,12 +7,12 @@ axis that it lacks. `axes` is a set, so sort it before its order reaches any out
 
 from __future__ import annotations
 
-import threading
 from dataclasses import MISSING, dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+from normgen.forks import new_lock
 from normgen.ir.dtypes import DType, Kind
 
 Axes = frozenset[str]
@@ -27,7 +27,7 @@ def _defaults(kind: Any) -> tuple[Any, ...]:
 
 class _Interned(type):
     _nodes: ClassVar[WeakValueDictionary[tuple, Any]] = WeakValueDictionary()
-    _lock = threading.RLock()
+    _lock = new_lock()
 
     def __call__(cls, *fields: Any) -> Any:
         fields += _defaults(cls)[len(fields) :]

@@ -5,10 +5,10 @@ A derived op is an ordinary one. It has the inputs and parameters of its origin,
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
 from typing import Any
 
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir import graph
 from normgen.ir.dtypes import FLOATS, DType, Kind
@@ -30,7 +30,7 @@ def derived(op: Op, step: Step) -> Op:
     return replace(new, builds=(), text=f"{op.text}\n# {step}", origin=op.origin or op)
 
 
-@lru_cache(4096)
+@cached_on_owner
 def with_gradients(op: Op) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The inputs and the outputs that have one, in a call whose dtypes allow it."""
     floats = [each for each in op.inputs if _may_be_float(op, each.name)]

@@ -3,10 +3,8 @@
 import copy
 import itertools
 import json
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +12,7 @@ from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
 
 import normgen
-from normgen import frontend, pipeline
+from normgen import caching, frontend, pipeline
 from normgen.binding.jobs import Job, Storage, backward_job, forward_job
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import Extents
@@ -25,6 +23,7 @@ from normgen.device.bad_index import Record
 from normgen.device.base import Device
 from normgen.device.cubins import Cubins
 from normgen.errors import CallError
+from normgen.forks import new_lock
 from normgen.ir.op import Op
 from normgen.passes.derive import Step, derived
 from normgen.pipeline import Knobs
@@ -39,6 +38,7 @@ Views = Mapping[str, View]
 
 _serial = itertools.count()
 _living: WeakValueDictionary[str, "Definition"] = WeakValueDictionary()  # by handle
+_pinned: dict[str, "Definition"] = {}  # those that a graph may call at any later time, and cannot do without
 
 
 class Source(NamedTuple):
@@ -62,12 +62,14 @@ class Definition:
         self.op, self.programs, self.signature = programs.op, programs, Signature(programs.op)
         self.puts = frozenset(filter(self.op.is_put, self.op.updates))
         self.cubins, self.source, self.steps = cubins or Cubins(), source, steps
-        self.lock = threading.RLock()  # held while a call is prepared, so that threads compile once
+        self.lock = new_lock()  # held while a call is prepared, so that threads compile once
         self.records: list[Record] = []
         self.sharding: Sharding | None = None
         self.unnoticed: frozenset[str] = frozenset()  # state whose writes the array library is not told of
         # Takes a device's ordinal with a stream, and a size. Gives the owner and address of zeroed scratch.
         self.take_zeros: Callable[[tuple[int, int], int], tuple[Any, int]] | None = None
+        # The passes that PyTorch's registered ops have run, by all arguments that decide what a pass does.
+        self.registered: dict[Hashable, Any] = {}
         self._precompiled, self._knobs = precompiled, knobs
         self._plans: dict[tuple[Recipe, Pattern, Target], Plan] = {}
         self._derived: dict[Step, Definition] = {}
@@ -95,7 +97,8 @@ class Definition:
     def on_shards(self, sharding: Sharding) -> "Definition":
         """The same plans, lock and records, for calls that are sharded so."""
         sharded = copy.copy(self)
-        sharded.sharding, sharded._derived = sharding, {}
+        sharded.sharding, sharded._derived, sharded.registered = sharding, {}, {}
+        caching.forget(sharded)
         sharded._take_handle()
         return sharded
 
@@ -175,6 +178,11 @@ class Definition:
         _living[self.handle] = self
 
     @property
+    def is_restorable(self) -> bool:
+        """Whether its handle alone makes it again, with no package or process group."""
+        return self.source is not None and not self.source.folder and self.sharding is None
+
+    @property
     def _origin(self) -> str:
         """Empty if no other process could tell what it is."""
         if self.source is None or (self.sharding and not self.sharding.group.name):
@@ -183,18 +191,23 @@ class Definition:
         return quote(json.dumps([self.source, self.steps, shards]), safe=" ()[]{},:=+-*/<>")
 
 
-@cache  # a graph may call it at any later time
 def definition_of(handle: str) -> Definition:
+    """The op that a graph names."""
     if (definition := definition_in_any_release(handle)).handle != handle:
         raise _stale(handle)
     return definition
 
 
-@cache
 def definition_in_any_release(handle: str) -> Definition:
-    """For a graph that does not depend on what is saved."""
-    if handle in _living:
-        return _living[handle]
+    """For a graph that does not depend on what is saved. An op that was dropped is made again."""
+    if definition := _pinned.get(handle):
+        return definition
+    if (definition := _living.get(handle)) and definition.is_restorable:
+        return definition
+    return _pinned.setdefault(handle, definition or _restored(handle))
+
+
+def _restored(handle: str) -> Definition:
     origin = handle.split(":", 2)[2]
     source, steps, shards = (None, (), None) if origin.isdigit() else json.loads(unquote(origin))
     if source is None or shards:

@@ -4,9 +4,10 @@ A compiler that traces a call evaluates an attribute, where it would stumble ove
 """
 
 from functools import lru_cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from normgen.forks import import_module
 
 _FOLDER = "normgen.adapters"
 

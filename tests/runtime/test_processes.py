@@ -101,3 +101,54 @@ with ThreadPoolExecutor(4) as threads:
 print(sum(bool(binary.cubin) for binary in binaries))
 """
     assert output_of(script) == 4
+
+
+FORKS = """
+import os, signal, threading, time
+import numpy as np, normgen
+from tests.runtime.recording import RecordingDevice
+
+def wait(*_):
+    inside.set()
+    time.sleep(1)
+
+inside = threading.Event()
+def work():
+    {work}
+
+{before}
+threading.Thread(target=work, daemon=True).start()
+assert inside.wait(30)
+if not (child := os.fork()):
+    signal.alarm(20)
+    {child}
+    os._exit(int(op(np.ones((2, 3), "f4")).sum()))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+LOADS = 'op = normgen.loads("op twice(x: [N, D]) -> y { y = 2 * x }").twice'
+BUSY_THREADS = {
+    "plans": (
+        f"{LOADS}; build = normgen.pipeline.build; "
+        "normgen.pipeline.build = lambda *each: wait() or build(*each)",
+        "op(RecordingDevice().array(5, 128))",
+        "",
+    ),
+    "fills a cached property": (
+        f"{LOADS}; from normgen.ir.program import Program; find = Program.rankings.func; "
+        "Program.rankings.func = lambda self: (inside.is_set() or wait(), find(self))[1]",
+        "op(RecordingDevice().array(5, 128))",
+        "",
+    ),
+    "imports": (
+        "import sys; sys.addaudithook("
+        "lambda event, about: event == 'import' and about[0] == 'normgen.runtime.operator' and wait())",
+        "normgen.loads",
+        LOADS,
+    ),
+}
+
+
+@pytest.mark.parametrize("busy", BUSY_THREADS)
+def test_a_forked_child_does_not_wait_for_a_thread_of_its_parent(busy):
+    before, work, child = BUSY_THREADS[busy]
+    assert output_of(FORKS.format(before=before, work=work, child=child)) == 12

@@ -1,10 +1,10 @@
 """PyTorch: its tensors, its autograd, and the registered ops that stand for every op in its graphs."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
 
+from normgen.forks import import_module
 from normgen.runtime.versions import require
 
 require(torch)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normgen.binding.signature import Number, Options
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.op import shape_axes
 from normgen.runtime.definition import Definition
@@ -16,7 +17,10 @@ from normgen.runtime.groups import Group
 from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator
 
-_operator = lru_cache(4096)(Operator)
+
+@cached_on_owner
+def _operator(definition: Definition) -> Operator:
+    return Operator(definition)
 
 
 @dataclass(frozen=True)

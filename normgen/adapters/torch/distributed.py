@@ -1,7 +1,6 @@
 """A `torch.distributed` process group as the ranks of a sharded call."""
 
 import weakref
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch.distributed as dist
 
 from normgen.adapters.torch import private
 from normgen.binding.view import View
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.runtime.definition import Definition
@@ -85,7 +85,7 @@ def on_named_group(definition: Definition, axis: str, name: str) -> Definition:
     return _on_named_group(definition, axis, name, group.rank(), group.size())
 
 
-@lru_cache(4096)
+@cached_on_owner
 def _on_named_group(definition: Definition, axis: str, name: str, rank: int, size: int) -> Definition:
     sharding = parse_sharding(definition.op, {axis: _NamedGroup(name, rank, size)})
     assert sharding is not None

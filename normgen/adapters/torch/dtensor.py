@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from normgen.adapters.torch.tensors import are_plain, view_of
 from normgen.binding.shapes import Extents, bind_axes, dimensions
 from normgen.binding.signature import Arguments, Number, Options
 from normgen.binding.view import View
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Index, Reduce, Scatter, Size
@@ -94,7 +94,7 @@ def _kept(bound: Bound, local: dict[str, torch.Tensor]) -> list[str]:
     return _kept_by_job(bound.definition, views, sizes, options)
 
 
-@lru_cache(4096)
+@cached_on_owner
 def _kept_by_job(
     definition: Definition, views: tuple[tuple[str, View], ...], sizes: tuple[Number, ...], options: Options
 ) -> list[str]:
@@ -150,7 +150,7 @@ def _dimension_of(split: _Split, shape: Shape, extents: Extents) -> int | None:
     return splits.index(split) if split in splits else None
 
 
-@lru_cache(4096)
+@cached_on_owner
 def _can_split(op: Op, split: _Split, is_even: bool) -> bool:
     nodes, axis = walk(op.values), split.axis
     slots = [slot for shape in op.shapes.values() for slot in shape if axis in slot]
@@ -163,7 +163,7 @@ def _can_split(op: Op, split: _Split, is_even: bool) -> bool:
     )
 
 
-@lru_cache(4096)
+@cached_on_owner
 def _is_crossed(op: Op, axis: str) -> bool:
     """Whether a rank needs to know of the others, if only whether they are all empty."""
     spanned = (

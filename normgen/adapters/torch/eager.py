@@ -39,7 +39,7 @@ def call(
             bundle = private.saved_tensor_hooks(True) is None
             ending = partial(_end, arguments.arrays)
             return run_forward(definition, paths, inputs, keywords, arguments, ending, bundle, layouts)
-    return plugins.torch.routes.call(definition.handle, inputs, keywords)
+    return plugins.torch.routes.call(definition, inputs, keywords)
 
 
 def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:

@@ -104,8 +104,9 @@ def pin_offset(tensor: torch.Tensor) -> None:
     """Inductor takes the symbolic offset of a view that a custom op writes for 0, so it must be a number."""
     offset: Any = tensor.storage_offset()
     if isinstance(offset, torch.SymInt) and is_functional(tensor) and tensor._base is not None:
-        for symbol in sorted(offset.node.expr.free_symbols, key=str):
-            offset.node.shape_env.evaluate_expr(symbol)
+        node: Any = offset.node
+        for symbol in sorted(node.expr.free_symbols, key=str):
+            node.shape_env.evaluate_expr(symbol)
 
 
 @cache

@@ -20,11 +20,15 @@ from normgen.runtime import plugins
 from normgen.runtime.definition import Definition, definition_of
 
 
-def call(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """What `Operator.__call__` does. Here `sharded=` has the name of a process group."""
+def call_by_handle(handle: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """A call as Dynamo's graph has it. Here `sharded=` has the name of a process group."""
     definition = definition_of(handle)
     for axis, group in (keywords.get("sharded") or {}).items():
         definition = on_named_group(definition, axis, group)
+    return call(definition, inputs, keywords)
+
+
+def call(definition: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     signature, (arrays, parameters, options) = definition.signature, _bind(definition, inputs, keywords)
     given = signature.by_name(arrays)
     named = {known_as(name, Role.DECLARED, name not in signature.inputs): of for name, of in given.items()}

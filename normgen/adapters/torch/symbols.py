@@ -60,7 +60,8 @@ def for_pytorch(sizes: Iterable[Any]) -> list[Any]:
 
 
 def _unknowns(size: torch.SymInt) -> list[Any]:
-    return list(filter(size.node.shape_env.is_unbacked_symint, size.node.expr.free_symbols))
+    node: Any = size.node
+    return list(filter(node.shape_env.is_unbacked_symint, node.expr.free_symbols))
 
 
 def _wrapped(size: Any) -> Any:

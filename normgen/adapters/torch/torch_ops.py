@@ -4,7 +4,7 @@ Both are functional, as `register_autograd` demands: `forward` returns the outpu
 statistics. A call that writes state or `out=` is `update` where it can be, which spares a copy.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -46,10 +46,6 @@ LIBRARY.define(
 )
 # `copy_`, for the dtypes that Inductor has no code for.
 LIBRARY.define("copy_bytes(Tensor(a!) target, Tensor source) -> ()", tags=_TAGS)
-
-# By all their arguments but the tensors and the parameters that size no axis.
-_forwards: dict[Hashable, FastPaths] = {}
-_backwards: dict[Hashable, Backward] = {}
 
 
 def encode_parameters(op: Op, parameters: Sequence[Any]) -> tuple[list[float], list[Any]]:
@@ -129,9 +125,9 @@ def _forward(
 ) -> list[torch.Tensor] | None:
     definition = definition_of(handle)
     op, parameters = definition.op, parameters_of(definition.op, settings)
-    key = handle, names, in_place, definition.signature.sizes(parameters), *settings[2:]
-    if (paths := _forwards.get(key)) is None:
-        remember(_forwards, key, paths := FastPaths())
+    key = names, in_place, definition.signature.sizes(parameters), *settings[2:]
+    if (paths := definition.registered.get(key)) is None:
+        remember(definition.registered, key, paths := FastPaths())
     if definition.puts and not in_place:
         tensors = [
             empty(view_of(tensor).compact(), tensors).copy_(tensor) if name in definition.puts else tensor
@@ -180,10 +176,10 @@ def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -
 def _backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any) -> Any:
     definition = definition_of(handle)
     parameters = parameters_of(definition.op, settings)
-    key = handle, tuple(layouts), definition.signature.sizes(parameters), *settings[2:]
-    if (backward := _backwards.get(key)) is None:
+    key = tuple(layouts), definition.signature.sizes(parameters), *settings[2:]
+    if (backward := definition.registered.get(key)) is None:
         backward = Backward(definition, job_of(definition, _decode_views(definition.op, layouts), settings))
-        remember(_backwards, key, backward)
+        remember(definition.registered, key, backward)
     if (results := run_backward(backward, tensors, parameters)) is None:
         return None
     distinct: dict[int, torch.Tensor] = {}

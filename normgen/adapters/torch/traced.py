@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from normgen.adapters.torch import routes
 
-_node = torch.compiler.allow_in_graph(routes.call)
+_node = torch.compiler.allow_in_graph(routes.call_by_handle)
 
 
 def call(operator: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
