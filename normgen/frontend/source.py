@@ -2,14 +2,12 @@
 
 import json
 import os
-from math import inf
-
-import charset_normalizer
 
 from normgen.errors import SpecError
 from normgen.frontend.limits import MAX_FILE_SIZE
 
-_UTF8_MARK_AS_CP1252 = "\xef\xbb\xbf"  # where another editor has added to a UTF-8 file
+# What each byte that is not Unicode stands for, by the surrogate that the decoder leaves in its place.
+_WINDOWS_1252 = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 
 
 def read_spec(path: str | os.PathLike[str]) -> str:
@@ -22,12 +20,13 @@ def read_spec(path: str | os.PathLike[str]) -> str:
             f"error: cannot read {path}: {error.strerror}\nhelp: give the path of a readable .norm file"
         ) from None
     _refuse_if_large(len(data), path)
-    text = _decode(data)
+    try:  # like JSON, a spec begins in ASCII, which tells the UTFs apart
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise _no_text(path, f"breaks off as {error.encoding}") from None
     if "\0" in text:
-        raise SpecError(
-            f"error: {path} holds a NUL byte, so it is not a text file\nhelp: save the spec as plain UTF-8"
-        )
-    return normalize(text, path)
+        raise _no_text(path, "holds a NUL byte")
+    return normalize(text.translate(_WINDOWS_1252), path)
 
 
 def normalize(text: str, filename: str | os.PathLike[str]) -> str:
@@ -36,14 +35,8 @@ def normalize(text: str, filename: str | os.PathLike[str]) -> str:
     return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes) -> str:
-    # Like JSON, a spec begins in ASCII, which tells the UTFs apart. Latin-1 takes the comments of any other
-    # code page. The first that decodes wins: a sample of one character keeps statistics from overruling it.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
-    best, *_ = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, threshold=inf, cp_isolation=encodings, preemptive_behaviour=False
-    )
-    return str(best).removeprefix(_UTF8_MARK_AS_CP1252)
+def _no_text(path: str | os.PathLike[str], cause: str) -> SpecError:
+    return SpecError(f"error: {path} {cause}, so it is not a text file\nhelp: save the spec as plain UTF-8")
 
 
 def _refuse_if_large(size: int, filename: str | os.PathLike[str]) -> None:
