@@ -64,11 +64,13 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
     arrays = [gpu.as_cupy(tensor) for tensor in inputs]
     if not row.trains:
         return lambda: as_tuple(op(*arrays, **row.keywords))
+    # As under autograd, and for the peers, equal gradients are one array.
+    wrt = [name for name in row.wrt if name not in row.shared_gradients]
     pullback: Any = None  # held, so that no two sets save their statistics in the same memory
 
     def forward() -> tuple[Any, ...]:
         nonlocal pullback
-        outputs, pullback = op.vjp(*arrays, wrt=row.wrt, **row.keywords)
+        outputs, pullback = op.vjp(*arrays, wrt=wrt, **row.keywords)
         return as_tuple(outputs)
 
     if entry.direction == FORWARD:
@@ -77,7 +79,7 @@ def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[T
 
     def backward() -> list[Any]:
         gradients = pullback(*seeds)
-        return [getattr(gradients, name) for name in row.wrt]
+        return [gradients[name if name in wrt else wrt[0]] for name in row.wrt]
 
     return backward
 

@@ -7,12 +7,12 @@ from normgen.errors import BadIndex, CallError, DeviceError, Error, SpecError
 from normgen.forks import import_module
 
 if TYPE_CHECKING:
-    from normgen.device.bad_index import synchronize
+    from normgen.device.faults import synchronize
     from normgen.runtime.library import Library, load, loads
     from normgen.runtime.operator import Operator
     from normgen.runtime.pullback import Gradients, Pullback
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadIndex",
     "CallError",
@@ -37,7 +37,7 @@ _HOMES = {
     "Pullback": "runtime.pullback",
     "load": "runtime.library",
     "loads": "runtime.library",
-    "synchronize": "device.bad_index",
+    "synchronize": "device.faults",
 }
 
 

@@ -66,8 +66,8 @@ def device(_kernel_host):
     """A `KernelHost`: `device.put(array)` makes an argument for an op, `device.get` reads a result."""
     with _kernel_host.in_use():
         yield _kernel_host
-    # A bad index that a failed test left behind must not fail the next one.
-    with suppress(normgen.BadIndex):
+    # A fault that a failed test left behind must not fail the next one.
+    with suppress(normgen.BadIndex, normgen.CallError):
         normgen.synchronize()
 
 

@@ -45,33 +45,38 @@ NG_KERNEL(512, 2) group_norm_kernel(
     [[maybe_unused]] const int tile = worker;
     // mean = mean(x, K, ...)
     // rstd = rsqrt(var(x, K, ...) + eps)
-    ng::Moments<float> x_moments[1];
-    ng::RunningMoments<float> x_running[1];
+    ng::Moments<float> scaled_x_moments[1];
+    ng::RunningMoments<float> scaled_x_running[1];
     for (int turn = 0; turn < steps; turn++) {
       [[maybe_unused]] const int step = turn;
       ng::await_all_but<DEPTH - 1>(held_steps - 1);
       ng::Pack<ng::bf16, LANES> x[PACKS] = {};
 #pragma unroll
       for (int i = 0; i < PACKS; i++) x[i] = x_held.get(slot, i);
-      ng::Samples<float, PACKS * LANES> x_samples[1];
+      ng::Samples<float, PACKS * LANES> scaled_x_samples[1];
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int k_row = first_k_row + i * 4096;
 #pragma unroll
-        for (int j = 0; j < LANES; j++) x_samples[0].put(i * LANES + j, x[i][j], k_row < rows * K);
+        for (int j = 0; j < LANES; j++) {
+          const float scaled_x = x[i][j] * 0.0009765625f;
+          scaled_x_samples[0].put(i * LANES + j, scaled_x, k_row < rows * K);
+        }
       }
-      x_running[0].add(x_samples[0]);
+      scaled_x_running[0].add(scaled_x_samples[0]);
       if (turn + held_steps < steps) prefetch(tile, turn + held_steps, slot);
       else ng::end_copy_batch();
       slot = slot + 1 == held_steps ? 0 : slot + 1;
     }
-    x_moments[0] = x_running[0].settled();
-    ng::merge_threads<THREADS, 1, 512, 32, 1>(scratch, x_moments);
+    scaled_x_moments[0] = scaled_x_running[0].settled();
+    ng::merge_threads<THREADS, 1, 512, 32, 1>(scratch, scaled_x_moments);
 
-    if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + tile, x_moments[0].pivot);
-    if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + tile, x_moments[0].rest());
-    const float rstd = ng::rsqrt(x_moments[0].variance() + eps);  // rstd = rsqrt(var(x, K, ...) + eps)
+    const float mean_pivot = scaled_x_moments[0].pivot * 1024.0f;
+    if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + tile, mean_pivot);
+    const float mean_offset = scaled_x_moments[0].rest() * 1024.0f;
+    if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + tile, mean_offset);
+    const float rstd = ng::rsqrt((scaled_x_moments[0].variance() * 1.048576e+06f) + eps);  // rstd = rsqrt(var(x, K, ...) + eps)
     if (threadIdx.x == 0) ng::store_one(saved_rstd_ptr + tile, rstd);
     const int n = unsigned(tile) / groups;
     const int groups2 = tile - n * groups;
@@ -101,7 +106,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
         float y_lanes[LANES];
 #pragma unroll
         for (int j = 0; j < LANES; j++) {
-          const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].rest();
+          const float centered = x[i][j] - mean_pivot - mean_offset;
           const float y = centered * rstd * weight[i][0] + bias[i][0];  // y = (x - mean) * rstd * weight + bias
           y_lanes[j] = y;
         }

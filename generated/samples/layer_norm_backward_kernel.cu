@@ -34,9 +34,9 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     weight[i].load<16>(weight_ptr + d);
   }
   // through y = (x - mean) * rstd * weight + bias
-  ng::Sum<float> d_weight_sum[PACKS * LANES];
+  ng::Sum<float> dy_centered_rstd_sum[PACKS * LANES];
   // through y = (x - mean) * rstd * weight + bias
-  ng::Sum<float> d_bias_sum[PACKS * LANES];
+  ng::Sum<float> dy_sum[PACKS * LANES];
 
   // Starts a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int slot) {
@@ -86,8 +86,8 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
         const float centered = x[i][j] - mean_pivot[0] - mean_offset[0];
         d_rstd_sum[0].add(dy_weight * centered);
         dy_weight_sum[0].add(dy_weight);
-        d_weight_sum[i * LANES + j].add(dy[i][j] * (centered * rstd[0]));
-        d_bias_sum[i * LANES + j].add(dy[i][j]);
+        dy_centered_rstd_sum[i * LANES + j].add(dy[i][j] * (centered * rstd[0]));
+        dy_sum[i * LANES + j].add(dy[i][j]);
       }
     }
     ng::merge_threads<THREADS, 1, 256, 32, 1>(scratch, d_rstd_sum, dy_weight_sum);
@@ -115,8 +115,8 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     float d_bias_parts_lanes[LANES];
 #pragma unroll
     for (int j = 0; j < LANES; j++) {
-      d_weight_parts_lanes[j] = d_weight_sum[i * LANES + j].result;
-      d_bias_parts_lanes[j] = d_bias_sum[i * LANES + j].result;
+      d_weight_parts_lanes[j] = dy_centered_rstd_sum[i * LANES + j].result;
+      d_bias_parts_lanes[j] = dy_sum[i * LANES + j].result;
     }
     const int d = first_d + i * 2048;
     ng::store<16>(d_weight_parts_ptr + (worker * D + d), d_weight_parts_lanes);

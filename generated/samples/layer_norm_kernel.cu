@@ -39,26 +39,31 @@ NG_KERNEL(128, 5) layer_norm_kernel(
 
   // mean = mean(x, D)
   // rstd = rsqrt(var(x, D) + eps)
-  ng::Moments<float> x_moments[1];
-  ng::Samples<float, PACKS * LANES> x_samples[1];
+  ng::Moments<float> scaled_x_moments[1];
+  ng::Samples<float, PACKS * LANES> scaled_x_samples[1];
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
 #pragma unroll
-    for (int j = 0; j < LANES; j++) x_samples[0].put(i * LANES + j, x[i][j]);
+    for (int j = 0; j < LANES; j++) {
+      const float scaled_x = x[i][j] * 0.00390625f;
+      scaled_x_samples[0].put(i * LANES + j, scaled_x);
+    }
   }
-  x_moments[0] = ng::Moments<float>::of(x_samples[0]);
-  ng::merge_threads<THREADS, 1, 128, 32, 1>(scratch, x_moments);
+  scaled_x_moments[0] = ng::Moments<float>::of(scaled_x_samples[0]);
+  ng::merge_threads<THREADS, 1, 128, 32, 1>(scratch, scaled_x_moments);
 
-  if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + row, x_moments[0].pivot);
-  if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + row, x_moments[0].rest());
-  const float rstd = ng::rsqrt(x_moments[0].variance() + eps);  // rstd = rsqrt(var(x, D) + eps)
+  const float mean_pivot = scaled_x_moments[0].pivot * 256.0f;
+  if (threadIdx.x == 0) ng::store_one(saved_mean_pivot_ptr + row, mean_pivot);
+  const float mean_offset = scaled_x_moments[0].rest() * 256.0f;
+  if (threadIdx.x == 0) ng::store_one(saved_mean_offset_ptr + row, mean_offset);
+  const float rstd = ng::rsqrt((scaled_x_moments[0].variance() * 65536.0f) + eps);  // rstd = rsqrt(var(x, D) + eps)
   if (threadIdx.x == 0) ng::store_one(saved_rstd_ptr + row, rstd);
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
     float y_lanes[LANES];
 #pragma unroll
     for (int j = 0; j < LANES; j++) {
-      const float centered = x[i][j] - x_moments[0].pivot - x_moments[0].rest();
+      const float centered = x[i][j] - mean_pivot - mean_offset;
       const float y = centered * rstd * weight[i][j] + bias[i][j];  // y = (x - mean) * rstd * weight + bias
       y_lanes[j] = y;
     }

@@ -8,16 +8,24 @@ from typing import Literal
 
 from normgen.binding.packing import HOW_TO_PACK, check_even, with_pairs_apart
 from normgen.binding.programs import Programs, Recipe
-from normgen.binding.shapes import Extents, axis_strides, bind_axes, dimension_strides, dimensions
+from normgen.binding.shapes import (
+    Extents,
+    axis_strides,
+    bind_axes,
+    dimension_strides,
+    dimensions,
+    shape_as_given,
+)
 from normgen.binding.view import View
 from normgen.diagnostics import listing
 from normgen.errors import CallError
 from normgen.frontend.limits import MAX_WINDOW_BITS
-from normgen.ir.dtypes import FLOATS, DType, Kind
-from normgen.ir.op import Input, Shape, shape_axes
-from normgen.ir.program import Program, Role
+from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.op import Input, Op, Output, Shape, shape_axes
+from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.ranking import MOST_PLACES
 from normgen.passes.specialize import Variant, variant
+from normgen.passes.state import reduced_axes
 from normgen.schedule.geometry import VECTOR_BYTES, Geometry
 from normgen.schedule.tiling import round_up
 
@@ -46,6 +54,15 @@ class Job:
         geometry = Geometry(extents, strides, {name: self.views[name].alignment for name in tensors})
         packed = {name: self.shapes[name] for name in tensors if self.views[name].dtype.is_packed}
         return with_pairs_apart(self.program.name, geometry, packed)
+
+    @property
+    def unchanged_states(self) -> list[Tensor]:
+        """The new states that would come from a reduction over no elements, and so are not written."""
+        return [
+            state
+            for state in self.program.stored(Role.STATE)
+            if any(0 in self.extents[axis] for axis in reduced_axes(self.program.stores[state.name]))
+        ]
 
     def strides_by_axis(self, name: str) -> Extents:
         return axis_strides(self.shapes[name], self.views[name], self.extents)
@@ -89,8 +106,8 @@ def forward_job(
     `inputs` lacks those that are left out, and `sizes` are the parameters that name an axis.
     """
     op, outs = programs.op, outs or {}
-    views = {i.name: _check_input(op.name, i, inputs[i.name], storage) for i in op.inputs if i.name in inputs}
-    shapes = {declared.name: declared.shape for declared in op.inputs if declared.name in views}
+    views = {i.name: _check_input(op, i, inputs[i.name], storage) for i in op.inputs if i.name in inputs}
+    shapes = {i.name: shape_as_given(op, i, views[i.name]) for i in op.inputs if i.name in views}
     for name in (name for name, view in views.items() if view.dtype.is_packed):
         check_even(op.name, name, views[name].in_elements.shape)
     extents = bind_axes(op, views, sizes)
@@ -119,7 +136,7 @@ def forward_job(
         recipe, program = lean, programs[lean]
 
     orders = [axis_strides(shapes[name], views[name], extents) for name in views]
-    declared_shapes = {tensor.name: tensor.shape for tensor in op.outputs}
+    declared_shapes = {output.name: _shape_of(op, output, shapes) for output in op.outputs}
     for name in program.stores:
         tensor = program.tensors[name]
         if tensor.role in (Role.STATE, Role.OLD_STATE):
@@ -182,6 +199,12 @@ def backward_job(
     )
 
 
+def with_own_gradients(programs: Programs, backward: Job) -> Job:
+    """The same pass, storing each gradient even if it equals another."""
+    recipe = replace(backward.recipe, shared=(), repeated=tuple(name for name, _ in backward.recipe.shared))
+    return replace(backward, recipe=recipe, program=programs[recipe])
+
+
 def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:
     """A new array in the first of `orders` (strides by axis) that has its axes, or else row-major."""
     fitting = [order for order in orders if order.keys() == set(shape_axes(shape))]
@@ -191,22 +214,30 @@ def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Ex
     return View.holding(dtype, dimensions(shape, extents), like)
 
 
-def _check_input(op: str, declared: Input, view: View, storage: Storage) -> View:
+def _shape_of(op: Op, output: Output, given: Mapping[str, Shape]) -> Shape:
+    """One that is `like` an input has that one's shape as it was given."""
+    model = output.dtype if isinstance(output.dtype, str) else ""
+    return given[model] if model in given and op.shapes[model] == output.shape else output.shape
+
+
+def _check_input(op: Op, declared: Input, view: View, storage: Storage) -> View:
+    """The view as the formula sees it."""
+    is_target, where = declared.name in op.write_only, f"{op.name}: `{declared.name}`"
+    if is_target and len(declared.shape) == 1 < len(view.shape):
+        if not view.lies_like(View.dense(view.dtype, view.shape)):
+            raise CallError(f"{where} has one axis, so its {len(view.shape)} dimensions must be contiguous")
+        view = replace(view, shape=(prod(view.shape),), strides=(1,))
     if isinstance(declared.dtype, DType):
-        if view.dtype is storage(declared.dtype):
+        as_bytes = is_target and declared.dtype.is_code and view.dtype is DType.U8
+        if as_bytes or view.dtype is storage(declared.dtype):
             return replace(view, dtype=declared.dtype)
         if declared.dtype.is_packed:
-            raise CallError(f"{op}: `{declared.name}` is {view.dtype}, not {declared.dtype}; {HOW_TO_PACK}")
+            raise CallError(f"{where} is {view.dtype}, not {declared.dtype}; {HOW_TO_PACK}")
         allowed = [storage(declared.dtype)]
-    elif declared.dtype == "int":
-        allowed = [dtype for dtype in DType if dtype.kind is Kind.INT]
     else:
-        allowed = (
-            list(FLOATS) if declared.dtype == "float" else [each for each in DType if not each.is_packed]
-        )
+        allowed = list(op.dtypes_of(declared))
     if view.dtype not in allowed:
-        names = " or ".join(map(str, allowed))
-        raise CallError(f"{op}: `{declared.name}` is {view.dtype}; convert it to {names}")
+        raise CallError(f"{where} is {view.dtype}; convert it to {' or '.join(map(str, allowed))}")
     return view
 
 

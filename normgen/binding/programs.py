@@ -5,7 +5,7 @@ from math import prod
 
 from normgen.binding.shapes import Extents
 from normgen.ir.dtypes import FLOATS, DType
-from normgen.ir.op import Op, shape_axes
+from normgen.ir.op import Op
 from normgen.ir.program import Program, Role
 from normgen.passes import save
 from normgen.passes.programs import Training, forward, training
@@ -26,6 +26,7 @@ class Recipe:
     piece: tuple[str, int] | None = None  # a sharded axis, and a place in `Partition.programs`
     shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
     recomputes: tuple[str, ...] = ()  # backward finds the statistics within these axes again
+    repeated: tuple[str, ...] = ()  # inputs whose gradient is stored although another has the same
 
     @property
     def backward(self) -> bool:
@@ -67,9 +68,7 @@ class Programs:
 
     def partition(self, recipe: Recipe, axis: str) -> Partition:
         if (recipe, axis) not in self._partitions:
-            first = self.op.inputs[0]
-            first_axes = shape_axes(first.shape) if dict(recipe.variant.inputs)[first.name] else ()
-            self._partitions.setdefault((recipe, axis), partition(self[recipe], axis, first_axes))
+            self._partitions.setdefault((recipe, axis), partition(self[recipe], axis))
         return self._partitions[recipe, axis]
 
     def default_wrt(self, variant: Variant) -> tuple[str, ...]:

@@ -6,13 +6,20 @@ from operator import length_hint
 
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.op import Op, Shape, Slot, is_group, shape_axes, shape_text, slot_text
+from normgen.ir.op import Input, Op, Shape, Slot, is_group, shape_axes, shape_text, slot_text
 
 Extents = dict[str, tuple[int, ...]]  # one size for an axis, zero or more for a group
 
 
 def _is_group(slot: Slot) -> bool:
     return len(slot) == 1 and is_group(slot[0])
+
+
+def shape_as_given(op: Op, declared: Input, view: View) -> Shape:
+    """A tensor with no axes may have dimensions of size one, and so may its batches and derivatives."""
+    extra = view.shape[len(declared.shape) :]
+    may_have = not declared.shape or (op.origin is not None and not any(map(_is_group, declared.shape)))
+    return declared.shape + ((),) * len(extra) if may_have and all(n == 1 for n in extra) else declared.shape
 
 
 def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> Extents:
@@ -30,7 +37,7 @@ def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> E
         view = inputs[declared.name]
         origin = f"`{declared.name}: {shape_text(declared.shape)}` of shape {list(view.shape)}"
         shape, origin = view.in_elements.shape, origin + " in pairs" * view.dtype.is_packed
-        for slot, found in _deal(op, declared.shape, shape, origin):
+        for slot, found in _deal(op, shape_as_given(op, declared, view), shape, origin):
             if len(slot) > 1:
                 splits.append((slot, found[0], origin))
             elif not slot:

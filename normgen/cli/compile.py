@@ -8,7 +8,7 @@ from normgen.binding.programs import Programs
 from normgen.cli import spec
 from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted, progress
-from normgen.tools.builds import Unit, units
+from normgen.tools.builds import Unit, packaged_units
 from normgen.tools.compilation import compile_units
 from normgen.tools.examples import compiled_calls
 from normgen.tools.folder import refuse_other_spec
@@ -25,7 +25,7 @@ def run(options: Namespace) -> int:
         for programs in map(Programs, checked.ops)
         for call in compiled_calls(programs.op)
         for arch in archs
-        for unit in units(programs, call, arch)
+        for unit in packaged_units(programs, call, arch)
     }
 
     def report(done: int, unit: Unit) -> None:

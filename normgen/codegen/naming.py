@@ -5,11 +5,11 @@ from itertools import groupby
 
 from normgen.codegen.text import identifier
 from normgen.ir.graph import Label
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size, unknown_kind
 from normgen.schedule.effects import InRange, Lookup
 
 _LONGEST = 32
-_PRODUCTS = ("mul", "mul_or_zero", "exact_mul")
+_PRODUCTS = ("mul", "mul_or_zero", "exact_mul", "scale")
 _JOINTS = {"add": "plus", "sub": "minus", "shift": "minus", "div": "over", "exact_div": "over"}
 
 
@@ -49,4 +49,6 @@ def _words(node: Node, labels: Mapping[Node, Label], depth: int) -> list[str]:
             return ["running", *inner]
         case InRange():
             return ["valid", *inner[:1]]
-    return ["rounded", *inner]
+        case Cast():
+            return ["rounded", *inner]
+    raise unknown_kind(node)

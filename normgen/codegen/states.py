@@ -10,7 +10,7 @@ from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node, Reduce
-from normgen.ir.reductions import LARGEST_INTEGER, REDUCTIONS, Reducer
+from normgen.ir.reductions import REDUCTIONS, Reducer, reducer_of
 from normgen.schedule.nest import ROLLED, Loops, iterations
 from normgen.schedule.tiling import Run
 
@@ -29,7 +29,7 @@ class State:
 
     @property
     def kind(self) -> Kind:
-        return Kind.INT if self.reducer is LARGEST_INTEGER else Kind.REAL
+        return self.reducer.kind
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -37,7 +37,7 @@ class State:
 
 
 def state_of(reduce: Reduce) -> State:
-    return State(REDUCTIONS[reduce.function].reducer, reduce.value, reduce.over)
+    return State(reducer_of(reduce), reduce.value, reduce.over)
 
 
 class States:
@@ -108,7 +108,7 @@ class States:
     def name(self, state: State, suffix: str = "") -> str:
         reduces = self._reduces.get(state, [])
         # A state with several results is named after its value.
-        names = [self.values.label(reduce).name for reduce in reduces if state.reducer.reals == 1]
+        names = [self.values.label(reduce).name for reduce in reduces if len(reduces) == 1]
         hint = next(filter(None, names), None) or name_for(state.operands[-1], self.frame.space.labels)
         return self.signature.name((state, suffix), f"{hint}_{suffix or state.reducer.name.lower()}")
 

@@ -6,6 +6,7 @@ from normgen.codegen.sweep import Visitor
 from normgen.codegen.table import Table
 from normgen.codegen.text import C_TYPES, add, both, guarded
 from normgen.codegen.values import Values
+from normgen.ir.dtypes import DType
 from normgen.ir.nodes import NO_AXES, Reduce
 from normgen.schedule.effects import Write
 from normgen.schedule.nest import NO_LOOPS, iterations
@@ -121,8 +122,10 @@ class Stores:
         def declare(home: Scope) -> str:
             name, access = self.signature.names.fresh("adder"), self.nest.access(write)
             length = self.frame.flat(access.vector).bound
-            shape = f"{C_TYPES[access.buffer.dtype]}, {length}, {access.alignment}"
-            home.emit(f"ng::Adder<{shape}{', true' * (write.combine == 'max')}> {name};")
+            total = C_TYPES[access.buffer.dtype]
+            own = self.signature.real if access.buffer.dtype is DType.F64 else total
+            rest = ", true" if write.combine == "max" else f", false, {total}" if own != total else ""
+            home.emit(f"ng::Adder<{own}, {length}, {access.alignment}{rest}> {name};")
             self.closing.append(f"{name}.finish();")
             return name
 

@@ -14,10 +14,10 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size, is_map
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Role
-from normgen.passes.simplify import choices, is_map
+from normgen.passes.simplify import choices
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Loops
 

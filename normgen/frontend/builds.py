@@ -5,7 +5,7 @@ import math
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.spellings import dtype_of, integer_of, number_of
-from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text, slot_text
 
 Sizes = tuple[int | None, ...]
@@ -61,7 +61,7 @@ def _example(example: syntax.Example, op: Op) -> Example:
             fix = "only an input with a default may be `none`; give a dtype, or leave it out of this line"
             raise Mistake(Code.BAD_BUILD, f"`{tensor.name}` is required", example.span, fix)
         return Example(absent=True)
-    dtype = None if example.dtype is None else _dtype(example.dtype, tensor)
+    dtype = None if example.dtype is None else _dtype(example.dtype, op, tensor)
     if example.layout is not None:
         if example.layout.text.lower() != "channels_last":
             message = f"unknown layout `{example.layout.text}`"
@@ -72,11 +72,8 @@ def _example(example: syntax.Example, op: Op) -> Example:
     return Example(dtype, example.sizes, channels_last=example.layout is not None)
 
 
-def _dtype(name: syntax.Name, tensor: Input) -> DType:
-    dtype = dtype_of(name)
-    integers = tuple(dtype for dtype in DType if dtype.kind is Kind.INT)
-    families = {"float": FLOATS, "int": integers, "any": tuple(each for each in DType if not each.is_packed)}
-    allowed = (tensor.dtype,) if isinstance(tensor.dtype, DType) else families[tensor.dtype]
+def _dtype(name: syntax.Name, op: Op, tensor: Input) -> DType:
+    dtype, allowed = dtype_of(name), op.dtypes_of(tensor)
     if dtype not in allowed:
         fix = f"it takes {listing(map(str, allowed), 'or')}"
         raise Mistake(Code.BAD_BUILD, f"`{tensor.name}` cannot be {dtype}", name.span, fix)

@@ -9,14 +9,31 @@ from normgen.frontend import formulas, syntax
 from normgen.frontend.elsewhere import INSTEAD, is_well_known
 from normgen.frontend.scope import AlreadyReported, Scope, declaring
 from normgen.frontend.spellings import find_dtype
+from normgen.ir.checks import Check
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Param, Reduce, Scan, Scatter, Size, Top
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Node,
+    Param,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+    axes_among,
+)
 from normgen.ir.op import is_group
-from normgen.ir.primitives import PRIMITIVES, apply, flat_position
+from normgen.ir.overflow import length_in_sums
+from normgen.ir.primitives import PRIMITIVES, apply, flat_position, reversed_order
 from normgen.ir.ranking import MOST_PLACES
 from normgen.ir.reductions import REDUCTIONS
 
-_REDUCTIONS = (*(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec), "l2")
+_REDUCTIONS = tuple(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec)
 _ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
 _ARGUMENT_NAMES = {"where": "condition, a, b", "clamp": "v, low, high", "leaky_relu": "v, slope"}
 _KEYWORDS_ELSEWHERE = {
@@ -93,23 +110,28 @@ class Calls:
             self._axes(call.arguments[1:], fix)
             raise
         names = self._axes(call.arguments[1:], fix)
+        if call.keywords and not value.axes:  # each element adds the same to its segment
+            return value, frozenset(axis.text for axis in names)
         return value, frozenset(self._scope.axis_of(value, axis, action) for axis in names)
 
     def _reduction(self, call: syntax.Call) -> Node:
         name, (value, over) = call.function.text, self._value_and_axes(call, "reduce over")
-        places = self._segments(call, value, over) if call.keywords else None
+        if not call.keywords:
+            return Reduce(name, value, over)
+        places = self._segments(call, value, over)
 
         def reduced(function: str, value: Node) -> Node:
-            if places is None:
-                return Reduce(function, value, over)
-            real = formulas.as_real(value)
-            return Scatter(real, places.picked, places.positions, over, function, places.are_reported(), True)
+            return Scatter(
+                value, places.picked, places.positions, over, function, places.are_reported(), True
+            )
 
-        return (
-            formulas.l2(value, lambda squares: reduced("sum", squares))
-            if name == "l2"
-            else reduced(name, value)
-        )
+        if name == "l2":
+            return length_in_sums(
+                formulas.as_real(value),
+                reduced,
+                lambda unit: Gather(unit, places.picked, places.positions, Const(1.0)),
+            )
+        return reduced(name, formulas.as_real(value) if name in ("mean", "var") else value)
 
     def _check_keywords(self, call: syntax.Call) -> None:
         function, signature = call.function.text, self._scope.signature
@@ -128,19 +150,18 @@ class Calls:
 
     def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Places:
         places = self._given.places(call.keywords)
+        axes = value.axes or over | axes_among(places.positions)
         for (name, at, _), position in zip(call.keywords, places.positions, strict=True):
-            if name.text in value.axes - over:
+            if name.text in axes - over:
                 fix = "reduce over it too, or declare another axis for the segments"
                 raise Mistake(Code.BAD_ARGUMENTS, f"this value has `{name.text}` already", name.span, fix)
-            if lacking := position.axes - value.axes:
+            if lacking := position.axes - axes:
                 message = f"these positions have {self._scope.describe(lacking)}, which the value lacks"
                 raise Mistake(
                     Code.MISSING_AXIS, message, at.span, "give one for each element, or for each row"
                 )
         first = self._scope.order(over)[0]
-        self._scope.add_placed(
-            value.axes, dict.fromkeys(over, frozenset()) | {first: frozenset(places.picked)}
-        )
+        self._scope.add_placed(axes, dict.fromkeys(over, frozenset()) | {first: frozenset(places.picked)})
         return places
 
     def _over_axes(self, call: syntax.Call) -> Node:
@@ -157,9 +178,7 @@ class Calls:
 
     def _extreme_position(self, call: syntax.Call) -> Node:
         value, axis = self._along_one(call, "search along")
-        if call.function.text == "argmin":
-            value = apply("neg", value) if value.kind is Kind.REAL else apply("bit_xor", value, -1)
-        return Top(value, axis, None)
+        return Top(reversed_order(value) if call.function.text == "argmin" else value, axis, None)
 
     def _argtop(self, call: syntax.Call) -> Node:
         value, axis = self._along_one(call, "search along", "v, D, K")
@@ -231,9 +250,10 @@ class Calls:
         # Finite at `p = 1`, so that the gradient there is 0 and not 0 times infinity.
         scale = apply("where", apply("lt", p, 1.0), apply("div", 1.0, apply("sub", 1.0, p)), 0.0)
         if not isinstance(p, Const):
-            # A call refuses a bad parameter. It cannot look into a tensor, so that gives NaN.
             self.probabilities.append(p)
             valid = apply("and", apply("ge", p, 0.0), apply("le", p, 1.0))
+            if not isinstance(p, Param):  # which the host tests before any launch
+                valid = Check.PROBABILITY.of(valid)
             p, scale = apply("where", valid, p, 0.0), apply("where", valid, scale, nan)
         kept = apply("ge", apply("uniform", key, position), p)
         return apply("where", kept, apply("mul", value, scale), 0.0)

@@ -12,13 +12,6 @@ def as_real(value: Node) -> Node:
     return value if value.kind is Kind.REAL else apply("mul", value, 1.0)
 
 
-def l2(value: Node, total: Callable[[Node], Node]) -> Node:
-    real = as_real(value)
-    squares = total(apply("mul", real, real))
-    # The guard changes no value. It makes the gradient 0 at 0, where that of `sqrt` is infinite.
-    return apply("where", apply("eq", squares, 0.0), 0.0, apply("sqrt", squares))
-
-
 def _shifted(value: Node, over: Axes) -> tuple[Node, Node, Node]:
     """The maximum, the value less that, and the sum of its exponentials."""
     real = as_real(value)
@@ -39,7 +32,7 @@ def _log_softmax(value: Node, over: Axes) -> Node:
 
 def _logsumexp(value: Node, over: Axes) -> Node:
     top, _, total = _shifted(value, over)
-    return apply("where", apply("eq", apply("abs", top), inf), top, apply("add", top, apply("log", total)))
+    return apply("add", top, apply("where", apply("eq", apply("abs", top), inf), 0.0, apply("log", total)))
 
 
 OVER_AXES: dict[str, Callable[[Node, Axes], Node]] = {

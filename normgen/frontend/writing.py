@@ -98,6 +98,8 @@ def _sayable(op: Op, node: Node) -> Node:
     """In a spec, a value has every axis that it is reduced or picked along."""
     spread = partial(_spread, op)
     match node:
+        case Map("require", (condition, _)):
+            return condition
         case Reduce():
             return node.with_operands(spread(node.value, node.over))
         case Gather():

@@ -9,6 +9,15 @@ from normgen.ir.dtypes import DType
 from normgen.ir.numerics import round_to
 
 
+def least_of(values: np.ndarray) -> float:
+    """The maximum of none of them."""
+    return np.iinfo(np.int64).min if values.dtype.kind == "i" else -np.inf
+
+
+def greatest_of(values: np.ndarray) -> float:
+    return np.iinfo(np.int64).max if values.dtype.kind == "i" else np.inf
+
+
 @dataclass(frozen=True)
 class Along:
     """Arrays have a dimension for each axis of the program, and results keep theirs."""
@@ -22,6 +31,8 @@ class Along:
         return prod(self.shape)
 
     def total(self, terms: np.ndarray) -> np.ndarray:
+        if terms.dtype.kind == "i":
+            return self._spread(terms).sum(self.dimensions, keepdims=True)
         # A reference for f64 kernels has to add more exactly than they do.
         wide = np.longdouble if self.real is DType.F64 else np.float64
         return np.asarray(self._spread(terms).sum(self.dimensions, wide, keepdims=True), np.float64)
@@ -31,10 +42,15 @@ class Along:
         return self.total(terms) / max(self.count, 1)
 
     def greatest(self, values: np.ndarray) -> np.ndarray:
-        return self._spread(values).max(self.dimensions, keepdims=True, initial=-np.inf)
+        return self._spread(values).max(self.dimensions, keepdims=True, initial=least_of(values))
 
     def least(self, values: np.ndarray) -> np.ndarray:
-        return self._spread(values).min(self.dimensions, keepdims=True, initial=np.inf)
+        return self._spread(values).min(self.dimensions, keepdims=True, initial=greatest_of(values))
+
+    def length(self, values: np.ndarray) -> np.ndarray:
+        top = self.greatest(np.abs(values))
+        unit = np.where(np.isfinite(top), np.ldexp(0.5, np.frexp(top)[1]), 1.0)
+        return unit * np.sqrt(self.total(np.square(values / unit)))
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         rough = self.total(values) / self.count
@@ -57,5 +73,5 @@ class Along:
         return np.where(np.isfinite(pivot), self.total(values - pivot) / self.count, 0.0)
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
-        values = np.asarray(values, np.float64)
+        values = values if values.dtype.kind == "i" else np.asarray(values, np.float64)
         return np.broadcast_to(values, np.broadcast_shapes(values.shape, self.shape))

@@ -13,7 +13,24 @@ import numpy as np
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.error_rules import NO_ERROR, Estimate, distance, may_be_zero
 from normgen.ir.evaluate import Evaluator, as_stored, compute_cast, run
-from normgen.ir.nodes import Axes, Cast, Gather, Map, Node, Put, Reduce, Scan, Scatter, Top
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Top,
+    unknown_kind,
+)
 from normgen.ir.numerics import WORKING, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
@@ -149,6 +166,9 @@ class _Estimator:
             case Cast(to=DType() as dtype):
                 operand = self._convert(operands[0], Kind.REAL) if dtype.kind is Kind.REAL else operands[0]
                 error = _cast_error(dtype, operand)
+            case Reduce() if node.kind is Kind.INT:
+                along = self._evaluator.along(node.over)
+                error = along.total(operands[0].error) if operands[0].error.any() else NO_ERROR
             case Reduce():
                 error = self._of_reduction(node, value, self._convert(operands[0], Kind.REAL))
             case Gather():
@@ -160,8 +180,10 @@ class _Estimator:
             case Top() if operands[0].error.any():
                 doubts = self._evaluator.by_place(node, lambda *each: in_doubt(Estimate(*each)), *operands[0])
                 error = np.where(doubts, np.inf, 0.0)
-            case _:
+            case Top() | Load() | Param() | Const() | Size() | Index():
                 error = self._narrowing(value) if node.kind is Kind.REAL else NO_ERROR
+            case _:
+                raise unknown_kind(node)
         return Estimate(value, self._settled(value, error, operands))
 
     def _settled(self, value: np.ndarray, error: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
@@ -241,7 +263,10 @@ class _Estimator:
         self, node: Scatter, result: np.ndarray, terms: Estimate, *positions: Estimate
     ) -> np.ndarray:
         segments = self._evaluator.segments(node, [at.value for at in positions])
-        error = segments.error(node.function, result, self._convert(terms, Kind.REAL), self._rounding)
+        if node.kind is Kind.INT:
+            error = segments.total(terms.error)
+        else:
+            error = segments.error(node.function, result, self._convert(terms, Kind.REAL), self._rounding)
         strays = self._evaluator.along(node.over).total(sum((at.error for at in positions), NO_ERROR))
         return np.where(strays > 0, np.inf, error)
 

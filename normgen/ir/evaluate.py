@@ -1,4 +1,8 @@
-"""The reference evaluator: runs a program on NumPy arrays, with reals in float64."""
+"""The reference evaluator: runs a program on NumPy arrays, with reals in float64.
+
+`evaluate` foretells a kernel, so there values have the range of the kernel's arithmetic, and its digits
+wherever the last one can show.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,9 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from normgen.errors import BadIndex
+from normgen.errors import BadIndex, CallError
 from normgen.ir.along import Along
+from normgen.ir.checks import Check
 from normgen.ir.dtypes import DType, Kind
+from normgen.ir.exact import is_step
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Axes,
@@ -29,8 +35,10 @@ from normgen.ir.nodes import (
     Scatter,
     Size,
     Top,
+    is_map,
+    unknown_kind,
 )
-from normgen.ir.numerics import WORKING, round_to
+from normgen.ir.numerics import WORKING, in_range_of, round_to
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
 from normgen.ir.ranking import best_first
@@ -62,7 +70,22 @@ def evaluate(
     def checked(node: Node, operands: Sequence[Any]) -> Any:
         if isinstance(node, Placing) and (node.fill is None if isinstance(node, Gather) else node.reported):
             evaluator.check_positions(node, operands[1:])
-        return operands if isinstance(node, Put) else evaluator.compute(node, operands)
+        if is_map(node, "require") and not operands[0].all():
+            raise CallError(f"{program.name}: {Check(operands[1].item()).fault}")
+        if isinstance(node, Put):
+            return narrowed(operands[0]), *operands[1:]
+        if program.real is DType.F64:
+            return evaluator.compute(node, operands)
+        if is_step(node):
+            operands = [*map(narrowed, operands, _kinds_read_by(node))]
+        value = evaluator.compute(node, operands)
+        if isinstance(node, Const | Param) or is_map(node, "exact_mul", "exact_div"):
+            return narrowed(value)
+        return in_range_of(value, program.real) if node.kind is Kind.REAL and node.operands else value
+
+    def narrowed(value: np.ndarray, kind: Kind | None = None) -> np.ndarray:
+        is_real = kind is Kind.REAL or value.dtype.kind == "f"
+        return value.astype(program.real.numpy).astype(np.float64) if is_real else value
 
     results: dict[str, Any] = {}
     with np.errstate(all="ignore"):
@@ -72,9 +95,16 @@ def evaluate(
                 places, last = np.unique(places[::-1], return_index=True)
                 results[tensor.name] = Patch(places, round_to(values[::-1][last], tensor.dtype))
             else:
-                stored = round_to(evaluator.laid_out(value, tensor), tensor.dtype)
+                stored = round_to(evaluator.laid_out(narrowed(value), tensor), tensor.dtype)
                 results[tensor.name] = np.array(stored, order="C").view(evaluator.caller_dtype(tensor))
     return results
+
+
+def _kinds_read_by(node: Node) -> tuple[Kind, ...]:
+    """The kind that each operand is converted to."""
+    if isinstance(node, Map):
+        return operand_kinds(node.function, node.arguments)
+    return tuple(operand.kind for operand in node.operands)
 
 
 def run(program: Program, compute: Callable[[Node, Sequence[T]], T]) -> Iterator[tuple[Tensor, T]]:
@@ -140,20 +170,22 @@ class Evaluator:
             case Cast(to=DType() as dtype):
                 return compute_cast(operands[0], dtype)
             case Reduce():
-                return reference_of(node).numpy(self.along(node.over), operands[0])
+                return reference_of(node).numpy(
+                    self.along(node.over), np.asarray(operands[0], WORKING[node.kind])
+                )
             case Gather():
                 missing = np.nan if node.kind is Kind.REAL else 0
                 fill = self._scalar(missing if node.fill is None else node.fill.value, node.kind)
                 return self.gather(node, operands[0], operands[1:], fill)
             case Scatter():
                 return self.segments(node, operands[1:]).reduced(
-                    node.function, operands[0].astype(np.float64)
+                    node.function, operands[0].astype(WORKING[node.kind])
                 )
             case Scan():
                 return self.scan(node, operands[0].astype(WORKING[node.kind]))
             case Top():
                 return self.by_place(node, best_first, operands[0])
-        raise TypeError(f"cannot evaluate {node!r}")
+        raise unknown_kind(node)
 
     def count(self, axes: Axes) -> int:
         return prod(self.sizes[axis] for axis in axes)

@@ -149,6 +149,10 @@ class Map(Node):
         return Map(self.function, operands, self.gives)
 
 
+def is_map(node: Node, *functions: str) -> bool:
+    return isinstance(node, Map) and node.function in functions
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Node):
     """Rounds to a dtype. Until the op is specialised, `to` may name an input whose dtype is meant."""
@@ -169,6 +173,10 @@ class Cast(Node):
         return Cast(operands[0], self.to, self.gives)
 
 
+def _kind_of_reduction(function: str, value: Node) -> Kind:
+    return Kind.INT if function in ("sum", "max", "min") and value.kind is not Kind.REAL else Kind.REAL
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """One of `REDUCTIONS`. `value` is broadcast along any axis of `over` that it lacks."""
@@ -183,7 +191,7 @@ class Reduce(Node):
 
     @cached_property
     def kind(self) -> Kind:
-        return Kind.INT if self.function == "largest_integer" else Kind.REAL
+        return _kind_of_reduction(self.function, self.value)
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -243,7 +251,7 @@ class Scatter(Node):
 
     @cached_property
     def kind(self) -> Kind:
-        return Kind.REAL
+        return _kind_of_reduction(self.function, self.value)
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -334,3 +342,9 @@ class Scan(Node):
 
 
 Placing = Gather | Scatter | Put
+Leaf = Load | Param | Const | Size | Index
+
+
+def unknown_kind(node: object) -> TypeError:
+    """For the end of a `match` on kinds, so that a new kind is never taken for one that needs no work."""
+    return TypeError(f"this pass does not know nodes such as {node!r}")

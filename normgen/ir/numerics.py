@@ -62,8 +62,14 @@ def unpacked(pairs: np.ndarray) -> np.ndarray:
     return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(DType.F4E2M1.numpy)
 
 
-def erf(x: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(math.erf, np.ravel(x)), np.float64, np.size(x)).reshape(np.shape(x))
+def in_range_of(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Reals in f64 that overflow and underflow as `dtype` does, and otherwise keep all their digits."""
+    narrow = values.astype(dtype.numpy)
+    is_outside = np.isinf(narrow) | (np.abs(narrow) < np.finfo(narrow.dtype).tiny)
+    return np.where(is_outside, narrow, values) if is_outside.any() else values
+
+
+erf, erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
 
 
 def rsqrt(x: np.ndarray) -> np.ndarray:
@@ -75,7 +81,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def relu(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0.0)
+    return np.maximum(x, 0)
 
 
 def leaky_relu(x: np.ndarray, slope: np.ndarray) -> np.ndarray:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import Labels, walk
-from normgen.ir.nodes import Load, Node, Put
+from normgen.ir.nodes import Load, Node, Param, Put, is_map
 
 # One position of a shape: `()` is `1`, `("D",)` an axis, `("G", "K")` a split axis, `("...",)` or
 # `("*name",)` a group.
@@ -94,6 +94,7 @@ class Op:
     text: str = ""  # the declaration as an `op`, short forms and calls of functions expanded
     probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
     origin: "Op | None" = None  # the op of a spec that this one is derived from
+    is_derivative: bool = False
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -122,6 +123,29 @@ class Op:
         """The inputs whose values the outputs need. The others give only sizes and dtypes, or feed state."""
         nodes = walk(output.value for output in self.outputs)
         return frozenset(node.tensor for node in nodes if isinstance(node, Load))
+
+    @cached_property
+    def seeds(self) -> frozenset[str]:
+        """The inputs and parameters that seed a `dropout`."""
+        seeds = [node.operands[0] for node in walk(self.values) if is_map(node, "random_key")]
+        tensors = frozenset(seed.tensor for seed in seeds if isinstance(seed, Load))
+        return tensors.union(seed.name for seed in seeds if isinstance(seed, Param))
+
+    @cached_property
+    def write_only(self) -> frozenset[str]:
+        """The targets of indexed writes that nothing reads."""
+        loaded = {node.tensor for node in walk(self.values) if isinstance(node, Load)}
+        return frozenset(filter(self.is_put, self.updates)) - loaded
+
+    def dtypes_of(self, declared: Input) -> tuple[DType, ...]:
+        """Those that an input may have."""
+        if isinstance(declared.dtype, DType):
+            return (declared.dtype,)
+        if declared.dtype == "int":
+            return tuple(dtype for dtype in DType if dtype.kind is Kind.INT)
+        if declared.dtype == "any":
+            return tuple(dtype for dtype in DType if not dtype.is_packed)
+        return (*FLOATS, DType.F8E4M3, DType.F8E5M2) if declared.name in self.write_only else FLOATS
 
     def is_put(self, name: str) -> bool:
         """Whether an input is written at positions."""

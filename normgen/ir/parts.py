@@ -13,13 +13,14 @@ class Parts(ABC):
 
     axes: Axes
     real: DType
+    sums_fit = True  # the terms are scaled so that no sum of them overflows
 
     @abstractmethod
     def of(self, reduce: Reduce) -> Node: ...
 
     @abstractmethod
     def counts(self, moments: Reduce) -> Node:
-        """How many elements each part has."""
+        """How many elements each part has, in any one unit."""
 
     @abstractmethod
     def count(self, reduce: Reduce) -> Node:
@@ -38,7 +39,9 @@ def alike(reduce: Reduce, parts: Parts) -> Node:
 
 
 def mean(reduce: Reduce, parts: Parts) -> Node:
-    return apply("div", parts.total(parts.of(_sibling("sum", reduce))), parts.count(reduce))
+    if parts.sums_fit:
+        return apply("div", parts.total(parts.of(_sibling("sum", reduce))), parts.count(reduce))
+    return _average(reduce, parts, parts.of(reduce))
 
 
 def count(reduce: Reduce, parts: Parts) -> Node:

@@ -36,6 +36,7 @@ class Slope:
     coefficient: float = 1.0
     singular: bool = False  # a zero gradient stays zero, whatever the factors are
     only_where: Node | None = None  # elsewhere the gradient is dropped, even a NaN
+    then: tuple[Node, ...] = ()  # more factors, which are not singular
 
 
 # (the result, the operands...) -> a slope for each operand, None where no gradient flows.
@@ -72,8 +73,9 @@ def _unary(
 ) -> Primitive:
     """`slope` takes the result and the operand. A function with none is flat between its steps."""
     derivative = None if slope is None else lambda y, x: (slope(y, x),)
+    typing = Typing.EXACT if name in _KEEP_INTEGERS else Typing.REAL
     return Primitive(
-        1, Typing.REAL, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions
+        1, typing, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions
     )
 
 
@@ -164,6 +166,7 @@ _SATURATED = 20.0  # here the tanh in a GELU is 1 even in f64, and far beyond, i
 _SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
 _LOGIC, _HASH, _WAVE = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash), ErrorRule(rules.of_wave, 8)
 
+_KEEP_INTEGERS = ("abs", "sign", "relu", "round", "floor", "ceil")
 # name: (NumPy form, error rule, instructions, slope from the result y and the operand x)
 _UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | None]] = {
     # The factors are applied one by one, because y cubed leaves f32 long before the gradient does.
@@ -178,6 +181,7 @@ _UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | No
     "log": (np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x))),
     "tanh": (np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
     "erf": (numerics.erf, _SMOOTH, 24, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
+    "erfc": (numerics.erfc, _SMOOTH, 40, lambda y, x: _times(_bell(x, 1.0), by=-2 / math.sqrt(math.pi))),
     "abs": (np.abs, ErrorRule(rules.of_sum), 0, lambda y, x: _times(apply("sign", x))),
     "round": (np.rint, _SELECTS, 4, None),
     "floor": (np.floor, _SELECTS, 4, None),
@@ -244,7 +248,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "minimum": Primitive(
         2, Typing.EXACT, "ng::minimum({0}, {1})", np.minimum, _SELECTS, _extreme_slopes("gt")
     ),
-    "clamp": Primitive(3, Typing.REAL, "ng::clamp({0}, {1}, {2})", numerics.clamp, _SELECTS, _clamp_slopes),
+    "clamp": Primitive(3, Typing.EXACT, "ng::clamp({0}, {1}, {2})", numerics.clamp, _SELECTS, _clamp_slopes),
     **{name: _unary(name, *entry) for name, entry in _UNARY.items()},
     "leaky_relu": Primitive(
         2,
@@ -259,7 +263,7 @@ PRIMITIVES: dict[str, Primitive] = {
         name: _operator(2, Typing.INT, cuda, numpy, _HASH, None, instructions)
         for name, (cuda, numpy, instructions) in _ON_INTEGERS.items()
     },
-    "detach": Primitive(1, Typing.REAL, "{0}", np.positive, ErrorRule(rules.of_sum)),
+    "detach": Primitive(1, Typing.EXACT, "{0}", np.positive, ErrorRule(rules.of_sum)),
     # `a * b`, but 0 wherever `a` is 0, even if `b` is infinite or NaN: how gradients cross a singularity.
     "mul_or_zero": _operator(
         2,
@@ -281,6 +285,10 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     # A value less its extreme. Fused with a product before it, it would leave that one's rounding error.
     "shift": _operator(2, Typing.REAL, "ng::unfused_sub({0}, {1})", np.subtract, rules.ADDS),
+    # A product with a power of two. It is fused into the sum that it feeds, or is taken once for a row.
+    "scale": _operator(2, Typing.REAL, "{0} * {1}", np.multiply, rules.MULTIPLIES, None, 0),
+    # A condition, and the `Check` that fails where it is false.
+    "require": _operator(2, Typing.LOGIC, "{0}", np.logical_and, _LOGIC),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
     "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
     "uniform": _operator(
@@ -305,6 +313,11 @@ def operand_kinds(function: str, operands: tuple[Node, ...]) -> tuple[Kind, ...]
 def apply(function: str, *operands: Node | float) -> Node:
     nodes = tuple(operand if isinstance(operand, Node) else Const(operand) for operand in operands)
     return Map(function, nodes, _GIVES.get(PRIMITIVES[function].typing) or operand_kinds(function, nodes)[-1])
+
+
+def reversed_order(value: Node) -> Node:
+    """Turns the least into the greatest, and back. No integer overflows."""
+    return apply("neg", value) if value.kind is Kind.REAL else apply("bit_xor", value, -1)
 
 
 def all_inside(axes: Sequence[str], positions: Sequence[Node]) -> Node:

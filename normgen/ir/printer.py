@@ -21,6 +21,7 @@ from normgen.ir.nodes import (
     Scatter,
     Size,
     Top,
+    unknown_kind,
 )
 from normgen.ir.program import Program
 
@@ -146,4 +147,4 @@ def spell(node: Node, operands: list[str], order: Sequence[str]) -> str:
             return call(node.function, operands[0], *listed(node.over), places(node) + skips(node))
         case Put():
             return f"{operands[0]} at [{places(node)}{skips(node)}]"
-    raise TypeError(f"cannot print {node!r}")
+    raise unknown_kind(node)

@@ -58,6 +58,7 @@ class Program:
     labels: Labels = field(default_factory=dict)
     model_axes: Axes = NO_AXES  # sizes that rarely change (a width, a channel count), so are compiled in
     batch_axes: Axes = NO_AXES  # axes that no reduction or gather of the op's formula crosses
+    is_derivative: bool = False  # its sums are the compiler's own, and not a spec's
 
     @property
     def puts(self) -> dict[str, Put]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from normgen.ir import parts
 from normgen.ir.along import Along
+from normgen.ir.dtypes import Kind
 from normgen.ir.error_rules import Estimate, distance
-from normgen.ir.nodes import Node, Reduce, Scatter, Size
+from normgen.ir.nodes import Const, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import Slope, apply, reciprocal
 
 # What a sum may lose, in unit roundoffs of its terms' magnitudes, in whatever order a kernel adds them.
@@ -25,16 +26,21 @@ class Reducer:
     """A struct of templates/include/reducers.cuh, which has the state's `add` and `merge`."""
 
     name: str
-    reals: int  # in its state
+    reals: int  # in its state; an integer counts as two
     instructions: int  # for each element, roughly
     in_chunks: bool = False  # it adds only `Samples`
     running: str = ""  # the struct that stands in for it while a loop adds chunks
     takes_operands: bool = False  # of the reduction's value, in place of the value
+    kind: Kind = Kind.REAL
 
 
 SUM = Reducer("Sum", 1, 1)
-LARGEST_INTEGER = Reducer("Largest", 2, 4)
 _MAX, _MIN = Reducer("Max", 1, 1), Reducer("Min", 1, 2)
+_ON_INTEGERS = {
+    reducer: Reducer(reducer.name, 2, instructions, kind=Kind.INT)
+    for reducer, instructions in ((SUM, 2), (_MAX, 4), (_MIN, 4))
+}
+_LENGTH = Reducer("Length", 2, 2, in_chunks=True)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
 _EXPONENTIALS = Reducer("Exponentials", 2, 6, in_chunks=True, takes_operands=True)
 
@@ -71,6 +77,16 @@ def _of_terms(add_up: Callable[[Along, np.ndarray], np.ndarray]) -> ErrorOf:
 def _of_variance(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
     shift = along.average(np.square(operand.error))
     return 2 * np.sqrt(result * shift) + shift + rounding(result, SUM_ROUNDINGS)
+
+
+def _of_length(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+    return along.length(operand.error) + rounding(result, SUM_ROUNDINGS / 2 + 8)
+
+
+def _length_slope(node: Reduce) -> Slope:
+    """0 at a length of 0."""
+    length = apply("where", apply("eq", node, 0.0), inf, node)
+    return Slope((reciprocal(length),), singular=True, then=(node.value,))
 
 
 def _per_element(node: Reduce) -> Node:
@@ -121,10 +137,12 @@ REDUCTIONS: dict[str, Reduction] = {
     ),
     "max": _extreme(_MAX, Along.greatest, -inf),
     "min": _extreme(_MIN, Along.least, inf),
+    "l2": Reduction(
+        _LENGTH, "{state}.result()", parts.alike, Reference(Along.length, _of_length, 0.0), _length_slope
+    ),
     # `pivot + offset` is the mean, kept as a pair so that `(x - pivot) - offset` loses nothing.
     "pivot": Reduction(_MOMENTS, "{state}.pivot", parts.pivot, Reference(Along.pivot, _OF_MEAN)),
     "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
-    "largest_integer": Reduction(LARGEST_INTEGER, "{state}.result", parts.alike),
     "count": Reduction(_MOMENTS, "{state}.count", parts.count),
     # Of `exp(v)` or `times_exp(w, v)`, in one sweep: the maximum of `v`, and the sum of `w * exp(v - that)`.
     "top": Reduction(_EXPONENTIALS, "{state}.top", parts.top, selects=True),
@@ -137,12 +155,23 @@ def selects(node: Node) -> bool:
     return isinstance(node, Reduce | Scatter) and REDUCTIONS[node.function].selects
 
 
+def reducer_of(node: Reduce) -> Reducer:
+    reducer = REDUCTIONS[node.function].reducer
+    return reducer if node.kind is Kind.REAL else _ON_INTEGERS[reducer]
+
+
+def over_nothing(node: Reduce | Scatter) -> Const:
+    """The result of no elements. Among integers, the least and the greatest stand for the infinities."""
+    result = 0.0 if node.function == "count" else reference_of(node).over_nothing
+    return Const(result if node.kind is Kind.REAL else int(max(-(2**63), min(result, 2**63 - 1))))
+
+
 def inside_reducers(nodes: Iterable[Node]) -> set[Node]:
     """The values that a reducer works out from their operands, so that no load may stand in for them."""
-    return {n.value for n in nodes if isinstance(n, Reduce) and REDUCTIONS[n.function].reducer.takes_operands}
+    return {n.value for n in nodes if isinstance(n, Reduce) and reducer_of(n).takes_operands}
 
 
-def reference_of(node: Reduce) -> Reference:
+def reference_of(node: Reduce | Scatter) -> Reference:
     reference = REDUCTIONS[node.function].reference
     if reference is None:
         raise ValueError(f"`{node.function}` belongs to a schedule, not to a program")

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from normgen.ir.along import greatest_of, least_of
 from normgen.ir.error_rules import NO_ERROR, Estimate, distance
 from normgen.ir.nodes import Const, Gather, Node, Scatter
 from normgen.ir.primitives import Slope, apply, reciprocal
@@ -28,13 +29,13 @@ class Segments:
         return self.total(np.ones(()))
 
     def total(self, terms: np.ndarray) -> np.ndarray:
+        if terms.dtype.kind == "i":
+            return self._combined(np.add, 0, terms)
         sums = np.bincount(self.destination[self.valid], self._present(terms), prod(self.shape))
         return sums.astype(np.float64).reshape(self.shape)
 
     def greatest(self, values: np.ndarray) -> np.ndarray:
-        found = np.full(prod(self.shape), -np.inf)
-        np.maximum.at(found, self.destination[self.valid], self._present(values))
-        return found.reshape(self.shape)
+        return self._combined(np.maximum, least_of(values), values)
 
     def reduced(self, function: str, values: np.ndarray) -> np.ndarray:
         match function:
@@ -45,7 +46,7 @@ class Segments:
             case "max":
                 return self.greatest(values)
             case "min":
-                return -self.greatest(-values)
+                return self._combined(np.minimum, greatest_of(values), values)
             case "mean":
                 rough = self.total(values) / self.count
                 rest = self.total(self._less(values, rough)) / self.count
@@ -74,7 +75,12 @@ class Segments:
         raise ValueError(f"no segment has a `{function}`")
 
     def _present(self, values: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(values, self.valid.shape)[self.valid].astype(np.float64)
+        return np.broadcast_to(values, self.valid.shape)[self.valid]
+
+    def _combined(self, function: np.ufunc, start: float, values: np.ndarray) -> np.ndarray:
+        found = np.full(prod(self.shape), start, values.dtype)
+        function.at(found, self.destination[self.valid], self._present(values))
+        return found.reshape(self.shape)
 
     def _less(self, values: np.ndarray, centres: np.ndarray) -> np.ndarray:
         return values - np.append(centres, 0.0)[np.where(self.valid, self.destination, -1)]

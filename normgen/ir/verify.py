@@ -8,17 +8,22 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Axes,
     Cast,
+    Const,
     Gather,
+    Index,
     Load,
     Map,
     Node,
+    Param,
     Placing,
     Put,
     Reduce,
+    Scan,
     Scatter,
     Size,
     Top,
     axes_among,
+    unknown_kind,
 )
 from normgen.ir.primitives import PRIMITIVES, apply
 from normgen.ir.program import Program
@@ -47,7 +52,9 @@ def mentioned_axes(node: Node) -> Axes:
             return node.axes | node.domain
         case Top():
             return node.axes | {node.axis}
-    return node.axes
+        case Load() | Param() | Const() | Index() | Map() | Cast() | Scan():
+            return node.axes
+    raise unknown_kind(node)
 
 
 def _faults(program: Program) -> Iterator[str]:

@@ -11,11 +11,13 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Number
+from normgen.binding.view import View
 from normgen.codegen.plan import WORKSPACE_ALIGNMENT
 from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError, DeviceError
 from normgen.ir.dtypes import numpy_storage
+from normgen.ir.program import Tensor
 from normgen.runtime.call import evaluate_job
 from normgen.runtime.code import Code
 from normgen.runtime.definition import Definition
@@ -43,7 +45,8 @@ def custom_call(
     patched = {job.program.tensors[name].owner: name for name in job.program.puts}
     loaded = list(dict.fromkeys([*(name for name in job.program.tensors if name not in stored), *patched]))
     aliases = {loaded.index(owner): stored.index(name) for owner, name in patched.items()}
-    results = [result_type(op, job, name) for name in stored]
+    targets = {new: jax.ShapeDtypeStruct(arrays[of].shape, arrays[of].dtype) for of, new in patched.items()}
+    results = [targets.get(n) or result_type(op, job.program.tensors[n], job.views[n]) for n in stored]
     callback = _Callback(definition, job, [*loaded, *stored], parameters)
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
@@ -51,14 +54,14 @@ def custom_call(
     return dict(zip(stored, run(*(arrays[name] for name in loaded))[:-1], strict=True))
 
 
-def result_type(op: str, job: Job, name: str) -> jax.ShapeDtypeStruct:
-    view, dtype = job.views[name], numpy_storage(job.views[name].dtype)
+def result_type(op: str, tensor: Tensor, view: View) -> jax.ShapeDtypeStruct:
+    dtype = numpy_storage(view.dtype)
     if jax.dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy:
         return jax.ShapeDtypeStruct(view.shape, dtype.numpy)
-    if job.program.tensors[name].role.is_for_backward:  # only we read it, so its bytes will do
+    if tensor.role.is_for_backward:  # only we read it, so its bytes will do
         return jax.ShapeDtypeStruct((view.bytes,), np.uint8)
     raise CallError(
-        f"{op}: `{name}` is {dtype}, which JAX has turned off; "
+        f"{op}: `{tensor.name}` is {dtype}, which JAX has turned off; "
         'call `jax.config.update("jax_enable_x64", True)`, or choose a narrower dtype'
     )
 
@@ -94,9 +97,13 @@ class _Callback:
         self._jobs = {True: job, False: replace(job, views=loose)}  # by whether all buffers are aligned
         self._places = {name: place for place, name in enumerate(tensors)}
         self._devices = kernel_devices()
-        self._scripts: dict[tuple[Device, bool], Callable[..., None]] = {}
         needs = [self._workspace(each, on) for each in self._jobs.values() for on in self._devices.values()]
         self.workspace_bytes = max(needs, default=0) + WORKSPACE_ALIGNMENT
+        # Now, while JAX lowers: loading a module waits for the GPU, which may be waiting in a collective.
+        cases = [(device, aligned) for device in self._devices.values() for aligned in self._jobs]
+        for device, aligned in cases if definition.cubins.jit else ():
+            device.compile_ahead(definition.plan(self._jobs[aligned], device).kernels)
+        self._scripts = {case: self._prepare(*case) for case in cases}
 
     def __call__(self, context: Any, results: Sequence[Any], *operands: Any) -> None:
         *buffers, workspace = *operands, *results
@@ -116,7 +123,7 @@ class _Callback:
     def _launch(self, device: Device, stream: int, buffers: Sequence[Any], workspace: Any) -> None:
         addresses = [address_of(buffer) for buffer in buffers]
         aligned = not any(address % VECTOR_BYTES for address in addresses)
-        script = self._scripts.get((device, aligned)) or self._prepare(device, aligned)
+        script = self._scripts[device, aligned]
         script(stream, addresses, round_up(address_of(workspace), WORKSPACE_ALIGNMENT), self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
@@ -126,9 +133,12 @@ class _Callback:
         return evaluate(plan.cost.workspace_bytes, symbols | gpu_symbols(device.sms))
 
     def _prepare(self, device: Device, aligned: bool) -> Callable[..., None]:
-        """Compiles only now, because JAX traces passes that it never runs."""
+        """With `jit=False`, a pass that lacks its kernels is refused only if it runs."""
         code = Code("stream, addresses, scratch, parameters", len(self._places))
         code.unpack("address", len(self._places), "addresses")
         code.unpack("parameter", len(self._parameters), "parameters")
-        Script(self._definition, self._jobs[aligned], device, frozenset(), []).write(code, self._places)
-        return self._scripts.setdefault((device, aligned), code.define())
+        try:
+            Script(self._definition, self._jobs[aligned], device, frozenset(), []).write(code, self._places)
+        except CallError as refusal:
+            code.body.append(f"raise {code.name(CallError)}({code.name(str(refusal))})")
+        return code.define()

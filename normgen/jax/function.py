@@ -41,6 +41,7 @@ class _Settings(NamedTuple):
 
     parameters: tuple[Number, ...]
     options: Options
+    spelling: str  # of the parameters, since 0.0 and -0.0 are equal
 
 
 class _Function:
@@ -60,7 +61,7 @@ class _Function:
         given, parameters, options = self._definition.signature.bind(inputs, keywords)
         arrays = self._definition.signature.by_name(given)
         self._check_arrays(arrays)
-        stored = self._compiled(_Settings(tuple(parameters), options), arrays)
+        stored = self._compiled(_Settings(tuple(parameters), options, repr(parameters)), arrays)
         outputs = tuple(stored[output.name] for output in op.outputs)
         result = outputs[0] if len(outputs) == 1 else outputs or None
         if not op.updates:
@@ -95,17 +96,10 @@ class _Function:
     def _trace(self, settings: _Settings, inputs: Arrays) -> Arrays:
         """The outputs, and `new.<input>` for each update."""
         views = {name: self._view(name, array) for name, array in inputs.items()}
-        call = Call(self._definition, *settings, views, tuple(views))
+        call = Call(self._definition, settings.parameters, settings.options, views, tuple(views))
         results = call.bind(varying_alike([whole(inputs[name]) for name in views]))
-        first = views.get(self._op.inputs[0].name)
-        if first is not None and not first.bytes:
-            unchanged = {
-                Role.STATE.of(name): inputs[name]
-                for name in inputs
-                if name in self._op.updates and name not in self._definition.puts
-            }
-            results |= jax.lax.stop_gradient(unchanged)
-        return results
+        unchanged = {state.name: inputs[state.owner] for state in call.job.unchanged_states}
+        return results | jax.lax.stop_gradient(unchanged)
 
     def _view(self, name: str, array: Any) -> View:
         if not all(isinstance(size, int) for size in array.shape):

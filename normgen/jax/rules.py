@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from normgen.binding.jobs import Job
+from normgen.binding.shapes import dimensions
 from normgen.binding.signature import Number, Options
 from normgen.binding.view import View
 from normgen.errors import CallError
+from normgen.ir import graph
 from normgen.ir.dtypes import FLOATS, numpy_storage
+from normgen.ir.nodes import Node
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays, custom_call, result_type
-from normgen.jax.primitive import Dims, Work, varying_alike
+from normgen.jax.primitive import Dims, Work
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition
 
@@ -51,9 +54,11 @@ class Call(Work):
 
     @cached_property
     def results(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            name: result_type(self.definition.op.name, self.job, name) for name in self.job.program.stores
-        }
+        """The target of an indexed write comes back as it was given."""
+        job, op = self.job, self.definition.op.name
+        targets = {name: self.views[job.program.tensors[name].owner] for name in job.program.puts}
+        views = job.views | targets
+        return {name: result_type(op, job.program.tensors[name], views[name]) for name in job.program.stores}
 
     def run(self, *operands: Any) -> list[Any]:
         return list(custom_call(self.definition, self.job, self._by_name(operands), self.parameters).values())
@@ -66,7 +71,8 @@ class Call(Work):
         views = {new: self.job.views[old] for new, old in zip(added, read + seeded, strict=True)}
         sources = {name: name for name in self.views if name in definition.op.reads}
         sources |= zip(added, [*read, *map(Role.GRADIENT.of, seeded)], strict=True)
-        return self._of(definition, {**self.views, **views}, tuple(sources)), sources
+        options = self.options._replace(wrt=None)
+        return Call(definition, self.parameters, options, {**self.views, **views}, tuple(sources)), sources
 
     def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         given = _without_zeros(self.operands, tangents)
@@ -108,23 +114,36 @@ class Call(Work):
             n: View.dense(of.dtype, batches[n].shape) if n in batches else of for n, of in self.views.items()
         }
         definition = self.definition.derived("batched", tuple(name for name in views if name in batches))
-        call = self._of(definition, views, self.operands)
-        stored = call.bind(list((tensors | batches).values())) | self._saved_by_batch(tensors, batches, size)
+        call = replace(self, definition=definition, views=views)
+        stored = call.bind(list((tensors | batches).values()))
+        saved = {name: self._in_batch(name, call, stored, size) for name in self._saved}
+        if lacking := [name for name, found in saved.items() if found is None]:  # XLA drops this if unread
+            each = jax.lax.map(lambda element: self.bind(list((tensors | element).values())), batches)
+            saved |= {name: each[name] for name in lacking}
+        stored |= saved
         unchanged = {name for name, shape in op.shapes.items() if shape == definition.op.shapes[name]}
         result_dims = [None if name in unchanged else 0 for name in self.results]
         return [stored[name] for name in self.results], result_dims
 
-    def _of(self, derived: Definition, views: Mapping[str, View], operands: Names) -> "Call":
-        return Call(derived, self.parameters, self.options._replace(wrt=None), views, operands)
+    def _in_batch(self, name: str, batch: "Call", stored: Arrays, size: int) -> Any:
+        """A saved tensor for each element, for a pullback that is taken out of the batch.
 
-    def _saved_by_batch(self, tensors: Arrays, batches: Arrays, size: int) -> Arrays:
-        """A batch's backward pass reads none of them. Outside the batch they must not pass for right."""
-        types = {name: self.results[name] for name in self._saved}
-        if all(jnp.issubdtype(of.dtype, jnp.floating) for of in types.values()):
-            poison = [jnp.full((size, *of.shape), jnp.nan, of.dtype) for of in types.values()]
-            return dict(zip(types, varying_alike([*poison, *batches.values()]), strict=False))
-        each = jax.lax.map(lambda element: self.bind(list((tensors | element).values())), batches)
-        return {name: each[name] for name in types}
+        None unless the batch saves the very same value, with the axes in the same order.
+        """
+        own, theirs = self.job.program, batch.job.program
+        if name not in theirs.stores or not own.tensors[name].dtype == theirs.tensors[name].dtype in FLOATS:
+            return None
+        wider: dict[Node, Node] = {
+            own.tensors[n].load(): of.load() for n, of in theirs.tensors.items() if n in own.tensors
+        }
+        value, shape = own.stores[name], batch.job.shapes[name]
+        places = [at for at, slot in enumerate(shape) if not set(slot) <= set(self.definition.op.axes)]
+        others = tuple(slot for at, slot in enumerate(shape) if at not in places)
+        if graph.replace([value], wider)[value] is not theirs.stores[name] or others != self.job.shapes[name]:
+            return None
+        if not places:
+            return jax.lax.broadcast(stored[name], [size])
+        return jnp.moveaxis(stored[name], len(dimensions(shape[: places[0]], batch.job.extents)), 0)
 
     @property
     def _saved(self) -> list[str]:

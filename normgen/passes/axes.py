@@ -2,7 +2,21 @@
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Axes, Gather, Put, Reduce, Scan, Scatter, Top, axes_among
+from normgen.ir.nodes import (
+    NO_AXES,
+    Axes,
+    Cast,
+    Gather,
+    Leaf,
+    Map,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    Top,
+    axes_among,
+    unknown_kind,
+)
 from normgen.ir.op import Op, Shape, is_group, shape_axes
 
 
@@ -60,4 +74,6 @@ def _crossed(op: Op) -> tuple[Axes, Axes, Axes]:
             case Put():
                 lengths |= frozenset(node.picked[:1])
                 gathered |= frozenset(node.picked[1:])
+            case _ if not isinstance(node, Leaf | Map | Cast):
+                raise unknown_kind(node)
     return reduced, gathered, lengths

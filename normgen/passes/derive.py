@@ -13,7 +13,7 @@ from normgen.errors import CallError
 from normgen.ir import graph
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import Labels, rewrite
-from normgen.ir.nodes import Load, Node, Param, Put
+from normgen.ir.nodes import Load, Node, Param, Put, is_map
 from normgen.ir.op import Input, Op, Output
 from normgen.ir.primitives import apply
 from normgen.passes.differentiate import carrying_gradient, gradients
@@ -83,6 +83,7 @@ class _Derivative:
         outputs = tuple(replace(each, name=self._names.fresh(f"d_{each.name}")) for each in results)
         inputs = (*self._op.inputs, *self._read.values(), *self.seeds.values())
         new = replace(self._op, inputs=inputs, outputs=outputs, updates={}, labels=self.labels)
+        new = replace(new, is_derivative=True)
         known = {self.values[name]: each.load() for name, each in self._read.items()}
         return replace(_substituted(new, known), name=f"{new.name}_{suffix}")
 
@@ -111,6 +112,16 @@ def batched(op: Op, inputs: Names) -> Op:
     return replace(new, inputs=all_inputs, outputs=outputs, updates=updates)
 
 
+def reseeded(op: Op) -> Op:
+    """It takes one more integer with no axes, which changes the mask of every `dropout`."""
+    stream, labels = Input(_Names(op).fresh("stream"), (), "int"), dict(op.labels)
+
+    def rule(node: Node) -> Node:
+        return apply("random_key", node, stream.load()) if is_map(node, "random_key") else node
+
+    return replace(_with_values(op, rewrite(op.values, rule, labels), labels), inputs=(*op.inputs, stream))
+
+
 def old_state_apart(op: Op, states: Names) -> Op:
     """It takes the old value of each of these as one more input, and only writes the state itself."""
     names = _Names(op)
@@ -129,7 +140,7 @@ def parameters_as_inputs(op: Op, parameters: Names) -> Op:
 
 _STEPS: dict[str, Callable[..., Op]] = {
     function.__name__: function
-    for function in (backward, tangent, batched, old_state_apart, parameters_as_inputs)
+    for function in (backward, tangent, batched, reseeded, old_state_apart, parameters_as_inputs)
 }
 
 
@@ -152,7 +163,10 @@ def _formula(op: Op) -> tuple[dict[str, Node], Labels]:
 
 def _substituted(op: Op, replacements: dict[Node, Load]) -> Op:
     labels = dict(op.labels)
-    new = graph.replace(op.values, dict(replacements), labels)
+    return _with_values(op, graph.replace(op.values, dict(replacements), labels), labels)
+
+
+def _with_values(op: Op, new: dict[Node, Node], labels: Labels) -> Op:
     outputs = tuple(replace(output, value=new[output.value]) for output in op.outputs)
     updates = {name: new[value] for name, value in op.updates.items()}
     return replace(op, outputs=outputs, updates=updates, labels=labels)

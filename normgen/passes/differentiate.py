@@ -5,10 +5,26 @@ A gradient may lack axes of its value, along which it is constant.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Label, Labels, rewrite, walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Load, Map, Node, Reduce, Scan, Scatter, axes_among
+from normgen.ir.nodes import (
+    Axes,
+    Cast,
+    Const,
+    Gather,
+    Leaf,
+    Load,
+    Map,
+    Node,
+    Put,
+    Reduce,
+    Scan,
+    Scatter,
+    axes_among,
+    unknown_kind,
+)
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
 from normgen.ir.reductions import REDUCTIONS
 from normgen.ir.segments import at_elements, segment_slopes
@@ -38,8 +54,10 @@ def carrying_gradient(
 
 
 def _differentiable_operands(node: Node) -> tuple[Node, ...]:
-    if not isinstance(node, Map):
+    if isinstance(node, Leaf | Cast | Reduce | Gather | Scatter | Scan | Put):
         return node.operands[:1]
+    if not isinstance(node, Map):
+        raise unknown_kind(node)
     derivative = PRIMITIVES[node.function].derivative
     slopes = derivative(node, *node.arguments) if derivative else ()
     return tuple(operand for operand, slope in zip(node.arguments, slopes, strict=False) if slope is not None)
@@ -129,17 +147,21 @@ def _pull_back(
             yield value, along_slope(spread, at_each), value.axes | over | axes_among(positions)
         case Scan(value, axis, from_the_end):
             yield value, Term.of(Scan(gradient.node(), axis, not from_the_end)), node.axes
+        case Load():
+            pass
+        case _:
+            raise unknown_kind(node)
 
 
 def along_slope(gradient: Term, slope: Slope) -> Term:
     if slope.only_where is not None and (condition := _simplified(slope.only_where)) is not Const(True):
         # Selecting last drops an infinite slope along with the gradient.
-        passed = along_slope(gradient, Slope(slope.factors, slope.coefficient, slope.singular))
+        passed = along_slope(gradient, replace(slope, only_where=None))
         selected = build("where", condition, Term(passed.factors).node(), 0.0)
         return Term.of(selected).scaled(passed.coefficient)
     for node in slope.factors:
         gradient = gradient.times(*_as_factors(_simplified(node), slope.singular))
-    return gradient.scaled(slope.coefficient)
+    return gradient.times(*map(Factor, slope.then)).scaled(slope.coefficient)
 
 
 def _simplified(root: Node, depth: int = 3) -> Node:
@@ -168,9 +190,11 @@ def through_reduction(node: Reduce, gradient: Term) -> Term:
 
 
 def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
-    """Gives each gather the fill that it implies: the forward pass has reported its bad indices."""
+    """Gives each gather the fill that it implies, and drops checks: the forward pass has reported faults."""
 
     def rule(node: Node) -> Node:
+        if isinstance(node, Map) and node.function == "require":
+            return node.operands[0]
         if isinstance(node, Scatter):
             return Scatter(
                 node.value, node.picked, node.positions, node.over, node.function, False, node.in_runs

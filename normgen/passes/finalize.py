@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 
 from normgen.ir.dtypes import DType, Kind
+from normgen.ir.exact import is_shift, pinned
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Const, Map, Node, Reduce
+from normgen.ir.nodes import Cast, Const, Map, Node, Reduce, is_map
 from normgen.ir.primitives import apply
-from normgen.passes.exact import is_shift, pinned
-from normgen.passes.simplify import build, centered_over, is_map, simplify
+from normgen.passes.simplify import build, centered_over, simplify
 
 _LARGEST_UNROLLED_POWER = 4
 
@@ -39,7 +39,7 @@ def suggest_name(labels: Labels, node: Node, name: str, statement: str = "") -> 
 def _cheapen(node: Node) -> Node:
     match node:
         case Map("detach", (value,)):
-            return value if value.kind is Kind.REAL else apply("mul", value, 1.0)
+            return value
         case Map("pow", (base, Const(exponent))) if base.kind is Kind.REAL and _is_small_integer(exponent):
             power = _power(base, abs(int(exponent)))
             return power if exponent > 0 else apply("div", 1.0, power)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from normgen.errors import CallError
 from normgen.ir.dtypes import FLOATS, DType, holder_of
+from normgen.ir.exact import under_steps
 from normgen.ir.graph import Labels, replace, walk
 from normgen.ir.nodes import NO_AXES, Load, Node, Reduce, Scatter
 from normgen.ir.op import Op
@@ -12,7 +13,6 @@ from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes import axes, save
 from normgen.passes.bitwise import move_as_bits
 from normgen.passes.differentiate import carrying_gradient, gradients, without_reports
-from normgen.passes.exact import under_steps
 from normgen.passes.finalize import finalize
 from normgen.passes.simplify import build
 from normgen.passes.specialize import Specialized, Variant, specialize
@@ -182,6 +182,7 @@ def _program(
         {node: labels[node] for node in nodes if node in labels and node.operands},
         axes.model_axes(formula.op) & mentioned,
         axes.batch_axes(formula.op) & mentioned,
+        formula.op.is_derivative or any(tensor.role is Role.GRADIENT for tensor in used),
     )
     verify(program)
     return program

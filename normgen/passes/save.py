@@ -21,12 +21,13 @@ from normgen.ir.nodes import (
     Scatter,
     Size,
     Top,
+    is_map,
 )
 from normgen.ir.op import is_group
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.reductions import selects
 from normgen.ir.segments import sibling
-from normgen.passes.simplify import is_map, stored_dtype, ungathered
+from normgen.passes.simplify import stored_dtype, ungathered
 
 _BURDEN = 0.03  # of the bytes that a forward pass moves
 _SHORT_BATCH = 32  # a longer axis that is not compiled in is taken for a batch, which a block cannot hold
@@ -72,13 +73,12 @@ def statistics(
             users[operand][node] = None
 
     def furthest(node: Node) -> Node:
+        is_ranking = isinstance(node, Top)
         while len(users[node]) == 1 and node not in backward:
             (user,) = users[node]
-            elementwise = (
-                isinstance(user, Map | Cast)
-                and user.kind is node.kind is Kind.REAL
-                and user.axes == node.axes
-            )
+            widens = node.kind is Kind.INT and user.kind is not Kind.BOOL and not is_ranking
+            is_number = widens or user.kind is node.kind is Kind.REAL
+            elementwise = isinstance(user, Map | Cast) and is_number and user.axes == node.axes
             computed = (o for o in user.operands if not isinstance(o, Const | Param | Size))
             if not elementwise or not available.issuperset(computed):
                 break

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Gather, Map, Node, Reduce, Scatter, axes_among
+from normgen.ir.nodes import Const, Gather, Map, Node, Reduce, Scatter, axes_among, is_map
 from normgen.ir.reductions import selects
-from normgen.passes.simplify import is_map
 
 
 @dataclass(frozen=True)

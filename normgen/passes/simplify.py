@@ -7,8 +7,9 @@ import numpy as np
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import compute_cast, compute_map
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Size
+from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Size, is_map
 from normgen.ir.primitives import apply, operand_kinds
+from normgen.passes.log_sums import logarithm_last
 
 _PYTHON_TYPES: dict[Kind, type] = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
 # The narrower floats whose every value a float holds.
@@ -21,10 +22,6 @@ _HOLDS = {
 
 def constant(value: float, kind: Kind) -> Const:
     return Const(_PYTHON_TYPES[kind](value))
-
-
-def is_map(node: Node, *functions: str) -> bool:
-    return isinstance(node, Map) and node.function in functions
 
 
 def choices(root: Node) -> list[Node]:
@@ -78,6 +75,8 @@ def without_idle_cast(cast: Cast, dtypes: Mapping[str, DType], real: DType) -> N
 def simplify(node: Node) -> Node:
     """One node, whose operands are simple already."""
     match node:
+        case Map("require"):
+            return node.operands[0] if node.operands[0] is Const(True) else node
         case Map():
             return _simplify_map(node)
         case Cast(Const(value), DType() as dtype):
@@ -106,7 +105,7 @@ def _simplify_map(node: Map) -> Node:
     if len(constants) == len(operands):
         with np.errstate(all="ignore"):
             return Const(compute_map(typed, constants).item())
-    simpler = _identity(typed)
+    simpler = _identity(typed) or logarithm_last(typed)
     # `count * 1.0` is what makes an integer real, so it stays.
     return simpler if simpler is not None and simpler.kind is typed.kind else typed
 
@@ -117,6 +116,8 @@ def _identity(node: Map) -> Node | None:
             return x
         case Map("mul" | "div" | "pow", (x, Const(1))) | Map("mul" | "mul_or_zero", (Const(1), x)):
             return x
+        case Map("round" | "floor" | "ceil" | "detach", (x,), Kind.INT):
+            return x if x.kind is Kind.INT else apply("add", x, 0)
         case Map("mul", (x, Const(-1)) | (Const(-1), x)):
             return build("neg", x)
         case Map("mul", (x, Map("where", (guard, Const(0), y)))) if guard is _product_guard(x, y):
@@ -129,7 +130,7 @@ def _identity(node: Map) -> Node | None:
             return build("sub", x, y)
         case Map("mul", (Size(left), Size(right))) if not left & right:
             return Size(left | right)
-        case Map("div", (Reduce("sum", value, over), Size(counted))) if over == counted:
+        case Map("div", (Reduce("sum", value, over, kind=Kind.REAL), Size(counted))) if over == counted:
             return simplify(Reduce("mean", value, over))
         case Map("pow", (_, Const(0))):
             return Const(1.0)

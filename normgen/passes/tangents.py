@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter
+from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter, unknown_kind
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.segments import segment_slopes
 from normgen.passes.differentiate import along_slope, carrying_gradient, through_reduction
@@ -49,4 +49,4 @@ def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Te
             return [along_slope(Term.of(total), replace(in_segments, singular=True))]
         case Scan():
             return [Term.of(node.with_operands(tangent.node()))]
-    raise TypeError(f"{node!r} has no tangent")
+    raise unknown_kind(node)

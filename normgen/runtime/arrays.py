@@ -1,7 +1,7 @@
 """What the runtime needs of an array library, and the register of such libraries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from normgen.binding.view import View, alignment_of
 from normgen.device.base import Device
 from normgen.ir.dtypes import DType, numpy_storage
 from normgen.runtime import plugins, writes
-from normgen.runtime.code import Code, variables
+from normgen.runtime.code import Code, as_tuple
 from normgen.schedule.geometry import VECTOR_BYTES
 
 
@@ -80,9 +80,10 @@ class ArrayLibrary(ABC):
             code.guard.append(f"address{place}, traits = {code.name(self._traits)}(array{place})")
             code.give_up_if(f"traits != {code.name(self._traits(array)[1])}")
 
-    def write_notice(self, code: Code, places: Sequence[int]) -> None:
-        """Lets a backward pass that still needs these arrays find out that they were written."""
-        code.body.append(f"{code.name(writes.note)}({variables('address', places)})")
+    def write_notice(self, code: Code, views: Mapping[int, View]) -> None:
+        """Lets a backward pass that still needs the arrays at these places learn that they were written."""
+        placed = (f"({code.name(writes.Extent(view))}, address{place})" for place, view in views.items())
+        code.body.append(f"{code.name(writes.note)}{as_tuple(placed)}")
 
     def _traits(self, array: Any) -> tuple[int, Hashable]:
         found = self.describe(array)

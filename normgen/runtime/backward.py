@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from normgen.binding.jobs import BUNDLE, Job
+from normgen.binding.jobs import BUNDLE, Job, with_own_gradients
 from normgen.binding.signature import Number
 from normgen.errors import CallError
 from normgen.ir.program import Role
@@ -16,7 +16,9 @@ from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 
 
 class Backward:
-    def __init__(self, definition: Definition, forward: Job) -> None:
+    def __init__(self, definition: Definition, forward: Job, shares_arrays: bool = True) -> None:
+        """With `shares_arrays`, equal gradients are one array, which suits a caller that writes to none."""
+        self._shares_arrays = shares_arrays
         self.definition, self.op, self.forward = definition, definition.op, forward
         self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]
         self.differentiable = definition.programs.training(forward.recipe).differentiable
@@ -56,7 +58,7 @@ class Backward:
         return [name for name, array in pairs if array is not None and name in self.differentiable]
 
     def run(self, arrays: Sequence[Any], parameters: Sequence[Number]) -> tuple[Any, ...]:
-        """The gradients of `wrt`, of which equal ones are one array.
+        """The gradients of `wrt`.
 
         `arrays` are those of `kept`, a gradient or None for each output, and perhaps an accumulator or None
         for each of `wrt`. Kept arrays may have come back in another layout, so each is looked at anew.
@@ -73,8 +75,12 @@ class Backward:
             given = {role.of(name): place for (name, role), place in places.items()}
             given |= {Role.GRADIENT.of(name): places[name, Role.ACCUMULATOR] for name in sums}
             job = self.definition.backward_job(self.forward, cotangents, sums)
+            if not self._shares_arrays:
+                job = with_own_gradients(self.definition.programs, job)
             # Only now, so that gradients keep the order that the inputs had, as a compiled graph expects.
             for name, view in kept.items():
+                if name in self.definition.puts:  # its old value is read from a copy
+                    continue
                 was = self.forward.views[name]
                 changed = (view.dtype, view.shape) != (home.library.storage(was.dtype), was.shape)
                 if changed or (name == BUNDLE and not view.is_like(was)):

@@ -13,10 +13,10 @@ from normgen.binding.overlap import Aliases
 from normgen.binding.signature import Number
 from normgen.binding.view import View
 from normgen.errors import DeviceError
+from normgen.ir.dtypes import numpy_storage
 from normgen.ir.evaluate import Patch, evaluate
 from normgen.ir.numerics import packed, unpacked
 from normgen.ir.op import Op
-from normgen.ir.program import Role
 from normgen.runtime.code import Code, variables
 from normgen.runtime.definition import Definition
 from normgen.runtime.examiner import Home
@@ -33,11 +33,8 @@ class Call:
 
     @property
     def discarded(self) -> list[str]:
-        """State is left as it is when the first input is empty. A shard's programs see to that themselves."""
-        first = self.job.views.get(self.definition.op.inputs[0].name)
-        empty = first is not None and not first.bytes and self.definition.sharding is None
-        states = self.job.program.stored(Role.STATE)
-        return [state.name for state in states if empty and state.name not in self.job.program.puts]
+        """The new states that are not written. A shard's programs see to that themselves."""
+        return [] if self.definition.sharding else [state.name for state in self.job.unchanged_states]
 
     @property
     def parameters(self) -> str:
@@ -82,6 +79,9 @@ def write_evaluation(call: Call) -> None:
 
 def evaluate_job(op: Op, job: Job, arrays: Mapping[str, np.ndarray], parameters: Sequence[Number]) -> None:
     """Runs the reference evaluator, and writes the results that have an array."""
+    # The target of an indexed write may have come as bytes, or with more dimensions.
+    targets = {name for new in job.program.puts for name in (new, job.program.tensors[new].owner)}
+    arrays = {name: _seen_as(job.views[name], of) if name in targets else of for name, of in arrays.items()}
     sizes = {axis: prod(extents) for axis, extents in job.extents.items()}
     loaded = {
         name: (unpacked(arrays[name]) if job.views[name].dtype.is_packed else arrays[name]).reshape(
@@ -97,6 +97,10 @@ def evaluate_job(op: Op, job: Job, arrays: Mapping[str, np.ndarray], parameters:
         raise DeviceError(f"{op.name}: out of memory on the CPU, which computes in f64 ({error})") from None
     for name in results.keys() & arrays.keys():
         _store(results[name], arrays[name], job.views[name])
+
+
+def _seen_as(view: View, array: np.ndarray) -> np.ndarray:
+    return array.view(numpy_storage(view.dtype).numpy).reshape(view.shape)
 
 
 def _store(result: np.ndarray | Patch, array: np.ndarray, view: View) -> None:

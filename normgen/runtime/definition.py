@@ -19,9 +19,9 @@ from normgen.binding.shapes import Extents
 from normgen.binding.signature import Number, Options, Signature
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
-from normgen.device.bad_index import Record
 from normgen.device.base import Device
 from normgen.device.cubins import Cubins
+from normgen.device.faults import Record
 from normgen.errors import CallError
 from normgen.forks import new_lock
 from normgen.ir.op import Op

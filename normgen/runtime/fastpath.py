@@ -90,11 +90,11 @@ def write_call(
     else:
         write_sharded(call, write, next(iter(present.items())))
     stored = [name for name in job.program.stores if job.views[name].bytes and name not in call.discarded]
-    if written := [
-        given[name]
+    if written := {
+        given[name]: job.views[name]
         for name in stored
         if name in given and job.program.tensors[name].owner not in definition.unnoticed
-    ]:
+    }:
         library.write_notice(code, written)
     return call
 

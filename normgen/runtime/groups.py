@@ -28,8 +28,8 @@ class Group(ABC):
         """Why a table cannot be exchanged where this array lives, if it cannot."""
 
     @abstractmethod
-    def table(self, beside: Any, columns: int, count: int) -> Any:
-        """Zeros, but for `count` in the first column from this rank's row down."""
+    def table(self, beside: Any, columns: int, header: int) -> Any:
+        """Zeros, but for `header` in the first column from this rank's row down."""
 
     @abstractmethod
     def window(self, table: Any, view: View, offset: int) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from normgen import pipeline
-from normgen.binding.jobs import Job
+from normgen.binding.jobs import Job, with_own_gradients
 from normgen.binding.programs import Programs
 from normgen.binding.signature import Wrt
 from normgen.codegen.plan import Plan
@@ -63,5 +63,7 @@ def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: 
     if device is None:
         raise CallError(f"{definition.op.name}: arrays on the CPU run no kernels")
     forward = definition.forward_job(views, parameters, options, library.storage)
-    jobs = [forward] if wrt is None else [forward, definition.backward_job(forward)]
+    jobs = [forward]
+    if wrt is not None:
+        jobs.append(with_own_gradients(definition.programs, definition.backward_job(forward)))
     return [Pass(job, device.target, definition.plan(job, device)) for job in jobs]

@@ -9,7 +9,7 @@ from normgen.binding.view import View
 from normgen.codegen.assemble import clearing_kernel
 from normgen.codegen.plan import BAD_INDEX, WORKSPACE, WORKSPACE_ALIGNMENT, Argument, Keyword, Launch, Number
 from normgen.codegen.strided_copy import DESTINATION, SOURCE, strided_copies
-from normgen.device import bad_index
+from normgen.device import faults
 from normgen.device.base import Device
 from normgen.device.cubins import NotCompiled
 from normgen.errors import CallError
@@ -40,7 +40,7 @@ class Script:
         self, definition: Definition, job: Job, device: Device, aliases: Aliases, discarded: list[str]
     ) -> None:
         self._definition, self._job, self._device = definition, job, device
-        bad_index.watch(device)
+        faults.watch(device)
         dropped = {name: job.views[name].compact() for name in discarded}
         with definition.lock:
             with suppress(NotCompiled):

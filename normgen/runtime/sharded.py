@@ -5,6 +5,7 @@ bit, with the one collective that every backend has for every device, and leaves
 shards' sizes in the first column without the host ever reading it.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
@@ -15,12 +16,14 @@ from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.ir.program import Program, Tensor
+from normgen.passes.shard.header import END, HEADERS, TOTAL, header
 from normgen.passes.shard.merges import RANK
 from normgen.passes.shard.partition import Round
-from normgen.passes.shard.values import END, TOTAL
 from normgen.runtime.call import Call
+from normgen.runtime.code import variables
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.tiling import round_up
+from normgen.store.cache import digest
 
 
 def write_sharded(call: Call, write: Callable[[Call], None], beside: tuple[int, Any]) -> None:
@@ -45,9 +48,11 @@ class _Writer:
             self._check_factors_are_known()
         if refusal := self._group.refusal(array):
             raise CallError(f"{call.definition.op.name}: {refusal}")
+        if self._partition.rounds:
+            code.body.append(f"header = {code.name(header)}({size}, {self._fingerprint()})")
         for number, step in enumerate(self._partition.rounds):
             row_bytes, windows = self._lay_out(step, first=not number)
-            code.body.append(f"table = {group}.table(array{place}, {row_bytes // DType.I64.size}, {size})")
+            code.body.append(f"table = {group}.table(array{place}, {row_bytes // DType.I64.size}, header)")
             for name, offset in windows.items():
                 window = f"{group}.window(table, {code.name(self._whole.views[name])}, {offset})"
                 code.body.append(call.assignment(name, window))
@@ -55,6 +60,16 @@ class _Writer:
             code.body.append(f"{group}.add_up(table)")
             self._write_piece(step.merge)
         self._write_piece(self._partition.last)
+
+    def _fingerprint(self) -> str:
+        """An expression for a hash of all that must be the same on every rank. Seeds need not."""
+        job, op = self._call.job, self._call.definition.op
+        sizes = {axis: of for axis, of in sorted(job.extents.items()) if axis != self._axis}
+        gradients = job.recipe.wrt, job.recipe.cotangents and [name for name, _ in job.recipe.cotangents]
+        fixed = digest(op.text, repr([self._axis, sizes, job.recipe.variant, gradients]))
+        own = {self._axis, *op.seeds}
+        shared = variables("parameter", (at for at, each in enumerate(op.parameters) if each.name not in own))
+        return f"{int(fixed[:8], 16)} + {self._call.code.name(_checksum)}({shared})"
 
     def _check_factors_are_known(self) -> None:
         """`(G K)` of size 0, with no `G` on this rank, says nothing of the `K` that the other ranks have."""
@@ -82,6 +97,9 @@ class _Writer:
             strides = (row // own.dtype.size, *view.strides)
             self._declare(gathered, View(own.dtype, (group.size, *view.shape), strides))
             windows |= {own.name: group.rank * row + start, gathered.name: start}
+        if first:
+            self._declare(HEADERS, View(HEADERS.dtype, (group.size,), (row // HEADERS.dtype.size,)))
+            windows[HEADERS.name] = 0
         for size, rank in ((TOTAL, group.size - 1), (END, group.rank)):
             if first and any(size.name in program.tensors for program in self._partition.programs):
                 self._declare(size, View.dense(size.dtype, ()))
@@ -109,3 +127,8 @@ class _Writer:
 
 def _shape(tensor: Tensor) -> tuple[tuple[str], ...]:
     return tuple((axis,) for axis in tensor.axes)
+
+
+def _checksum(numbers: tuple[float, ...]) -> int:
+    """Python's own hash takes -1 for -2, and differs from one NaN to the next."""
+    return zlib.crc32(repr(numbers).encode())

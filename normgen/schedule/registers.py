@@ -6,7 +6,7 @@ from typing import NamedTuple
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import reduction_rounds
 from normgen.ir.nodes import Node, Reduce
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import reducer_of
 from normgen.schedule.effects import Write
 from normgen.schedule.measured import BARE_REGISTERS
 from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Nest, iterations
@@ -77,5 +77,5 @@ def _lives(nest: Nest) -> dict[Node, _Life]:
 
 
 def _in_states(nest: Nest, reduces: Iterable[Reduce]) -> int:
-    states = {(REDUCTIONS[reduce.function].reducer, reduce.value, reduce.axes) for reduce in reduces}
+    states = {(reducer_of(reduce), reduce.value, reduce.axes) for reduce in reduces}
     return sum(reducer.reals * iterations(nest.of(axes)) for reducer, _, axes in states)

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import gcd, prod
 
 from normgen.ir.nodes import Load, Reduce
-from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.reductions import reducer_of
 from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import SCAN_ITEM_BYTES, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
@@ -209,10 +209,7 @@ class Tiling:
         if self.family is Family.SCAN:
             columns = prod(run.lanes for run in self.all_runs if run is not self.main)
             return self.threads * columns * SCAN_ITEM_BYTES
-        sizes = {
-            (REDUCTIONS[r.function].reducer, r.value): REDUCTIONS[r.function].reducer.reals
-            for r in self.stage.inner
-        }
+        sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.inner}
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))
         slots = self.runs[0].width if self.family is Family.TEAM and self.runs[0] is not self.main else 1

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 
 from normgen import pipeline
-from normgen.binding.jobs import Job, backward_job, forward_job
+from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients
 from normgen.binding.overlap import Aliases
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import Extents
@@ -50,9 +50,10 @@ class Usage:
 
     wrt: tuple[str, ...] | None = None  # None: every input that can have a gradient
     in_place: Aliases = frozenset()  # of the plain call
+    by_pullback: bool = False  # each gradient has an array of its own; for autograd, equal ones share one
 
 
-_USUAL = Usage()
+_USUAL, BY_PULLBACK = Usage(), Usage(by_pullback=True)
 
 
 def as_declared(op: Op, views: Mapping[str, View]) -> dict[str, View]:
@@ -90,7 +91,9 @@ def passes(
     if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
         if programs.training(training.recipe).differentiable:
-            jobs |= {TRAINING_FORWARD: training, BACKWARD: backward_job(programs, training)}
+            backward = backward_job(programs, training)
+            backward = with_own_gradients(programs, backward) if usage.by_pullback else backward
+            jobs |= {TRAINING_FORWARD: training, BACKWARD: backward}
     return jobs
 
 
@@ -112,6 +115,12 @@ def units(
             yield Unit(
                 name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())), exported
             )
+
+
+def packaged_units(programs: Programs, call: ExampleCall, arch: int) -> list[Unit]:
+    """What covers the call from every array library."""
+    by_pullback = units(programs, call, arch, usage=BY_PULLBACK)
+    return [*units(programs, call, arch), *(unit for unit in by_pullback if unit.job.recipe.repeated)]
 
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:

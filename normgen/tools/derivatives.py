@@ -6,10 +6,9 @@ from normgen import frontend
 from normgen.errors import SpecError
 from normgen.frontend.writing import FUNCTIONS, write_op
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Node
+from normgen.ir.nodes import Node, is_map
 from normgen.ir.op import Op
 from normgen.passes.derive import derived, with_gradients
-from normgen.passes.simplify import is_map
 
 
 def backward_spec(ops: Iterable[Op]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from normgen.binding.view import View
-from normgen.device.bad_index import synchronize
+from normgen.device.faults import synchronize
 from normgen.errors import Error
 from normgen.ir.bounds import Bounded, expected
 from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType, numpy_storage

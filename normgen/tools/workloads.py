@@ -16,7 +16,7 @@ from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.op import Input, Op, Parameter
 from normgen.runtime.inspection import programs_of
 from normgen.runtime.operator import Operator
-from normgen.tools.builds import Unit, passes, units
+from normgen.tools.builds import BY_PULLBACK, Unit, passes, units
 from normgen.tools.examples import ExampleCall
 from normgen.tools.inputs import make_inputs
 from normgen.tools.verification import Verifier, view_of
@@ -37,7 +37,7 @@ class Workload:
 
     def _passes(self, unknown: Collection[str] = ()) -> dict[str, Job]:
         views = {name: view_of(array) for name, array in self.inputs.items()}
-        return passes(programs_of(self.operator), views, self.keywords, unknown=unknown)
+        return passes(programs_of(self.operator), views, self.keywords, unknown=unknown, usage=BY_PULLBACK)
 
     def any_size_units(self, arch: int) -> list[Unit]:
         """The units for a `?` that a compiled package would run it with, where a call compiles its own."""
@@ -45,7 +45,7 @@ class Workload:
             return []
         chosen: dict[str, Unit] = {}
         any_size = self._passes(self.line.unknown)
-        for unit in units(programs_of(self.operator), self.line, arch):
+        for unit in units(programs_of(self.operator), self.line, arch, usage=BY_PULLBACK):
             job = any_size[unit.pass_name]
             if unit.entry.pattern.measure(job.geometry) is not None:
                 chosen.setdefault(unit.pass_name, unit)

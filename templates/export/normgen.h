@@ -9,7 +9,7 @@
 /* The same type as cudaStream_t, so that a caller needs no CUDA header. */
 typedef struct CUstream_st* normgen_stream;
 
-/* After any but the first and the last, nothing was launched or written. */
+/* After any but NORMGEN_OK and NORMGEN_CUDA_ERROR, nothing was launched or written. */
 typedef enum normgen_status {
   NORMGEN_OK = 0,
   NORMGEN_BAD_SIZE = 1,
@@ -17,7 +17,8 @@ typedef enum normgen_status {
   NORMGEN_OVERLAP = 3,
   NORMGEN_SMALL_WORKSPACE = 4,
   NORMGEN_WRONG_GPU = 5,
-  NORMGEN_CUDA_ERROR = 6
+  NORMGEN_CUDA_ERROR = 6,
+  NORMGEN_BAD_PARAMETER = 7
 } normgen_status;
 
 static inline const char* normgen_status_text(normgen_status status) {
@@ -29,6 +30,7 @@ static inline const char* normgen_status_text(normgen_status status) {
     case NORMGEN_SMALL_WORKSPACE: return "the workspace is smaller than the _workspace_size function asks for";
     case NORMGEN_WRONG_GPU: return "no kernel was exported for the current GPU; export with its --arch";
     case NORMGEN_CUDA_ERROR: return "a CUDA call failed; cudaGetLastError() says why";
+    case NORMGEN_BAD_PARAMETER: return "the probability of a dropout is outside 0 to 1";
   }
   return "not a normgen_status";
 }

@@ -18,6 +18,7 @@ NG_FROM_LIBRARY(sin, sin)
 NG_FROM_LIBRARY(cos, cos)
 NG_FROM_LIBRARY(tanh, tanh)
 NG_FROM_LIBRARY(erf, erf)
+NG_FROM_LIBRARY(erfc, erfc)
 NG_FROM_LIBRARY(abs, fabs)
 NG_FROM_LIBRARY(round, rint)
 NG_FROM_LIBRARY(floor, floor)
@@ -101,6 +102,7 @@ template <class T> NG_FUNCTION T operator/(T v, ExactDivisor<T> by) { return by.
 
 // ---- Integers, with NumPy's results. ----
 
+NG_FUNCTION i64 abs(i64 v) { return v < 0 ? i64(0ull - v) : v; }
 NG_FUNCTION i64 floor_div(i64 a, i64 b) {
   if (b == 0 || b == -1) return i64((unsigned long long)a * b);
   if (b > 0 && (b & (b - 1)) == 0) return (a & -b) / b;  // which a constant makes one shift

@@ -14,29 +14,31 @@ template <class T, int N> struct Samples {
 
 struct Plus {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return a + b; }
-  static NG_FUNCTION float identity() { return 0; }
+  template <class T> static NG_FUNCTION T identity() { return 0; }
 };
 struct Greatest {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return maximum(a, b); }
-  static NG_FUNCTION float identity() { return -infinity(); }
+  template <class T> static NG_FUNCTION T identity() {
+    if constexpr (is_real<T>) return -infinity();
+    else return -9223372036854775807LL - 1;
+  }
 };
 struct Least {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return minimum(a, b); }
-  static NG_FUNCTION float identity() { return infinity(); }
-};
-
-struct GreatestInteger : Greatest {
-  static NG_FUNCTION i64 identity() { return -9223372036854775807LL - 1; }
+  template <class T> static NG_FUNCTION T identity() {
+    if constexpr (is_real<T>) return infinity();
+    else return 9223372036854775807LL;
+  }
 };
 
 template <class T, class Combine> struct Fold {
-  T result = Combine::identity();
+  T result = Combine::template identity<T>();
 
   NG_FUNCTION void add(T v, bool present = true) { result = present ? Combine()(result, v) : result; }
 
   // A chunk at a time, which keeps a long sum accurate.
   template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
-    Fold chunk = {samples.present[0] ? samples.value[0] : Combine::identity()};
+    Fold chunk = {samples.present[0] ? samples.value[0] : Combine::template identity<T>()};
 #pragma unroll
     for (int k = 1; k < N; k++) chunk.add(samples.value[k], samples.present[k]);
     add(chunk.result);
@@ -48,7 +50,6 @@ template <class T, class Combine> struct Fold {
 };
 template <class T> using Sum = Fold<T, Plus>;
 template <class T> using Max = Fold<T, Greatest>;
-template <class T> using Largest = Fold<T, GreatestInteger>;
 template <class T> using Min = Fold<T, Least>;
 
 template <class T> struct Pair {
@@ -123,6 +124,46 @@ template <class T> struct RunningMoments {
   NG_FUNCTION void move_pivot() {
     const T moved = pivot + distances * reciprocal(count), by = moved - pivot, rest = distances - count * by;
     squares -= by * (distances + rest), distances = rest, pivot = moved;
+  }
+};
+
+// The Euclidean length. Squares that would leave the range are taken again, of values scaled by UNIT^-level.
+template <class T> struct alignas(2 * sizeof(T)) Length {
+  static constexpr T UNIT = sizeof(T) == 4 ? 0x1p86 : 0x1p700, LARGE = sizeof(T) == 4 ? 0x1p40 : 0x1p300;
+  T level = 0, squares = 0;  // the level is -1, 0 or 1
+
+  NG_FUNCTION T result() const { return sqrt(squares) * power(level); }
+
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
+    const T total = squares + squares_of(samples, T(1));
+    if (level == 0 && total > 1 / (LARGE * LARGE) && total < LARGE * LARGE) {
+      squares = total;
+      return;
+    }
+    T top = 0;
+#pragma unroll
+    for (int k = 0; k < N; k++) top = samples.present[k] ? maximum(top, abs(samples.value[k])) : top;
+    const T own = top > LARGE ? 1 : top < 1 / LARGE ? -1 : 0, both = maximum(own, needed_level());
+    *this = {both, squares_at(both) + squares_of(samples, power(-both))};
+  }
+
+  template <class Group> static NG_FUNCTION Length merge(const Group& group) {
+    const T level = group.fold([](const Length& part) { return part.needed_level(); }, Greatest());
+    return {level, group.fold([&](const Length& part) { return part.squares_at(level); }, Plus())};
+  }
+
+  static NG_FUNCTION T power(T level) { return level > 0 ? UNIT : level < 0 ? 1 / UNIT : 1; }
+  NG_FUNCTION T needed_level() const { return squares == 0 ? -1 : level; }
+  NG_FUNCTION T squares_at(T higher) const { return higher == level ? squares : higher == level + 1 ? squares * (1 / UNIT) * (1 / UNIT) : 0; }
+
+  template <int N> static NG_FUNCTION T squares_of(const Samples<T, N>& samples, T scale) {
+    T total = 0;
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+      const T v = samples.present[k] ? samples.value[k] * scale : 0;
+      total += v * v;
+    }
+    return total;
   }
 };
 

@@ -16,9 +16,9 @@ template <int ALIGN, class T, class V, int N> NG_FUNCTION void add_to(T* to, con
 
 // Sums a thread's vectors for as long as they go to one place, and at the end those of its warp. A popular
 // index, such as a padding token's, would otherwise queue all their atomics on one cache line.
-// With GREATEST it keeps the maxima of integers, which it takes for unsigned.
-template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
-  T* place = nullptr;
+// With GREATEST it keeps the maxima of integers, which it takes for unsigned. `Total` may be wider than T.
+template <class T, int N, int ALIGN, bool GREATEST = false, class Total = T> struct Adder {
+  Total* place = nullptr;
   T sums[N] = {};
 
   static NG_FUNCTION T both(T a, T b) {
@@ -36,7 +36,7 @@ template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
     }
   }
 
-  template <class V> NG_FUNCTION void add(T* to, const V (&values)[N]) {
+  template <class V> NG_FUNCTION void add(Total* to, const V (&values)[N]) {
     if (to != place) {
       if (place) flush();
       place = to;
@@ -47,14 +47,14 @@ template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
     for (int j = 0; j < N; j++) sums[j] = both(sums[j], T(values[j]));
   }
 
-  NG_FUNCTION void add(T* to, T value) {
+  NG_FUNCTION void add(Total* to, T value) {
     const T values[] = {value};
     add(to, values);
   }
 
   // For rows that lie APART lanes from each other: the first of those that go to one place takes them all.
   // Every lane of the warp must call it, with a null `to` if it has nothing.
-  template <int APART, class V> NG_FUNCTION void add_rows(T* to, const V (&values)[N]) {
+  template <int APART, class V> NG_FUNCTION void add_rows(Total* to, const V (&values)[N]) {
     const int lane = threadIdx.x % 32;
     const bool is_first = shuffle<false>(to, (lane + 32 - APART) % 32) != to || lane < APART;
     const unsigned firsts = lanes_where(is_first) >> lane;
@@ -75,7 +75,7 @@ template <class T, int N, int ALIGN, bool GREATEST = false> struct Adder {
     if (is_first && to) add(to, merged);
   }
 
-  template <int APART> NG_FUNCTION void add_rows(T* to, T value) {
+  template <int APART> NG_FUNCTION void add_rows(Total* to, T value) {
     const T values[] = {value};
     add_rows<APART>(to, values);
   }

@@ -132,11 +132,8 @@ def test_later_calls_and_compile_use_the_winner_until_it_loses(cli, project, wor
     assert "forward, 2 candidates: 5.0 us with " in outcome.out and "(default: 10.0 us)" in outcome.out
     tuned, default = forward_schedules(workbench)
     assert tuned != default
-    assert [bool(knobs) for knobs in compiled_knobs(cli, project, workbench, "--for", LINE)] == [
-        True,
-        False,
-        False,
-    ]
+    compiled = compiled_knobs(cli, project, workbench, "--for", LINE)
+    assert [bool(knobs) for knobs in compiled] == [True, False, False, False]
 
     workbench.times = [10.0, 9.99]
     assert cli("tune", "llama", "--for", LINE).status == 0
@@ -148,7 +145,7 @@ def test_later_calls_and_compile_use_the_winner_until_it_loses(cli, project, wor
 def test_a_line_with_an_unknown_size_is_tuned_for_compile_too(cli, project, workbench):
     workbench.times = [10.0, 5.0] * 6
     assert cli("tune", "llama").status == 0
-    assert sum(map(bool, compiled_knobs(cli, project, workbench))) == 3
+    assert sum(map(bool, compiled_knobs(cli, project, workbench))) == 4  # backward has two forms
 
 
 @pytest.mark.usefixtures("two_candidates")

@@ -186,3 +186,30 @@ def test_per_sample_gradients_of_a_model_with_stand_ins(best):
 def test_a_stand_in_takes_a_batch_that_lies_inside(best):
     x = torch.randn(2, 4, 3, 5, 5, device=best)
     torch.testing.assert_close(*(func.vmap(of.group_norm, (2, None))(x, 2) for of in (normgen.torch, F)))
+
+
+DROP = normgen.loads("op drop(x: [N], seed: int) -> y { y = dropout(x, 0.5, seed) }").drop
+DROP_BY_TENSOR = normgen.loads("op drop(x: [N], seed: int[]) -> y { y = dropout(x, 0.5, seed) }").drop
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_vmap_gives_different_masks_if_asked(best, is_mapped, chunk_size):
+    x = torch.ones(4, 128, device=best)
+
+    def masks(randomness):
+        def dropped(row):
+            return func.grad_and_value(lambda row: DROP(row, seed=1).sum())(row)
+
+        options = {"randomness": randomness, "chunk_size": chunk_size}
+        gradients, totals = func.vmap(lambda row: dropped(row if is_mapped else x[0]), **options)(x)
+        torch.testing.assert_close(gradients.sum(1), totals)
+        return len(gradients.unique(dim=0))
+
+    assert [masks("different"), masks("same"), masks("error")] == [4, 1, 1]
+
+
+def test_a_batch_of_seeds_keeps_its_own_masks(best):
+    x, seeds = torch.ones(128, device=best), torch.arange(3, device=best)
+    found = func.vmap(lambda seed: DROP_BY_TENSOR(x, seed), randomness="different")(seeds)
+    torch.testing.assert_close(found, torch.stack([DROP_BY_TENSOR(x, seed) for seed in seeds]))

@@ -10,7 +10,7 @@ from pathlib import Path
 from normgen.runtime.arrays import library_of
 from tests.emulator import compiler, launcher, memory
 
-OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR = range(7)
+OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR, BAD_PARAMETER = range(8)
 
 _SCALARS = {"double": c_double, "int64_t": c_int64, "size_t": c_size_t}
 _ALLOCATE = CFUNCTYPE(c_void_p, c_size_t)

@@ -14,6 +14,7 @@ from tests import constructs
 from tests.devices import Emulator
 from tests.emulator.memory import POISON
 from tests.export.libraries import (
+    BAD_PARAMETER,
     BAD_POINTER,
     BAD_SIZE,
     OK,
@@ -250,6 +251,15 @@ REFUSED = {
 def test_bad_arguments_are_refused_before_any_write(backward, case):
     status, change = REFUSED[case]
     assert backward(change) == (status, False)
+
+
+def test_a_bad_probability_is_refused(device, library):
+    drop = library("op drop(x: [N], seed: int, p) -> y { y = dropout(x, p, seed) }")
+    x, y = device.put(normal(8)), device.put(normal(8))
+    given = {"x": address(x), "y": address(y), "size_N": 8, "seed": 1}
+    given |= {"workspace": 0, "workspace_bytes": 0, "stream": 0}
+    statuses = [drop.call("drop_forward", **given, p=p) for p in (1.5, np.nan, 1.0)]
+    assert statuses == [BAD_PARAMETER, BAD_PARAMETER, OK]
 
 
 def test_what_the_header_allows_runs_in_place(backward, library):

@@ -55,7 +55,7 @@ def test_each_code_reads_as_its_fixture(code):
         ("y = pow(x, 2)", "E013", "pow", "**"),
         ("y = tan(x)", "E013", "tan", "write `sin(v) / cos(v)`"),
         ("y = median(x, D)", "E013", "median", "there is no built-in `median`"),
-        ("y = erfc(x)", "E013", "erfc", "there is no built-in `erfc`"),
+        ("y = erfcx(x)", "E013", "erfcx", "there is no built-in `erfcx`"),
         ("y = selu(x)", "E013", "selu", "there is no built-in `selu`"),
         ("y = maen(x, D)", "E013", "maen", "did you mean `mean`?"),
         ("y = x * index(eps)", "E014", "eps", "`eps: axis`"),

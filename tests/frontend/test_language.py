@@ -123,7 +123,8 @@ def test_every_output_gets_a_shape_and_a_dtype():
         ("x != 0", Kind.BOOL),
         ("size(D) / 2", Kind.REAL),
         ("1e3", Kind.REAL),
-        ("sum(index(D), D)", Kind.REAL),
+        ("sum(index(D), D)", Kind.INT),
+        ("mean(index(D), D)", Kind.REAL),
         ("index(D)[D = 0 else -inf]", Kind.REAL),
     ],
 )

@@ -127,11 +127,20 @@ def test_a_batch_is_one_call_for_each_pass(evaluator, monkeypatch):
     assert calls == ["rms_norm", "rms_norm_backward"]
 
 
-def test_a_pullback_taken_out_of_its_batch_gives_no_numbers(evaluator):
-    x, op = jnp.ones((2, 3, 256)), wrap(std.rms_norm)
-    pullbacks = jax.vmap(lambda x: jax.vjp(op, x)[1])(x)
-    assert jnp.isfinite(jax.vmap(lambda pullback, dy: pullback(dy)[0])(pullbacks, x)).all()
-    assert jnp.isnan(jax.tree.map(lambda leaf: leaf[0], pullbacks)(x[0])[0]).all()
+@pytest.mark.parametrize("name", ["instance_norm", "rms_norm", "softmax", "topk_router"])
+def test_a_pullback_may_be_taken_out_of_its_batch(evaluator, name):
+    x = jax.random.normal(jax.random.key(0), (2, 3, 4, 256))
+
+    def vjp(x):
+        y, pullback = jax.vjp(lambda x: jax.tree.leaves(wrap(getattr(std, name))(x))[0], x)
+        return jnp.cos(y), pullback
+
+    dy, pullbacks = jax.vmap(vjp)(x)
+    expected = jnp.stack([pullback(dy)[0] for dy, pullback in map(vjp, x)])
+    sliced = jax.tree.map(lambda leaf: leaf[1], pullbacks)
+    np.testing.assert_allclose(sliced(dy[1])[0], expected[1], atol=1e-6)
+    mapped = jax.lax.map(lambda each: each[0](each[1])[0], (pullbacks, dy))
+    np.testing.assert_allclose(mapped, expected, atol=1e-6)
 
 
 def test_only_a_linear_op_has_a_transpose(evaluator):

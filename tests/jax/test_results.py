@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 import normgen
 from normgen import std
-from normgen.jax import wrap
+from normgen.jax import custom_call, wrap
 from normgen.tools.verification import Verifier
 
 pytestmark = pytest.mark.usefixtures("either")
@@ -134,3 +134,31 @@ def test_a_gather_keeps_the_bits(dtype):
     table, rows = abs(4 * normal(5, 16)).round().astype(dtype), ids(5, 9)
     result = np.asarray(wrap(std.embedding)(jnp.asarray(table), jnp.asarray(rows)))
     assert (result.dtype, result.tobytes()) == (table.dtype, table[rows].tobytes())
+
+
+def test_the_sign_of_a_zero_parameter_makes_a_new_program(evaluator):
+    op = wrap(normgen.loads("op over(x: [N], s) -> y { y = x / s }").over)
+    assert [op(jnp.ones(1), s=s)[0] for s in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_modules_are_loaded_before_the_program_runs(kernels, monkeypatch):
+    x = jnp.ones((3, 40))
+    lowered = jax.jit(wrap(std.gemma_rms_norm)).lower(x)
+    for device in custom_call.kernel_devices().values():
+        monkeypatch.setattr(device, "load", None)
+    np.testing.assert_allclose(lowered.compile()(x), 1, rtol=1e-5)
+
+
+def test_scales_come_back_as_they_were_given(either):
+    x, op = jnp.arange(64.0).reshape(2, 32), wrap(std.rms_norm_mxfp8_tiled)
+    _, flat = op(x, jnp.zeros(512, jnp.uint8).view(jnp.float8_e8m0fnu))
+    _, state = op(x, jnp.zeros((128, 4), jnp.uint8))
+    np.testing.assert_array_equal(
+        state["scales"], flat["scales"].view(jnp.uint8).reshape(128, 4), strict=True
+    )
+
+
+def test_a_count_of_steps_goes_on_beside_an_empty_input(evaluator):
+    spec = "op track(x: [N], steps: [], average: []) { steps <- steps + 1; average <- mean(x, N) }"
+    _, state = wrap(normgen.loads(spec).track)(jnp.ones(0), jnp.ones(()), jnp.ones(()))
+    assert state == {"steps": 2, "average": 1}

@@ -142,7 +142,7 @@ FORMS = {
     "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
     "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),
     "running sums down columns": Form(RUNNING, _tensors((3, 701, 40)), "Scan family", "Scan family"),
-    "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Largest", "family", plain=False),
+    "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Max<ng::i64>", "family", plain=False),
     "4-bit rows into a cache": Form(
         STORE_CODES, lambda: [normal((41, 96), "bf16"), np.zeros((90, 48), np.uint8)], "f4e2m1", _ROW
     ),

@@ -228,17 +228,15 @@ def test_the_gradient_of_an_output_that_does_not_vary_may_be_left_out():
 
 
 @pytest.mark.parametrize("p", [-0.5, 1.5, float("nan")])
-def test_a_bad_probability_is_refused_as_a_parameter_and_gives_nan_as_a_tensor(place, p):
+def test_a_bad_probability_is_refused_as_a_parameter(place, p):
     others = normgen.loads("""
         op by_keep(x: [N], seed: int, keep = 0.5) -> y { y = dropout(x, 1 - keep, seed) }
-        op by_tensor(x: [N], p: [], seed: int) -> y { y = dropout(x, p, seed) }
     """)
     x = place.put(np.ones(16, np.float32))
     for op, name in ((ops.drop, "p"), (others.by_keep, "keep")):
         op(x, seed=1, **{name: 1.0})
         with pytest.raises(normgen.CallError, match=f"probability from 0 to 1, and {name}={p}"):
             op(x, seed=1, **{name: p})
-    assert np.isnan(place.get(others.by_tensor(x, place.put(np.array(p, np.float32)), seed=1))).all()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])

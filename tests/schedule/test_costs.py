@@ -21,7 +21,6 @@ def figures_by_cell(rows):
     return {(row.name, one): found.figures for row in rows for one, found in plans_of(row).items()}
 
 
-@pytest.mark.thorough
 def test_random_formulas_meet_no_cliff():
     rows = random_rows(seed=7, count=40)
     cells = figures_by_cell(rows)

@@ -162,10 +162,45 @@ def test_sizes_and_positions_are_exact_beyond_f32():
 
     class AfterAHugeShard(ThreadGroup):
         def add_up(self, table):
-            table[:, 0] += before
+            table[:, 0] += table[1, 0] - 2 + before  # this rank's header, with another size
 
     y = op(np.zeros(2, np.float32), sharded={"N": AfterAHugeShard(World(2, Host), 1)})
     assert y.tolist() == [3 * before + 2, 3 * before + 4]
+
+
+DIFFERENT_CALLS = {
+    "op": lambda rank: ((std.rms_norm, std.gemma_rms_norm)[rank], np.ones((4, 8), np.float32), {}),
+    "size": lambda rank: (std.rms_norm, np.ones((4 - rank, 8), np.float32), {}),
+    "shape": lambda rank: (std.rms_norm, np.ones((2 + rank, 3 - rank, 8), np.float32), {}),
+    "dtype": lambda rank: (std.rms_norm, np.ones((4, 8), (np.float32, np.float16)[rank]), {}),
+    "keyword": lambda rank: (std.rms_norm, np.ones((4, 8), np.float32), {"eps": 0.1 + rank}),
+}
+
+
+@pytest.mark.parametrize("other", DIFFERENT_CALLS)
+def test_ranks_that_make_different_calls_raise(device, other):
+    for host in Host, device:
+
+        def work(group, host=host):
+            op, x, keywords = DIFFERENT_CALLS[other](group.rank)
+            op(host.put(x), **keywords, sharded={"D": group})
+
+        with pytest.raises(normgen.CallError, match="the ranks made different sharded calls"):
+            World(2, host).run(work)
+            normgen.synchronize()
+
+
+def test_integer_reductions_are_exact_across_ranks():
+    op = normgen.loads(
+        "op f(i: int[N]) -> (total: i64[], top: i64[]) { total = sum(i, N); top = max(i, N) }"
+    ).f
+    found = World(2, Host).run(lambda group: op(np.array([2**53 + group.rank]), sharded={"N": group}))
+    assert found == [(2**54 + 1, 2**53 + 1)] * 2
+
+
+def test_a_mean_of_huge_shards():
+    op, x = normgen.loads("op f(x: [N]) -> m: [] { m = mean(x, N) }").f, np.full(9, 3e38, np.float32)
+    np.testing.assert_allclose(World(2, Host).run(lambda group: op(x, sharded={"N": group})), 3e38, rtol=1e-6)
 
 
 X, WEIGHT = np.ones((4, 8), np.float32), np.ones(8, np.float32)

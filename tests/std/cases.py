@@ -100,11 +100,13 @@ def block_quantized(dtype):
     return Case(ADD_RMS, formula, {"block": 8, "eps": EPS})
 
 
-def rotary_kv_write(q, k, v, positions, cos, sin, slots, k_cache, v_cache, q_weight, k_weight):
+def rotary_kv_write(
+    q, k, v, positions, cos, sin, slots, k_cache, v_cache, q_weight, k_weight, k_scale, v_scale
+):
     cos, sin, is_token = cos[positions], sin[positions], slots >= 0
     with torch.no_grad():
-        k_cache.flatten(0, 1)[slots[is_token]] = rotary(rms_norm(k, k_weight), cos, sin)[is_token]
-        v_cache.flatten(0, 1)[slots[is_token]] = v[is_token]
+        k_cache.flatten(0, 1)[slots[is_token]] = rotary(rms_norm(k, k_weight), cos, sin)[is_token] / k_scale
+        v_cache.flatten(0, 1)[slots[is_token]] = v[is_token] / v_scale
     return rotary(rms_norm(q, q_weight), cos, sin)
 
 
@@ -353,7 +355,8 @@ CASES = {
         | {"positions": ids(9, 5), "cos": (9, 8), "sin": (9, 8)}
         | {"slots": lambda rng: np.array([7, -1, 0, 11, 4])}
         | {"k_cache": (3, 4, 2, 16), "v_cache": (3, 4, 2, 16)}
-        | QK_WEIGHTS,
+        | QK_WEIGHTS
+        | {"k_scale": (), "v_scale": ()},
         rotary_kv_write,
     ),
     **{

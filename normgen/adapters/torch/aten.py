@@ -15,7 +15,7 @@ from normgen.adapters.torch.tensors import TORCH_DTYPE, view_of
 from normgen.binding.shapes import dimensions
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType, Kind, holder_of
-from normgen.ir.graph import walk
+from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import (
     Cast,
     Const,
@@ -33,11 +33,15 @@ from normgen.ir.nodes import (
     Size,
     Top,
     axes_among,
+    unknown_kind,
 )
-from normgen.ir.primitives import all_inside, operand_kinds
+from normgen.ir.overflow import length_in_sums, may_overflow, scaled_down
+from normgen.ir.primitives import all_inside, apply, operand_kinds
 from normgen.ir.program import Role
+from normgen.ir.reductions import over_nothing, selects
 from normgen.ir.segments import in_sums
 from normgen.passes.specialize import Specialized, specialize
+from normgen.passes.state import kept_if_empty
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,
@@ -45,7 +49,8 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "max": torch.amax,
     "min": torch.amin,
 }
-_SEGMENTS = {"sum": ("sum", 0.0), "count": ("sum", 0.0), "max": ("amax", -inf), "min": ("amin", inf)}
+_SEGMENTS = {"sum": "sum", "count": "sum", "max": "amax", "min": "amin"}
+_ANY_COUNT = 2**24  # stands for a size that is a symbol
 
 
 def call(bound: Bound, tensors: Sequence[Any]) -> list[Tensor]:
@@ -65,6 +70,9 @@ def call(bound: Bound, tensors: Sequence[Any]) -> list[Tensor]:
         tensor for tensor in formula.tensors.values() if tensor.dtype in (DType.F4E2M1, DType.F8E8M0)
     ):
         raise CallError(f"{op.name}: `{tensor.name}` is {tensor.dtype}, which cannot be exported to ONNX")
+    for name in (name for name in op.write_only & given.keys() if job.views[name].dtype.is_code):
+        if given[name].dtype is torch.uint8:
+            raise CallError(f"{op.name}: ONNX cannot write fp8 into bytes; pass `{name}` as fp8")
     sizes = {axis: prod(for_pytorch(extents)) for axis, extents in job.extents.items()}
     lowering = _Lowering(
         formula, given, sizes, dict(zip(definition.signature.parameters, bound.parameters, strict=True))
@@ -75,7 +83,7 @@ def call(bound: Bound, tensors: Sequence[Any]) -> list[Tensor]:
     }
     for name, target in given.items():
         if name in op.updates:
-            target.detach().copy_(results[Role.STATE.of(name)].detach())
+            target.detach().copy_(results[Role.STATE.of(name)].detach().reshape(target.shape))
         elif name in results:
             results[name] = target.copy_(results[name])
     return [results[output.name] for output in op.outputs]
@@ -97,9 +105,20 @@ class _Lowering:
             next(iter(given.values())).device,
         )
         self._values: dict[Node, Tensor] = {}
+        stores = dict(formula.stores)
+        for state in (tensor for tensor in formula.tensors.values() if tensor.role is Role.STATE):
+            stores[state.name] = kept_if_empty(stores[state.name], formula.tensors[state.owner])
+        scaled = rewrite(stores.values(), self._without_overflow)
+        self._stores = {name: scaled[value] for name, value in stores.items()}
+
+    def _without_overflow(self, node: Node) -> Node:
+        if not (isinstance(node, Reduce | Scatter) and may_overflow(node)):
+            return node
+        count = self._count(node.over)
+        return scaled_down(node, count if isinstance(count, int) else _ANY_COUNT)
 
     def stored(self, name: str) -> Tensor:
-        tensor, node = self._formula.tensors[name], self._formula.stores[name]
+        tensor, node = self._formula.tensors[name], self._stores[name]
         if isinstance(node, Put):
             old = self._by_axis(self._given[tensor.owner], tensor.axes)
             value = self._put(node, old.to(self._dtype(tensor.dtype.kind)), tensor.dtype)
@@ -125,6 +144,9 @@ class _Lowering:
                 return self._scalar(self._count(axes), node.kind)
             case Index(axis):
                 return self._by_axis(torch.arange(self._sizes[axis], device=self._device), [axis])
+            case Map("require", (holds, _)):
+                passed = self._value(holds)
+                return self._picked_or_failed(passed.new_ones(1).long(), torch.where(passed, 0, 1)) != 0
             case Map(function, operands):
                 return FUNCTIONS[function](*map(self._value, operands, operand_kinds(function, operands)))
             case Cast(value, DType() as dtype):
@@ -132,8 +154,11 @@ class _Lowering:
             case Reduce("var", value, over):
                 centered = self._value(value, Kind.REAL) - self._value(Reduce("mean", value, over))
                 return self._reduced("mean", centered * centered, over)
+            case Reduce("l2", value, over):
+                real = apply("mul", value, 1.0)
+                return self._value(length_in_sums(real, lambda name, v: Reduce(name, v, over), lambda v: v))
             case Reduce(function, value, over):
-                return self._reduced(function, self._value(value, Kind.REAL), over)
+                return self._reduced(function, self._value(value, node.kind), over)
             case Gather():
                 return self._gather(node)
             case Scatter(function="mean" | "var"):
@@ -148,14 +173,29 @@ class _Lowering:
                 values = self._spread(
                     self._value(value, Kind.INT if value.kind is Kind.BOOL else None), [axis]
                 )
-                if into is None:
-                    return values.argmax(dim, keepdim=True)
-                return values.topk(self._sizes[into], dim).indices.transpose(dim, self._axes.index(into))
-        raise TypeError(f"cannot lower {node!r}")
+                return self._ranked(values, dim, into)
+        raise unknown_kind(node)
 
     def _reduced(self, function: str, values: Tensor, over: Iterable[str]) -> Tensor:
-        dims = sorted(map(self._axes.index, over))
-        return _REDUCTIONS[function](self._spread(values, over), dims, keepdim=True)
+        dims, values = sorted(map(self._axes.index, over)), self._spread(values, over)
+        result = _REDUCTIONS[function](values, dims, keepdim=True)
+        if function in ("sum", "mean") or not values.is_floating_point():
+            return result
+        return torch.where(values.isnan().to(values.dtype).sum(dims, keepdim=True) > 0, nan, result)
+
+    def _ranked(self, values: Tensor, dim: int, into: str | None) -> Tensor:
+        """A runtime puts NaN anywhere, so it gets a key above that of infinity."""
+        if values.is_floating_point():
+            largest = torch.finfo(values.dtype).max
+            finite = values.clamp(-largest, largest).double() / 4
+            values = torch.where(values.isnan(), inf, torch.where(values.isinf(), finite * 2, finite))
+        if into is None:
+            return values.argmax(dim, keepdim=True)
+        return values.topk(self._sizes[into], dim).indices.transpose(dim, self._axes.index(into))
+
+    def _picked_or_failed(self, table: Tensor, positions: Tensor) -> Tensor:
+        """ONNX has no assertion, but its runtimes refuse a position past the end."""
+        return table.index_select(0, positions.reshape(-1)).reshape(positions.shape)
 
     def _gather(self, node: Gather) -> Tensor:
         """Whole rows are picked, so that no position is spelt out for each element."""
@@ -166,23 +206,25 @@ class _Lowering:
         ]
         columns = self._ordered(node.source.axes.difference(rows))
         row, valid = self._row(node, rows)
-        picks = self._as_matrix(torch.where(valid, row, 0), placing, ()).reshape(-1)
+        # The runtime refuses a row past the end.
+        elsewhere = self._scalar(0 if node.fill else self._count(rows), Kind.INT)
+        picks = self._as_matrix(torch.where(valid, row, elsewhere), placing, ()).reshape(-1)
         picked = self._as_matrix(self._value(node.source), rows, columns).index_select(0, picks)
-        missing = node.fill.value if node.fill else nan if node.kind is Kind.REAL else 0
-        return torch.where(
-            valid, self._by_axis(picked, [*placing, *columns]), self._scalar(missing, node.kind)
-        )
+        found = self._by_axis(picked, [*placing, *columns])
+        return torch.where(valid, found, self._scalar(node.fill.value, node.kind)) if node.fill else found
 
     def _scatter(self, node: Scatter) -> Tensor:
         placing = self._ordered(axes_among(node.positions) | node.over)
         rows = [*node.picked, *(axis for axis in placing if axis not in node.over)]
         columns = self._ordered(node.value.axes.difference(placing))
-        terms = self._as_matrix(self._value(node.value, Kind.REAL), placing, columns)
-        function, start = _SEGMENTS[node.function]
-        totals = terms.new_full((self._count(rows) + 1, self._count(columns)), start)
-        totals = totals.scatter_reduce(
-            0, self._row_or_spare(node, rows, placing).expand_as(terms), terms, function
-        )
+        terms = self._as_matrix(self._value(node.value, node.kind), placing, columns)
+        places = self._row_or_spare(node, rows, placing).expand_as(terms)
+        shape = self._count(rows) + 1, self._count(columns)
+        totals = terms.new_full(shape, over_nothing(node).value)
+        totals = totals.scatter_reduce(0, places, terms, _SEGMENTS[node.function])
+        if selects(node) and node.kind is Kind.REAL:
+            nans = terms.new_zeros(shape).scatter_reduce(0, places, terms.isnan().to(terms.dtype), "sum")
+            totals = torch.where(nans > 0, nan, totals)
         return self._by_axis(totals[:-1], [*rows, *columns])
 
     def _put(self, node: Put, old: Tensor, dtype: DType) -> Tensor:
@@ -204,12 +246,11 @@ class _Lowering:
             row = row * self._sizes[axis] + (given[axis] if axis in given else self._value(Index(axis)))
         return row, self._value(all_inside(node.picked, node.positions))
 
-    def _row_or_spare(self, node: Placing, rows: Sequence[str], placing: Sequence[str]) -> Tensor:
-        """What has no place goes to one more row, which is then dropped."""
+    def _row_or_spare(self, node: Scatter | Put, rows: Sequence[str], placing: Sequence[str]) -> Tensor:
+        """What is skipped goes to one more row, which is then dropped. The runtime refuses the row after."""
         row, valid = self._row(node, rows)
-        return self._as_matrix(
-            torch.where(valid, row, self._scalar(self._count(rows), Kind.INT)), placing, ()
-        )
+        spare = self._scalar(self._count(rows) + int(node.reported), Kind.INT)
+        return self._as_matrix(torch.where(valid, row, spare), placing, ())
 
     def _as_matrix(self, value: Tensor, rows: Sequence[str], columns: Sequence[str]) -> Tensor:
         axes = [*rows, *columns]

@@ -1,5 +1,6 @@
 """The language's elementwise functions and casts as PyTorch's operators, of those that ONNX has."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from normgen.adapters.torch.tensors import TORCH_DTYPE
 from normgen.ir.dtypes import FLOATS, DType, Kind
 
-_SAME_NAME = """add sub mul neg div pow lt le gt ge eq ne where maximum minimum clamp detach rsqrt sqrt exp
-exp2 expm1 log log2 log1p tanh erf abs round floor ceil sin cos sigmoid relu""".split()  # noqa: SIM905
+_SAME_NAME = """add sub mul neg div pow lt le gt ge eq ne where maximum minimum detach rsqrt sqrt exp
+exp2 log log2 tanh erf abs round floor ceil sin cos""".split()  # noqa: SIM905
 _LOW_HALF = 2**32 - 1
+_TAIL, _TAIL_TERMS = 1.5, 48  # from where `erfc` is a continued fraction, and its depth
 
 
 def rounded(value: Tensor, dtype: DType) -> Tensor:
@@ -42,6 +44,43 @@ def _to_integer(value: Tensor, limits: torch.iinfo) -> Tensor:
         whole = torch.where(is_large | is_small | value.isnan(), 0.0, value).round().long()
         value = torch.where(is_large, limits.max, torch.where(is_small, limits.min, whole))
     return value.long() if limits.bits == 64 else value.long().clamp(limits.min, limits.max)
+
+
+# ONNX lacks these, and the exporter's own forms, such as `log(1 + x)`, lose a small result.
+
+
+def _log1p(x: Tensor) -> Tensor:
+    whole = 1 + x
+    is_usual = (whole > 0) & whole.isfinite()
+    lost = torch.where(is_usual, x - (whole - 1), 0.0)
+    return whole.log() + lost / torch.where(is_usual, whole, 1.0)
+
+
+def _expm1(x: Tensor) -> Tensor:
+    half = torch.tanh(torch.where(x.abs() < 1, x, 0.0) / 2)
+    return torch.where(x.abs() < 1, 2 * half / (1 - half), x.exp() - 1)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    far = fraction = torch.where(x > _TAIL, x, _TAIL)
+    for term in range(_TAIL_TERMS, 0, -1):
+        fraction = far + term / 2 / fraction
+    return torch.where(x > _TAIL, torch.exp(-far * far) / (fraction * math.sqrt(math.pi)), 1 - x.erf())
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    small = torch.where(x < 0, x, -x).exp()
+    return torch.where(x < 0, small, 1.0) / (1 + small)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return torch.where(x < 0, 0.0, x) + _log1p(torch.where(x < 0, x, -x).exp())
+
+
+def _clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """ONNX's `Clip` takes no tensors as bounds, and loses a NaN among them."""
+    raised = torch.where((x < low) | (low != low), low, x)
+    return torch.where((raised > high) | (high != high), high, raised)
 
 
 def _unless_by_zero(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -83,11 +122,18 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME},
     **{name: getattr(torch, f"logical_{name}") for name in ("and", "or", "not")},
     **{f"bit_{name}": getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    "sign": lambda x: torch.where(x.isnan(), 0.0, x.sign()),
-    "silu": F.silu,
+    "sign": lambda x: torch.where(x != x, 0, x.sign()),
+    "relu": lambda x: torch.where(x <= 0, 0, x),
+    "clamp": _clamp,
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "erfc": _erfc,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "scale": torch.mul,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "softplus": partial(F.softplus, threshold=40),
+    "softplus": _softplus,
     "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "mul_or_zero": lambda a, b: a * torch.where((a == 0) & ~b.isfinite(), 0.0, b),
     "floor_div": _unless_by_zero(torch.floor_divide),

@@ -53,9 +53,9 @@ class TorchGroup(Group):
             )
         return None
 
-    def table(self, beside: torch.Tensor, columns: int, count: int) -> torch.Tensor:
+    def table(self, beside: torch.Tensor, columns: int, header: int) -> torch.Tensor:
         table = torch.zeros(self.size, columns, dtype=torch.int64, device=beside.device)
-        table[self.rank :, 0].fill_(count)
+        table[self.rank :, 0].fill_(header)
         return table
 
     def window(self, table: torch.Tensor, view: View, offset: int) -> torch.Tensor:

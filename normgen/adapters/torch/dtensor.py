@@ -20,7 +20,7 @@ from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Index, Reduce, Scatter, Size
-from normgen.ir.op import Op, Shape, is_group, shape_axes
+from normgen.ir.op import Op, Shape, is_group
 from normgen.passes.shard.partition import obstacle_to_sharding
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition
@@ -165,10 +165,9 @@ def _can_split(op: Op, split: _Split, is_even: bool) -> bool:
 
 @cached_on_owner
 def _is_crossed(op: Op, axis: str) -> bool:
-    """Whether a rank needs to know of the others, if only whether they are all empty."""
+    """Whether a rank needs to know of the others."""
     spanned = (
         node.over if isinstance(node, Reduce | Scatter) else node.of if isinstance(node, Size) else ()
         for node in walk(op.values)
     )
-    shared_state = any(each.name in op.updates and axis not in shape_axes(each.shape) for each in op.inputs)
-    return any(axis in axes for axes in spanned) or Index(axis) in walk(op.values) or shared_state
+    return any(axis in axes for axes in spanned) or Index(axis) in walk(op.values)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
@@ -55,6 +56,19 @@ def with_batch_outside(tensor: torch.Tensor, level: int) -> torch.Tensor | None:
 
 def with_batch_inside(tensor: torch.Tensor, level: int) -> torch.Tensor:
     return torch._add_batch_dim(tensor, 0, level)
+
+
+def levels_with_different_randomness() -> set[int]:
+    """Of the calls of `vmap` that are under way."""
+    maps = (each for each in retrieve_all_functorch_interpreters() if isinstance(each, VmapInterpreter))
+    return {each.level() for each in maps if each.randomness() == "different"}
+
+
+def levels_of(tensor: torch.Tensor) -> set[int]:
+    """Of the transforms that have wrapped it."""
+    if not is_wrapped(tensor):
+        return set()
+    return {_C._functorch.maybe_get_level(tensor), *levels_of(_C._functorch.get_unwrapped(tensor))}
 
 
 def has_own_storage(tensor: torch.Tensor) -> bool:

@@ -72,8 +72,8 @@ class Tensors(ArrayLibrary):
         # FSDP frees the memory of a tensor, and leaves its shape.
         code.give_up_if(*(f"not address{place}" for place, tensor in arrays.items() if tensor.numel()))
 
-    def write_notice(self, code: Code, places: Sequence[int]) -> None:
-        code.body.append(f"{code.name(private.increment_version)}({variables('array', places)})")
+    def write_notice(self, code: Code, views: Mapping[int, View]) -> None:
+        code.body.append(f"{code.name(private.increment_version)}({variables('array', views)})")
 
     def as_numpy(self, array: torch.Tensor) -> np.ndarray:
         # `Tensor.numpy` knows no bf16 or fp8, and forbids resizing the storage ever after, which FSDP does.

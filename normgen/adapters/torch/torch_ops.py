@@ -65,7 +65,7 @@ def pass_of(definition: Definition, name: str) -> Any:
 
 
 def parameters_of(op: Op, settings: Sequence[Any]) -> list[Any]:
-    reals, integers = settings[:2]
+    reals, integers = settings[0] or (), settings[1] or ()  # AOTInductor passes an empty list as None
     if not (reals and integers):
         return [*reals, *integers]
     next_real, next_integer = iter(reals).__next__, iter(integers).__next__
@@ -169,8 +169,12 @@ def _copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _fake_forward(handle: str, tensors: list[Any], names: str, *settings: Any) -> list[torch.Tensor]:
     definition = definition_of(handle)
-    job = job_of(definition, dict(zip(names.split(), map(view_of, tensors), strict=True)), settings)
-    return [empty(job.views[name], tensors) for name in returned_names(definition.op, job)]
+    given = dict(zip(names.split(), map(view_of, tensors), strict=True))
+    job = job_of(definition, given, settings)
+    targets = {Role.STATE.of(name): view.compact() for name, view in given.items() if name in definition.puts}
+    return [
+        empty(targets.get(name) or job.views[name], tensors) for name in returned_names(definition.op, job)
+    ]
 
 
 def _backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, *settings: Any) -> Any:

@@ -1,6 +1,6 @@
 """A call under `torch.func`, forward-mode autograd or autograd's own batching. Each rule is a derived op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -24,10 +24,20 @@ def call(bound: Bound, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
         return _on_autograd_batch(bound, tensors)
     given = bound.definition.signature.by_name(tensors)
     check_state(op, given)
+    if op.seeds and op.origin is None and _needs_other_masks(op.seeds, given):
+        # `vmap` makes this draw a batch, and a new one for each of its chunks.
+        stream = torch.randint(2**62, (), device=next(iter(given.values())).device)
+        return call(bound.derived("reseeded"), [*tensors, stream])
     if states := tuple(name for name in op.updates if name in op.reads and name in given):
         olds = [given[name].clone() for name in states]
         return _Transformed.apply(bound.derived("old_state_apart", states), *tensors, *olds)
     return _Transformed.apply(bound, *tensors)
+
+
+def _needs_other_masks(seeds: Iterable[str], given: Mapping[str, Tensor]) -> bool:
+    """Whether a `vmap` asks for different random numbers, and does not map over every seed."""
+    levels = private.levels_with_different_randomness()
+    return any(levels - (private.levels_of(given[seed]) if seed in given else set()) for seed in seeds)
 
 
 def _on_batch(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from normgen.ir.dtypes import DType
 from normgen.ir.nodes import Node, Reduce, Scatter, Size
 from normgen.ir.parts import Parts
+from normgen.ir.primitives import apply
 from normgen.ir.reductions import REDUCTIONS, selects
 
 RANK = "shard.rank"  # the axis along which the ranks' partial results lie
@@ -14,6 +15,8 @@ Exchange = Callable[[Node], Node]
 
 
 class _Shards(Parts):
+    sums_fit = False
+
     def __init__(self, exchange: Exchange, real: DType) -> None:
         self.axes, self.real, self._exchange = frozenset({RANK}), real, exchange
 
@@ -21,7 +24,8 @@ class _Shards(Parts):
         return self._exchange(reduce)
 
     def counts(self, moments: Reduce) -> Node:
-        return self._exchange(Size(moments.over))
+        counts = self._exchange(Size(moments.over))
+        return apply("div", counts, self.total(counts))
 
     def count(self, reduce: Reduce) -> Node:
         return self.total(self.counts(reduce))

@@ -12,24 +12,28 @@ from normgen.ir.nodes import (
     Axes,
     Cast,
     Gather,
+    Leaf,
     Load,
     Map,
     Node,
+    Placing,
     Put,
     Reduce,
     Scan,
     Scatter,
-    Size,
     Top,
+    unknown_kind,
 )
-from normgen.ir.primitives import PRIMITIVES, Typing, apply
+from normgen.ir.primitives import PRIMITIVES, Typing
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.segments import in_sums
 from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes.save import may_drift
+from normgen.passes.shard.header import AGREED, END, HEADERS, TOTAL, agreement
 from normgen.passes.shard.merges import RANK, merged
-from normgen.passes.shard.values import END, TOTAL, Crossing, RankValues
+from normgen.passes.shard.values import Crossing, RankValues
 from normgen.passes.simplify import ungathered
+from normgen.passes.state import kept_if_empty
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,7 @@ class Partition:
         return [program for r in self.rounds for program in (r.local, r.merge) if program] + [self.last]
 
 
-def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) -> Partition:
-    """State keeps its value if the axes `first_input`, taken over all ranks, hold no element."""
+def partition(program: Program, axis: str) -> Partition:
     for node in walk(program.stores.values()):
         if obstacle := obstacle_to_sharding(node, axis):
             raise CallError(
@@ -76,9 +79,7 @@ def partition(program: Program, axis: str, first_input: tuple[str, ...] = ()) ->
     labels = dict(program.labels)
     new = rewrite(program.stores.values(), mergeable, labels)
     stores = {name: new[value] for name, value in program.stores.items()}
-    return _Partitioner(
-        dataclasses.replace(program, stores=stores, labels=labels), axis, first_input
-    ).partition()
+    return _Partitioner(dataclasses.replace(program, stores=stores, labels=labels), axis).partition()
 
 
 def obstacle_to_sharding(node: Node, axis: str) -> str | None:
@@ -93,15 +94,19 @@ def obstacle_to_sharding(node: Node, axis: str) -> str | None:
             return "takes a `cumsum` along"
         case Top() if axis in (node.axis, node.into):
             return "takes an `argmax`, `argmin` or `argtop` along"
+        case _ if not isinstance(node, Leaf | Map | Cast | Reduce | Placing | Scan | Top):
+            raise unknown_kind(node)
     return None
 
 
 class _Partitioner:
-    def __init__(self, program: Program, axis: str, first_input: tuple[str, ...]) -> None:
+    def __init__(self, program: Program, axis: str) -> None:
         self._program, self._axis = program, axis
-        self._axes = tuple(dict.fromkeys((RANK, *program.axes, *first_input)))
-        self._tensors = {tensor.name: tensor for tensor in (*program.tensors.values(), TOTAL, END)}
-        stores = {name: self._guarded(name, value, first_input) for name, value in program.stores.items()}
+        self._axes = (RANK, *program.axes)
+        self._tensors = {
+            tensor.name: tensor for tensor in (*program.tensors.values(), TOTAL, END, HEADERS, AGREED)
+        }
+        stores = {name: self._guarded(name, value) for name, value in program.stores.items()}
         self._values = values = RankValues(program, axis, stores.values())
         self._stores = {
             name: values.share(value)
@@ -117,14 +122,13 @@ class _Partitioner:
         }
         self._stored_earlier: dict[Node, Node] = {}
 
-    def _guarded(self, name: str, value: Node, first_input: tuple[str, ...]) -> Node:
+    def _guarded(self, name: str, value: Node) -> Node:
         new = self._tensors[name]
-        if new.role is not Role.STATE or not first_input or isinstance(value, Put):
+        if new.role is not Role.STATE:
             return value
-        old = self._tensors.setdefault(new.owner, Tensor(new.owner, new.axes, new.dtype))
-        if value.kind is not new.dtype.kind:
-            value = Cast(value, new.dtype, new.dtype.kind)
-        return apply("where", apply("gt", Size(frozenset(first_input)), 0), value, old.load())
+        return kept_if_empty(
+            value, self._tensors.setdefault(new.owner, Tensor(new.owner, new.axes, new.dtype))
+        )
 
     def partition(self) -> Partition:
         due = list(self._sorted())
@@ -152,8 +156,9 @@ class _Partitioner:
         def exchange(local: Node) -> Node:
             if local not in parts:
                 kind = local.function if isinstance(local, Reduce) else "sum" if local.axes else "scalar"
-                own = self._declare(f"part.{kind}", local.axes)
-                parts[local] = own, self._declare(f"parts.{kind}", local.axes | {RANK})
+                holds = local.kind if isinstance(local, Reduce | Scatter) else Kind.REAL
+                own = self._declare(f"part.{kind}", local.axes, holds)
+                parts[local] = own, self._declare(f"parts.{kind}", local.axes | {RANK}, holds)
             return parts[local][1].load()
 
         results = {c.result.name: merged(c.local, exchange, self._program.real) for c in crossings}
@@ -163,6 +168,7 @@ class _Partitioner:
         name = f"{self._program.name}_round{number}"
         local = self._piece(name, {of.name: value for value, of in stored.items()}) if stored else None
         results |= self._take_common(results) if is_last else {}
+        results |= {AGREED.name: agreement()} if number == 1 else {}
         merge = self._piece(f"{name}_merge", results) if results else None
         self._stored_earlier |= {value: tensor.load() for value, tensor in stored.items() if value.operands}
         return Round(local, tuple(parts.values()), merge)
@@ -217,6 +223,7 @@ class _Partitioner:
             {node: labels[node] for node in nodes if node in labels and node.operands},
             (program.model_axes | {RANK}) & axes,
             program.batch_axes & axes,
+            program.is_derivative,
         )
         verify(piece)
         return piece

@@ -7,17 +7,14 @@ loaded or stored, is a rank's share, and the shares add up to the whole.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import holder_of
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scan, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role, Tensor
+from normgen.passes.shard.header import END, TOTAL, size_in
 from normgen.passes.shard.merges import RANK
 from normgen.passes.simplify import build
-
-# Known from the first exchange on: the size of the whole axis, and where this rank's shard ends in it.
-TOTAL = Tensor("shard.total", (), DType.I64, Role.EXCHANGED)
-END = Tensor("shard.end", (), DType.I64, Role.EXCHANGED)
 
 
 @dataclass(frozen=True)
@@ -41,11 +38,11 @@ class RankValues:
         axis = self._axis
         match node:
             case Size(of) if axis in of:
-                return build("mul", TOTAL.load(), Size(of - {axis}) if len(of) > 1 else 1)
+                return build("mul", size_in(TOTAL), Size(of - {axis}) if len(of) > 1 else 1)
             case Param(name) if name == axis:
-                return TOTAL.load()
+                return size_in(TOTAL)
             case Index(along) if along == axis:
-                return apply("add", node, apply("sub", END.load(), Size(node.axes)))
+                return apply("add", node, apply("sub", size_in(END), Size(node.axes)))
             case Reduce(over=over) | Scatter(over=over) if axis in over:
                 return self._cross(node)
             case Load() if node in self._gradients and axis not in node.axes:
@@ -55,7 +52,8 @@ class RankValues:
     def _cross(self, local: Node) -> Node:
         kind = local.function if isinstance(local, Reduce) else "sum"
         axes = tuple(axis for axis in self._program.axes if axis in local.axes)
-        result = Tensor(f"merged.{kind}{len(self.crossings)}", axes, self._program.real, Role.EXCHANGED)
+        dtype = holder_of(local.kind, self._program.real)
+        result = Tensor(f"merged.{kind}{len(self.crossings)}", axes, dtype, Role.EXCHANGED)
         self.crossings[result.load()] = Crossing(local, result)
         return result.load()
 

@@ -3,10 +3,22 @@
 from math import log2, prod
 
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import Cast, Load, Map, Node, Reduce
+from normgen.ir.nodes import (
+    Cast,
+    Const,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Reduce,
+    Scan,
+    Size,
+    is_map,
+    unknown_kind,
+)
 from normgen.ir.primitives import PRIMITIVES
-from normgen.ir.reductions import REDUCTIONS, inside_reducers
-from normgen.passes.simplify import is_map
+from normgen.ir.reductions import inside_reducers, reducer_of
 from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.measured import INSTRUCTIONS_PER_THREAD
@@ -34,7 +46,7 @@ def instructions(counts: LoopCounts) -> float:
             each = 0 if node in left_to_reducers and is_map(node, "exp") else _of_value(counts, node)
             loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
             count += each and each * counts.of_loops(loops) * counts.sweeps(node)
-        elif (state := (REDUCTIONS[node.function].reducer, node.value, node.over)) not in states:
+        elif (state := (reducer_of(node), node.value, node.over)) not in states:
             states.add(state)
             count += state[0].instructions * counts.of_loops(nest.of(domain_of(node))) * counts.sweeps(node)
             count += _of_merge(counts, node)
@@ -62,7 +74,9 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
             return _ROUNDING
         case Load() | Lookup():
             return counts.space.buffers[node.tensor].dtype.size < 4
-    return 0
+        case Const() | Param() | Size() | Index() | Scan():
+            return 0
+    raise unknown_kind(node)
 
 
 def _of_access(counts: LoopCounts, target: Read | Write) -> float:
@@ -97,6 +111,6 @@ def merges(counts: LoopCounts, reduce: Reduce) -> float:
 
 
 def _of_merge(counts: LoopCounts, reduce: Reduce) -> float:
-    threads, reals = sharers(counts, reduce), REDUCTIONS[reduce.function].reducer.reals
+    threads, reals = sharers(counts, reduce), reducer_of(reduce).reals
     each = 2 * log2(min(threads, WARP)) + _MERGE_THROUGH_MEMORY * (threads > WARP)
     return each * reals * iterations(counts.nest.of(reduce.axes)) * merges(counts, reduce)

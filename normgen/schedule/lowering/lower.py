@@ -8,6 +8,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Axes,
+    Cast,
     Const,
     Gather,
     Index,
@@ -21,12 +22,13 @@ from normgen.ir.nodes import (
     Scatter,
     Size,
     Top,
+    unknown_kind,
 )
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.program import Program
-from normgen.ir.reductions import reference_of
+from normgen.ir.reductions import over_nothing
 from normgen.passes.simplify import build, constant, simplify
-from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.effects import InRange, Lookup, Write
 from normgen.schedule.lowering.accumulators import share_accumulators
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
@@ -35,12 +37,13 @@ from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
 from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
+from normgen.schedule.lowering.overflow import scale_reductions
 from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
 from normgen.schedule.lowering.saved import read_saved
 from normgen.schedule.lowering.scans import finish_in_scans, lower_scan
-from normgen.schedule.lowering.scatter import lower_scatter, nothing_in
+from normgen.schedule.lowering.scatter import lower_scatter
 from normgen.schedule.lowering.segments import SAMPLED_MEAN, in_atomics, lower_sampled_mean
 from normgen.schedule.measured import MOST_UNROLLED
 from normgen.schedule.pattern import Pattern
@@ -104,6 +107,7 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
     _drop_unread(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
+    scale_reductions(lowering, with_sums=not program.is_derivative)
     hoist_small_values(lowering)
     relay_odd_ones(lowering)
     finish_in_scans(lowering)
@@ -126,15 +130,17 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
         case Index():
             return flat_position(space.ordered(dims_of(node.axes - empty)))
         case Reduce() if node.over & empty:
-            return Const(reference_of(node).over_nothing)
+            return over_nothing(node)
         case Reduce():
             return Reduce(node.function, node.value, dims_of(node.over))
+        case Map("require", (holds, Const(check))):
+            return InRange(apply("where", holds, 0, -1), Const(check - 1), Const(True))
         case Map(gives=Kind.INT) if all(isinstance(operand, Const) for operand in node.operands):
             return simplify(node)  # of sizes that are compiled in
         case Gather():
             return _lower_gather(lowering, node, empty)
         case Scatter() if not empty.isdisjoint(node.over.union(node.picked)):
-            return Const(0.0) if node.function == SAMPLED_MEAN else nothing_in(node)
+            return Const(0.0) if node.function == SAMPLED_MEAN else over_nothing(node)
         case Scatter(value, picked, positions, over, function, reported, in_runs):
             lowered = lower_sampled_mean if function == SAMPLED_MEAN else lower_scatter
             return lowered(
@@ -146,7 +152,9 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
             return Const(0)
         case Top():
             return lower_top(lowering, node.value, dims_of(frozenset({node.axis})), node.into or "")
-    return node
+        case Map() | Cast() | Const() | Param() | Put():
+            return node
+    raise unknown_kind(node)
 
 
 def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Const, Index, Load, Map, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, unknown_kind
 from normgen.passes.simplify import build
 from normgen.schedule.effects import InRange, Lookup
 from normgen.schedule.lowering.context import Lowering, Way
@@ -70,8 +70,10 @@ def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
                 for dim in space.ordered(node.axes.intersection(at)):
                     reported = build("and", reported, in_range(space, at[dim], dim))
                 new[node] = InRange(new[node.index], node.size, reported)
-            case _:
+            case Map() | Cast() | Reduce() | InRange():
                 new[node] = node.with_operands(*(new[operand] for operand in node.operands))
+            case _:
+                raise unknown_kind(node)
         if node in space.labels:
             space.labels.setdefault(new[node], space.labels[node])
     return new[source]

@@ -58,9 +58,7 @@ def _precede(these: Keys, those: Keys) -> Node:
 def _best(keys: Keys, over: Axes, among: Node | None = None) -> Keys:
     best: Keys = []
     for key in keys:
-        best.append(
-            Reduce("largest_integer", key if among is None else apply("where", among, key, _NONE), over)
-        )
+        best.append(Reduce("max", key if among is None else apply("where", among, key, _NONE), over))
         ties = apply("eq", key, best[-1])
         among = ties if among is None else apply("and", among, ties)
     return best

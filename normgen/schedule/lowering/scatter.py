@@ -5,34 +5,35 @@ from math import inf
 from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.nodes import Cast, Const, Index, Load, Node, Reduce, Scatter, Size
+from normgen.ir.nodes import Cast, Index, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
+from normgen.ir.reductions import over_nothing
 from normgen.schedule.effects import Write
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, Way
 from normgen.schedule.lowering.inverse import without_scatter
 from normgen.schedule.lowering.pick import in_range, pick, reporting
+from normgen.schedule.space import Space
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
-
-
-def nothing_in(scatter: Scatter) -> Node:
-    """The result where no element goes."""
-    return Const({"sum": 0.0, "count": 0.0, "max": -inf}[scatter.function])
+# The most terms that an average destination adds up in f32. Atomics on f32 take four neighbours at once and
+# those on f64 one, so only narrow rows get f64 for nothing.
+LONGEST_CHAIN, _LONGEST_NARROW_CHAIN, _LONGEST_GRADIENT_CHAIN = 1024, 32, 4096
+_ATOMIC_WIDTH = 4
 
 
 def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
     """Adds the writes that do the scatter, and returns its result."""
     space = lowering.space
     if space.size(scatter.axes) == 0:
-        return nothing_in(scatter)
+        return over_nothing(scatter)
     value, places = scatter.value, {}
     for axis, position in zip(scatter.picked, scatter.positions, strict=True):
         position = reporting(space, position, axis) if scatter.reported else position
         if axis in space.dims:
             places[axis] = position
         else:  # an axis of size one has no dim to drop bad indices for us
-            value = apply("where", in_range(space, position, axis), value, nothing_in(scatter))
+            value = apply("where", in_range(space, position, axis), value, over_nothing(scatter))
     if not places:
         return Reduce("max" if scatter.function == "max" else "sum", value, scatter.over)
     original, function, in_runs = scatter, scatter.function, scatter.in_runs
@@ -47,11 +48,22 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return apply(
             "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0
         )
+    if scatter.kind is Kind.INT:
+        return _combine(lowering, scatter, "total", DType.I64, value)
     if space.deterministic:
         return _in_integers(lowering, scatter)
     if not in_runs and suits_buckets(space, scatter) and lowering.ways.take(Way.BUCKETS):
         return through_buckets(lowering, scatter)
-    return _combine(lowering, scatter, "total", space.real, value)
+    return _combine(lowering, scatter, "total", DType.F64 if _is_long(space, scatter) else space.real, value)
+
+
+def _is_long(space: Space, scatter: Scatter) -> bool:
+    """Whether so many atomics go to one place that their roundings in f32 would add up."""
+    crowding = space.typical(scatter.over) / space.typical(scatter.picked)
+    if not scatter.in_runs:
+        return crowding > _LONGEST_GRADIENT_CHAIN
+    is_narrow = space.typical(scatter.axes.difference(scatter.picked)) < _ATOMIC_WIDTH
+    return crowding > (_LONGEST_NARROW_CHAIN if is_narrow else LONGEST_CHAIN)
 
 
 def _combine(
@@ -79,10 +91,12 @@ def last_member(lowering: Lowering, segment: Scatter, row: str) -> Node:
 
 def _greatest(lowering: Lowering, scatter: Scatter) -> Node:
     """Of ranks with their sign flipped, so that zeroed memory is below them all."""
-    dtype = lowering.space.real.bits
+    is_real = scatter.kind is Kind.REAL
+    dtype = lowering.space.real.bits if is_real else DType.I64
     sign = -(2 ** (8 * dtype.size - 1))
-    flipped = apply("bit_xor", apply("rank", scatter.value), sign)
-    return apply("of_rank", apply("bit_xor", _combine(lowering, scatter, "top", dtype, flipped, "max"), sign))
+    flipped = apply("bit_xor", apply("rank", scatter.value) if is_real else scatter.value, sign)
+    top = apply("bit_xor", _combine(lowering, scatter, "top", dtype, flipped, "max"), sign)
+    return apply("of_rank", top) if is_real else top
 
 
 def _in_integers(lowering: Lowering, scatter: Scatter) -> Node:

@@ -6,12 +6,13 @@ from math import inf
 
 from normgen.ir.graph import Labels, rewrite, walk
 from normgen.ir.nodes import Axes, Const, Index, Node, Reduce, Scatter, Size, axes_among
-from normgen.ir.primitives import apply
+from normgen.ir.overflow import scaled_down
+from normgen.ir.primitives import apply, reversed_order
 from normgen.ir.segments import SAMPLED_EVERY, in_sums, moments_about, sibling
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.lowering.scatter import last_member, lower_scatter
+from normgen.schedule.lowering.scatter import LONGEST_CHAIN, last_member, lower_scatter
 from normgen.schedule.measured import SHORTEST_SAMPLED
 
 SAMPLED_MEAN = "sampled_mean"  # a segment's function, until its rows are dims
@@ -27,10 +28,14 @@ def in_atomics(roots: Iterable[Node], labels: Labels, count: Count, deterministi
     def in_parts(node: Node) -> Node:
         if not isinstance(node, Scatter) or node.function not in ("mean", "var"):
             return node
-        if node.function == "mean" and _places(node) not in paired:
-            return in_sums(node)
-        mean, variance = moments_about(_pivot(node, count, deterministic), node)
-        return mean if node.function == "mean" else variance
+        has_variance = node.function == "var" or _places(node) in paired
+        scaled = scaled_down(node, _most_terms(node, count), has_variance)
+        segment, factor = scaled.operands
+        assert isinstance(segment, Scatter)
+        if not has_variance:
+            return scaled.with_operands(in_sums(segment), factor)
+        mean, variance = moments_about(_pivot(segment, count, deterministic), segment)
+        return scaled.with_operands(mean if node.function == "mean" else variance, factor)
 
     parts = rewrite(roots, in_parts, labels)
     rows = rewrite((parts[root] for root in roots), partial(_of_rows, count), labels)
@@ -43,6 +48,13 @@ def _places(segment: Scatter) -> tuple[object, ...]:
 
 def _crowding(segment: Scatter, count: Count) -> float:
     return count(segment.over & axes_among(segment.positions)) / max(count(frozenset(segment.picked)), 1)
+
+
+def _most_terms(segment: Scatter, count: Count) -> int:
+    """That a sum leaves room for. Atomics on f32 drop what is below its normal range, so those get less."""
+    rows = segment.over & axes_among(segment.positions)
+    is_long = _crowding(segment, count) > LONGEST_CHAIN
+    return count(segment.over - rows) * (count(rows) if is_long else min(count(rows), 4 * LONGEST_CHAIN))
 
 
 def _pivot(segment: Scatter, count: Count, deterministic: bool) -> Node:
@@ -104,7 +116,7 @@ def _of_rows(count: Count, node: Node) -> Node:
         return node
     function, rows = node.function, node.over & axes_among(node.positions)
     if function == "min":
-        return apply("neg", _of_rows(count, sibling("max", node, apply("neg", node.value))))
+        return reversed_order(_of_rows(count, sibling("max", node, reversed_order(node.value))))
     if not (within := node.over - rows):
         return node
 

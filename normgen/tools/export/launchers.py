@@ -6,6 +6,7 @@ from dataclasses import replace
 from normgen.binding.programs import Programs
 from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.text import Names
+from normgen.ir.nodes import Param
 from normgen.ir.op import Op
 from normgen.tools.builds import Unit, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
@@ -92,6 +93,7 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
         list(dict.fromkeys(unit.entry.arch for unit in chosen)),
         parameters + _LAST_PARAMETERS,
         list(interface.sizes.values()),
+        list(dict.fromkeys(interface.keywords[p.name] for p in op.probabilities if isinstance(p, Param))),
         pointers,
         in_place,
         [plan_view(interface, call, unit) for unit, call in chosen.items()],

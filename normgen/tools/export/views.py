@@ -51,6 +51,7 @@ class LauncherView:
     archs: list[int]
     parameters: list[Parameter]
     sizes: list[str]
+    probabilities: list[str]  # the parameters that must lie from 0 to 1
     pointers: list[Pointer]  # all but the workspace
     in_place: list[InPlace]
     plans: list[PlanView]

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Gather, Map, Node, Reduce, Scan, Scatter, Top
+from normgen.ir.nodes import Cast, Gather, Map, Node, Reduce, Scan, Scatter, Top, is_map
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.ir.reductions import selects
-from normgen.passes.simplify import is_map
 
 
 def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
@@ -17,14 +16,15 @@ def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
     for node in reversed(walk(value for value, _ in stores)):
         # The bits of a sum depend on its order, so pinning its terms would settle nothing.
         passes_on = not isinstance(node, Reduce | Scatter | Scan) or selects(node)
-        if _is_step(node) or (node in found and passes_on):
+        if is_step(node) or (node in found and passes_on):
             found.update(node.operands)
         elif isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.SELECT:
             found.add(node.operands[0])
     return found
 
 
-def _is_step(node: Node) -> bool:
+def is_step(node: Node) -> bool:
+    """Whether the last bit of an operand can change its result by much."""
     if not isinstance(node, Map):
         return isinstance(node, Cast | Top)
     primitive = PRIMITIVES[node.function]

@@ -1,0 +1,27 @@
+"""Scales the terms of means, variances and sums, so that a result that fits its dtype does not overflow."""
+
+from normgen.ir.graph import Label, rewrite
+from normgen.ir.nodes import Node, Reduce
+from normgen.ir.overflow import may_overflow, scaled_down
+from normgen.schedule.effects import operands_of, rewritten
+from normgen.schedule.lowering.context import Lowering
+
+ANY_COUNT = 2**32  # stands for a size that has no bound
+
+
+def scale_reductions(lowering: Lowering, with_sums: bool) -> None:
+    space = lowering.space
+
+    def rule(node: Node) -> Node:
+        if not (isinstance(node, Reduce) and node.over and may_overflow(node)):
+            return node
+        if node.function == "sum" and not with_sums:
+            return node
+        return scaled_down(node, min(space.limit(node.over) or ANY_COUNT, ANY_COUNT))
+
+    new = rewrite(operands_of(lowering.writes), rule, space.labels)
+    for old, scaled in new.items():
+        if isinstance(old, Reduce) and not isinstance(scaled, Reduce):
+            label = space.labels.get(old, Label())
+            space.labels.setdefault(scaled.operands[0], Label("", label.statement))
+    lowering.writes = rewritten(lowering.writes, new)
