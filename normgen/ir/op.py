@@ -64,6 +64,7 @@ class Output:
     shape: Shape
     dtype: DType | str | None  # a dtype, the input that it is `like`, or None for the default dtype
     value: Node
+    is_copy: bool = False  # of an input or another output; backward reads it in place of that one
 
 
 @dataclass(frozen=True)

@@ -138,9 +138,17 @@ def parameters_as_inputs(op: Op, parameters: Names) -> Op:
     return replace(new, inputs=(*op.inputs, *inputs), parameters=others)
 
 
+def with_copies(op: Op, tensors: Names) -> Op:
+    """One more output for each of these inputs and outputs, which backward reads in its place."""
+    known = {each.name: Output(each.name, each.shape, each.name, each.load()) for each in op.inputs}
+    known, names = known | {each.name: each for each in op.outputs}, _Names(op)
+    copies = (replace(known[name], name=names.fresh(f"{name}_copy"), is_copy=True) for name in tensors)
+    return replace(op, outputs=(*op.outputs, *copies))
+
+
 _STEPS: dict[str, Callable[..., Op]] = {
     function.__name__: function
-    for function in (backward, tangent, batched, reseeded, old_state_apart, parameters_as_inputs)
+    for function in (backward, tangent, batched, reseeded, old_state_apart, parameters_as_inputs, with_copies)
 }
 
 

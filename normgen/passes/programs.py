@@ -66,6 +66,7 @@ class Training:
         )
         outputs = {output.name: stores[output.name] for output in op.outputs}
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
+        self._reads |= {stores[each.name]: tensors[each.name].load() for each in op.outputs if each.is_copy}
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
         # Segments are picked from by the row, so each one's statistics lie together.
         segments = {

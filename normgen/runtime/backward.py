@@ -23,6 +23,7 @@ class Backward:
         self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]
         self.differentiable = definition.programs.training(forward.recipe).differentiable
         self.kept = self.reads(self.differentiable)  # the tensors that the caller keeps, who may add to them
+        self.kept += [each.name for each in self.op.outputs if each.is_copy and each.name not in self.kept]
         self.paths = FastPaths()  # whose `run` is a shortcut to `run`
 
     def job(self, outputs: Iterable[str]) -> Job:
