@@ -10,7 +10,6 @@ from torch import nn
 import normgen
 import normgen.torch
 from normgen import std
-from normgen.adapters.torch import torch_ops
 from tests import constructs
 from tests.derivatives.support import declaration
 from tests.std.cases import as_tuple
@@ -91,14 +90,14 @@ def test_a_program_with_state_and_out_survives_saving(tmp_path, strict, decompos
     torch.testing.assert_close((loaded(*found), found), (Serving()(*expected), expected))
 
 
-@pytest.mark.thorough
-def test_aot_inductor_runs_an_op_that_has_no_integer_parameter(tmp_path, best):
-    model, x = normgen.torch.RMSNorm(8).to(best).eval(), torch.randn(3, 8, device=best)
+def test_aot_inductor_runs_ops_that_lack_integer_or_real_parameters(tmp_path, best):
+    class Plain(nn.Module):
+        def forward(self, x):
+            return std.softmax(x)
+
+    model = nn.Sequential(normgen.torch.RMSNorm(8), Plain()).to(best).eval()
+    x = torch.randn(3, 8, device=best)
     with torch.no_grad():
         program = torch.export.export(model, (x,))
         path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
         torch.testing.assert_close(torch._inductor.aoti_load_package(path)(x), model(x))
-
-
-def test_an_empty_list_of_parameters_may_arrive_as_none():
-    assert torch_ops.parameters_of(declaration(std.rms_norm), ([0.5], None)) == [0.5]

@@ -32,8 +32,9 @@ _DTYPES = list(DType)
 _ABSENT = -1
 
 # `names` are those of `tensors`, and `wrt` of the inputs that need gradients, with spaces between. A tensor
-# with an output's name is one of `out=`, and only says how that result lies.
-_SETTINGS = "float[] reals, SymInt[] integers, str wrt, str out_dtype, bool deterministic, bool saves_all"
+# with an output's name is one of `out=`, and only says how that result lies. AOTInductor passes an empty
+# list as None.
+_SETTINGS = "float[]? reals, SymInt[]? integers, str wrt, str out_dtype, bool deterministic, bool saves_all"
 LIBRARY = torch.library.Library("normgen", "DEF")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _FORWARD = f"(str op, Tensor[] tensors, str names, {_SETTINGS}) -> Tensor[]"
@@ -65,7 +66,7 @@ def pass_of(definition: Definition, name: str) -> Any:
 
 
 def parameters_of(op: Op, settings: Sequence[Any]) -> list[Any]:
-    reals, integers = settings[0] or (), settings[1] or ()  # AOTInductor passes an empty list as None
+    reals, integers = settings[0] or (), settings[1] or ()
     if not (reals and integers):
         return [*reals, *integers]
     next_real, next_integer = iter(reals).__next__, iter(integers).__next__
