@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normgen.torch
-from normgen.adapters.torch import torch_ops
+from normgen.runtime.fastpath import FastPaths
 from tests.devices import can_emulate
 from tests.offload.support import DEVICE, Rewriter, assert_same, random, randomised, step
 from tests.torch.places import emulated
@@ -272,15 +272,15 @@ def test_autocast():
     assert check(block, inputs, 2**-5).swapped == ["add + layer norm", "layer norm"]
 
 
-def test_the_backend_by_name_with_inductor(caplog):
+def test_the_backend_by_name_with_inductor(caplog, monkeypatch):
     x = random(*IMAGE).contiguous(memory_format=torch.channels_last)
     with caplog.at_level(logging.INFO, "normgen.torch"):
         model = check_module(lambda: convolutional(torch.channels_last), x, "normgen")
-    torch_ops._forwards.clear()
-    torch_ops._backwards.clear()
+    passes, run = [], FastPaths.run
+    monkeypatch.setattr(FastPaths, "run", lambda paths, *call: passes.append(paths) or run(paths, *call))
     step(model, [x])
     assert "swapped 1 x batch norm + relu" in caplog.text
-    assert torch_ops._forwards and torch_ops._backwards
+    assert len(set(passes)) == 2  # forward and backward
 
 
 def test_the_example(monkeypatch, capsys, caplog):
