@@ -79,15 +79,8 @@ def assert_same_layouts(model, actual, expected, channels_last):
             )
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(architecture, id=title, marks=[] if architecture.quick else pytest.mark.thorough)
-        for title, architecture in ZOO.items()
-    ],
-)
+@pytest.mark.parametrize("architecture", ZOO.values(), ids=ZOO)
 def test_a_patched_model_swaps_its_norms_and_gives_the_same_results(architecture):
-    pytest.importorskip(architecture.library)
     plain, call = architecture.build()
     patched, norms = copy.deepcopy(plain), norms_of(plain)
     report = patch(patched)

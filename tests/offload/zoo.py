@@ -12,13 +12,9 @@ ZOO = VISION | TRANSFORMERS | DIFFUSERS
 
 
 def main():
-    built = all_norms = all_swapped = 0
+    all_norms = all_swapped = 0
     for title, architecture in ZOO.items():
-        try:
-            model, _ = architecture.build()
-        except ModuleNotFoundError as error:
-            print(f"{title:32} skipped: {error}")
-            continue
+        model, _ = architecture.build()
         norms, report = norms_of(model), patch(model)
         reasons = Counter(
             report.left.get(name, f"{type(norm).__name__}: NOT REPORTED")
@@ -28,9 +24,9 @@ def main():
         swapped = len(norms) - reasons.total()
         left = "".join(f"; left {count} x {reason}" for reason, count in reasons.items())
         print(f"{title:32} {len(norms):3} norms, {swapped:3} swapped{left}", flush=True)
-        built, all_norms, all_swapped = built + 1, all_norms + len(norms), all_swapped + swapped
+        all_norms, all_swapped = all_norms + len(norms), all_swapped + swapped
     share = all_swapped / max(all_norms, 1)
-    print(f"{built} architectures: {all_swapped} of {all_norms} norms swapped ({share:.1%})")
+    print(f"{len(ZOO)} architectures: {all_swapped} of {all_norms} norms swapped ({share:.1%})")
 
 
 if __name__ == "__main__":

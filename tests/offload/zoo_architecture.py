@@ -19,7 +19,6 @@ class Architecture:
     channels_last: bool = False
     dtype: torch.dtype = torch.float32  # f64 where the model amplifies rounding
     left: dict[str, str] = field(default_factory=dict)  # why `patch` leaves a class of norms
-    quick: bool = False
 
     def build(self):
         """The model and a function that calls it, or a copy of it, on fixed inputs."""

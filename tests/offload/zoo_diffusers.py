@@ -80,7 +80,7 @@ DIFFUSERS = {
     "diffusers-dit": _model(
         "DiTTransformer2DModel", lambda: _latents() | {"class_labels": torch.tensor([1, 2])}, _PATCHES
     ),
-    "diffusers-flux": _model("FluxTransformer2DModel", _flux_inputs, _FLUX, quick=True),
+    "diffusers-flux": _model("FluxTransformer2DModel", _flux_inputs, _FLUX),
     "diffusers-sd3": _model("SD3Transformer2DModel", lambda: _latents() | _pooled_prompt(), _SD3),
     "diffusers-sana": _model(
         "SanaTransformer2DModel",

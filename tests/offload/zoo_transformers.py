@@ -83,7 +83,7 @@ TRANSFORMERS = {
     "transformers-llama4": _model(
         "llama4_text", tokens, _DECODER | {"moe_layers": [], "intermediate_size_mlp": 48}
     ),
-    "transformers-qwen3": _model("qwen3", tokens, _DECODER, quick=True),
+    "transformers-qwen3": _model("qwen3", tokens, _DECODER),
     "transformers-qwen3_next": _model("qwen3_next", tokens, _DECODER | _QWEN3_NEXT),
     "transformers-gemma2": _model("gemma2", tokens, _DECODER),
     "transformers-gemma3": _model("gemma3_text", tokens, _DECODER),
@@ -93,7 +93,7 @@ TRANSFORMERS = {
     "transformers-nemotron": _model("nemotron", tokens, _DECODER),
     "transformers-chameleon": _model("chameleon", tokens, _DECODER | _CHAMELEON),
     "transformers-mamba2": _model(
-        "mamba2", tokens, _VOCABULARY | {"hidden_size": 32, "num_hidden_layers": 2} | _MAMBA2, quick=True
+        "mamba2", tokens, _VOCABULARY | {"hidden_size": 32, "num_hidden_layers": 2} | _MAMBA2
     ),
     "transformers-zamba2": _model("zamba2", tokens, _TEXT | _ZAMBA2),
     "transformers-gpt2": _model("gpt2", tokens, _TEXT),
@@ -111,10 +111,10 @@ TRANSFORMERS = {
         _LAYERS | _WAV2VEC2,
         left={"_WeightNorm": "it is the parametrization of a weight"},
     ),
-    "transformers-resnet": _model("resnet", _pixels, _RESNET, channels_last=True, quick=True),
+    "transformers-resnet": _model("resnet", _pixels, _RESNET, channels_last=True),
     "transformers-bit": _model("bit", _pixels, _RESNET | {"hidden_sizes": [32, 64], "num_groups": 4}),
-    "transformers-convnextv2": _model("convnextv2", _pixels, _STAGES, quick=True),
-    "transformers-detr": _model("detr", _pixels, _ENCODER_DECODER | _DETR, quick=True),
+    "transformers-convnextv2": _model("convnextv2", _pixels, _STAGES),
+    "transformers-detr": _model("detr", _pixels, _ENCODER_DECODER | _DETR),
     "transformers-sam": _model(
         "sam_vision_model", _pixels, _LAYERS | _SAM | {"global_attn_indexes": [1], "initializer_range": 0.02}
     ),
