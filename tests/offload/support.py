@@ -69,7 +69,7 @@ def offloading(device=DEVICE):
     with (
         mock.patch.object(router, "on_gpu", lambda tensor: tensor.device.type == device),
         mock.patch.object(gain, "BUSY_WORK", 0),
-        mock.patch.dict(router._routes, clear=True),
+        mock.patch.dict(router.routes, clear=True),
         watching() as ran,
     ):
         yield ran
@@ -77,6 +77,17 @@ def offloading(device=DEVICE):
 
 def rms(x, eps=1e-6):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
+class WideningNorm(nn.Module):
+    """It keeps neither its input nor its weight for backward, and an op reads both there."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return (1 + self.weight) * rms(x * 1.5)
 
 
 def pair(module):

@@ -9,10 +9,11 @@ from torch import nn
 
 from normgen.binding.view import View
 from normgen.ir.dtypes import DType
+from normgen.runtime.definition import Definition
 from normgen.torch import patch
 from normgen.torch.offload import foresight, zeros
 from tests.devices import can_emulate
-from tests.offload.support import DEVICE, assert_same, assert_same_step, pair, random, rms, step
+from tests.offload.support import DEVICE, WideningNorm, assert_same, assert_same_step, pair, random, rms, step
 from tests.torch.places import emulated
 
 IMAGE = 8, 64, 56, 56  # so large that blocks exchange their statistics through memory
@@ -61,6 +62,34 @@ def test_no_two_calls_get_the_same_zeros(kernels):
         taken.append(part.fill_(1))
 
 
+def test_copies_for_backward_take_no_launch_of_their_own(kernels, monkeypatch):
+    plans, plan = [], Definition.plan
+    monkeypatch.setattr(Definition, "plan", lambda *call: plans.append(found := plan(*call)) or found)
+    x, gradients = random(64, 8), []
+    for module in pair(WideningNorm()):
+        y = module(stream := x * 2)
+        stream.zero_()
+        module.weight.data.zero_()
+        gradients.append(torch.autograd.grad(y.sin().sum(), (x, module.weight)))
+    assert_same(*gradients)
+    assert {len(each.steps) for each in plans if "backward" not in each.kernels[0].name} == {1}
+
+
+@pytest.mark.gpu
+def test_a_shape_that_first_comes_in_a_capture_runs_the_original(ran):
+    original, patched = pair(nn.GroupNorm(3, 6, eps=0.123))
+    x, graph = random(2, 6, 5).detach(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        original(x)
+        with torch.cuda.graph(graph):
+            y = patched(x)
+        x.normal_()
+        graph.replay()
+        assert not ran
+        assert_same([y, patched(x)], [original(x)] * 2)
+    assert ran == [patched]
+
+
 @pytest.mark.gpu
 def test_a_captured_step_replays(ran):
     original, patched = pair(nn.Sequential(nn.BatchNorm2d(64), nn.Tanh(), nn.GroupNorm(8, 64)))
@@ -96,14 +125,14 @@ def test_the_profiler_sees_our_kernels_and_not_pytorchs():
 
 
 def test_guesses_are_earlier_calls_at_a_new_batch_size_and_the_widths_to_come():
-    class WideningNorm(nn.BatchNorm2d):
+    class GrowingNorm(nn.BatchNorm2d):
         pass
 
     def call(*shape):
         return {"x": View.dense(DType.F32, shape), "weight": View.dense(DType.F32, shape[1:2])}
 
-    patch(model := nn.Sequential(*map(WideningNorm, (8, 16, 32))))
-    foresight.note(definition := object(), call(2, 16, 32, 32))
+    patch(model := nn.Sequential(*map(GrowingNorm, (8, 16, 32))))
+    foresight.note(definition := Future(), call(2, 16, 32, 32))
     assert list(foresight.guesses(model[0], definition, call(4, 8, 128, 128))) == [
         call(4, 16, 32, 32),
         call(4, 32, 128, 32),

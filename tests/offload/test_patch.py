@@ -305,8 +305,9 @@ def test_the_report_groups_modules():
     assert not patch(model).swapped
 
 
-def test_a_patched_model_compiles_as_one_graph():
-    original = randomised(nn.Sequential(LlamaRMSNorm(8), nn.Linear(8, 8), nn.LayerNorm(8)))
+@pytest.mark.parametrize("last", [nn.LayerNorm, Doubled])
+def test_a_patched_model_compiles_as_one_graph(last):
+    original = randomised(nn.Sequential(LlamaRMSNorm(8), nn.Linear(8, 8), last(8)))
     patched, rewriter, x = copy.deepcopy(original), Rewriter(), random(3, 8)
     patch(patched)
     compiled = torch.compile(patched, backend=rewriter, fullgraph=True)

@@ -1,11 +1,9 @@
 """A patched model does all that the plain one did."""
 
 import copy
-import gc
 import io
 import pickle
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-import normgen.torch
 from normgen.torch import patch
 from normgen.torch.offload import gain, router, runner
 from tests.offload.support import (
@@ -112,7 +109,7 @@ def test_graphs_are_the_plain_ones(models):
 def test_its_classes_count_as_the_old_ones(models):
     original, patched = models
     assert {type(module): 1 for module in original} == {type(module): 1 for module in patched}
-    assert repr(original) == repr(patched) and isinstance(patched[1], normgen.torch.BatchNorm2d)
+    assert repr(original) == repr(patched) and type(patched[1]).__bases__ == (nn.BatchNorm2d,)
 
 
 @torchscript
@@ -234,37 +231,6 @@ def test_training_between_an_evaluation_and_its_backward(ran):
     assert len(ran) == 1
 
 
-def test_what_the_original_did_not_keep_may_be_overwritten(ran):
-    x, gradients = random(3, 8), []
-    for module in pair(HandNorm()):
-        for _ in range(3):
-            stream = x * 2
-            stream += module(stream).relu_()
-            with torch.no_grad():
-                module.weight.mul_(0.5)
-            gradients += torch.autograd.grad(stream.sin().sum(), (x, module.weight))
-    assert_same(gradients[6:], gradients[:6])
-    assert len(ran) == 3
-
-
-def test_copies_stop_once_nothing_was_overwritten(ran, monkeypatch):
-    copied, (original, patched) = [], pair(HandNorm())
-    monkeypatch.setattr(runner, "_copy", lambda tensor: copied.append(tensor) or tensor.clone())
-    for _ in range(3):
-        assert_same_step(original, patched, random(3, 8))
-    assert len(copied) == 2
-
-
-def test_a_parameter_without_a_gradient_gets_none(ran):
-    class DetachedNorm(HandNorm):
-        def forward(self, x):
-            return F.normalize(x) * self.weight.detach()
-
-    _, patched = pair(DetachedNorm())
-    patched(random(3, 8)).sum().backward()
-    assert patched.weight.grad is None
-
-
 @pytest.mark.parametrize("norm", [lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm2d(4)])
 def test_only_a_channels_last_model_keeps_that_layout(ran, norm):
     original, patched = pair(nn.Sequential(nn.Conv2d(4, 4, 1), norm()))
@@ -274,19 +240,6 @@ def test_only_a_channels_last_model_keeps_that_layout(ran, norm):
         y = model[1](x)
         assert y.stride() == x.stride()
         assert_same([y], [original[1](x)])
-
-
-@pytest.mark.parametrize("momentum", [0.37, None])
-def test_a_first_call_keeps_no_activation_alive(ran, momentum):
-    _, patched = pair(nn.BatchNorm1d(8, momentum=momentum))
-    gc.disable()
-    try:
-        patched(x := random(5, 8))
-        reference = weakref.ref(x)
-        del x
-        assert reference() is None
-    finally:
-        gc.enable()
 
 
 def test_the_cpu_runs_the_original():
@@ -371,7 +324,7 @@ def test_example_inputs_prepare_every_call_and_change_nothing(ran, monkeypatch, 
     assert all(parameter.grad is None for parameter in model.parameters())
 
     ran.clear()
-    monkeypatch.setattr(runner.Runner, "_prepare", None)
+    monkeypatch.setattr(runner.Runner, "_judge", None)
     monkeypatch.setattr("normgen.device.nvrtc.compile_kernel", None)
     model(**inputs).backward(torch.ones(IMAGE, device=DEVICE))
     assert len(ran) == 5

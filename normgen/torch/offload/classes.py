@@ -1,7 +1,8 @@
-"""The classes that patched modules get. To all that looks at one, it is the module's own class."""
+"""Makes the subclass that a patched module gets: its `forward` asks the router first."""
 
-import copyreg
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import update_wrapper
 from types import FunctionType
 from typing import Any
@@ -10,97 +11,95 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from normgen.adapters.torch import private
-from normgen.torch import modules
 from normgen.torch.offload import router
-from normgen.torch.offload.stand_in import MISSING, patched_base, unpatched
+from normgen.torch.offload.guard import is_importable
+from normgen.torch.offload.metaclass import metaclass_for, show_bases_of_original
+from normgen.torch.offload.originals import ORIGINAL, WRAPPER, is_patched, set_class, unpatched
+from normgen.torch.offload.stand_in import MISSING
 from normgen.torch.translation.refusal import Untranslatable
 
-STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
-    nn.LayerNorm: modules.LayerNorm,
-    nn.RMSNorm: modules.RMSNorm,
-    nn.GroupNorm: modules.GroupNorm,
-    nn.BatchNorm1d: modules.BatchNorm1d,
-    nn.BatchNorm2d: modules.BatchNorm2d,
-    nn.BatchNorm3d: modules.BatchNorm3d,
-    nn.InstanceNorm1d: modules.InstanceNorm1d,
-    nn.InstanceNorm2d: modules.InstanceNorm2d,
-    nn.InstanceNorm3d: modules.InstanceNorm3d,
-}
-_metaclasses: dict[type, type] = {}
-_classes: dict[int, type[nn.Module]] = {}  # by the id of the original, which equals it
+# By the id of the original, which equals it. A class that a function has defined may hold a whole model.
+_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
+_lasting: list[type] = []  # those whose originals last too
 
 
-class _Patched(type):
-    """Quantization, Opacus and many a training script look a module's class up in a table."""
-
-    def __eq__(cls, other: object) -> bool:
-        return isinstance(other, type) and unpatched(cls) is unpatched(other)
-
-    def __ne__(cls, other: object) -> bool:
-        return not cls == other
-
-    def __hash__(cls) -> int:
-        return type.__hash__(unpatched(cls))
-
-
-def built_in_base(kind: type[nn.Module]) -> type[nn.Module] | None:
-    """The norm of PyTorch's whose computation a class inherits unchanged."""
-    base = next((base for base in kind.__mro__ if base in STAND_INS), None)
-    methods = "forward", "_apply_instance_norm"
-    return base if all(getattr(kind, name, None) is getattr(base, name, None) for name in methods) else None
-
-
-def patched_class(kind: type[nn.Module]) -> type[nn.Module]:
-    if id(kind) not in _classes:
-        # torch.fx goes by the `__module__`, and Hugging Face and FSDP by the name.
-        members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-        members |= {
-            "_unpatched": kind,
-            "forward": _forward(kind),
-            "__prepare_scriptable__": _before_scripting,
-            "__reduce_ex__": _reduce,
-        }
-        bases: tuple[type, ...] = (kind,)
-        if base := built_in_base(kind):  # `isinstance` finds normgen's module, as it always has
-            bases = (STAND_INS[base],) if kind is base else (kind, STAND_INS[base])
-            members |= {
-                name: getattr(kind, name) for name in ("_apply_instance_norm",) if hasattr(kind, name)
-            }
-        try:
-            _classes[id(kind)] = _metaclass(type(kind))(kind.__name__, bases, members)
-        except TypeError as error:
-            raise Untranslatable(f"its class takes no subclass ({error})") from None
-    return _classes[id(kind)]
+def patched_class(kind: Any) -> type[nn.Module]:
+    if is_patched(kind):
+        return kind
+    if (patched := _classes.get(id(kind))) is not None:
+        return patched
+    # torch.fx goes by the `__module__`, and Hugging Face and FSDP by the name.
+    members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {
+        ORIGINAL: kind,
+        "__class__": property(type, _change_class),
+        "__prepare_scriptable__": _before_scripting(kind),
+        "__reduce_ex__": _reduce(kind),
+    }
+    try:
+        patched = metaclass_for(kind)(kind.__name__, (kind,), members)
+    except TypeError as error:
+        raise Untranslatable(f"its class takes no subclass ({error})") from None
+    _wrap_forward(patched)
+    if is_importable(kind):
+        _lasting.append(patched)
+    return _classes.setdefault(id(kind), patched)
 
 
-def _metaclass(original: type) -> type:
-    if original not in _metaclasses:
-        _metaclasses[original] = type("Patched", (_Patched, original), {})
-    return _metaclasses[original]
+def _change_class(module: nn.Module, new: Any) -> None:
+    """FSDP and parametrizations derive a class from a module's, assign it, and may cache it for others.
+
+    That class is made a plain one, so that no plain module inherits the patch, and is patched for this one.
+    """
+    kind = unpatched(type(module))
+    if is_patched(type(module)) and not is_patched(new):
+        if any(map(is_patched, new.__bases__)):
+            new.__bases__ = tuple(map(unpatched, new.__bases__))
+        with suppress(Untranslatable):
+            if new is not kind and issubclass(new, kind):
+                new = patched_class(new)
+                show_bases_of_original(new)
+            elif any(new is base for base in kind.__bases__):
+                new = patched_class(new)
+    set_class(module, new)
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _reduce(kind: Any) -> Callable[..., Any]:
     """Pickle cannot import a class that is made at run time, so it is told how to make it again."""
-    kind = unpatched(patched_base(type(module)))
-    make, arguments, *state = kind.__reduce_ex__(module, max(protocol, 2))
-    is_usual = make is vars(copyreg)["__newobj__"] and arguments == (kind,)
-    return (blank, (kind,), *state) if is_usual else (make, arguments, *state)
+
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        make, arguments, *state = kind.__reduce_ex__(module, max(protocol, 2))
+        if not is_patched(own := type(module)):
+            return make, arguments, *state
+        return rebuild, (make, *(unpatched(own) if each is own else each for each in arguments)), *state
+
+    return reduce
+
+
+def rebuild(make: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
+    """Pickles name this function."""
+    module = make(*arguments)
+    set_class(module, patched_class(type(module)))
+    return module
 
 
 def blank(kind: type[nn.Module]) -> nn.Module:
     """Pickles name this function."""
-    return object.__new__(patched_class(kind))
+    return rebuild(object.__new__, kind)
 
 
-def _forward(kind: Any) -> Callable[..., Any]:
+def _wrap_forward(patched: Any) -> None:
     """TorchScript compiles the source of what it wraps, but takes names from its own globals."""
+    kind = unpatched(patched)
     is_compiling, routes, original, nothing = is_dynamo_compiling, router, kind.forward, MISSING
     key, kind_of, tensor, below = id, type, Tensor, router.Below
     has_mode, is_traced = private.has_function_mode, private.jit_trace
 
     def forward(self: nn.Module, x: Any = nothing, /, *rest: Any, **kwargs: Any) -> Any:
-        # A compiler gets the original, which the `normgen` backend can fuse with its neighbours.
-        route: Any = None if is_compiling() else routes.route_of(key(self), routes.choose)
+        # A compiler gets the original, which the `normgen` backend can fuse with its neighbours. So does a
+        # module that is no longer patched, to which a library may have bound this function.
+        is_ours = not is_compiling() and kind_of(self) is patched
+        route: Any = routes.route_of(key(self), routes.choose) if is_ours else None
         # The usual case of `Below`, inline: in the middle of a model, one more call takes microseconds.
         is_usual = kind_of(route) is below and kind_of(x) is tensor
         if is_usual and not (rest or kwargs or has_mode() or is_traced()) and x.numel() < route:
@@ -111,11 +110,15 @@ def _forward(kind: Any) -> Callable[..., Any]:
 
     scope = getattr(original, "__globals__", {})
     rescoped = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
-    return update_wrapper(rescoped, original)
+    for name in ("forward", WRAPPER):
+        type.__setattr__(patched, name, update_wrapper(rescoped, original))
 
 
-def _before_scripting(module: nn.Module) -> nn.Module:
-    kind = unpatched(patched := patched_base(type(module)))
-    if patched.forward.__wrapped__ is not kind.forward:
-        patched.forward = _forward(kind)
-    return kind.__prepare_scriptable__(module) if hasattr(kind, "__prepare_scriptable__") else module
+def _before_scripting(kind: Any) -> Callable[..., Any]:
+    def prepare(module: nn.Module) -> nn.Module:
+        patched: Any = patched_class(kind)
+        if patched.forward.__wrapped__ is not kind.forward:
+            _wrap_forward(patched)
+        return kind.__prepare_scriptable__(module) if hasattr(kind, "__prepare_scriptable__") else module
+
+    return prepare

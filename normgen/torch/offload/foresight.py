@@ -4,11 +4,12 @@ A wrong guess costs a file in the cache. No result depends on one.
 """
 
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -19,20 +20,20 @@ _SHRINKINGS = 1, 4  # the tensors of a network get smaller with depth
 _CALLS_KEPT = 32
 _CORES_IN_USE = 3  # by the call's two passes and by the guessing
 
-_widths: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))  # by the id of a class
-_calls: dict[Definition, deque[Views]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
+_widths: WeakKeyDictionary[type, deque[int]] = WeakKeyDictionary()
+_calls: WeakKeyDictionary[Definition, deque[Views]] = WeakKeyDictionary()
 
 
 def expect(module: nn.Module) -> None:
     """Notes the width of a module that has just been patched."""
-    widths = _widths[id(type(module))]
+    widths = _widths.setdefault(type(module), deque(maxlen=_CALLS_KEPT))
     width = next((len(vector) for vector in module.parameters() if vector.dim() == 1), None)
     if width and width not in widths:
         widths.append(width)
 
 
 def note(definition: Definition, views: Views) -> None:
-    _calls[definition].append(views)
+    _calls.setdefault(definition, deque(maxlen=_CALLS_KEPT)).append(views)
 
 
 def meanwhile(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -> None:
@@ -47,13 +48,13 @@ def meanwhile(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -
 def guesses(module: nn.Module, definition: Definition, views: Views) -> Iterator[Views]:
     """The earlier calls at this one's batch size, then this one at the widths that have not run yet."""
     shape = _first(views)
-    earlier = [call for call in _calls[definition] if len(_first(call)) == len(shape)]
+    earlier = [call for call in list(_calls.get(definition, ())) if len(_first(call)) == len(shape)]
     for call in earlier:
         if _first(call)[:1] != shape[:1]:
             yield _resized(call, (*shape[:1], *_first(call)[1:]), _width(call))
     if (width := _width(views)) in shape[1:]:
         seen = {width, *map(_width, earlier)}
-        for other in (other for other in list(_widths[id(type(module))]) if other not in seen):
+        for other in (other for other in list(_widths.get(type(module), ())) if other not in seen):
             for shrinking in _SHRINKINGS:
                 yield _resized(views, _at_width(shape, shape.index(width, 1), other, shrinking), other)
 

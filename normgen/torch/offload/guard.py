@@ -1,27 +1,22 @@
 """Writes the function that tells whether all that a `forward` read is as it was, and fetches its tensors."""
 
 import enum
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
 from normgen.runtime.code import Code, as_tuple
+from normgen.torch.offload.allowed import SINGLETONS, is_constant, is_written_in_c
+from normgen.torch.offload.originals import unpatched
 
-Operands = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, ...] | None]  # of a module and its call
-_UNIQUE = type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format, enum.Enum
-_VALUES = int, float, complex, str, bytes, range, torch.device, np.generic
-
-
-def is_constant(value: Any) -> bool:
-    if type(value) in (tuple, torch.Size):
-        return all(map(is_constant, value))
-    return isinstance(value, (*_UNIQUE, np.generic)) or type(value) in _VALUES
+# Takes a module with the arguments and keywords of its call, and gives tensors or None.
+Operands = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, ...] | None]
+ROOT = "module0"  # the guard's variable for the module
 
 
 def same(value: Any, expected: Any) -> bool:
-    """Of a constant. `==` would take 2 for 2.0, and 0.0 for -0.0."""
+    """Whether a value equals a constant. `==` would take 2 for 2.0, and 0.0 for -0.0."""
     if type(value) is not type(expected):
         return False
     if isinstance(value, tuple):
@@ -29,40 +24,86 @@ def same(value: Any, expected: Any) -> bool:
     return bool(value == expected) and (bool(value) or repr(value) == repr(expected))
 
 
+def is_importable(kind: type) -> bool:
+    """Whether a class, or the one that it is a patch of, lives as long as its Python module."""
+    if is_written_in_c(kind):
+        return True
+    found: Any = sys.modules.get(kind.__module__)
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is unpatched(kind)
+
+
 class Guard:
+    """The lines of one guard.
+
+    It finds each object by its path from the module or the arguments, and holds only constants, code and
+    what a library defines. So it serves all modules of a class, and keeps no model alive.
+    """
+
     def __init__(self) -> None:
-        self._code = Code("module0, args, kwargs", 0)
-        self._lines: list[str] = []
-        self._names: dict[int, str] = {}
+        self._code = Code(f"{ROOT}, args, kwargs", 0)
+        self._names: dict[int, str] = {}  # by the id of an object
+        self._members: dict[int, str] = {}  # by the id of a class
+        self._variables: dict[str, str] = {}  # by expression
+        self._lines: dict[str, bool] = {}  # whether each is a test
 
     def name(self, value: object) -> str:
+        """An expression for this very object."""
         if id(value) not in self._names:
-            self._names[id(value)] = self._code.name(value)
+            is_local = isinstance(value, type) and not is_importable(value)
+            name = self._code.name(weakref.ref(value) if is_local else value)
+            self._names[id(value)] = f"{name}()" if is_local else name
         return self._names[id(value)]
 
     def variable(self, expression: str) -> str:
-        self._lines.append(f"{(name := f'found{len(self._lines)}')} = {expression}")
-        return name
+        if expression.isidentifier():
+            return expression
+        if expression not in self._variables:
+            self._variables[expression] = f"found{len(self._variables)}"
+            self._lines[f"{self._variables[expression]} = {expression}"] = False
+        return self._variables[expression]
+
+    def entry(self, table: str, key: Any) -> str:
+        return f"{table}[{self.name(key)}]"
+
+    def call(self, function: Any, *arguments: Any) -> str:
+        return f"{self.name(function)}{as_tuple(map(self.name, arguments))}"
+
+    def members(self, kind: type) -> str:
+        """An expression for a class's `__dict__`."""
+        if not is_importable(kind):
+            return self.variable(f"{self.name(kind)}.__dict__")
+        if id(kind) not in self._members:
+            self._members[id(kind)] = self.name(vars(kind))
+        return self._members[id(kind)]
 
     def fail_if(self, condition: str) -> None:
-        if (line := f"if {condition}: return None") not in self._lines:
-            self._lines.append(line)
+        self._lines[f"if {condition}: return None"] = True
+
+    def expect_missing(self, table: str, key: Any) -> None:
+        self.fail_if(f"{self.name(key)} in {table}")
 
     def expect(self, expression: str, value: Any) -> None:
-        """A constant may be an equal one, so that the modules of a class share a guard."""
-        expected = self.name(value)
-        if isinstance(value, _UNIQUE) or not is_constant(value):
+        """A constant may be an equal one, and anything else must be the same object."""
+        expected, kind = self.name(value), type(value)
+        if expected.endswith("()"):  # a weak reference, which gives None once its class is gone
+            self.fail_if(f"(value := {expression}) is not {expected} or value is None")
+            return
+        if kind in SINGLETONS or isinstance(value, enum.Enum) or not is_constant(value):
             self.fail_if(f"{expression} is not {expected}")
-        else:
-            self.fail_if(
-                f"(value := {expression}) is not {expected} and not {self.name(same)}(value, {expected})"
-            )
+            return
+        differs = f"not {self.name(same)}(value, {expected})"
+        if kind in (int, str) or (kind is float and value):
+            differs = f"(type(value) is not {kind.__name__} or value != {expected})"
+        self.fail_if(f"(value := {expression}) is not {expected} and {differs}")
 
-    def define(self, results: Sequence[str]) -> Operands:
-        body = [*self._lines, f"return {as_tuple(results)}"]
+    def define(self, results: Sequence[str], with_tests: bool = True) -> Operands:
+        """Without its tests, the function only fetches."""
+        lines = [line for line, is_test in self._lines.items() if with_tests or not is_test]
         self._code.body = [
             "try:",
-            *(f"    {line}" for line in body),
-            "except (LookupError, ValueError): return None",
+            *(f"    {line}" for line in [*lines, f"return {as_tuple(results)}"]),
+            "except (AttributeError, LookupError, TypeError, ValueError): return None",
         ]
         return self._code.define()

@@ -9,10 +9,10 @@ from torch import nn
 
 from normgen.errors import CallError
 from normgen.torch.offload import foresight, layouts, router
-from normgen.torch.offload.classes import STAND_INS, blank, patched_class
-from normgen.torch.offload.probe import NoNorm, examine
+from normgen.torch.offload.classes import blank, patched_class
+from normgen.torch.offload.originals import set_class, unpatched
+from normgen.torch.offload.probe import BUILT_IN, NoNorm, examine, has_rebound_forward
 from normgen.torch.offload.report import Report, summary
-from normgen.torch.offload.stand_in import unpatched
 from normgen.torch.offload.warm_up import call_of, warm_up
 from normgen.torch.translation.refusal import Untranslatable
 
@@ -44,10 +44,10 @@ def patch(model: nn.Module, *, skip: Iterable[str | type] = (), example_inputs: 
             report.left[name] = f"{kind}: {str(reason).splitlines()[0]}"
             continue
         report.swapped[name] = kind + (f" ({summary(translation.operators)})" if translation else "")
-        has_groups = translation.remarks & layouts.NORMS if translation else isinstance(module, _IMAGE_NORMS)
+        has_groups = translation.has_groups if translation else isinstance(module, _IMAGE_NORMS)
         swapped[module] = nearest if has_groups else None
     for module, convolution in swapped.items():
-        module.__class__ = patched_class(type(module))
+        _swap(module, patched_class(type(module)))
         foresight.expect(module)
         if convolution is not None:
             layouts.follow(module, convolution)
@@ -89,12 +89,16 @@ def _skipped(model: nn.Module, skip: Any) -> set[int]:
     return skipped
 
 
+def _swap(module: nn.Module, kind: type) -> None:
+    if has_rebound_forward(module):
+        del vars(module)["forward"]
+    set_class(module, kind)
+
+
 def _restore(module: nn.Module) -> None:
     kind = type(module)
-    originals = {id(ours): theirs for theirs, ours in STAND_INS.items()}  # which the first release put in
+    originals = {id(ours): theirs for theirs, ours in BUILT_IN.items()}  # as the first release's pickles have
     if (original := originals.get(id(kind), unpatched(kind))) is not kind:
-        module.__class__ = original
-    elif any(unpatched(base) is not base for base in kind.__bases__):  # as a parametrization makes one
-        kind.__bases__ = tuple(map(unpatched, kind.__bases__))
+        _swap(module, original)
     layouts.stop_following(module)
     router.forget(id(module))

@@ -5,18 +5,32 @@ import re
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from types import FunctionType
+from types import FunctionType, MethodType
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from normgen.torch.offload.classes import STAND_INS, built_in_base
+from normgen.torch import modules
+from normgen.torch.offload.classes import patched_class
+from normgen.torch.offload.originals import is_patched, unpatched
+from normgen.torch.offload.private import NORM_METHODS
 from normgen.torch.offload.router import known_runner, new_runner
-from normgen.torch.offload.stand_in import member_of, unpatched
 from normgen.torch.offload.translation import Translation
 from normgen.torch.translation.refusal import Untranslatable
 
+# PyTorch's norm modules, each with normgen's own.
+BUILT_IN: dict[type[nn.Module], type[nn.Module]] = {
+    nn.LayerNorm: modules.LayerNorm,
+    nn.RMSNorm: modules.RMSNorm,
+    nn.GroupNorm: modules.GroupNorm,
+    nn.BatchNorm1d: modules.BatchNorm1d,
+    nn.BatchNorm2d: modules.BatchNorm2d,
+    nn.BatchNorm3d: modules.BatchNorm3d,
+    nn.InstanceNorm1d: modules.InstanceNorm1d,
+    nn.InstanceNorm2d: modules.InstanceNorm2d,
+    nn.InstanceNorm3d: modules.InstanceNorm3d,
+}
 _NAMED = re.compile(r"norm(?!al(?!i[sz]))|GRN|FRN", re.IGNORECASE)
 _ANY_WIDTH, _MOST_WIDTHS = 64, 3
 _ROOTS = {"sqrt", "rsqrt", "linalg_vector_norm", "std", "layer_norm", "rms_norm", "group_norm", "batch_norm"}
@@ -48,16 +62,31 @@ def examine(module: nn.Module) -> Translation | None:
         _check_class(module)
     except Untranslatable as reason:
         raise reason if is_named else NoNorm from None
-    if built_in_base(type(module)) or type(module) is nn.LocalResponseNorm:
+    if _computes_as_built_in(type(module)) or type(module) is nn.LocalResponseNorm:
         return None
     return _first_that_fits(module, is_named)
 
 
+def has_rebound_forward(module: nn.Module) -> bool:
+    """Whether its `forward` attribute is only its class's method, as one that was unwrapped is."""
+    own = vars(module).get("forward")
+    if type(own) is not MethodType or own.__self__ is not module:
+        return False
+    return own.__func__ in (unpatched(type(module)).forward, patched_class(type(module)).forward)
+
+
+def _computes_as_built_in(kind: type[nn.Module]) -> bool:
+    base = next((base for base in kind.__mro__ if base in BUILT_IN), None)
+    return bool(base) and all(getattr(kind, name, None) is getattr(base, name, None) for name in NORM_METHODS)
+
+
 def _check_class(module: nn.Module) -> None:
-    kind, forward = type(module), member_of(type(module), "forward")
-    if any(unpatched(base) is not base or base in STAND_INS.values() for base in kind.__mro__):
+    kind, forward = type(module), inspect.getattr_static(type(module), "forward")
+    if is_patched(kind) or isinstance(module, tuple(BUILT_IN.values())):
         raise Untranslatable("it runs on normgen already")
-    if "forward" in vars(module) or not isinstance(forward, FunctionType):
+    if ("forward" in vars(module) and not has_rebound_forward(module)) or not isinstance(
+        forward, FunctionType
+    ):
         raise Untranslatable("something has replaced this module's own forward")
     if parametrize.is_parametrized(module):
         raise Untranslatable("it is parametrized")
@@ -65,7 +94,7 @@ def _check_class(module: nn.Module) -> None:
         raise Untranslatable("it is lazy; run the model once, then patch it")
     if isinstance(module, nn.SyncBatchNorm):
         raise Untranslatable("it exchanges statistics with other ranks")
-    is_known = isinstance(module, (*STAND_INS, nn.LocalResponseNorm))
+    is_known = isinstance(module, (*BUILT_IN, nn.LocalResponseNorm))
     is_known |= isinstance(module, nn.Sequential) and _is_named_so(module)
     if (forward.__module__ or "").startswith("torch.") and not is_known:
         raise Untranslatable("normgen has no module like it")

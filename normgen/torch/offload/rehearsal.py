@@ -1,89 +1,135 @@
-"""Runs a module's own `forward` once on real tensors, and changes nothing.
+"""Runs a module's `forward`, or its op, on doubles of a call's tensors, so that the model sees nothing of it.
 
 Only PyTorch's kernels can say how their results lie, what they keep for backward and which calls they refuse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 
-from normgen.torch.offload.stand_in import MISSING, StandIn, original_forward, table
+from normgen.torch.offload import private
+from normgen.torch.offload.originals import unpatched
+
+Computation = Callable[[Sequence[Tensor]], Any]  # takes the operands
+Cotangents = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # takes the outputs
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    """Tensors are known by their place among the operands and then the outputs."""
+class DryRun:
+    """What a computation gave and did. Tensors are numbered: first the operands, then the outputs."""
 
-    result: Any
     outputs: Sequence[Tensor]
-    saved: set[int]  # for backward, so that a model cannot be overwriting them
-    noticed: set[int]  # their versions have changed
-    has_usual_gradients: bool  # each operand that needs a gradient gets one, and no state has a history
+    states: Sequence[Tensor]  # the operands that it writes, as it left them
+    gradients: Sequence[Tensor | None]  # of the operands that require one, if they were asked for
+    saved: frozenset[int]  # for backward, so that the plain model cannot be overwriting them
+    version_bumped: frozenset[int]
+    reached: Sequence[frozenset[int]]  # for each output, the operands that its gradient goes to
 
 
-def rehearse(
-    module: nn.Module, args: Any, kwargs: Any, operands: Sequence[Tensor], written: Sequence[int]
-) -> Rehearsal:
+class Original:
+    """A module's own `forward` on the real module, as a function of the operands."""
+
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> None:
+        self._module, self._arguments, self._operands = module, (args, kwargs), operands
+        self.dtypes: set[torch.dtype] = set()  # of all values that it has computed
+
+    def __call__(self, doubles: Sequence[Tensor]) -> Any:
+        substitution = _Substitution(self._operands, doubles, self.dtypes)
+        args, kwargs = private.tree_map_only(Tensor, substitution.double, self._arguments)
+        with substitution:
+            return unpatched(type(self._module)).forward(self._module, *args, **kwargs)
+
+
+class _Substitution(TorchFunctionMode):
+    """Gives every function an operand's double, and a copy of any other tensor that the code did not make."""
+
+    def __init__(
+        self, operands: Sequence[Tensor], doubles: Sequence[Tensor], dtypes: set[torch.dtype]
+    ) -> None:
+        super().__init__()
+        self._doubles = dict(zip(map(id, operands), doubles, strict=True))
+        self._own, self._dtypes = set(map(id, doubles)), dtypes
+
+    def double(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._own:
+            return tensor
+        if id(tensor) not in self._doubles:
+            self._doubles[id(tensor)] = copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            self._own.add(id(copy))
+        return self._doubles[id(tensor)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = private.tree_map_only(Tensor, self.double, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        for tensor in filter(torch.is_tensor, private.tree_leaves(result)):
+            self._own.add(id(tensor))
+            self._dtypes.add(tensor.dtype)
+        return result
+
+
+def doubles_of(values: Sequence[Tensor], needy: Collection[int], written: Collection[int]) -> list[Tensor]:
+    """New leaves with these values. Those at the places `needy` require a gradient."""
     with torch.inference_mode(False):
-        doubles = [
-            tensor.detach().clone() if place in written else _leaf(tensor)
-            for place, tensor in enumerate(operands)
-        ]
-    reader, kept = _Reader(dict(zip(map(id, operands), doubles, strict=True))), set()
-    args, kwargs = tree_map_only(Tensor, reader.double, (args, kwargs))
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.add(_memory(tensor)), lambda _: _):
-        result = original_forward(module)(StandIn(module, reader), *args, **kwargs)
+        doubles = [of.detach().clone() if at in written else of.detach() for at, of in enumerate(values)]
+    return [double.requires_grad_() if place in needy else double for place, double in enumerate(doubles)]
+
+
+def dry_run(
+    computation: Computation, doubles: Sequence[Tensor], written: Sequence[int], cotangents: Cotangents | None
+) -> DryRun:
+    """With `cotangents`, it runs the backward pass too."""
+    kept = set()
+
+    def pack(tensor: Tensor) -> Tensor | None:
+        kept.add(_memory(tensor))
+        return tensor.detach() if cotangents else None
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
+        result = computation(doubles)
     outputs = result if isinstance(result, tuple) else (result,)
-    leaves = {
-        id(reader.double(tensor)) for tensor in operands if tensor.requires_grad and torch.is_grad_enabled()
-    }
-    return Rehearsal(
-        result,
-        outputs,
-        {place for place, tensor in enumerate((*operands, *outputs)) if _memory(tensor) in kept},
-        {place for place in written if doubles[place]._version},
-        leaves == _leaves_behind(outputs) and not any(doubles[place].requires_grad for place in written),
+    places = {id(double): place for place, double in enumerate(doubles)}
+    return DryRun(
+        outputs=[output.detach() for output in outputs],
+        states=[doubles[place] for place in written],
+        gradients=_gradients(outputs, doubles, cotangents(outputs)) if cotangents else (),
+        saved=frozenset(
+            place for place, tensor in enumerate((*doubles, *outputs)) if _memory(tensor) in kept
+        ),
+        version_bumped=frozenset(place for place in written if private.version_of(doubles[place])),
+        reached=[frozenset(places.get(leaf, -1) for leaf in _leaves_behind(output)) for output in outputs],
     )
 
 
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
+def _gradients(outputs: Sequence[Tensor], doubles: Sequence[Tensor], seeds: Sequence[Tensor]) -> Any:
+    pairs = [
+        (y, torch.empty_like(y).copy_(of)) for y, of in zip(outputs, seeds, strict=True) if y.requires_grad
+    ]
+    if not pairs:
+        return ()
+    roots, cotangents = zip(*pairs, strict=True)
+    leaves = [double for double in doubles if double.requires_grad]
+    with (
+        torch.autocast(roots[0].device.type, enabled=False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        return torch.autograd.grad(roots, leaves, cotangents, allow_unused=True)
 
 
-def _memory(tensor: Tensor) -> Any:
+def _memory(tensor: Tensor) -> StorageWeakRef:
     """It stays distinct from any later one, even when its bytes are freed."""
-    return torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
+    with private.without_modes():
+        return StorageWeakRef(tensor.untyped_storage())
 
 
-def _leaves_behind(outputs: Sequence[Tensor]) -> set[int]:
-    seen, pending = set(), [output.grad_fn for output in outputs]
+def _leaves_behind(output: Tensor) -> set[int]:
+    seen, pending = set(), [output.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
-
-
-class _Reader:
-    def __init__(self, doubles: dict[int, Tensor]) -> None:
-        self._doubles = doubles
-
-    def double(self, tensor: Tensor) -> Tensor:
-        return self._doubles.get(id(tensor), tensor)
-
-    def entry(self, module: nn.Module, registry: str, name: str) -> Any:
-        value = table(module, registry).get(name, MISSING)
-        return StandIn(value, self) if isinstance(value, nn.Module) else self._doubles.get(id(value), value)
-
-    def names(self, module: nn.Module, registry: str) -> list[str]:
-        return list(table(module, registry))
-
-    def member(self, module: nn.Module, name: str) -> None:
-        pass
-
-    def call(self, module: nn.Module) -> None:
-        pass

@@ -6,116 +6,134 @@ after the least checks that keep it right, and otherwise chooses anew.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
 
-from normgen.adapters.torch import private
+from normgen.adapters.torch.private import (
+    has_function_mode,
+    is_watched,
+    jit_trace,
+    saved_tensor_hooks,
+    transforms_are_active,
+)
 from normgen.adapters.torch.tensors import are_plain
-from normgen.torch.offload import gain
-from normgen.torch.offload.runner import Runner, preparation
-from normgen.torch.offload.translation import PLAIN, translate
+from normgen.torch.offload import checkpoints, gain, private, zeros
+from normgen.torch.offload.checkpoints import OpCall, recomputations
+from normgen.torch.offload.originals import unpatched
+from normgen.torch.offload.reader import PLAIN
+from normgen.torch.offload.runner import Approval, Deferred, Runner, preparation
+from normgen.torch.offload.stand_in import MODULE_GETATTR
+from normgen.torch.offload.translation import Translation, translate
 
 Route = Callable[[nn.Module, Sequence[Any], dict[str, Any]], Any]  # gives None for the original to run
 _RUNNERS_KEPT = 64  # for each class
 # A module whose settings keep changing would spend its time on translations.
 _FREE_TRANSLATIONS, _CALLS_FOR_ANOTHER = 16, 1000
 
-_module_getattr = nn.Module.__getattr__  # torch.fx replaces it while it traces
 on_gpu = attrgetter("is_cuda")
-_has_mode, _jit_trace = private.has_function_mode, private.jit_trace
 
 
 @dataclass
 class _History:
-    """Of one module."""
+    """What the calls of one module have led to so far."""
 
-    overwrites: dict[Runner, bool] = field(default_factory=dict)  # whether its model writes what the op keeps
     translations: int = 0
     untranslated_calls: int = 0
+    was_checkpointed: bool = False  # as an op
 
 
-_routes: dict[int, Route] = {}  # by the module's id, since its own attributes are copied and pickled
-route_of = _routes.get  # with `choose` as the default
-_histories: dict[int, _History] = {}
-_runners: dict[int, tuple[Runner, ...]] = {}  # by the id of the class, which their guards keep alive
+routes: dict[int, Route] = {}  # by the module's id, since its own attributes are copied and pickled
+route_of = routes.get  # with `choose` as the default
+_histories: dict[int, _History] = {}  # by the module's id, for each module that has been called
+_runners: weakref.WeakKeyDictionary[type, tuple[Runner, ...]] = weakref.WeakKeyDictionary()
 
 
 def forget(key: int) -> None:
-    _routes.pop(key, None)
-    _histories.pop(key, None)
+    """Drops all that is kept for the module of this id."""
+    routes.pop(key, None)
+    if _histories.pop(key, None) and not _histories:
+        zeros.release()
 
 
 @contextmanager
-def only_preparing() -> Iterator[list[Future[Any]]]:
-    """Inside, calls start their compilations and launch nothing of normgen's."""
-    preparation.compilations = []
+def only_preparing() -> Iterator[Deferred]:
+    """Inside, calls start their compilations and run the original."""
+    preparation.deferred = Deferred()
     try:
-        yield preparation.compilations
+        yield preparation.deferred
     finally:
-        preparation.compilations = None
+        preparation.deferred = None
 
 
 def known_runner(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Runner | None:
-    for runner in _runners.get(id(type(module)), ()):
-        if (tensors := runner.translation.operands(module, args, kwargs)) is not None and runner.takes(
-            tensors
-        ):
+    for runner in _runners.get(unpatched(type(module)), ()):
+        tensors = runner.translation.operands(module, args, kwargs)
+        if tensors is not None and runner.takes(tensors):
             return runner
     return None
 
 
 def new_runner(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Runner:
-    runner, key = Runner(translate(module, args, kwargs)), id(type(module))
-    _runners[key] = (runner, *_runners.get(key, ()))[:_RUNNERS_KEPT]
+    runner, kind = Runner(translate(module, args, kwargs)), unpatched(type(module))
+    _runners[kind] = (runner, *_runners.get(kind, ()))[:_RUNNERS_KEPT]
     return runner
 
 
 def choose(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if _has_mode():
-        if [type(mode) for mode in _get_current_function_mode_stack()] != [DeviceContext]:
-            return None
-        with _pop_mode_temporarily():  # the default device
-            return _routes.get(id(module), choose)(module, args, kwargs)
-    if preparation.compilations is not None and private.is_watched():
-        with _disable_current_modes():
-            return None if private.is_watched() else choose(module, args, kwargs)
+    """The route of a call that no other route knows."""
+    if has_function_mode() and private.is_default_device_only():
+        with private.without_top_function_mode():
+            return routes.get(id(module), choose)(module, args, kwargs)
+    hooks = saved_tensor_hooks(True) if torch.is_grad_enabled() else None
+    if hooks and not checkpoints.allows_ops(hooks[0]):
+        return checkpoints.replay(hooks[0], module, args, kwargs)
+    if has_function_mode():
+        return None
+    if preparation.deferred is not None and is_watched():  # by the mode that undoes the example's writes
+        with private.without_dispatch_modes():
+            return None if is_watched() else choose(module, args, kwargs)
     x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    if x is None or type(x) not in PLAIN or private.is_watched() or private.transforms_are_active():
+    if x is None or type(x) not in PLAIN or is_watched() or transforms_are_active():
         return None
     history = _history(module)
     if not on_gpu(x):
-        _routes[id(module)] = _off_the_gpu
+        routes[id(module)] = _off_the_gpu
         return None
-    if not (are_plain([x]) and x.numel()) or nn.Module.__getattr__ is not _module_getattr:
+    if not (are_plain([x]) and x.numel()) or nn.Module.__getattr__ is not MODULE_GETATTR:
         return None
     if (runner := known_runner(module, args, kwargs)) is None:
         if not _may_translate(history):
             return None
         runner = new_runner(module, args, kwargs)
-    if not (tensors := runner.translation.operands(module, args, kwargs)) or not are_plain(tensors):
+    translation = runner.translation
+    if not (tensors := translation.operands(module, args, kwargs)) or not are_plain(tensors):
         return None
-    if x.numel() < (floor := gain.fewest_elements(runner.translation, tensors[0])):
-        _routes[id(module)] = Below(floor)
-    elif (launch := runner.launch(module, args, kwargs, tensors)) is None:
-        _routes[id(module)] = _declining(runner, tensors[0])
-    elif preparation.compilations is not None:
-        preparation.compilations += launch.compilations
-        return runner.rehearse(module, args, kwargs, tensors).result
-    elif launch.exposed and history.overwrites.get(runner, True):
-        _routes.pop(id(module), None)
-        return runner.run_on_copies(launch, tensors, lambda verdict: _note(history, runner, verdict))
-    else:
-        _routes[id(module)] = _launching(runner)
-        return runner.run(launch, tensors)
+    if x.numel() < (floor := gain.fewest_elements(translation, tensors[0])):
+        routes[id(module)] = (_BelowInCheckpoints if history.was_checkpointed else Below)(floor)
+    elif (approval := runner.approval(module, args, kwargs, tensors)) is None:
+        if runner.has_verdict(tensors):
+            routes[id(module)] = _declining(translation, tensors[0])
+    elif preparation.deferred is None:
+        return _launch(module, translation, approval, tensors)
     return None
+
+
+def _launch(
+    module: nn.Module, translation: Translation, approval: Approval, tensors: Sequence[Tensor]
+) -> Any:
+    entry, history = OpCall(translation, approval.op), _history(module)
+    routes[id(module)], run = _launching(entry, history), partial(approval.op.run, layouts=approval.layouts)
+    hooks = translation.differentiates and saved_tensor_hooks(True)
+    if hooks and (frame := private.checkpoint_frame(hooks[0])):
+        history.was_checkpointed = True
+        return checkpoints.run_noted(frame, module, entry, run, tensors)
+    return run(tensors)
 
 
 def _history(module: nn.Module) -> _History:
@@ -133,12 +151,8 @@ def _may_translate(history: _History) -> bool:
     return True
 
 
-def _note(history: _History, runner: Runner, overwritten: bool) -> None:
-    history.overwrites[runner] = overwritten or history.overwrites.get(runner, False)
-
-
 def _off_the_gpu(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if args and type(args[0]) is Tensor and not _has_mode() and not on_gpu(args[0]):
+    if args and type(args[0]) is Tensor and not has_function_mode() and not on_gpu(args[0]):
         return None
     return choose(module, args, kwargs)
 
@@ -149,15 +163,24 @@ class Below(int):
     __slots__ = ()
 
     def __call__(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_usual = args and type(args[0]) is Tensor and not (_has_mode() or _jit_trace())
+        is_usual = args and type(args[0]) is Tensor and not (has_function_mode() or jit_trace())
         return None if is_usual and args[0].numel() < self else choose(module, args, kwargs)
 
 
-def _declining(runner: Runner, first: Tensor) -> Route:
-    operands, shape, dtype = runner.translation.operands, first.shape, first.dtype
+class _BelowInCheckpoints(Below):
+    """For a module that has run as an op in a checkpoint, and so may have to in a recomputation."""
+
+    __slots__ = ()
+
+    def __call__(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return (choose if recomputations else super().__call__)(module, args, kwargs)
+
+
+def _declining(translation: Translation, first: Tensor) -> Route:
+    operands, shape, dtype = translation.operands, first.shape, first.dtype
 
     def route(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        tensors = operands(module, args, kwargs)
+        tensors = None if recomputations or jit_trace() else operands(module, args, kwargs)
         is_dense = tensors and type(tensors[0]) in PLAIN and not tensors[0].is_nested
         if tensors and is_dense and tensors[0].shape == shape and tensors[0].dtype is dtype:
             return None
@@ -166,18 +189,32 @@ def _declining(runner: Runner, first: Tensor) -> Route:
     return route
 
 
-def _launching(runner: Runner) -> Route:
-    operands, paths, keywords = runner.translation.operands, runner.paths, runner.keywords
-    latest = paths.latest
+def _launching(entry: OpCall, history: _History) -> Route:
+    operands, saves, op = entry.translation.operands, entry.translation.differentiates, entry.op
+    paths, keywords, finish, latest = op.paths, op.keywords, op.finish, op.paths.latest
+
+    def under_hooks(pack: Any, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = None
+        if id(pack) in recomputations and not has_function_mode():
+            return checkpoints.replay(pack, module, args, kwargs)
+        if frame := private.checkpoint_frame(pack):
+            history.was_checkpointed = True
+            if tensors := operands(module, args, kwargs):
+                result = checkpoints.run_noted(frame, module, entry, op.repeat, tensors)
+        elif private.saves_on_cpu(pack) and (tensors := operands(module, args, kwargs)):
+            result = op.repeat(tensors)
+        return choose(module, args, kwargs) if result is None else result
 
     def route(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         nonlocal latest
-        if (tensors := operands(module, args, kwargs)) is not None:
-            if (result := latest(tensors, keywords)) is not None:
-                return result
-            if (result := paths.run(tensors, keywords)) is not None:
-                latest = paths.latest
-                return result
-        return choose(module, args, kwargs)
+        if saves and (hooks := saved_tensor_hooks(True)):
+            return under_hooks(hooks[0], module, args, kwargs)
+        if (tensors := operands(module, args, kwargs)) is None:
+            return choose(module, args, kwargs)
+        if (result := latest(tensors, keywords)) is None:
+            if (result := paths.run(tensors, keywords)) is None:
+                return choose(module, args, kwargs)
+            latest = paths.latest
+        return result if finish is None else finish(result)
 
     return route

@@ -1,169 +1,151 @@
-"""Runs a translation on the tensors of a call, wherever that is exact and quicker than the original."""
+"""Decides for each shape whether a translation's op may run: it compiles the op and has it compared."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normgen.adapters.torch import eager
+from normgen.adapters.torch import private
 from normgen.adapters.torch.autograd import with_modes
-from normgen.adapters.torch.tensors import view_of
+from normgen.adapters.torch.tensors import are_plain, view_of
 from normgen.binding.jobs import Job
 from normgen.binding.view import View
 from normgen.errors import CallError
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Placing
 from normgen.runtime.backward import Backward
-from normgen.runtime.definition import Definition
+from normgen.runtime.definition import Definition, Views
 from normgen.runtime.examiner import examine_arguments
-from normgen.runtime.fastpath import FastPaths
 from normgen.runtime.inspection import definition_in
-from normgen.runtime.library import loads
 from normgen.runtime.memo import remember
-from normgen.torch.offload import foresight, zeros
-from normgen.torch.offload.rehearsal import Rehearsal, rehearse
-from normgen.torch.offload.translation import PLAIN, Translation
+from normgen.torch.offload import foresight
+from normgen.torch.offload.comparison import Comparison
+from normgen.torch.offload.patched_op import PatchedOp, definition_of
+from normgen.torch.offload.reader import PLAIN
+from normgen.torch.offload.rehearsal import DryRun, Original
+from normgen.torch.offload.translation import Translation, layout_key
 from normgen.torch.translation.recorder import is_recordable
+from normgen.torch.translation.trace import operator_of
+from normgen.torch.translation.writer import Spec
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+@dataclass
+class Deferred:
+    """What the calls of `example_inputs` have started, and left for later."""
+
+    compilations: list[Future[Any]] = field(default_factory=list)
+    comparisons: dict[Hashable, Callable[[], object]] = field(default_factory=dict)
+
+
 class _Preparation(threading.local):
-    compilations: list[Future[Any]] | None = None  # a list while this thread's calls only prepare
+    deferred: Deferred | None = None  # set while this thread's calls only prepare
 
 
 preparation = _Preparation()
 
 
-@cache
-def _definition(text: str, name: str, unnoticed: frozenset[str]) -> Definition:
-    definition = definition_in(loads(text)[name])
-    definition.unnoticed, definition.take_zeros = unnoticed, zeros.take
-    return definition
+class Approval(NamedTuple):
+    """The op for tensors of certain shapes and strides, and how its results must lie."""
 
-
-@dataclass(frozen=True)
-class Launch:
-    """For tensors of certain shapes and strides."""
-
-    definition: Definition
-    layouts: dict[str, View]
-    exposed: list[int]  # operands and outputs that the op keeps for backward, and the original does not
-    compilations: list[Future[Any]]
+    op: PatchedOp
+    layouts: Views
 
 
 class Runner:
+    """One translation, with its verdict on each layout of the operands that it has met."""
+
     def __init__(self, translation: Translation) -> None:
-        self.translation, self.paths = translation, FastPaths()
-        self.keywords = translation.spec.keywords if translation.spec else {}
-        self._copy_paths = FastPaths()
-        self._launches: dict[Hashable, Launch | None] = {}
+        self.translation = translation
+        self._verdicts: dict[Hashable, Approval | None] = {}
+        self._ops: dict[Hashable, PatchedOp] = {}
+        self._gradients_agree = False  # they are compared once, since that waits for a second compilation
 
     def takes(self, tensors: Sequence[Tensor]) -> bool:
         return all(type(tensor) in PLAIN and is_recordable(tensor) for tensor in tensors) and (
-            _key(tensors) in self._launches or self.translation.admits(tensors)
+            _key(tensors) in self._verdicts or self.translation.admits(tensors)
         )
 
-    def launch(self, module: nn.Module, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Launch | None:
-        """None if the original has to run. Making one starts to compile both passes."""
-        if (key := _key(tensors)) not in self._launches:
-            remember(self._launches, key, self._prepare(module, args, kwargs, tensors))
-        return self._launches[key]
+    def has_verdict(self, tensors: Sequence[Tensor]) -> bool:
+        return _key(tensors) in self._verdicts
 
-    def rehearse(self, module: nn.Module, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Rehearsal:
-        assert self.translation.spec is not None
-        written = [place for place, given in enumerate(self.translation.spec.inputs) if given.update]
-        return rehearse(module, args, kwargs, tensors, written)
-
-    def run(self, launch: Launch, tensors: Sequence[Tensor], paths: FastPaths | None = None) -> Any:
-        paths = paths or self.paths
-        if (result := paths.run(tensors, self.keywords)) is not None:
-            return result
-        try:
-            return eager.call(launch.definition, paths, tensors, self.keywords, launch.layouts)
-        except CallError:  # nothing has run; two tensors overlap, for instance
+    def approval(
+        self, module: nn.Module, args: Any, kwargs: Any, tensors: Sequence[Tensor]
+    ) -> Approval | None:
+        """None if the original has to run. That is so for now if the verdict cannot be reached yet."""
+        if (key := _key(tensors)) in self._verdicts:
+            return self._verdicts[key]
+        if tensors[0].is_cuda and private.is_capturing():  # a comparison has to wait for the GPU
             return None
+        if (deferred := preparation.deferred) is None:
+            remember(self._verdicts, key, verdict := self._judge(module, args, kwargs, tensors))
+            return verdict
+        if (self, key) not in deferred.comparisons:
+            deferred.comparisons[self, key] = partial(self._judge_if_unchanged, module, args, kwargs)
+            self._judge(module, args, kwargs, tensors)
+        return None
 
-    def run_on_copies(
-        self, launch: Launch, tensors: Sequence[Tensor], verdict: Callable[[bool], None]
-    ) -> Any:
-        """Safe even if the model overwrites an exposed tensor. Backward tells `verdict` whether it has."""
-        copies = [
-            _copy(tensor) if place in launch.exposed else tensor for place, tensor in enumerate(tensors)
-        ]
-        if (result := self.run(launch, copies, self._copy_paths)) is None:
-            return None
-        own = result if isinstance(result, tuple) else (result,)
-        outputs = [y.clone() if place in launch.exposed else y for place, y in enumerate(own, len(tensors))]
-        witnesses = [_witness((*tensors, *outputs)[place]) for place in launch.exposed]
-        node = next(y.grad_fn for y in own if y.grad_fn)
-        node.register_prehook(lambda _: verdict(any(each._version != was for each, was in witnesses)))
-        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+    def _judge_if_unchanged(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        tensors = self.translation.operands(module, args, kwargs)
+        if tensors and self.takes(tensors) and are_plain(tensors) and not private.is_watched():
+            self.approval(module, args, kwargs, tensors)
 
-    def _prepare(self, module: nn.Module, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Launch | None:
-        spec = self.translation.spec
-        if spec is None:
-            return None
+    def _judge(self, module: nn.Module, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Approval | None:
+        translation, spec, is_deferred = self.translation, self.translation.spec, preparation.deferred
         # If a training call comes before backward, some of PyTorch's kernels use the new statistics.
-        is_uncertain = "running statistics" in self.translation.remarks or any(
-            map(Tensor.is_inference, tensors)
-        )
-        if is_uncertain and _differentiates(tensors):
+        is_uncertain = translation.uses_running_stats or any(map(Tensor.is_inference, tensors))
+        if spec is None or (is_uncertain and translation.differentiates):
+            return None
+        with_gradients = translation.differentiates and not (self._gradients_agree or is_deferred)
+        try:
+            comparison = Comparison(
+                Original(module, args, kwargs, tensors),
+                tensors,
+                translation.written,
+                with_gradients=with_gradients,
+                keeps_values=_computes_positions(spec),
+            )
+        except Exception:  # the original raises it again, unless the samples have exhausted the memory
             return None
         try:
-            rehearsal = self.rehearse(module, args, kwargs, tensors)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # the original raises it again
+            approval = self._compile(module, spec, tensors, comparison.expected)
+            if not approval or is_deferred:
+                return None
+            if not comparison.agrees(partial(approval.op.run_once, layouts=approval.layouts)):
+                return None
+        except (CallError, torch.OutOfMemoryError):
             return None
-        if not (rehearsal.has_usual_gradients and all(map(_is_dense, rehearsal.outputs))):
-            return None
-        states = [place for place, given in enumerate(spec.inputs) if given.update]
-        unnoticed = frozenset(spec.names[place] for place in states if place not in rehearsal.noticed)
-        definition = _definition(spec.text, spec.name, unnoticed)
-        outputs = [output.name for output in definition.op.outputs]
-        layouts = {
-            name: self._layout(y, tensors[0]) for name, y in zip(outputs, rehearsal.outputs, strict=True)
-        }
-        try:
-            return self._compile(module, definition, tensors, layouts, rehearsal.saved)
-        except CallError:  # the sizes do not fit the op's signature
-            return None
+        self._gradients_agree |= with_gradients
+        return approval
 
     def _compile(
-        self,
-        module: nn.Module,
-        definition: Definition,
-        tensors: Sequence[Tensor],
-        layouts: dict[str, View],
-        saved: set[int],
-    ) -> Launch:
-        signature, exposed = definition.signature, []
-        arrays, parameters, options = with_modes(signature, signature.bind(tensors, self.keywords))
-        views, (_, device) = examine_arguments(signature, arrays)
-
-        def start(job: Job) -> list[Future[Any]]:
-            return device.compile_ahead(definition.plan(job, device).kernels) if device else []
-
-        started = awaited = start(job := definition.forward_job(views | layouts, parameters, options))
-        if options.wrt is not None:
-            backward = Backward(definition, job)
-            started = awaited + start(backward.job(backward.differentiable))
-            kept = [place for place, name in enumerate((*views, *layouts)) if name in backward.kept]
-            exposed = [place for place in kept if place not in saved]
-        if preparation.compilations is None:  # else every call is about to be known
-            guessed = (
-                definition.forward_job(of, parameters, options)
-                for of in foresight.guesses(module, definition, views | layouts)
-            )
-            with suppress(CallError):
-                foresight.meanwhile(awaited, map(start, guessed))
-        foresight.note(definition, views | layouts)
-        return Launch(definition, layouts, exposed, started)
+        self, module: nn.Module, spec: Spec, tensors: Sequence[Tensor], original: DryRun
+    ) -> Approval | None:
+        """Starts to compile both passes of an op that keeps and writes as the original does."""
+        written = self.translation.written
+        silent = frozenset(spec.names[place] for place in written if place not in original.version_bumped)
+        definition = definition_of(spec, silent)
+        outputs = [output.name for output in definition.op.outputs]
+        is_usual = len(outputs) == len(original.outputs) and all(map(_is_dense, original.outputs))
+        if not is_usual or any(state.requires_grad for state in original.states):
+            return None
+        layouts = dict(zip(outputs, (self._layout(y, tensors[0]) for y in original.outputs), strict=True))
+        free = [name for place, name in enumerate((*spec.names, *outputs)) if place not in original.saved]
+        exposed = _Jobs(definition, tensors, spec.keywords, layouts).kept(free, by_any_order=True)
+        settings = silent, exposed, tuple(original.reached)
+        op = self._ops.get(settings) or self._ops.setdefault(settings, PatchedOp(spec, *settings))
+        jobs = _Jobs(op.definition, tensors, spec.keywords, layouts)
+        if jobs.kept(free):
+            return None
+        jobs.compile(module, outputs)
+        return Approval(op, layouts)
 
     def _layout(self, output: Tensor, first: Tensor) -> View:
         order = _CHANNELS_LAST.get(first.dim())
@@ -174,32 +156,53 @@ class Runner:
         return view
 
 
+class _Jobs:
+    """The forward and backward pass of one call, before it runs."""
+
+    def __init__(
+        self, definition: Definition, tensors: Sequence[Tensor], keywords: Any, layouts: Views
+    ) -> None:
+        signature = definition.signature
+        arrays, self._parameters, self._options = with_modes(signature, signature.bind(tensors, keywords))
+        views, (_, self._device) = examine_arguments(signature, arrays)
+        self._definition, self._views = definition, {**views, **layouts}
+        self._forward = self._job(self._views)
+        self._backward = None if self._options.wrt is None else Backward(definition, self._forward)
+
+    def kept(self, names: Sequence[str], by_any_order: bool = False) -> tuple[str, ...]:
+        """Those of the tensors that the first derivative reads, or one of any order."""
+        kept = [*self._backward.kept, *self._backward.held * by_any_order] if self._backward else []
+        return tuple(name for name in names if name in kept)
+
+    def compile(self, module: nn.Module, outputs: Sequence[str]) -> None:
+        """Only starts to. The backward pass is that for gradients of `outputs`."""
+        started = awaited = self._start(self._forward)
+        if self._backward is not None:
+            used = [name for name in self._backward.differentiable if name in outputs]
+            started = awaited + self._start(self._backward.job(used))
+        if preparation.deferred is not None:  # every call is about to be known
+            preparation.deferred.compilations += started
+        else:
+            guessed = map(self._job, foresight.guesses(module, self._definition, self._views))
+            with suppress(CallError):
+                foresight.meanwhile(awaited, map(self._start, guessed))
+        foresight.note(self._definition, self._views)
+
+    def _job(self, views: Views) -> Job:
+        return self._definition.forward_job(views, self._parameters, self._options)
+
+    def _start(self, job: Job) -> list[Future[Any]]:
+        device = self._device
+        return device.compile_ahead(self._definition.plan(job, device).kernels) if device else []
+
+
 def _key(tensors: Sequence[Tensor]) -> Hashable:
-    return tuple(
-        [
-            (type(t), t.dtype, t.device, t.requires_grad, t.shape, t.stride(), t.is_inference())
-            for t in tensors
-        ]
-    )
+    return len(set(map(id, tensors))), *[(*layout_key(tensor), tensor.is_inference()) for tensor in tensors]
 
 
-def _differentiates(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def _computes_positions(spec: Spec) -> bool:
+    return any(isinstance(node, Placing) for node in walk(definition_in(operator_of(spec)).op.values))
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """With its gaps, so that the same kernels serve."""
-    if _is_dense(tensor) or torch._debug_has_internal_overlap(tensor) == 1:
-        return tensor.clone()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-
-def _witness(tensor: Tensor) -> tuple[Tensor, int]:
-    """A tensor that shares its count of writes but not its memory, and that count."""
-    witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
-    return witness, tensor._version

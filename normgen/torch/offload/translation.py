@@ -1,36 +1,32 @@
 """What a module's `forward` computes in one situation, and how to tell that situation again."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normgen.adapters.torch import private
-from normgen.torch.offload.guard import Guard, Operands
+from normgen.adapters.torch.private import has_function_mode, jit_trace
+from normgen.torch.offload.guard import ROOT, Guard, Operands
 from normgen.torch.offload.layouts import NORMS, keeps_channels_last
-from normgen.torch.offload.stand_in import (
-    GLOBAL_HOOKS,
-    HOOKS,
-    MISSING,
-    StandIn,
-    member_of,
-    original_forward,
-    table,
-    unpatched,
-)
-from normgen.torch.offload.surroundings import Surroundings
-from normgen.torch.translation.recorder import Recorder, is_recordable
+from normgen.torch.offload.originals import unpatched
+from normgen.torch.offload.private import is_any_autocast_enabled
+from normgen.torch.offload.reader import Reader
+from normgen.torch.offload.stand_in import proxy_of
+from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.trace import operator_of
 from normgen.torch.translation.writer import Spec, write
 
-PLAIN = Tensor, nn.Parameter
+
+def traits(tensors: Sequence[Tensor]) -> Hashable:
+    """All that a recording can learn of distinct tensors, but for their sizes."""
+    return len(set(map(id, tensors))), *map(_traits_of, tensors)
 
 
-def traits(tensor: Tensor) -> Hashable:
-    """All that a recording can learn of a tensor, but for its sizes."""
+def _traits_of(tensor: Tensor) -> Hashable:
     strides, ones = tensor.stride(), tuple([size == 1 for size in tensor.shape])
     order = sorted((place for place, one in enumerate(ones) if not one), key=strides.__getitem__)
     return (
@@ -44,21 +40,33 @@ def traits(tensor: Tensor) -> Hashable:
     )
 
 
-@dataclass(eq=False)
+def layout_key(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a call can learn of a tensor, but for its values."""
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.shape, tensor.stride()
+
+
+@dataclass(frozen=True, eq=False)
 class Translation:
-    operands: Operands  # None in any other situation
-    traits: list[Hashable]
+    """The spec of a `forward`, or the reason why it has none, with the conditions under which that holds."""
+
+    operands: Operands  # gives None in any other situation
+    fetch: Operands  # the same tensors, in any situation that has them
+    traits: Hashable
     symbols: list[Any]  # for the operands' sizes other than one
     conditions: list[Any]
-    spec: Spec | None = None
-    refusal: str = ""  # why there is no spec, unless `forward` raised an error
-    operators: Sequence[str] = ()
-    remarks: set[str] = field(default_factory=set)
-    keeps_layout: bool = False
-    is_like_input: bool = False  # its first result has the dimensions of its first argument
+    spec: Spec | None
+    refusal: str  # why there is no spec, unless `forward` raised an error
+    operators: Sequence[str]
+    needy: Sequence[int]  # the places of the operands that require a gradient
+    written: Sequence[int]  # and of those that it overwrites
+    differentiates: bool  # autograd records the call
+    uses_running_stats: bool
+    has_groups: bool  # it is a group or instance norm
+    keeps_layout: bool  # its result stays channels-last
+    is_like_input: bool  # its first result has the dimensions of its first argument
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
-        if list(map(traits, tensors)) != self.traits:
+        if traits(tensors) != self.traits:
             return False
         sizes = (size for tensor in tensors for size in tensor.shape if size != 1)
         values = dict(zip(self.symbols, sizes, strict=True))
@@ -66,169 +74,95 @@ class Translation:
 
 
 def translate(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Translation:
-    reader, spec, refusal = _Reader(module), None, ""
-    recorder, guard = reader.recorder, reader.guard
-    sizes, remarks = recorder.recording.sizes, recorder.recording.remarks
-    is_like_input = keeps_layout = False
-    try:
-        result = reader.run(args, kwargs)
-        values = list(map(recorder.value, _results(result, recorder)))
-        spec = write(recorder, "norm", values)
-        operator_of(spec)
-        is_like_input = list(map(sizes.of, values[0].dims)) == list(
-            map(sizes.of, recorder.inputs[0].value.dims)
-        )
-    except Untranslatable as reason:
-        spec, refusal = None, str(reason)
-    except Exception:  # the original will raise it too, or fake tensors fall short
-        spec = None
-        for symbol in sizes.axes:
-            sizes.pin(symbol)
-    reader.surroundings.guard_questions()
+    recorder, spec, refusal, is_like_input = Recorder(), None, "", False
+    sizes = recorder.recording.sizes
+    with closing(Reader(recorder)) as reader:
+        try:
+            values = list(map(recorder.value, _record(reader, recorder, module, args, kwargs)))
+            operator_of(written := write(recorder, "norm", values))
+            shapes = [list(map(sizes.of, of.dims)) for of in (values[0], recorder.inputs[0].value)]
+            spec, is_like_input = written, shapes[0] == shapes[1]
+        except Untranslatable as reason:
+            refusal = str(reason)
+        except Exception:  # the original will raise it too, or fake tensors fall short
+            for symbol in sizes.axes:
+                sizes.pin(symbol)
+        reader.guard_settings()
+        guard, taken = reader.guard, reader.tensors
+    remarks = recorder.recording.remarks
     if "default dtype" in remarks:
-        guard.expect(f"{guard.name(torch.get_default_dtype)}()", torch.get_default_dtype())
-    if remarks & NORMS:
-        guard.expect(
-            f"{guard.name(keeps_channels_last)}(module0)", keeps_layout := keeps_channels_last(module)
-        )
+        guard.expect(guard.call(torch.get_default_dtype), torch.get_default_dtype())
+    has_groups = bool(remarks & NORMS)
+    keeps_layout = has_groups and keeps_channels_last(module)
+    if has_groups:
+        guard.expect(f"{guard.name(keeps_channels_last)}({ROOT})", keeps_layout)
     inputs = spec.inputs if spec else recorder.inputs
-    for given in recorder.inputs:
-        variable, tensor = reader.tensors[given]
+    for given, (tensor, variable, _) in taken.items():
         if given not in inputs:  # an operand is checked with its traits
-            guard.expect(f"type({variable})", type(tensor))
-            guard.expect(
-                f"({variable}.shape, {variable}.dtype, {variable}.device)",
-                (tensor.shape, tensor.dtype, tensor.device),
-            )
+            _guard_layout(guard, variable, tensor)
     own = [axis.size for given in inputs for dim in given.value.dims for axis in dim]
     others = {symbol: sizes.example(symbol) for symbol in sizes.axes if symbol not in own}
     conditions = [each.xreplace(others) for each in (*sizes.conditions, *sizes.bounds, *recorder.branches)]
-    tensors = [reader.tensors[given] for given in inputs]
-    reader.tensors.clear()  # or a cycle of references would keep the call's activations
+    variables = [taken[given].variable for given in inputs]
     return Translation(
-        guard.define([variable for variable, _ in tensors]),
-        [traits(tensor) for _, tensor in tensors],
-        own,
-        [condition for condition in conditions if condition.free_symbols],
-        spec,
-        refusal,
-        recorder.operators,
-        remarks,
-        keeps_layout,
-        is_like_input,
+        operands=guard.define(variables),
+        fetch=guard.define(variables, with_tests=False),
+        traits=traits([taken[given].real for given in inputs]),
+        symbols=own,
+        conditions=[condition for condition in conditions if condition.free_symbols],
+        spec=spec,
+        refusal=refusal,
+        operators=recorder.operators,
+        needy=[place for place, given in enumerate(inputs) if given.requires_grad],
+        written=[place for place, given in enumerate(inputs) if given.update],
+        differentiates=torch.is_grad_enabled() and any(given.requires_grad for given in recorder.inputs),
+        uses_running_stats="running statistics" in remarks,
+        has_groups=has_groups,
+        keeps_layout=keeps_layout,
+        is_like_input=is_like_input,
     )
 
 
-def _results(result: Any, recorder: Recorder) -> Sequence[Tensor]:
-    results = result if type(result) is tuple and len(result) > 1 else [result]
-    if not all(isinstance(each, Tensor) and each.is_floating_point() for each in results):
+def _record(
+    reader: Reader, recorder: Recorder, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    """Runs the module's own `forward` on what the reader gives it, and returns its results."""
+    guard = reader.guard
+    guard.fail_if(f"len(args) != {len(args)} or len(kwargs) != {len(kwargs)}")
+    _guard_modes(guard, next(filter(torch.is_tensor, (*args, *kwargs.values()))))
+    positional = [reader.take(f"args[{place}]", "x", value) for place, value in enumerate(args)]
+    named = {name: reader.take(guard.entry("kwargs", name), name, value) for name, value in kwargs.items()}
+    arguments, proxy = list(recorder.inputs), proxy_of(reader.take(ROOT, "self", module))
+    bases = unpatched(type(module)).__mro__
+    result = recorder.run(lambda: proxy.inherited(bases, "forward")(*positional, **named))
+
+    results = list(result) if type(result) is tuple and len(result) > 1 else [result]
+    if any(given.update for given in arguments):
+        raise Untranslatable("it overwrites its argument")
+    if not all(issubclass(type(each), Tensor) and each.is_floating_point() for each in results):
         raise Untranslatable("it returns more than floating-point tensors")
     if not recorder.are_new(results):
         raise Untranslatable("it returns an input, or one tensor twice")
     if "random" in recorder.recording.remarks:
         raise Untranslatable("it draws random numbers, which would not be PyTorch's")
+    reader.check_writes(results)
     return results
 
 
-class _Reader:
-    """Hands a stand-in what it asks for, and writes the guard for it."""
+def _guard_modes(guard: Guard, first: Tensor) -> None:
+    device = "cuda" if first.is_cuda else "cpu"
+    guard.fail_if(guard.call(has_function_mode))
+    guard.expect(guard.call(torch.is_grad_enabled), torch.is_grad_enabled())
+    if not is_any_autocast_enabled():  # which is ten times as quick to ask
+        guard.fail_if(guard.call(is_any_autocast_enabled))
+        return
+    guard.expect(guard.call(torch.is_autocast_enabled, device), torch.is_autocast_enabled(device))
+    if torch.is_autocast_enabled(device):
+        guard.expect(guard.call(torch.get_autocast_dtype, device), torch.get_autocast_dtype(device))
 
-    def __init__(self, module: nn.Module) -> None:
-        self.guard, self.recorder = Guard(), Recorder()
-        self.surroundings = Surroundings(self.guard, self.recorder.refuse)
-        self.tensors: dict[
-            Any, tuple[str, Tensor]
-        ] = {}  # by input: its variable in the guard, and the real one
-        self._root = module
-        self._variables: dict[int, str] = {}  # of each module
-        self._tables: dict[tuple[int, str], str] = {}
-        self._entries: dict[tuple[int, str, str], Any] = {}
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        first = next(filter(torch.is_tensor, (*args, *kwargs.values())))
-        guard, device = self.guard, "cuda" if first.is_cuda else "cpu"
-        guard.fail_if(f"len(args) != {len(args)} or len(kwargs) != {len(kwargs)}")
-        guard.fail_if(f"{guard.name(private.has_function_mode)}() or {guard.name(private.jit_trace)}()")
-        guard.expect(f"{guard.name(torch.is_grad_enabled)}()", torch.is_grad_enabled())
-        guard.expect(f"{guard.name(nn.Module)}.__getattr__", nn.Module.__getattr__)  # torch.fx replaces it
-        for setting in (torch.is_autocast_enabled, torch.get_autocast_dtype)[
-            : 1 + torch.is_autocast_enabled(device)
-        ]:
-            guard.expect(f"{guard.name(setting)}({guard.name(device)})", setting(device))
-        fakes = [self._take(f"args[{place}]", "x", value) for place, value in enumerate(args)]
-        named = {
-            name: self._take(f"kwargs[{guard.name(name)}]", name, value) for name, value in kwargs.items()
-        }
-        arguments, stand_in = list(self.recorder.inputs), self._enter("module0", self._root)
-        self.member(self._root, "forward")
-
-        def watched() -> Any:
-            with self.surroundings.watching():
-                return original_forward(self._root)(stand_in, *fakes, **named)
-
-        result = self.recorder.run(watched)
-        if any(given.update for given in arguments):
-            raise Untranslatable("it overwrites its argument")
-        return result
-
-    def entry(self, module: nn.Module, registry: str, name: str) -> Any:
-        if (key := (id(module), registry, name)) not in self._entries:
-            entries, spelt = self._table(module, registry), self.guard.name(name)
-            if (value := table(module, registry).get(name, MISSING)) is MISSING:
-                self.guard.fail_if(f"{spelt} in {entries}")
-            else:
-                value = self._take(f"{entries}[{spelt}]", name, value)
-            self._entries[key] = value
-        return self._entries[key]
-
-    def names(self, module: nn.Module, registry: str) -> list[str]:
-        self.guard.expect(f"tuple({self._table(module, registry)})", tuple(table(module, registry)))
-        return list(table(module, registry))
-
-    def member(self, module: nn.Module, name: str) -> None:
-        self.surroundings.name(name)
-        if name in vars(nn.Module) and member_of(unpatched(type(module)), name) is vars(nn.Module)[name]:
-            self.surroundings.reach(vars(nn.Module)[name])
-
-    def call(self, module: nn.Module) -> None:
-        own = [f"{self._table(module, '')}[{self.guard.name(name)}]" for name in HOOKS]
-        hooked = " or ".join([*own, *map(self.guard.name, GLOBAL_HOOKS)])
-        has_hooks = any(getattr(module, name) for name in HOOKS) or any(GLOBAL_HOOKS)
-        self.guard.fail_if(f"not ({hooked})" if has_hooks else hooked)
-        if has_hooks or unpatched(type(module)).__call__ is not nn.Module.__call__:
-            raise self.recorder.refuse(
-                f"its child {type(module).__name__} has hooks, or a `__call__` of its own"
-            )
-
-    def _table(self, module: nn.Module, registry: str) -> str:
-        if (key := (id(module), registry)) not in self._tables:
-            own = f"{self._table(module, '')}[{self.guard.name(registry)}]" if registry else ""
-            self._tables[key] = self.guard.variable(own or f"{self._variables[id(module)]}.__dict__")
-        return self._tables[key]
-
-    def _enter(self, variable: str, module: nn.Module) -> StandIn:
-        if (known := self._variables.setdefault(id(module), variable)) != variable:
-            self.guard.fail_if(f"{variable} is not {known}")
-        self.guard.expect(f"type({variable})", type(module))
-        self.surroundings.reach(unpatched(type(module)))
-        return StandIn(module, self)
-
-    def _take(self, expression: str, name: str, value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            return self._enter(self.guard.variable(expression), value)
-        if not isinstance(value, Tensor):
-            self.guard.expect(expression, value)
-            self.surroundings.reach(value)
-            return value
-        variable = self.guard.variable(expression)
-        if type(value) not in PLAIN:
-            self.guard.expect(f"type({variable})", type(value))
-            raise self.recorder.refuse(f"`{name}` is a {type(value).__name__}")
-        try:
-            fake = self.recorder.input(name, value)
-        except Untranslatable as reason:
-            self.guard.expect(f"type({variable})", type(value))
-            self.guard.fail_if(f"{self.guard.name(is_recordable)}({variable})")
-            raise self.recorder.refuse(str(reason)) from None
-        self.tensors[self.recorder.inputs[-1]] = variable, value
-        return fake
+def _guard_layout(guard: Guard, variable: str, tensor: Tensor) -> None:
+    guard.fail_if(guard.call(jit_trace))  # which would see the sizes being read
+    guard.expect(f"type({variable})", type(tensor))
+    guard.fail_if(f"{variable}.is_nested or {variable}.layout is not {guard.name(torch.strided)}")
+    guard.fail_if(f"{guard.name(layout_key)}({variable}) != {guard.name(layout_key(tensor))}")

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from normgen.adapters.torch.tensors import is_plain
 from normgen.device.cubins import awaited
 from normgen.errors import CallError
+from normgen.torch.offload.private import TorchDispatchMode, arguments_of, tree_leaves
 from normgen.torch.offload.router import only_preparing
 
 
@@ -38,11 +37,13 @@ def warm_up(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         torch.random.fork_rng(gpus),
         _attributes_kept(model),
         _Undoing(tensors),
-        only_preparing() as compilations,
+        only_preparing() as deferred,
     ):
         model(*args, **kwargs)
-    for compilation in compilations:
+    for compilation in deferred.compilations:
         awaited(compilation)
+    for compare in deferred.comparisons.values():
+        compare()
 
 
 @contextmanager
@@ -74,10 +75,10 @@ class _Undoing(TorchDispatchMode):
         self._copies: list[tuple[Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        named = dict(zip((each.name for each in arguments_of(func)), args, strict=False)) | (kwargs or {})
         written = [
             named.get(each.name)
-            for each in func._schema.arguments
+            for each in arguments_of(func)
             if each.is_write or each.name.startswith("running_")  # batch norm does not own up to it
         ]
         for storage in (tensor.untyped_storage() for tensor in filter(is_plain, tree_leaves(written))):

@@ -28,6 +28,12 @@ def _zeros(count: int) -> tuple[torch.Tensor, int]:
     return block, block.data_ptr()
 
 
+def release() -> None:
+    """Frees the blocks of all threads."""
+    global _blocks
+    _blocks = _Blocks()
+
+
 def take(place: tuple[int, int], count: int) -> tuple[torch.Tensor | None, int]:
     """The owner and address of bytes that no other call gets. `place` is the current device and stream."""
     if private.is_capturing():  # each replay has to clear them again

@@ -1,0 +1,18 @@
+"""Finds the class behind a patched one, and changes a module's class."""
+
+from typing import Any
+
+ORIGINAL = "_unpatched"  # the attribute that a patched class has its original in
+WRAPPER = "_patched_forward"  # and the one with the `forward` that it was given
+
+# Takes a module and a class. An assignment to `__class__` would keep the module patched.
+set_class = vars(object)["__class__"].__set__
+
+
+def unpatched(kind: type) -> Any:
+    return vars(kind).get(ORIGINAL, kind)
+
+
+def is_patched(kind: type) -> bool:
+    """Not true of a class that is only derived from a patched one."""
+    return ORIGINAL in vars(kind)

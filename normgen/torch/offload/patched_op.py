@@ -1,0 +1,87 @@
+"""The op that runs in place of a module's `forward`."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from normgen.adapters.torch import eager
+from normgen.errors import CallError
+from normgen.runtime.definition import Definition, Views
+from normgen.runtime.fastpath import FastPaths
+from normgen.runtime.inspection import definition_in
+from normgen.runtime.library import loads
+from normgen.torch.offload import zeros
+from normgen.torch.translation.writer import Spec
+
+Reached = tuple[frozenset[int], ...]  # for each output, the operands that its gradient goes to
+
+
+class PatchedOp:
+    """A spec's op, which leaves the model no other traces than the original does.
+
+    It keeps copies of the tensors named in `copied`, since a model may overwrite at any step what the
+    original does not keep. `silent` names the state whose version the original does not bump.
+    """
+
+    def __init__(self, spec: Spec, silent: frozenset[str], copied: tuple[str, ...], reached: Reached) -> None:
+        self.definition = definition_of(spec, silent, copied)
+        self.keywords = spec.keywords
+        self.paths = FastPaths()  # only for calls that have been compared with the original
+        # Makes the module's result from the op's, unless they are the same.
+        self.finish: Callable[[Any], Any] | None = None
+        if len(set(filter(None, reached))) > 1:
+            self.finish = partial(_without_zero_gradients, reached)
+        elif copied:
+            self.finish = itemgetter(0 if len(reached) == 1 else slice(len(reached)))
+
+    def repeat(self, tensors: Sequence[Tensor]) -> Any:
+        """None unless a call like this one has run."""
+        if (result := self.paths.latest(tensors, self.keywords)) is None:
+            result = self.paths.run(tensors, self.keywords)
+        return result if result is None or self.finish is None else self.finish(result)
+
+    def run(self, tensors: Sequence[Tensor], layouts: Views) -> Any:
+        """None if the op refuses the call, as when two tensors overlap. Nothing has then run."""
+        if (result := self.repeat(tensors)) is not None:
+            return result
+        try:
+            return self._finished(eager.call(self.definition, self.paths, tensors, self.keywords, layouts))
+        except CallError:
+            return None
+
+    def run_once(self, tensors: Sequence[Tensor], layouts: Views | None = None) -> Any:
+        """Leaves no fast path behind."""
+        return self._finished(eager.call(self.definition, FastPaths(), tensors, self.keywords, layouts))
+
+    def _finished(self, result: Any) -> Any:
+        return result if self.finish is None else self.finish(result)
+
+
+def definition_of(spec: Spec, silent: frozenset[str], copied: tuple[str, ...] = ()) -> Definition:
+    return _definition(spec.text, spec.name, silent, copied)
+
+
+@lru_cache(256)
+def _definition(text: str, name: str, silent: frozenset[str], copied: tuple[str, ...]) -> Definition:
+    definition = definition_in(loads(text)[name])
+    definition = definition.derived("with_copies", copied) if copied else definition
+    definition.unnoticed, definition.take_zeros = silent, zeros.take
+    return definition
+
+
+def _without_zero_gradients(reached: Reached, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """An operand that only unused outputs depend on gets no gradient, where the op would give zeros."""
+    sources = sorted(frozenset().union(*reached))
+
+    def drop(gradients: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...] | None:
+        used = [place for place, cotangent in enumerate(cotangents) if cotangent is not None]
+        if any(place >= len(reached) for place in used):  # a second derivative, through a copy
+            return None
+        needed = frozenset().union(*(reached[place] for place in used))
+        return tuple(of if source in needed else None for source, of in zip(sources, gradients, strict=True))
+
+    next(result.grad_fn for result in results if result.grad_fn).register_hook(drop)
+    return results[: len(reached)]
