@@ -1,4 +1,4 @@
-"""The model of `patched_model.pt`, which names these classes. Never move or change them."""
+"""The models of the stored pickles, which name these classes. Never move or change them."""
 
 import torch
 from torch import nn
@@ -23,3 +23,12 @@ def plain_model():
     for number, parameter in enumerate(model.parameters()):
         parameter.data = torch.linspace(0.5, 1 + number / 4, len(parameter))
     return model
+
+
+def convolutional_model():
+    """Its group and instance norm are linked to the convolution."""
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.BatchNorm2d(4))
+    model.extend([nn.LayerNorm(8), HandNorm(8), NamedNorm(8)])
+    for number, parameter in enumerate(model.parameters()):
+        parameter.data = ((torch.arange(parameter.numel()) * 5 + number) % 7 / 4 - 0.625).view_as(parameter)
+    return model.to(memory_format=torch.channels_last)

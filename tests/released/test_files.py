@@ -41,17 +41,3 @@ def test_tuning_results_are_used(files, monkeypatch):
         for knobs in ({"packs": 4, "threads": 64}, None)
     )
     assert found.plan.steps == tuned != untuned
-
-
-def test_a_pickled_patched_model_trains(files):
-    torch = pytest.importorskip("torch")
-    from tests.released.model import plain_model
-
-    patched, plain = torch.load(files / "patched_model.pt", weights_only=False), plain_model()
-    assert not any(type(ours) is type(theirs) for ours, theirs in zip(patched, plain, strict=True))
-    x, cotangent = torch.randn(2, 3, 4, 8, generator=torch.Generator().manual_seed(0))
-    results = []
-    for model in (patched, plain):
-        y = model(x)
-        results.append((y, torch.autograd.grad(y, list(model.parameters()), cotangent), model.state_dict()))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,63 @@
+"""Patched models that earlier commits pickled open whole.
+
+Commit e039f7f wrote a patched `plain_model()` into `files_of_0_1.zip`, and commit 320254a wrote a patched
+`convolutional_model()` as `patched_model_of_0_2.pt`.
+"""
+
+import copy
+import io
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from normgen.torch import unpatch
+from tests.offload.support import DEVICE, offloading, step
+from tests.released.model import convolutional_model, plain_model
+
+HERE = Path(__file__).parent
+
+
+def of_0_1():
+    with zipfile.ZipFile(HERE / "files_of_0_1.zip") as archive:
+        return torch.load(io.BytesIO(archive.read("patched_model.pt")), weights_only=False)
+
+
+def of_0_2():
+    return torch.load(HERE / "patched_model_of_0_2.pt", weights_only=False)
+
+
+def saved_again(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def images():
+    x = torch.randn(3, 4, 2, 8, generator=torch.Generator().manual_seed(0))
+    return x.to(DEVICE).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("then", [lambda model: model, saved_again, copy.deepcopy])
+@pytest.mark.parametrize(
+    "load, make, as_ops", [(of_0_1, plain_model, 2), (of_0_2, convolutional_model, 6)], ids=["0.1", "0.2"]
+)
+def test_a_pickled_patched_model_trains_and_can_be_unpatched(load, make, as_ops, then):
+    patched, plain = then(load()).to(DEVICE, torch.float64), make().to(DEVICE, torch.float64)
+    x = (images() if make is convolutional_model else images()[:, :, 0]).double()
+    with offloading() as ran:
+        results = [(step(model, [x], model.parameters()), model.state_dict()) for model in (patched, plain)]
+    torch.testing.assert_close(*results)
+    assert len(ran) == as_ops
+    kinds = list(map(type, plain))
+    assert sum(type(module) is not kind for module, kind in zip(patched, kinds, strict=True)) >= 6
+    unpatch(patched)
+    assert all(type(module) is kind for module, kind in zip(patched, kinds, strict=True))
+
+
+def test_a_pickled_norm_still_follows_its_convolution():
+    model, x = of_0_2().to(DEVICE), images().requires_grad_()
+    with offloading() as ran:
+        assert model[1](x).stride() == model[2](x).stride() == x.stride()
+        assert model.to(memory_format=torch.contiguous_format)[2](x).is_contiguous()
+    assert len(ran) == 3
