@@ -1,6 +1,7 @@
 """Stand-ins for PyTorch's norm functions, norm modules and `gather`, and two ways to offload a model's."""
 
 import normgen.adapters.torch.routes  # noqa: F401  (a loaded graph needs the registered ops)
+from normgen.torch.compiling.backend import backend
 from normgen.torch.functional import batch_norm, gather, group_norm, instance_norm, layer_norm, rms_norm
 from normgen.torch.modules import (
     BatchNorm1d,
@@ -13,8 +14,7 @@ from normgen.torch.modules import (
     LayerNorm,
     RMSNorm,
 )
-from normgen.torch.offload.backend import backend
-from normgen.torch.offload.patch import patch, unpatch
+from normgen.torch.patching.patch import patch, unpatch
 from normgen.torch.translation.trace import trace
 
 __all__ = [

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normgen.torch import patch
-from normgen.torch.offload import gain, router
-from normgen.torch.offload.rewrite import rewrite
+from normgen.torch.compiling.rewrite import rewrite
+from normgen.torch.patching import gain, router
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective
 from torch.utils.flop_counter import FlopCounterMode
 
 from normgen.torch import patch, unpatch
-from normgen.torch.offload import gain, router
+from normgen.torch.patching import gain, router
 from tests.offload.support import DEVICE, WideningNorm, assert_same, pair, random, watching
 
 pytestmark = pytest.mark.usefixtures("ran")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from normgen.torch import patch
-from normgen.torch.offload import translation
+from normgen.torch.patching import translation
 from tests.offload.support import DEVICE, assert_same, assert_same_step, pair, random, rms, step, watching
 
 pytestmark = pytest.mark.usefixtures("ran")

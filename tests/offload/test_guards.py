@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils.parametrize import cached, register_parametrization
 
 from normgen.torch import patch
-from normgen.torch.offload import router
+from normgen.torch.patching import router
 from tests.offload.support import DEVICE, assert_same, assert_same_step, pair, random, rms, step
 
 pytestmark = pytest.mark.usefixtures("ran")

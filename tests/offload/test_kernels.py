@@ -11,7 +11,7 @@ from normgen.binding.view import View
 from normgen.ir.dtypes import DType
 from normgen.runtime.definition import Definition
 from normgen.torch import patch
-from normgen.torch.offload import foresight, zeros
+from normgen.torch.patching import foresight, zeros
 from tests.devices import can_emulate
 from tests.offload.support import DEVICE, WideningNorm, assert_same, assert_same_step, pair, random, rms, step
 from tests.torch.places import emulated

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from normgen.torch import patch
-from normgen.torch.offload import router, zeros
+from normgen.torch.patching import router, zeros
 from tests.offload.support import DEVICE, WideningNorm, pair, random, rms
 
 

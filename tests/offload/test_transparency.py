@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normgen.torch import patch
-from normgen.torch.offload import gain, router, runner
+from normgen.torch.patching import gain, router, runner
 from tests.offload.support import (
     DEVICE,
     assert_same,

@@ -1,1 +1,1 @@
-"""Finds the norms of an existing model and runs them as normgen ops."""
+"""Only the functions that stored pickles of patched models name. The code is in `normgen.torch.patching`."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normgen.torch.offload import allowed
-from normgen.torch.offload.stand_in import (
+from normgen.torch.patching import allowed
+from normgen.torch.patching.stand_in import (
     MISSING,
     Gate,
     Handle,

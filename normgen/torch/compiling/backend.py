@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
+
+from normgen.torch.compiling import private
+from normgen.torch.compiling.rewrite import rewrite
 
 _log = logging.getLogger("normgen.torch")
 
@@ -23,20 +25,13 @@ def backend(
     `mode` and `options` are Inductor's, but for `options={"normgen.everywhere": True}`, which offloads
     even the norms that Inductor is expected to run faster.
     """
-    # These imports take seconds, which a program that never compiles should not pay.
-    from torch._inductor import config, list_mode_options
-    from torch._inductor.compile_fx import compile_fx
-
-    from normgen.torch.offload.rewrite import rewrite
-
-    settings = {**list_mode_options(mode or "default"), **(options or {})}
+    settings = {**private.inductor_options(mode or "default"), **(options or {})}
     everywhere = settings.pop("normgen.everywhere", False)
-    with config.patch(settings):
+    with private.inductor_config().patch(settings):
         _log.info("%s", rewrite(graph, everywhere))
-    compiled: Any = compile_fx(graph, example_inputs, config_patches=settings)
-    return compiled
+    return private.compile_with_inductor(graph, example_inputs, settings)
 
 
 # An installed normgen is found through its entry point, and PyTorch refuses to register a name twice.
 if not entry_points(group="torch_dynamo_backends", name="normgen"):
-    torch._dynamo.register_backend(backend, name="normgen")
+    private.register_backend(backend, "normgen")

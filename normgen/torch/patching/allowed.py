@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from normgen.torch.offload import private
+from normgen.torch.patching import private
 
 SINGLETONS = type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format
 _VALUES = int, float, complex, str, bytes, range, torch.device

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from normgen.torch.offload import private
-from normgen.torch.offload.originals import unpatched
+from normgen.torch.patching import private
+from normgen.torch.patching.originals import unpatched
 
 Computation = Callable[[Sequence[Tensor]], Any]  # takes the operands
 Cotangents = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # takes the outputs

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normgen.torch import modules
-from normgen.torch.offload.classes import patched_class
-from normgen.torch.offload.originals import is_patched, unpatched
-from normgen.torch.offload.private import NORM_METHODS
-from normgen.torch.offload.router import known_runner, new_runner
-from normgen.torch.offload.translation import Translation
+from normgen.torch.patching.classes import patched_class
+from normgen.torch.patching.originals import is_patched, unpatched
+from normgen.torch.patching.private import NORM_METHODS
+from normgen.torch.patching.router import known_runner, new_runner
+from normgen.torch.patching.translation import Translation
 from normgen.torch.translation.refusal import Untranslatable
 
 # PyTorch's norm modules, each with normgen's own.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from normgen.adapters.torch.private import has_function_mode, jit_trace
-from normgen.torch.offload.guard import ROOT, Guard, Operands
-from normgen.torch.offload.layouts import NORMS, keeps_channels_last
-from normgen.torch.offload.originals import unpatched
-from normgen.torch.offload.private import is_any_autocast_enabled
-from normgen.torch.offload.reader import Reader
-from normgen.torch.offload.stand_in import proxy_of
+from normgen.torch.patching.guard import ROOT, Guard, Operands
+from normgen.torch.patching.layouts import NORMS, keeps_channels_last
+from normgen.torch.patching.originals import unpatched
+from normgen.torch.patching.private import is_any_autocast_enabled
+from normgen.torch.patching.reader import Reader
+from normgen.torch.patching.stand_in import proxy_of
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.trace import operator_of

@@ -23,13 +23,13 @@ from normgen.adapters.torch.private import (
     transforms_are_active,
 )
 from normgen.adapters.torch.tensors import are_plain
-from normgen.torch.offload import checkpoints, gain, private, zeros
-from normgen.torch.offload.checkpoints import OpCall, recomputations
-from normgen.torch.offload.originals import unpatched
-from normgen.torch.offload.reader import PLAIN
-from normgen.torch.offload.runner import Approval, Deferred, Runner, preparation
-from normgen.torch.offload.stand_in import MODULE_GETATTR
-from normgen.torch.offload.translation import Translation, translate
+from normgen.torch.patching import checkpoints, gain, private, zeros
+from normgen.torch.patching.checkpoints import OpCall, recomputations
+from normgen.torch.patching.originals import unpatched
+from normgen.torch.patching.reader import PLAIN
+from normgen.torch.patching.runner import Approval, Deferred, Runner, preparation
+from normgen.torch.patching.stand_in import MODULE_GETATTR
+from normgen.torch.patching.translation import Translation, translate
 
 Route = Callable[[nn.Module, Sequence[Any], dict[str, Any]], Any]  # gives None for the original to run
 _RUNNERS_KEPT = 64  # for each class

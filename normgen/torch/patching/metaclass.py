@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from normgen.torch.offload.originals import WRAPPER, unpatched
+from normgen.torch.patching.originals import WRAPPER, unpatched
 
 _SHOWS_ORIGINAL_BASES = "_shows_original_bases"
 _MRO, _BASES = vars(type)["__mro__"], vars(type)["__bases__"]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from normgen.torch.offload.costs import accepts_any_layout, check_gain
-from normgen.torch.offload.effects import can_merge, reshapes_in_place
-from normgen.torch.offload.fusion import Fusion, fusions
-from normgen.torch.offload.nodes import EXAMPLE, example, memory_order
-from normgen.torch.offload.regions import Region, regions_at
-from normgen.torch.offload.report import Report
+from normgen.torch.compiling.costs import accepts_any_layout, check_gain
+from normgen.torch.compiling.effects import can_merge, reshapes_in_place
+from normgen.torch.compiling.fusion import Fusion, fusions
+from normgen.torch.compiling.nodes import EXAMPLE, example, memory_order
+from normgen.torch.compiling.regions import Region, regions_at
+from normgen.torch.report import Report
 from normgen.torch.translation.refusal import Untranslatable
 
 

@@ -4,7 +4,7 @@ from math import ceil, prod
 
 from torch import Tensor
 
-from normgen.torch.offload.translation import Translation
+from normgen.torch.patching.translation import Translation
 
 # Microseconds of the host's time, forward and backward, in the middle of a model.
 _OP = 105

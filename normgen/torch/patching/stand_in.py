@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch import nn
 
-from normgen.torch.offload import private
-from normgen.torch.offload.allowed import is_constant, is_written_in_c
-from normgen.torch.offload.guard import Guard
-from normgen.torch.offload.originals import WRAPPER, is_patched, unpatched
+from normgen.torch.patching import private
+from normgen.torch.patching.allowed import is_constant, is_written_in_c
+from normgen.torch.patching.guard import Guard
+from normgen.torch.patching.originals import WRAPPER, is_patched, unpatched
 
 MISSING: Any = object()
 MODULE_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces

@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from normgen.torch.offload import allowed
-from normgen.torch.offload.guard import Guard
-from normgen.torch.offload.introspection import Introspection
-from normgen.torch.offload.stand_in import (
+from normgen.torch.patching import allowed
+from normgen.torch.patching.guard import Guard
+from normgen.torch.patching.introspection import Introspection
+from normgen.torch.patching.stand_in import (
     ClassProxy,
     FunctionProxy,
     MissingAttribute,

@@ -1,4 +1,4 @@
-"""What `patch` and the backend need of PyTorch's private names, besides those of the adapter."""
+"""What `patch` needs of PyTorch's private names, besides those of the adapter."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch.fx import Node
 
-from normgen.torch.offload.effects import is_temporary
-from normgen.torch.offload.nodes import (
+from normgen.torch.compiling.effects import is_temporary
+from normgen.torch.compiling.nodes import (
     CONVOLUTIONS,
     VIEWS,
     count,
@@ -19,9 +19,9 @@ from normgen.torch.offload.nodes import (
     same_sizes,
     tensor_operands,
 )
-from normgen.torch.offload.regions import Region
-from normgen.torch.offload.replay import Replay
-from normgen.torch.offload.report import ACTIVATIONS, summary
+from normgen.torch.compiling.regions import Region
+from normgen.torch.compiling.replay import Replay
+from normgen.torch.report import ACTIVATIONS, summary
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normgen.torch.offload.fusion import Fusion, is_sum
-from normgen.torch.offload.nodes import (
+from normgen.torch.compiling.fusion import Fusion, is_sum
+from normgen.torch.compiling.nodes import (
     CONVOLUTIONS,
     PERMUTATIONS,
     cast_operand,
@@ -16,6 +16,7 @@ from normgen.torch.offload.nodes import (
     name_of,
     only_user,
 )
+from normgen.torch.compiling.private import inductor_config
 from normgen.torch.translation.refusal import Untranslatable
 
 _ELEMENTWISE = {
@@ -87,8 +88,7 @@ def _is_channels_last(tensor: torch.Tensor) -> bool:
 
 def _is_relaid(norm: Node) -> bool:
     """Whether Inductor changes the layout around a norm. It would copy the op's tensors back and forth."""
-    from torch._inductor import config
-
     convolutions = [node for node in norm.graph.nodes if name_of(node) == "conv2d" and len(node.args) > 1]
     weights = [example(node.args[1]) for node in convolutions if is_real(node.args[1])]
-    return config.layout_optimization and any(max(weight.shape[:2]) > _FEW_CHANNELS for weight in weights)
+    is_wide = any(max(weight.shape[:2]) > _FEW_CHANNELS for weight in weights)
+    return inductor_config().layout_optimization and is_wide

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map
 
-from normgen.torch.offload.nodes import CASTS, EXAMPLE, example, hint, is_real, name_of, tensor_operands
+from normgen.torch.compiling.nodes import CASTS, EXAMPLE, example, hint, is_real, name_of, tensor_operands
+from normgen.torch.compiling.private import tree_map, without_dispatch_modes
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.trace import operator_of
@@ -75,7 +75,7 @@ class Replay:
 
     def _input(self, node: Node) -> Tensor:
         outer = example(node)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with without_dispatch_modes():
             shape, strides = list(map(hint, outer.shape)), list(map(hint, outer.stride()))
             like = torch.empty_strided(shape, strides, dtype=outer.dtype, device="meta")
         fake = self._recorder.input("x" if outer.dim() > 1 else "w", like, outer.device)

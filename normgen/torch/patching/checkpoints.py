@@ -14,12 +14,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError
 
 from normgen.adapters.torch.private import saved_tensor_hooks
-from normgen.torch.offload import private
-from normgen.torch.offload.comparison import are_close, tolerances
-from normgen.torch.offload.originals import is_patched, set_class, unpatched
-from normgen.torch.offload.patched_op import PatchedOp
-from normgen.torch.offload.rehearsal import Computation, doubles_of
-from normgen.torch.offload.translation import Translation
+from normgen.torch.patching import private
+from normgen.torch.patching.comparison import are_close, tolerances
+from normgen.torch.patching.originals import is_patched, set_class, unpatched
+from normgen.torch.patching.patched_op import PatchedOp
+from normgen.torch.patching.rehearsal import Computation, doubles_of
+from normgen.torch.patching.translation import Translation
 
 _MARGIN = 8  # over the tolerance for samples, since a model's own values may amplify rounding
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from normgen.torch.compiling.private import LINALG, FakeTensor, tree_leaves
 from normgen.torch.translation.refusal import Untranslatable
 
 EXAMPLE = "example_value"
@@ -28,7 +27,7 @@ def name_of(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     name = getattr(node.target, "__name__", "")
-    homes = (operator, torch, torch.nn.functional, vars(torch._C)["_linalg"])
+    homes = (operator, torch, torch.nn.functional, LINALG)
     return name if any(vars(home).get(name) is node.target for home in homes) else ""
 
 

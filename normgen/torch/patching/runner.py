@@ -24,12 +24,12 @@ from normgen.runtime.definition import Definition, Views
 from normgen.runtime.examiner import examine_arguments
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.memo import remember
-from normgen.torch.offload import foresight
-from normgen.torch.offload.comparison import Comparison
-from normgen.torch.offload.patched_op import PatchedOp, definition_of
-from normgen.torch.offload.reader import PLAIN
-from normgen.torch.offload.rehearsal import DryRun, Original
-from normgen.torch.offload.translation import Translation, layout_key
+from normgen.torch.patching import foresight
+from normgen.torch.patching.comparison import Comparison
+from normgen.torch.patching.patched_op import PatchedOp, definition_of
+from normgen.torch.patching.reader import PLAIN
+from normgen.torch.patching.rehearsal import DryRun, Original
+from normgen.torch.patching.translation import Translation, layout_key
 from normgen.torch.translation.recorder import is_recordable
 from normgen.torch.translation.trace import operator_of
 from normgen.torch.translation.writer import Spec

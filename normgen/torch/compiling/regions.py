@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from normgen.torch.offload.nodes import (
+from normgen.torch.compiling.nodes import (
     CASTS,
     VIEWS,
     cast_operand,

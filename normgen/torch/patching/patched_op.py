@@ -13,7 +13,7 @@ from normgen.runtime.definition import Definition, Views
 from normgen.runtime.fastpath import FastPaths
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.library import loads
-from normgen.torch.offload import zeros
+from normgen.torch.patching import zeros
 from normgen.torch.translation.writer import Spec
 
 Reached = tuple[frozenset[int], ...]  # for each output, the operands that its gradient goes to

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normgen.runtime.code import Code, as_tuple
-from normgen.torch.offload.allowed import SINGLETONS, is_constant, is_written_in_c
-from normgen.torch.offload.originals import unpatched
+from normgen.torch.patching.allowed import SINGLETONS, is_constant, is_written_in_c
+from normgen.torch.patching.originals import unpatched
 
 # Takes a module with the arguments and keywords of its call, and gives tensors or None.
 Operands = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Any, ...] | None]

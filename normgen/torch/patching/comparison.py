@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normgen.torch.offload.rehearsal import Computation, DryRun, Original, doubles_of, dry_run
+from normgen.torch.patching.rehearsal import Computation, DryRun, Original, doubles_of, dry_run
 
 # The mean error that rounding explains, over the mean magnitude: of a result, and of a gradient.
 TOLERANCES = {
