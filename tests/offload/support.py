@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from normgen.torch import patch
 from normgen.torch.compiling.rewrite import rewrite
-from normgen.torch.patching import gain, router
+from normgen.torch.patching import profitability, router
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
@@ -68,7 +68,7 @@ def offloading(device=DEVICE):
     """As `watching`, with ops at any size and on the CPU too."""
     with (
         mock.patch.object(router, "on_gpu", lambda tensor: tensor.device.type == device),
-        mock.patch.object(gain, "BUSY_WORK", 0),
+        mock.patch.object(profitability, "BUSY_WORK", 0),
         mock.patch.dict(router.routes, clear=True),
         watching() as ran,
     ):

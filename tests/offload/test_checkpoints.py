@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective
 from torch.utils.flop_counter import FlopCounterMode
 
 from normgen.torch import patch, unpatch
-from normgen.torch.patching import gain, router
+from normgen.torch.patching import profitability, router
 from tests.offload.support import DEVICE, WideningNorm, assert_same, pair, random, watching
 
 pytestmark = pytest.mark.usefixtures("ran")
@@ -199,7 +199,7 @@ def test_a_call_in_between_finds_the_size_too_small(monkeypatch):
             y = super().forward(x)
             return y.tanh().sin().cos() if torch.is_grad_enabled() else y
 
-    monkeypatch.setattr(gain, "BUSY_WORK", 10**9)
+    monkeypatch.setattr(profitability, "BUSY_WORK", 10**9)
     x, gradients = random(6, 8), []
     for module in pair(CastingNorm(8)):
         y = recomputed(module, x)

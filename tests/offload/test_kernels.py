@@ -11,7 +11,7 @@ from normgen.binding.view import View
 from normgen.ir.dtypes import DType
 from normgen.runtime.definition import Definition
 from normgen.torch import patch
-from normgen.torch.patching import foresight, zeros
+from normgen.torch.patching import scratch, speculative_compile
 from tests.devices import can_emulate
 from tests.offload.support import DEVICE, WideningNorm, assert_same, assert_same_step, pair, random, rms, step
 from tests.torch.places import emulated
@@ -44,9 +44,9 @@ class ConditionalNorm(nn.Module):
 
 
 def test_calls_share_blocks_of_zeros(kernels, monkeypatch):
-    made, make = [], zeros._zeros
-    monkeypatch.setattr(zeros, "_zeros", lambda count: made.append(count) or make(count))
-    monkeypatch.setattr(zeros, "_blocks", zeros._Blocks())
+    made, make = [], scratch._zeros
+    monkeypatch.setattr(scratch, "_zeros", lambda count: made.append(count) or make(count))
+    monkeypatch.setattr(scratch, "_blocks", scratch._Blocks())
     original, patched = (module.half() for module in pair(ConditionalNorm()))
     for _ in range(3):
         assert_same_step(original, patched, random(5000, 8, dtype=torch.float16), tolerance=2**-6)
@@ -56,7 +56,7 @@ def test_calls_share_blocks_of_zeros(kernels, monkeypatch):
 def test_no_two_calls_get_the_same_zeros(kernels):
     count, taken = 3 << 20, []
     for _ in range(12):
-        block, address = zeros.take((0, 0), count)
+        block, address = scratch.take((0, 0), count)
         part = block[address - block.data_ptr() :][:count]
         assert len(part) == count and not part.any()
         taken.append(part.fill_(1))
@@ -132,8 +132,8 @@ def test_guesses_are_earlier_calls_at_a_new_batch_size_and_the_widths_to_come():
         return {"x": View.dense(DType.F32, shape), "weight": View.dense(DType.F32, shape[1:2])}
 
     patch(model := nn.Sequential(*map(GrowingNorm, (8, 16, 32))))
-    foresight.note(definition := Future(), call(2, 16, 32, 32))
-    assert list(foresight.guesses(model[0], definition, call(4, 8, 128, 128))) == [
+    speculative_compile.note_call(definition := Future(), call(2, 16, 32, 32))
+    assert list(speculative_compile.likely_calls(model[0], definition, call(4, 8, 128, 128))) == [
         call(4, 16, 32, 32),
         call(4, 32, 128, 32),
         call(4, 32, 128, 8),
@@ -143,7 +143,7 @@ def test_guesses_are_earlier_calls_at_a_new_batch_size_and_the_widths_to_come():
 def test_guessing_stops_when_the_cores_are_busy_or_the_wait_is_over(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 8)
     awaited, starts = Future(), iter([[Future()] for _ in range(9)])
-    foresight.meanwhile([awaited], starts)
+    speculative_compile.start_while_waiting([awaited], starts)
     awaited.set_result(None)
-    foresight.meanwhile([awaited], starts)
+    speculative_compile.start_while_waiting([awaited], starts)
     assert len(list(starts)) == 4

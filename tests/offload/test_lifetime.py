@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from normgen.torch import patch
-from normgen.torch.patching import router, zeros
+from normgen.torch.patching import router, scratch
 from tests.offload.support import DEVICE, WideningNorm, pair, random, rms
 
 
@@ -127,7 +127,7 @@ def test_scratch_goes_with_the_last_patched_module(ran, monkeypatch):
     monkeypatch.setattr(router, "_histories", {})
     _, patched = pair(WideningNorm())
     patched(random(3, 8))
-    zeros._blocks.open[0, 0] = (block := torch.zeros(1)), 0, 0
+    scratch._blocks.open[0, 0] = (block := torch.zeros(1)), 0, 0
     reference = weakref.ref(block)
     del block, patched, ran[:]
     gc.collect()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normgen.torch import patch
-from normgen.torch.patching import gain, router, runner
+from normgen.torch.patching import approver, profitability, router
 from tests.offload.support import (
     DEVICE,
     assert_same,
@@ -251,7 +251,7 @@ def test_the_cpu_runs_the_original():
 
 
 def test_a_small_call_with_little_to_fuse_runs_pytorchs_kernel(ran, monkeypatch):
-    monkeypatch.setattr(gain, "BUSY_WORK", 40 * (8 + gain.ELEMENTWISE_WIDTH))
+    monkeypatch.setattr(profitability, "BUSY_WORK", 40 * (8 + profitability.ELEMENTWISE_WIDTH))
     original, patched = pair(nn.LayerNorm(8))
     for rows in (4, 5, 4, 4):
         assert_same_step(original, patched, random(rows, 8), is_ours=rows == 5)
@@ -276,7 +276,7 @@ class Listening(TorchFunctionMode):
 def test_after_small_calls_a_module_takes_every_form_of_call(monkeypatch):
     """Not under `watching`, which hides a module's route from its `forward`."""
     monkeypatch.setattr(router, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(gain, "BUSY_WORK", 40 * (8 + gain.ELEMENTWISE_WIDTH))
+    monkeypatch.setattr(profitability, "BUSY_WORK", 40 * (8 + profitability.ELEMENTWISE_WIDTH))
     (original, patched), x = pair(Negatable(8)), random(4, 8)
     for args, kwargs in [((x,), {}), ((), {"x": x}), ((x, -1), {}), ((x,), {"sign": -1})]:
         patched(x)
@@ -324,7 +324,7 @@ def test_example_inputs_prepare_every_call_and_change_nothing(ran, monkeypatch, 
     assert all(parameter.grad is None for parameter in model.parameters())
 
     ran.clear()
-    monkeypatch.setattr(runner.Runner, "_judge", None)
+    monkeypatch.setattr(approver.Approver, "_judge", None)
     monkeypatch.setattr("normgen.device.nvrtc.compile_kernel", None)
     model(**inputs).backward(torch.ones(IMAGE, device=DEVICE))
     assert len(ran) == 5

@@ -29,11 +29,8 @@ _FEW_CHANNELS = 64
 
 def check_gain(fusion: Fusion) -> None:
     """Raises Untranslatable if the step would be slower with this op than without it."""
-    region, remarks = fusion.region, fusion.replay.remarks
-    source, has_channels = (
-        example(region.source),
-        bool(remarks & {"batch_norm", "group_norm", "instance_norm"}),
-    )
+    region, has_channels = fusion.region, fusion.replay.has_channels
+    source = example(region.source)
     operands = region.source.all_input_nodes if is_sum(region.source) else []
     fused_before = any(_is_elementwise(node) and only_user(node) for node in operands)
     if not has_channels and memory_order(source)[-1] in fusion.replay.spec.reduced:

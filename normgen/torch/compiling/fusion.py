@@ -26,6 +26,8 @@ from normgen.torch.report import ACTIVATIONS, summary
 
 @dataclass(frozen=True)
 class Fusion:
+    """A norm's region, with the neighbours that its op takes in."""
+
     region: Region
     adds_residual: bool = False  # the source is a sum, which the op computes too
     tail: tuple[Node, ...] = ()  # perhaps a sum with a shortcut, then perhaps views, then an activation

@@ -20,6 +20,8 @@ from normgen.torch.translation.writer import write
 
 
 class Replay:
+    """The op that does the work of some nodes of a graph, with the nodes that it reads and overwrites."""
+
     def __init__(
         self,
         members: Collection[Node],
@@ -50,7 +52,9 @@ class Replay:
             self.spec = write(recorder, "norm", list(map(recorder.value, recorder.run(run))))
         except (RuntimeError, ValueError) as error:
             raise Untranslatable(f"it does not run on its examples: {error}") from None
-        self.op, self.remarks = operator_of(self.spec), recorder.recording.remarks
+        self.op, remarks = operator_of(self.spec), recorder.recording.remarks
+        self.uses_running_stats = "running statistics" in remarks
+        self.has_channels = bool(remarks & {"batch_norm", "group_norm", "instance_norm"})
         self.operands = [nodes[given] for given in self.spec.inputs]
         self.state = [nodes[given] for given in self.spec.inputs if given.update]
 

@@ -46,7 +46,7 @@ def _choose(regions: list[Region], everywhere: bool) -> Fusion:
     refusals = []
     for fusion in (fusion for region in regions for fusion in fusions(region)):
         try:
-            if "running statistics" in fusion.replay.remarks:
+            if fusion.replay.uses_running_stats:
                 raise Untranslatable(
                     "in evaluation it is elementwise, and Inductor fuses it with its neighbours"
                 )

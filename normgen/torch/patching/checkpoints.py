@@ -16,9 +16,9 @@ from torch.utils.checkpoint import CheckpointError
 from normgen.adapters.torch.private import saved_tensor_hooks
 from normgen.torch.patching import private
 from normgen.torch.patching.comparison import are_close, tolerances
+from normgen.torch.patching.dry_run import Computation, doubles_of
 from normgen.torch.patching.originals import is_patched, set_class, unpatched
 from normgen.torch.patching.patched_op import PatchedOp
-from normgen.torch.patching.rehearsal import Computation, doubles_of
 from normgen.torch.patching.translation import Translation
 
 _MARGIN = 8  # over the tolerance for samples, since a model's own values may amplify rounding
@@ -90,7 +90,7 @@ def replay(pack: Any, module: nn.Module, args: Sequence[Any], kwargs: dict[str, 
 def _replay_beside_original(
     entry: OpCall, pack: Any, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """For a call under a new mode, hook or setting, each of which must meet the original.
+    """Replays a call under a new mode, hook or setting, each of which must meet the original.
 
     The op runs unseen, only to give the checkpoint the tensors that its backward pass reads.
     """
@@ -98,9 +98,8 @@ def _replay_beside_original(
     if not torch.is_grad_enabled():  # an earlier call, which saved nothing
         return None
     with private.without_modes():
-        if (tensors := translation.fetch(module, args, kwargs)) is None or not all(
-            map(torch.is_tensor, tensors)
-        ):
+        tensors = translation.fetch(module, args, kwargs)
+        if tensors is None or not all(map(torch.is_tensor, tensors)):
             raise _changed(module)
         if not any(tensor.requires_grad for tensor in tensors):  # likewise
             return None

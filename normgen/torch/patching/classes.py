@@ -15,7 +15,7 @@ from normgen.torch.patching import router
 from normgen.torch.patching.guard import is_importable
 from normgen.torch.patching.metaclass import metaclass_for, show_bases_of_original
 from normgen.torch.patching.originals import ORIGINAL, WRAPPER, is_patched, set_class, unpatched
-from normgen.torch.patching.stand_in import MISSING
+from normgen.torch.patching.proxy import MISSING
 from normgen.torch.translation.refusal import Untranslatable
 
 # By the id of the original, which equals it. A class that a function has defined may hold a whole model.
@@ -24,6 +24,7 @@ _lasting: list[type] = []  # those whose originals last too
 
 
 def patched_class(kind: Any) -> type[nn.Module]:
+    """The one patched subclass of a module's class. Raises Untranslatable if there can be none."""
     if is_patched(kind):
         return kind
     if (patched := _classes.get(id(kind))) is not None:
@@ -77,17 +78,21 @@ def _reduce(kind: Any) -> Callable[..., Any]:
 
 
 def rebuild(make: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
-    """Pickles name this function."""
+    """Makes a module as its pickle says, and patches it. Pickles name this function."""
     module = make(*arguments)
     set_class(module, patched_class(type(module)))
     return module
 
 
 def _wrap_forward(patched: Any) -> None:
-    """TorchScript compiles the source of what it wraps, but takes names from its own globals."""
+    """Gives a patched class its `forward`.
+
+    TorchScript compiles the source of what that wraps, but takes names from the wrapper's globals. So the
+    wrapper has the original's, and finds all that it needs in its closure.
+    """
     kind = unpatched(patched)
     is_compiling, routes, original, nothing = is_dynamo_compiling, router, kind.forward, MISSING
-    key, kind_of, tensor, below = id, type, Tensor, router.Below
+    key, kind_of, tensor, threshold = id, type, Tensor, router.SizeThreshold
     has_mode, is_traced = private.has_function_mode, private.jit_trace
 
     def forward(self: nn.Module, x: Any = nothing, /, *rest: Any, **kwargs: Any) -> Any:
@@ -95,8 +100,8 @@ def _wrap_forward(patched: Any) -> None:
         # module that is no longer patched, to which a library may have bound this function.
         is_ours = not is_compiling() and kind_of(self) is patched
         route: Any = routes.route_of(key(self), routes.choose) if is_ours else None
-        # The usual case of `Below`, inline: in the middle of a model, one more call takes microseconds.
-        is_usual = kind_of(route) is below and kind_of(x) is tensor
+        # The usual case of `SizeThreshold`, inline: in the middle of a model, a call takes microseconds.
+        is_usual = kind_of(route) is threshold and kind_of(x) is tensor
         if is_usual and not (rest or kwargs or has_mode() or is_traced()) and x.numel() < route:
             return kind.forward(self, x)
         args = () if x is nothing else (x, *rest)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normgen.torch.patching.rehearsal import Computation, DryRun, Original, doubles_of, dry_run
+from normgen.torch.patching.dry_run import Computation, DryRun, Original, doubles_of, dry_run
 
 # The mean error that rounding explains, over the mean magnitude: of a result, and of a gradient.
 TOLERANCES = {
@@ -24,7 +24,10 @@ _MARGIN = 4  # over the change that inputs rounded another way make to the origi
 
 
 class Comparison:
-    """Making one runs the original. It uses a generator of its own, and writes to none of the operands."""
+    """The original's results on samples of one call, against which an op is then checked.
+
+    It draws from a generator of its own, and writes to none of the operands.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Comparison:
         self.expected = self._run(original, self._samples)
 
     def agrees(self, op: Computation) -> bool:
-        """In results, state and any gradients. It waits for the device."""
+        """Whether the op gives the same results, state and gradients. It waits for the device."""
         actual, expected = self._run(op, self._samples), self.expected
         if _structure(actual) != _structure(expected):
             return False
@@ -82,7 +85,7 @@ class Comparison:
         return dry_run(computation, doubles, self._written, self._seeds if self._with_gradients else None)
 
     def _seeds(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """They have a mean and follow the output, or the terms that pass through statistics would vanish."""
+        """Cotangents with a mean that follow the output, so that the terms through statistics count."""
         with torch.no_grad():
             self._cotangents = self._cotangents or [
                 self._uniform(y, -0.5, 1).add_(y.nan_to_num().sign_(), alpha=0.5) for y in outputs
@@ -94,7 +97,7 @@ class Comparison:
         return noise.uniform_(low, high, generator=self._generator)
 
     def _sample(self, tensor: Tensor, is_signed: bool) -> Tensor:
-        """A later operand may be a variance, so its zeros become positive."""
+        """A variation of the tensor. Zeros become positive unless `is_signed`, since it may be a variance."""
         values = _unexpanded(tensor).nan_to_num(0, 0, 0)
         torch.where(values == 0, self._uniform(values, -1 if is_signed else 0.5, 1), values, out=values)
         return _laid_like(tensor, values.mul_(self._uniform(values, 0.5, 1)))
@@ -116,12 +119,12 @@ class Comparison:
 
 
 def tolerances(dtypes: set[torch.dtype]) -> tuple[float, float]:
-    """Those of the narrowest dtype that a computation has used."""
+    """The tolerances of the narrowest dtype that a computation has used."""
     return max(TOLERANCES.get(dtype, TOLERANCES[torch.float64]) for dtype in dtypes)
 
 
 def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
-    """It waits for the device."""
+    """Whether each tensor's mean error is within the tolerance. It waits for the device."""
     return list(map(_form, actual)) == list(map(_form, expected)) and _are_within(
         list(map(distance, actual, expected)), [tolerance * magnitude(tensor) for tensor in expected]
     )
@@ -155,7 +158,7 @@ def _are_within(errors: Sequence[Tensor], bounds: Sequence[Tensor]) -> bool:
 
 @contextmanager
 def _may_wait(tensor: Tensor) -> Iterator[None]:
-    """A model that forbids waits for the GPU means its own."""
+    """Suspends `set_sync_debug_mode`, which is meant for the model's own waits."""
     if not tensor.is_cuda or not (mode := torch.cuda.get_sync_debug_mode()):
         yield
         return
@@ -171,7 +174,7 @@ def _form(tensor: Tensor | None) -> Any:
 
 
 def _structure(run: DryRun) -> Any:
-    """All but the values. An output requires a gradient if that reaches an operand."""
+    """A run without its values. An output requires a gradient if that reaches an operand."""
     forms = [list(map(_form, tensors)) for tensors in (run.outputs, run.states, run.gradients)]
     return forms, list(map(bool, run.reached)), frozenset().union(*run.reached)
 

@@ -85,7 +85,7 @@ class Guard:
         self.fail_if(f"{self.name(key)} in {table}")
 
     def expect(self, expression: str, value: Any) -> None:
-        """A constant may be an equal one, and anything else must be the same object."""
+        """Tests that an expression gives this value: an equal one if it is a constant, or else itself."""
         expected, kind = self.name(value), type(value)
         if expected.endswith("()"):  # a weak reference, which gives None once its class is gone
             self.fail_if(f"(value := {expression}) is not {expected} or value is None")
@@ -99,7 +99,7 @@ class Guard:
         self.fail_if(f"(value := {expression}) is not {expected} and {differs}")
 
     def define(self, results: Sequence[str], with_tests: bool = True) -> Operands:
-        """Without its tests, the function only fetches."""
+        """The guard as a function that returns `results`. Without its tests, it only fetches them."""
         lines = [line for line, is_test in self._lines.items() if with_tests or not is_test]
         self._code.body = [
             "try:",

@@ -9,22 +9,14 @@ import torch
 from torch import Tensor
 
 from normgen.torch.patching import allowed
-from normgen.torch.patching.stand_in import (
-    MISSING,
-    Gate,
-    Handle,
-    MissingAttribute,
-    ObjectProxy,
-    Proxy,
-    SuperProxy,
-    proxy_of,
-)
+from normgen.torch.patching.object_proxies import ObjectProxy, SuperProxy
+from normgen.torch.patching.proxy import MISSING, Gate, Handle, MissingAttribute, Proxy, proxy_of
 
 _NUMBERS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 class Introspection:
-    """The replacements for one reader."""
+    """`isinstance`, `getattr`, `super` and their kin, as the code under one reader gets them."""
 
     def __init__(self, reader: Gate) -> None:
         self._reader, self._any_tensor = reader, torch.empty(0, device="cpu")
@@ -79,7 +71,7 @@ class Introspection:
         return default
 
     def _attribute(self, given: Any, name: str) -> Any:
-        """Of a tensor or a constant. A library may have put one of its own on a parameter."""
+        """Reads an attribute of a tensor or a constant. A library may have put one on a parameter."""
         reader, real, is_tensor = self._reader, self._real(given), issubclass(type(given), Tensor)
         if name.startswith("__") or not (is_tensor or allowed.is_constant(given)):
             reader.refuse(f"its forward looks for `{name}` in a {type(real).__name__}")

@@ -20,7 +20,7 @@ def is_channels_last(convolution: nn.Module | None) -> bool:
 
 
 class NearestConvolution:
-    """A norm's weak link to a convolution, which a copy or a pickle of the model has too."""
+    """A norm's weak link to a convolution, which a copy of the model has too. Pickles name this class."""
 
     def __init__(self, convolution: nn.Module | None) -> None:
         self._convolution = (lambda: None) if convolution is None else weakref.ref(convolution)
@@ -33,7 +33,7 @@ class NearestConvolution:
 
 
 def follow(norm: nn.Module, convolution: nn.Module) -> None:
-    """The weight is asked at each call, since a model may be converted after it is patched."""
+    """Links a norm to a convolution. Each call asks, since a model may be converted after it is patched."""
     vars(norm)[_ATTRIBUTE] = NearestConvolution(convolution)
 
 

@@ -14,5 +14,5 @@ def unpatched(kind: type) -> Any:
 
 
 def is_patched(kind: type) -> bool:
-    """Not true of a class that is only derived from a patched one."""
+    """Whether `patch` made this very class, and not only one of its bases."""
     return ORIGINAL in vars(kind)

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from normgen.errors import CallError
-from normgen.torch.patching import foresight, layouts, router
+from normgen.torch.patching import layouts, router, speculative_compile
 from normgen.torch.patching.classes import patched_class
 from normgen.torch.patching.originals import set_class, unpatched
-from normgen.torch.patching.probe import BUILT_IN, NoNorm, examine, has_rebound_forward
+from normgen.torch.patching.probe import BUILT_IN, NotANorm, examine, has_rebound_forward
 from normgen.torch.patching.warm_up import call_of, warm_up
 from normgen.torch.report import Report, summary
 from normgen.torch.translation.refusal import Untranslatable
@@ -37,7 +37,7 @@ def patch(model: nn.Module, *, skip: Iterable[str | type] = (), example_inputs: 
             if any(id(inner) in skipped for inner in module.modules()):
                 raise Untranslatable("it is skipped")
             patched_class(type(module))
-        except NoNorm:
+        except NotANorm:
             continue
         except Untranslatable as reason:
             report.left[name] = f"{kind}: {str(reason).splitlines()[0]}"
@@ -47,7 +47,7 @@ def patch(model: nn.Module, *, skip: Iterable[str | type] = (), example_inputs: 
         swapped[module] = nearest if has_groups else None
     for module, convolution in swapped.items():
         _swap(module, patched_class(type(module)))
-        foresight.expect(module)
+        speculative_compile.note_width(module)
         if convolution is not None:
             layouts.follow(module, convolution)
     if example is not None:

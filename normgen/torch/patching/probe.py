@@ -15,7 +15,7 @@ from normgen.torch import modules
 from normgen.torch.patching.classes import patched_class
 from normgen.torch.patching.originals import is_patched, unpatched
 from normgen.torch.patching.private import NORM_METHODS
-from normgen.torch.patching.router import known_runner, new_runner
+from normgen.torch.patching.router import known_approver, new_approver
 from normgen.torch.patching.translation import Translation
 from normgen.torch.translation.refusal import Untranslatable
 
@@ -36,7 +36,7 @@ _ANY_WIDTH, _MOST_WIDTHS = 64, 3
 _ROOTS = {"sqrt", "rsqrt", "linalg_vector_norm", "std", "layer_norm", "rms_norm", "group_norm", "batch_norm"}
 
 
-class NoNorm(Untranslatable):
+class NotANorm(Untranslatable):
     """A module that the report need not name."""
 
 
@@ -51,17 +51,17 @@ def _has_matrix(module: nn.Module) -> bool:
 
 
 def examine(module: nn.Module) -> Translation | None:
-    """None for one of PyTorch's own norms. Raises Untranslatable if the module must be left."""
+    """A module's translation, or None for one of PyTorch's norms. Raises Untranslatable if it is left."""
     inner, is_named = list(module.modules())[1:], _is_named_so(module)
     has_norm, has_layers = any(map(_is_named_so, inner)), any(map(_has_matrix, inner))
     if is_named and has_layers and not (has_norm or isinstance(module, nn.Sequential)):
         raise Untranslatable("it has layers of its own, such as a projection")
     if has_layers or (has_norm and not is_named):
-        raise NoNorm
+        raise NotANorm
     try:
         _check_class(module)
     except Untranslatable as reason:
-        raise reason if is_named else NoNorm from None
+        raise reason if is_named else NotANorm from None
     if _computes_as_built_in(type(module)) or type(module) is nn.LocalResponseNorm:
         return None
     return _first_that_fits(module, is_named)
@@ -103,24 +103,24 @@ def _check_class(module: nn.Module) -> None:
 def _first_that_fits(module: nn.Module, is_named: bool) -> Translation:
     tensors = [*module.parameters(), *module.buffers()]
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise Untranslatable("its parameters have no shape yet") if is_named else NoNorm
+        raise Untranslatable("its parameters have no shape yet") if is_named else NotANorm
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0, device="cpu"))
     refusals: list[str] = []
     for count, shape in product(_argument_counts(module), list(_shapes(module, tensors, is_named))):
         with torch.inference_mode(False), torch.enable_grad():
             arguments = [torch.empty(shape, dtype=like.dtype, device=like.device) for _ in range(count)]
             translation = (
-                known_runner(module, arguments, {}) or new_runner(module, arguments, {})
+                known_approver(module, arguments, {}) or new_approver(module, arguments, {})
             ).translation
         spec = translation.spec
         if spec and (is_named or (spec.has_root and translation.is_like_input)):
             return translation
         if not is_named and (spec or translation.refusal):
             takes_a_root = not (spec or _has_matrix(module) or _ROOTS.isdisjoint(translation.operators))
-            raise Untranslatable(translation.refusal) if takes_a_root else NoNorm
+            raise Untranslatable(translation.refusal) if takes_a_root else NotANorm
         refusals += filter(None, [translation.refusal])
     reason = refusals[0] if refusals else "no input that fits its parameters was found"
-    raise Untranslatable(reason) if is_named else NoNorm
+    raise Untranslatable(reason) if is_named else NotANorm
 
 
 def _argument_counts(module: nn.Module) -> list[int]:

@@ -22,16 +22,9 @@ from torch import Tensor, nn
 from normgen.torch.patching import allowed
 from normgen.torch.patching.guard import Guard
 from normgen.torch.patching.introspection import Introspection
-from normgen.torch.patching.stand_in import (
-    ClassProxy,
-    FunctionProxy,
-    MissingAttribute,
-    ModuleProxy,
-    NamespaceProxy,
-    ObjectProxy,
-    Proxy,
-    Taken,
-)
+from normgen.torch.patching.namespace_proxies import ClassProxy, NamespaceProxy
+from normgen.torch.patching.object_proxies import ModuleProxy, ObjectProxy
+from normgen.torch.patching.proxy import FunctionProxy, MissingAttribute, Proxy, Taken
 from normgen.torch.translation.recorder import Input, Recorder, is_recordable
 from normgen.torch.translation.refusal import Untranslatable
 
@@ -92,7 +85,7 @@ class Reader:
             self.refuse(f"its forward changes `{changed[0]}`")
 
     def guard_settings(self) -> None:
-        """Call it once the modes are the caller's again, since the guard runs under those."""
+        """Guards the settings that the code asked for. The modes must be the caller's again by now."""
         for function, *arguments in self._settings:
             self.guard.expect(self.guard.call(function, *arguments), function(*arguments))
 
@@ -114,7 +107,7 @@ class Reader:
         return variable
 
     def _by_identity(self, name: str, value: Any) -> Any:
-        """For what all modules share, or else None."""
+        """What the code gets for a value that all modules share, such as a class. None for any other."""
         if (replacement := self._introspection.replacement(value)) is not None:
             return replacement
         if allowed.reads_a_setting(value):
@@ -145,6 +138,7 @@ class Reader:
         return answer
 
     def _by_path(self, variable: str, name: str, value: Any) -> Any:
+        """What the code gets for a value of which each module may have its own."""
         kind = type(value)
         if issubclass(kind, Tensor):
             return self._note(value, variable, self._fake(variable, name, value))

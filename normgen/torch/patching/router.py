@@ -23,16 +23,17 @@ from normgen.adapters.torch.private import (
     transforms_are_active,
 )
 from normgen.adapters.torch.tensors import are_plain
-from normgen.torch.patching import checkpoints, gain, private, zeros
+from normgen.torch.patching import checkpoints, private, profitability, scratch
+from normgen.torch.patching.approver import Approval, Approver
 from normgen.torch.patching.checkpoints import OpCall, recomputations
+from normgen.torch.patching.object_proxies import MODULE_GETATTR
 from normgen.torch.patching.originals import unpatched
+from normgen.torch.patching.precompile import Deferred, preparation
 from normgen.torch.patching.reader import PLAIN
-from normgen.torch.patching.runner import Approval, Deferred, Runner, preparation
-from normgen.torch.patching.stand_in import MODULE_GETATTR
 from normgen.torch.patching.translation import Translation, translate
 
 Route = Callable[[nn.Module, Sequence[Any], dict[str, Any]], Any]  # gives None for the original to run
-_RUNNERS_KEPT = 64  # for each class
+_APPROVERS_KEPT = 64  # for each class
 # A module whose settings keep changing would spend its time on translations.
 _FREE_TRANSLATIONS, _CALLS_FOR_ANOTHER = 16, 1000
 
@@ -51,14 +52,14 @@ class _History:
 routes: dict[int, Route] = {}  # by the module's id, since its own attributes are copied and pickled
 route_of = routes.get  # with `choose` as the default
 _histories: dict[int, _History] = {}  # by the module's id, for each module that has been called
-_runners: weakref.WeakKeyDictionary[type, tuple[Runner, ...]] = weakref.WeakKeyDictionary()
+_approvers: weakref.WeakKeyDictionary[type, tuple[Approver, ...]] = weakref.WeakKeyDictionary()
 
 
 def forget(key: int) -> None:
     """Drops all that is kept for the module of this id."""
     routes.pop(key, None)
     if _histories.pop(key, None) and not _histories:
-        zeros.release()
+        scratch.release()
 
 
 @contextmanager
@@ -71,18 +72,18 @@ def only_preparing() -> Iterator[Deferred]:
         preparation.deferred = None
 
 
-def known_runner(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Runner | None:
-    for runner in _runners.get(unpatched(type(module)), ()):
-        tensors = runner.translation.operands(module, args, kwargs)
-        if tensors is not None and runner.takes(tensors):
-            return runner
+def known_approver(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Approver | None:
+    for approver in _approvers.get(unpatched(type(module)), ()):
+        tensors = approver.translation.operands(module, args, kwargs)
+        if tensors is not None and approver.takes(tensors):
+            return approver
     return None
 
 
-def new_runner(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Runner:
-    runner, kind = Runner(translate(module, args, kwargs)), unpatched(type(module))
-    _runners[kind] = (runner, *_runners.get(kind, ()))[:_RUNNERS_KEPT]
-    return runner
+def new_approver(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Approver:
+    approver, kind = Approver(translate(module, args, kwargs)), unpatched(type(module))
+    _approvers[kind] = (approver, *_approvers.get(kind, ()))[:_APPROVERS_KEPT]
+    return approver
 
 
 def choose(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -107,17 +108,17 @@ def choose(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return None
     if not (are_plain([x]) and x.numel()) or nn.Module.__getattr__ is not MODULE_GETATTR:
         return None
-    if (runner := known_runner(module, args, kwargs)) is None:
+    if (approver := known_approver(module, args, kwargs)) is None:
         if not _may_translate(history):
             return None
-        runner = new_runner(module, args, kwargs)
-    translation = runner.translation
+        approver = new_approver(module, args, kwargs)
+    translation = approver.translation
     if not (tensors := translation.operands(module, args, kwargs)) or not are_plain(tensors):
         return None
-    if x.numel() < (floor := gain.fewest_elements(translation, tensors[0])):
-        routes[id(module)] = (_BelowInCheckpoints if history.was_checkpointed else Below)(floor)
-    elif (approval := runner.approval(module, args, kwargs, tensors)) is None:
-        if runner.has_verdict(tensors):
+    if x.numel() < (floor := profitability.fewest_elements(translation, tensors[0])):
+        routes[id(module)] = (_CheckpointedThreshold if history.was_checkpointed else SizeThreshold)(floor)
+    elif (approval := approver.approval(module, args, kwargs, tensors)) is None:
+        if approver.has_verdict(tensors):
             routes[id(module)] = _declining(translation, tensors[0])
     elif preparation.deferred is None:
         return _launch(module, translation, approval, tensors)
@@ -157,7 +158,7 @@ def _off_the_gpu(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any])
     return choose(module, args, kwargs)
 
 
-class Below(int):
+class SizeThreshold(int):
     """The route of a module that gains only from this many elements on."""
 
     __slots__ = ()
@@ -167,8 +168,8 @@ class Below(int):
         return None if is_usual and args[0].numel() < self else choose(module, args, kwargs)
 
 
-class _BelowInCheckpoints(Below):
-    """For a module that has run as an op in a checkpoint, and so may have to in a recomputation."""
+class _CheckpointedThreshold(SizeThreshold):
+    """The threshold of a module that has run as an op in a checkpoint, which a recomputation bypasses."""
 
     __slots__ = ()
 

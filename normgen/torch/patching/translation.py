@@ -13,8 +13,8 @@ from normgen.torch.patching.guard import ROOT, Guard, Operands
 from normgen.torch.patching.layouts import NORMS, keeps_channels_last
 from normgen.torch.patching.originals import unpatched
 from normgen.torch.patching.private import is_any_autocast_enabled
+from normgen.torch.patching.proxy import proxy_of
 from normgen.torch.patching.reader import Reader
-from normgen.torch.patching.stand_in import proxy_of
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.trace import operator_of

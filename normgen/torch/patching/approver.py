@@ -1,10 +1,6 @@
 """Decides for each shape whether a translation's op may run: it compiles the op and has it compared."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,44 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from normgen.adapters.torch import private
-from normgen.adapters.torch.autograd import with_modes
 from normgen.adapters.torch.tensors import are_plain, view_of
-from normgen.binding.jobs import Job
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Placing
-from normgen.runtime.backward import Backward
-from normgen.runtime.definition import Definition, Views
-from normgen.runtime.examiner import examine_arguments
+from normgen.runtime.definition import Views
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.memo import remember
-from normgen.torch.patching import foresight
 from normgen.torch.patching.comparison import Comparison
+from normgen.torch.patching.dry_run import DryRun, Original
 from normgen.torch.patching.patched_op import PatchedOp, definition_of
+from normgen.torch.patching.precompile import CallJobs, preparation
 from normgen.torch.patching.reader import PLAIN
-from normgen.torch.patching.rehearsal import DryRun, Original
 from normgen.torch.patching.translation import Translation, layout_key
 from normgen.torch.translation.recorder import is_recordable
 from normgen.torch.translation.trace import operator_of
 from normgen.torch.translation.writer import Spec
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-@dataclass
-class Deferred:
-    """What the calls of `example_inputs` have started, and left for later."""
-
-    compilations: list[Future[Any]] = field(default_factory=list)
-    comparisons: dict[Hashable, Callable[[], object]] = field(default_factory=dict)
-
-
-class _Preparation(threading.local):
-    deferred: Deferred | None = None  # set while this thread's calls only prepare
-
-
-preparation = _Preparation()
 
 
 class Approval(NamedTuple):
@@ -59,8 +36,8 @@ class Approval(NamedTuple):
     layouts: Views
 
 
-class Runner:
-    """One translation, with its verdict on each layout of the operands that it has met."""
+class Approver:
+    """Holds one translation, and decides once for each layout of the operands whether its op may run."""
 
     def __init__(self, translation: Translation) -> None:
         self.translation = translation
@@ -130,21 +107,23 @@ class Runner:
     ) -> Approval | None:
         """Starts to compile both passes of an op that keeps and writes as the original does."""
         written = self.translation.written
-        silent = frozenset(spec.names[place] for place in written if place not in original.version_bumped)
-        definition = definition_of(spec, silent)
+        skip_version_bump = frozenset(
+            spec.names[place] for place in written if place not in original.version_bumped
+        )
+        definition = definition_of(spec, skip_version_bump)
         outputs = [output.name for output in definition.op.outputs]
         is_usual = len(outputs) == len(original.outputs) and all(map(_is_dense, original.outputs))
         if not is_usual or any(state.requires_grad for state in original.states):
             return None
         layouts = dict(zip(outputs, (self._layout(y, tensors[0]) for y in original.outputs), strict=True))
         free = [name for place, name in enumerate((*spec.names, *outputs)) if place not in original.saved]
-        exposed = _Jobs(definition, tensors, spec.keywords, layouts).kept(free, by_any_order=True)
-        settings = silent, exposed, tuple(original.reached)
+        exposed = CallJobs(definition, tensors, spec.keywords, layouts).kept(free, by_any_order=True)
+        settings = skip_version_bump, exposed, tuple(original.reached)
         op = self._ops.get(settings) or self._ops.setdefault(settings, PatchedOp(spec, *settings))
-        jobs = _Jobs(op.definition, tensors, spec.keywords, layouts)
+        jobs = CallJobs(op.definition, tensors, spec.keywords, layouts)
         if jobs.kept(free):
             return None
-        jobs.compile(module, outputs)
+        jobs.start_compiling(module, outputs)
         return Approval(op, layouts)
 
     def _layout(self, output: Tensor, first: Tensor) -> View:
@@ -154,46 +133,6 @@ class Runner:
         if keeps and output.shape == first.shape and not first.is_contiguous():
             return View(view.dtype, view.shape, first.stride())
         return view
-
-
-class _Jobs:
-    """The forward and backward pass of one call, before it runs."""
-
-    def __init__(
-        self, definition: Definition, tensors: Sequence[Tensor], keywords: Any, layouts: Views
-    ) -> None:
-        signature = definition.signature
-        arrays, self._parameters, self._options = with_modes(signature, signature.bind(tensors, keywords))
-        views, (_, self._device) = examine_arguments(signature, arrays)
-        self._definition, self._views = definition, {**views, **layouts}
-        self._forward = self._job(self._views)
-        self._backward = None if self._options.wrt is None else Backward(definition, self._forward)
-
-    def kept(self, names: Sequence[str], by_any_order: bool = False) -> tuple[str, ...]:
-        """Those of the tensors that the first derivative reads, or one of any order."""
-        kept = [*self._backward.kept, *self._backward.held * by_any_order] if self._backward else []
-        return tuple(name for name in names if name in kept)
-
-    def compile(self, module: nn.Module, outputs: Sequence[str]) -> None:
-        """Only starts to. The backward pass is that for gradients of `outputs`."""
-        started = awaited = self._start(self._forward)
-        if self._backward is not None:
-            used = [name for name in self._backward.differentiable if name in outputs]
-            started = awaited + self._start(self._backward.job(used))
-        if preparation.deferred is not None:  # every call is about to be known
-            preparation.deferred.compilations += started
-        else:
-            guessed = map(self._job, foresight.guesses(module, self._definition, self._views))
-            with suppress(CallError):
-                foresight.meanwhile(awaited, map(self._start, guessed))
-        foresight.note(self._definition, self._views)
-
-    def _job(self, views: Views) -> Job:
-        return self._definition.forward_job(views, self._parameters, self._options)
-
-    def _start(self, job: Job) -> list[Future[Any]]:
-        device = self._device
-        return device.compile_ahead(self._definition.plan(job, device).kernels) if device else []
 
 
 def _key(tensors: Sequence[Tensor]) -> Hashable:

@@ -24,7 +24,7 @@ _widths: WeakKeyDictionary[type, deque[int]] = WeakKeyDictionary()
 _calls: WeakKeyDictionary[Definition, deque[Views]] = WeakKeyDictionary()
 
 
-def expect(module: nn.Module) -> None:
+def note_width(module: nn.Module) -> None:
     """Notes the width of a module that has just been patched."""
     widths = _widths.setdefault(type(module), deque(maxlen=_CALLS_KEPT))
     width = next((len(vector) for vector in module.parameters() if vector.dim() == 1), None)
@@ -32,11 +32,12 @@ def expect(module: nn.Module) -> None:
         widths.append(width)
 
 
-def note(definition: Definition, views: Views) -> None:
+def note_call(definition: Definition, views: Views) -> None:
+    """Notes a call that has been compiled, which may come again at another batch size."""
     _calls.setdefault(definition, deque(maxlen=_CALLS_KEPT)).append(views)
 
 
-def meanwhile(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -> None:
+def start_while_waiting(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -> None:
     """Draws on `starts` for as long as something is awaited and a core is free."""
     started: set[Future[Any]] = set()
     while not all(map(Future.done, awaited)) and len(started) + _CORES_IN_USE < (os.cpu_count() or 1):
@@ -45,7 +46,7 @@ def meanwhile(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -
         started = {compilation for compilation in (*started, *more) if not compilation.done()}
 
 
-def guesses(module: nn.Module, definition: Definition, views: Views) -> Iterator[Views]:
+def likely_calls(module: nn.Module, definition: Definition, views: Views) -> Iterator[Views]:
     """The earlier calls at this one's batch size, then this one at the widths that have not run yet."""
     shape = _first(views)
     earlier = [call for call in list(_calls.get(definition, ())) if len(_first(call)) == len(shape)]

@@ -82,7 +82,7 @@ def doubles_of(values: Sequence[Tensor], needy: Collection[int], written: Collec
 def dry_run(
     computation: Computation, doubles: Sequence[Tensor], written: Sequence[int], cotangents: Cotangents | None
 ) -> DryRun:
-    """With `cotangents`, it runs the backward pass too."""
+    """Runs the computation apart from any outer hooks, and with `cotangents` its backward pass too."""
     kept = set()
 
     def pack(tensor: Tensor) -> Tensor | None:
@@ -121,7 +121,7 @@ def _gradients(outputs: Sequence[Tensor], doubles: Sequence[Tensor], seeds: Sequ
 
 
 def _memory(tensor: Tensor) -> StorageWeakRef:
-    """It stays distinct from any later one, even when its bytes are freed."""
+    """A key for a tensor's storage, which stays distinct from any later one even when that is freed."""
     with private.without_modes():
         return StorageWeakRef(tensor.untyped_storage())
 
