@@ -4,6 +4,7 @@ import enum
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from normgen.runtime.code import Code, as_tuple
@@ -32,6 +33,14 @@ def is_importable(kind: type) -> bool:
     for name in kind.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return found is unpatched(kind)
+
+
+def is_top_level(value: Any) -> bool:
+    """Whether it is a function that a Python module defines once, and that so holds no model."""
+    if type(value) is not FunctionType or "<" in value.__code__.co_qualname:  # as in `f.<locals>.g`
+        return False
+    home = sys.modules.get(value.__globals__.get("__name__", ""))
+    return getattr(home, "__dict__", None) is value.__globals__
 
 
 class Guard:

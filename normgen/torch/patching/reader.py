@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from normgen.torch.patching import allowed
-from normgen.torch.patching.guard import Guard
+from normgen.torch.patching.guard import Guard, is_top_level
 from normgen.torch.patching.introspection import Introspection
 from normgen.torch.patching.namespace_proxies import ClassProxy, NamespaceProxy
 from normgen.torch.patching.object_proxies import ModuleProxy, ObjectProxy
@@ -70,6 +70,9 @@ class Reader:
         if (given := self._by_identity(name, value)) is not None:
             self.guard.expect(expression, value)
             return self._note(value, self.guard.name(value), given)
+        if is_top_level(value):  # quicker to guard than by its path
+            self.guard.expect(expression, value)
+            return self._function(self.guard.name(value), value)
         return self._by_path(self._typed(expression, value), name, value)
 
     def check_writes(self, results: list[Tensor]) -> None:
@@ -207,7 +210,8 @@ class Reader:
             given = self.take(f"{variable}.__closure__[{place}].cell_contents", free, cell.cell_contents)
             closure.append(CellType(given))
             self._cells.append((free, closure[-1], given))
-        self._scopes.append(scope := _Globals(partial(self._global, variable, function.__globals__)))
+        home = self.guard.name(function.__globals__) if is_top_level(function) else f"{variable}.__globals__"
+        self._scopes.append(scope := _Globals(partial(self._global, home, function.__globals__)))
         scope["__builtins__"] = {"__import__": self._introspection.import_}
         proxy.replacement = FunctionType(code, scope, name, None, tuple(closure))
         for defaults in ("__defaults__", "__kwdefaults__"):
@@ -215,8 +219,8 @@ class Reader:
                 setattr(proxy.replacement, defaults, self.take(f"{variable}.{defaults}", name, values))
         return handle
 
-    def _global(self, function: str, scope: dict[str, Any], name: str) -> Any:
-        table = self.guard.variable(f"{function}.__globals__")
+    def _global(self, expression: str, scope: dict[str, Any], name: str) -> Any:
+        table = self.guard.variable(expression)
         if name not in scope:
             self.guard.expect_missing(table, name)
             table, scope = self.guard.name(vars(builtins)), vars(builtins)
