@@ -113,10 +113,7 @@ def _gradients(outputs: Sequence[Tensor], doubles: Sequence[Tensor], seeds: Sequ
         return ()
     roots, cotangents = zip(*pairs, strict=True)
     leaves = [double for double in doubles if double.requires_grad]
-    with (
-        torch.autocast(roots[0].device.type, enabled=False),
-        torch.autograd.set_multithreading_enabled(False),
-    ):
+    with torch.autocast(roots[0].device.type, enabled=False):
         return torch.autograd.grad(roots, leaves, cotangents, allow_unused=True)
 
 
