@@ -1,6 +1,7 @@
 """An op as a function of JAX arrays."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,14 @@ import numpy as np
 from normgen.binding.packing import dtype_advice
 from normgen.binding.signature import Number, Options
 from normgen.binding.view import View
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays
 from normgen.jax.primitive import varying_alike, whole
 from normgen.jax.rules import Call
+from normgen.runtime.definition import Definition
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
 
@@ -33,7 +36,7 @@ def wrap(op: Operator) -> Callable[..., Any]:
     """
     if not isinstance(op, Operator):
         raise CallError(f"`wrap` takes one op, such as `normgen.std.rms_norm`, not a {type(op).__name__}")
-    return _Function(op)
+    return _Function(definition_in(op))
 
 
 class _Settings(NamedTuple):
@@ -45,8 +48,8 @@ class _Settings(NamedTuple):
 
 
 class _Function:
-    def __init__(self, operator: Operator) -> None:
-        self._definition = definition_in(operator)
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
         self._op = self._definition.op
         # Without `jit`, XLA would compile every eager call anew.
         self._compiled = jax.jit(self._trace, static_argnums=0)
@@ -58,6 +61,8 @@ class _Function:
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         op = self._op
         self._check_keywords(keywords)
+        if (plain := self._definition.for_call(inputs, keywords, self._describe)) is not self._definition:
+            return self._for_case(plain)(*inputs, **keywords)
         given, parameters, options = self._definition.signature.bind(inputs, keywords)
         arrays = self._definition.signature.by_name(given)
         self._check_arrays(arrays)
@@ -67,6 +72,16 @@ class _Function:
         if not op.updates:
             return result
         return result, {name: stored[Role.STATE.of(name)] for name in arrays if name in op.updates}
+
+    @cached_on_owner
+    def _for_case(self, plain: Definition) -> "_Function":
+        return _Function(plain)
+
+    def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str]:
+        """JAX writes no array in place, so no two inputs count as sharing memory."""
+        self._check_arrays({name: array})
+        view = self._view(name, array)
+        return replace(view, dtype=DTYPE_OF_NUMPY[jax.dtypes.canonicalize_dtype(array.dtype)]), name
 
     def _check_keywords(self, keywords: Mapping[str, Any]) -> None:
         op = self._op

@@ -28,6 +28,7 @@ from normgen.ir.op import Op
 from normgen.passes.derive import Step, derived
 from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding
+from normgen.runtime.traced import Describe, Traced, describe_array
 from normgen.schedule.pattern import Pattern, classify
 from normgen.schedule.target import Target
 from normgen.store import entries, package, tuned
@@ -47,6 +48,12 @@ class Source(NamedTuple):
     text: str
     jit: bool = True
     folder: str = ""  # of the compiled package
+    cases: str = ""  # of a traced op, as `binding/cases.py` encodes them
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """As a pickle or a graph has it."""
+        return tuple(self) if self.cases else self[:-1]
 
 
 class Definition:
@@ -62,6 +69,7 @@ class Definition:
         self.op, self.programs, self.signature = programs.op, programs, Signature(programs.op)
         self.puts = frozenset(filter(self.op.is_put, self.op.updates))
         self.cubins, self.source, self.steps = cubins or Cubins(), source, steps
+        self.traced = Traced(self.op, source.cases) if source and source.cases else None
         self.lock = new_lock()  # held while a call is prepared, so that threads compile once
         self.records: list[Record] = []
         self.sharding: Sharding | None = None
@@ -88,11 +96,33 @@ class Definition:
     def restored(source: Source) -> "Definition":
         """The package serves only if it is still there, and has this very op."""
         (op,) = frontend.check(source.text, "<string>").values()
+        if source.cases:
+            return Definition(Programs(op), source=source)
         spec = Path(source.folder, package.SPEC)
         text = frontend.read_spec(spec) if source.folder and spec.is_file() else ""
         if text and op.text in (packaged.text for packaged in frontend.check(text, str(spec)).values()):
             return Definition.of(op, source.jit, source.folder, package.read(spec.parent, text))
         return Definition.of(op, source.jit, "", None)
+
+    def for_call(
+        self, inputs: Sequence[Any], keywords: Mapping[str, Any], describe: Describe = describe_array
+    ) -> "Definition":
+        """The one that runs a call. A traced op checks the call, and hands it to a plain op."""
+        if self.traced is None:
+            return self
+        return self._plain(self.traced.text_for(inputs, keywords, describe, self.sharding))
+
+    @caching.cached_on_owner
+    def _plain(self, text: str) -> "Definition":
+        plain = Definition.restored(Source(text))
+        return plain.on_shards(self.sharding) if self.sharding else plain
+
+    @caching.cached_on_owner
+    def with_signature_of(self, plain: "Definition") -> "Definition":
+        """The same op, taking the parameters of one that `for_call` gave."""
+        if self.source is None or self.traced is None:
+            return self
+        return Definition.restored(self.source._replace(text=plain.op.text))
 
     def on_shards(self, sharding: Sharding) -> "Definition":
         """The same plans, lock and records, for calls that are sharded so."""
@@ -188,7 +218,7 @@ class Definition:
         if self.source is None or (self.sharding and not self.sharding.group.name):
             return ""
         shards = self.sharding and (self.sharding.axis, self.sharding.group.name)
-        return quote(json.dumps([self.source, self.steps, shards]), safe=" ()[]{},:=+-*/<>")
+        return quote(json.dumps([self.source.stored, self.steps, shards]), safe=" ()[]{},:=+-*/<>")
 
 
 def definition_of(handle: str) -> Definition:

@@ -58,6 +58,7 @@ def vjp_passes(operator: Operator, /, *inputs: Any, wrt: Any = None, **keywords:
 
 
 def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: Wrt) -> list[Pass]:
+    definition = definition.for_call(inputs, keywords)
     arrays, parameters, options = definition.signature.bind(inputs, keywords, wrt)
     views, (library, device) = examine_arguments(definition.signature, arrays)
     if device is None:

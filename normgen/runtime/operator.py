@@ -21,7 +21,8 @@ from normgen.runtime.pullback import Pullback, return_pullback
 class Operator:
     """One op of a spec. Call it with its inputs, and its parameters by keyword. Threads may share it.
 
-    It is a value: ops with the same text are equal, and it can be copied and pickled.
+    It is a value, which can be copied and pickled. Ops are equal if their texts are, and for traced ones
+    also what they assume of a call.
     """
 
     def __new__(cls, definition: Definition) -> "Operator":
@@ -42,13 +43,18 @@ class Operator:
         return f"<normgen op {self.__name__}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Operator) and self._definition.op.text == other._definition.op.text
+        return isinstance(other, Operator) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._definition.op.text)
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> tuple[str, str]:
+        source = self._definition.source
+        return self._definition.op.text, source.cases if source else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, tuple(self._definition.source or Source(self._definition.op.text))
+        return restore, (self._definition.source or Source(self._definition.op.text)).stored
 
     def __deepcopy__(self, memo: object = None) -> "Operator":
         return self
@@ -68,13 +74,13 @@ class Operator:
             return self._sharded(keywords.pop("sharded"))(*inputs, **keywords)
         if _has_tensor(inputs, keywords):
             return plugins.torch.call(self._definition, self._paths, inputs, keywords)
-        arguments = self._definition.signature.bind(inputs, keywords)
-        return run_forward(self._definition, self._paths, inputs, keywords, arguments)
+        definition = self._definition.for_call(inputs, keywords)
+        arguments = definition.signature.bind(inputs, keywords)
+        return run_forward(definition, self._paths, inputs, keywords, arguments)
 
     def vjp(self, /, *inputs: Any, wrt: Iterable[str] | None = None, **keywords: Any) -> tuple[Any, Pullback]:
         """What a call returns, and the function that turns its gradients into those of the inputs `wrt`."""
-        signature = self._definition.signature
-        names = signature.wrt(wrt)
+        names = self._definition.signature.wrt(wrt)
         if names not in self._vjp_paths:
             remember(self._vjp_paths, names, FastPaths())
         paths = self._vjp_paths[names]
@@ -87,8 +93,9 @@ class Operator:
         if keywords.get("sharded") is not None:
             sharded = self._sharded(keywords.pop("sharded"))
             return sharded.vjp(*inputs, wrt=None if wrt is None else names, **keywords)
-        arguments = signature.bind(inputs, keywords, names)
-        return run_forward(self._definition, paths, inputs, keywords, arguments, return_pullback)
+        definition = self._definition.for_call(inputs, keywords)
+        arguments = definition.signature.bind(inputs, keywords, names)
+        return run_forward(definition, paths, inputs, keywords, arguments, return_pullback)
 
     def _sharded(self, sharded: Any) -> "Operator":
         """The op whose every call is sharded so."""
@@ -107,9 +114,9 @@ class _StateWriter(Operator):
         super().__call__(*inputs, **keywords)
 
 
-def restore(text: str, jit: bool, folder: str) -> Operator:
+def restore(text: str, jit: bool, folder: str, cases: str = "") -> Operator:
     """Pickles name this function, so it keeps its place and its parameters."""
-    return Operator(Definition.restored(Source(text, jit, folder)))
+    return Operator(Definition.restored(Source(text, jit, folder, cases)))
 
 
 def _has_tensor(inputs: Sequence[Any], keywords: Mapping[str, Any]) -> bool:

@@ -32,13 +32,14 @@ def call(
     """One that no fast path has taken. `layouts` is for the outputs of a call on plain tensors."""
     tensors = [*inputs, *filter(torch.is_tensor, keywords.values())]
     if not (is_watched() or private.transforms_are_active()) and are_plain(tensors):
-        arguments = definition.signature.bind(inputs, keywords)
+        plain = definition.for_call(inputs, keywords)
+        arguments = plain.signature.bind(inputs, keywords)
         if are_plain(arguments.arrays):
-            arguments = with_modes(definition.signature, arguments)
+            arguments = with_modes(plain.signature, arguments)
             # A checkpoint must get the same tensors again, even if it recomputes through the dispatcher.
             bundle = private.saved_tensor_hooks(True) is None
             ending = partial(_end, arguments.arrays)
-            return run_forward(definition, paths, inputs, keywords, arguments, ending, bundle, layouts)
+            return run_forward(plain, paths, inputs, keywords, arguments, ending, bundle, layouts)
     return plugins.torch.routes.call(definition, inputs, keywords)
 
 

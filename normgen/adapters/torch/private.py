@@ -71,6 +71,11 @@ def levels_of(tensor: torch.Tensor) -> set[int]:
     return {_C._functorch.maybe_get_level(tensor), *levels_of(_C._functorch.get_unwrapped(tensor))}
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
     return _C._has_storage(tensor) and not (is_functional(tensor) or is_wrapped(tensor))
 

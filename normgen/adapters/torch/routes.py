@@ -1,7 +1,8 @@
 """Chooses the way for a call that is not on plain tensors, or that something watches."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from normgen.adapters.torch import aten, exported, private, registered, transforms
 from normgen.adapters.torch.derived import Bound
 from normgen.adapters.torch.distributed import on_named_group
-from normgen.adapters.torch.tensors import check_tensors, is_transformed
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, check_tensors, is_transformed
 from normgen.binding.overlap import known_as
 from normgen.binding.signature import Arguments
+from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import Kind
 from normgen.ir.program import Role
@@ -28,16 +30,24 @@ def call_by_handle(handle: str, inputs: Sequence[Any], keywords: dict[str, Any])
     return call(definition, inputs, keywords)
 
 
-def call(definition: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def call(called: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    definition = called.for_call(inputs, keywords, _describe)
     signature, (arrays, parameters, options) = definition.signature, _bind(definition, inputs, keywords)
     given = signature.by_name(arrays)
     named = {known_as(name, Role.DECLARED, name not in signature.inputs): of for name, of in given.items()}
     check_tensors(signature.op.name, named)
-    results = _route(Bound(definition, parameters, options), arrays)
+    results = _route(called, Bound(definition, parameters, options), arrays)
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _route(bound: Bound, tensors: list[Any]) -> Sequence[torch.Tensor]:
+def _describe(op: str, name: str, tensor: Any) -> tuple[View, Hashable]:
+    """Sizes that are symbols stay so, and the graph guards the conditions on them."""
+    check_tensors(op, {f"`{name}`": tensor})
+    view = View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tensor.stride())
+    return view, (id(private.base_of(tensor)), tensor.storage_offset())
+
+
+def _route(called: Definition, bound: Bound, tensors: list[Any]) -> Sequence[torch.Tensor]:
     distributed, onnx = sys.modules.get("torch.distributed.tensor"), sys.modules.get("torch.onnx")
     if private.transforms_are_active() or any(map(is_transformed, tensors)):
         return transforms.call(bound, _inputs_alone(bound, tensors, "under a transform or with a tangent"))
@@ -45,7 +55,9 @@ def _route(bound: Bound, tensors: list[Any]) -> Sequence[torch.Tensor]:
         return plugins.torch.dtensor.call(bound, _inputs_alone(bound, tensors, "with a DTensor"))
     if onnx and onnx.is_in_onnx_export():
         return aten.call(bound, tensors)
-    return (exported if exported.is_wanted(bound) else registered).call(bound, tensors)
+    if exported.is_wanted(bound):  # a traced op goes on checking its calls in the exported program
+        return exported.call(replace(bound, definition=called.with_signature_of(bound.definition)), tensors)
+    return registered.call(bound, tensors)
 
 
 def _inputs_alone(bound: Bound, tensors: list[Any], where: str) -> list[Any]:
