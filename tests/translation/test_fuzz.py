@@ -1,107 +1,100 @@
-"""Random chains of views, slices and statistics. An op gives what its code gives, or it raises."""
+"""Random programs, called at other sizes, dtypes, strides and values. Each call agrees or raises."""
 
 import os
 import random
+from collections import Counter
+from contextlib import suppress
 
+import pytest
 import torch
-import torch.nn.functional as F
 
-import normgen
-from normgen.torch import trace
+from normgen.torch.translation.assumptions import family
+from normgen.torch.translation.runs import Code, Example
 from tests.offload.support import DEVICE
+from tests.translation.programs import STEPS, Maker, random_program
+from tests.translation.support import (
+    AGREED,
+    ALL_RULES,
+    REFUSED,
+    noting_rules,
+    traced,
+    verdict,
+    with_special_values,
+)
 
-CASES, START = int(os.environ.get("NORMGEN_FUZZ_CASES", 40)), int(os.environ.get("NORMGEN_FUZZ_START", 0))
-# Each takes a tensor, a dimension, another one and a small number.
-STEPS = [
-    lambda v, a, b, k: v.transpose(a, b),
-    lambda v, a, b, k: v.flatten(min(a, b), max(a, b)),
-    lambda v, a, b, k: v.unflatten(a, (k, -1)),
-    lambda v, a, b, k: v.unflatten(a, (-1, k)),
-    lambda v, a, b, k: v.reshape(-1, k),
-    lambda v, a, b, k: v.reshape(v.shape[a], -1),
-    lambda v, a, b, k: v.reshape(*v.shape[:a], v.shape[a] // k, k, -1),
-    lambda v, a, b, k: v.reshape([int(size) for size in v.shape]),
-    lambda v, a, b, k: v.unsqueeze(a).repeat_interleave(k, a),
-    lambda v, a, b, k: v.unsqueeze(a).squeeze(a),
-    lambda v, a, b, k: v.chunk(k, a)[-1],
-    lambda v, a, b, k: v.split(k, a)[0],
-    lambda v, a, b, k: v[(slice(None),) * a + (slice(k),)],
-    lambda v, a, b, k: v[(slice(None),) * a + (slice(-k, None),)],
-    lambda v, a, b, k: v[(slice(None),) * a + (slice(1, None, k),)],
-    lambda v, a, b, k: v.narrow(a, v.shape[a] // k, v.shape[a] // k),
-    lambda v, a, b, k: v.select(a, -1),
-    lambda v, a, b, k: torch.cat(v.chunk(k, a)[::-1], a),
-    lambda v, a, b, k: v.roll(k, a).flip(b),
-    lambda v, a, b, k: v - v.mean(a, keepdim=True).expand_as(v).sum(b, keepdim=True),
-    lambda v, a, b, k: v * v.sum(a).unsqueeze(b) if v.shape[a] == v.shape[b] else v.sin(),
-    lambda v, a, b, k: v / (1 + v.var((a, b) if a != b else a, correction=0, keepdim=True)),
-    lambda v, a, b, k: F.normalize(v + 3, dim=a) * v.shape[b] ** 0.5,
-    lambda v, a, b, k: v.softmax(a) + v.numel() / v.size(b),
-    lambda v, a, b, k: v * torch.arange(v.shape[a], device=v.device).view(-1, *[1] * (v.dim() - a - 1)),
-    lambda v, a, b, k: F.group_norm(v, k),
-    lambda v, a, b, k: F.layer_norm(v, v.shape[a:]),
-]
+CASES = int(os.environ.get("NORMGEN_FUZZ_CASES", 150))
+START, BATCH = int(os.environ.get("NORMGEN_FUZZ_START", 0)), 50
+SEEDS = range(START, START + CASES)
 
 
-def random_code(generator, x):
-    """Its steps run on `x`."""
-    steps, v = [], x
-    while len(steps) < 4:
-        step = (
-            generator.choice(STEPS),
-            *(generator.randrange(v.dim()) for _ in "ab"),
-            generator.choice((2, 3, 4)),
-        )
-        try:
-            new = step[0](v, *step[1:])
-        except (RuntimeError, ValueError, IndexError):
+def calls(seed, shape):
+    """Each has a name, a maker of inputs, and the first input's shape."""
+    chance = random.Random(seed)
+    larger = [size * chance.choice((1, 2, 2, 3)) if size > 1 else 1 for size in shape]
+    odd = [chance.choice((size, size, size + 1, 1, 5)) for size in shape]
+    if chance.random() < 0.3:
+        odd[chance.randrange(len(odd))] = 0
+    shared = {kind: chance.choice(kind) for kind in (family(torch.float32), family(torch.int64))}
+
+    def alike(dtype, _):
+        return shared.get(family(dtype), dtype)
+
+    def mixed(dtype, chance):
+        return chance.choice(family(dtype))
+
+    yield "example", None, shape
+    yield "larger", Maker(seed, strides=chance.random() < 0.5), larger
+    yield "odd", Maker(seed), odd if chance.random() < 0.8 else chance.choice(([2, *shape], shape[1:]))
+    yield "dtype", Maker(seed, alike, adjust=chance.choice((None, with_special_values))), shape
+    yield "mixed", Maker(seed, mixed, strides=True), shape
+    yield "special", Maker(seed, adjust=with_special_values), shape
+
+
+def inputs_for(program, maker, shape, dtype):
+    """None if the program itself raises on them."""
+    with suppress(Exception):
+        return program.inputs(maker, shape, dtype)[0]
+
+
+def check(seed):
+    program, shape, dtype = random_program(seed)
+    example = inputs_for(program, Maker(seed, strides=seed % 5 == 0), shape, dtype)
+    example = example or program.inputs(Maker(0), shape, dtype)[0]
+    if (op := traced(program, example, DEVICE)) is None:
+        return ["not traced"]
+    verdicts = ["traced"]
+    for name, maker, other in calls(seed, shape):
+        if (inputs := example if name == "example" else inputs_for(program, maker, other, dtype)) is None:
             continue
-        if new.dim() and new.numel():
-            steps, v = [*steps, step], new
-
-    def code(v):
-        for step, *settings in steps:
-            v = step(v, *settings)
-        return v * 2
-
-    return code
-
-
-def sample(generator, rank):
-    shape = [generator.choice((1, 2, 3, 4, 6, 8, 12)) for _ in range(rank)]
-    return torch.randn(shape, dtype=torch.float64, device=DEVICE)
-
-
-def outcome(function, x):
-    try:
-        result = function(x)
-        normgen.synchronize()
-    except (normgen.CallError, normgen.BadIndex):
-        return None
-    return result
-
-
-def test_no_op_is_silently_wrong_at_another_size():
-    torch.manual_seed(0)
-    traced = agreed = 0
-    for seed in range(START, START + CASES):
-        generator = random.Random(seed)
-        x = sample(generator, rank := generator.choice((2, 3, 4)))
-        code = random_code(generator, x)
         try:
-            op = trace(code, x)
-        except normgen.Error:
-            continue
-        traced += 1
-        torch.testing.assert_close(op(x), code(x), msg=lambda text: f"seed {seed}: {text}")  # noqa: B023
-        for other in (
-            x.repeat([generator.choice((1, 1, 2, 3)) for _ in range(rank)]).normal_() for _ in range(4)
-        ):
-            try:
-                expected = code(other)
-            except (RuntimeError, ValueError, IndexError):
-                continue
-            if (actual := outcome(op, other)) is not None:
-                torch.testing.assert_close(actual, expected, msg=lambda text: f"seed {seed}: {text}")  # noqa: B023
-                agreed += other.shape != x.shape
-    assert traced > CASES / 2 and agreed > CASES
+            verdicts.append(verdict(op, program, inputs, DEVICE))
+            assert (name, verdicts[-1]) != ("example", REFUSED), "an op refuses its own example"
+        except Exception as error:
+            error.add_note(f"seed {seed}, in the call `{name}`")
+            raise
+    return verdicts
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("first", SEEDS[::BATCH])
+def test_a_call_agrees_with_the_code_or_raises(first):
+    seeds = range(first, min(first + BATCH, SEEDS.stop))
+    verdicts = Counter(each for seed in seeds for each in check(seed))
+    print(dict(verdicts))
+    assert len(seeds) < 20 or (
+        verdicts["traced"] > 0.7 * len(seeds) and verdicts[AGREED] > 3 * verdicts[REFUSED]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_programs_use_every_rule():
+    missing = set(ALL_RULES)
+    for seed in range(4 * len(STEPS)):
+        program, shape, dtype = random_program(seed)
+        inputs = program.inputs(Maker(0), shape, dtype)[0]
+        with noting_rules() as used:
+            if Code(program, "program", inputs).run([Example.of("x", each) for each in inputs]).case.text:
+                missing -= used
+        if not missing:
+            break
+    assert not missing

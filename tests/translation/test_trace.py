@@ -161,7 +161,7 @@ def test_the_op_is_the_code_at_any_size(case):
     torch.manual_seed(0)
     function, shapes = CASES[case]
     op = trace(function, *tensors(shapes, SIZES[0]))
-    assert normgen.loads(op.__doc__)[op.__name__] == op
+    assert normgen.loads(op.__doc__)[op.__name__].__doc__ == op.__doc__
     for sizes in SIZES:
         inputs = tensors(shapes, sizes)
         torch.testing.assert_close(results(op, inputs), results(function, inputs))

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
 
+from normgen.torch.translation.assumptions import Assumptions, family
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, Sizes, flat
-from normgen.torch.translation.terms import Term, Value, apply, cast, size, term
+from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, size, term, times, within
 
 _SIZE_FUNCTIONS = {
     "Add": "+",
@@ -23,7 +24,6 @@ _SIZE_FUNCTIONS = {
     "FloatTrueDiv": "/",
     "Pow": "**",
     "FloatPow": "**",
-    "PowByNatural": "**",
     "OpaqueUnaryFn_sqrt": "sqrt",
     "Max": "maximum",
     "Min": "minimum",
@@ -36,6 +36,7 @@ class Recording:
 
     rounds: bool  # each operator's result, as eager PyTorch does; else only casts round
     sizes: Sizes = field(default_factory=Sizes)
+    assume: Assumptions = field(default_factory=Assumptions)
     parameters: list[Term] = field(default_factory=list)  # a value of None is the seed
     remarks: set[str] = field(default_factory=set)
 
@@ -45,8 +46,11 @@ class Call:
     recording: Recording
     name: str
     arguments: dict[str, Any]  # with a Value for each tensor, in the order of the schema
+    operands: list[Value]  # all of those Values
     dtype: torch.dtype  # of the first result
+    in_place: bool
     written: dict[str, Value] = field(default_factory=dict)  # arguments that it changes besides
+    also_has: list[Value] = field(default_factory=list)  # shapes of no tensor, whose axes must stay distinct
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -59,12 +63,40 @@ class Call:
         return self.recording.sizes
 
     @property
+    def assume(self) -> Assumptions:
+        return self.recording.assume
+
+    @property
+    def promotion(self) -> Promotion:
+        """Of the first result."""
+        return self.promotion_to(self.dtype)
+
+    def promotion_to(self, dtype: torch.dtype) -> Promotion:
+        """Of the result that has this dtype."""
+        if self.get("dtype") is not None:
+            return frozenset({dtype})
+        if RULES[self.name].promotes and not self.in_place:
+            return self.common_promotion(dtype)
+        return self.common_promotion(dtype, [self["other"]] if self.name == "type_as" else self.operands[:1])
+
+    def common_promotion(self, dtype: torch.dtype, operands: Sequence[Value] | None = None) -> Promotion:
+        """Of operands that PyTorch has promoted to `dtype`. Those with no dimensions yield to others."""
+        alike = [of for of in (self.operands if operands is None else operands) if of.dtype in family(dtype)]
+        promotion = frozenset().union(*(of.promotion for of in [of for of in alike if of.dims] or alike))
+        if promotion and self.assume.dtype_of(promotion) is dtype:
+            return promotion
+        self.assume.dtypes_of(alike)
+        return frozenset({dtype})
+
+    @property
     def first(self) -> Value:
         return next(iter(self.arguments.values()))
 
     def result(self, computed: Term, dims: Sequence[Dim]) -> Value:
         rounds = self.recording.rounds and self.dtype.is_floating_point and computed.head != "number"
-        return Value(cast(computed, self.dtype) if rounds else computed, tuple(dims), self.dtype)
+        return Value(
+            cast(computed, self.dtype, self.promotion) if rounds else computed, tuple(dims), self.dtype
+        )
 
     def place(self, dim: int, rank: int | None = None) -> int:
         if not (rank := len(self.first.dims) if rank is None else rank):
@@ -81,7 +113,9 @@ class Call:
             for at, dim in enumerate(dims)
             if self.get("keepdim") or at not in places
         ]
-        return flat(dims[at] for at in sorted(places)), tuple(kept)
+        axes = flat(dims[at] for at in sorted(places))
+        self.sizes.need_elements(within(self.first.term, axes)[1])  # `reduce` takes one for all of them
+        return axes, tuple(kept)
 
     def term(self, operand: Any) -> Term:
         if isinstance(operand, Value):
@@ -105,6 +139,8 @@ class Call:
         operands, name = list(map(self.size_term, expression.args)), type(expression).__name__
         if name == "ToFloat":
             return operands[0]
+        if name in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
+            return reduce(times, operands[:1] * int(expression.args[1]))  # `**` would give a real
         if name not in _SIZE_FUNCTIONS:
             return self.size_term(self.sizes.pin(expression))
         if len(operands) == 1:
@@ -121,13 +157,28 @@ class Call:
         return parameters[-1]
 
 
-Rule = Callable[[Call], Value | Sequence[Value]]
-RULES: dict[str, Rule] = {}  # by the operator's name, without the underscore of one that works in place
+Translate = Callable[[Call], Value | Sequence[Value]]
+Translator = TypeVar("Translator", bound=Translate)
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
+class Rule(NamedTuple):
+    translate: Translate
+    promotes: bool  # all its operands to the result's dtype; else that follows the first one, or `dtype=`
+
+
+# By the operator's name, without the underscore of one that works in place.
+RULES: dict[str, Rule] = {}
+DECOMPOSED: set[str] = set()  # such names, or those of overloads
+
+
+def rule(*names: str, promotes: bool = False) -> Callable[[Translator], Translator]:
+    def register(function: Translator) -> Translator:
+        RULES.update(dict.fromkeys(names, Rule(function, promotes)))
         return function
 
     return register
+
+
+def decompose(*names: str) -> None:
+    """PyTorch's own definition of these composite operators serves. It must not read a size."""
+    DECOMPOSED.update(names)

@@ -1,23 +1,35 @@
-"""Rules for arithmetic, activations, casts and constants. Where a gradient has a kink, it is PyTorch's."""
+"""Rules for arithmetic, comparisons and activations. Where a gradient has a kink, it is PyTorch's."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from normgen.torch.translation.calls import Call, rule
+from normgen.torch.translation import private
+from normgen.torch.translation.calls import Call, decompose, rule
+from normgen.torch.translation.casts import (
+    as_integer,
+    common_dtype,
+    converted,
+    filling,
+    rounded_number,
+    truncated,
+    truth,
+    wrapped,
+)
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.terms import Term, Value, apply, cast, index, term, where
+from normgen.torch.translation.sizes import Dim, flat
+from normgen.torch.translation.terms import Term, Value, apply, cast, spread, term, times, where
 
-_SAME_NAME = "rsqrt sqrt exp exp2 expm1 log log2 log1p sin cos tanh erf abs sign floor ceil sigmoid silu"
+_SAME_NAME = "rsqrt sqrt exp exp2 expm1 log log2 log1p sin cos tanh erf erfc floor ceil sigmoid silu"
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
+_LARGEST_INTEGER_POWER = 8
 
-
-def _times(operand: Term, factor: Any) -> Term:
-    return operand if term(factor).equals(1) else operand * factor
+decompose("subtract", "multiply", "divide", "true_divide", "negative", "positive", "absolute", "square")
+decompose("clip", "relu6", "selu", "max.other", "min.other")
+decompose("__and__", "__or__", "__xor__", "__iand__", "__ior__", "__ixor__")
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -28,34 +40,67 @@ def _power(base: Term, exponent: Term) -> Term:
     return base**exponent
 
 
-def _clamp(v: Term, low: Any = None, high: Any = None) -> Term:
-    return apply("clamp", v, -math.inf if low is None else low, math.inf if high is None else high)
+def _integer_power(base: Term, exponent: Term) -> Term:
+    if exponent.head != "number" or not 0 <= exponent.detail <= _LARGEST_INTEGER_POWER:
+        raise Untranslatable(
+            f"it raises an integer to other than a constant from 0 to {_LARGEST_INTEGER_POWER}"
+        )
+    return reduce(times, [base] * exponent.detail) if exponent.detail else term(1)
+
+
+def _slope_at_bound(as_tensor: bool) -> float:
+    """Of `clamp`, for a value that equals a bound. Releases of PyTorch differ."""
+    with private.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        node: Any = x.clamp(min=x.detach() if as_tensor else 1.0).grad_fn
+        return private.tree_leaves(node(x.detach()))[0].item()
+
+
+_STOPS_AT_NUMBER, _SHARES_WITH_TENSOR = _slope_at_bound(False) == 0, _slope_at_bound(True) == 0.5
+
+
+def _between(v: Term, low: Term | None, high: Term | None) -> Term:
+    v = v if low is None else apply("maximum", v, low)
+    return v if high is None else apply("minimum", v, high)
+
+
+def _real_clamp(v: Term, low: Term | None, high: Term | None, has_tensors: bool) -> Term:
+    if has_tensors and _SHARES_WITH_TENSOR:
+        if low is None or high is None:
+            return _between(v, low, high)
+        pinched = where(v < low, low, where(v > high, high, v))
+        return where(apply("==", low, high), pinched, _between(v, low, high))
+    clamped = apply("clamp", v, -math.inf if low is None else low, math.inf if high is None else high)
+    if has_tensors or not _STOPS_AT_NUMBER:
+        return clamped
+    tests = [*([] if low is None else [v > low]), *([] if high is None else [v < high])]
+    return where(reduce(partial(apply, "and"), tests), v, apply("detach", clamped))
 
 
 def _relu(v: Term) -> Term:
     """It commutes with a rounding, which then costs nothing if the result is stored."""
-    return cast(apply("relu", *v.operands), v.detail) if v.head == "cast" else apply("relu", v)
-
-
-def _hardtanh(v: Term, low: Any, high: Any) -> Term:
-    return where(v <= low, low, where(v >= high, high, v))
+    if v.head == "cast":
+        return cast(apply("relu", *v.operands), v.detail, v.promotion)
+    return apply("relu", v)
 
 
 def _elu(v: Term, alpha: Any, scale: Any = 1, input_scale: Any = 1) -> Term:
     # The branch that is not taken must not overflow, or its gradient would be NaN.
-    below = apply("expm1", _times(_clamp(v, None, 0), input_scale))
-    return _times(where(v > 0, v, _times(below, alpha)), scale)
+    below = apply("expm1", times(where(v <= 0, v, 0), input_scale))
+    return times(where(v <= 0, times(below, alpha), v), scale)
 
 
-def _softplus(v: Term, beta: Term, threshold: Term) -> Term:
-    smooth = apply("softplus", scaled := _times(v, beta))
-    if beta.equals(1) and threshold.equals(20):
-        return smooth
-    return where(scaled > threshold, v, smooth / beta)
+def _hardsigmoid(v: Term) -> Term:
+    return where(v <= -3, 0, where(v >= 3, 1, (v + 3) / 6))
 
 
-def _truncated(v: Term) -> Term:
-    return where(v < 0, apply("ceil", v), apply("floor", v))
+def _lerp(start: Term, end: Term, weight: Term) -> Term:
+    """From the nearer end, so that a weight of 1 gives `end` however large `start` is."""
+    distance = end - start
+    near, far = start + weight * distance, end - distance * (1 - weight)
+    if weight.head == "number":
+        return near if abs(weight.detail) < 0.5 else far
+    return where(apply("abs", weight) < 0.5, near, far)
 
 
 def _divide(v: Term, other: Term, rounding: str | None = None) -> Term:
@@ -70,169 +115,188 @@ def _round(v: Term, decimals: Term | None = None) -> Term:
     return apply("round", v)
 
 
-# Each takes the operator's arguments in order.
-_FORMULAS: dict[str, Callable[..., Term]] = {
-    **{name: partial(apply, name) for name in (*_SAME_NAME.split(), "maximum", "minimum", "leaky_relu")},
-    "add": lambda v, other, alpha: v + _times(other, alpha),
-    "sub subtract": lambda v, other, alpha: v - _times(other, alpha),
-    "rsub": lambda v, other, alpha: other - _times(v, alpha),
-    "mul multiply": _times,
-    "div divide true_divide": _divide,
-    "neg negative": lambda v: -v,
-    "absolute": partial(apply, "abs"),
+Formula = Callable[..., Term]  # takes the operator's arguments in order
+Formulas = dict[str, Formula]
+_ON_BOTH: Formulas = {
+    **{name: partial(apply, name) for name in ("abs", "sign", "maximum", "minimum")},
+    "add": lambda v, other, alpha: v + times(other, alpha),
+    "sub": lambda v, other, alpha: v - times(other, alpha),
+    "rsub": lambda v, other, alpha: other - times(v, alpha),
+    "mul": times,
+    "neg": lambda v: -v,
+    "addcmul": lambda v, first, second, value: v + times(first, value) * second,
+    "where": where,
+    "relu": _relu,
+}
+_ON_REALS: Formulas = _ON_BOTH | {
+    **{name: partial(apply, name) for name in (*_SAME_NAME.split(), "leaky_relu")},
+    "div": _divide,
+    "round": _round,
+    "trunc": truncated,
     "reciprocal": lambda v: 1 / v,
-    "square": lambda v: v * v,
     "pow": _power,
     "log10": lambda v: apply("log", v) / math.log(10),
-    "erfc": lambda v: 1 - apply("erf", v),
-    "round": _round,
-    "trunc": _truncated,
-    "addcmul": lambda v, first, second, value: v + _times(first * second, value),
-    "addcdiv": lambda v, first, second, value: v + _times(first / second, value),
-    "lerp": lambda v, end, weight: v + weight * (end - v),
-    "clamp clip clamp_min": _clamp,
-    "clamp_max": lambda v, high: _clamp(v, None, high),
-    "where": where,
-    "masked_fill": lambda v, mask, value: where(mask, value, v),
-    "isnan": lambda v: apply("!=", v, v),
-    "isinf": lambda v: apply("==", apply("abs", v), math.inf),
-    "isfinite": lambda v: apply("abs", v) < math.inf,
-    "relu": _relu,
-    "relu6": lambda v: _hardtanh(v, 0, 6),
-    "hardtanh": _hardtanh,
-    "hardsigmoid": lambda v: where(v <= -3, 0, where(v >= 3, 1, (v + 3) / 6)),
-    "hardswish": lambda v: where(v <= -3, 0, where(v >= 3, v, v * (v + 3) / 6)),
+    "addcdiv": lambda v, first, second, value: v + times(first, value) / second,
+    "lerp": _lerp,
+    "hardtanh": lambda v, low, high: where(v <= low, low, where(v >= high, high, v)),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda v: v * _hardsigmoid(v),
     "threshold": lambda v, threshold, value: where(v <= threshold, value, v),
     "elu": _elu,
-    "selu": lambda v: _elu(v, *_SELU),
     "celu": lambda v, alpha: _elu(v, alpha, 1, 1 / alpha),
     "gelu": lambda v, approximate: apply({"none": "gelu", "tanh": "gelu_tanh"}[approximate], v),
-    "softplus": _softplus,
     "mish": lambda v: v * apply("tanh", apply("softplus", v)),
     "log_sigmoid": lambda v: -apply("softplus", -v),
 }
-_BY_NAME = {name: formula for names, formula in _FORMULAS.items() for name in names.split()}
-# On conditions, then on integers.
-_LOGIC = {
-    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), ("and", "&")),
-    **dict.fromkeys(("logical_or", "bitwise_or", "__or__"), ("or", "|")),
-    **dict.fromkeys(("logical_xor", "bitwise_xor", "__xor__"), ("!=", "^")),
-    **dict.fromkeys(("logical_not", "bitwise_not"), ("not", "~")),
+_ON_INTEGERS: Formulas = _ON_BOTH | {
+    **dict.fromkeys(("floor", "ceil", "round", "trunc"), lambda v: v),
+    "pow": _integer_power,
+    "floor_divide": partial(apply, "//"),
+    "remainder": partial(apply, "%"),
+    **dict.fromkeys(("__lshift__", "__ilshift__"), partial(apply, "<<")),
+    **dict.fromkeys(("__rshift__", "__irshift__"), partial(apply, ">>")),
+    "bitwise_and": partial(apply, "&"),
+    "bitwise_or": partial(apply, "|"),
+    "bitwise_xor": partial(apply, "^"),
+    "bitwise_not": partial(apply, "~"),
 }
-_ON_INTEGERS = {"floor_divide": "//", "remainder": "%", "__lshift__": "<<", "__rshift__": ">>"}
-_EXACT_ON_INTEGERS = "add sub rsub mul neg square where masked_fill maximum minimum"
+# Those whose result may not fit the dtype of their operands.
+_OVERFLOWING = {
+    *("add", "sub", "rsub", "mul", "neg", "abs", "pow", "addcmul", "floor_divide"),
+    *("__lshift__", "__ilshift__", "bitwise_not"),
+}
+_LOGIC = {"and": "and", "or": "or", "xor": "!=", "not": "not"}
 
 
-def _dims(call: Call) -> Any:
-    return call.sizes.broadcast([each.dims for each in call.arguments.values() if isinstance(each, Value)])
+def _dims(call: Call) -> tuple[Dim, ...]:
+    dims = call.sizes.broadcast([each.dims for each in call.operands])
+    return call.sizes.fit(dims, call.first.dims) if call.in_place else dims
 
 
-def converted(value: Value, dtype: torch.dtype) -> Term:
-    if dtype is torch.bool:
-        return value.term if value.dtype is dtype else apply("!=", value.term, 0)
-    if not dtype.is_floating_point:
-        if value.dtype.is_floating_point:
-            return cast(_truncated(value.term), dtype)
-        if (
-            value.dtype is not dtype
-            and dtype.itemsize <= value.dtype.itemsize
-            and value.dtype is not torch.bool
-        ):
-            raise Untranslatable("it narrows an integer, which may wrap around")
-        return value.term
-    if not value.dtype.is_floating_point:
-        return cast(value.term, dtype) if dtype.itemsize < 4 else value.term * 1.0
-    return value.term if dtype.itemsize > value.dtype.itemsize else cast(value.term, dtype)
+def _operands(call: Call, dtype: torch.dtype) -> list[Any]:
+    """Each is taken in the operator's dtype first, even if that is narrower."""
+
+    def operand(argument: Any) -> Any:
+        if argument is None or isinstance(argument, str):
+            return argument
+        v = call.term(argument)
+        if not dtype.is_floating_point:
+            if isinstance(argument, Value):
+                return as_integer(argument, dtype)
+            return v if isinstance(argument, bool) else wrapped(v, dtype)
+        if not isinstance(argument, Value) or v.head == "number" or argument.dtype is torch.bool:
+            return v
+        if argument.dtype.is_floating_point:
+            narrows = argument.dtype is not dtype and argument.dtype.itemsize >= dtype.itemsize
+        else:
+            narrows = dtype.itemsize < 4 and call.recording.rounds
+        return cast(v, dtype, call.common_promotion(dtype)) if narrows else v
+
+    return list(map(operand, call.arguments.values()))
 
 
-def _operand(call: Call, argument: Any, dtype: torch.dtype) -> Any:
-    """A tensor takes the operator's dtype first, even if that is narrower."""
-    if argument is None or isinstance(argument, str):
-        return argument
-    is_tensor = isinstance(argument, Value) and argument.term.head != "number"
-    if is_tensor and argument.dtype.is_floating_point and argument.dtype.itemsize > dtype.itemsize:
-        return cast(argument.term, dtype)
-    return call.term(argument)
+@rule(*_ON_REALS | _ON_INTEGERS, promotes=True)
+def _formula(call: Call) -> Value:
+    if call.dtype is torch.bool and call.name.startswith("bitwise"):
+        return _logic(call)
+    return _computed(call, _ON_REALS.get(call.name), _ON_INTEGERS.get(call.name))
 
 
-@rule(*_BY_NAME)
-def formula(call: Call) -> Value:
+@rule("clamp", "clamp_min", "clamp_max", promotes=True)
+def _clamp(call: Call) -> Value:
+    def with_bounds(formula: Formula) -> Formula:
+        skipped = [None] * (call.name == "clamp_max")
+        return lambda v, *bounds: formula(v, *[*skipped, *bounds, None][:2])
+
+    on_reals = partial(_real_clamp, has_tensors=len(call.operands) > 1)
+    return _computed(call, with_bounds(on_reals), with_bounds(_between))
+
+
+def _computed(call: Call, on_reals: Formula | None, on_integers: Formula | None) -> Value:
     name = call.name
-    if call.dtype is torch.bool and name.startswith("is"):
-        return call.result(_BY_NAME[name](call.first.term), call.first.dims)
-    is_exact = name in _EXACT_ON_INTEGERS.split() and call.dtype in (torch.int32, torch.int64)
-    operands = [_operand(call, argument, call.dtype) for argument in call.arguments.values()]
-    if not call.dtype.is_floating_point and name.startswith(("clamp", "clip")):
-        v, *bounds = operands
-        low, high = (None, *bounds) if name == "clamp_max" else (*bounds, None)[:2]
-        v = v if low is None else apply("maximum", v, low)
-        return call.result(v if high is None else apply("minimum", v, high), _dims(call))
-    if not (call.dtype.is_floating_point or is_exact):
-        raise Untranslatable(f"it computes in {call.dtype}")
-    return call.result(_BY_NAME[name](*operands), _dims(call))
+    common = common_dtype([of for key, of in call.arguments.items() if key != "alpha"])
+    if not call.dtype.is_floating_point:
+        if on_integers is None or common.is_floating_point:
+            raise Untranslatable(f"it computes in {call.dtype}")
+        result = on_integers(*_operands(call, common))
+        fits = common is call.dtype and name not in _OVERFLOWING
+        return call.result(result if fits else wrapped(result, call.dtype), _dims(call))
+    if on_reals is None:
+        raise Untranslatable("the language has it for integers only")
+    first, *others = _operands(call, common if common.is_floating_point else call.dtype)
+    if not any(each.dtype.is_floating_point for each in call.operands) and name != "where":
+        first = first * 1.0  # or the language might compute in integers
+    return call.result(on_reals(first, *others), _dims(call))
+
+
+@rule("softplus")
+def _softplus(call: Call) -> Value:
+    v, beta, threshold = map(call.term, call.arguments.values())
+    smooth = apply("softplus", scaled := times(v, beta))
+    call.assume.dtype(call.promotion, among=[torch.float64])
+    if beta.equals(1) and threshold.equals(20) and call.dtype is not torch.float64:  # only f64 shows the step
+        return call.result(smooth, call.first.dims)
+    return call.result(where(scaled > threshold, v, smooth / beta), call.first.dims)
+
+
+@rule("masked_fill")
+def _masked_fill(call: Call) -> Value:
+    value = call["value"]
+    is_real = isinstance(value, int | float) and call.dtype.is_floating_point
+    filler = term(float(value)) if is_real else filling(call, value)
+    return call.result(where(call["mask"].term, filler, call.first.term), _dims(call))
+
+
+@rule("isnan", "isinf", "isfinite")
+def _classify(call: Call) -> Value:
+    v, magnitude = call.first.term, apply("abs", call.first.term)
+    tests = {
+        "isnan": apply("!=", v, v),
+        "isinf": apply("==", magnitude, math.inf),
+        "isfinite": magnitude < math.inf,
+    }
+    return call.result(tests[call.name], call.first.dims)
+
+
+def _condition(call: Call, test: Term) -> Value:
+    """In place, it is stored in the operand's dtype."""
+    return Value(converted(call, Value(test, (), torch.bool)), _dims(call), call.dtype)
 
 
 @rule(*_COMPARISONS)
 def _compare(call: Call) -> Value:
-    left, right = call.arguments.values()
-    if isinstance(right, int | float) and left.dtype.is_floating_point:
-        right = (
-            torch.scalar_tensor(right, dtype=left.dtype, device="cpu").item()
-            if left.dtype.itemsize < 4
-            else right
-        )
-    return call.result(apply(_COMPARISONS[call.name], left.term, call.term(right)), _dims(call))
+    common = common_dtype(list(call.arguments.values()))
+    operands = _operands(call, common)
+    if common.is_floating_point:
+        like = common, call.common_promotion(common)
+        operands = [rounded_number(call, of.detail, *like) if of.head == "number" else of for of in operands]
+    return _condition(call, apply(_COMPARISONS[call.name], *operands))
 
 
-@rule(*_LOGIC)
+@rule(*(f"logical_{name}" for name in _LOGIC))
 def _logic(call: Call) -> Value:
-    on_conditions, on_integers = _LOGIC[call.name]
-    if call.dtype is not torch.bool:
-        return call.result(apply(on_integers, *map(call.term, call.arguments.values())), _dims(call))
-    operands = [
-        converted(of, torch.bool) if isinstance(of, Value) else bool(of) for of in call.arguments.values()
-    ]
-    return call.result(apply(on_conditions, *operands), _dims(call))
-
-
-@rule(*_ON_INTEGERS)
-def _on_integers(call: Call) -> Value:
-    if call.dtype not in (torch.int32, torch.int64):
-        raise Untranslatable("the language has it for integers only")
-    return call.result(apply(_ON_INTEGERS[call.name], *map(call.term, call.arguments.values())), _dims(call))
+    if call.dtype.is_floating_point:
+        raise Untranslatable("it overwrites reals, whose gradient PyTorch then passes on unchanged")
+    operands = [truth(of) if isinstance(of, Value) else bool(of) for of in call.arguments.values()]
+    return _condition(call, apply(_LOGIC[call.name.partition("_")[2]], *operands))
 
 
 @rule("prelu")
 def _prelu(call: Call) -> Value:
     v, weight = call.first, call["weight"]
     along_channels = (*weight.dims, *[()] * (len(v.dims) - 2)) if any(weight.dims) else ()
-    dims = call.sizes.broadcast([v.dims, along_channels])
-    return call.result(where(v.term > 0, v.term, v.term * weight.term), dims)
+    dims = call.sizes.fit(along_channels, v.dims)
+    return call.result(apply("leaky_relu", v.term, weight.term), dims)
 
 
-@rule("to", "_to_copy", "type_as")
-def _cast(call: Call) -> Value:
-    return Value(converted(call.first, call.dtype), call.first.dims, call.dtype)
-
-
-@rule("copy")
-def _copy(call: Call) -> Value:
-    return Value(converted(call["src"], call.dtype), _dims(call), call.dtype)
-
-
-@rule("clone", "contiguous", "alias", "lift_fresh", "positive")
+@rule("clone", "contiguous", "alias", "lift_fresh")
 def _same(call: Call) -> Value:
     return call.first
 
 
 @rule("detach")
 def _detach(call: Call) -> Value:
-    return detached(call.first)
-
-
-def detached(value: Value) -> Value:
-    has_gradient = value.dtype.is_floating_point and value.term.head not in ("detach", "number")
-    return value._replace(term=apply("detach", value.term)) if has_gradient else value
+    return call.first.detached()
 
 
 @rule("dropout")
@@ -240,41 +304,5 @@ def _dropout(call: Call) -> Value:
     if not call["train"] or call["p"] == 0:
         return call.first
     call.recording.remarks.add("random")
-    return call.result(
-        apply("dropout", call.first.term, call["p"], call.parameter("seed", None)), call.first.dims
-    )
-
-
-@rule("zeros", "ones", "full", "scalar_tensor", "zeros_like", "ones_like", "full_like")
-@rule("new_zeros", "new_ones", "new_full", "zero", "fill")
-def _constant(call: Call) -> Value:
-    given = [call[name] for name in ("fill_value", "value", "s") if name in call.arguments]
-    number = given[0] if given else int("ones" in call.name)
-    if isinstance(number, int | float):
-        number = torch.scalar_tensor(number, dtype=call.dtype, device="cpu").item()
-    if "size" not in call.arguments:
-        return call.result(call.term(number), call.first.dims if "self" in call.arguments else ())
-    sizes = call.sizes
-    return call.result(
-        call.term(number), [sizes.new_dim(sizes.length(sizes.from_code(n))) for n in call["size"]]
-    )
-
-
-@rule("arange")
-def _arange(call: Call) -> Value:
-    start, end, step = call.get("start") or 0, call["end"], call.get("step") or 1
-    if not all(isinstance(number, int | torch.SymInt) for number in (start, end, step)):
-        raise Untranslatable("its bounds are not integers")
-    sizes = call.sizes
-    first, stride = sizes.from_code(start), sizes.from_code(step)
-    span = sizes.from_code(end) - first
-    if sizes.example(span) % sizes.example(stride):
-        count = -(-sizes.pin(span) // sizes.pin(stride))
-    else:
-        count = sizes.quotient(span, stride)
-    dim = sizes.new_dim(sizes.length(count))
-    positions = _times(index(dim), call.size_term(stride))
-    whole = Value(positions if first == 0 else positions + call.size_term(first), (dim,), torch.int64)
-    return Value(
-        converted(whole, call.dtype) if call.dtype.is_floating_point else whole.term, (dim,), call.dtype
-    )
+    v = spread(call.first.term, flat(call.first.dims))  # each element has its own draw
+    return call.result(apply("dropout", v, call["p"], call.parameter("seed", None)), call.first.dims)

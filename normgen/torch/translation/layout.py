@@ -5,8 +5,8 @@ from itertools import combinations, groupby
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import Mod, PythonMod
 
+from normgen.torch.translation.private import Mod, PythonMod
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Axis, Dim, Sizes, flat, leaves
 from normgen.torch.translation.terms import Term, Value
@@ -16,18 +16,24 @@ ALONG_ONE_AXIS = ("cumsum", "argmax", "argmin", "argtop")
 
 
 def settle(
-    sizes: Sizes, inputs: Sequence[Shape], used: Dim, values: Iterable[Value], branches: Iterable[Any]
+    sizes: Sizes,
+    inputs: Sequence[Shape],
+    used: Dim,
+    values: Iterable[Value],
+    terms: Iterable[Term],
+    branches: Iterable[Any],
 ) -> None:
     """Afterwards each axis that is `used` takes its size from the inputs, or has a constant one."""
     for condition in branches:
         if condition.is_Equality and len(condition.free_symbols) == 1 and not condition.has(Mod, PythonMod):
             sizes.pin(condition.lhs - condition.rhs)
     together = [value.dims for value in values]
+    spans = [*map(flat, together), *(term.axes for term in terms)]  # a window is in a term, but in no tensor
     for axis in leaves(used):
         declared = flat(dim for shape in inputs for dim in shape)
         for twin in () if axis in declared else declared:
             if sizes.of([twin]) == sizes.of([axis]) and not any(
-                {axis, twin} <= set(flat(dims)) for dims in together
+                {axis, twin} <= set(leaves(span)) for span in spans
             ):
                 sizes.unify((twin,), (axis,))
                 break
@@ -45,9 +51,10 @@ def _unsized(sizes: Sizes, dims: Sequence[Dim], used: Dim) -> Dim:
     return tuple(pending)
 
 
-def is_implied(condition: Any, sizes: Sizes) -> bool:
-    """Whether every call that fits the op's signature meets it."""
-    free = {axis: sympy.Dummy(integer=True, positive=True) for axis in leaves(sizes.axes.values())}
+def is_implied(condition: Any, sizes: Sizes, if_empty: bool = True) -> bool:
+    """Whether every call that fits the op's signature meets it, or every such call with no empty axis."""
+    sign = {"nonnegative" if if_empty else "positive": True}
+    free = {axis: sympy.Dummy(integer=True, **sign) for axis in leaves(sizes.axes.values())}
     known = {axis: size if (size := sizes.of([axis])).is_number else symbol for axis, symbol in free.items()}
     dims = {symbol: sympy.prod(map(known.get, leaves([axis]))) for symbol, axis in sizes.axes.items()}
     return condition.xreplace(dims) == sympy.true

@@ -9,11 +9,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import LocalSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import FloorDiv, Mod
-from torch.utils._sympy.numbers import int_oo
 
+from normgen.torch.translation.private import FloorDiv, LocalSource, Mod, int_oo
 from normgen.torch.translation.refusal import Untranslatable
 
 Size = Any  # a SymPy product of symbols and a fraction
@@ -47,10 +45,15 @@ class Sizes:
         self._examples: dict[sympy.Symbol, sympy.Integer] = {}
         self._known: dict[sympy.Symbol, Size] = {}
 
+    @property
+    def were_read(self) -> bool:
+        """Whether the code has got a symbol."""
+        return bool(self._in_env)
+
     def input_dim(self, example: int) -> Dim:
         if example == 1:
             return ()
-        symbol = sympy.Symbol(f"size{len(self.axes)}", integer=True, positive=True)
+        symbol = sympy.Symbol(f"size{len(self.axes)}", integer=True, nonnegative=True)
         self._examples[symbol], self.axes[symbol] = sympy.Integer(example), Axis(symbol)
         return (self.axes[symbol],)
 
@@ -75,9 +78,9 @@ class Sizes:
         for symbol in sorted(size.free_symbols - self._in_env.keys(), key=str):
             example, source = int(self._examples[symbol]), LocalSource(symbol.name)
             self._in_env[symbol] = self.env.create_symbol(
-                example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+                example, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
             )
-            self.env.constrain_symbol_range(self._in_env[symbol], 1, int_oo)
+            self.env.constrain_symbol_range(self._in_env[symbol], 0, int_oo)
         return self.env.create_symintnode(whole.xreplace(self._in_env), hint=int(self.example(size)))
 
     def from_env(self, expression: Any) -> Any:
@@ -106,12 +109,17 @@ class Sizes:
             else self.pin(size)
         )
 
+    def need_elements(self, axes: Iterable[Axis]) -> None:
+        self.bounds += [self.of([axis]) > 0 for axis in leaves(axes)]
+
     def pin(self, size: Size) -> Size:
         for symbol in sorted(size.free_symbols, key=list(self.axes).index):
             self.equate(symbol, self._examples[symbol])
         return self.example(size)
 
     def equate(self, first: Size, second: Size) -> None:
+        if self.example(first) != self.example(second):
+            raise Untranslatable("it pairs dimensions of different sizes")
         if (ratio := self.now(first / second)) == 1:
             return
         self.conditions.append(sympy.Eq(*ratio.as_numer_denom()))
@@ -130,6 +138,19 @@ class Sizes:
                     self.unify(dims[place], dim)
                 dims[place] = dims[place] or dim
         return tuple(dims)
+
+    def match(self, *shapes: Sequence[Dim]) -> tuple[Dim, ...]:
+        """As `broadcast`, for shapes that must be equal."""
+        dims = self.broadcast(shapes)
+        for shape in shapes:
+            for own, common in zip(shape, dims, strict=True):
+                self.equate(self.of(common), self.of(own))
+        return dims
+
+    def fit(self, shape: Sequence[Dim], target: Sequence[Dim]) -> tuple[Dim, ...]:
+        """As `broadcast`, where the target cannot grow."""
+        dims = self.broadcast([target, shape])
+        return self.match(target, dims[len(dims) - len(target) :])
 
     def unify(self, first: Dim, second: Dim) -> None:
         """Makes two dimensions consist of the same axes."""

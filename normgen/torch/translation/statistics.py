@@ -2,52 +2,67 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
+import sympy
 import torch
 
-from normgen.torch.translation import elementwise
 from normgen.torch.translation.calls import Call, rule
+from normgen.torch.translation.casts import converted, truth, wrapped
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, flat
-from normgen.torch.translation.terms import Term, Value, apply, index, pick, reduce, size, within
+from normgen.torch.translation.terms import (
+    Term,
+    Value,
+    apply,
+    gather,
+    index,
+    pick,
+    reduce,
+    size,
+    spread,
+    where,
+)
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "logsumexp": "logsumexp"}
 
 
 def _operand(call: Call) -> Term:
-    """The language reduces in reals, which hold a count but not every integer."""
-    if not (call.dtype.is_floating_point or call.first.dtype is torch.bool):
-        raise Untranslatable("it reduces integers")
-    narrows = call.get("dtype") is not None and call.dtype.is_floating_point
-    return elementwise.converted(call.first, call.dtype) if narrows else call.first.term
+    return call.first.term if call.get("dtype") is None else converted(call, call.first)
+
+
+def _total(call: Call, total: Term, dims: Sequence[Dim]) -> Value:
+    return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), dims)
 
 
 @rule(*_REDUCTIONS)
 def _reduction(call: Call) -> Value:
     axes, dims = call.reduced()
-    return call.result(reduce(_REDUCTIONS[call.name], _operand(call), axes), dims)
+    if call.name in ("amax", "amin"):
+        call.sizes.need_elements(axes)
+    reduced = reduce(_REDUCTIONS[call.name], _operand(call), axes)
+    return _total(call, reduced, dims) if call.name == "sum" else call.result(reduced, dims)
 
 
 @rule("any", "all")
 def _quantifier(call: Call) -> Value:
-    axes, dims = call.reduced()
-    truth = elementwise.converted(call.first, torch.bool)
-    return Value(reduce("max" if call.name == "any" else "min", truth, axes) > 0, dims, call.dtype)
+    axes, dims = ((), call.first.dims) if call.get("dim") == [] else call.reduced()
+    return Value(
+        reduce("max" if call.name == "any" else "min", truth(call.first), axes) > 0, dims, call.dtype
+    )
 
 
 @rule("var", "std", "var_mean", "std_mean")
-def _spread(call: Call) -> Value | list[Value]:
+def _variance(call: Call) -> Value | list[Value]:
     (axes, dims), operand = call.reduced(), _operand(call)
     correction = call.arguments.get("correction", call.get("unbiased"))
-    correction = 1 if correction is None else correction + 0
-    spread = reduce("var", operand, axes)
-    if correction:
-        spread = spread * size(axes) / apply("maximum", size(axes) - correction, 0)
+    correction = call.term(1 if correction is None else correction + 0)
+    result = reduce("var", operand, axes)
+    if not correction.equals(0):
+        result = result * (size(axes) / apply("maximum", size(axes) - correction, 0))
     if call.name.startswith("std"):
         # PyTorch's gradient is zero where all values are equal.
-        spread = apply("where", apply("==", spread, 0), 0, apply("sqrt", spread))
-    results = [call.result(each, dims) for each in (spread, reduce("mean", operand, axes))]
+        result = where(apply("==", result, 0), 0, apply("sqrt", result))
+    results = [call.result(each, dims) for each in (result, reduce("mean", operand, axes))]
     return results if call.name.endswith("mean") else results[0]
 
 
@@ -61,66 +76,85 @@ def _length(call: Call) -> Value:
         return call.result(reduce("l2", operand, axes), dims)
     magnitude = apply("abs", operand)
     if function := {1: "sum", math.inf: "max", -math.inf: "min"}.get(order):
+        call.sizes.need_elements(axes if order != 1 else ())
         return call.result(reduce(function, magnitude, axes), dims)
-    if not order > 1:
+    if not (isinstance(order, int | float) and order > 1):
         raise Untranslatable(f"its order is {order}")
     total = reduce("sum", magnitude**order, axes)
     return call.result(apply("where", apply("==", total, 0), 0, total ** (1 / order)), dims)
 
 
-@rule("cosine_similarity")
+@rule("cosine_similarity", promotes=True)
 def _cosine(call: Call) -> Value:
     dims = list(call.sizes.broadcast([call["x1"].dims, call["x2"].dims]))
+    if not all(each.dims for each in call.operands):  # here one with no dimensions promotes the other too
+        call.assume.dtypes_of(call.operands)
+    call.also_has.append(call.first._replace(dims=tuple(dims)))
     axes = dims.pop(call.place(call["dim"], len(dims)))
-    first, second = (
-        v / apply("clamp", reduce("l2", v, axes), call["eps"], math.inf)
-        for v in (call["x1"].term, call["x2"].term)
-    )
-    return call.result(reduce("sum", first * second, axes), dims)
+
+    def unit(v: Term) -> Term:
+        """PyTorch raises a short length to `eps` behind autograd's back."""
+        length = reduce("l2", v, axes)
+        return v / where(length < call["eps"], length - apply("detach", length) + call["eps"], length)
+
+    return call.result(reduce("sum", unit(call["x1"].term) * unit(call["x2"].term), axes), dims)
 
 
-def _whole(call: Call, axes: Dim) -> Term:
-    if not axes or within(call.first.term, axes)[1]:
-        raise Untranslatable("it runs along a dimension that is broadcast or has size one")
-    return call.first.term
+def _whole(v: Term, axes: Dim) -> Term:
+    if not axes:
+        raise Untranslatable("it runs along a dimension of size one")
+    return spread(v, axes)
 
 
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum")
 def _along(call: Call) -> Value:
     axes, _ = call.reduced()
-    operand = _whole(call, axes)
-    operand = _operand(call) if call.dtype.is_floating_point else operand
-    return call.result(Term(call.name.lstrip("_"), (operand,), operand.axes, axes), call.first.dims)
+    operand = _whole(_operand(call), axes)
+    return _total(call, Term(call.name.lstrip("_"), (operand,), operand.axes, axes), call.first.dims)
 
 
 @rule("argmax", "argmin")
 def _position(call: Call) -> Value:
     axes, dims = call.reduced()
-    return Value(reduce("arg" + call.name[-3:], _whole(call, axes), axes), dims, torch.int64)
+    return Value(reduce("arg" + call.name[-3:], _whole(call.first.term, axes), axes), dims, torch.int64)
 
 
 @rule("max", "min")
 def _extreme(call: Call) -> Value | Sequence[Value]:
-    if "other" in call.arguments:
-        return elementwise.formula(replace(call, name=f"{call.name}imum"))
     axes, dims = call.reduced()
+    call.sizes.need_elements(axes)
     if "dim" not in call.arguments:
         return call.result(reduce(call.name, _operand(call), axes), dims)
     # With `dim`, the whole gradient goes to one position.
-    positions = reduce(f"arg{call.name}", _whole(call, axes), axes)
-    values = pick("gather", call.first.term, {axes: positions})
+    positions = reduce(f"arg{call.name}", _whole(call.first.term, axes), axes)
+    values = gather(call.first.term, {axes: positions})
     return [Value(values, dims, call.dtype), Value(positions, dims, torch.int64)]
 
 
 @rule("topk")
 def _top(call: Call) -> list[Value]:
     (axes, _), sizes, dims = call.reduced(), call.sizes, list(call.first.dims)
-    places = dims[call.place(call["dim"])] = sizes.new_dim(sizes.pin(sizes.from_code(call["k"])))
-    ranked = _whole(call, axes) if call["largest"] else -_whole(call, axes)
-    positions = reduce("argmax", ranked, axes)
-    if places:
-        positions = Term("argtop", (ranked,), (*positions.axes, *places), (*axes, *places))
-    values = pick("gather", call.first.term, {axes: positions})
+    places = dims[call.place(call["dim"])] = sizes.new_dim(
+        sizes.length(sizes.pin(sizes.from_code(call["k"])))
+    )
+    call.also_has.append(call.first.with_dims(0, places, count=0))
+    v = _whole(call.first.term, axes)
+
+    def best(key: Term) -> Term:
+        first = reduce("argmax", key, axes)
+        return Term("argtop", (key,), (*first.axes, *places), (*axes, *places)) if places else first
+
+    if call["largest"]:
+        positions = best(v)
+    elif not call.dtype.is_floating_point:
+        positions = best(apply("~", v + 0))
+    else:
+        # NaN comes last, but leads in the language. No real is left to put it behind an infinity, so the
+        # places that those two fill come from a second ranking.
+        is_low = v < math.inf
+        lowest, rest = best(where(is_low, -v, -math.inf)), best(where(is_low, 2.0, apply("==", v, v)))
+        positions = where(gather(is_low, {axes: lowest}), lowest, rest)
+    values = gather(call.first.term, {axes: positions})
     return [Value(values, tuple(dims), call.dtype), Value(positions, tuple(dims), torch.int64)]
 
 
@@ -129,13 +163,13 @@ def _affine(call: Call, unit: Term, dims: tuple[Dim, ...]) -> Value:
     call.recording.remarks.add(call.name)
     for name in ("weight", "bias", "running_mean", "running_var"):
         if call.get(name) is not None:
-            call.sizes.broadcast([dims, call[name].dims])
+            call.sizes.match(dims, call[name].dims)
     scaled = unit if call["weight"] is None else unit * call["weight"].term
     return call.result(scaled if call.get("bias") is None else scaled + call["bias"].term, call.first.dims)
 
 
 def _moments(call: Call, axes: Dim) -> tuple[Term, Term]:
-    v = _whole(call, axes) if axes else call.first.term
+    v = spread(call.first.term, axes)
     return reduce("mean", v, axes), reduce("var", v, axes)
 
 
@@ -159,6 +193,7 @@ def _layer_norm(call: Call) -> Value:
 def _rms_norm(call: Call) -> Value:
     dims, v, eps = call.first.dims[-len(call["normalized_shape"]) :], call.first.term, call["eps"]
     if eps is None:
+        call.assume.dtype(call.first.promotion, among=[torch.float64])
         eps = torch.finfo(torch.promote_types(call.first.dtype, torch.float32)).eps
     return _affine(
         call, v * apply("rsqrt", reduce("mean", v * v, flat(dims)) + call.parameter("eps", eps)), dims
@@ -181,6 +216,7 @@ def _channel_norm(call: Call) -> Value:
         call.recording.remarks.add("running statistics")
         return _affine(call, _standardised(call, *(value.term for value in running)), (channels,))
     axes = (*batch, *spatial) if call.name == "batch_norm" else spatial
+    call.sizes.bounds.append(sympy.Ne(call.sizes.of(axes), 1))  # PyTorch raises
     mean, variance = _moments(call, axes)
     unbiased = variance * size(axes) / (size(axes) - 1)
     for name, old, new in zip(("running_mean", "running_var"), running, (mean, unbiased), strict=True):
@@ -193,10 +229,12 @@ def _channel_norm(call: Call) -> Value:
 
 @rule("local_response_norm")
 def _local_response_norm(call: Call) -> Value:
+    if not call.dtype.is_floating_point or len(call.first.dims) < 3:
+        raise Untranslatable("it takes integers, or fewer than three dimensions")
     v, channels = call.first.term, call.first.dims[1]
     window = call.sizes.new_dim(call.sizes.from_code(call["size"]))
     positions = index(channels) + index(window) - call["size"] // 2
-    near = pick("gather", _whole(call, channels) * v, {channels: positions}, otherwise=0)
+    near = pick("gather", _whole(v, channels) * v, {channels: positions}, otherwise=0)
     return call.result(
         v / (reduce("mean", near, window) * call["alpha"] + call["k"]) ** call["beta"], call.first.dims
     )

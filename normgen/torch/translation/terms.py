@@ -1,13 +1,13 @@
 """The expressions of a spec while it is being recorded. Their axes may yet be split, and have no names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from normgen.torch.translation.sizes import Dim, leaves
+from normgen.torch.translation.sizes import Dim, flat, leaves
 
 PRECEDENCE = {
     operator: level
@@ -18,13 +18,17 @@ PRECEDENCE = {
 }
 
 
+# The dtype that PyTorch promotes these to. An int stands for the dtype of the input at that position.
+Promotion = frozenset[int | torch.dtype]
+
+
 def _operator(symbol: str, swapped: bool = False) -> Callable[[Any, Any], "Term"]:
     return lambda left, right: apply(symbol, right, left) if swapped else apply(symbol, left, right)
 
 
 @dataclass(eq=False)
 class Term:
-    """`head` is an operator or function, or one of input, parameter, number, cast and gather."""
+    """`head` is an operator or function, or one of input, parameter, number, cast, gather and put."""
 
     head: str
     operands: tuple["Term", ...] = ()
@@ -32,6 +36,7 @@ class Term:
     over: Dim = ()  # the axes that a function takes after its operands
     picked: tuple[Dim, ...] = ()  # one for each of the last operands, which are positions
     detail: Any = None  # a number; the dtype of a cast; the constant after `else`
+    promotion: Promotion = frozenset()  # how the dtype of an input or a cast follows from the inputs'
     name: str = field(default="", repr=False)  # a suggestion
 
     __add__, __sub__, __mul__, __truediv__, __pow__ = map(_operator, ("+", "-", "*", "/", "**"))
@@ -44,10 +49,6 @@ class Term:
     def equals(self, number: float) -> bool:
         return self.head == "number" and self.detail == number
 
-    def named(self, name: str) -> "Term":
-        self.name = name
-        return self
-
 
 class Value(NamedTuple):
     """What a tensor holds. It is the same all along any axis that its term lacks."""
@@ -55,6 +56,15 @@ class Value(NamedTuple):
     term: Term
     dims: tuple[Dim, ...]
     dtype: torch.dtype
+    promotion: Promotion = frozenset()  # how that follows from the inputs' dtypes; the recorder fills it in
+
+    def detached(self) -> "Value":
+        has_gradient = self.dtype.is_floating_point and self.term.head not in ("detach", "number")
+        return self._replace(term=apply("detach", self.term)) if has_gradient else self
+
+    def with_dims(self, place: int, *dims: Dim, count: int = 1) -> "Value":
+        """With these in place of `count` dimensions."""
+        return self._replace(dims=(*self.dims[:place], *dims, *self.dims[place + count :]))
 
 
 def term(operand: Any) -> Term:
@@ -74,9 +84,13 @@ def where(condition: Term, chosen: Any, other: Any) -> Term:
     return apply("where", condition, chosen, other)
 
 
-def cast(operand: Term, dtype: torch.dtype) -> Term:
-    is_done = operand.head in ("cast", "input") and operand.detail is dtype
-    return operand if is_done else Term("cast", (operand,), operand.axes, detail=dtype)
+def times(operand: Term, factor: Any) -> Term:
+    return operand if term(factor).equals(1) else operand * factor
+
+
+def cast(operand: Term, dtype: torch.dtype, promotion: Promotion) -> Term:
+    is_done = operand.head in ("cast", "input") and operand.promotion == promotion
+    return operand if is_done else Term("cast", (operand,), operand.axes, detail=dtype, promotion=promotion)
 
 
 def size(axes: Dim) -> Term:
@@ -91,6 +105,13 @@ def within(operand: Term, axes: Dim) -> tuple[Dim, Dim]:
     """The axes that a term varies along, and the others."""
     own = leaves(operand.axes)
     return tuple(a for a in leaves(axes) if a in own), tuple(a for a in leaves(axes) if a not in own)
+
+
+def spread(operand: Term, axes: Dim) -> Term:
+    """The same value with all these axes, which the language demands of one that is picked from."""
+    for axis in within(operand, axes)[1]:
+        operand = where(index((axis,)) >= 0, operand, operand)
+    return operand
 
 
 def reduce(function: str, operand: Term, axes: Dim) -> Term:
@@ -116,6 +137,28 @@ def pick(head: str, operand: Term, positions: dict[Dim, Term], over: Dim = (), o
     else:
         axes = (*_without(operand.axes, over), *picked)
     return Term(head, (operand, *positions.values()), axes, over, tuple(positions), otherwise)
+
+
+def gather(operand: Term, positions: dict[Dim, Term], otherwise: Any = None) -> Term:
+    """Along a dimension that the operand is constant on, any position will do."""
+    needed = {dim: at for dim, at in positions.items() if within(operand, dim)[0]}
+    return pick("gather", spread(operand, flat(needed)), needed, otherwise=otherwise) if needed else operand
+
+
+def in_order(roots: Iterable[Term]) -> list[Term]:
+    """Operands come first."""
+    done: dict[Term, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        if missing := [operand for operand in pending[-1].operands if operand not in done]:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def reduced_axes(*roots: Term) -> Dim:
+    return flat(each.over for each in in_order(roots) if each.operands)
 
 
 def _without(axes: Dim, dropped: Dim) -> Dim:

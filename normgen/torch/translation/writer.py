@@ -14,15 +14,16 @@ import torch
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.binding.signature import OPTIONS
 from normgen.torch.translation import layout
-from normgen.torch.translation.recorder import Input, Recorder
+from normgen.torch.translation.assumptions import REALS
+from normgen.torch.translation.memory import Input
+from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Axis, Dim, flat, leaves
-from normgen.torch.translation.terms import PRECEDENCE, Term, Value
+from normgen.torch.translation.terms import PRECEDENCE, Term, Value, in_order, reduced_axes
 
 _ATOM = max(PRECEDENCE.values()) + 1
 _LONGEST_NAME, _LONGEST_INLINED = 60, 70
 _NOUNS = {"mean": "mean", "var": "variance", "sum": "total", "l2": "length", "gather": "picked"}
-_REALS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -41,24 +42,13 @@ def write(recorder: Recorder, name: str, results: Sequence[Value], for_people: b
     return _Writer(recorder, results, for_people).spec(name)
 
 
-def _in_order(roots: Iterable[Term]) -> list[Term]:
-    """Operands come first."""
-    done: dict[Term, None] = {}
-    pending = list(roots)[::-1]
-    while pending:
-        if missing := [operand for operand in pending[-1].operands if operand not in done]:
-            pending += reversed(missing)
-        else:
-            done[pending.pop()] = None
-    return list(done)
-
-
 class _Writer:
     def __init__(self, recorder: Recorder, results: Sequence[Value], for_people: bool) -> None:
         self._sizes, self._results, self._for_people = recorder.recording.sizes, results, for_people
+        self._assume = recorder.recording.assume
         self._updates = {given: given.update for given in recorder.inputs if given.update}
         self._roots = [value.term for value in (*results, *self._updates.values())]
-        self._terms = _in_order(self._roots)
+        self._terms = in_order(self._roots)
         sized = {axis for term in self._terms if term.head == "size" for axis in leaves(term.over)}
         self._inputs = [
             given
@@ -69,15 +59,16 @@ class _Writer:
             raise Untranslatable("it reads no tensor, or returns one that it has written at positions")
         self._shapes = [given.value.dims for given in self._inputs]
         used = flat([tuple(sized), *(term.axes for term in self._terms), *(flat(of.dims) for of in results)])
-        layout.settle(self._sizes, self._shapes, used, recorder.shapes, recorder.branches)
+        layout.settle(self._sizes, self._shapes, used, recorder.shapes, self._terms, recorder.branches)
         self._axes = dict.fromkeys(flat([*map(flat, self._shapes), used]))
         self._group = layout.group(self._sizes, self._shapes, [value.dims for value in results], self._terms)
         dtypes = [given.value.dtype for given in self._inputs]
         self._real = torch.float64 if torch.float64 in dtypes else torch.float32
-        if self._real is torch.float32 and any(
-            of.dtype is torch.float64 and of.term.axes for of in recorder.shapes
-        ):
-            raise Untranslatable("it computes in float64 from narrower inputs")
+        wide = [value for value in recorder.shapes if torch.float64 in value.promotion]
+        if any(value in results or not _is_constant(value.term) for value in wide):
+            self._assume.precision()
+            if self._real is torch.float32:
+                raise Untranslatable("it computes in float64 from narrower inputs")
         if len({given.fake.device for given in self._inputs}) > 1:
             raise Untranslatable("its tensors are on several devices")
         self._taken = {*OPTIONS, *keyword.kwlist, "inf", "wrt"}
@@ -114,7 +105,7 @@ class _Writer:
         powers = [term.operands[1] for term in self._terms if term.head == "**"]
         is_root = [power.head == "number" and 0 < abs(power.detail) < 1 for power in powers]
         has_root = bool(heads & {"sqrt", "rsqrt", "l2"}) or any(is_root)
-        over = set(flat(term.over for term in self._terms if term.operands))
+        over = set(reduced_axes(*self._roots))
         reduced = {place for place, dim in enumerate(self._shapes[0]) if over.intersection(leaves(dim))}
         return Spec(name, text, tuple(self._inputs), tuple(names), parameters, has_root, reduced)
 
@@ -149,7 +140,7 @@ class _Writer:
         is_usual = shape == self._shape(first.dims) and set(leaves(value.term.axes)) == set(flat(first.dims))
         reals = [given.value.dtype for given in self._inputs if given.value.dtype.is_floating_point]
         dtype = (
-            "" if reals[:1] == [value.dtype] and value.dtype in _REALS else str(DTYPE_OF_TORCH[value.dtype])
+            "" if reals[:1] == [value.dtype] and value.dtype in REALS else str(DTYPE_OF_TORCH[value.dtype])
         )
         return f"{name}: {dtype}{shape * (not is_usual)}" if dtype or not is_usual else name
 
@@ -160,7 +151,7 @@ class _Writer:
             value.term.operands[0] if _rounds_to(value) and not uses[value.term] else value.term
             for value in (*self._results, *self._updates.values())
         ]
-        terms = _in_order(stored)
+        terms = in_order(stored)
         uses = Counter([*stored, *(operand for term in terms for operand in term.operands)])
         defines = {
             term: name for name, term in reversed(list(zip(outputs, stored, strict=False))) if term.operands
@@ -181,9 +172,8 @@ class _Writer:
             f"{n} = {self._text(t)}" for n, t in zip(outputs, stored, strict=False) if defines.get(t) != n
         ]
         for given, term in zip(self._updates, stored[len(outputs) :], strict=True):
-            place, new = (
-                (f"[{self._positions(term)}]", term.operands[0]) if term.head == "put" else ("", term)
-            )
+            place = f"[{self._positions(term)}]" if term.head == "put" and term.picked else ""
+            new = term.operands[0] if term.head == "put" else term
             lines.append(f"{self._text(given.value.term)}{place} <- {self._text(new)}")
         return lines
 
@@ -196,7 +186,7 @@ class _Writer:
         if head == "number":
             return repr(term.detail), _ATOM if math.copysign(1, term.detail) > 0 else PRECEDENCE["negate"]
         if head == "cast":
-            return self._cast(operands[0], term.detail)
+            return self._cast(term)
         if head == "index":
             return self._index(leaves(term.over))
         if head == "gather":
@@ -217,10 +207,15 @@ class _Writer:
         arguments = [*map(self._text, values), self._list(term.over), self._positions(term)]
         return f"{head}({', '.join(filter(None, arguments))})", _ATOM
 
-    def _cast(self, operand: Term, dtype: torch.dtype) -> tuple[str, int]:
+    def _cast(self, term: Term) -> tuple[str, int]:
+        (operand,), dtype = term.operands, term.detail
         if dtype in (self._real, torch.float64):
             return self._texts[operand]
-        like = next((given for given in self._inputs if given.value.dtype is dtype), None)
+        alike = [given for given in self._inputs if given.value.dtype is dtype]
+        like = min(alike, key=lambda given: not given.value.promotion <= term.promotion, default=None)
+        if like is None or like.value.promotion != term.promotion:
+            self._assume.dtype(term.promotion)
+            self._assume.dtype(like.value.promotion if like else frozenset())
         if like is None:
             return f"{DTYPE_OF_TORCH[dtype]}({self._text(operand)})", _ATOM
         return f"cast({self._text(operand)}, {self._text(like.value.term)})", _ATOM
@@ -245,12 +240,16 @@ class _Writer:
         return ", ".join(pairs)
 
 
+def _is_constant(term: Term) -> bool:
+    return not term.axes and all(each.head != "input" for each in in_order([term]))
+
+
 def _rounds_to(value: Value) -> bool:
     return value.term.head == "cast" and value.term.detail is value.dtype
 
 
 def _declared_dtype(dtype: Any) -> str:
-    if dtype in _REALS:
+    if dtype in REALS:
         return ""
     return "int" if not dtype.is_floating_point and dtype is not torch.bool else str(DTYPE_OF_TORCH[dtype])
 

@@ -1,0 +1,160 @@
+"""Sees each ATen operator that the code runs, and hands it to its rule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
+from normgen.torch.translation import elementwise, indexing, movement, private, statistics  # noqa: F401
+from normgen.torch.translation.assumptions import INTEGERS
+from normgen.torch.translation.calls import DECOMPOSED, RULES, Call, Recording
+from normgen.torch.translation.memory import Memory, storage
+from normgen.torch.translation.private import tree_leaves, tree_map, tree_map_only
+from normgen.torch.translation.refusal import Refuse, Untranslatable
+from normgen.torch.translation.terms import Value, term
+
+aten = torch.ops.aten
+
+
+class Operators(private.TorchDispatchMode):
+    def __init__(self, recording: Recording, memory: Memory, refuse: Refuse) -> None:
+        super().__init__()
+        self.fakes = private.FakeTensorMode()
+        self.names: list[str] = []  # of those that ran, in order
+        self.log: list[str] = []  # each with its arguments, at the examples' sizes
+        self.dtype_donors: list[Value] = []  # whose dtypes the running function may pass on as constants
+        self._recording, self._memory, self._refuse = recording, memory, refuse
+        self._differentiates = torch.is_grad_enabled()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.overloadpacket in (aten.promote_types, aten.result_type):
+            return func(*args, **kwargs)
+        spelt, schema = func.overloadpacket.__name__, private.schema_of(func)
+        name = spelt if spelt.endswith("__") else spelt.removesuffix("_")
+        if func is aten.lift_fresh.default and args[0].numel() == 1:
+            return self._constant(args[0])
+        try:
+            if name in ("item", "_local_scalar_dense", "is_nonzero"):
+                raise Untranslatable("it reads a tensor's value in Python")
+            is_known = func.namespace == "aten" and not any(each.is_out for each in schema.arguments)
+            if is_known and not DECOMPOSED.isdisjoint((name, func.__name__)):
+                return self._decompose(name, func, args, kwargs)
+            if not is_known or name not in RULES:
+                raise Untranslatable("the language has nothing like it")
+            if torch.Tag.inplace_view in func.tags and name != "detach":
+                raise Untranslatable("it changes a tensor's shape in place")
+            if not private.is_forward_grad_enabled():
+                raise Untranslatable("it runs in an `autograd.Function`, which has a gradient of its own")
+            named = {each.name: each.default_value for each in schema.arguments}
+            named |= dict(zip(named, args, strict=False)) | kwargs
+            examples = _at_examples((args, kwargs))
+            in_place = name != spelt or name.startswith("__i")
+            return self.record(name, named, lambda: func(*examples[0], **examples[1]), in_place)
+        except Untranslatable as reason:
+            raise self._refuse(f"`{spelt}`: {reason}") from None
+
+    def _constant(self, real: Tensor) -> Tensor:
+        """`torch.tensor(2.5)`, or a number that a function has made a tensor."""
+        with private.without_dispatch_modes():
+            number = real.item()
+        self._recording.assume.dtypes_of(self.dtype_donors)
+        fake = aten.lift_fresh.default(real)
+        self._memory.bind(fake, Value(term(number), ((),) * fake.dim(), fake.dtype, frozenset({fake.dtype})))
+        self.log.append(repr(number))
+        return fake
+
+    def _decompose(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        earlier = len(self.names)
+        with self:
+            result = func.decompose(*args, **kwargs)
+        if self.names[earlier:] not in ([], ["view"]):
+            self.names[earlier:] = [name]
+        return result
+
+    def record(self, name: str, named: dict[str, Any], run: Callable[[], Any], in_place: bool = False) -> Any:
+        arguments = {key: tree_map(self._argument, argument) for key, argument in named.items()}
+        values = [of for each in arguments.values() for of in (each if isinstance(each, list) else [each])]
+        values = [each for each in values if isinstance(each, Value)]
+        if named.get("dtype") is not None:
+            self._recording.assume.dtypes_of(self.dtype_donors)
+        if name in ("index", "index_put"):  # before a fake tensor fails on a mask
+            indexing.refuse_masks(arguments["indices"], self._recording.assume)
+        first = next(iter(named.values()))
+        with _only(self.fakes):
+            results = tree_leaves(result := run())
+            if results[0].dtype not in DTYPE_OF_TORCH:
+                raise Untranslatable(f"the language has no {results[0].dtype}")
+            if isinstance(first, Tensor) and first.device != results[0].device and values[0].term.axes:
+                raise Untranslatable("it moves a tensor to another device")
+        is_view = not in_place and isinstance(first, Tensor) and storage(first) == storage(results[0])
+        if not (is_view or all(map(torch.is_floating_point, results))):  # integers wrap at their own width
+            self._recording.assume.dtypes_of(value for value in values if value.dtype in INTEGERS)
+        with private.without_dispatch_modes():
+            call = Call(self._recording, name, arguments, values, results[0].dtype, in_place)
+            found = RULES[name].translate(call)
+        self._memory.history += call.also_has
+        self._describe(name, named, results[0], in_place, is_view)
+        stops = self._differentiates and not torch.is_grad_enabled()
+        for key, value in call.written.items():
+            self._memory.overwrite(named[key], value, stops=True, is_statistic=True)
+        for tensor, value in zip(results, [found] if isinstance(found, Value) else found, strict=True):
+            value = value._replace(promotion=call.promotion_to(tensor.dtype))
+            if in_place and name != "detach":
+                self._memory.overwrite(tensor, value, stops)
+            else:
+                self._memory.bind(tensor, value.detached() if stops and tensor is not first else value)
+        if not in_place:
+            self._note_sharing(call, first, results[0])
+        return result
+
+    def _describe(
+        self, name: str, named: dict[str, Any], result: Tensor, in_place: bool, is_view: bool
+    ) -> None:
+        first = next(iter(named.values()))
+        if result is not first or in_place:
+            self.names.append("view" if is_view else name)
+        if result.is_floating_point() and not (isinstance(first, Tensor) and first.is_floating_point()):
+            self._recording.remarks.add("default dtype")
+        serials = tree_map_only(Tensor, lambda of: f"tensor {self._memory.serial(of)}", _at_examples(named))
+        self.log.append(f"{name} {list(serials.values())} {in_place} {torch.is_grad_enabled()}")
+
+    def _note_sharing(self, call: Call, source: Any, result: Tensor) -> None:
+        """For the operators that give an alias or a copy, depending on their operand."""
+        assume, may_share = self._recording.assume, partial(self._memory.may_share, source, result)
+        if call.name in ("reshape", "reshape_as", "flatten", "contiguous") or (
+            call.name == "to" and call.get("memory_format") not in (None, torch.preserve_format)
+        ):
+            may_share(partial(assume.layout, storage(source) == storage(result)))
+        if call.name in ("to", "type_as") and not call.get("copy"):
+            same_dtypes = partial(assume.dtypes_of, [call.first, self._memory.peek(result)])
+            if source is result:  # nothing tells the two apart from now on
+                same_dtypes()
+            may_share(same_dtypes)
+        if call.name == "index" and not any(ids.dims for ids in call["indices"] if ids is not None):
+            may_share(_refuse_selection)
+
+    def _argument(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        if (value := self._memory.read(argument)).term.head == "put":
+            raise Untranslatable("it reads a tensor after a write at positions")
+        return value
+
+
+def _refuse_selection() -> None:
+    raise Untranslatable("it writes where a tensor with no dimensions has selected a view")
+
+
+def _at_examples(arguments: Any) -> Any:
+    return tree_map_only(torch.SymInt | torch.SymFloat, lambda size: size.node.hint, arguments)
+
+
+@contextmanager
+def _only(mode: private.FakeTensorMode) -> Iterator[None]:
+    with private.without_dispatch_modes(), mode:
+        yield

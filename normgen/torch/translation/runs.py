@@ -1,0 +1,208 @@
+"""Translates a function or module once, for tensors of certain shapes, dtypes and attributes."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
+from normgen.binding.cases import Case
+from normgen.binding.view import View
+from normgen.torch.translation.assumptions import family
+from normgen.torch.translation.conditions import conditions
+from normgen.torch.translation.functions import Functions
+from normgen.torch.translation.layout import is_implied
+from normgen.torch.translation.private import showing_device_to, tree_leaves
+from normgen.torch.translation.recorder import Recorder, check_recordable
+from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.terms import Promotion, Value, reduced_axes
+from normgen.torch.translation.writer import write
+
+_sqrt = math.sqrt
+
+
+class Example(NamedTuple):
+    """All that code can learn of a tensor."""
+
+    view: View
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_parameter: bool
+    is_cuda: bool  # what the code is told, which need not be true of `device`
+
+    @staticmethod
+    def of(name: str, tensor: Tensor) -> "Example":
+        check_recordable(name, tensor)
+        view = View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tensor.stride())
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return Example(view, tensor.dtype, tensor.device, tensor.requires_grad, is_parameter, tensor.is_cuda)
+
+    def resized(self, shape: Sequence[int]) -> "Example":
+        like = self.view.strides if len(shape) == len(self.view.shape) else None
+        is_same = tuple(shape) == self.view.shape
+        return self if is_same else self._replace(view=View.dense(self.view.dtype, shape, like))
+
+    def tensor(self) -> Tensor:
+        meta = torch.empty_strided(self.view.shape, self.view.strides, dtype=self.dtype, device="meta")
+        requires_grad = self.requires_grad and self.dtype.is_floating_point
+        return nn.Parameter(meta, requires_grad) if self.is_parameter else meta.requires_grad_(requires_grad)
+
+
+class Run(NamedTuple):
+    case: Case
+    recorder: Recorder
+    error: Exception | None = None  # that the code raised
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function or module, with the arguments that it is traced on."""
+
+    callee: Callable[..., Any]
+    name: str
+    arguments: Sequence[Any]
+    rounds: bool = True  # as in `Recording`
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """The op's inputs, with their names in the code."""
+        named = zip(self._parameter_names(), self.arguments, strict=False)
+        return [*((name, value) for name, value in named if isinstance(value, Tensor)), *self._owned()]
+
+    def run(self, examples: Sequence[Example]) -> Run:
+        """The code gets its sizes as symbols, unless it does something else with those than with ints."""
+        run = self._run(examples, symbols=True)
+        if not run.recorder.recording.sizes.were_read:
+            return run
+        plain = self._run(examples, symbols=False)
+        return run if plain.recorder.log == run.recorder.log and not run.error else plain
+
+    def _run(self, examples: Sequence[Example], symbols: bool) -> Run:
+        """A refusal is a case too: it holds for all calls that come as far in the code."""
+        first = examples[0]
+        told = torch.device("cuda:0" if first.is_cuda else "cpu")
+        with torch.inference_mode(False), torch.enable_grad():
+            device = None if told.type == first.device.type else told
+            recorder, cause = Recorder(self.rounds, True, symbols, device), None
+            try:
+                found = self._translate(recorder, examples)
+            except Untranslatable as reason:
+                found = Case((), (), (), refusal=str(reason))
+            except Exception as error:
+                found, cause = Case((), (), (), refusal=f"it raises {type(error).__name__}: {error}"), error
+        assume = recorder.recording.assume
+        dtypes = [(frozenset({place}), family(each.dtype)) for place, each in enumerate(examples)]
+        case = found._replace(
+            ranks=[len(each.view.shape) for each in examples],
+            dtypes=[(_stored(of), _stored(allowed)) for of, allowed in (*dtypes, *assume.dtypes)],
+            flags=[(place, name, getattr(examples[place], name)) for place, name in sorted(assume.flags)],
+        )
+        return Run(case, recorder, cause)
+
+    def _translate(self, recorder: Recorder, examples: Sequence[Example]) -> Case:
+        pairs = zip(self.tensors(), examples, strict=True)
+        fakes = iter([recorder.input(name, each.tensor(), each.device) for (name, _), each in pairs])
+        arguments = tuple(next(fakes) if isinstance(each, Tensor) else each for each in self.arguments)
+        state = {path: next(fakes) for path, _ in self._owned()}
+        with _functions_of_sizes(), showing_device_to(Functions), _attributes_restored(self.callee):
+            if isinstance(self.callee, nn.Module):
+                result = recorder.run(partial(torch.func.functional_call, self.callee, state, arguments))
+            else:
+                result = recorder.run(partial(self.callee, *arguments))
+        for given in recorder.inputs[len(recorder.inputs) - len(state) :]:
+            if state[given.name] is not given.fake:  # `self.mean = ...`
+                given.update = _replacement(recorder, given.value, state[given.name])
+        results = [] if result is None else tree_leaves(result)
+        if not all(isinstance(each, Tensor) for each in results):
+            raise Untranslatable("it returns something that is not a tensor")
+        values = list(map(recorder.value, results))
+        spec = write(recorder, self.name, values, for_people=True)
+        for condition, test in recorder.branches.items():
+            if not is_implied(condition, recorder.recording.sizes, if_empty=False):
+                place = f", by a test at\n  {test.filename}, line {test.lineno}" if test else ""
+                raise Untranslatable(f"it holds only for some sizes{place}")
+        return Case(
+            (),
+            (),
+            (),
+            text=spec.text.rstrip(),
+            outputs=[_stored(value.promotion) for value in values],
+            conditions=conditions(recorder, spec.names),
+            apart=sorted(recorder.recording.assume.apart),
+        )
+
+    def _owned(self) -> list[tuple[str, Tensor]]:
+        module = self.callee
+        return [*module.named_parameters(), *module.named_buffers()] if isinstance(module, nn.Module) else []
+
+    def _parameter_names(self) -> list[str]:
+        try:
+            function = self.callee.forward if isinstance(self.callee, nn.Module) else self.callee
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # it is built in
+            parameters = []
+        names = [of.name for of in parameters if of.kind in (of.POSITIONAL_ONLY, of.POSITIONAL_OR_KEYWORD)]
+        return names + ["x"] * len(self.arguments)
+
+
+def _replacement(recorder: Recorder, old: Value, tensor: Any) -> Value:
+    """The op writes it into the tensor that the module had."""
+    if not isinstance(tensor, Tensor):
+        raise Untranslatable("it replaces a buffer by something that is not a tensor")
+    new = recorder.value(tensor)
+    if new.promotion != old.promotion:
+        recorder.recording.assume.dtypes_of([old, new])
+    if new.dtype is not old.dtype or len(new.dims) != len(old.dims):
+        raise Untranslatable("it replaces a buffer by a tensor of another dtype or rank")
+    recorder.recording.sizes.match(old.dims, new.dims)
+    recorder.recording.sizes.need_elements(reduced_axes(new.term))  # or the op would skip the write
+    return new
+
+
+def _stored(members: Promotion | Sequence[torch.dtype]) -> list[Any]:
+    """With the language's name for each dtype."""
+    return sorted((of if isinstance(of, int) else str(DTYPE_OF_TORCH[of]) for of in members), key=str)
+
+
+@contextmanager
+def _functions_of_sizes() -> Iterator[None]:
+    """`math.sqrt` would fix a size at the example's, and NumPy's functions would not take one."""
+
+    def root(number: Any) -> Any:
+        return torch.sym_sqrt(number) if isinstance(number, torch.SymInt | torch.SymFloat) else _sqrt(number)
+
+    def on_size(_size: Any, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        if ufunc is np.sqrt and method == "__call__" and not keywords:
+            return root(*operands)
+        plain = {torch.SymInt: int, torch.SymFloat: float}
+        return getattr(ufunc, method)(*(plain.get(type(of), lambda x: x)(of) for of in operands), **keywords)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(math, "sqrt", root))
+        for kind in (torch.SymInt, torch.SymFloat):
+            stack.enter_context(mock.patch.object(kind, "__array_ufunc__", on_size, create=True))
+        yield
+
+
+@contextmanager
+def _attributes_restored(callee: Any) -> Iterator[None]:
+    """Each run starts from the same module, and leaves no fake tensor in it."""
+    modules = callee.modules() if isinstance(callee, nn.Module) else ()
+    saved = [(vars(module), dict(vars(module))) for module in modules]
+    try:
+        yield
+        for name, old, new in ((n, old, now.get(n)) for now, before in saved for n, old in before.items()):
+            if isinstance(old, int | float) and new is not old and repr(new) != repr(old):
+                raise Untranslatable(f"it changes the number `{name}` of a module, which an op cannot")
+    finally:
+        for now, before in saved:
+            now.clear()
+            now.update(before)

@@ -1,0 +1,384 @@
+"""Random PyTorch programs, made of steps that between them use every rule of the translator."""
+
+import math
+import operator
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from normgen.torch.translation.assumptions import INTEGERS, REALS
+
+aten = torch.ops.aten
+
+
+class Settings:
+    """What a step draws once, and the further inputs that it takes.
+
+    `take(make)` gives the next input of the program. `make` takes a maker of tensors, and runs only while the
+    inputs are being made, so traced code reads no size for it.
+    """
+
+    def __init__(self, chance, rank):
+        self.a, self.b = (chance.randrange(-rank, rank) for _ in "ab")
+        self.k, self.flag = chance.choice((2, 2, 3, 4)), chance.random() < 0.5
+        self.c, self.n = (
+            chance.choice((0.5, -2.0, 0.1, 3, 1.0, 0)),
+            chance.choice((1, 3, -1, -7, 100, 255, 70000)),
+        )
+        self.real, self.integer = chance.choice(REALS[:3]), chance.choice(INTEGERS)
+        self.earlier = self.take = None
+
+    def like(self, v, kind=None):
+        return self.take(lambda new: new(v.shape, kind or v.dtype))
+
+    def along(self, v, dim, kind=None):
+        return self.take(lambda new: new([v.shape[dim]], kind or v.dtype))
+
+    def other(self, v):
+        """An operand for `v`: of its shape, of its last dimension, with none, or an earlier value."""
+        if self.k == 4:
+            return self.earlier
+        return self.take(
+            lambda new: new(v.shape[-1:] if self.flag else v.shape if self.k == 2 else [], v.dtype)
+        )
+
+    def state(self, v, dim=None, kind=None):
+        """An input that needs no gradient."""
+        return self.take(
+            lambda new: new(v.shape if dim is None else [v.shape[dim]], kind or v.dtype).detach()
+        )
+
+    def ids(self, v, dim, negative=False):
+        return self.take(lambda new: new.positions([5], v.shape[dim], negative))
+
+    def index(self, v, dim, limit=None):
+        """For `gather` and `scatter_add`; it may be narrower than `v`."""
+
+        def make(new):
+            shape = [1 if self.flag and at == self.b % v.dim() else size for at, size in enumerate(v.shape)]
+            return new.positions(shape, (v if limit is None else limit).shape[dim])
+
+        return self.take(make)
+
+    def slots(self, v, dim):
+        """A different position in `wider(v, dim)` for each of `v`."""
+        return self.take(lambda new: new.distinct(v.shape[dim], v.shape[dim] + 3))
+
+    def wider(self, v, dim):
+        def make(new):
+            return new(
+                [size + 3 * (at == dim % v.dim()) for at, size in enumerate(v.shape)], v.dtype
+            ).detach()
+
+        return self.take(make)
+
+
+def cut(v, dim, *bounds):
+    return v[(slice(None),) * (dim % v.dim()) + (slice(*bounds),)]
+
+
+def written(view, source):
+    """A write through what may or may not be an alias, and then a read of the source."""
+    view *= 2
+    return source + 1
+
+
+def rewritten(v, s):
+    cache, new = s.wider(v, 0), s.wider(v, 0)
+    cache.copy_(new)
+    cache[s.slots(v, 0) - cache.shape[0] * int(s.flag)] = v.detach()
+    return v
+
+
+def stored(v, s):
+    s.wider(v, s.a).index_copy_(s.a, s.slots(v, s.a), v.detach())
+    return v
+
+
+def put(v, s):
+    s.wider(v, 0)[s.slots(v, 0)] = v.detach()
+    return v
+
+
+def segments(v, s):
+    base = s.wider(v, s.a)
+    return base.index_add(
+        s.a, s.take(lambda new: new.positions([v.shape[s.a]], base.shape[s.a])), v, alpha=s.k
+    )
+
+
+def scattered(v, s):
+    base = s.wider(v, s.b) if s.k == 3 else torch.zeros_like(v)
+    return base.scatter_add(s.a, s.index(v, s.a, base), v)
+
+
+def without_gradient(v, s):
+    with torch.no_grad():
+        scale = v.abs().amax(s.a, keepdim=True)
+    return v * scale
+
+
+def running(norm, v, s, **keywords):
+    mean, variance = s.state(v, 1), s.state(v, 1)
+    variance.abs_()
+    return norm(v, mean, variance, s.along(v, 1), s.along(v, 1), **keywords)
+
+
+def unary(function):
+    return lambda v, s: function(v)
+
+
+def binary(function):
+    return lambda v, s: function(v, s.other(v))
+
+
+def with_number(function):
+    return lambda v, s: function(v, s.c if v.is_floating_point() or s.k == 3 else s.n)
+
+
+def in_place(name):
+    return lambda v, s: getattr(v.clone(), name)(s.other(v))
+
+
+def reduction(function):
+    return lambda v, s: function(v, s.a if s.k < 4 else (s.a, s.b), keepdim=s.flag)
+
+
+def functions(names):
+    return [getattr(torch, name, None) or getattr(F, name) for name in names.split()]
+
+
+ARITHMETIC = functions("add sub rsub mul subtract multiply div divide true_divide lt le gt ge eq ne")
+ON_INTEGERS = [
+    *functions("floor_divide remainder bitwise_and bitwise_or bitwise_xor"),
+    *(operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift),
+]
+# Each takes a tensor and its settings.
+STEPS = [
+    *map(
+        unary, functions("abs absolute neg negative positive square sign floor ceil round trunc reciprocal")
+    ),
+    *map(unary, functions("sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tanh erf erfc sigmoid")),
+    *map(
+        unary, functions("relu relu6 silu gelu mish elu selu celu hardswish hardsigmoid hardtanh leaky_relu")
+    ),
+    *map(unary, functions("softplus logsigmoid isnan isinf isfinite logical_not bitwise_not clone detach")),
+    *map(binary, [*ARITHMETIC, *ON_INTEGERS]),
+    *map(binary, functions("maximum minimum max min logical_and logical_or logical_xor clamp_min clamp_max")),
+    *map(with_number, [*ARITHMETIC, *ON_INTEGERS, *functions("clamp_min clamp_max")]),
+    *map(in_place, ("add_", "mul_", "copy_", "gt_", "logical_and_", "clamp_min_")),
+    *map(in_place, ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")),
+    lambda v, s: v**s.k + v.abs() ** s.c,
+    lambda v, s: v**s.k,
+    lambda v, s: s.k**v + (s.c - v),
+    lambda v, s: v.abs().pow(s.other(v)),
+    lambda v, s: v.clamp(-1, s.k) + v.clip(min=0),
+    lambda v, s: v.clamp(s.like(v), s.other(v)),
+    lambda v, s: torch.addcmul(v, s.like(v), s.other(v), value=s.k),
+    lambda v, s: torch.addcdiv(v, s.like(v), s.other(v), value=s.c),
+    lambda v, s: torch.lerp(v, s.like(v), s.like(v) if s.flag else s.c),
+    lambda v, s: torch.where(s.like(v, torch.bool), v, s.other(v) if s.flag else s.c),
+    lambda v, s: v.masked_fill(v > 0, s.c if s.flag else v.amin()),
+    lambda v, s: F.threshold(v, 0.5, s.c) + F.softplus(v, s.k, 5) + F.gelu(v, approximate="tanh"),
+    lambda v, s: F.prelu(v, s.along(v, 1)),
+    lambda v, s: F.glu(v, s.a),
+    lambda v, s: F.dropout(v, 0.5, training=False),
+    # Dtypes.
+    lambda v, s: v.to(s.real),
+    lambda v, s: v.to(s.integer),
+    lambda v, s: (v * 50).to(s.integer) * s.like(v, s.integer),
+    lambda v, s: v.bool(),
+    lambda v, s: (v.float() * 300).pow(2),
+    lambda v, s: v.half().to(v.dtype),
+    lambda v, s: v.type_as(s.earlier),
+    lambda v, s: v.to(s.along(v, 0, s.real)),
+    lambda v, s: aten._to_copy(v, dtype=s.real),
+    lambda v, s: v.to(torch.promote_types(v.dtype, s.real)) + v.to(torch.result_type(v, s.c)),
+    lambda v, s: v / torch.finfo(v.dtype).eps ** 0.25,
+    lambda v, s: v * (2 if v.dtype == s.real else 3) + v.element_size(),
+    lambda v, s: v * (2 if v.requires_grad else 3) if v is s.earlier and s.k == 4 else v,
+    # Aliases.
+    lambda v, s: written((own := s.state(v)).float(), own) + v,
+    lambda v, s: written((own := v + 1).to(s.real), own),
+    lambda v, s: written((own := s.state(v)).contiguous(), own) + v,
+    lambda v, s: written((own := v + 1).transpose(s.a, s.b).reshape(-1), own),
+    lambda v, s: s.state(v).mul_(2).add_(v.detach()) + v,
+    lambda v, s: v * (2 if v.is_contiguous() else 3),
+    lambda v, s: aten.lift_fresh(aten.alias(v) * 2).transpose(s.a, s.b).contiguous(),
+    lambda v, s: v + s.state(v, -1).mul_(0.5).add_(v.detach().sum(tuple(range(v.dim() - 1)))),
+    without_gradient,
+    # Constants and sizes.
+    lambda v, s: v * torch.tensor(2.5) + torch.scalar_tensor(s.c),
+    lambda v, s: v + torch.full_like(v, s.c) * torch.ones_like(v) + torch.zeros_like(v),
+    lambda v, s: v + v.new_full([1], s.c) * v.new_ones(v.shape[-1]) + v.new_zeros(v.shape),
+    lambda v, s: (
+        v + torch.full(v.shape, s.c, device=v.device) * torch.ones([], dtype=s.real) + torch.zeros(())
+    ),
+    lambda v, s: v + v.clone().zero_() + v.clone().fill_(s.c if s.flag else v.sum()),
+    lambda v, s: v * torch.arange(v.shape[-1], device=v.device, dtype=s.integer if s.flag else None),
+    lambda v, s: v / math.sqrt(v.shape[s.a]) + v.numel() / v.size(s.b),
+    lambda v, s: v / np.sqrt(v.size(s.a)) + (np.log(v.size(s.b)) if s.flag else v.shape[s.b] ** 2),
+    lambda v, s: v * (2 if isinstance(v.size(s.a), int) else 3),
+    lambda v, s: (
+        v if v.shape[s.a] == 0 else v - v.mean(s.a, keepdim=True).expand_as(v).sum(s.b, keepdim=True)
+    ),
+    # Statistics.
+    *map(reduction, functions("sum mean amax amin logsumexp any all var std")),
+    lambda v, s: v.sum(s.a, dtype=s.real if s.flag else s.integer),
+    lambda v, s: sum(torch.var_mean(v, s.a, correction=s.k - 2)) + sum(torch.std_mean(v, s.a)),
+    lambda v, s: torch.linalg.vector_norm(v, (1, 2, 3, math.inf)[s.k - 2 + s.flag], s.a),
+    lambda v, s: aten.norm(v, 2, [s.a]) + torch.linalg.norm(v, dim=s.a) + aten.frobenius_norm(v, [s.a]),
+    lambda v, s: F.normalize(v, dim=s.a),
+    lambda v, s: F.cosine_similarity(v, s.other(v), s.a),
+    lambda v, s: v.softmax(s.a) + aten._softmax(v, s.b, False),
+    lambda v, s: v.log_softmax(s.a, dtype=s.real if s.flag else None) + aten._log_softmax(v, s.b, False),
+    lambda v, s: v.cumsum(s.a, dtype=s.integer if s.k == 4 else None),
+    lambda v, s: v.argmax(s.a, s.flag) - v.argmin(s.a, s.flag),
+    lambda v, s: v.max(s.a)[s.flag] + v.min(s.a)[s.flag],
+    lambda v, s: v - v.max() + v.min(),
+    lambda v, s: v.topk(s.k - 1, s.a, largest=s.flag).values,
+    lambda v, s: F.layer_norm(v, v.shape[s.a :]),
+    lambda v, s: F.layer_norm(v, v.shape[-1:], s.along(v, -1), s.along(v, -1)),
+    lambda v, s: F.rms_norm(v, [v.size(-1)], s.along(v, -1), 1e-3 if s.flag else None),
+    lambda v, s: F.group_norm(v, s.k - 1, s.along(v, 1)),
+    lambda v, s: running(F.batch_norm, v, s, training=s.flag),
+    lambda v, s: running(F.instance_norm, v, s, use_input_stats=s.flag),
+    lambda v, s: F.local_response_norm(v, s.k, 0.5),
+    # Movement.
+    lambda v, s: v.transpose(s.a, s.b),
+    lambda v, s: v.swapaxes(s.a, s.b).swapdims(0, -1),
+    lambda v, s: v.movedim(s.a, s.b).moveaxis(0, -1),
+    lambda v, s: v.permute(*range(1, v.dim()), 0).mT,
+    lambda v, s: v.flatten(1).t() * v.flatten(1).T,
+    lambda v, s: v.flatten(*sorted((s.a % v.dim(), s.b % v.dim()))),
+    lambda v, s: v.unflatten(s.a, (s.k, -1) if s.flag else (-1, s.k)),
+    lambda v, s: v.reshape(-1, s.k),
+    lambda v, s: v.reshape(v.shape[s.a], -1),
+    lambda v, s: v.reshape(*v.shape[: s.a], v.shape[s.a] // s.k, s.k, -1),
+    lambda v, s: v.reshape([int(size) for size in v.shape]),
+    lambda v, s: aten._unsafe_view(v.contiguous(), [-1]).view(v.shape[0], -1).view_as(v).reshape_as(v),
+    lambda v, s: v.unsqueeze(s.a).repeat_interleave(s.k, s.b),
+    lambda v, s: v.unsqueeze(s.a).squeeze(s.b),
+    lambda v, s: v.squeeze() if s.flag else v.squeeze(s.a),
+    lambda v, s: v.repeat(*[1] * (v.dim() - 1), s.k),
+    lambda v, s: v[None].expand(s.k, *[-1] * v.dim()),
+    lambda v, s: v.sum(s.a, keepdim=True).broadcast_to(v.shape),
+    lambda v, s: v.chunk(s.k, s.a)[-1],
+    lambda v, s: v.split(s.k, s.a)[0],
+    lambda v, s: v.split([1, v.shape[s.a] - 1], s.a)[s.flag],
+    lambda v, s: sum(v.unbind(s.a)),
+    lambda v, s: cut(v, s.a, s.k),
+    lambda v, s: cut(v, s.a, -s.k, None),
+    lambda v, s: cut(v, s.a, 1, None, s.k),
+    lambda v, s: cut(v, s.a, v.shape[s.b] - s.k, v.shape[s.b]),
+    lambda v, s: v.narrow(s.a, v.shape[s.a] // s.k, v.shape[s.a] // s.k),
+    lambda v, s: v.select(s.a, s.k - 3),
+    lambda v, s: torch.cat(v.chunk(s.k, s.a)[::-1], s.a),
+    lambda v, s: torch.concat([v, s.wider(v, s.a)], s.a),
+    lambda v, s: torch.concatenate([v, s.like(v, s.real)], s.a),
+    lambda v, s: torch.stack([v, s.like(v), v > 0], s.a),
+    lambda v, s: v.roll(s.k, s.a).flip(s.b),
+    # Positions.
+    lambda v, s: v.index_select(s.a, s.ids(v, s.a)),
+    lambda v, s: v[(slice(None),) * (s.a % v.dim()) + (s.ids(v, s.a, negative=True),)],
+    lambda v, s: F.embedding(s.ids(v, 0), v.flatten(1), padding_idx=-1 if s.flag else None),
+    lambda v, s: v.gather(s.a, s.index(v, s.a)),
+    lambda v, s: v.gather(s.a, (v > 0).sum(s.a, keepdim=True).clamp(max=1)),
+    lambda v, s: v.take_along_dim(s.index(v, s.a), s.a),
+    *(segments, scattered, stored, put, rewritten),
+]
+
+
+class Maker:
+    """Makes the inputs of one call. Each is dense, unless `strides` mixes the orders and leaves gaps."""
+
+    def __init__(self, seed, dtypes=None, strides=False, adjust=None):
+        self.chance, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self._dtypes, self._strides, self._adjust = dtypes, strides, adjust
+
+    def __call__(self, shape, dtype):
+        dtype = self._dtypes(dtype, self.chance) if self._dtypes else dtype
+        values = torch.randn(list(shape), generator=self.generator)
+        if dtype in INTEGERS:
+            values = (values * 40).round().long()
+        tensor = values > 0 if dtype is torch.bool else values.to(dtype)
+        tensor = self._adjust(tensor, self.generator) if self._adjust else tensor
+        return self._laid_out(tensor).requires_grad_(dtype.is_floating_point)
+
+    def positions(self, shape, limit, negative=False):
+        ids = torch.randint(-limit * negative, max(limit, 1), list(shape), generator=self.generator)
+        return self._laid_out(
+            ids.to(
+                self._dtypes(ids.dtype, self.chance)
+                if self._dtypes and self.chance.random() < 0.3
+                else ids.dtype
+            )
+        )
+
+    def distinct(self, count, limit):
+        return torch.randperm(limit, generator=self.generator)[:count].clone()
+
+    def _laid_out(self, tensor):
+        if not (self._strides and tensor.dim()):
+            return tensor
+        order = self.chance.sample(range(tensor.dim()), tensor.dim())
+        gap = self.chance.choice((1, 1, 2))
+        memory = tensor.permute(order).repeat_interleave(gap, -1).contiguous()[..., ::gap]
+        return memory.permute([order.index(dim) for dim in range(tensor.dim())]).detach()
+
+
+class Program:
+    def __init__(self):
+        self.steps = []  # each with its settings
+
+    def __call__(self, x, *others):
+        others = iter(others)
+        return self._run(x, lambda make: next(others))
+
+    def inputs(self, maker, shape, dtype):
+        """Made as the steps ask for them, so that they fit. Raises what the program raises."""
+        made = [maker(shape, dtype)]
+
+        def take(make):
+            made.append(make(maker))
+            return made[-1].detach().clone()
+
+        return made, self._run(made[0].detach().clone(), take)
+
+    def _run(self, x, take):
+        values = [x]
+        for number, (step, settings) in enumerate(self.steps):
+            settings.take, settings.earlier = take, values[number // 2]
+            values.append(step(values[-1], settings))
+        return (values[-1], values[-2]) if len(values) % 2 == 0 and len(values) > 2 else (values[-1],)
+
+    def extend(self, step, chance, shape, dtype):
+        """Adds the step with the first of a few settings under which it runs, if there are such."""
+        rank = self.inputs(Maker(0), shape, dtype)[1][0].dim()
+        for _ in range(4):
+            self.steps.append((step, Settings(chance, rank)))
+            try:
+                last = self.inputs(Maker(0), shape, dtype)[1][0]
+                if last.dim() and 0 < last.numel() < 4000:
+                    return True
+            except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, NotImplementedError):
+                pass
+            self.steps.pop()
+        return False
+
+
+def random_program(seed):
+    """A program, and the shape and dtype of its first input. Successive seeds give each step a turn."""
+    chance = random.Random(seed)
+    while True:
+        shape = [
+            chance.choice((1, 2, 3, 4, 4, 6, 6, 8, 8, 12)) for _ in range(chance.choice((2, 2, 3, 3, 4)))
+        ]
+        dtype = chance.choice([torch.float32] * 8 + [*REALS, *INTEGERS, torch.bool])
+        steps = [STEPS[seed % len(STEPS)], *chance.choices(STEPS, k=chance.randrange(5))]
+        chance.shuffle(steps)
+        program = Program()
+        if STEPS[seed % len(STEPS)] in [step for step in steps if program.extend(step, chance, shape, dtype)]:
+            return program, shape, dtype

@@ -1,0 +1,277 @@
+"""Compares a call of a traced op with its code: results, gradients and the inputs afterwards.
+
+The code runs on the CPU, and the op on the device under test. They may differ by what rounding explains.
+"""
+
+import math
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import normgen
+from normgen.torch.translation.assumptions import INTEGERS, REALS
+from normgen.torch.translation.calls import DECOMPOSED, RULES
+from normgen.torch.translation.operators import Operators
+
+aten = torch.ops.aten
+ALL_RULES = sorted({*RULES, *DECOMPOSED})
+DTYPES = (*REALS, *INTEGERS, torch.bool)
+SPECIAL = (
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    0.1,
+    3.0,
+    -3.0,
+    6.0,
+    20.0,
+    -30.0,
+    200.0,
+    1e-3,
+    math.inf,
+    -math.inf,
+    math.nan,
+)
+AGREED, REFUSED, UNDEFINED = "agreed", "refused", "undefined"
+_MOST_NOISY_RUNS = 64
+_DIVIDING = ("div", "mean", "native_", "_softmax")  # a kernel's reciprocal may miss even an exact quotient
+# Where one of these gives NaN, PyTorch's slope is some finite number, which differs between its own kernels.
+_NO_SLOPE_AT_NAN = ("clamp", "hard", "max.default", "min.default", "linalg_vector_norm", "norm", "var", "std")
+
+
+@contextmanager
+def noting_rules():
+    """A set that gets the name of each rule that runs."""
+    used, decompose = set(), Operators._decompose
+
+    def noting(name, translate):
+        return lambda call: used.add(name) or translate(call)
+
+    def decomposing(self, name, func, *arguments):
+        used.update(DECOMPOSED & {name, func.__name__})
+        return decompose(self, name, func, *arguments)
+
+    rules = {name: rule._replace(translate=noting(name, rule.translate)) for name, rule in RULES.items()}
+    with mock.patch.dict(RULES, rules), mock.patch.object(Operators, "_decompose", decomposing):
+        yield used
+
+
+def traced(code, tensors, device="cpu"):
+    """The op, or None if the translator refuses. A slip of the translator's own is no refusal."""
+    try:
+        return normgen.torch.trace(code, *(copy_of(tensor, device) for tensor in tensors))
+    except normgen.Error as error:
+        if isinstance(error.__cause__, TypeError | KeyError | AttributeError | ZeroDivisionError):
+            raise
+        return None
+
+
+def with_special_values(tensor, generator):
+    """About a third of the elements are replaced."""
+    if tensor.dtype is torch.bool:
+        return tensor
+    if tensor.is_floating_point():
+        # Half the time all are finite, since one NaN can make every result NaN.
+        pool = SPECIAL if torch.rand((), generator=generator) < 0.5 else SPECIAL[:-3]
+    else:
+        limits = torch.iinfo(tensor.dtype)
+        pool = (0, 1, limits.min, limits.max, limits.max - 1, limits.max // 2 + 1)
+    chosen = torch.tensor(pool, dtype=tensor.dtype)[
+        torch.randint(len(pool), tensor.shape, generator=generator)
+    ]
+    return torch.where(torch.rand(tensor.shape, generator=generator) < 0.3, chosen, tensor)
+
+
+def copy_of(tensor, device="cpu"):
+    """With the same strides."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in pairs) if tensor.numel() else 0
+    memory = tensor.detach().as_strided([span], [1]).to(device, copy=True)
+    return memory.as_strided(tensor.shape, tensor.stride()).detach().requires_grad_(tensor.requires_grad)
+
+
+def outcome(function, tensors, device="cpu", mode=None, differentiates=True):
+    """The results and the inputs afterwards, and then the gradients."""
+    inputs = [copy_of(tensor, device) for tensor in tensors]
+    with mode or nullcontext():
+        results = [each for each in tree_leaves(function(*inputs)) if each is not None]
+    values = [each.detach().to("cpu", copy=True) for each in (*results, *inputs)]
+    leaves = [new for new, old in zip(inputs, tensors, strict=True) if old.requires_grad and differentiates]
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [
+        (torch.randint(-8, 9, y.shape, generator=generator) / 4).to(y.device, y.dtype) for y in results
+    ]
+    pairs = [(y, cotangent) for y, cotangent in zip(results, cotangents, strict=True) if y.requires_grad]
+    if not (pairs and leaves):
+        return values, [torch.zeros_like(leaf, device="cpu") for leaf in leaves]
+    outputs, cotangents = zip(*pairs, strict=True)
+    if mode:
+        mode.is_forward = False
+    with mode or nullcontext():
+        gradients = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
+    return values, [gradient.detach().cpu() for gradient in gradients]
+
+
+def verdict(op, code, tensors, device="cpu"):
+    """AGREED or REFUSED; or UNDEFINED if the code raises, or PyTorch does not say what it gives."""
+    differentiates = True
+    try:
+        try:
+            expected = outcome(code, tensors)
+        except (RuntimeError, NotImplementedError):  # PyTorch may lack the derivative
+            expected = outcome(code, tensors, differentiates=(differentiates := False))
+    except Exception:
+        expected = None
+    try:
+        actual = outcome(op, tensors, device, differentiates=differentiates)
+        normgen.synchronize()
+    except normgen.Error:
+        return UNDEFINED if expected is None else REFUSED
+    if expected is None:
+        return UNDEFINED
+    ours, theirs = tree_leaves(actual), tree_leaves(expected)
+    assert [(of.dtype, of.shape) for of in ours] == [(of.dtype, of.shape) for of in theirs]
+    spreads = [0.0] * len(ours)
+    if not _first_difference(ours, theirs, spreads, len(expected[0])):
+        return AGREED
+    for seed in range(_MOST_NOISY_RUNS):
+        noise = _RoundingNoise(seed)
+        try:
+            noisy = tree_leaves(outcome(code, tensors, mode=noise, differentiates=differentiates))
+        except (RuntimeError, IndexError):  # a rounding has changed a position
+            return UNDEFINED
+        if seed == 0 and noise.is_undefined:
+            return UNDEFINED
+        if seed == 0 and noise.gradients_are_undefined:
+            ours, theirs, spreads = (each[: len(expected[0])] for each in (ours, theirs, spreads))
+        spreads = [_distance(*pair).clamp(min=of) for of, *pair in zip(spreads, noisy, theirs, strict=False)]
+        if not (difference := _first_difference(ours, theirs, spreads, len(expected[0]))):
+            return AGREED
+    raise AssertionError(f"{difference}\n{op.__doc__}\ninputs: {tensors}")
+
+
+def _distance(first, second):
+    is_same = (first == second) | (first.isnan() & second.isnan())
+    gap = (first.double() - second.double()).abs().nan_to_num(math.inf, math.inf)
+    return torch.where(is_same, 0, gap if first.is_floating_point() else math.inf).double()
+
+
+def _first_difference(ours, theirs, spreads, values):
+    """After the first `values` come the gradients, of which the language keeps more finite than PyTorch."""
+    for place, (actual, expected, spread) in enumerate(zip(ours, theirs, spreads, strict=True)):
+        bound = 4 * spread
+        if expected.is_floating_point() and expected.numel():
+            sizes, limits = expected.double().abs().nan_to_num(0, 0), torch.finfo(expected.dtype)
+            arithmetic = min(limits.eps, torch.finfo(torch.float32).eps)
+            floor = 16 * arithmetic * sizes.max().clamp(min=1 if place >= values else 0)
+            bound = bound + 2 * limits.eps * sizes + limits.tiny + floor
+        is_wrong = _distance(actual, expected) > bound
+        if place >= values:
+            is_wrong &= expected.isfinite()
+        if is_wrong.any():
+            kind = "value" if place < values else "gradient"
+            where = is_wrong.nonzero()[:4].tolist()
+            return f"{kind} {place} has {actual[is_wrong][:4]} for {expected[is_wrong][:4]} at {where}"
+    return None
+
+
+class _RoundingNoise(TorchDispatchMode):
+    """Moves each result that an operator has rounded, as another order of its arithmetic might.
+
+    With the seed 0, each is the correctly rounded one, and the mode notes what has no one right answer.
+    """
+
+    def __init__(self, seed):
+        super().__init__()
+        self.is_undefined = self.gradients_are_undefined = False
+        self.is_forward = True
+        self._seed, self._generator = seed, torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if self.is_forward:
+            self._note_undefined(func, args, kwargs)
+        elif func in (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar):  # a bound of `clamp`
+            self.gradients_are_undefined |= bool(((args[0] == args[1]) & (args[0].double() != args[1])).any())
+        # The op makes the code's own casts, but does not round a gradient on its way back through them.
+        is_cast = self.is_forward and func.overloadpacket in (aten._to_copy, aten.copy_)
+        is_exact = func.is_view or is_cast or func.overloadpacket is aten.clone
+        reals = [of for of in tree_leaves(args) if torch.is_tensor(of) and of.is_floating_point()]
+        if not (reals or is_exact) and torch.Tag.pointwise in func.tags and "_." not in func.__name__:
+            result = self._noting_large_integers(args, func(*args, **kwargs))
+            if not result.is_floating_point() or func.overloadpacket is aten.where:
+                return result
+            args = reals = tree_map_only(torch.Tensor, lambda of: of.to(result.dtype), args)
+        if is_exact or not reals or "empty" in func.__name__ or "like" in func.__name__:
+            return self._noting_large_integers(args, func(*args, **kwargs))
+        precise, moved = (tree_leaves(self._in_f64(func, args, kwargs, moves)) for moves in (False, True))
+        result = func(*args, **kwargs)
+        if func is aten.native_batch_norm.default and self._seed and args[5]:
+            for running in filter(torch.is_tensor, args[3:5]):  # it has updated these too
+                running += self._moved(running.abs() + 1, torch.finfo(args[0].dtype).eps) - running.abs() - 1
+        for own, exact, other in zip(tree_leaves(result), precise, moved, strict=True):
+            if torch.is_tensor(own) and own.is_floating_point() and own.numel() and own.shape == exact.shape:
+                limits = torch.finfo(own.dtype)
+                # The op does not round each step, so a step may leave the dtype's range only in the code.
+                is_lost = (exact != 0) & (exact.abs() < limits.tiny) | ~own.isfinite() & (
+                    _distance(own, exact) > 0
+                )
+                self.is_undefined |= bool(is_lost.any())
+                if self.is_forward and func.__name__.startswith(_NO_SLOPE_AT_NAN):
+                    self.gradients_are_undefined |= bool(own.isnan().any())
+                is_rounded = (
+                    (own != exact) | (exact * 2**20 % 1 != 0) if own.dtype is torch.float64 else own != exact
+                )
+                is_rounded |= self._seed > _MOST_NOISY_RUNS // 2 and func.__name__.startswith(_DIVIDING)
+                new = self._moved(other, limits.eps) if self._seed else exact
+                new = torch.where(is_rounded & new.isfinite() & own.isfinite(), new, own)
+                own.copy_(torch.where(new == 0, -new, new) if self._flips_zeros() else new)
+        return self._noting_large_integers(args, result)
+
+    def _noting_large_integers(self, args, result):
+        """f32 rounds them, and the reference evaluator does not."""
+        if torch.is_tensor(result) and result.is_floating_point():
+            integers = (of for of in tree_leaves(args) if torch.is_tensor(of) and of.dtype in INTEGERS)
+            self.is_undefined |= any((of.double().abs() > 2**24).any() for of in integers)
+        return result
+
+    def _in_f64(self, func, args, kwargs, moves):
+        def wide(tensor):
+            if not tensor.is_floating_point():
+                return tensor.clone()
+            exact = tensor.to(torch.float64, copy=True)
+            return self._moved(exact, torch.finfo(tensor.dtype).eps) if moves else exact
+
+        args, kwargs = tree_map_only(torch.Tensor, wide, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.dtype, lambda of: torch.float64 if of in REALS else of, (args, kwargs)
+        )
+        return func(*args, **kwargs)
+
+    def _flips_zeros(self):
+        """The sign of a zero depends on the algorithm too."""
+        return self._seed and torch.rand((), generator=self._generator) < 0.3
+
+    def _moved(self, exact, eps):
+        return exact * (1 + eps * torch.randint(-2, 3, exact.shape, generator=self._generator).double())
+
+    def _note_undefined(self, func, args, kwargs):
+        packet, tensors = func.overloadpacket, [of for of in tree_leaves(args) if torch.is_tensor(of)]
+        if packet in (aten._to_copy, aten.copy_, aten.sum, aten.cumsum, aten.fill_, aten.masked_fill):
+            dtype = kwargs.get("dtype") or args[0].dtype
+            if tensors[-1].is_floating_point() and dtype in INTEGERS:  # C++ leaves these casts open
+                self.is_undefined |= not (tensors[-1].double().abs() < 2**31).all()
+        if any(word in func.__name__ for word in ("_norm", "var", "std")):  # NaN or inf, by the algorithm
+            self.is_undefined |= any(of.isinf().any() for of in tensors)
+        if packet is aten.hardsigmoid and args[0].dtype is torch.float64:  # its slope is an f32 constant
+            self.gradients_are_undefined = True
+        if packet is aten.topk:  # and PyTorch the order of equal values
+            ordered = (
+                args[0].sort(args[2] if len(args) > 2 else -1)[0].movedim(args[2] if len(args) > 2 else -1, 0)
+            )
+            self.gradients_are_undefined |= bool((_distance(ordered[1:], ordered[:-1]) == 0).any())

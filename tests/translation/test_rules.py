@@ -1,0 +1,198 @@
+"""Each rule on PyTorch's own samples, and then at other sizes, dtypes and special values."""
+
+import operator
+import random
+from collections import Counter
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from normgen.torch.translation.assumptions import family
+from tests.translation.support import (
+    AGREED,
+    ALL_RULES,
+    DTYPES,
+    noting_rules,
+    traced,
+    verdict,
+    with_special_values,
+)
+
+aten = torch.ops.aten
+
+
+def top_values(x, *arguments, **keywords):
+    """PyTorch leaves open which of equal values it takes, and without `sorted` their order."""
+    values, positions = torch.topk(x, *arguments[:3], **keywords)
+    return values, x.gather(arguments[1] if len(arguments) > 1 else -1, positions)
+
+
+def in_place(name):
+    return lambda x, *arguments, **keywords: getattr(x.clone(), name)(*arguments, **keywords)
+
+
+def on_input(function):
+    """The write goes to the input itself, and nothing is returned."""
+
+    def write(*arguments, **keywords):
+        function(*arguments, **keywords)
+
+    return write
+
+
+def first_index(x, dim, index):
+    return x[(slice(None),) * (dim % max(x.dim(), 1)) + (index,)]
+
+
+def put_at(x, dim, index, source):
+    aten.index_put_(x, [None] * (dim % max(x.dim(), 1)) + [index], source)
+
+
+# The rules that have no `OpInfo` of their own name: whose samples they take, and what they do with one.
+BORROWED = {
+    **{f"__{name}__": (f"bitwise_{name}", getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},
+    **{f"__i{name}__": (f"bitwise_{name}", in_place(f"__i{name}__")) for name in ("and", "or", "xor")},
+    "__lshift__": ("bitwise_left_shift", operator.lshift),
+    "__rshift__": ("bitwise_right_shift", operator.rshift),
+    "__ilshift__": ("bitwise_left_shift", in_place("__ilshift__")),
+    "__irshift__": ("bitwise_right_shift", in_place("__irshift__")),
+    "_softmax": ("softmax", lambda x, dim: aten._softmax(x, dim, False)),
+    "_log_softmax": ("log_softmax", lambda x, dim: aten._log_softmax(x, dim, False)),
+    "_to_copy": ("clone", lambda x, **_: aten._to_copy(x, dtype=torch.float16)),
+    "_unsafe_view": ("view", aten._unsafe_view),
+    "alias": ("clone", lambda x, **_: aten.alias(x)),
+    "contiguous": ("transpose", lambda *arguments: torch.transpose(*arguments).contiguous()),
+    "copy": ("add", lambda x, y, **_: x.clone().copy_(y)),
+    "detach": ("mul", lambda x, y: x.detach() * y),
+    "dropout": ("nn.functional.dropout", lambda x, p=0.5, training=True: F.dropout(x, p, training and not p)),
+    "fill": ("fill", in_place("fill_")),
+    "frobenius_norm": ("linalg.vector_norm", lambda x, *_, **__: aten.frobenius_norm(x, [-1])),
+    "index": ("index_select", first_index),
+    "index_copy": ("index_copy", on_input(torch.Tensor.index_copy_)),
+    "index_put": ("index_copy", put_at),
+    "lift_fresh": ("clone", lambda x, **_: aten.lift_fresh(x * 2)),
+    "log_sigmoid": ("nn.functional.logsigmoid", F.logsigmoid),
+    "max.other": ("maximum", torch.max),
+    "min.other": ("minimum", torch.min),
+    "norm": ("linalg.vector_norm", lambda x, ord=2, dim=None, **_: aten.norm(x, ord, [-1], True)),
+    "numpy_T": ("T", lambda x: x.T),
+    "slice": ("narrow", lambda x, dim, start, length: aten.slice(x, dim, start, start + length)),
+    "topk": ("topk", top_values),
+    "type_as": ("mul", lambda x, y: x.type_as(y) + y.type_as(x > 0)),
+    "zero": ("zero_", in_place("zero_")),
+}
+
+
+@cache
+def all_infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
+def subjects(rule):
+    """Pairs of an `OpInfo`, and the function to call on its samples."""
+    if rule in BORROWED:
+        name, function = BORROWED[rule]
+        return [(next(info for info in all_infos() if info.name == name), function)]
+    names = (rule, f"nn.functional.{rule}", rule.replace("linalg_", "linalg."))
+    own = [(info, info.op) for info in all_infos() if info.name in names]
+    return own + [(info, of.op) for info in all_infos() for of in info.aliases if of.name in names]
+
+
+def as_code(function, sample, differentiates):
+    """A function of the sample's tensors alone, and those."""
+    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+    tensors = [
+        leaf.detach().requires_grad_(leaf.requires_grad and differentiates)
+        for leaf in leaves
+        if torch.is_tensor(leaf)
+    ]
+    unused = [] if tensors else [torch.ones(2)]  # an op has an input, and `arange` has none
+
+    def code(*given):
+        given = iter(given)
+        first, arguments, keywords = tree_unflatten(
+            [next(given) if torch.is_tensor(of) else of for of in leaves], structure
+        )
+        return function(first, *arguments, **keywords)
+
+    return code, tensors + unused
+
+
+def resized(tensors, sizes):
+    """Each size is replaced as `sizes` says, wherever it comes. The values repeat."""
+
+    def one(tensor):
+        shape = torch.Size(sizes.get(size, size) for size in tensor.shape)
+        return tensor.detach().flatten()[torch.arange(shape.numel()) % tensor.numel()].view(shape)
+
+    return list(map(one, tensors))
+
+
+def other_calls(tensors, chance):
+    generator = torch.Generator().manual_seed(chance.getrandbits(32))
+    sizes = sorted({size for tensor in tensors for size in tensor.shape} - {1})
+    calls = [resized(tensors, {size: 2 * size for size in sizes})]
+    calls += [resized(tensors, {chance.choice(sizes): chance.choice((0, 1, 1, 2, 7))})] if sizes else []
+    shared = {kind: chance.choice(kind) for kind in dict.fromkeys(family(of.dtype) for of in tensors)}
+    calls.append([of.detach().to(shared[family(of.dtype)]) for of in tensors])
+    calls.append([of.detach().to(chance.choice(family(of.dtype))) for of in tensors])
+    for call in (tensors, calls[-2]):
+        calls.append(
+            [
+                with_special_values(of.detach(), generator) if of.dtype is call[0].dtype else of.detach()
+                for of in call
+            ]
+        )
+    return [
+        [new.requires_grad_(old.requires_grad) for new, old in zip(call, tensors, strict=True)]
+        for call in calls
+    ]
+
+
+def check(rule, dtypes, most=None):
+    """Counts the verdicts on the calls that used the rule. `most` limits the traced samples of each dtype."""
+    chance, verdicts = random.Random(rule), Counter()
+    for (info, function), dtype in ((pair, dtype) for pair in subjects(rule) for dtype in dtypes):
+        if dtype not in info.supported_dtypes("cpu"):
+            continue
+        torch.manual_seed(0)
+        differentiates = info.supports_autograd and dtype.is_floating_point
+        samples, count = list(info.sample_inputs("cpu", dtype, requires_grad=differentiates)), 0
+        for sample in chance.sample(samples, len(samples)):
+            code, tensors = as_code(function, sample, rule not in ("index_copy", "index_put"))
+            with noting_rules() as used:
+                op = traced(code, tensors)
+            if op is None:
+                verdicts["not traced"] += 1
+                continue
+            found = [verdict(op, code, call) for call in (tensors, *other_calls(tensors, chance))]
+            if rule in used:
+                verdicts.update([f"sample {found[0]}", *(f"other {each}" for each in found[1:])])
+                if (count := count + (found[0] == AGREED)) == most:
+                    break
+    return verdicts
+
+
+def assert_checked(verdicts):
+    assert verdicts[f"sample {AGREED}"] and verdicts[f"other {AGREED}"], f"the rule has no check: {verdicts}"
+    assert not verdicts["sample refused"], "an op refuses its own example"
+
+
+@pytest.mark.parametrize("rule", ALL_RULES)
+def test_a_rule_on_a_few_samples(rule):
+    narrow = random.Random(rule).choice
+    assert_checked(
+        check(rule, [torch.float32, narrow(DTYPES[:2]), narrow([torch.int32, torch.int8, torch.uint8])], 1)
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rule", ALL_RULES)
+def test_a_rule_on_all_samples(rule, record_property):
+    record_property("verdicts", dict(verdicts := check(rule, DTYPES)))
+    assert_checked(verdicts)

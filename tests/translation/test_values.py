@@ -1,0 +1,160 @@
+"""Values at which a plausible translation differs from PyTorch: integers that wrap, tails, NaN and writes."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import normgen
+from normgen.torch import trace
+from tests.offload.support import DEVICE, step
+from tests.translation.test_assumptions import assert_agrees, normal, tensor
+
+inf, nan = math.inf, math.nan
+INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+
+
+def assert_traces(code, *inputs, **tolerances):
+    assert_agrees(trace(code, *inputs), code, *inputs, **tolerances)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: ~x,
+        lambda x: (~x).float(),
+        lambda x: x * x,
+        lambda x: (x * x).long() // 3,
+        lambda x: x + 100 > x,
+        lambda x: (-x).abs(),
+        lambda x: (x << 5) >> 2,
+        lambda x: x**3,
+        lambda x: x.sum() + x.amax(),
+        lambda x: x.cumsum(0, dtype=torch.int8),
+        lambda x: x.to(torch.int8) + x.to(torch.uint8),
+        lambda x: x.clone().logical_and_(x - 1),
+    ],
+)
+def test_integers_wrap_at_their_own_width(code):
+    op = trace(code, tensor([1, 2, 3]))
+    for dtype in INTEGERS:
+        limits = torch.iinfo(min(dtype, torch.int32, key=lambda of: of.itemsize))
+        x = tensor([0, 1, 2, 100, limits.max // 3, limits.max, limits.min], dtype)
+        assert_traces(code, x)
+        assert_agrees(op, code, x)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_a_cast_to_an_integer_truncates(dtype):
+    x = torch.tensor([-1.9, -0.5, 0.5, 1.5, 2.5, 126.9, 300.0])
+    assert torch.equal(trace(lambda x: x.to(dtype), x)(x.to(DEVICE)).cpu(), x.long().to(dtype))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.erfc, torch.expm1, torch.sigmoid, F.logsigmoid, F.softplus, F.elu, F.selu, F.celu, F.mish, F.silu],
+)
+def test_a_tail_keeps_its_digits(function):
+    x = tensor([-30.0, -9.0, -1e-9, 1e-9, 4.0, 9.0])
+    torch.testing.assert_close(trace(function, x)(x), function(x.double()).float(), rtol=2e-5, atol=0)
+
+
+def test_lerp_reaches_its_end():
+    start, end = tensor([1e30, -1e30]), tensor([1.0, 2.0])
+    assert_traces(lambda start, end: torch.lerp(start, end, 1), start, end)
+    assert_traces(torch.lerp, start, end, torch.ones_like(end))
+
+
+@pytest.mark.parametrize("k", [1, 2, 4, 5, 6])
+def test_nan_is_the_last_of_the_smallest(k):
+    x = tensor([[nan, 3, inf, -inf, torch.finfo().max, 1], [nan, nan, nan, nan, nan, inf]])
+    assert_traces(lambda x: x.topk(k, largest=False).values, x)
+    assert_traces(lambda x: tuple(x.topk(k, largest=False)), x[:1])
+
+
+def test_the_smallest_integers():
+    assert_traces(lambda x: tuple(x.topk(2, largest=False)), tensor([5, -(2**63), 2**63 - 1, 0]))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x, y: x.clamp(min=0) + x.clamp(-1, 1) + x.clamp_max(1),
+        lambda x, y: x.clamp(min=y) + x.clamp(y, y + 1),
+        lambda x, y: F.hardswish(x / y),
+        lambda x, y: F.cosine_similarity(x * 1e-9, y, 0),
+    ],
+)
+def test_a_gradient_at_a_kink_is_pytorchs(code):
+    inputs = [tensor(values).requires_grad_() for values in ([0.0, 1.0, -1.0, 3.0], [1.0, 1.0, -2.0, 1.0])]
+    torch.testing.assert_close(step(trace(code, *inputs), inputs), step(code, inputs))
+
+
+def test_a_cast_to_fp8_overflows_as_pytorchs_does():
+    x = tensor([1.0, 448.0, 460.0, 1e6, -inf])
+    assert_traces(lambda x: x.to(torch.float8_e4m3fn).float(), x)
+    assert_traces(lambda x: x.clamp(-57344, 57344).to(torch.float8_e5m2).float(), x)
+    with pytest.raises(normgen.Error, match="clamp"):
+        trace(lambda x: x.to(torch.float8_e5m2), x)
+
+
+def test_a_copy_and_then_a_write_at_positions():
+    def code(c, d, i, v):
+        c.copy_(d)
+        c[i] = v
+
+    assert_traces(code, normal(5, 3), normal(5, 3), tensor([3, -1]), normal(2, 3))
+    assert_traces(code, normal(5, 3), normal(3), tensor([2]), normal(3))
+    op = trace(code, normal(5, 3), normal(5, 3), tensor([3, -1]), normal(2, 3))
+    with pytest.raises(normgen.CallError, match="only if"):
+        op(normal(5, 3), normal(5, 3), tensor([], torch.int64), normal(0, 3))
+
+
+def test_a_write_to_a_slice_that_spans_only_the_example():
+    def code(x):
+        x[:, :4].zero_()
+
+    assert_traces(code, normal(3, 4))
+    with pytest.raises(normgen.CallError):
+        trace(code, normal(3, 4))(normal(3, 6))
+
+
+def test_a_write_through_a_selection_by_a_tensor_is_refused():
+    with pytest.raises(normgen.Error, match="selected a view"):
+        trace(lambda x, i: x[i].mul_(2), normal(3, 4), tensor(1))
+
+
+@pytest.mark.parametrize("index", [[[0], [2]], [[1, 0]], [[2]], [[0, 1, 2], [2, 2, 0]]])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_index_that_is_narrower_than_its_target(dim, index):
+    for code in (
+        lambda x, index, source: x.scatter_add(dim, index, source),
+        lambda x, index, source: x.scatter_add(dim, index, source[: index.shape[0], : index.shape[1]]),
+        lambda x, index, source: (x * source).gather(dim, index),
+    ):
+        assert_traces(code, normal(3, 4), tensor(index), normal(3, 4))
+
+
+def test_a_count_as_a_position():
+    def code(x):
+        return x.gather(1, (x > 0).sum(-1, keepdim=True).clamp(max=3))
+
+    assert_agrees(trace(code, normal(3, 4)), code, normal(9, 6))
+
+
+def test_a_product_of_sizes_as_a_position():
+    def code(x):
+        return x.roll(x.shape[0] * x.shape[0], 1)
+
+    assert_agrees(trace(code, normal(2, 7)), code, normal(3, 5))
+
+
+def test_a_window_is_not_taken_for_an_axis_of_its_size():
+    assert_traces(lambda x: F.local_response_norm(x, 4, 0.5).unflatten(-1, (-1, 4)), normal(2, 6, 8))
+
+
+def test_each_element_of_a_broadcast_value_has_its_own_dropout():
+    x = torch.ones(64, device=DEVICE)
+    kept = trace(lambda x: F.dropout(x.expand(64, -1)), x)(x, seed=1) > 0
+    assert kept.any(0).all() and not kept.all(0).any()
