@@ -270,9 +270,26 @@ def test_code_that_tells_real_sizes_and_tensors_from_fakes(read):
         check(original, patched, rows, 8)
 
 
-def test_a_usual_question_about_a_size_costs_no_op():
-    original, patched, _ = sharing(REAL_OR_FAKE["a size is an int"], None)
+@pytest.mark.parametrize(
+    "case", ["a size is an int", "a size's pattern", "a size as text", "a size in a set"]
+)
+def test_code_that_needs_plain_sizes_still_runs_as_an_op(case):
+    original, patched, _ = sharing(REAL_OR_FAKE[case], None)
     assert_same_step(original, patched, random(3, 8))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda self, x: getattr(self, f"scale_{x.size(-1)}", 1),
+        lambda self, x: getattr(self, "scale_8", 1) if x.size(-1).__class__ is int else 1,
+    ],
+)
+def test_an_attribute_that_is_read_only_with_plain_sizes(read):
+    original, patched, _ = sharing(read, None)
+    before = [check(original, patched) for _ in range(2)][-1]
+    original.scale_8 = patched.scale_8 = 3
+    assert not torch.allclose(check(original, patched), before)
 
 
 def test_one_tensor_as_two_arguments():

@@ -54,11 +54,14 @@ class Guard:
         self._code = Code(f"{ROOT}, args, kwargs", 0)
         self._names: dict[int, str] = {}  # by the id of an object
         self._members: dict[int, str] = {}  # by the id of a class
+        self.strings: set[str] = set()  # that its lines hold: keys and constants
         self._variables: dict[str, str] = {}  # by expression
         self._lines: dict[str, bool] = {}  # whether each is a test
 
     def name(self, value: object) -> str:
         """An expression for this very object."""
+        if type(value) is str:
+            self.strings.add(value)
         if id(value) not in self._names:
             is_local = isinstance(value, type) and not is_importable(value)
             name = self._code.name(weakref.ref(value) if is_local else value)

@@ -74,7 +74,19 @@ class Translation:
 
 
 def translate(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Translation:
-    recorder, spec, refusal, is_like_input = Recorder(), None, "", False
+    """The code gets its sizes as symbols, unless it computes or reads something else with plain ints."""
+    translation, names = _translate(symbolic := Recorder(), module, args, kwargs)
+    if not symbolic.recording.sizes.were_read:
+        return translation
+    fixed, fixed_names = _translate(plain := Recorder(symbols=False), module, args, kwargs)
+    return translation if (symbolic.log, names) == (plain.log, fixed_names) else fixed
+
+
+def _translate(
+    recorder: Recorder, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Translation, set[str]]:
+    """Also gives the names that the code has looked up."""
+    spec, refusal, is_like_input = None, "", False
     sizes = recorder.recording.sizes
     with closing(Reader(recorder)) as reader:
         try:
@@ -104,7 +116,7 @@ def translate(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) ->
     others = {symbol: sizes.example(symbol) for symbol in sizes.axes if symbol not in own}
     conditions = [each.xreplace(others) for each in (*sizes.conditions, *sizes.bounds, *recorder.branches)]
     variables = [taken[given].variable for given in inputs]
-    return Translation(
+    translation = Translation(
         operands=guard.define(variables),
         fetch=guard.define(variables, with_tests=False),
         traits=traits([taken[given].real for given in inputs]),
@@ -121,6 +133,7 @@ def translate(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) ->
         keeps_layout=keeps_layout,
         is_like_input=is_like_input,
     )
+    return translation, guard.strings
 
 
 def _record(
