@@ -73,7 +73,7 @@ class Definition:
         self.lock = new_lock()  # held while a call is prepared, so that threads compile once
         self.records: list[Record] = []
         self.sharding: Sharding | None = None
-        self.unnoticed: frozenset[str] = frozenset()  # state whose writes the array library is not told of
+        self.skip_version_bump: frozenset[str] = frozenset()  # state whose writes the library is not told of
         # Takes a device's ordinal with a stream, and a size. Gives the owner and address of zeroed scratch.
         self.take_zeros: Callable[[tuple[int, int], int], tuple[Any, int]] | None = None
         # The passes that PyTorch's registered ops have run, by all arguments that decide what a pass does.

@@ -93,7 +93,7 @@ def write_call(
     if written := {
         given[name]: job.views[name]
         for name in stored
-        if name in given and job.program.tensors[name].owner not in definition.unnoticed
+        if name in given and job.program.tensors[name].owner not in definition.skip_version_bump
     }:
         library.write_notice(code, written)
     return call

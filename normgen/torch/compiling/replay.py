@@ -52,9 +52,9 @@ class Replay:
             self.spec = write(recorder, "norm", list(map(recorder.value, recorder.run(run))))
         except (RuntimeError, ValueError) as error:
             raise Untranslatable(f"it does not run on its examples: {error}") from None
-        self.op, remarks = operator_of(self.spec), recorder.recording.remarks
-        self.uses_running_stats = "running statistics" in remarks
-        self.has_channels = bool(remarks & {"batch_norm", "group_norm", "instance_norm"})
+        self.op = operator_of(self.spec)
+        self.uses_running_stats = recorder.recording.uses_running_stats
+        self.has_channels = bool(recorder.recording.norms & {"batch_norm", "group_norm", "instance_norm"})
         self.operands = [nodes[given] for given in self.spec.inputs]
         self.state = [nodes[given] for given in self.spec.inputs if given.update]
 

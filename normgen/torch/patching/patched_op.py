@@ -72,7 +72,7 @@ def _definition(
 ) -> Definition:
     definition = definition_in(loads(text)[name])
     definition = definition.derived("with_copies", copied) if copied else definition
-    definition.unnoticed, definition.take_zeros = skip_version_bump, scratch.take
+    definition.skip_version_bump, definition.take_zeros = skip_version_bump, scratch.take
     return definition
 
 

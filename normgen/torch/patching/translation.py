@@ -101,10 +101,9 @@ def _translate(
                 sizes.pin(symbol)
         reader.guard_settings()
         guard, taken = reader.guard, reader.tensors
-    remarks = recorder.recording.remarks
-    if "default dtype" in remarks:
+    if recorder.recording.uses_default_dtype:
         guard.expect(guard.call(torch.get_default_dtype), torch.get_default_dtype())
-    has_groups = bool(remarks & NORMS)
+    has_groups = bool(recorder.recording.norms & NORMS)
     keeps_layout = has_groups and keeps_channels_last(module)
     if has_groups:
         guard.expect(f"{guard.name(keeps_channels_last)}({ROOT})", keeps_layout)
@@ -128,7 +127,7 @@ def _translate(
         needy=[place for place, given in enumerate(inputs) if given.requires_grad],
         written=[place for place, given in enumerate(inputs) if given.update],
         differentiates=torch.is_grad_enabled() and any(given.requires_grad for given in recorder.inputs),
-        uses_running_stats="running statistics" in remarks,
+        uses_running_stats=recorder.recording.uses_running_stats,
         has_groups=has_groups,
         keeps_layout=keeps_layout,
         is_like_input=is_like_input,
@@ -156,7 +155,7 @@ def _record(
         raise Untranslatable("it returns more than floating-point tensors")
     if not recorder.are_new(results):
         raise Untranslatable("it returns an input, or one tensor twice")
-    if "random" in recorder.recording.remarks:
+    if recorder.recording.is_random:
         raise Untranslatable("it draws random numbers, which would not be PyTorch's")
     reader.check_writes(results)
     return results

@@ -38,7 +38,10 @@ class Recording:
     sizes: Sizes = field(default_factory=Sizes)
     assume: Assumptions = field(default_factory=Assumptions)
     parameters: list[Term] = field(default_factory=list)  # a value of None is the seed
-    remarks: set[str] = field(default_factory=set)
+    norms: set[str] = field(default_factory=set)  # the names of PyTorch's norm operators that ran
+    uses_running_stats: bool = False
+    uses_default_dtype: bool = False
+    is_random: bool = False
 
 
 @dataclass

@@ -303,6 +303,6 @@ def _detach(call: Call) -> Value:
 def _dropout(call: Call) -> Value:
     if not call["train"] or call["p"] == 0:
         return call.first
-    call.recording.remarks.add("random")
+    call.recording.is_random = True
     v = spread(call.first.term, flat(call.first.dims))  # each element has its own draw
     return call.result(apply("dropout", v, call["p"], call.parameter("seed", None)), call.first.dims)

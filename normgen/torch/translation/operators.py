@@ -119,7 +119,7 @@ class Operators(private.TorchDispatchMode):
         if result is not first or in_place:
             self.names.append("view" if is_view else name)
         if result.is_floating_point() and not (isinstance(first, Tensor) and first.is_floating_point()):
-            self._recording.remarks.add("default dtype")
+            self._recording.uses_default_dtype = True
         serials = tree_map_only(Tensor, lambda of: f"tensor {self._memory.serial(of)}", _at_examples(named))
         self.log.append(f"{name} {list(serials.values())} {in_place} {torch.is_grad_enabled()}")
 

@@ -160,7 +160,7 @@ def _top(call: Call) -> list[Value]:
 
 def _affine(call: Call, unit: Term, dims: tuple[Dim, ...]) -> Value:
     """`dims` are those of the weight and the other vectors."""
-    call.recording.remarks.add(call.name)
+    call.recording.norms.add(call.name)
     for name in ("weight", "bias", "running_mean", "running_var"):
         if call.get(name) is not None:
             call.sizes.match(dims, call[name].dims)
@@ -213,7 +213,7 @@ def _channel_norm(call: Call) -> Value:
     batch, channels = call.first.dims[:2]
     running, spatial = (call["running_mean"], call["running_var"]), _spatial(call)
     if not (call.get("training") or call.get("use_input_stats")):
-        call.recording.remarks.add("running statistics")
+        call.recording.uses_running_stats = True
         return _affine(call, _standardised(call, *(value.term for value in running)), (channels,))
     axes = (*batch, *spatial) if call.name == "batch_norm" else spatial
     call.sizes.bounds.append(sympy.Ne(call.sizes.of(axes), 1))  # PyTorch raises
