@@ -10,12 +10,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import results, workers
-from benchmarks.plans import plans_of
+from benchmarks.plans import H100, plans_of
 from benchmarks.random_rows import random_rows
 from benchmarks.report import Table, as_text
 from benchmarks.results import Cells
 from benchmarks.rows import Row
-from normgen.schedule.measured import LAUNCH_US, MEMORY_BYTES_PER_US
 from normgen.tools.costs import Figures
 
 PEER = "compile"
@@ -35,7 +34,7 @@ def costs_table(costs: Costs) -> Table:
     """The plans that cost most over the least first."""
     lines = []
     for cell, (figures, microseconds) in costs.items():
-        least = LAUNCH_US + figures.least_bytes / MEMORY_BYTES_PER_US
+        least = H100.profile.launch_us + figures.least_bytes / H100.profile.dram_bytes_per_us
         ratios = [figures.moved_bytes / figures.least_bytes, figures.workspace_bytes / figures.least_bytes]
         lines.append((microseconds / least, " ".join(cell), figures.launches, ratios))
     return [

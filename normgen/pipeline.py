@@ -4,12 +4,13 @@ from normgen.codegen.assemble import assemble
 from normgen.codegen.plan import Launch, Plan
 from normgen.errors import CallError
 from normgen.ir.program import Program
-from normgen.schedule.config import Knobs, SearchConfig
-from normgen.schedule.cut import Cut
-from normgen.schedule.families.candidates import configs_to_try
+from normgen.schedule.families.config import Knobs
+from normgen.schedule.families.registry import variations_of
 from normgen.schedule.lowering.lower import lowerings
 from normgen.schedule.pattern import Pattern
-from normgen.schedule.search import Search, plainest
+from normgen.schedule.search.best_first import Search, plainest
+from normgen.schedule.search.config import OTHER_PLANS, SearchConfig
+from normgen.schedule.search.partial_plan import Cut
 from normgen.schedule.target import Target
 
 __all__ = ["Knobs", "build", "candidates"]
@@ -26,7 +27,7 @@ def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | Non
 def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs]:
     """The distinct schedules worth timing, the default (no overrides) first."""
     usual = choose_cut(program, pattern, target, SearchConfig())
-    configs = configs_to_try(usual.largest[0].tiling) if usual.kernels else []
+    configs = [*variations_of(usual.largest[0].tiling), *OTHER_PLANS] if usual.kernels else []
     distinct: dict[object, Knobs] = {}
     for config in [SearchConfig(), *configs]:
         cut = choose_cut(program, pattern, target, config) if isinstance(config, SearchConfig) else usual
@@ -41,7 +42,7 @@ def choose_cut(program: Program, pattern: Pattern, target: Target, config: Searc
 
 
 def _plan(program: Program, pattern: Pattern, target: Target, cut: Cut, knobs: Knobs) -> Plan:
-    if knobs.keys() - {"rank", "plain"}:
+    if knobs.keys() - SearchConfig.of(knobs).knobs.keys():
         tuned = {kernel.choice: kernel.option for kernel in cut.largest}
         plan = assemble(
             program.name, pattern, [*Search(target, 1, tuned, knobs).cuts([cut.lowering]), cut][0]
@@ -59,4 +60,4 @@ def _plan(program: Program, pattern: Pattern, target: Target, cut: Cut, knobs: K
 
 
 def _fits(launch: Launch, target: Target) -> bool:
-    return launch.shared_bytes <= target.shared_per_block(1) and launch.threads <= target.threads
+    return launch.shared_bytes <= target.shared_per_block(1) and launch.threads <= target.limits.threads

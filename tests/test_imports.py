@@ -1,14 +1,18 @@
 """Imports point one way."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
+
+from normgen.schedule.families.registry import FAMILIES
 
 ROOT = Path(__file__).parents[1] / "normgen"
 # Each may import only those before it.
 LAYERS = """errors forks caching diagnostics resources ir frontend passes schedule codegen pipeline binding
 store device runtime std adapters torch jax tools cli __main__""".split()  # noqa: SIM905
+SCHEDULE = "int_expr geometry pattern profiles target loop_ir lowering families costs search".split()  # noqa: SIM905
 FRAMEWORKS = {
     "torch": ("adapters/torch/", "torch/"),
     "jax": ("jax/",),
@@ -29,13 +33,24 @@ def imports_of(path: Path) -> set[str]:
     return found
 
 
-def test_no_layer_imports_a_later_one():
-    wrong = []
-    for path in FILES:
-        own = LAYERS.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
-        later = {f"normgen.{layer}" for layer in LAYERS[own + 1 :]}
-        wrong += [(path, name) for name in imports_of(path) if ".".join(name.split(".")[:2]) in later]
+@pytest.mark.parametrize("package, layers", [("normgen", LAYERS), ("normgen.schedule", SCHEDULE)])
+def test_no_layer_imports_a_later_one(package, layers):
+    folder, wrong = ROOT.parent.joinpath(*package.split(".")), []
+    for path in (path for path in FILES if folder in path.parents and path != folder / "__init__.py"):
+        own = layers.index(path.relative_to(folder).parts[0].removesuffix(".py"))
+        later = tuple(f"{package}.{layer}." for layer in layers[own + 1 :])
+        wrong += [(path, name) for name in imports_of(path) if f"{name}.".startswith(later)]
     assert not wrong
+
+
+def test_no_file_outside_the_families_names_one():
+    names = "|".join(FAMILIES)
+    naming = re.compile(
+        rf"families(\.| import )({names})\b|\b({names}) family|\.family (==|!=|is|in|not) ", re.I
+    )
+    templates = [path for path in ROOT.with_name("templates").rglob("*") if path.is_file()]
+    naming_files = [path for path in [*FILES, *templates] if naming.search(path.read_text())]
+    assert {path.parent.name for path in naming_files} == {"families"}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -27,7 +27,7 @@ from normgen.ir.ranking import MOST_PLACES
 from normgen.passes.specialize import Variant, variant
 from normgen.passes.state import reduced_axes
 from normgen.schedule.geometry import VECTOR_BYTES, Geometry
-from normgen.schedule.tiling import round_up
+from normgen.schedule.loop_ir.tiling import round_up
 
 Storage = Callable[[DType], DType]  # see `ArrayLibrary.storage`
 BUNDLE = Role.SAVED.of("")  # one array for all statistics, since each array costs the host microseconds

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from normgen.binding.programs import Programs
 from normgen.cli import spec
-from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted, progress
+from normgen.cli.targets import chosen_targets
 from normgen.tools.builds import Unit, packaged_units
 from normgen.tools.compilation import compile_units
 from normgen.tools.examples import compiled_calls
@@ -17,15 +17,15 @@ from normgen.tools.python_modules import exported_names, python_name
 
 
 def run(options: Namespace) -> int:
-    checked, archs = spec.read(options), chosen_archs(options)
+    checked, targets = spec.read(options), chosen_targets(options)
     folder = options.output / python_name(Path(checked.filename).name.removesuffix(".norm"))
     refuse_other_spec(folder, checked.path)  # before the wait
     calls = {
         unit: call
         for programs in map(Programs, checked.ops)
         for call in compiled_calls(programs.op)
-        for arch in archs
-        for unit in packaged_units(programs, call, arch)
+        for target in targets
+        for unit in packaged_units(programs, call, target)
     }
 
     def report(done: int, unit: Unit) -> None:
@@ -34,9 +34,9 @@ def run(options: Namespace) -> int:
 
     binaries = compile_units(list(calls), report)
     write_package(folder, checked.self_contained, checked.path, checked.ops, list(calls), binaries)
-    targets = ", ".join(f"sm_{arch}" for arch in archs)
+    archs = ", ".join(f"sm_{target.arch}" for target in targets)
     print(
-        f"wrote {folder}: {counted(len(checked.ops), 'op')}, {counted(len(binaries), 'kernel')} for {targets}"
+        f"wrote {folder}: {counted(len(checked.ops), 'op')}, {counted(len(binaries), 'kernel')} for {archs}"
     )
     print(f"    {_how_to_use(folder, exported_names(checked.ops)[checked.ops[0].name])}")
     return 0

@@ -8,8 +8,8 @@ from textwrap import indent
 
 from normgen.binding.programs import Programs
 from normgen.cli import spec
-from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted
+from normgen.cli.targets import chosen_targets
 from normgen.codegen.plan import Launch
 from normgen.device import nvrtc
 from normgen.errors import CallError, DeviceError
@@ -26,23 +26,23 @@ from normgen.tools.examples import TIMED_ELEMENTS, ExampleCall, compiled_calls
 
 
 def run(options: Namespace) -> int:
-    checked, archs = spec.read(options), chosen_archs(options)
+    checked, targets = spec.read(options), chosen_targets(options)
     builds = [
         (programs, call, _usage(call, options))
         for programs in map(Programs, checked.ops)
         for call in compiled_calls(programs.op)
     ]
     if options.json:
-        records = [record for build in builds for arch in archs for record in _records(*build, arch)]
+        records = [record for build in builds for target in targets for record in _records(*build, target)]
         print(json.dumps(records, indent=2))
         return 0
     can_compile = _has_compiler()
     for programs, call, usage in builds:
-        built = [unit for arch in archs for unit in units(programs, call, arch, usage=usage)]
+        built = [unit for target in targets for unit in units(programs, call, target, usage=usage)]
         binaries = compile_units(built) if can_compile else {}
         lines = [
             f"build {call}",
-            *(line for arch in archs for line in _costs(programs, call, usage, arch)),
+            *(line for target in targets for line in _costs(programs, call, usage, target)),
             "",
         ]
         print("\n".join([*lines, *_passes(programs, call, usage, built, binaries)]))
@@ -67,9 +67,9 @@ def _usage(call: ExampleCall, options: Namespace) -> Usage:
     return Usage(options.wrt and tuple(options.wrt), frozenset(pairs))
 
 
-def _figures(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> dict[str, Figures]:
+def _figures(programs: Programs, call: ExampleCall, usage: Usage, target: Target) -> dict[str, Figures]:
     """By pass, for a call whose sizes are all known."""
-    definition, target = Definition(programs), Target.of(arch)
+    definition = Definition(programs)
     return {
         name: figures_of(
             job,
@@ -81,9 +81,11 @@ def _figures(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> 
     }
 
 
-def _records(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> Iterator[dict[str, object]]:
+def _records(
+    programs: Programs, call: ExampleCall, usage: Usage, target: Target
+) -> Iterator[dict[str, object]]:
     names = list(example_passes(programs, call, usage=usage))
-    figures = {} if call.unknown else _figures(programs, call, usage, arch)
+    figures = {} if call.unknown else _figures(programs, call, usage, target)
     trains = usage.wrt and not usage.in_place and BACKWARD in names
     for direction, name in (FORWARD, TRAINING_FORWARD if trains else FORWARD), (BACKWARD, BACKWARD):
         if name in names:
@@ -95,14 +97,14 @@ def _records(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> 
                 "pass": direction,
                 **numbers,
                 "build": str(call),
-                "arch": f"sm_{arch}",
+                "arch": f"sm_{target.arch}",
             }
 
 
-def _costs(programs: Programs, call: ExampleCall, usage: Usage, arch: int) -> Iterator[str]:
+def _costs(programs: Programs, call: ExampleCall, usage: Usage, target: Target) -> Iterator[str]:
     sized = call.sized(TIMED_ELEMENTS)
-    table = [[f"on sm_{arch}", *(field.name.replace("_", " ") for field in fields(Figures))]]
-    for name, figures in _figures(programs, sized, usage, arch).items():
+    table = [[f"on sm_{target.arch}", *(field.name.replace("_", " ") for field in fields(Figures))]]
+    for name, figures in _figures(programs, sized, usage, target).items():
         table.append([name, *(f"{number:,}" for number in asdict(figures).values())])
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     for label, *cells in table:

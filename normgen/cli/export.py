@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from normgen.cli import spec
-from normgen.cli.archs import chosen_archs
 from normgen.cli.output import counted
+from normgen.cli.targets import chosen_targets
 from normgen.errors import DeviceError
 from normgen.schedule.target import OLDEST_ARCH
 from normgen.tools.export.files import exported_files, op_views
@@ -14,14 +14,15 @@ from normgen.tools.python_modules import python_name
 
 
 def run(options: Namespace) -> int:
-    checked, archs = spec.read(options), chosen_archs(options)
-    if min(archs) < OLDEST_ARCH:
-        raise DeviceError(f"sm_{min(archs)} is too old: normgen needs sm_{OLDEST_ARCH} or later")
+    checked, targets = spec.read(options), chosen_targets(options)
+    if (oldest := min(target.arch for target in targets)) < OLDEST_ARCH:
+        raise DeviceError(f"sm_{oldest} is too old: normgen needs sm_{OLDEST_ARCH} or later")
     # Not the folder of `normgen compile`, whose files this command would replace.
     folder = options.output / f"{python_name(Path(checked.filename).name.removesuffix('.norm'))}_cuda"
-    ops = op_views(checked.ops, archs)
+    ops = op_views(checked.ops, targets)
     replace_files(folder, {name: text.encode() for name, text in exported_files(ops).items()}, checked.path)
-    print(f"wrote {folder}: {counted(len(ops), 'op')} for {', '.join(f'sm_{arch}' for arch in archs)}")
+    archs = ", ".join(f"sm_{target.arch}" for target in targets)
+    print(f"wrote {folder}: {counted(len(ops), 'op')} for {archs}")
     for op in ops:
         print(f"    {op.name}.h: {', '.join(launcher.name for launcher in op.launchers)}")
     return 0

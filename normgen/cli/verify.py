@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
 def _verify(workbench: Workbench, workload: Workload) -> bool:
     verifier, has_backward = workload.verifier(workbench), BACKWARD in workload.passes
     operators = {"": workload.operator}
-    if units := workload.any_size_units(workbench.device.target.arch):
+    if units := workload.any_size_units(workbench.device.target):
         operators[", as compiled for any size"] = operator_running(programs_of(workload.operator), units)
     for which, operator in operators.items():
         try:

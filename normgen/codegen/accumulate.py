@@ -8,7 +8,7 @@ from normgen.codegen.text import guarded, multiply
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node
 from normgen.ir.reductions import SUM
-from normgen.schedule.nest import ROLLED, STEP, TILE, TURN
+from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN
 
 
 class Accumulation:

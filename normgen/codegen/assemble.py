@@ -8,13 +8,13 @@ from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Cost, 
 from normgen.codegen.text import identifier
 from normgen.resources import TEMPLATES
 from normgen.schedule.costs.workspace import temporaries, zeroed_buffers
-from normgen.schedule.cut import Cut
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.in_place import in_place
 from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, plus, times, total
-from normgen.schedule.launches import share_launches
+from normgen.schedule.loop_ir.in_place import in_place
+from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
-from normgen.schedule.stage import Stage
+from normgen.schedule.search.launches import share_launches
+from normgen.schedule.search.partial_plan import Cut
 
 _MESSAGE_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu

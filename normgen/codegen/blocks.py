@@ -5,8 +5,8 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.text import add, multiply
 from normgen.ir.nodes import Reduce
 from normgen.schedule.int_expr import ceil_div
-from normgen.schedule.nest import NO_LOOPS, Loops
-from normgen.schedule.tiling import Run, Spread
+from normgen.schedule.loop_ir.nest import NO_LOOPS, Loops
+from normgen.schedule.loop_ir.tiling import Run, Spread
 
 
 class Blocks:

@@ -4,7 +4,7 @@ from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Map, Node
-from normgen.schedule.nest import Loops
+from normgen.schedule.loop_ir.nest import Loops
 
 
 def split_product(value: Node, values: Values, moving: Loops) -> tuple[Node | None, Node | None]:

@@ -8,9 +8,9 @@ from normgen.codegen.scope import Counter
 from normgen.codegen.text import C_TYPES, Names, add, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.schedule.int_expr import IntExpr
-from normgen.schedule.nest import ROLLED, Loop, Loops, Nest
-from normgen.schedule.space import Buffer, Space
-from normgen.schedule.tiling import Run, Spread, Tiling, round_up
+from normgen.schedule.loop_ir.nest import ROLLED, Loop, Loops, Nest
+from normgen.schedule.loop_ir.space import Buffer, Space
+from normgen.schedule.loop_ir.tiling import Run, Spread, Tiling, round_up
 
 
 class Signature:

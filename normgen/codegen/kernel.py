@@ -19,13 +19,13 @@ from normgen.codegen.table import Table
 from normgen.codegen.text import both, comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
-from normgen.schedule.effects import Write
-from normgen.schedule.in_place import picks_in_block
 from normgen.schedule.int_expr import SMS, IntExpr, plus
-from normgen.schedule.nest import ROLLED, TILE
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Read
-from normgen.schedule.tiling import WARP, Family, Run, Spread, Tiling
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.in_place import picks_in_block
+from normgen.schedule.loop_ir.nest import ROLLED, TILE
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Read
+from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling
 
 _BELL_BYTES = 8  # as in hardware.cuh
 _MARKS = "$'"  # of the dims that the compiler makes up
@@ -234,11 +234,11 @@ class _StageWriter:
 
 
 def describe(tiling: Tiling) -> str:
-    text = f"{tiling.family.value} family: {tiling.threads} threads, each with "
+    text = f"{tiling.family} family: {tiling.threads} threads, each with "
     text += f"{tiling.main.packs} x {tiling.lanes} elements"
     if serial := tiling.space.ordered(tiling.stage.serial):
         text += f" for all of {', '.join(dim.strip(_MARKS) for dim in serial)}"
-    if tiling.team != 1 and tiling.family is not Family.RUNS:
+    if tiling.blocks_synchronize:
         text += f", in clusters of {tiling.team} blocks" if tiling.clustered else ", in teams of blocks"
     if tiling.held:
         text += f", {tiling.depth} deep in shared memory"

@@ -9,10 +9,10 @@ from normgen.codegen.text import C_TYPES, add, both, guarded, multiply
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Load, Node
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
-from normgen.schedule.stage import Read
-from normgen.schedule.tiling import Spread
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
+from normgen.schedule.loop_ir.stage import Read
+from normgen.schedule.loop_ir.tiling import Spread
 
 
 def picked_coordinates(

@@ -7,8 +7,8 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.states import State, States
 from normgen.ir.nodes import Axes
 from normgen.ir.reductions import Reducer
-from normgen.schedule.nest import Loops
-from normgen.schedule.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
+from normgen.schedule.loop_ir.nest import Loops
+from normgen.schedule.loop_ir.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
 
 _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from normgen.codegen.text import identifier
 from normgen.ir.graph import Label
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size, unknown_kind
-from normgen.schedule.effects import InRange, Lookup
+from normgen.schedule.loop_ir.effects import InRange, Lookup
 
 _LONGEST = 32
 _PRODUCTS = ("mul", "mul_or_zero", "exact_mul", "scale")

@@ -15,10 +15,10 @@ from normgen.codegen.sweep import sweep
 from normgen.codegen.values import is_computed
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load, Node, Reduce
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Loop, Loops
-from normgen.schedule.stage import Read
-from normgen.schedule.tiling import Spread
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loop, Loops
+from normgen.schedule.loop_ir.stage import Read
+from normgen.schedule.loop_ir.tiling import Spread
 
 
 class Addition(NamedTuple):

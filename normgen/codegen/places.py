@@ -14,9 +14,9 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.text import add, both, grouped, multiply
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.int_expr import IntExpr, ceil_div, same_product, times
-from normgen.schedule.nest import NO_LOOPS, Loops
-from normgen.schedule.space import Buffer
-from normgen.schedule.tiling import Run, Spread, Stretch
+from normgen.schedule.loop_ir.nest import NO_LOOPS, Loops
+from normgen.schedule.loop_ir.space import Buffer
+from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch
 
 
 class Places:

@@ -67,7 +67,7 @@ class Cost:
     launches: int
     moved_bytes: IntExpr  # what the kernels read and write, scratch, zeroing and second reads included
     workspace_bytes: IntExpr
-    microseconds: float  # a guess for an H100, at the largest sizes that the pattern admits
+    microseconds: float  # a guess for the target, at the largest sizes that the pattern admits
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,14 +5,13 @@ from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Scan
-from normgen.schedule.nest import ROLLED, iterations
-from normgen.schedule.tiling import Family
+from normgen.schedule.loop_ir.nest import ROLLED, iterations
 
 
 class Scans:
     def __init__(self, values: Values) -> None:
         self._values, self._frame, self._tiling = values, values.frame, values.frame.tiling
-        is_scan = self._tiling.family is Family.SCAN
+        is_scan = self._tiling.stage.scans
         self._scans = [node for node in self._tiling.stage.nodes if is_scan and isinstance(node, Scan)]
         self._along = values.nest.of(frozenset(self._tiling.main.dims)) - ROLLED
         self._across = values.nest.all_lanes - self._along

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from normgen.schedule.nest import NO_LOOPS, ROLLED, Loop, Loops
+from normgen.schedule.loop_ir.nest import NO_LOOPS, ROLLED, Loop, Loops
 
 # Copies of a longer body would outgrow the instruction cache, and ptxas takes quadratic time over them.
 _MOST_UNROLLED_LINES = 256

@@ -11,8 +11,8 @@ from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node, Reduce
 from normgen.ir.reductions import REDUCTIONS, Reducer, reducer_of
-from normgen.schedule.nest import ROLLED, Loops, iterations
-from normgen.schedule.tiling import Run
+from normgen.schedule.loop_ir.nest import ROLLED, Loops, iterations
+from normgen.schedule.loop_ir.tiling import Run
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from normgen.codegen.text import C_TYPES, add, both, guarded
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import DType
 from normgen.ir.nodes import NO_AXES, Reduce
-from normgen.schedule.effects import Write
-from normgen.schedule.nest import NO_LOOPS, iterations
-from normgen.schedule.tiling import Family
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.nest import NO_LOOPS, iterations
 
 
 class Stores:
@@ -92,7 +91,7 @@ class Stores:
         elif write.combine == "store":
             streaming = tiling.streaming and not (access.buffer.temporary or tiling.stage.reads_back(write))
             call = f"ng::store<{access.alignment}{', true' if streaming else ''}>({address}, {vector})"
-        elif write.in_runs or (tiling.family is Family.GENERAL and not access.buffer.seldom):
+        elif write.in_runs or (tiling.stage.is_pointwise and not (tiling.tabled or access.buffer.seldom)):
             self._add_up(scope, write, address, condition, vector)
             return
         else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from normgen.codegen.scope import Scope
-from normgen.schedule.nest import ROLLED, Loop, Loops
+from normgen.schedule.loop_ir.nest import ROLLED, Loop, Loops
 
 
 def _nothing(scope: Scope) -> None:

@@ -1,13 +1,13 @@
-"""The gather family's table in shared memory: filled before a gather, flushed after a scatter."""
+"""A table in shared memory: filled before a gather, flushed after a scatter."""
 
 from math import gcd
 
 from normgen.codegen.places import Places
 from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, add, multiply
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.nest import NO_LOOPS
-from normgen.schedule.tiling import round_up
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.nest import NO_LOOPS
+from normgen.schedule.loop_ir.tiling import round_up
 
 
 class Table:

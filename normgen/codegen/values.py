@@ -18,8 +18,8 @@ from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce,
 from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Role
 from normgen.passes.simplify import choices
-from normgen.schedule.effects import InRange, Lookup, Write
-from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Loops
+from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
+from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
 
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time

@@ -23,7 +23,7 @@ class Device(ABC):
 
     name: str  # for messages
     target: Target
-    sms: int
+    sms: int  # that launches fill
 
     @abstractmethod
     def load(self, kernels: Sequence[Kernel], cubins: Cubins) -> list[Any]:

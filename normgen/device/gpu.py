@@ -1,7 +1,6 @@
 """A GPU, in its primary context: the one that CuPy and PyTorch use."""
 
 import ctypes
-import os
 import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -13,11 +12,12 @@ from typing import Any
 
 from normgen.codegen.plan import Kernel, Launch
 from normgen.device import driver
+from normgen.device.attributes import target_of
 from normgen.device.base import Device, Launcher, argument_formats
 from normgen.device.cubins import Cubins, start
 from normgen.errors import DeviceError
 from normgen.forks import new_lock
-from normgen.schedule.target import PLAIN_SHARED_BYTES, Target
+from normgen.schedule.target import PLAIN_SHARED_BYTES
 
 _EARLY_ARCH = 90
 _EARLY_DRIVER = 12_030  # the first whose graphs can record an early start
@@ -37,15 +37,12 @@ class Gpu(Device):
 
     def __init__(self, ordinal: int) -> None:
         handle = driver.fetch(c_int, "cuDeviceGet", ordinal)
-        major, minor, sms = (
-            driver.fetch(c_int, "cuDeviceGetAttribute", attribute, handle)
-            for attribute in (driver.DEVICE_MAJOR, driver.DEVICE_MINOR, driver.DEVICE_SM_COUNT)
-        )
         model = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", model, len(model), handle)
-        self.ordinal, self.sms = ordinal, _usable(sms)
+        self.ordinal = ordinal
         self.name = f"GPU {ordinal} ({model.value.decode()})"
-        self.target = Target.of(10 * major + minor)
+        self.target = target_of(handle)
+        self.sms = self.target.sms
         self._driver = driver.library()
         self._driver_version = driver.fetch(c_int, "cuDriverGetVersion")
         self._context = driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle)
@@ -179,14 +176,6 @@ class Gpu(Device):
         finally:
             self._driver.cuThreadExchangeStreamCaptureMode(byref(mode))
             self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
-
-
-def _usable(sms: int) -> int:
-    """A cooperative launch must fit its stream's context, which may have fewer SMs than the GPU reports."""
-    most = os.environ.get("NORMGEN_MAX_SMS", "").strip() or str(sms)
-    if not most.isdecimal() or int(most) < 1:
-        raise DeviceError(f"NORMGEN_MAX_SMS is `{most}`; set it to a number of SMs, such as 16, or unset it")
-    return min(sms, int(most))
 
 
 _gpus: dict[int, Gpu] = {}

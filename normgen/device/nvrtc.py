@@ -9,8 +9,9 @@ from typing import Any
 from normgen.codegen.plan import Kernel
 from normgen.errors import DeviceError
 from normgen.forks import import_module, new_lock
-from normgen.schedule.measured import HARMLESS_SPILL
 from normgen.schedule.target import OLDEST_ARCH
+
+HARMLESS_SPILL = 63  # bytes for a thread; past it, a third fewer blocks on an SM are up to 2.7 times as fast
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 OLDEST = (12, 1)  # the first with `st.async`, and with 32 KB of arguments

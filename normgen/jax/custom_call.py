@@ -24,7 +24,7 @@ from normgen.runtime.definition import Definition
 from normgen.runtime.launches import Script
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import evaluate, gpu_symbols
-from normgen.schedule.tiling import round_up
+from normgen.schedule.loop_ir.tiling import round_up
 
 Arrays = dict[str, Any]  # by tensor
 Place = tuple[int, int]  # as DLPack names a device: its kind, and its number

@@ -161,13 +161,15 @@ class Definition:
             return backward_job(self.programs, forward, cotangents, sums)
 
     def plan(self, job: Job, device: Device) -> Plan:
-        plan = self.plan_for_target(job, device.target)
-        if plan.fewest_sms > device.sms:
-            return self.plan_for_target(job, replace(device.target, sms=device.sms))
-        return plan
+        return self.plan_for_target(job, device.target)
 
     def plan_for_target(self, job: Job, target: Target) -> Plan:
-        pattern, knobs = self._choose(job, target)
+        if entry := self._precompiled_for(job, target.arch):
+            pattern, target = entry.pattern, replace(target, profile=entry.profile)
+            knobs: Knobs | None = dict(entry.knobs)
+        else:
+            pattern = classify(job.program, job.geometry, job.deterministic)
+            knobs = self._knobs[job.recipe.backward]
         key = job.recipe, pattern, target
         with self.lock:
             if key not in self._plans:
@@ -190,16 +192,16 @@ class Definition:
         )
         return self.sharding is None and (fits or not self._precompiled)
 
-    def _choose(self, job: Job, target: Target) -> tuple[Pattern, Knobs | None]:
+    def _precompiled_for(self, job: Job, arch: int) -> Entry | None:
         recipe = job.recipe
         if recipe.wrt and not recipe.backward and not self.programs.training(recipe).differentiable:
             recipe = replace(recipe, wrt=None)  # nothing is saved, so the plain call's kernels serve
-        wanted = target.arch, recipe, job.deterministic
+        wanted = arch, recipe, job.deterministic
         for entry in self._precompiled:
             fits = (entry.arch, entry.recipe, entry.pattern.deterministic) == wanted
             if fits and entry.pattern.measure(job.geometry) is not None:
-                return entry.pattern, dict(entry.knobs)
-        return classify(job.program, job.geometry, job.deterministic), self._knobs[job.recipe.backward]
+                return entry
+        return None
 
     def _take_handle(self) -> None:
         """The op's name in a graph. Graphs are kept on disk, so it holds all that decides what is saved."""

@@ -19,7 +19,7 @@ from normgen.runtime.code import Code, as_tuple
 from normgen.runtime.definition import Definition
 from normgen.runtime.detours import with_detours
 from normgen.schedule.int_expr import evaluate, gpu_symbols
-from normgen.schedule.tiling import round_up
+from normgen.schedule.loop_ir.tiling import round_up
 
 MOST_ZEROED_BYTES = 4 << 20  # of a call's scratch, for `Definition.take_zeros`
 

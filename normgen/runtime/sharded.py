@@ -22,7 +22,7 @@ from normgen.passes.shard.partition import Round
 from normgen.runtime.call import Call
 from normgen.runtime.code import variables
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.tiling import round_up
+from normgen.schedule.loop_ir.tiling import round_up
 from normgen.store.cache import digest
 
 

@@ -13,6 +13,7 @@ from normgen.ir.op import Op
 from normgen.passes.specialize import Variant
 from normgen.schedule.int_expr import Operation
 from normgen.schedule.pattern import Dim, Layout, Pattern
+from normgen.schedule.profiles.profile import Profile
 from normgen.store import cache
 
 FORMAT = 1
@@ -24,13 +25,14 @@ class Entry:
 
     op: str
     arch: int
+    profile: Profile  # that it was planned with. Its kernels run on every card of the architecture.
     recipe: Recipe
     pattern: Pattern
     knobs: tuple[tuple[str, int], ...] = ()
 
 
 _CLASSES: dict[str, Any] = {
-    kind.__name__: kind for kind in (Entry, Recipe, Variant, Pattern, Dim, Layout, Operation)
+    kind.__name__: kind for kind in (Entry, Profile, Recipe, Variant, Pattern, Dim, Layout, Operation)
 }
 
 

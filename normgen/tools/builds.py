@@ -38,9 +38,10 @@ class Unit:
 
     @cached_property
     def plan(self) -> Plan:
-        entry, target = self.entry, Target.of(self.entry.arch)
+        entry, target = self.entry, Target.of(self.entry.arch, self.entry.profile)
         if self.exported:  # the user's nvcc may build for an older GPU than the plan's
-            target = replace(target, cluster=1, sms=self.sms or target.sms)
+            profile = replace(target.profile, sms=self.sms or target.sms)
+            target = replace(target, limits=target.limits._replace(cluster=1), profile=profile)
         return pipeline.build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
 
 
@@ -106,21 +107,22 @@ def example_passes(
 
 
 def units(
-    programs: Programs, call: ExampleCall, arch: int, exported: bool = False, usage: Usage = _USUAL
+    programs: Programs, call: ExampleCall, target: Target, exported: bool = False, usage: Usage = _USUAL
 ) -> Iterator[Unit]:
     """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
     for name, job in example_passes(programs, call, exported, usage).items():
         for pattern in cover(job.program, job.geometry, call.unknown):
-            knobs = tuned.tuned_knobs(programs.op, arch, job.recipe, pattern)
-            yield Unit(
-                name, job, Entry(programs.op.name, arch, job.recipe, pattern, tuple(knobs.items())), exported
+            knobs = tuned.tuned_knobs(programs.op, target.arch, job.recipe, pattern)
+            entry = Entry(
+                programs.op.name, target.arch, target.profile, job.recipe, pattern, tuple(knobs.items())
             )
+            yield Unit(name, job, entry, exported)
 
 
-def packaged_units(programs: Programs, call: ExampleCall, arch: int) -> list[Unit]:
+def packaged_units(programs: Programs, call: ExampleCall, target: Target) -> list[Unit]:
     """What covers the call from every array library."""
-    by_pullback = units(programs, call, arch, usage=BY_PULLBACK)
-    return [*units(programs, call, arch), *(unit for unit in by_pullback if unit.job.recipe.repeated)]
+    by_pullback = units(programs, call, target, usage=BY_PULLBACK)
+    return [*units(programs, call, target), *(unit for unit in by_pullback if unit.job.recipe.repeated)]
 
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:

@@ -44,16 +44,20 @@ class Contest:
 
 def tune(workbench: Workbench, workload: Workload) -> Iterator[Contest]:
     """Gives each contest once its winner is stored."""
-    op, arch = programs_of(workload.operator).op, workbench.device.target.arch
+    op, target = programs_of(workload.operator).op, workbench.device.target
     verifier = workload.verifier(workbench)
     own = [
-        Unit(name, job, Entry(op.name, arch, job.recipe, classify(job.program, job.geometry)))
+        Unit(
+            name,
+            job,
+            Entry(op.name, target.arch, target.profile, job.recipe, classify(job.program, job.geometry)),
+        )
         for name, job in workload.passes.items()
     ]
-    for unit in own + workload.any_size_units(arch):
+    for unit in own + workload.any_size_units(target):
         candidates = [
             replace(unit, entry=replace(unit.entry, knobs=tuple(knobs.items())))
-            for knobs in pipeline.candidates(unit.job.program, unit.entry.pattern, workbench.device.target)
+            for knobs in pipeline.candidates(unit.job.program, unit.entry.pattern, target)
         ]
         compile_units(candidates)
         contest = Contest(unit not in own, [_try(workbench, workload, verifier, one) for one in candidates])

@@ -16,6 +16,7 @@ from normgen.ir.dtypes import DTYPE_NAMES, DTYPE_OF_NUMPY, DType, Kind
 from normgen.ir.op import Input, Op, Parameter
 from normgen.runtime.inspection import programs_of
 from normgen.runtime.operator import Operator
+from normgen.schedule.target import Target
 from normgen.tools.builds import BY_PULLBACK, Unit, passes, units
 from normgen.tools.examples import ExampleCall
 from normgen.tools.inputs import make_inputs
@@ -39,13 +40,13 @@ class Workload:
         views = {name: view_of(array) for name, array in self.inputs.items()}
         return passes(programs_of(self.operator), views, self.keywords, unknown=unknown, usage=BY_PULLBACK)
 
-    def any_size_units(self, arch: int) -> list[Unit]:
+    def any_size_units(self, target: Target) -> list[Unit]:
         """The units for a `?` that a compiled package would run it with, where a call compiles its own."""
         if self.line is None or not self.line.unknown:
             return []
         chosen: dict[str, Unit] = {}
         any_size = self._passes(self.line.unknown)
-        for unit in units(programs_of(self.operator), self.line, arch, usage=BY_PULLBACK):
+        for unit in units(programs_of(self.operator), self.line, target, usage=BY_PULLBACK):
             job = any_size[unit.pass_name]
             if unit.entry.pattern.measure(job.geometry) is not None:
                 chosen.setdefault(unit.pass_name, unit)

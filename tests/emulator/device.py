@@ -1,19 +1,21 @@
 """The emulator as a device of the runtime. Work is done at once, so streams mean nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from normgen.codegen.plan import Address, Kernel, Launch
 from normgen.device.base import Device, Launcher
 from normgen.device.cubins import Cubins
-from normgen.schedule.target import PLAIN_SHARED_BYTES, Target
+from normgen.schedule.profiles.profile import H100
+from normgen.schedule.target import PLAIN_SHARED_BYTES, Limits, Target
 from tests.emulator.compiler import KernelFault
 from tests.emulator.launcher import EmulatedKernel, Region
 from tests.emulator.memory import allocate, allocation_at
 
 # So small that arrays of a few thousand elements need teams of blocks, and are read twice.
-TINY_GPU = Target(90, sms=4, shared_bytes=32 * 1024, threads=1024, cluster=2)
+TINY_GPU = Target(90, Limits(shared_kb=32, threads=1024, blocks=32, cluster=2), replace(H100, sms=4))
 _RESERVED_SHARED_BYTES = 1024  # what a GPU keeps for itself in each block
 
 
@@ -64,7 +66,7 @@ class EmulatedDevice(Device):
         by_memory = self.target.shared_bytes // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
         if "ng::Trade<" in launch.kernel.source and launch.shared_bytes <= PLAIN_SHARED_BYTES:
             by_memory = max(by_memory, 1)  # trades count on what every real GPU has, which the tiny one lacks
-        resident = self.sms * min(by_memory, self.target.threads // launch.threads)
+        resident = self.sms * min(by_memory, self.target.limits.threads // launch.threads)
         if resident < (blocks if launch.cooperative else launch.cluster):
             raise KernelFault(
                 f"{launch.kernel.name} launches {blocks} blocks of {launch.threads} threads and "

@@ -8,14 +8,22 @@ import pytest
 
 import normgen
 from normgen.runtime import inspection
-from normgen.schedule import cut
 from normgen.schedule.lowering.context import Way
+from normgen.schedule.search import partial_plan
 from normgen.tools.verification import Verifier
 from tests.devices import Emulator
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, insist, load
 from tests.kernels.specs import EMBED, GROUP_NORM, LAYER_NORM, PICK_LAST, RMS_NORM
+
+
+def plan_for(device, monkeypatch, sms=4, cluster=2):
+    tiny = device.device.target
+    other = replace(
+        tiny, limits=tiny.limits._replace(cluster=cluster), profile=replace(tiny.profile, sms=sms)
+    )
+    monkeypatch.setattr(device.device, "target", other)
 
 
 @cases("dtype", ["f32"], ["f32", "f64"])
@@ -54,7 +62,7 @@ def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
 
 @pytest.mark.parametrize("order", ["Beside it", "From the end"])
 def test_a_negative_stride_where_blocks_are_numbered_anew(device, monkeypatch, order):
-    monkeypatch.setattr(cut, "_goes_backwards", lambda *_: order == "From the end")
+    monkeypatch.setattr(partial_plan, "_goes_backwards", lambda *_: order == "From the end")
     op = normgen.loads("""op both(q: [T, D], k: [U, D]) -> (a: [T, D], b: [U, D]) {
         a = q * rsqrt(mean(q * q, D))
         b = k * rsqrt(mean(k * k, D))
@@ -72,7 +80,7 @@ def test_runs_of_equal_ids_are_summed_before_they_are_added(device):
 @pytest.mark.parametrize("nominal_sms, real_sms", [(24, 24), (24, 4)])
 def test_long_odd_rows_on_a_gpu_with_many_or_few_sms(device, monkeypatch, nominal_sms, real_sms):
     if isinstance(device, Emulator):
-        monkeypatch.setattr(device.device, "target", replace(device.device.target, sms=nominal_sms))
+        plan_for(device, monkeypatch, sms=nominal_sms)
         monkeypatch.setattr(device.device, "sms", real_sms)
     check(device, LAYER_NORM, normal((19, 20001), "bf16"), normal(20001, "bf16"), normal(20001, "bf16"))
 
@@ -80,7 +88,7 @@ def test_long_odd_rows_on_a_gpu_with_many_or_few_sms(device, monkeypatch, nomina
 @cases("size", [2, 8], [2, 4, 8])
 def test_long_rows_in_clusters(device, monkeypatch, size):
     if isinstance(device, Emulator):
-        monkeypatch.setattr(device.device, "target", replace(device.device.target, sms=16, cluster=8))
+        plan_for(device, monkeypatch, sms=16, cluster=8)
         monkeypatch.setattr(device.device, "sms", 16)
     elif device.arch != 90:
         pytest.skip("needs a GPU with clusters")
@@ -105,7 +113,7 @@ def test_long_rows_in_clusters(device, monkeypatch, size):
 def test_a_row_that_leaves_the_last_block_of_its_team_nothing(device, monkeypatch, knobs):
     """The team is made for four pieces, the class of sizes that three belongs to."""
     if isinstance(device, Emulator):
-        monkeypatch.setattr(device.device, "target", replace(device.device.target, cluster=4))
+        plan_for(device, monkeypatch, cluster=4)
     op = normgen.loads(
         """op shares(x: [R, ..., D], w: [D]) -> (y, total: [..., D]) {
             y = x / l2(x, ..., D)

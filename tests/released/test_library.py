@@ -13,6 +13,7 @@ import normgen
 from normgen import frontend
 from normgen.binding.programs import Programs
 from normgen.runtime.inspection import programs_of
+from normgen.schedule.target import Target
 from normgen.store import cache
 from normgen.tools.builds import units
 from normgen.tools.examples import resolve
@@ -36,7 +37,7 @@ def knobs_found(op):
     for packs, file in enumerate(files, 1):
         assert cache.write(f"tuned/{file}", json.dumps({"format": 1, "knobs": {"packs": packs}}).encode())
     call = resolve(op, frontend.parse_build(op, arguments))
-    return [dict(unit.entry.knobs).get("packs") for unit in units(Programs(op), call, 90)]
+    return [dict(unit.entry.knobs).get("packs") for unit in units(Programs(op), call, Target.of(90))]
 
 
 def test_the_ops_that_were_spelt_anew_have_the_same_formulas():

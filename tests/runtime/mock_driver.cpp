@@ -56,6 +56,11 @@ CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "mock"
 // Device 0 is an sm_90, and device 1 an sm_80.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 114);
+  if (attribute == CU_DEVICE_ATTRIBUTE_CLOCK_RATE) return give(value, device ? 0 : 1755000);
+  if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) return give(value, 1593000);
+  if (attribute == CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) return give(value, device ? 256 : 5120);
+  if (attribute == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return give(value, 50 << 20);
+  if (attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED) return give(value, device);
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, 9 - device);
   return attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? give(value, 0) : CUDA_ERROR_INVALID_VALUE;
 }

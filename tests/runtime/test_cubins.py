@@ -13,7 +13,7 @@ import normgen
 from normgen.codegen.plan import Kernel
 from normgen.device import cubins, nvrtc
 from normgen.device.cubins import Cubins, NotCompiled
-from normgen.schedule.measured import HARMLESS_SPILL
+from normgen.device.nvrtc import HARMLESS_SPILL
 from normgen.store import cache
 
 pytest.importorskip("cupy")

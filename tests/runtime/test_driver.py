@@ -18,6 +18,7 @@ from normgen.device import cubins, driver
 from normgen.device.cubins import Cubins, NotCompiled
 from normgen.device.gpu import Gpu
 from normgen.device.graph_memory import GraphMemory
+from normgen.schedule.profiles.profile import MB, Profile
 from normgen.store import cache
 
 pytest.importorskip("cupy")
@@ -79,15 +80,18 @@ def test_no_driver_and_no_gpu(mock, monkeypatch):
         Gpu(0)
 
 
-def test_the_real_count_of_sms_is_kept_out_of_the_target(mock):
-    gpu = Gpu(0)
-    assert (gpu.sms, gpu.target.arch, gpu.target.sms) == (114, 90, 132)
+def test_a_gpu_is_planned_with_the_figures_that_it_reports(mock):
+    assert Gpu(0).target.profile == Profile(sms=114, clock_mhz=1755, dram_gb_per_s=2039, l2_bytes=25 * MB)
+
+
+def test_the_usual_card_stands_in_for_a_missing_clock_and_for_integrated_memory(mock):
+    assert Gpu(1).target.profile == Profile(sms=114, clock_mhz=1410, dram_gb_per_s=2039, l2_bytes=25 * MB)
 
 
 @pytest.mark.parametrize(("setting", "sms"), [("16", 16), ("500", 114), ("", 114)])
 def test_plans_can_be_kept_to_some_of_the_sms(mock, monkeypatch, setting, sms):
     monkeypatch.setenv("NORMGEN_MAX_SMS", setting)
-    assert Gpu(0).sms == sms
+    assert Gpu(0).sms == Gpu(0).target.sms == sms
 
 
 @pytest.mark.parametrize("setting", ["0", "-8", "half"])

@@ -11,6 +11,7 @@ from normgen.codegen.plan import BAD_INDEX, WORKSPACE, Address, Cost, Kernel, Ke
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
 from normgen.schedule.int_expr import SMS, product, times
+from normgen.schedule.profiles.profile import H100
 from normgen.store import entries, tuned
 from tests.runtime.recording import RecordingDevice
 from tests.runtime.specs import TEXT
@@ -137,7 +138,7 @@ def test_a_bad_index_waits_for_its_stream_and_launches_nothing(ops, planner, gpu
 def test_knobs_come_from_the_copy_or_else_from_tuning(ops, planner, gpu):
     x = gpu.array(5, 8)
     forward, _ = inspection.vjp_passes(ops.scale, x)
-    entry = entries.Entry("scale", 90, forward.job.recipe, forward.plan.pattern, (("threads", 64),))
+    entry = entries.Entry("scale", 90, H100, forward.job.recipe, forward.plan.pattern, (("threads", 64),))
     assert tuned.store_tuned(inspection.programs_of(ops.scale).op, entry)
     inspection.vjp_passes(normgen.loads(TEXT).scale, x)
     inspection.vjp_passes(inspection.with_knobs(ops.scale, {}, {"threads": 32}), x)

@@ -14,6 +14,7 @@ from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
 from normgen.runtime.inspection import definition_in
 from normgen.schedule.pattern import cover
+from normgen.schedule.profiles.profile import H100
 from normgen.store import entries, package
 from tests.runtime.recording import RecordingDevice
 from tests.runtime.specs import TEXT
@@ -28,7 +29,7 @@ def any_rows() -> tuple[entries.Entry, tuple]:
     found = inspection.call_pass(normgen.loads(TEXT).scale, gpu.array(16, 64), gpu.array(64))
     pattern = cover(found.job.program, found.job.geometry, frozenset({"..."}))[0]
     kernels = pipeline.build(found.job.program, pattern, gpu.target).kernels
-    return entries.Entry("scale", 90, found.job.recipe, pattern), kernels
+    return entries.Entry("scale", 90, H100, found.job.recipe, pattern), kernels
 
 
 @pytest.fixture

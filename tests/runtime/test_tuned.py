@@ -8,6 +8,7 @@ import pytest
 import normgen
 from normgen import pipeline
 from normgen.runtime import inspection
+from normgen.schedule.profiles.profile import H100
 from normgen.store import cache, entries, tuned
 from tests.runtime.recording import RecordingDevice
 
@@ -33,7 +34,7 @@ def passes(spec: str = SPEC, arch: int = 90) -> dict[str, inspection.Pass]:
 
 
 def store(found: inspection.Pass, spec: str = SPEC, **knobs: int) -> None:
-    entry = entries.Entry("rms", 90, found.job.recipe, found.plan.pattern, tuple(knobs.items()))
+    entry = entries.Entry("rms", 90, H100, found.job.recipe, found.plan.pattern, tuple(knobs.items()))
     assert tuned.store_tuned(inspection.programs_of(normgen.loads(spec).rms).op, entry)
 
 

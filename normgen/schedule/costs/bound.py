@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from normgen.ir.graph import reduction_rounds
 from normgen.ir.nodes import Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
-from normgen.schedule import measured
-from normgen.schedule.effects import Write
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Read, domain_of
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Read, domain_of
+from normgen.schedule.loop_ir.tiling import WARP
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import WARP
+
+OVERLAP = 3  # a kernel takes this norm of the times of its resources, which never overlap in full
 
 
 def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], target: Target) -> float:
@@ -40,9 +41,9 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
         if not (buffer := space.buffers[name]).seldom
     )
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
-    per_us = target.sms * WARP * measured.INSTRUCTIONS_PER_CYCLE * measured.CYCLES_PER_US
-    times = moved / measured.MEMORY_BYTES_PER_US, run / per_us, measured.LOAD_US
-    return measured.LAUNCH_US + overlapped(times)
+    per_us = target.sms * WARP * target.profile.instructions_per_cycle * target.profile.cycles_per_us
+    times = moved / target.profile.dram_bytes_per_us, run / per_us, target.profile.load_us
+    return target.profile.launch_us + overlapped(times)
 
 
 def rounds_of(nodes: Iterable[Node]) -> int:
@@ -51,4 +52,4 @@ def rounds_of(nodes: Iterable[Node]) -> int:
 
 
 def overlapped(times: Iterable[float]) -> float:
-    return float(sum(time**measured.OVERLAP for time in times) ** (1 / measured.OVERLAP))
+    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP))

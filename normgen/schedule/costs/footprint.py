@@ -7,11 +7,11 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load, Node
 from normgen.schedule.costs.loop_counts import LoopCounts
-from normgen.schedule.effects import Write
-from normgen.schedule.nest import Access
-from normgen.schedule.positions import is_regular
-from normgen.schedule.stage import Read
-from normgen.schedule.tiling import WARP, Run
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.nest import Access
+from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.stage import Read
+from normgen.schedule.loop_ir.tiling import WARP, Run
 
 # How far apart neighbouring positions are taken to be that come from ids, and from coordinates.
 _SCATTERED, _SMOOTH = 8, 2

@@ -20,12 +20,13 @@ from normgen.ir.nodes import (
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers, reducer_of
 from normgen.schedule.costs.loop_counts import LoopCounts
-from normgen.schedule.effects import InRange, Lookup, Write
-from normgen.schedule.measured import INSTRUCTIONS_PER_THREAD
-from normgen.schedule.nest import ROLLED, TILE, iterations
-from normgen.schedule.positions import is_static
-from normgen.schedule.stage import Read, domain_of
-from normgen.schedule.tiling import WARP
+from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
+from normgen.schedule.loop_ir.nest import ROLLED, TILE, iterations
+from normgen.schedule.loop_ir.positions import is_static
+from normgen.schedule.loop_ir.stage import Read, domain_of
+from normgen.schedule.loop_ir.tiling import WARP
+
+INSTRUCTIONS_PER_THREAD = 25  # to find its place
 
 _FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
 _SHARED_DIVISION = {"div": 2, "exact_div": 6}

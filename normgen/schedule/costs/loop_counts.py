@@ -6,21 +6,21 @@ from math import ceil, log2, prod, sqrt
 
 from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import Node, Reduce
-from normgen.schedule.effects import Lookup
 from normgen.schedule.int_expr import IntExpr, ceil_div
-from normgen.schedule.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
-from normgen.schedule.registers import registers_needed
-from normgen.schedule.stage import Sink, domain_of
+from normgen.schedule.loop_ir.effects import Lookup
+from normgen.schedule.loop_ir.nest import STEP, TILE, TURN, Loop, Loops, Nest, iterations
+from normgen.schedule.loop_ir.registers import registers_needed
+from normgen.schedule.loop_ir.stage import Sink, domain_of
+from normgen.schedule.loop_ir.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
-
-_MOST_BLOCKS = 32  # on one SM
 
 
 class LoopCounts:
+    """The trip counts and the occupancy of one tiling on one GPU, at typical sizes."""
+
     def __init__(self, tiling: Tiling, target: Target) -> None:
         self.tiling, self.nest, self._target = tiling, Nest(tiling), target
-        self.stage, self.space = tiling.stage, tiling.space
+        self.stage, self.space, self.profile = tiling.stage, tiling.space, target.profile
         self.blocks = self.typical(tiling.blocks)
         self.trips: dict[Loop, float] = {
             TILE: ceil(self.typical(tiling.count(Spread.PERSISTENT)) / self.typical(tiling.workers)),
@@ -95,8 +95,9 @@ class LoopCounts:
         registers = round_up(min(self.registers + 8, tiling.allowed_registers), 8)
         held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
         held += sum(self.nest.traded.values())
-        by_threads = min(target.threads, REGISTERS_PER_SM // registers) // tiling.threads
-        return target.sms * max(1, min(by_threads, target.shared_bytes // (held + 1024), _MOST_BLOCKS))
+        by_threads = min(target.limits.threads, REGISTERS_PER_SM // registers) // tiling.threads
+        by_memory = target.shared_bytes // (held + 1024)
+        return target.sms * max(1, min(by_threads, by_memory, target.limits.blocks))
 
     @property
     def resident_threads(self) -> int:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from normgen.ir.nodes import Axes, Load
 from normgen.schedule.costs.loop_counts import LoopCounts
-from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.int_expr import IntExpr, floor_div, least, most, plus, times, total
-from normgen.schedule.measured import L2_KEEPS_BYTES, SHORTEST_BURST
-from normgen.schedule.nest import STEP, TILE
-from normgen.schedule.positions import is_regular
-from normgen.schedule.space import Buffer
-from normgen.schedule.stage import Read
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.nest import STEP, TILE
+from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.space import Buffer
+from normgen.schedule.loop_ir.stage import Read
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,11 @@ def _volume(counts: LoopCounts, buffer: Buffer, dims: Axes) -> IntExpr:
     return times(counts.space.size(dims), buffer.dtype.size)
 
 
+def _miss_rate(counts: LoopCounts, working_set: float) -> float:
+    """Of L2, for so many bytes that are used again and again."""
+    return max(0.0, 1 - counts.profile.l2_kept_bytes / max(working_set, 1))
+
+
 def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
     """Reads that follow a rule find each other's bytes in the cache, and so do those of one table."""
     space, whole = counts.space, counts.space.bytes_of(buffer)
@@ -62,7 +66,7 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
         for slot in read.axes.intersection(space.filled):  # once for each source that shares a row
             asked = space.typical(read.axes - {slot}) * space.filled[slot].usual * buffer.dtype.size
             once, sharing = counts.typical(whole), len(counts.stage.streamed_reads)
-            missed = 0 if counts.tiling.sliced else max(0, 1 - L2_KEEPS_BYTES / max(once * sharing, 1))
+            missed = 0 if counts.tiling.sliced else _miss_rate(counts, once * sharing)
             return Flow(buffer.name, whole, once + max(0, asked - once) * missed)
     if all(
         is_regular(position) or position in space.in_runs for read in lookups for position in read.positions
@@ -75,8 +79,10 @@ def _at_random(counts: LoopCounts, buffer: Buffer, access: Lookup | Write, volum
     space, item = counts.space, buffer.dtype.size
     strides = {dim: counts.typical(buffer.strides[dim]) * item for dim in access.picked}
     span = max(stride * space.dims[dim].typical for dim, stride in strides.items())
-    bursts = counts.typical(volume) * max(1, SHORTEST_BURST / max(min(strides.values()), item))
-    missed = 0 if counts.tiling.sliced else max(0, 1 - L2_KEEPS_BYTES / max(span, 1))
+    bursts = counts.typical(volume) * max(
+        1, counts.profile.dram_burst_bytes / max(min(strides.values()), item)
+    )
+    missed = 0 if counts.tiling.sliced else _miss_rate(counts, span)
     return max(min(bursts, counts.typical(space.bytes_of(buffer))), bursts * missed)
 
 
@@ -92,14 +98,14 @@ def _later_reads(counts: LoopCounts, read: Read) -> Flow:
     if not counts.passes[STEP][1][read] > 1:
         at_once /= counts.trips[STEP]
     waiting = counts.typical(moved) * at_once * len(stage.streamed_reads)
-    missed = max(0.0, 1 - L2_KEEPS_BYTES / max(waiting, 1))
+    missed = _miss_rate(counts, waiting)
     return Flow(read.tensor, times(moved, again), counts.typical(moved) * again * missed)
 
 
-def found_in_l2(now: list[Flow], before: Mapping[str, float], backwards: bool) -> float:
+def found_in_l2(counts: LoopCounts, now: list[Flow], before: Mapping[str, float]) -> float:
     """Bytes that the kernel before has left there, given what that one moved of each tensor."""
     earlier = sum(before.values())
     shared = sum(min(flow.through_bus, before[flow.tensor]) for flow in now if flow.tensor in before)
-    if earlier <= L2_KEEPS_BYTES:
+    if earlier <= counts.profile.l2_kept_bytes:
         return shared
-    return shared * L2_KEEPS_BYTES / earlier / (1 if backwards else 4)
+    return shared * counts.profile.l2_kept_bytes / earlier / (1 if counts.tiling.backwards else 4)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from normgen.schedule.effects import Lookup
-from normgen.schedule.space import Buffer, Space
+from normgen.schedule.loop_ir.effects import Lookup
+from normgen.schedule.loop_ir.space import Buffer, Space
+from normgen.schedule.loop_ir.tiling import Tiling
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Tiling
 
 
 def zeroed_buffers(tiling: Tiling) -> list[Buffer]:

@@ -1,48 +1,43 @@
 """The general family: stages in which no thread waits for another."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import takewhile
+from dataclasses import dataclass, replace
+from itertools import product, takewhile
 from math import lcm
 
 from normgen.ir.nodes import NO_AXES, Axes
-from normgen.schedule.config import GeneralConfig, chosen
-from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.families.config import Config, chosen
+from normgen.schedule.families.family import Family
+from normgen.schedule.families.vectors import GENERAL_THREADS, lanes_along, suits_ragged, threads_across
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.in_place import short_rows
-from normgen.schedule.measured import (
-    BUCKET_SLICE_BYTES,
-    GENERAL_PACKS,
-    GENERAL_THREADS,
-    L2_KEEPS_BYTES,
-    SELDOM_THREADS,
-    SLICE_BYTES,
-)
-from normgen.schedule.stage import Stage
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.in_place import short_rows
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import SECTOR, WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import (
-    SECTOR,
-    WARP,
-    Family,
-    Run,
-    Spread,
-    Tiling,
-    lanes_along,
-    power_of_two_above,
-    suits_ragged,
-    threads_across,
-)
+
+SELDOM_THREADS = 8  # for a row that few calls touch
+GENERAL_PACKS = 4
+SLICE_BYTES = 512  # of a picked row; shorter pieces at random places would slow memory down
+BUCKET_SLICE_BYTES = 1024  # longer, since a thread first waits for its bucket
 
 
-def tile_general(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
-    """The usual one first."""
+@dataclass(frozen=True)
+class GeneralConfig(Config):
+    threads: int | None = None
+    packs: int | None = None
+    line: int | None = None  # bytes of a picked row in a slice
+    sliced: int | None = None  # see `Tiling.sliced`
+
+
+def _tilings(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
     order, lanes = stage.order, lanes_along(stage, stage.order)
     if stage.mends:
         yield _mending(stage)
         return
     if by_rows := _picked_rows(stage, target, config):
         yield by_rows
-        if config.sliced is None and _waits_for_buckets(stage) and _outgrows_l2(stage):
+        if config.sliced is None and _waits_for_buckets(stage) and _outgrows_l2(stage, target):
             slices = replace(config, sliced=1, line=config.line or BUCKET_SLICE_BYTES)
             yield from filter(None, [_picked_rows(stage, target, slices)])
     yield _flat(stage, target, config, lanes)
@@ -70,7 +65,7 @@ def _mending(stage: Stage) -> Tiling:
     lanes = lanes_along(stage, columns)
     threads = min(SELDOM_THREADS, power_of_two_above(stage.space.typical(columns) // lanes // GENERAL_PACKS))
     main = Run(columns, Spread.STEPS, threads, 2, lanes)
-    return Tiling(stage, Family.GENERAL, (main, Run(rows, Spread.GRID, GENERAL_THREADS // threads)), main, 1)
+    return Tiling(stage, FAMILY.name, (main, Run(rows, Spread.GRID, GENERAL_THREADS // threads)), main, 1)
 
 
 def _placing(stage: Stage) -> Axes:
@@ -88,9 +83,10 @@ def _waits_for_buckets(stage: Stage) -> bool:
     return not stage.rolled.isdisjoint(stage.space.filled)
 
 
-def _outgrows_l2(stage: Stage) -> bool:
+def _outgrows_l2(stage: Stage, target: Target) -> bool:
     buffers = {stage.space.buffers[read.tensor] for read in stage.streamed_reads}
-    return sum(stage.space.typical(b.dims) * b.dtype.size for b in buffers if not b.seldom) > L2_KEEPS_BYTES
+    read = sum(stage.space.typical(b.dims) * b.dtype.size for b in buffers if not b.seldom)
+    return read > target.profile.l2_kept_bytes
 
 
 def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
@@ -117,7 +113,7 @@ def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragge
     threads = threads // row * row or (row if row <= GENERAL_THREADS else threads)
     packs = config.packs or (1 if _waits_for_buckets(stage) else _packs(stage, target, threads, lanes))
     run = Run(stage.order, Spread.GRID, threads, packs, lanes)
-    return Tiling(stage, Family.GENERAL, (run,), run, blocks_per_sm=1, ragged=ragged)
+    return Tiling(stage, FAMILY.name, (run,), run, blocks_per_sm=1, ragged=ragged)
 
 
 def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
@@ -141,7 +137,7 @@ def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tu
     runs = [Run(columns, Spread.GRID, across, lanes=lanes), main]
     if rest:
         runs.append(Run(tuple(rest), Spread.GRID, max(1, threads // (across * down))))
-    return Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+    return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
 
 
 def _in_rows(
@@ -161,7 +157,7 @@ def _in_rows(
     across = min(threads, power_of_two_above(-(-vectors // packs)))
     main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), lanes)
     rows = Run(stage.order[len(columns) :], Spread.GRID, threads // across)
-    return Tiling(stage, Family.GENERAL, (main, rows), main, blocks_per_sm=1, ragged=ragged)
+    return Tiling(stage, FAMILY.name, (main, rows), main, blocks_per_sm=1, ragged=ragged)
 
 
 def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
@@ -181,7 +177,7 @@ def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
     runs = [Run(order[:1], Spread.GRID, across, lanes=lanes), main]
     if rest := tuple(dim for dim in order[1:] if dim != other):
         runs.append(Run(rest, Spread.GRID, threads // (across * down)))
-    return Tiling(stage, Family.GENERAL, tuple(runs), main, blocks_per_sm=1)
+    return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
 
 
 def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling | None:
@@ -205,4 +201,15 @@ def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling 
         most = config.packs or _packs(stage, target, threads, lanes)
     packs = min(range(1, max(most, 1) + 1), key=lambda count: (-vectors % (count * WARP), -count))
     main = Run(columns, Spread.GRID, WARP, packs, lanes)
-    return Tiling(stage, Family.GENERAL, (main, others), main, blocks_per_sm=1, sliced=sliced)
+    return Tiling(stage, FAMILY.name, (main, others), main, blocks_per_sm=1, sliced=sliced)
+
+
+def _candidates(tiling: Tiling) -> list[GeneralConfig]:
+    shares = [GeneralConfig(threads, packs) for threads, packs in product((128, 256, 512), (1, 2, 4))]
+    slices = [GeneralConfig(sliced=sliced, line=line) for sliced, line in product((0, 1), (512, 2048))]
+    return shares + slices
+
+
+FAMILY = Family(
+    "General", GeneralConfig, lambda stage: stage.is_pointwise, _tilings, _candidates, is_fallback=True
+)

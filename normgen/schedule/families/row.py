@@ -1,16 +1,27 @@
 """The row family: a slab stays in the registers of part of a warp, a warp, a block or a few blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import product, takewhile
 from math import prod
 
-from normgen.schedule import measured
-from normgen.schedule.config import RowConfig
-from normgen.schedule.families.residency import is_costly, occupy, persist, registers_per_element
+from normgen.ir.dtypes import Kind
+from normgen.schedule.families.family import Family
+from normgen.schedule.families.occupancy import (
+    ROW_PACKS,
+    SPARE_REGISTERS,
+    OccupancyConfig,
+    is_costly,
+    occupy,
+    persist,
+    registers_per_element,
+)
+from normgen.schedule.families.vectors import lanes_along, suits_ragged
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.stage import Stage
-from normgen.schedule.target import Target
-from normgen.schedule.tiling import (
+from normgen.schedule.loop_ir.nest import Nest
+from normgen.schedule.loop_ir.registers import registers_needed
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import (
     CACHE_LINE,
     MAX_REGISTERS,
     MAX_THREADS,
@@ -18,15 +29,32 @@ from normgen.schedule.tiling import (
     REGISTERS_PER_SM,
     SECTOR,
     WARP,
-    Family,
     Run,
     Spread,
     Tiling,
-    lanes_along,
     power_of_two_above,
     round_up,
-    suits_ragged,
 )
+from normgen.schedule.target import Target
+
+CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
+SMALL_DOMAIN = 1 << 22  # elements; below this, latency counts for more than whole cache lines
+ROW_REGISTERS = 64  # for the elements of one thread, which leaves room for eight warps on a scheduler
+CROWDED_REGISTERS = 100  # from here a thread may do better with half as many elements
+SHORT_ROW_BYTES = 48  # a thread with less of a row to fetch takes several rows
+BUSY_THREAD_BYTES = 96  # with this much to fetch for each thread, four persistent warps keep memory busy
+UNEVEN_WARPS = 1.1  # the cost of a block whose warps do not share out over four schedulers
+WITH_BARRIERS = 1.15  # the cost of a row that is more than a warp's
+COLUMN_PACKS = (6, 12)  # rows for a thread whose lanes are slabs, without side sums and with them
+
+
+@dataclass(frozen=True)
+class RowConfig(OccupancyConfig):
+    lanes: int | None = None
+    line: int | None = None  # bytes of neighbouring slabs in a tile
+    team: int | None = None  # blocks
+    cluster: int | None = None  # blocks
+    team_family: int | None = None  # leaves the stage to the team family
 
 
 @dataclass(frozen=True)
@@ -37,7 +65,32 @@ class _Slab:
     clustered: bool = False
 
 
-def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
+def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
+    if config.team_family or not (usual := _tile(stage, target, config)):
+        return
+    yield usual
+    if not config.packs and (leaner := _with_fewer_packs(usual, target, config)):
+        yield leaner
+    if not config.packs and any(reduce.kind is Kind.INT for reduce in stage.inner):
+        # Each place of an `argtop` takes a merge, which is shorter among fewer threads.
+        longer = (replace(config, packs=usual.main.packs * times) for times in (2, 4))
+        yield from filter(None, (_tile(stage, target, each) for each in longer))
+    # Persistent blocks load a row's weights, and work out what follows from them, only once.
+    has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
+    if has_weights and not usual.spread(Spread.PERSISTENT):
+        yield from filter(None, [_tile(stage, target, replace(config, depth=config.depth or 2))])
+
+
+def _with_fewer_packs(usual: Tiling, target: Target, config: RowConfig) -> Tiling | None:
+    """Where a thread's values take so many registers that they spill, or that few warps fit an SM."""
+    room = usual.allowed_registers if usual.spread(Spread.PERSISTENT) else CROWDED_REGISTERS
+    if usual.main.packs == 1 or usual.team != 1 or registers_needed(Nest(usual)).total <= room:
+        return None
+    leaner = _tile(usual.stage, target, replace(config, packs=usual.main.packs // 2))
+    return leaner if leaner and leaner.main != usual.main else None
+
+
+def _tile(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
     if not stage.slab or stage.space.limit(stage.slab) is None:
         return None
     slab = (_along_memory if stage.order[0] in stage.slab else _across_memory)(stage, target, config)
@@ -61,13 +114,23 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
     if kept and not slab.clustered:
         # Four warps are enough for a persistent block, if each has much to fetch and little to compute.
         own_bytes = main.packs * runs[0].lanes * sum(map(stage.item_bytes, stage.streamed_reads))
-        few = not persists or (own_bytes >= measured.BUSY_THREAD_BYTES and not is_costly(stage))
+        few = not persists or (own_bytes >= BUSY_THREAD_BYTES and not is_costly(stage))
         rows = (config.threads or (128 if few else 256)) // slab_threads
         rows = max(1, min(rows, power_of_two_above(space.typical(kept[0].dims))))
         kept[0] = replace(
             kept[0], threads=rows, packs=_rows_per_thread(stage, target, slab, own_bytes, rows, kept[0])
         )
-    tiling = Tiling(stage, Family.ROW, (*runs, *kept), main, 1, slab.team, slab.clustered, ragged=slab.ragged)
+    tiling = Tiling(
+        stage,
+        FAMILY.name,
+        (*runs, *kept),
+        main,
+        1,
+        slab.team,
+        slab.clustered,
+        ragged=slab.ragged,
+        keeps_columns=slab.ragged,
+    )
     if tiling.scratch_limit > target.shared_per_block(1):
         return None
     return (persist if tiling.spread(Spread.PERSISTENT) else occupy)(tiling, target, config)
@@ -75,12 +138,7 @@ def tile_rows(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
 
 def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, rows: int, kept: Run) -> int:
     """A thread with little of one row takes several, as far as there are enough for every SM."""
-    if (
-        slab.team > 1
-        or slab.ragged
-        or slab.runs[0].spread is Spread.GRID
-        or 2 * own_bytes > measured.SHORT_ROW_BYTES
-    ):
+    if slab.team > 1 or slab.ragged or slab.runs[0].spread is Spread.GRID or 2 * own_bytes > SHORT_ROW_BYTES:
         return 1
     if own_bytes < 4 * slab.runs[-1].packs:  # each element would take a register, and save no instruction
         return 1
@@ -89,14 +147,14 @@ def _rows_per_thread(stage: Stage, target: Target, slab: _Slab, own_bytes: int, 
     plenty = min(
         stage.space.typical(kept.dims), stage.space.typical(stage.domain - stage.slab) // (16 * target.sms)
     )
-    return max(1, min(measured.SHORT_ROW_BYTES // max(own_bytes, 1), measured.ROW_PACKS, plenty // rows))
+    return max(1, min(SHORT_ROW_BYTES // max(own_bytes, 1), ROW_PACKS, plenty // rows))
 
 
 def _along_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | None:
     """Vectors lie inside a slab, as in a token's row."""
     space, classes = stage.space, stage.alike(stage.slab)
     piece = frozenset(takewhile(stage.slab.__contains__, stage.order))
-    small = space.typical(stage.domain) <= measured.SMALL_DOMAIN
+    small = space.typical(stage.domain) <= SMALL_DOMAIN
     whole_vectors = lanes_along(stage, classes[0]) == stage.full_lanes
     shortest = CACHE_LINE // 4 if small and whole_vectors else CACHE_LINE
     if piece != stage.slab and space.typical(piece) * 16 < shortest * stage.full_lanes:
@@ -140,8 +198,8 @@ def _in_a_cluster(stage: Stage, target: Target, config: RowConfig, main: Run, ve
     most_threads = config.threads or (512 if per_element <= 4 else 256)
     room = 200 if most_threads <= 256 else REGISTERS_PER_SM // most_threads
     capacity = most_threads * min(MOST_PACKS, room // (per_element * main.lanes))
-    share = max(1, min(capacity, measured.CLUSTER_SHARE * stage.full_lanes // main.lanes))
-    most = min(target.cluster, power_of_two_above(target.sms + 1) // 2)
+    share = max(1, min(capacity, CLUSTER_SHARE * stage.full_lanes // main.lanes))
+    most = min(target.limits.cluster, power_of_two_above(target.sms + 1) // 2)
     size = config.cluster or (1 if config.team else min(power_of_two_above(-(-vectors // share)), most))
     if size not in (2, 4, 8) or size > most or vectors > size * capacity:
         return None
@@ -163,11 +221,11 @@ def _share_out(
     """A block's threads and packs along the main run. If they do not cover it, a team does."""
     per_element = registers_per_element(stage)
     per_pack = per_element * lanes
-    wanted = min(measured.ROW_PACKS, max(1, measured.ROW_REGISTERS // max(per_element, 2) // lanes))
+    wanted = min(ROW_PACKS, max(1, ROW_REGISTERS // max(per_element, 2) // lanes))
     most_threads = MAX_THREADS
     if stage.side or ragged:  # such a block persists, with an SM's registers to itself
         if not stage.serial:
-            wanted = max(wanted, 2) if vectors <= 512 else measured.ROW_PACKS
+            wanted = max(wanted, 2) if vectors <= 512 else ROW_PACKS
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128
     shorter = max(1, wanted // 2)
     idle = stage.space.typical(stage.domain) < target.sms * 256 * lanes * wanted
@@ -175,15 +233,13 @@ def _share_out(
         wanted = shorter
     if inner_threads > min(most_threads, MAX_THREADS // 2):
         return None
-    room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (
-        0 if stage.side else measured.SPARE_REGISTERS
-    )
+    room = min(REGISTERS_PER_SM // most_threads, MAX_REGISTERS) - (0 if stage.side else SPARE_REGISTERS)
     most_packs = min(MOST_PACKS, max(1, room // per_pack))
     most_threads //= inner_threads
     if vectors <= most_threads * most_packs and not config.team:
         return _split(vectors, config.packs or wanted, most_threads, inner_threads)
     # No team can take over such a row, and half as many threads leave more registers for its elements.
-    halved = min(MOST_PACKS, (2 * REGISTERS_PER_SM // MAX_THREADS - measured.SPARE_REGISTERS) // per_pack)
+    halved = min(MOST_PACKS, (2 * REGISTERS_PER_SM // MAX_THREADS - SPARE_REGISTERS) // per_pack)
     has_no_team = (inner_threads > 1 or stage.serial) and not (stage.side or ragged or config.team)
     if has_no_team and vectors <= most_threads // 2 * halved:
         return _split(vectors, config.packs or wanted, most_threads // 2, inner_threads)
@@ -217,8 +273,8 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
         distance = max(packs / wanted, wanted / packs) ** 0.5 * (2 if packs > max(wanted, 6) else 1)
         narrow = threads * inner_threads < min(vectors, 4)  # would read single sectors
         uneven = threads > 4 * WARP and threads % (4 * WARP) != 0  # an SM has four schedulers
-        penalty = (5 if narrow else 1) * (measured.UNEVEN_WARPS if uneven else 1)
-        penalty *= measured.WITH_BARRIERS if threads > WARP else 1
+        penalty = (5 if narrow else 1) * (UNEVEN_WARPS if uneven else 1)
+        penalty *= WITH_BARRIERS if threads > WARP else 1
         return padding**3 * distance * penalty
 
     counts = [
@@ -249,7 +305,7 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | N
     line_bytes = config.line or (CACHE_LINE if stage.side else CACHE_LINE // 2)
     line = line_bytes * stage.full_lanes // (16 * lanes)
     across = min(line, power_of_two_above(space.typical(columns) // lanes))
-    wanted = config.packs or max(1, measured.COLUMN_PACKS[bool(stage.side)] // stage.copies(stage.serial))
+    wanted = config.packs or max(1, COLUMN_PACKS[bool(stage.side)] // stage.copies(stage.serial))
     threads = power_of_two_above(-(-rows // wanted))
     while (
         threads * across > MAX_THREADS // 2 and across * lanes * VECTOR_BYTES > 2 * SECTOR * stage.full_lanes
@@ -262,3 +318,26 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _Slab | N
         across *= 2
     main = Run(classes[0], Spread.WHOLE, threads, -(-rows // threads))
     return _Slab((Run(columns, Spread.GRID, across, lanes=lanes), main))
+
+
+def _candidates(tiling: Tiling) -> list[RowConfig]:
+    if tiling.has_columns:
+        return [
+            RowConfig(lanes=lanes, packs=packs, line=line, depth=depth)
+            for lanes, packs, line, depth in product((2, 4, 8), (6, 12), (64, 128), (0, 2))
+        ]
+    if not tiling.spread(Spread.PERSISTENT):
+        shares = [
+            RowConfig(packs=packs, registers=most) for packs, most in product((1, 2, 4, 8), (40, 64, 96))
+        ]
+        return [*shares, RowConfig(threads=64), RowConfig(threads=256), RowConfig(team_family=1)]
+    if tiling.clustered:
+        return [
+            RowConfig(cluster=cluster, threads=threads, packs=packs, depth=depth)
+            for cluster, threads, packs, depth in product((1, 2, 4, 8), (256, 512), (2, 4), (1, 2))
+        ]
+    teams = (None,) if tiling.team == 1 else (4, 8, 16)
+    return [replace(config, team=team) for config in RowConfig.for_persistent_blocks() for team in teams]
+
+
+FAMILY = Family("Row", RowConfig, lambda stage: bool(stage.inner), _tilings, _candidates)

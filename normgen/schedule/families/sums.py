@@ -2,26 +2,15 @@
 
 from collections.abc import Iterator
 
-from normgen.schedule.config import RowConfig
-from normgen.schedule.families.residency import persist
-from normgen.schedule.measured import GENERAL_THREADS, ROW_PACKS
-from normgen.schedule.stage import Stage
+from normgen.schedule.families.family import Family
+from normgen.schedule.families.occupancy import ROW_PACKS, OccupancyConfig, persist
+from normgen.schedule.families.vectors import GENERAL_THREADS, lanes_along, more_when_short, threads_across
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import MAX_THREADS, WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import (
-    MAX_THREADS,
-    WARP,
-    Family,
-    Run,
-    Spread,
-    Tiling,
-    lanes_along,
-    more_when_short,
-    power_of_two_above,
-    threads_across,
-)
 
 
-def tile_sums(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
+def _tilings(stage: Stage, target: Target, config: OccupancyConfig) -> Iterator[Tiling]:
     """One for each class of dims that some reduction crosses, as the one that persistent blocks go along."""
     for looped in stage.alike(stage.domain):
         if stage.space.typical(looped) < WARP or not any(
@@ -41,7 +30,7 @@ def tile_sums(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tilin
 
 
 def _persistent(
-    stage: Stage, target: Target, config: RowConfig, columns: tuple[str, ...], looped: tuple[str, ...]
+    stage: Stage, target: Target, config: OccupancyConfig, columns: tuple[str, ...], looped: tuple[str, ...]
 ) -> Tiling:
     space, threads = stage.space, config.threads or GENERAL_THREADS
     lanes, runs = lanes_along(stage, columns or looped), []
@@ -62,4 +51,13 @@ def _persistent(
     main = Run(looped, Spread.PERSISTENT, down, min(packs, -(-vectors // down)), lanes)
     others = stage.alike(stage.domain.difference(columns, looped))
     runs += [main, *(Run(dims, Spread.GRID, 1 if at else threads // down) for at, dims in enumerate(others))]
-    return persist(Tiling(stage, Family.SUMS, tuple(runs), main, 1), target, config)
+    return persist(Tiling(stage, FAMILY.name, tuple(runs), main, 1), target, config)
+
+
+FAMILY = Family(
+    "Sums",
+    OccupancyConfig,
+    lambda stage: stage.only_leaves_partials,
+    _tilings,
+    lambda tiling: OccupancyConfig.for_persistent_blocks(),
+)

@@ -3,23 +3,56 @@
 It takes any stage whose reductions are all over the same dims, so it is also the general fallback.
 """
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
-from normgen.schedule.config import TeamConfig, chosen
-from normgen.schedule.families.team_runs import read_twice, runs_of, solo_bytes, writes_back
+from normgen.schedule.families.config import chosen
+from normgen.schedule.families.family import Family
+from normgen.schedule.families.read_back import read_back
+from normgen.schedule.families.team_layout import (
+    COLUMN_LINES,
+    SOLO_BYTES,
+    LayoutConfig,
+    read_twice,
+    runs_of,
+    solo_bytes,
+    writes_back,
+)
+from normgen.schedule.families.vectors import suits_ragged
 from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, times
-from normgen.schedule.measured import COLUMN_LINES, LARGE_TEAM, MEMORY_BYTES_PER_US, SOLO_BYTES
-from normgen.schedule.nest import Nest
-from normgen.schedule.stage import Stage
+from normgen.schedule.loop_ir.nest import Nest
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import MAX_TEAM, WARP, Spread, Tiling
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import MAX_TEAM, WARP, Family, Spread, Tiling, suits_ragged
+
+LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, meet sooner
 
 
-def tile_team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
-    # A loop over a slab's steps cannot run inside the loop of one thread.
-    if len(stage.overs) != 1 or stage.merges_in_turns:
-        return None
+@dataclass(frozen=True)
+class TeamConfig(LayoutConfig):
+    per_sm: int | None = None  # blocks
+    fill: int | None = None  # a block's share of a slab, in percent of what it holds
+    pinned: int | None = None  # see `Tiling.pinned`
+    solo: int | None = None  # whether a block has a slab to itself
+    stay: int | None = None  # and then goes on to the next
+    stagger: int | None = None  # in percent of the usual delay
+
+
+def _applies(stage: Stage) -> bool:
+    """A loop over a slab's steps cannot run inside the loop of one thread."""
+    return len(stage.overs) == 1 and not stage.merges_in_turns
+
+
+def _tilings(stage: Stage, target: Target, config: TeamConfig) -> Iterator[Tiling]:
+    if tiling := _usual(stage, target, config):
+        reads_twice = tiling.main.dims and (tiling.pinned or not tiling.held)
+        leaner = read_back(stage) if reads_twice else None
+        yield (leaner and _usual(leaner, target, config)) or tiling
+
+
+def _usual(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
     tiling = _tile(stage, target, config)
     if tiling and config == TeamConfig() and (wider := _on_whole_sms(tiling, target)):
         return _tile(stage, target, wider) or tiling
@@ -27,7 +60,9 @@ def tile_team(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None
 
 
 def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
-    threads = min(config.threads or (512 if writes_back(stage) and not stage.serial else 256), target.threads)
+    threads = min(
+        config.threads or (512 if writes_back(stage) and not stage.serial else 256), target.limits.threads
+    )
     runs = runs_of(stage, target, threads, config)
     if runs is None:
         return None
@@ -38,9 +73,9 @@ def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
             return _tile(stage, target, replace(config, threads=256))
         if _wants_a_whole_sm(stage, target):
             return _tile(stage, target, replace(config, per_sm=config.per_sm or 1, threads=1024))
-    per_sm = min(config.per_sm or 2, target.threads // threads)
+    per_sm = min(config.per_sm or 2, target.limits.threads // threads)
     ragged = runs[0] is main and suits_ragged(stage, main.dims)
-    tiling = Tiling(stage, Family.TEAM, runs, main, per_sm, ragged=ragged)
+    tiling = Tiling(stage, FAMILY.name, runs, main, per_sm, ragged=ragged)
     if tiling.scratch_limit > target.shared_per_block(per_sm):
         if threads > WARP:
             return _tile(stage, target, replace(config, threads=threads // 2))
@@ -91,7 +126,7 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     resident = times(SMS, tiling.blocks_per_sm)
     # A block starts once memory has had the time to fill those before it.
     percent = 100 if config.stagger is None else config.stagger
-    stagger = depth * held_bytes * percent * 10 // MEMORY_BYTES_PER_US
+    stagger = depth * held_bytes * percent * 10 // target.profile.dram_bytes_per_us
     if chosen(config.solo, small or (plenty and (not depth or typical_steps <= depth))):
         stays = chosen(config.stay, depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
         pinned = bool(depth and chosen(config.pinned, typical_steps > depth))
@@ -118,3 +153,24 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
     return replace(tiling, team=team, workers=teams, stagger=0 if 1 in (team, teams) else stagger)
+
+
+def _candidates(tiling: Tiling) -> list[TeamConfig]:
+    return [*(_for_columns() if tiling.has_columns else _for_rows()), TeamConfig(stagger=0)]
+
+
+def _for_rows() -> Iterator[TeamConfig]:
+    for threads, per_sm in (256, 4), (512, 1), (512, 2), (1024, 1):
+        for packs, fill in product((2, 4), (100, 200)):
+            yield TeamConfig(threads, packs, per_sm=per_sm, fill=fill)
+        for stay in 0, 1:
+            yield TeamConfig(threads, 2, per_sm=per_sm, solo=1, stay=stay)
+
+
+def _for_columns() -> Iterator[TeamConfig]:
+    for threads, per_sm, lanes, packs in (256, 2, None, None), (512, 1, None, None), (512, 2, 4, 4):
+        for line, fill, pinned in product((128, 256, 512, 1024), (100, 200), (0, 1)):
+            yield TeamConfig(threads, packs, lanes, line, per_sm, fill, pinned)
+
+
+FAMILY = Family("Team", TeamConfig, _applies, _tilings, _candidates)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Const, Load, Node, is_map
 from normgen.passes.simplify import simplify
-from normgen.schedule.effects import Lookup, Write, operands_of, rewritten
+from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of, rewritten
 from normgen.schedule.lowering.context import Lowering, Way
 
 

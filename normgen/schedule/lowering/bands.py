@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from normgen.ir.graph import depths, reduction_rounds, walk
 from normgen.ir.nodes import NO_AXES, Axes, Gather, Node, Reduce, Scan, Scatter, Top
-from normgen.schedule.positions import is_regular
+from normgen.schedule.loop_ir.positions import is_regular
 
 _ROUNDS_PER_BAND = 4
 # Up to here a formula stays whole: rounds of reduction, and nodes that gathers and scatters copy.

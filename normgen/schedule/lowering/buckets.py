@@ -4,11 +4,13 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import Const, Index, Load, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
-from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.space import Filled, Space
 from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.measured import BUCKET_SLOTS
-from normgen.schedule.space import Filled, Space
+from normgen.schedule.lowering.gather import in_range, pick
+
+# (Sources for each destination, slots of its bucket). Under one in a thousand overflows if ids are spread.
+BUCKET_SLOTS = ((2, 8), (6, 16), (16, 32))
 
 
 def _slots(space: Space, scatter: Scatter) -> int | None:

@@ -6,8 +6,8 @@ from enum import Flag, auto
 from normgen.ir.dtypes import holder_of
 from normgen.ir.graph import Label
 from normgen.ir.nodes import Load, Node, Reduce
-from normgen.schedule.effects import Write
-from normgen.schedule.space import Space
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.space import Space
 
 
 class Way(Flag):

@@ -24,10 +24,11 @@ from normgen.ir.reductions import selects
 from normgen.passes.simplify import ungathered
 from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, floor_div, substitute, times
+from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.lowering.context import Way, Ways
-from normgen.schedule.measured import UNKNOWN_STRIDE
 from normgen.schedule.pattern import Dim, Pattern
-from normgen.schedule.space import Buffer, Space
+
+UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
 
 
 def space_of(program: Program, pattern: Pattern, nodes: list[Node], ways: Ways) -> Space:

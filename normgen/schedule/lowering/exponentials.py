@@ -6,7 +6,7 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Map, Node, Reduce
 from normgen.ir.primitives import apply, reciprocal
-from normgen.schedule.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.effects import operands_of, rewritten
 from normgen.schedule.lowering.context import Lowering, Way
 
 _DEEPEST_PRODUCT = 4

@@ -6,9 +6,11 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Size
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers
-from normgen.schedule.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.stage import WORTH_SHARING
 from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.measured import WORTH_HOISTING, WORTH_SHARING
+
+WORTH_HOISTING = 16  # instructions of a value, and elements that share it, from which it may get a kernel
 
 _LOAD_INSTRUCTIONS = 3
 

@@ -8,10 +8,12 @@ from normgen.ir.graph import rewrite
 from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
+from normgen.schedule.loop_ir.positions import is_regular, step_along
 from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.measured import FEWEST_MISSES, MOST_CANDIDATE_SOURCES
-from normgen.schedule.positions import is_regular, step_along
+from normgen.schedule.lowering.gather import in_range, pick
+
+MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cost more than atomics
+FEWEST_MISSES = 8  # destinations for each of those, from which atomics may cost less all the same
 
 _MOST_PIECES = 4  # of a position that chooses among simpler ones
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Load, Node, Reduce
-from normgen.schedule.effects import Lookup, Write, operands_of, rewritten
+from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of, rewritten
+from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.space import Buffer
 
 
 def relay_odd_ones(lowering: Lowering) -> None:

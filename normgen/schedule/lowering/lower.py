@@ -28,27 +28,27 @@ from normgen.ir.primitives import apply, flat_position
 from normgen.ir.program import Program
 from normgen.ir.reductions import over_nothing
 from normgen.passes.simplify import build, constant, simplify
-from normgen.schedule.effects import InRange, Lookup, Write
+from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
+from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import MOST_UNROLLED
 from normgen.schedule.lowering.accumulators import share_accumulators
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
 from normgen.schedule.lowering.context import Lowering, Way, Ways
 from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
+from normgen.schedule.lowering.gather import in_range, pick
 from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
-from normgen.schedule.lowering.pick import in_range, pick
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
 from normgen.schedule.lowering.saved import read_saved
 from normgen.schedule.lowering.scans import finish_in_scans, lower_scan
 from normgen.schedule.lowering.scatter import lower_scatter
 from normgen.schedule.lowering.segments import SAMPLED_MEAN, in_atomics, lower_sampled_mean
-from normgen.schedule.measured import MOST_UNROLLED
 from normgen.schedule.pattern import Pattern
-from normgen.schedule.positions import is_regular
-from normgen.schedule.space import Space
 
 # Of all the lowerings of one program together, which bounds the time that they take.
 _MOST_NODES = 1500

@@ -3,7 +3,7 @@
 from normgen.ir.graph import Label, rewrite
 from normgen.ir.nodes import Node, Reduce
 from normgen.ir.overflow import may_overflow, scaled_down
-from normgen.schedule.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.effects import operands_of, rewritten
 from normgen.schedule.lowering.context import Lowering
 
 ANY_COUNT = 2**32  # stands for a size that has no bound

@@ -7,9 +7,9 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Const, Load, Node, Put, axes_among
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.program import Tensor
-from normgen.schedule.effects import Lookup, Write
+from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.pick import reporting
+from normgen.schedule.lowering.gather import reporting
 
 
 def lower_put(lowering: Lowering, state: Tensor, put: Put, domain: Axes) -> None:

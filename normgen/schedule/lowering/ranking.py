@@ -9,11 +9,13 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Reduce, axes_among
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.ranking import MOST_PLACES
-from normgen.schedule.effects import Write
 from normgen.schedule.int_expr import ceil_div, times
+from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.measured import MOST_RANKED_VISITS, MOST_RIVALS
+from normgen.schedule.lowering.gather import in_range, pick
+
+MOST_RANKED_VISITS = 1 << 15  # places times elements of a row; more rounds make code that is slow to compile
+MOST_RIVALS = 1024  # that each compare themselves with all the others
 
 _NONE, _HALF = -(2**63), 2**32
 

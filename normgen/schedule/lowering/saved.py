@@ -5,7 +5,7 @@ from dataclasses import replace
 from normgen.ir.graph import rewrite
 from normgen.ir.nodes import Load, Node
 from normgen.ir.program import Role
-from normgen.schedule.effects import Lookup, operands_of, rewritten
+from normgen.schedule.loop_ir.effects import Lookup, operands_of, rewritten
 from normgen.schedule.lowering.context import Lowering
 
 

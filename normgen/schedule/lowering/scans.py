@@ -8,11 +8,14 @@ from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import constant
-from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.int_expr import ceil_div
+from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.pick import in_range, pick
-from normgen.schedule.measured import FEWEST_SCANNED, LONGEST_SCAN, SCAN_CHUNK
+from normgen.schedule.lowering.gather import in_range, pick
+
+LONGEST_SCAN = 1 << 16  # elements, which one block goes through in about the time of two more launches
+FEWEST_SCANNED = 64  # sums side by side, which keep memory busy however long they are
+SCAN_CHUNK = 4096
 
 
 def lower_scan(lowering: Lowering, scan: Scan) -> Node:

@@ -8,12 +8,12 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import Cast, Index, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.reductions import over_nothing
-from normgen.schedule.effects import Write
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.gather import in_range, pick, reporting
 from normgen.schedule.lowering.inverse import without_scatter
-from normgen.schedule.lowering.pick import in_range, pick, reporting
-from normgen.schedule.space import Space
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
 # The most terms that an average destination adds up in f32. Atomics on f32 take four neighbours at once and

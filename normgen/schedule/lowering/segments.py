@@ -11,9 +11,10 @@ from normgen.ir.primitives import apply, reversed_order
 from normgen.ir.segments import SAMPLED_EVERY, in_sums, moments_about, sibling
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.pick import in_range, pick
+from normgen.schedule.lowering.gather import in_range, pick
 from normgen.schedule.lowering.scatter import LONGEST_CHAIN, last_member, lower_scatter
-from normgen.schedule.measured import SHORTEST_SAMPLED
+
+SHORTEST_SAMPLED = 4  # rows of a segment; a sample of fewer spares nothing
 
 SAMPLED_MEAN = "sampled_mean"  # a segment's function, until its rows are dims
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples spread evenly

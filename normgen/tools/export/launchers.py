@@ -8,6 +8,7 @@ from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.text import Names
 from normgen.ir.nodes import Param
 from normgen.ir.op import Op
+from normgen.schedule.target import Target
 from normgen.tools.builds import Unit, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
 from normgen.tools.export.interface import Interface
@@ -22,7 +23,7 @@ _LAST_PARAMETERS = [
 ]
 
 
-def launchers(op: Op, archs: Sequence[int], names: Names) -> list[LauncherView]:
+def launchers(op: Op, targets: Sequence[Target], names: Names) -> list[LauncherView]:
     """`names` keeps the functions of all ops apart."""
     programs, found = Programs(op), []
     kernel_sets = _kernel_sets(programs)
@@ -31,7 +32,7 @@ def launchers(op: Op, archs: Sequence[int], names: Names) -> list[LauncherView]:
         passes: dict[str, dict[Unit, ExampleCall]] = {}
         # The first plan that fits is taken, so one for exact sizes must come before one for any size.
         for call in sorted(calls, key=lambda call: len(call.unknown)):
-            for unit in (unit for arch in archs for unit in units(programs, call, arch, exported=True)):
+            for unit in (unit for target in targets for unit in units(programs, call, target, exported=True)):
                 # A plan for whole vectors can ask more of a fixed size than it has.
                 if unit.entry.pattern.measure(unit.job.geometry) is not None:
                     passes.setdefault(unit.pass_name, {}).update(dict.fromkeys(_for_any_sms(unit), call))

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, unknown_kind
 from normgen.passes.simplify import build
-from normgen.schedule.effects import InRange, Lookup
+from normgen.schedule.loop_ir.effects import InRange, Lookup
+from normgen.schedule.loop_ir.positions import span_of
+from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.positions import span_of
-from normgen.schedule.space import Space
 
 
 def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> Node:

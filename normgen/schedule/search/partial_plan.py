@@ -8,22 +8,30 @@ from typing import NamedTuple
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
-from normgen.schedule import measured
-from normgen.schedule.config import Knobs
 from normgen.schedule.costs.bound import at_least, rounds_of
 from normgen.schedule.costs.kernel import KernelCost, cost_of
 from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
-from normgen.schedule.effects import Write, operands_of
-from normgen.schedule.families.choose import tilings
+from normgen.schedule.families.config import Knobs
+from normgen.schedule.families.registry import tilings
+from normgen.schedule.families.vectors import lanes_along
 from normgen.schedule.geometry import MAX_LANES
-from normgen.schedule.hand_over import hand_over, with_results
-from normgen.schedule.in_place import needs_a_detour
+from normgen.schedule.loop_ir.effects import Write, operands_of
+from normgen.schedule.loop_ir.in_place import needs_a_detour
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import Spread, Tiling
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Stage
+from normgen.schedule.search.materialize import hand_over, with_results
+from normgen.schedule.search.work import Choice, Work
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Family, Spread, Tiling, lanes_along
-from normgen.schedule.work import Choice, Work
+
+PER_ROUND = 0.2  # untiled work is taken for this share slower than its bytes, for each round of reduction
+SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
+UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
+PER_REGISTER = 0.0002  # and this too with unrolled dims, whose registers are the hardest to foresee
+DETOUR = 1.15  # the price of a tiling with which a call in place, such as a rotary one, needs a temporary
+PLACES_HANDED_OVER = 2.0  # the price of leaving the end of an `argtop` to one more launch
+EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Outlook(NamedTuple):
 
     @staticmethod
     def of(spent: float, rest: float, rounds: int) -> "Outlook":
-        return Outlook(spent + rest * (1 + measured.PER_ROUND * rounds), spent + rest)
+        return Outlook(spent + rest * (1 + PER_ROUND * rounds), spent + rest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +104,7 @@ class Proposal:
         stage, target, ends = self.stage, self.after.target, {*self.loads, *self.stage.side}
         now = at_least(stage.space, [] if stage.mends else stage.nodes, stage.writes, target)
         if stage.order and lanes_along(stage, stage.alike(stage.domain)[0]) * 2 < stage.full_lanes:
-            now *= measured.SHORT_VECTORS
+            now *= SHORT_VECTORS
         rest = walk(operands_of(self.pending), stop=ends.__contains__)
         rest = [self.loads.get(node, node) for node in rest if node not in stage.side]
         later = at_least(stage.space, rest, self.pending, target)
@@ -117,9 +125,7 @@ class Proposal:
             time = before.microseconds + _zeroing(tiling, before)
             time += cost.microseconds * _reluctance(tiling, option, cost)
             if not pending:
-                time += (
-                    excess_bytes(space, [k.tiling for k in kernels], target) / measured.EXCESS_BYTES_PER_US
-                )
+                time += excess_bytes(space, [k.tiling for k in kernels], target) / EXCESS_BYTES_PER_US
             yield Cut(before.lowering, target, space, pending, kernels, time)
 
 
@@ -129,15 +135,15 @@ def _reluctance(tiling: Tiling, option: int, cost: KernelCost) -> float:
     if stage.inner and stage.own and not option and _unrolls_vectors(stage):
         doubt = 1.0
     elif stage.unrolled:
-        doubt = measured.UNUSUAL + measured.PER_REGISTER * cost.registers
+        doubt = UNUSUAL + PER_REGISTER * cost.registers
     elif stage.rolled:  # a loop that reduces is as usual as any of its tilings
-        doubt = 1 if stage.own else measured.UNUSUAL
+        doubt = 1 if stage.own else UNUSUAL
     else:
-        doubt = measured.UNUSUAL if option else 1
+        doubt = UNUSUAL if option else 1
     ranks = sum(reduce.kind is Kind.INT for reduce in (*stage.inner, *stage.own)) > 1
     if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
-        doubt *= measured.PLACES_HANDED_OVER
-    return doubt * (measured.DETOUR if needs_a_detour(tiling) else 1)
+        doubt *= PLACES_HANDED_OVER
+    return doubt * (DETOUR if needs_a_detour(tiling) else 1)
 
 
 def _unrolls_vectors(stage: Stage) -> bool:
@@ -150,20 +156,15 @@ def _zeroing(tiling: Tiling, before: Cut) -> float:
     earlier = {buffer.name for kernel in before.kernels for buffer in zeroed_buffers(kernel.tiling)}
     new = [buffer for buffer in zeroed_buffers(tiling) if buffer.name not in earlier]
     size = sum(tiling.space.estimate(tiling.space.bytes_of(buffer), before.target.sms) for buffer in new)
-    return size / measured.MEMORY_BYTES_PER_US + measured.LAUNCH_US * bool(new and not earlier)
+    profile = before.target.profile
+    return size / profile.dram_bytes_per_us + profile.launch_us * bool(new and not earlier)
 
 
 def _goes_backwards(tiling: Tiling, before: Cut) -> bool:
     """If it reads again much that the last large kernel, going forwards, could not leave in L2 whole."""
-    large = [
-        kernel for kernel in before.kernels if sum(kernel.cost.touched.values()) > measured.L2_KEEPS_BYTES
-    ]
-    if (
-        not large
-        or large[-1].tiling.backwards
-        or tiling.spread(Spread.PERSISTENT)
-        or tiling.family is Family.TABLE
-    ):
+    kept = before.target.profile.l2_kept_bytes
+    large = [kernel for kernel in before.kernels if sum(kernel.cost.touched.values()) > kept]
+    if not large or large[-1].tiling.backwards or tiling.spread(Spread.PERSISTENT) or tiling.tabled:
         return False
     again = sum(large[-1].cost.touched.get(read.tensor, 0) for read in tiling.stage.streamed_reads)
-    return again > measured.L2_KEEPS_BYTES / 2
+    return again > kept / 2

@@ -2,10 +2,11 @@
 
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load, Reduce
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.measured import LONGEST_PICKED_ROW
-from normgen.schedule.stage import Stage
-from normgen.schedule.tiling import Family, Run, Spread, Tiling
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import Run, Tiling
+
+LONGEST_PICKED_ROW = 1024  # elements, up to which a block has a whole row at no cost
 
 
 def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
@@ -40,9 +41,7 @@ def _picks_within_rows(stage: Stage) -> list[Lookup]:
 
 def picks_in_block(tiling: Tiling) -> list[Lookup]:
     """Those whose rows a block has whole."""
-    if tiling.family not in (Family.ROW, Family.GENERAL) or tiling.ragged:
-        return []
-    if tiling.stage.rolled or tiling.spread(Spread.STEPS):
+    if not tiling.stores_in_lockstep or tiling.ragged or tiling.stage.rolled:
         return []
     whole = {dim for run in tiling.all_runs for dim in _whole_dims(tiling, run)}
     return [read for read in _picks_within_rows(tiling.stage) if whole.issuperset(read.picked)]

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from normgen.schedule.costs.workspace import zeroed_buffers
-from normgen.schedule.cut import Placed
-from normgen.schedule.measured import BRIEF_US
+from normgen.schedule.loop_ir.tiling import Spread, Tiling
+from normgen.schedule.search.partial_plan import Placed
+from normgen.schedule.search.work import MOST_SINKS
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Family, Spread, Tiling
-from normgen.schedule.work import MOST_SINKS
+
+BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
 
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
@@ -72,7 +73,9 @@ def _go_together(one: Placed, other: Placed, target: Target) -> bool:
     if len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.lanes) for t in tilings}) == 1:
         return True
     fewer, more = sorted(tiling.blocks_per_sm for tiling in tilings)
-    is_plain = all(t.family is Family.ROW and not t.spread(Spread.PERSISTENT) for t in tilings)
+    is_plain = all(
+        t.stage.inner and t.reduces_in_registers and not t.spread(Spread.PERSISTENT) for t in tilings
+    )
     if is_plain and one.tiling.threads == other.tiling.threads and more < 2 * fewer:
         return True
     return all(kernel.cost.microseconds < BRIEF_US and not kernel.tiling.held for kernel in (one, other))

@@ -1,17 +1,36 @@
 """The gather family: a block keeps the picked dim in shared memory, so random access stays on chip."""
 
-from normgen.schedule.config import TableConfig
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.measured import SHORTEST_TABLE_WORK, TABLE_THREADS
-from normgen.schedule.positions import is_regular
-from normgen.schedule.stage import Stage
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+
+from normgen.schedule.families.config import Config
+from normgen.schedule.families.family import Family
+from normgen.schedule.families.vectors import lanes_along
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import SECTOR, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import SECTOR, Family, Run, Spread, Tiling, lanes_along, power_of_two_above
+
+TABLE_THREADS = (512, 1024)  # the second where atomics on columns would collide on banks
+SHORTEST_TABLE_WORK = 64  # rows for each block, below which filling its table does not pay
 
 
-def tile_table(stage: Stage, target: Target, config: TableConfig) -> Tiling | None:
-    if stage.inner or stage.side or stage.serial or stage.mends or not stage.order:
-        return None
+@dataclass(frozen=True)
+class GatherConfig(Config):
+    threads: int | None = None
+    packs: int | None = None
+    lanes: int | None = None
+    line: int | None = None  # bytes of the columns in a table
+
+
+def _applies(stage: Stage) -> bool:
+    return stage.is_pointwise and bool(stage.order) and not (stage.serial or stage.mends)
+
+
+def _tilings(stage: Stage, target: Target, config: GatherConfig) -> Iterator[Tiling]:
+    """One, for the first access that a table suits."""
     space = stage.space
     scatters = [
         write
@@ -21,10 +40,10 @@ def tile_table(stage: Stage, target: Target, config: TableConfig) -> Tiling | No
     lookups = [read for read in stage.reads if isinstance(read, Lookup) and not read.counts]
     lookups = [read for read in lookups if not all(map(is_regular, read.positions))]
     options: list[Lookup | Write] = [*scatters[:1], *lookups]
-    return next(filter(None, (_tile(stage, access, target, config) for access in options)), None)
+    return islice(filter(None, (_tile(stage, access, target, config) for access in options)), 1)
 
 
-def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableConfig) -> Tiling | None:
+def _tile(stage: Stage, access: Lookup | Write, target: Target, config: GatherConfig) -> Tiling | None:
     space, innermost = stage.space, stage.order[0]
     buffer = space.buffers[access.tensor]
     if buffer.dtype.is_packed or len(access.picked) != 1 or innermost not in access.positions[0].axes:
@@ -39,7 +58,7 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableCon
         return None  # one pick for all rows, which no table would serve twice
     # Atomics on a table's columns collide on its banks, unless neighbouring threads take neighbours.
     spread_out = isinstance(access, Write) and innermost in paired
-    item, threads = buffer.dtype.size, min(config.threads or TABLE_THREADS[spread_out], target.threads)
+    item, threads = buffer.dtype.size, min(config.threads or TABLE_THREADS[spread_out], target.limits.threads)
     runs: list[Run] = []
     if innermost in paired:
         width = min((config.line or 2 * SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
@@ -66,4 +85,11 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: TableCon
     runs.append(main)
     if others:
         runs.append(Run(others, Spread.GRID))
-    return Tiling(stage, Family.TABLE, tuple(runs), main, 1, tabled=access)
+    return Tiling(stage, FAMILY.name, tuple(runs), main, 1, tabled=access)
+
+
+def _candidates(tiling: Tiling) -> list[GatherConfig]:
+    return [GatherConfig(*setting) for setting in product((256, 512, 1024), (2, 4), (1, 2, 4))]
+
+
+FAMILY = Family("Gather", GatherConfig, _applies, _tilings, _candidates)

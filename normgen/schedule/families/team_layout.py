@@ -1,22 +1,26 @@
 """Lays a block of the team family over its slab: rows, and columns where statistics lie side by side."""
 
+from dataclasses import dataclass
 from itertools import takewhile
 from math import gcd, lcm, prod
 
-from normgen.schedule.config import TeamConfig
-from normgen.schedule.measured import COLUMN_LINES, SHORT_PIECE_BYTES, SOLO_BYTES
-from normgen.schedule.stage import Read, Stage, domain_of
+from normgen.schedule.families.config import Config
+from normgen.schedule.families.vectors import lanes_along, more_when_short, suits_ragged
+from normgen.schedule.loop_ir.stage import Read, Stage, domain_of
+from normgen.schedule.loop_ir.tiling import MOST_PACKS, SECTOR, Run, Spread, power_of_two_above
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import (
-    MOST_PACKS,
-    SECTOR,
-    Run,
-    Spread,
-    lanes_along,
-    more_when_short,
-    power_of_two_above,
-    suits_ragged,
-)
+
+SOLO_BYTES = 160 * 1024  # one block gets through this much in about the time that a team needs to meet
+SHORT_PIECE_BYTES = 256  # a contiguous piece of a slab below this is read together with its neighbours
+COLUMN_LINES = (128, 256)  # bytes; narrow tiles let more of a slab stay on chip, and wide ones suit memory
+
+
+@dataclass(frozen=True)
+class LayoutConfig(Config):
+    threads: int | None = None
+    packs: int | None = None
+    lanes: int | None = None
+    line: int | None = None  # bytes of the columns in a tile
 
 
 def solo_bytes(slabs: int, target: Target) -> int:
@@ -42,7 +46,7 @@ def _packs(stage: Stage, has_columns: bool, lanes: int) -> int:
     return max(1, min(packs * more_when_short(stage, lanes), MOST_PACKS) // copies)
 
 
-def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> tuple[Run, ...] | None:
+def runs_of(stage: Stage, target: Target, threads: int, config: LayoutConfig) -> tuple[Run, ...] | None:
     space, order, slab = stage.space, stage.order, stage.slab
     columns = _columns(stage, target, threads, config)
     outer = slab.difference(columns.dims if columns else ())
@@ -72,7 +76,7 @@ def runs_of(stage: Stage, target: Target, threads: int, config: TeamConfig) -> t
     return (*filter(None, [columns]), main, *bands, *(Run(dims, Spread.PERSISTENT) for dims in kept))
 
 
-def _columns(stage: Stage, target: Target, threads: int, config: TeamConfig) -> Run | None:
+def _columns(stage: Stage, target: Target, threads: int, config: LayoutConfig) -> Run | None:
     """Where statistics lie side by side in memory, the run that keeps each thread on its own."""
     space, order = stage.space, stage.order
     piece = tuple(takewhile(stage.slab.__contains__, order))

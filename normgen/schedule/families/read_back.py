@@ -5,9 +5,9 @@ from dataclasses import replace
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Load, Node
 from normgen.passes.simplify import choices
-from normgen.schedule.effects import Write
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Stage
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Stage
 
 
 def read_back(stage: Stage) -> Stage | None:

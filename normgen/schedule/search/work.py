@@ -7,11 +7,12 @@ from typing import NamedTuple
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
-from normgen.schedule.effects import Lookup, Write, operands_of
-from normgen.schedule.measured import LONGEST_RANKED
-from normgen.schedule.serial import serial_options
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Read, Sink, Stage, domain_of
+from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Read, Sink, Stage, domain_of
+from normgen.schedule.search.serial import serial_options
+
+LONGEST_RANKED = 1 << 16  # elements, up to which a row's places are never found a kernel at a time
 
 _MOST_SLABS = 3  # whose unions are tried
 MOST_SINKS = 128  # writes, or reductions across threads, in a kernel; NVRTC takes quadratic time over them

@@ -7,15 +7,16 @@ from math import prod
 from typing import NamedTuple
 
 from normgen.ir.nodes import Axes, Load
-from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, same_product
-from normgen.schedule.measured import FEWEST_TRADED
-from normgen.schedule.positions import shift_along
-from normgen.schedule.space import Buffer
-from normgen.schedule.stage import Read
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.positions import shift_along
+from normgen.schedule.loop_ir.space import Buffer
+from normgen.schedule.loop_ir.stage import Read
+from normgen.schedule.loop_ir.tiling import SECTOR, Run, Spread, Tiling
 from normgen.schedule.target import PLAIN_SHARED_BYTES
-from normgen.schedule.tiling import SECTOR, Family, Run, Spread, Tiling
+
+FEWEST_TRADED = 3  # pieces of a vector, from which it pays to store it through shared memory
 
 
 class Loop(NamedTuple):
@@ -169,7 +170,7 @@ class Nest:
     def traded(self) -> dict[Write, int]:
         """The stores whose pieces a warp trades first, as `Trade` in staging.cuh, with its shared bytes."""
         tiling, stage, found = self.tiling, self.tiling.stage, dict[Write, int]()
-        in_step = tiling.family in (Family.ROW, Family.GENERAL) and stage.rolled.isdisjoint(self.space.filled)
+        in_step = tiling.stores_in_lockstep and stage.rolled.isdisjoint(self.space.filled)
         if not in_step or tiling.held or tiling.ragged or tiling.team != 1 or stage.mends:
             return found
         room = PLAIN_SHARED_BYTES - tiling.scratch_limit * bool(stage.inner or stage.side)

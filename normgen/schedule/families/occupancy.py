@@ -1,21 +1,43 @@
-"""How many blocks of the row family share an SM, and how far they fetch ahead."""
+"""How many blocks that keep their tiles in registers share an SM, and how far they prefetch."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Self
 
-from normgen.schedule import measured
-from normgen.schedule.config import RowConfig
+from normgen.schedule.families.config import Config
 from normgen.schedule.int_expr import CLUSTERED_SMS, SMS, IntExpr, ceil_div, floor_div, least, most, times
-from normgen.schedule.measured import SPARE_REGISTERS
-from normgen.schedule.nest import Nest
-from normgen.schedule.registers import registers_needed
-from normgen.schedule.stage import Stage
+from normgen.schedule.loop_ir.nest import Nest
+from normgen.schedule.loop_ir.registers import REGISTER_SLACK, registers_needed
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
+
+SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
+BYTES_PER_MERGE = 4096  # more of them, since each merge is time in which nothing is asked for
+COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that has only a few warps
+MOST_SHARING = 128  # rows that may have the same element of a load which is fetched ahead
+TILES_PER_WORKER = 256  # a running sum loses accuracy with its length, so no block adds more
+ROW_PACKS = 4  # vectors for a thread, where registers allow
+
+
+@dataclass(frozen=True)
+class OccupancyConfig(Config):
+    threads: int | None = None
+    packs: int | None = None
+    depth: int | None = None  # tiles that are prefetched
+    per_sm: int | None = None  # blocks
+    registers: int | None = None  # of a thread
+
+    @classmethod
+    def for_persistent_blocks(cls) -> list[Self]:
+        """Those that a tuner tries."""
+        settings = product((128, 256), (1, 2), (2, 4), (1, 2, 3))
+        return [cls(threads, packs, depth, per_sm) for threads, per_sm, packs, depth in settings]
 
 
 def is_costly(stage: Stage) -> bool:
     """Whether arithmetic, and not memory, would hold back an SM that has only a few warps."""
-    return stage.instructions_per_byte > measured.COSTLY_INSTRUCTIONS_PER_BYTE
+    return stage.instructions_per_byte > COSTLY_INSTRUCTIONS_PER_BYTE
 
 
 def registers_per_element(stage: Stage) -> int:
@@ -28,16 +50,16 @@ def registers_per_element(stage: Stage) -> int:
 
 
 def _fitting(tiling: Tiling, target: Target, registers: int) -> int:
-    return min(target.threads, REGISTERS_PER_SM // round_up(registers, 8)) // tiling.threads
+    return min(target.limits.threads, REGISTERS_PER_SM // round_up(registers, 8)) // tiling.threads
 
 
-def occupy(tiling: Tiling, target: Target, config: RowConfig) -> Tiling | None:
+def occupy(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling | None:
     """For blocks that do one tile. Only other blocks keep memory busy meanwhile, so registers are capped."""
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     if space.estimate(tiling.blocks, target.sms) <= target.sms:
         return tiling
     total, packed = registers_needed(Nest(tiling))
-    needed = int(total / measured.REGISTER_SLACK)
+    needed = int(total / REGISTER_SLACK)
     statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
 
     def blocks(spare: int) -> int:
@@ -50,16 +72,16 @@ def occupy(tiling: Tiling, target: Target, config: RowConfig) -> Tiling | None:
     return replace(tiling, blocks_per_sm=count)
 
 
-def persist(tiling: Tiling, target: Target, config: RowConfig) -> Tiling:
+def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     """Makes the blocks persistent, each fetching its next tiles while it works on this one."""
     stage, nest = tiling.stage, Nest(tiling)
     looped = frozenset(dim for run in tiling.spread(Spread.PERSISTENT) for dim in run.dims)
     ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(looped)
     # A copy passes L1 by, so all blocks would queue at L2 for the few lines of a value that they share.
-    ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= measured.MOST_SHARING]
+    ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= MOST_SHARING]
     held = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_hold(load)}
     streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
-    in_flight = measured.BYTES_IN_FLIGHT + measured.BYTES_PER_MERGE * len(stage.inner)
+    in_flight = target.profile.bytes_in_flight + BYTES_PER_MERGE * len(stage.inner)
 
     registers = min(
         MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes
@@ -102,6 +124,6 @@ def _workers(tiling: Tiling) -> IntExpr:
         # How a sum is split must not depend on the sizes that it keeps, if results are to be repeatable.
         others = 1 if tiling.space.deterministic else tiling.count(Spread.GRID)
         workers = most(floor_div(resident, others), 1)
-        workers = times(workers, ceil_div(tiles, times(workers, measured.TILES_PER_WORKER)))
+        workers = times(workers, ceil_div(tiles, times(workers, TILES_PER_WORKER)))
     workers = least(workers, tiles)
     return times(most(floor_div(workers, tiling.lanes), 1), tiling.lanes) if tiling.ragged else workers

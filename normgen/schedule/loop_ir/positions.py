@@ -5,7 +5,7 @@ from itertools import product
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Const, Index, Map, Node, Param, Size
-from normgen.schedule.space import Space
+from normgen.schedule.loop_ir.space import Space
 
 
 def is_regular(position: Node) -> bool:

@@ -7,10 +7,12 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import reduction_rounds
 from normgen.ir.nodes import Node, Reduce
 from normgen.ir.reductions import reducer_of
-from normgen.schedule.effects import Write
-from normgen.schedule.measured import BARE_REGISTERS
-from normgen.schedule.nest import ROLLED, STEP, TILE, TURN, Nest, iterations
-from normgen.schedule.stage import Read, domain_of
+from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Nest, iterations
+from normgen.schedule.loop_ir.stage import Read, domain_of
+
+BARE_REGISTERS = 20  # that a thread needs beside its values
+REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
 
 
 class _Life(NamedTuple):

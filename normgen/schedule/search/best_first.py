@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 
-from normgen.schedule.config import Knobs
-from normgen.schedule.cut import Cut, Outlook, Proposal
+from normgen.schedule.families.config import Knobs
 from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.search.partial_plan import Cut, Outlook, Proposal
+from normgen.schedule.search.work import Choice
 from normgen.schedule.target import Target
-from normgen.schedule.work import Choice
 
 # In visits of a node, about 25 us each. The limits keep the time for a huge formula in step with its size.
 _EFFORT = 40_000

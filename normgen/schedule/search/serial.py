@@ -6,18 +6,15 @@ from itertools import combinations
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Axes, Node, Reduce
-from normgen.schedule.effects import Lookup, Write
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.measured import (
-    LONGEST_LOOP,
-    LONGEST_UNROLLED,
-    MOST_UNROLLED,
-    SHORTEST_LOOP,
-    WORTH_SHARING,
-)
-from normgen.schedule.positions import is_static
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Read, Sink, domain_of
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.positions import is_static
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import MOST_UNROLLED, WORTH_SHARING, Read, Sink, domain_of
+
+LONGEST_UNROLLED = 16  # of one dim; past this the loads in flight are enough, and code only grows
+SHORTEST_LOOP = 5
+LONGEST_LOOP = 1024  # a running sum loses accuracy with its length, and a grid of few threads its speed
 
 _MOST_GROUPS = 4  # of each kind
 

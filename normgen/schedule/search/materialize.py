@@ -8,12 +8,12 @@ from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.parts import Parts
 from normgen.ir.reductions import REDUCTIONS, inside_reducers
-from normgen.schedule.effects import Write, operands_of, rewritten
 from normgen.schedule.int_expr import IntExpr, product
-from normgen.schedule.space import PART
-from normgen.schedule.stage import Read, Stage
+from normgen.schedule.loop_ir.effects import Write, operands_of, rewritten
+from normgen.schedule.loop_ir.space import PART
+from normgen.schedule.loop_ir.stage import Read, Stage
+from normgen.schedule.loop_ir.tiling import Tiling
 from normgen.schedule.target import Target
-from normgen.schedule.tiling import Tiling
 
 
 def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[Stage, dict[Node, Node]]:

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 from normgen.ir.nodes import Load, Reduce
 from normgen.ir.reductions import reducer_of
-from normgen.schedule.effects import Lookup, Write
-from normgen.schedule.geometry import SCAN_ITEM_BYTES, VECTOR_BYTES
+from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
-from normgen.schedule.measured import SHORTEST_RAGGED
-from normgen.schedule.space import Space
-from normgen.schedule.stage import Stage
+from normgen.schedule.loop_ir.effects import Lookup, Write
+from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Stage
 
 WARP = 32
 MAX_THREADS = 1024
@@ -23,16 +22,6 @@ MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
 MAX_REGISTERS = 255  # of a thread
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
-
-
-class Family(Enum):
-    ROW = "Row"
-    TEAM = "Team"
-    SUMS = "Sums"
-    TABLE = "Gather"
-    GENERAL = "General"
-    SCAN = "Scan"
-    RUNS = "Runs"
 
 
 class Spread(Enum):
@@ -74,7 +63,7 @@ class Run:
 @dataclass(frozen=True, eq=False)
 class Tiling:
     stage: Stage
-    family: Family
+    family: str  # the name of the one that made it
     runs: tuple[Run, ...]  # neighbouring threads differ in the first
     main: Run  # the one of them that has packs
     blocks_per_sm: int
@@ -89,9 +78,9 @@ class Tiling:
     stagger: int = 0  # nanoseconds by which the first tiles start later, for each block before theirs
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
-    # The innermost dim is of odd size, so vectors start at aligned addresses before each of its rows. In the
-    # row family a block takes only rows that start equally far into one, so threads keep their columns.
-    ragged: bool = False
+    ragged: bool = False  # the innermost dim is of odd size, so vectors start before each of its rows
+    # A block takes only ragged rows that start equally far into a vector, so threads keep their columns.
+    keeps_columns: bool = False
     tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
     backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
     partials: tuple[Write, ...] = ()  # of the side reductions
@@ -146,8 +135,34 @@ class Tiling:
         return self.runs[0].dims[0] if self.ragged else None
 
     @property
-    def keeps_columns(self) -> bool:
-        return self.ragged and self.family is Family.ROW
+    def has_columns(self) -> bool:
+        """Whether neighbours in memory belong to different slabs, or to different columns of a table."""
+        return self.runs[0] is not self.main and self.runs[0].spread is not Spread.WHOLE
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether a block loops over its share of the main run."""
+        return self.main.spread is Spread.STEPS
+
+    @property
+    def reduces_in_steps(self) -> bool:
+        """Whether a block loops over each slab, once for each round of reduction and once to store."""
+        return bool(self.stage.inner) and self.has_steps
+
+    @property
+    def reduces_in_registers(self) -> bool:
+        """Whether threads merge the states of tiles that they have whole."""
+        return bool(self.stage.inner or self.stage.side) and not self.has_steps
+
+    @property
+    def stores_in_lockstep(self) -> bool:
+        """Whether all threads of a block load one tile, and then store it."""
+        return not (self.has_steps or self.stage.only_leaves_partials)
+
+    @property
+    def blocks_synchronize(self) -> bool:
+        """Whether the blocks of a team wait for each other's partial results."""
+        return self.team != 1 and bool(self.stage.inner)
 
     def lane_dims(self, run: Run) -> tuple[str, ...]:
         """The dims that change within a vector."""
@@ -186,7 +201,7 @@ class Tiling:
     @property
     def fewest_sms(self) -> int:
         """That a GPU must have for the blocks of a team of fixed size to be resident together."""
-        if not isinstance(self.team, int) or self.team == 1 or self.family is Family.RUNS:
+        if not isinstance(self.team, int) or not self.blocks_synchronize:
             return 1
         return -(-self.team * (self.lanes if self.keeps_columns else 1) // self.blocks_per_sm)
 
@@ -198,7 +213,7 @@ class Tiling:
     @property
     def merges_rows(self) -> bool:
         """Whether a warp has neighbouring rows of a run, which it adds up before they go to memory."""
-        return self.family is Family.RUNS and self.main.stretch is Stretch.LANES
+        return self.stage.adds_in_runs and self.main.stretch is Stretch.LANES
 
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
@@ -206,13 +221,13 @@ class Tiling:
     @property
     def scratch_limit(self) -> int:
         """The shared memory of running sums, or the most that merges need: two arrays of states at once."""
-        if self.family is Family.SCAN:
+        if self.stage.scans:
             columns = prod(run.lanes for run in self.all_runs if run is not self.main)
             return self.threads * columns * SCAN_ITEM_BYTES
         sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.inner}
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))
-        slots = self.runs[0].width if self.family is Family.TEAM and self.runs[0] is not self.main else 1
+        slots = self.runs[0].width if self.reduces_in_steps and self.runs[0] is not self.main else 1
         slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.inner), default=1)
         return (
             max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
@@ -223,7 +238,7 @@ class Tiling:
         partly = [
             run.dims
             for run in self.runs
-            if self.family is Family.SUMS and not reduce.over.issuperset(run.dims)
+            if self.stage.only_leaves_partials and not reduce.over.issuperset(run.dims)
         ]
         return Reduce(reduce.function, reduce.value, reduce.over.difference(*partly))
 
@@ -252,47 +267,3 @@ def round_up(number: int, multiple: int) -> int:
 
 def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
-
-
-def lanes_along(stage: Stage, dims: tuple[str, ...]) -> int:
-    """The longest vector that divides a run, crossing from one dim into the next only if that is free."""
-    space = stage.space
-    if not dims:
-        return 1
-    dense = all(space.is_dense(stream, dims) for stream in stage.streams)
-    return gcd(stage.full_lanes, space.divisor(space.size(dims if dense else dims[:1])))
-
-
-def more_when_short(stage: Stage, lanes: int) -> int:
-    """How many vectors of that length take the registers of a full one, and so its place in flight."""
-    return min(stage.full_lanes // lanes, VECTOR_BYTES // 4) if lanes * 2 < stage.full_lanes else 1
-
-
-def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
-    """Whether rows of odd width lie alike in all streams, and are long enough to be read in whole vectors."""
-    space, lanes = stage.space, stage.full_lanes
-    if stage.serial or space.deterministic or not stage.streams or dims[:1] != stage.order[:1] or not dims:
-        return False
-    return (
-        lanes_along(stage, dims) * 2 < lanes
-        and space.dims[dims[0]].typical >= SHORTEST_RAGGED * lanes
-        and all(write.is_plain for write in stage.writes)
-        and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
-        and all(
-            stream.alignment == VECTOR_BYTES
-            and not stream.dtype.is_packed
-            and stream.strides[dims[0]] == 1
-            and space.is_dense(stream, stage.order)
-            for stream in stage.streams
-        )
-    )
-
-
-def threads_across(vectors: int, most: int) -> int:
-    """For columns that blocks share out: all if they fit, and otherwise whole warps with little padding."""
-    if vectors <= most:
-        return vectors
-    return min(
-        range(WARP, max(most, WARP) + 1, WARP),
-        key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count),
-    )

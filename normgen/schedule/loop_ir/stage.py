@@ -9,11 +9,15 @@ from math import gcd, prod
 from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
-from normgen.schedule.effects import Lookup, Write, operands_of
 from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
-from normgen.schedule.measured import BYTES_PER_THREAD, BYTES_PER_TURN
-from normgen.schedule.positions import is_static
-from normgen.schedule.space import Buffer, Space
+from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
+from normgen.schedule.loop_ir.positions import is_static
+from normgen.schedule.loop_ir.space import Buffer, Space
+
+MOST_UNROLLED = 81  # of all such dims together
+WORTH_SHARING = 1 << 16  # elements of a tensor that a loop may keep in registers; less stays in L1 or L2
+BYTES_PER_THREAD = 288  # of loads in registers; with more, too few warps fit an SM
+BYTES_PER_TURN = 64  # that a thread asks for before it waits
 
 Sink = Reduce | Write
 Read = Load | Lookup
@@ -65,6 +69,21 @@ class Stage:
     @property
     def scans(self) -> tuple[str, bool] | None:
         return next((write.scans for write in self.writes), None)
+
+    @cached_property
+    def adds_in_runs(self) -> bool:
+        """Whether neighbouring rows of the domain mostly add into one place, as those of a segment do."""
+        return any(at.axes & self.domain for write in self.writes if write.in_runs for at in write.positions)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether no thread combines its values with another's."""
+        return not (self.inner or self.side or self.scans or self.adds_in_runs)
+
+    @property
+    def only_leaves_partials(self) -> bool:
+        """Whether it reduces across threads, but leaves every such reduction to a later kernel to finish."""
+        return bool(self.side) and not self.inner
 
     @cached_property
     def overs(self) -> set[Axes]:

@@ -1,0 +1,63 @@
+"""How wide a stage's vectors can be, and how many threads lie across them."""
+
+from itertools import takewhile
+from math import gcd
+
+from normgen.ir.nodes import Load
+from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.tiling import WARP, round_up
+
+SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part
+GENERAL_THREADS = 256  # of a block, unless a family has a reason for others
+BUSY_THREADS = 1024  # on an SM, which then keep memory busy
+
+
+def lanes_along(stage: Stage, dims: tuple[str, ...]) -> int:
+    """The longest vector that divides a run, crossing from one dim into the next only if that is free."""
+    space = stage.space
+    if not dims:
+        return 1
+    dense = all(space.is_dense(stream, dims) for stream in stage.streams)
+    return gcd(stage.full_lanes, space.divisor(space.size(dims if dense else dims[:1])))
+
+
+def more_when_short(stage: Stage, lanes: int) -> int:
+    """How many vectors of that length take the registers of a full one, and so its place in flight."""
+    return min(stage.full_lanes // lanes, VECTOR_BYTES // 4) if lanes * 2 < stage.full_lanes else 1
+
+
+def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
+    """Whether rows of odd width lie alike in all streams, and are long enough to be read in whole vectors."""
+    space, lanes = stage.space, stage.full_lanes
+    if stage.serial or space.deterministic or not stage.streams or dims[:1] != stage.order[:1] or not dims:
+        return False
+    return (
+        lanes_along(stage, dims) * 2 < lanes
+        and space.dims[dims[0]].typical >= SHORTEST_RAGGED * lanes
+        and all(write.is_plain for write in stage.writes)
+        and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
+        and all(
+            stream.alignment == VECTOR_BYTES
+            and not stream.dtype.is_packed
+            and stream.strides[dims[0]] == 1
+            and space.is_dense(stream, stage.order)
+            for stream in stage.streams
+        )
+    )
+
+
+def threads_across(vectors: int, most: int) -> int:
+    """For columns that blocks share out: all if they fit, and otherwise whole warps with little padding."""
+    if vectors <= most:
+        return vectors
+    return min(
+        range(WARP, max(most, WARP) + 1, WARP),
+        key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count),
+    )
+
+
+def dims_around(stage: Stage, rows: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The other dims of the domain: those that lie inside the rows in memory, and the rest."""
+    columns = tuple(takewhile(lambda dim: dim not in rows, stage.order))
+    return columns, tuple(dim for dim in stage.order if dim not in (*columns, *rows))

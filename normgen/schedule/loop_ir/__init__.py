@@ -1,0 +1,1 @@
+"""What a kernel computes, and which thread and loop has each element."""

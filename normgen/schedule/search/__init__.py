@@ -1,0 +1,1 @@
+"""Divides a lowered program into kernels, and chooses the cheapest division."""
