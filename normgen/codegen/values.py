@@ -15,7 +15,8 @@ from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multi
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size, is_map
-from normgen.ir.primitives import PRIMITIVES, operand_kinds
+from normgen.ir.notation import INFIX
+from normgen.ir.primitives import PRIMITIVES, Helper, operand_kinds
 from normgen.ir.program import Role
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
@@ -23,26 +24,21 @@ from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
 
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time
-_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2, "exact_mul": 2, "exact_div": 2}
-_UNFUSED = {
-    "add": "ng::unfused_add({0}, {1})",
-    "sub": "ng::unfused_sub({0}, {1})",
-    "mul": "ng::unfused_mul({0}, {1})",
-    "exact_mul": "ng::unfused_mul({0}, {1})",
-}
-_QUICK = {
-    "sigmoid": "ng::quick_sigmoid({0})",
-    "silu": "ng::quick_silu({0})",
-    "pow": "ng::quick_pow({0}, {1})",
-    "div": "ng::quick_div({0}, {1})",
-}
-_DIVISORS = {"div": "ng::Divisor", "exact_div": "ng::ExactDivisor"}
+_ARITHMETIC = INFIX["+"], INFIX["*"]  # the levels at which C and the language agree
 
 Reader = Callable[[Scope, Node], str]
 
 
 def _is_product(node: Node) -> bool:
     return is_map(node, "mul") and all(operand.kind is Kind.REAL for operand in node.operands)
+
+
+def _precedence(node: Node) -> int:
+    """Of an arithmetic operator. Any other node has 0, and goes in brackets unless it is one term."""
+    if not isinstance(node, Map) or len(node.operands) != 2:
+        return 0
+    level = INFIX.get(PRIMITIVES[node.function].symbol, 0)
+    return level if level in _ARITHMETIC else 0
 
 
 def is_computed(node: Node) -> bool:
@@ -175,7 +171,7 @@ class Values:
         is_constant = all(isinstance(leaf, Const | Map) for leaf in walk([node])) if not node.axes else False
         is_used_once = self._uses[node] <= 1 and not (self.label(node).name or reports)
         if (is_used_once or is_constant) and len(text) <= _LONGEST_INLINE:
-            self._inlined[node] = _PRECEDENCE.get(node.function, 0) if isinstance(node, Map) else 0
+            self._inlined[node] = _precedence(node)
             return text
         name = self.signature.name(node, name_for(node, self.space.labels))
         scope.emit(f"const {self.signature.type_of(node.kind)} {name} = {text};{self._quote(node)}")
@@ -191,24 +187,28 @@ class Values:
             return self._in_range(scope, node)
         node = self._regrouped(node)
         assert isinstance(node, Map)
-        form, kinds = PRIMITIVES[node.function].cuda, operand_kinds(node.function, node.arguments)
+        primitive, kinds = PRIMITIVES[node.function], operand_kinds(node.function, node.arguments)
         if node.function == "where":  # both branches may have lost their kind to a constant
             kinds = (Kind.BOOL, node.kind, node.kind)
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
-        if node.kind is Kind.REAL and (
-            self.space.strict or (node.function == "exact_mul" and node in self._added)
-        ):
-            form = _UNFUSED.get(node.function, form)
-        elif node.function in _DIVISORS and self._shares_divisor(node):
-            texts[1] = f"{_DIVISORS[node.function]}({texts[1]})"
-        elif node.function in _QUICK and self._may_be_quick(node):
-            form = _QUICK[node.function]
-        if not (form.startswith("ng::") and form.count("(") == 1):
-            own = _PRECEDENCE.get(node.function)
-            for place, operand in enumerate(node.arguments):
-                binds = own is not None and self._inlined.get(operand, 0) >= own + place
-                texts[place] = texts[place] if binds else grouped(texts[place])
+        form = primitive.cuda
+        could_fuse = primitive.unfused and primitive.error.pinned and node in self._added
+        if node.kind is Kind.REAL and (self.space.strict or could_fuse):
+            form = primitive.unfused or form
+        elif primitive.shared_divisor and self._shares_divisor(node):
+            texts[1] = self._call(primitive.shared_divisor, texts[1])
+        elif primitive.quick and self._may_be_quick(node):
+            form = primitive.quick
+        if isinstance(form, Helper):
+            return self._call(form, *texts)
+        own = _precedence(node)
+        for place, operand in enumerate(node.arguments):
+            binds = own and self._inlined.get(operand, 0) >= own + place
+            texts[place] = texts[place] if binds else grouped(texts[place])
         return form.format(*texts, real=self.signature.real)
+
+    def _call(self, helper: Helper, *arguments: str) -> str:
+        return f"ng::{helper.name.format(real=self.signature.real)}({', '.join(arguments)})"
 
     def _in_range(self, scope: Scope, node: InRange) -> str:
         index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)

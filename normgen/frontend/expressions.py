@@ -12,22 +12,20 @@ from normgen.frontend.scope import AlreadyReported, Scope
 from normgen.frontend.spellings import number_of
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Const, Gather, Load, Node, Param
+from normgen.ir.notation import INFIX
 from normgen.ir.op import is_group
-from normgen.ir.primitives import apply
+from normgen.ir.primitives import FOR_OPERATOR, apply
 
-_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
-_BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow", "and": "and", "or": "or"}
-_UNARY = {"-": "neg", "not": "not"}
-# operator: (its primitive, what to write for reals)
+# The operators of integers, with what to write for reals.
 _ON_INTEGERS = {
-    "//": ("floor_div", "for reals write `floor(a / b)`; a comment starts with `#`"),
-    "%": ("remainder", "for reals write `a - b * floor(a / b)`"),
-    "<<": ("shift_left", "for reals write `a * exp2(b)`"),
-    ">>": ("shift_right", "for reals write `a * exp2(-b)`"),
-    "&": ("bit_and", "join conditions with `and`"),
-    "|": ("bit_or", "join conditions with `or`"),
-    "^": ("bit_xor", "a power is `**`"),
-    "~": ("bit_xor", "negate a condition with `not`"),
+    "//": "for reals write `floor(a / b)`; a comment starts with `#`",
+    "%": "for reals write `a - b * floor(a / b)`",
+    "<<": "for reals write `a * exp2(b)`",
+    ">>": "for reals write `a * exp2(-b)`",
+    "&": "join conditions with `and`",
+    "|": "join conditions with `or`",
+    "^": "a power is `**`",
+    "~": "negate a condition with `not`",
 }
 
 
@@ -109,10 +107,10 @@ class Expressions:
                 inverted = self.value(operand)
                 if inverted.kind is Kind.BOOL:
                     message = "`~` would make a condition -1 or -2"
-                    raise Mistake(Code.NOT_AN_INTEGER, message, expression.span, _ON_INTEGERS["~"][1])
+                    raise Mistake(Code.NOT_AN_INTEGER, message, expression.span, _ON_INTEGERS["~"])
                 return _on_integers(syntax.Name("~", expression.span), inverted, Const(-1))
             case syntax.Unary(operator, operand):
-                return apply(_UNARY[operator], self.value(operand))
+                return apply(FOR_OPERATOR[operator, 1], self.value(operand))
             case syntax.Chain():
                 return self._chain(expression)
             case syntax.Pick():
@@ -122,16 +120,16 @@ class Expressions:
 
     def _chain(self, chain: syntax.Chain) -> Node:
         values = self.values(chain.operands)
-        if chain.operators[0].text in _COMPARISONS:  # as in Python, `a < b < c` is `a < b and b < c`
+        if INFIX[chain.operators[0].text] == INFIX["<"]:  # `a < b < c` is `a < b and b < c`
             pairs = zip(chain.operators, values, values[1:], strict=False)
-            tests = [apply(_COMPARISONS[operator.text], left, right) for operator, left, right in pairs]
+            tests = [apply(FOR_OPERATOR[operator.text, 2], left, right) for operator, left, right in pairs]
             return reduce(lambda left, right: apply("and", left, right), tests)
         result = values[0]
         for operator, value in zip(chain.operators, values[1:], strict=True):
             if operator.text in _ON_INTEGERS:
                 result = self._held(_on_integers(operator, result, value), operator.span)
             else:
-                result = self._held(apply(_BINARY[operator.text], result, value), operator.span)
+                result = self._held(apply(FOR_OPERATOR[operator.text, 2], result, value), operator.span)
         return result
 
     def places(self, keywords: Sequence[syntax.Keyword]) -> Places:
@@ -180,8 +178,8 @@ def _as_integer(real: Node) -> str | None:
 
 
 def _on_integers(operator: syntax.Name, left: Node, right: Node) -> Node:
-    function, fix = _ON_INTEGERS[operator.text]
+    fix = _ON_INTEGERS[operator.text]
     if real := next((operand for operand in (left, right) if operand.kind is Kind.REAL), None):
         fix = f"{_as_integer(real)}; {fix}" if _as_integer(real) else fix
         raise Mistake(Code.NOT_AN_INTEGER, f"`{operator.text}` takes integers, not reals", operator.span, fix)
-    return apply(function, left, right)
+    return apply(FOR_OPERATOR[operator.text.replace("~", "^"), 2], left, right)

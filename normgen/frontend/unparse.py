@@ -1,51 +1,33 @@
 """A statement as text that parses to the same formula."""
 
 from normgen.frontend import syntax
-
-# The loosest first. A unary operator is spelt with a space before it.
-_LEVELS = ["or", "and", " not", "< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %", " -", "**"]
-_BINARY = {operator: level for level, row in enumerate(_LEVELS) if row[0] != " " for operator in row.split()}
-_NOT, _SIGN, _ATOM = _LEVELS.index(" not"), _LEVELS.index(" -"), len(_LEVELS)
+from normgen.ir import notation
+from normgen.ir.notation import Printed
 
 
 def statement_text(statement: syntax.Statement) -> str:
-    places = f"[{_listed(statement.places)}]" if statement.places else ""
-    target = ", ".join(name.text for name in statement.targets)
-    return f"{target}{places} {'<-' if statement.is_update else '='} {_text(statement.value)}"
+    target = Printed(", ".join(name.text for name in statement.targets))
+    if statement.places:
+        target = notation.subscript(target, map(_printed, statement.places))
+    return f"{target} {'<-' if statement.is_update else '='} {_printed(statement.value)}"
 
 
-def _listed(parts: tuple[syntax.Expression | syntax.Keyword, ...]) -> str:
-    return ", ".join(_keyword(part) if isinstance(part, syntax.Keyword) else _text(part) for part in parts)
-
-
-def _keyword(keyword: syntax.Keyword) -> str:
-    otherwise = "" if keyword.otherwise is None else f" else {_text(keyword.otherwise)}"
-    return f"{keyword.name.text} = {_text(keyword.value)}{otherwise}"
-
-
-def _text(expression: syntax.Expression, at_least: int = 0) -> str:
-    """In brackets, unless it binds at least so tightly."""
-    text, level = _with_level(expression)
-    return text if level >= at_least else f"({text})"
-
-
-def _with_level(expression: syntax.Expression) -> tuple[str, int]:
-    match expression:
+def _printed(part: syntax.Expression | syntax.Keyword) -> Printed:
+    match part:
         case syntax.Name(text):
-            return text, _ATOM
+            return Printed(text)
         case syntax.Number(value):
-            return repr(value), _SIGN if repr(value).startswith("-") else _ATOM
-        case syntax.Unary("not", operand):
-            return f"not {_text(operand, _NOT)}", _NOT
+            return notation.number(value)
         case syntax.Unary(operator, operand):
-            return f"{operator}{_text(operand, _SIGN + 1)}", _SIGN
+            return notation.prefix(operator, _printed(operand))
         case syntax.Chain((first, *others), operators):
-            level = _BINARY[operators[0].text]
-            leftmost = level + (level in (_BINARY["<"], _BINARY["**"]))
-            rest = (f" {o.text} {_text(each, level + 1)}" for o, each in zip(operators, others, strict=True))
-            return _text(first, leftmost) + "".join(rest), level
+            rest = zip((operator.text for operator in operators), map(_printed, others), strict=True)
+            return notation.infix(_printed(first), *rest)
         case syntax.Call(function, arguments, keywords):
-            return f"{function.text}({_listed(arguments + keywords)})", _ATOM
+            return notation.call(function.text, *map(_printed, arguments), *map(_printed, keywords))
         case syntax.Pick(source, places):
-            return f"{_text(source, _ATOM)}[{_listed(places)}]", _ATOM
-    raise TypeError(f"cannot write {expression!r}")
+            return notation.subscript(_printed(source), map(_printed, places))
+        case syntax.Keyword():
+            otherwise = "" if part.otherwise is None else f" else {_printed(part.otherwise)}"
+            return Printed(f"{part.name.text} = {_printed(part.value)}{otherwise}")
+    raise TypeError(f"cannot write {part!r}")

@@ -21,6 +21,7 @@ from normgen.ir.nodes import (
     Top,
     axes_among,
 )
+from normgen.ir.notation import Printed, call
 from normgen.ir.op import Input, Op, Output, Parameter, is_group, shape_axes, shape_text
 from normgen.ir.primitives import apply
 from normgen.ir.printer import spell, statements
@@ -149,7 +150,7 @@ def _along(op: Op, axis: str) -> Node:
 def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
     """A mask depends on how many come before it, so those that the op has lost get a stand-in."""
     calls = (node for node in walk(values) if isinstance(node, Map) and node.function == "dropout")
-    found: dict[Node, Node] = {call.operands[3]: call for call in calls}
+    found: dict[Node, Node] = {mask.operands[3]: mask for mask in calls}
     masks: list[Node] = []
     while found:
         number, seed = Const(len(masks)), next(iter(found.values())).operands[2]
@@ -157,16 +158,18 @@ def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
     return masks
 
 
-def _spell(op: Op, node: Node, operands: list[str]) -> str:
+def _spell(op: Op, node: Node, operands: list[Printed]) -> Printed:
     match node:
         case Const(bool() as holds):
-            return "(0 == 0)" if holds else "(0 != 0)"
+            return Printed("(0 == 0)" if holds else "(0 != 0)")
         case Const(value) if isnan(value):
-            return "(inf - inf)"
+            return Printed("(inf - inf)")
         case Size(axes) if not axes:
-            return "1"
+            return Printed("1")
         case Cast(_, to) if not isinstance(to, DType):
-            return f"cast({operands[0]}, {to})"
+            return call("cast", operands[0], to)
         case Map("dropout"):
-            operands = operands[:3]
+            return call("dropout", *operands[:3])
+        case Map("spread"):
+            return call("spread", *operands)
     return spell(node, operands, op.axes)

@@ -79,7 +79,9 @@ def evaluate(
         if is_step(node):
             operands = [*map(narrowed, operands, _kinds_read_by(node))]
         value = evaluator.compute(node, operands)
-        if isinstance(node, Const | Param) or is_map(node, "exact_mul", "exact_div"):
+        if isinstance(node, Const | Param) or (
+            isinstance(node, Map) and PRIMITIVES[node.function].error.pinned
+        ):
             return narrowed(value)
         return in_range_of(value, program.real) if node.kind is Kind.REAL and node.operands else value
 

@@ -5,7 +5,7 @@ from math import inf
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Const, Map, Node, Reduce, Scatter
-from normgen.ir.primitives import apply
+from normgen.ir.primitives import PRIMITIVES, apply
 
 # By how many factors of the terms' scale a result changes. Those of one state take the same scale.
 _DEGREES = {"sum": 1, "mean": 1, "var": 2, "pivot": 1, "offset": 1}
@@ -33,7 +33,7 @@ def _is_nonnegative(node: Node, depth: int) -> bool:
     match node:
         case Const(value):
             return value >= 0
-        case Map("abs" | "exp" | "exp2" | "relu" | "sigmoid" | "softplus" | "sqrt" | "rsqrt"):
+        case Map(function) if PRIMITIVES[function].never_negative:
             return True
         case Map("mul" | "exact_mul", (a, b)) if a is b:
             return True

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -44,39 +45,61 @@ Derivative = Callable[..., tuple[Slope | None, ...]]
 
 
 @dataclass(frozen=True)
+class Helper:
+    """A function of templates/include/math.cuh, which takes the operands. `{real}` is the type of reals."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Primitive:
+    """All that the compiler knows of one elementwise function."""
+
     arity: int
     typing: Typing
-    cuda: str  # a format string over the operands and `real`; helpers are in templates/include/math.cuh
+    cuda: Helper | str  # or a format string over the operands and `real`
     numpy: Form
     error: ErrorRule
     derivative: Derivative | None = None  # None: it passes no gradient
-    callable_in_spec: bool = True
-    steps: bool = False  # it jumps, so the last bit of its operand can show
+    _: KW_ONLY
     instructions: int = 1  # roughly, in f32; those of the special-function unit count four times
+    callable_in_spec: bool = False
+    symbol: str = ""  # the language's operator for it
+    steps: bool = False  # it jumps, so the last bit of its operand can show
+    never_negative: bool = False
+    needs_positive: bool = False  # operand, to be finite and smooth
+    quick: Helper | None = None  # by the hardware's approximations
+    unfused: Helper | None = None  # never part of a multiply-add
+    shared_divisor: Helper | None = None  # prepares a divisor that serves many dividends
+    instructions_when_shared: int = 0
 
 
 def _operator(
-    arity: int,
-    typing: Typing,
-    cuda: str,
-    numpy: Form,
-    error: ErrorRule,
-    derivative: Derivative | None = None,
-    instructions: int = 1,
+    symbol: str, typing: Typing, numpy: Form, error: ErrorRule, *rest: Any, **facts: Any
 ) -> Primitive:
-    return Primitive(arity, typing, cuda, numpy, error, derivative, False, instructions=instructions)
+    """Of two operands. C spells it as the language does, unless `facts` has `cuda`."""
+    cuda = facts.pop("cuda", f"{{0}} {symbol} {{1}}")
+    return Primitive(2, typing, cuda, numpy, error, *rest, symbol=symbol, **facts)
+
+
+def _function(name: str, arity: int, typing: Typing, *rest: Any, **facts: Any) -> dict[str, Primitive]:
+    """One that specs call by the name of its helper."""
+    return {name: Primitive(arity, typing, Helper(name), *rest, callable_in_spec=True, **facts)}
 
 
 def _unary(
-    name: str, numpy: Form, error: ErrorRule, instructions: int, slope: Callable[[Node, Node], Slope] | None
-) -> Primitive:
+    name: str,
+    numpy: Form,
+    error: ErrorRule,
+    instructions: int,
+    slope: Callable[[Node, Node], Slope] | None,
+    typing: Typing = Typing.REAL,
+    **facts: Any,
+) -> dict[str, Primitive]:
     """`slope` takes the result and the operand. A function with none is flat between its steps."""
     derivative = None if slope is None else lambda y, x: (slope(y, x),)
-    typing = Typing.EXACT if name in _KEEP_INTEGERS else Typing.REAL
-    return Primitive(
-        1, typing, f"ng::{name}({{0}})", numpy, error, derivative, True, slope is None, instructions
-    )
+    facts |= {"instructions": instructions, "steps": slope is None}
+    return _function(name, 1, typing, numpy, error, derivative, **facts)
 
 
 def _times(*factors: Node, by: float = 1.0) -> Slope:
@@ -161,79 +184,139 @@ def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
 
 _GIVES = {Typing.COMPARE: Kind.BOOL, Typing.TO_REAL: Kind.REAL, Typing.TO_INT: Kind.INT}
 _SAME, _NEGATED = Slope(), Slope(coefficient=-1.0)
-_LN2 = math.log(2)
+_LN2, _ERF_SCALE = math.log(2), 2 / math.sqrt(math.pi)
 _SATURATED = 20.0  # here the tanh in a GELU is 1 even in f64, and far beyond, its argument overflows
 _SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
 _LOGIC, _HASH, _WAVE = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash), ErrorRule(rules.of_wave, 8)
 
-_KEEP_INTEGERS = ("abs", "sign", "relu", "round", "floor", "ceil")
-# name: (NumPy form, error rule, instructions, slope from the result y and the operand x)
-_UNARY: dict[str, tuple[Form, ErrorRule, int, Callable[[Node, Node], Slope] | None]] = {
+_EXACT, _REAL, _INT, _COMPARE = Typing.EXACT, Typing.REAL, Typing.INT, Typing.COMPARE
+_ROOT, _QUOTIENT = ErrorRule(rules.of_root, 8, correctly_rounded=True), ErrorRule(rules.of_quotient, 8)
+_KEEPS_ERROR = ErrorRule(rules.of_sum)
+_OF_POSITIVE: dict[str, Any] = {"needs_positive": True, "never_negative": True}
+
+# Each has its name, NumPy form, error rule, instructions, and slope from the result y and the operand x.
+_UNARY: dict[str, Primitive] = {
     # The factors are applied one by one, because y cubed leaves f32 long before the gradient does.
-    "rsqrt": (numerics.rsqrt, _SMOOTH, 6, lambda y, x: _singular(y, y, y, by=-0.5)),
-    "sqrt": (
-        np.sqrt,
-        ErrorRule(rules.of_root, 8, correctly_rounded=True),
-        12,
-        lambda y, x: _singular(reciprocal(y), by=0.5),
+    **_unary("rsqrt", numerics.rsqrt, _SMOOTH, 6, lambda y, x: _singular(y, y, y, by=-0.5), **_OF_POSITIVE),
+    **_unary("sqrt", np.sqrt, _ROOT, 12, lambda y, x: _singular(reciprocal(y), by=0.5), **_OF_POSITIVE),
+    **_unary("exp", np.exp, _SMOOTH, 9, lambda y, x: _times(y), never_negative=True),
+    **_unary("log", np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x)), needs_positive=True),
+    **_unary("tanh", np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
+    **_unary("erf", numerics.erf, _SMOOTH, 24, lambda y, x: _times(_bell(x, 1.0), by=_ERF_SCALE)),
+    **_unary("erfc", numerics.erfc, _SMOOTH, 40, lambda y, x: _times(_bell(x, 1.0), by=-_ERF_SCALE)),
+    **_unary(
+        "abs", np.abs, _KEEPS_ERROR, 0, lambda y, x: _times(apply("sign", x)), _EXACT, never_negative=True
     ),
-    "exp": (np.exp, _SMOOTH, 9, lambda y, x: _times(y)),
-    "log": (np.log, _SMOOTH, 22, lambda y, x: _singular(reciprocal(x))),
-    "tanh": (np.tanh, _SMOOTH, 17, lambda y, x: _times(_one_minus_square(y))),
-    "erf": (numerics.erf, _SMOOTH, 24, lambda y, x: _times(_bell(x, 1.0), by=2 / math.sqrt(math.pi))),
-    "erfc": (numerics.erfc, _SMOOTH, 40, lambda y, x: _times(_bell(x, 1.0), by=-2 / math.sqrt(math.pi))),
-    "abs": (np.abs, ErrorRule(rules.of_sum), 0, lambda y, x: _times(apply("sign", x))),
-    "round": (np.rint, _SELECTS, 4, None),
-    "floor": (np.floor, _SELECTS, 4, None),
-    "ceil": (np.ceil, _SELECTS, 4, None),
-    "exp2": (np.exp2, _SMOOTH, 6, lambda y, x: _times(y, by=_LN2)),
-    "log2": (np.log2, _SMOOTH, 24, lambda y, x: _singular(reciprocal(x), by=1 / _LN2)),
-    "log1p": (np.log1p, _SMOOTH, 26, lambda y, x: _singular(reciprocal(apply("add", x, 1.0)))),
-    "expm1": (np.expm1, _SMOOTH, 20, lambda y, x: _times(apply("exp", x))),
-    "sin": (np.sin, _WAVE, 24, lambda y, x: _times(apply("cos", x))),
-    "cos": (np.cos, _WAVE, 24, lambda y, x: _times(apply("sin", x), by=-1.0)),
-    "sign": (numerics.sign, _SELECTS, 3, None),
-    "sigmoid": (numerics.sigmoid, _SMOOTH, 12, lambda y, x: _times(y, apply("sub", 1.0, y))),
-    "relu": (numerics.relu, _SELECTS, 1, lambda y, x: _unless(apply("le", x, 0.0))),
-    "silu": (numerics.silu, rules.SILU, 13, _silu_slope),
-    "gelu": (numerics.gelu, rules.GATES, 15, _gelu_slope),
-    "gelu_tanh": (numerics.gelu_tanh, rules.GATES, 16, _gelu_tanh_slope),
-    "softplus": (numerics.softplus, _SMOOTH, 36, lambda y, x: _times(apply("sigmoid", x))),
+    **_unary("round", np.rint, _SELECTS, 4, None, _EXACT),
+    **_unary("floor", np.floor, _SELECTS, 4, None, _EXACT),
+    **_unary("ceil", np.ceil, _SELECTS, 4, None, _EXACT),
+    **_unary("exp2", np.exp2, _SMOOTH, 6, lambda y, x: _times(y, by=_LN2), never_negative=True),
+    **_unary(
+        "log2", np.log2, _SMOOTH, 24, lambda y, x: _singular(reciprocal(x), by=1 / _LN2), needs_positive=True
+    ),
+    **_unary(
+        "log1p",
+        np.log1p,
+        _SMOOTH,
+        26,
+        lambda y, x: _singular(reciprocal(apply("add", x, 1.0))),
+        needs_positive=True,
+    ),
+    **_unary("expm1", np.expm1, _SMOOTH, 20, lambda y, x: _times(apply("exp", x))),
+    **_unary("sin", np.sin, _WAVE, 24, lambda y, x: _times(apply("cos", x))),
+    **_unary("cos", np.cos, _WAVE, 24, lambda y, x: _times(apply("sin", x), by=-1.0)),
+    **_unary("sign", numerics.sign, _SELECTS, 3, None, _EXACT),
+    **_unary(
+        "sigmoid",
+        numerics.sigmoid,
+        _SMOOTH,
+        12,
+        lambda y, x: _times(y, apply("sub", 1.0, y)),
+        never_negative=True,
+        quick=Helper("quick_sigmoid"),
+    ),
+    **_unary(
+        "relu",
+        numerics.relu,
+        _SELECTS,
+        1,
+        lambda y, x: _unless(apply("le", x, 0.0)),
+        _EXACT,
+        never_negative=True,
+    ),
+    **_unary("silu", numerics.silu, rules.SILU, 13, _silu_slope, quick=Helper("quick_silu")),
+    **_unary("gelu", numerics.gelu, rules.GATES, 15, _gelu_slope),
+    **_unary("gelu_tanh", numerics.gelu_tanh, rules.GATES, 16, _gelu_tanh_slope),
+    **_unary(
+        "softplus",
+        numerics.softplus,
+        _SMOOTH,
+        36,
+        lambda y, x: _times(apply("sigmoid", x)),
+        never_negative=True,
+    ),
 }
 
-# name: (CUDA, NumPy form, instructions)
-_ON_INTEGERS: dict[str, tuple[str, Form, int]] = {
-    "floor_div": ("ng::floor_div({0}, {1})", np.floor_divide, 4),
-    "remainder": ("ng::remainder({0}, {1})", np.remainder, 4),
-    "shift_left": ("ng::shift_left({0}, {1})", np.left_shift, 1),
-    "shift_right": ("ng::shift_right({0}, {1})", np.right_shift, 1),
-    "bit_and": ("{0} & {1}", np.bitwise_and, 1),
-    "bit_or": ("{0} | {1}", np.bitwise_or, 1),
-    "bit_xor": ("{0} ^ {1}", np.bitwise_xor, 1),
-}
-
-PRIMITIVES: dict[str, Primitive] = {
-    "add": _operator(2, Typing.EXACT, "{0} + {1}", np.add, rules.ADDS, lambda y, a, b: (_SAME, _SAME)),
+# What the language's operators stand for.
+_OPERATORS: dict[str, Primitive] = {
+    "add": _operator(
+        "+", _EXACT, np.add, rules.ADDS, lambda y, a, b: (_SAME, _SAME), unfused=Helper("unfused_add")
+    ),
     "sub": _operator(
-        2, Typing.EXACT, "{0} - {1}", np.subtract, rules.ADDS, lambda y, a, b: (_SAME, _NEGATED)
+        "-", _EXACT, np.subtract, rules.ADDS, lambda y, a, b: (_SAME, _NEGATED), unfused=Helper("unfused_sub")
     ),
     "mul": _operator(
-        2, Typing.EXACT, "{0} * {1}", np.multiply, rules.MULTIPLIES, lambda y, a, b: (_times(b), _times(a))
+        "*",
+        _EXACT,
+        np.multiply,
+        rules.MULTIPLIES,
+        lambda y, a, b: (_times(b), _times(a)),
+        unfused=Helper("unfused_mul"),
     ),
-    "neg": _operator(1, Typing.EXACT, "-{0}", np.negative, ErrorRule(rules.of_sum), lambda y, a: (_NEGATED,)),
-    "div": _operator(2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8), _div_slopes, 7),
+    "neg": Primitive(1, _EXACT, "-{0}", np.negative, _KEEPS_ERROR, lambda y, a: (_NEGATED,), symbol="-"),
+    "div": _operator(
+        "/",
+        _REAL,
+        np.divide,
+        _QUOTIENT,
+        _div_slopes,
+        instructions=7,
+        quick=Helper("quick_div"),
+        shared_divisor=Helper("Divisor"),
+        instructions_when_shared=2,
+    ),
     "pow": _operator(
-        2, Typing.REAL, "ng::pow({0}, {1})", np.power, ErrorRule(rules.of_power, 8), _pow_slopes, 70
+        "**",
+        _REAL,
+        np.power,
+        ErrorRule(rules.of_power, 8),
+        _pow_slopes,
+        instructions=70,
+        cuda=Helper("pow"),
+        quick=Helper("quick_pow"),
     ),
-    "lt": _operator(2, Typing.COMPARE, "{0} < {1}", np.less, rules.COMPARES),
-    "le": _operator(2, Typing.COMPARE, "{0} <= {1}", np.less_equal, rules.COMPARES),
-    "gt": _operator(2, Typing.COMPARE, "{0} > {1}", np.greater, rules.COMPARES),
-    "ge": _operator(2, Typing.COMPARE, "{0} >= {1}", np.greater_equal, rules.COMPARES),
-    "eq": _operator(2, Typing.COMPARE, "{0} == {1}", np.equal, rules.COMPARES),
-    "ne": _operator(2, Typing.COMPARE, "{0} != {1}", np.not_equal, rules.COMPARES),
-    "and": _operator(2, Typing.LOGIC, "{0} && {1}", np.logical_and, _LOGIC),
-    "or": _operator(2, Typing.LOGIC, "{0} || {1}", np.logical_or, _LOGIC),
-    "not": _operator(1, Typing.LOGIC, "!{0}", np.logical_not, _LOGIC),
+    "lt": _operator("<", _COMPARE, np.less, rules.COMPARES),
+    "le": _operator("<=", _COMPARE, np.less_equal, rules.COMPARES),
+    "gt": _operator(">", _COMPARE, np.greater, rules.COMPARES),
+    "ge": _operator(">=", _COMPARE, np.greater_equal, rules.COMPARES),
+    "eq": _operator("==", _COMPARE, np.equal, rules.COMPARES),
+    "ne": _operator("!=", _COMPARE, np.not_equal, rules.COMPARES),
+    "and": _operator("and", Typing.LOGIC, np.logical_and, _LOGIC, cuda="{0} && {1}"),
+    "or": _operator("or", Typing.LOGIC, np.logical_or, _LOGIC, cuda="{0} || {1}"),
+    "not": Primitive(1, Typing.LOGIC, "!{0}", np.logical_not, _LOGIC, symbol="not"),
+    "floor_div": _operator("//", _INT, np.floor_divide, _HASH, cuda=Helper("floor_div"), instructions=4),
+    "remainder": _operator("%", _INT, np.remainder, _HASH, cuda=Helper("remainder"), instructions=4),
+    "shift_left": _operator("<<", _INT, np.left_shift, _HASH, cuda=Helper("shift_left")),
+    "shift_right": _operator(">>", _INT, np.right_shift, _HASH, cuda=Helper("shift_right")),
+    "bit_and": _operator("&", _INT, np.bitwise_and, _HASH),
+    "bit_or": _operator("|", _INT, np.bitwise_or, _HASH),
+    "bit_xor": _operator("^", _INT, np.bitwise_xor, _HASH),
+}
+# (symbol, arity) -> the name of its primitive
+FOR_OPERATOR = {(primitive.symbol, primitive.arity): name for name, primitive in _OPERATORS.items()}
+
+PRIMITIVES: dict[str, Primitive] = {
+    **_OPERATORS,
     "where": Primitive(
         3,
         Typing.SELECT,
@@ -241,58 +324,67 @@ PRIMITIVES: dict[str, Primitive] = {
         np.where,
         ErrorRule(rules.of_choice),
         lambda y, condition, a, b: (None, Slope(only_where=condition), _unless(condition)),
+        callable_in_spec=True,
     ),
-    "maximum": Primitive(
-        2, Typing.EXACT, "ng::maximum({0}, {1})", np.maximum, _SELECTS, _extreme_slopes("lt")
-    ),
-    "minimum": Primitive(
-        2, Typing.EXACT, "ng::minimum({0}, {1})", np.minimum, _SELECTS, _extreme_slopes("gt")
-    ),
-    "clamp": Primitive(3, Typing.EXACT, "ng::clamp({0}, {1}, {2})", numerics.clamp, _SELECTS, _clamp_slopes),
-    **{name: _unary(name, *entry) for name, entry in _UNARY.items()},
-    "leaky_relu": Primitive(
+    **_function("maximum", 2, _EXACT, np.maximum, _SELECTS, _extreme_slopes("lt")),
+    **_function("minimum", 2, _EXACT, np.minimum, _SELECTS, _extreme_slopes("gt")),
+    **_function("clamp", 3, _EXACT, numerics.clamp, _SELECTS, _clamp_slopes),
+    **_UNARY,
+    **_function(
+        "leaky_relu",
         2,
-        Typing.REAL,
-        "ng::leaky_relu({0}, {1})",
+        _REAL,
         numerics.leaky_relu,
         ErrorRule(rules.at_corners, 2),
         _leaky_slopes,
         instructions=2,
     ),
-    **{
-        name: _operator(2, Typing.INT, cuda, numpy, _HASH, None, instructions)
-        for name, (cuda, numpy, instructions) in _ON_INTEGERS.items()
-    },
-    "detach": Primitive(1, Typing.EXACT, "{0}", np.positive, ErrorRule(rules.of_sum)),
+    "detach": Primitive(1, _EXACT, "{0}", np.positive, _KEEPS_ERROR, callable_in_spec=True),
     # `a * b`, but 0 wherever `a` is 0, even if `b` is infinite or NaN: how gradients cross a singularity.
-    "mul_or_zero": _operator(
+    "mul_or_zero": Primitive(
         2,
-        Typing.REAL,
-        "ng::mul_or_zero({0}, {1})",
+        _REAL,
+        Helper("mul_or_zero"),
         numerics.mul_or_zero,
         rules.MULTIPLIES,
         lambda y, a, b: (_singular(b), _singular(a)),
     ),
     # An integer in the order of the reals, as wide as they are, and the real back from it.
-    "rank": _operator(1, Typing.TO_INT, "ng::rank({0})", ranking.rank, _HASH, None, 3),
-    "of_rank": _operator(1, Typing.TO_REAL, "ng::of_rank<{real}>({0})", ranking.of_rank, _HASH, None, 4),
+    "rank": Primitive(1, Typing.TO_INT, Helper("rank"), ranking.rank, _HASH, instructions=3),
+    "of_rank": Primitive(
+        1, Typing.TO_REAL, Helper("of_rank<{real}>"), ranking.of_rank, _HASH, instructions=4
+    ),
     # A weighted term of a `rescaled_sum`, whose reducer works it out.
-    "times_exp": _operator(2, Typing.REAL, "{0} * ng::exp({1})", numerics.times_exp, _SMOOTH, None, 4),
+    "times_exp": Primitive(2, _REAL, "{0} * ng::exp({1})", numerics.times_exp, _SMOOTH, instructions=4),
     # Under a step function: rounded once, and never regrouped, fused or done through a bare reciprocal.
-    "exact_mul": _operator(2, Typing.REAL, "{0} * {1}", np.multiply, replace(rules.MULTIPLIES, pinned=True)),
+    "exact_mul": _operator(
+        "*", _REAL, np.multiply, replace(rules.MULTIPLIES, pinned=True), unfused=Helper("unfused_mul")
+    ),
     "exact_div": _operator(
-        2, Typing.REAL, "{0} / {1}", np.divide, ErrorRule(rules.of_quotient, 8, pinned=True), None, 12
+        "/",
+        _REAL,
+        np.divide,
+        replace(_QUOTIENT, pinned=True),
+        instructions=12,
+        shared_divisor=Helper("ExactDivisor"),
+        instructions_when_shared=6,
     ),
     # A value less its extreme. Fused with a product before it, it would leave that one's rounding error.
-    "shift": _operator(2, Typing.REAL, "ng::unfused_sub({0}, {1})", np.subtract, rules.ADDS),
+    "shift": _operator("-", _REAL, np.subtract, rules.ADDS, cuda=Helper("unfused_sub")),
     # A product with a power of two. It is fused into the sum that it feeds, or is taken once for a row.
-    "scale": _operator(2, Typing.REAL, "{0} * {1}", np.multiply, rules.MULTIPLIES, None, 0),
+    "scale": Primitive(2, _REAL, "{0} * {1}", np.multiply, rules.MULTIPLIES, instructions=0),
     # A condition, and the `Check` that fails where it is false.
-    "require": _operator(2, Typing.LOGIC, "{0}", np.logical_and, _LOGIC),
+    "require": Primitive(2, Typing.LOGIC, "{0}", np.logical_and, _LOGIC),
     # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
-    "random_key": _operator(2, Typing.INT, "ng::random_key({0}, {1})", numerics.random_key, _HASH),
-    "uniform": _operator(
-        2, Typing.TO_REAL, "{real}(ng::uniform({0}, {1}))", numerics.uniform, _HASH, None, 14
+    "random_key": Primitive(2, _INT, Helper("random_key"), numerics.random_key, _HASH),
+    "uniform": Primitive(
+        2,
+        Typing.TO_REAL,
+        "{real}(ng::uniform({0}, {1}))",
+        numerics.uniform,
+        _HASH,
+        instructions=14,
+        never_negative=True,
     ),
 }
 

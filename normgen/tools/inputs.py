@@ -15,6 +15,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Placing, Put, Reduce, Scatter, Top
 from normgen.ir.numerics import unpacked
 from normgen.ir.op import Input
+from normgen.ir.primitives import PRIMITIVES, Typing
 from normgen.ir.program import Program, Tensor
 from normgen.passes import programs, specialize
 from normgen.tools.examples import ExampleCall
@@ -24,10 +25,6 @@ Range = tuple[float, float]  # the upper end is left out
 _POSITIVE: Range = (0.5, 1.5)
 _FRACTION: Range = (0.1, 0.4)  # less than anything in _POSITIVE
 _ANY_INTEGER: Range = (0, 100)
-
-_NEED_POSITIVE_OPERAND = {"sqrt", "rsqrt", "log", "log2", "log1p"}
-_NEVER_NEGATIVE = {"sqrt", "rsqrt", "exp", "exp2", "abs", "sigmoid", "softplus", "relu", "uniform"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 
 
 class _Place(NamedTuple):
@@ -132,7 +129,7 @@ def _length_ranges(nodes: list[Node], sizes: dict[str, int]) -> dict[str, Range]
     """What is compared with a position along an axis is a length, and keeps at least one element."""
     ranges: dict[str, Range] = {}
     for node in nodes:
-        if isinstance(node, Map) and node.function in _COMPARISONS:
+        if isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.COMPARE:
             for position, other in (node.arguments, node.arguments[::-1]):
                 if isinstance(position, Index):
                     ranges |= dict.fromkeys(_loads_behind(other), (1, sizes[position.axis]))
@@ -143,7 +140,7 @@ def _singular_operands(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         if not isinstance(node, Map):
             continue
-        if node.function in _NEED_POSITIVE_OPERAND:
+        if PRIMITIVES[node.function].needs_positive:
             yield node.arguments[0]
         elif node.function == "div":
             yield node.arguments[1]
@@ -186,7 +183,7 @@ def _is_never_negative(node: Node) -> bool:
         return _whole_exponent(node) in range(0, 64, 2)
     if isinstance(node, Map) and node.function == "maximum":
         return any(isinstance(operand, Const) and operand.value >= 0 for operand in node.arguments)
-    return isinstance(node, Map) and node.function in _NEVER_NEGATIVE
+    return isinstance(node, Map) and PRIMITIVES[node.function].never_negative
 
 
 def _unsquared_factors(product: Node) -> list[Node]:

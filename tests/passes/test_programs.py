@@ -190,7 +190,7 @@ def test_a_gather_moves_every_bit(dtype):
 
 def test_fills_are_moved_as_bits_too():
     assert statements(Case(EMBED, DType.F16).forward) == [
-        "y = where((ids >= 0) and (ids < size(V)), table[V = ids], 32256)"
+        "y = where(ids >= 0 and ids < size(V), table[V = ids], 32256)"
     ]
     case = Case(EMBED.replace("ids]", "ids else -1.5]"), DType.BF16)
     assert (case.run(case.forward, case.arrays() | {"ids": np.int64([-1, 6, 99])})["y"] == -1.5).all()

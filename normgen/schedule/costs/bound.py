@@ -25,7 +25,7 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
                 loaded.add(node.tensor)
             elif not node.axes.isdisjoint(space.filled):
                 listed[node.tensor] = node.axes
-        elif isinstance(node, Map) and node.function not in ("div", "exact_div"):
+        elif isinstance(node, Map) and not PRIMITIVES[node.function].shared_divisor:
             instructions[node.axes] = instructions.get(node.axes, 0) + PRIMITIVES[node.function].instructions
         elif isinstance(node, Reduce):
             instructions[domain_of(node)] = instructions.get(domain_of(node), 0) + 1

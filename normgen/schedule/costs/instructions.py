@@ -29,7 +29,6 @@ from normgen.schedule.loop_ir.tiling import WARP
 INSTRUCTIONS_PER_THREAD = 25  # to find its place
 
 _FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
-_SHARED_DIVISION = {"div": 2, "exact_div": 6}
 _ROUNDING = 3
 _ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
 _MERGE_THROUGH_MEMORY = 12  # for each real of a state
@@ -65,8 +64,10 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
     match node:
         case Map("where", (condition, _, _)) if is_folded(condition):
             return 0
-        case Map("div" | "exact_div", (_, divisor)) if nest.of(node.axes) - nest.of(divisor.axes) - ROLLED:
-            return _SHARED_DIVISION[node.function]
+        case Map(function, (_, divisor)) if PRIMITIVES[function].shared_divisor and (
+            nest.of(node.axes) - nest.of(divisor.axes) - ROLLED
+        ):
+            return PRIMITIVES[function].instructions_when_shared
         case Map("mul", _, Kind.REAL):
             return _FUSED_PRODUCT
         case Map():
