@@ -65,7 +65,7 @@ class _Writer:
 
     def row(self, name: str) -> Row:
         whole = frozenset(self.axes)
-        value = self._pick_rows() if self.scene.picked else self._input("x", whole)
+        value = self._gather_rows() if self.scene.indexed else self._input("x", whole)
         steps = [self._scale, self._gate, self._normalize, self._normalize, self._normalize, self._reduce]
         steps += [self._pick]
         for _ in range(self.random.randint(2, 4)):
@@ -126,7 +126,7 @@ class _Writer:
         forms = f"{{v}} {operator} {other.name}", f"{{v}} {operator} {self._in_pytorch(other)}"
         return self._assign(forms, value, value.axes, operator == "*" and other.axes == value.axes)
 
-    def _pick_rows(self) -> _Value:
+    def _gather_rows(self) -> _Value:
         *counted, width = self.axes
         count = prod(self.sizes[axis] for axis in counted)
         rows = max(2, int(count * self.random.choice([0.1, 0.5, 1, 1])))

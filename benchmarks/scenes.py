@@ -26,7 +26,7 @@ class Scene:
     slabs: list[str]  # the axes that a statistic is usually over, a letter each
     order: tuple[int, ...] = ()  # of the slots in memory
     batch: str = "T"
-    picked: bool = False  # the last axis is a row of a table, and the others are the shape of its ids
+    indexed: bool = False  # the last axis is a row of a table, and the others are the shape of its ids
 
 
 def _tokens(random: Random) -> Scene:
@@ -80,12 +80,12 @@ def _small_matrices(random: Random) -> Scene:
 
 
 def _picked_rows(random: Random) -> Scene:
-    return Scene({"D": random.choice([16, 64, 128, *_WIDTHS[:9]])}, [("T",), ("D",)], ["D"], picked=True)
+    return Scene({"D": random.choice([16, 64, 128, *_WIDTHS[:9]])}, [("T",), ("D",)], ["D"], indexed=True)
 
 
 def _bags(random: Random) -> Scene:
     sizes = {"K": random.choice([2, 4, 8, 20, 50]), "D": random.choice([32, 128, 300, 768, 2048, 4096])}
-    return Scene(sizes, [("T",), ("K",), ("D",)], ["K", "K", "D"], picked=True)
+    return Scene(sizes, [("T",), ("K",), ("D",)], ["K", "K", "D"], indexed=True)
 
 
 _KINDS = [_tokens, _tokens, _logits, _sequences, _heads, _blocks, _images, _images, _groups, _stacks]

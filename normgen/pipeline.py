@@ -10,7 +10,7 @@ from normgen.schedule.lowering.lower import lowerings
 from normgen.schedule.pattern import Pattern
 from normgen.schedule.search.best_first import Search, plainest
 from normgen.schedule.search.config import OTHER_PLANS, SearchConfig
-from normgen.schedule.search.partial_plan import Cut
+from normgen.schedule.search.partial_plan import PartialPlan
 from normgen.schedule.target import Target
 
 __all__ = ["Knobs", "build", "candidates"]
@@ -20,37 +20,37 @@ MAX_ARGUMENTS = 32_764 // 8  # of one kernel, since CUDA 12.1
 
 def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | None = None) -> Plan:
     """Knobs may be another release's: unknown ones are ignored, and so is a set that does not fit the GPU."""
-    cut = choose_cut(program, pattern, target, SearchConfig.of(knobs or {}))
-    return _plan(program, pattern, target, cut, knobs or {})
+    partial = choose_plan(program, pattern, target, SearchConfig.of(knobs or {}))
+    return _plan(program, pattern, target, partial, knobs or {})
 
 
 def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs]:
     """The distinct schedules worth timing, the default (no overrides) first."""
-    usual = choose_cut(program, pattern, target, SearchConfig())
+    usual = choose_plan(program, pattern, target, SearchConfig())
     configs = [*variations_of(usual.largest[0].tiling), *OTHER_PLANS] if usual.kernels else []
     distinct: dict[object, Knobs] = {}
     for config in [SearchConfig(), *configs]:
-        cut = choose_cut(program, pattern, target, config) if isinstance(config, SearchConfig) else usual
-        distinct.setdefault(_plan(program, pattern, target, cut, config.knobs).steps, config.knobs)
+        partial = choose_plan(program, pattern, target, config) if isinstance(config, SearchConfig) else usual
+        distinct.setdefault(_plan(program, pattern, target, partial, config.knobs).steps, config.knobs)
     return list(distinct.values())
 
 
-def choose_cut(program: Program, pattern: Pattern, target: Target, config: SearchConfig) -> Cut:
+def choose_plan(program: Program, pattern: Pattern, target: Target, config: SearchConfig) -> PartialPlan:
     if config.plain:
         return plainest(next(lowerings(program, pattern)), target)
-    return Search(target, max(config.rank or 0, 0) + 1).cuts(lowerings(program, pattern))[-1]
+    return Search(target, max(config.rank or 0, 0) + 1).plans(lowerings(program, pattern))[-1]
 
 
-def _plan(program: Program, pattern: Pattern, target: Target, cut: Cut, knobs: Knobs) -> Plan:
+def _plan(program: Program, pattern: Pattern, target: Target, partial: PartialPlan, knobs: Knobs) -> Plan:
     if knobs.keys() - SearchConfig.of(knobs).knobs.keys():
-        tuned = {kernel.choice: kernel.option for kernel in cut.largest}
+        tuned = {kernel.choice: kernel.option for kernel in partial.largest}
         plan = assemble(
-            program.name, pattern, [*Search(target, 1, tuned, knobs).cuts([cut.lowering]), cut][0]
+            program.name, pattern, [*Search(target, 1, tuned, knobs).plans([partial.lowering]), partial][0]
         )
         if not all(_fits(launch, target) for launch in plan.steps):
-            plan = assemble(program.name, pattern, cut)
+            plan = assemble(program.name, pattern, partial)
     else:
-        plan = assemble(program.name, pattern, cut)
+        plan = assemble(program.name, pattern, partial)
     if (count := max((len(launch.arguments) for launch in plan.steps), default=0)) > MAX_ARGUMENTS:
         raise CallError(
             f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "

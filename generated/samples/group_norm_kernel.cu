@@ -17,9 +17,9 @@ NG_KERNEL(512, 2) group_norm_kernel(
     int workers) {
   constexpr int K = 10;
   constexpr int groups = 32;
-  [[maybe_unused]] constexpr int THREADS = 512, PACKS = 2, LANES = 8, DEPTH = 5;
+  [[maybe_unused]] constexpr int THREADS = 512, PACKS = 2, VECTOR_WIDTH = 8, DEPTH = 5;
   ng::SharedMemory shared;
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held(shared, DEPTH);
+  const ng::Prefetched<ng::bf16, 8, 2, THREADS, 16> x_prefetched(shared, DEPTH);
   char* const scratch = shared.take(256);
   ng::await_previous_kernel();
 
@@ -32,13 +32,13 @@ NG_KERNEL(512, 2) group_norm_kernel(
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int k_row = first_k_row + i * 4096;
-        if (k_row < rows * K) x_held.fetch(slot, i, x_ptr + (tile * (rows * K) + k_row));
+        if (k_row < rows * K) x_prefetched.fetch(slot, i, x_ptr + (tile * (rows * K) + k_row));
       }
     }
     ng::end_copy_batch();
   };
-  const int held_steps = steps < DEPTH ? steps : DEPTH;
-  for (int step = 0; step < held_steps; step++) prefetch(worker, step, step);
+  const int prefetched_steps = steps < DEPTH ? steps : DEPTH;
+  for (int step = 0; step < prefetched_steps; step++) prefetch(worker, step, step);
   int slot = 0;
 
   {
@@ -49,25 +49,25 @@ NG_KERNEL(512, 2) group_norm_kernel(
     ng::RunningMoments<float> scaled_x_running[1];
     for (int turn = 0; turn < steps; turn++) {
       [[maybe_unused]] const int step = turn;
-      ng::await_all_but<DEPTH - 1>(held_steps - 1);
-      ng::Pack<ng::bf16, LANES> x[PACKS] = {};
+      ng::await_all_but<DEPTH - 1>(prefetched_steps - 1);
+      ng::Pack<ng::bf16, VECTOR_WIDTH> x[PACKS] = {};
 #pragma unroll
-      for (int i = 0; i < PACKS; i++) x[i] = x_held.get(slot, i);
-      ng::Samples<float, PACKS * LANES> scaled_x_samples[1];
+      for (int i = 0; i < PACKS; i++) x[i] = x_prefetched.get(slot, i);
+      ng::Samples<float, PACKS * VECTOR_WIDTH> scaled_x_samples[1];
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int k_row = first_k_row + i * 4096;
 #pragma unroll
-        for (int j = 0; j < LANES; j++) {
+        for (int j = 0; j < VECTOR_WIDTH; j++) {
           const float scaled_x = x[i][j] * 0.0009765625f;
-          scaled_x_samples[0].put(i * LANES + j, scaled_x, k_row < rows * K);
+          scaled_x_samples[0].put(i * VECTOR_WIDTH + j, scaled_x, k_row < rows * K);
         }
       }
       scaled_x_running[0].add(scaled_x_samples[0]);
-      if (turn + held_steps < steps) prefetch(tile, turn + held_steps, slot);
+      if (turn + prefetched_steps < steps) prefetch(tile, turn + prefetched_steps, slot);
       else ng::end_copy_batch();
-      slot = slot + 1 == held_steps ? 0 : slot + 1;
+      slot = slot + 1 == prefetched_steps ? 0 : slot + 1;
     }
     scaled_x_moments[0] = scaled_x_running[0].settled();
     ng::merge_threads<THREADS, 1, 512, 32, 1>(scratch, scaled_x_moments);
@@ -81,11 +81,11 @@ NG_KERNEL(512, 2) group_norm_kernel(
     const int n = unsigned(tile) / groups;
     const int groups2 = tile - n * groups;
     for (int turn = 0; turn < steps; turn++) {
-      [[maybe_unused]] const int step = ng::revisit(turn, held_steps, steps);
-      ng::await_all_but<DEPTH - 1>(held_steps - 1);
-      ng::Pack<ng::bf16, LANES> x[PACKS] = {};
+      [[maybe_unused]] const int step = ng::revisit(turn, prefetched_steps, steps);
+      ng::await_all_but<DEPTH - 1>(prefetched_steps - 1);
+      ng::Pack<ng::bf16, VECTOR_WIDTH> x[PACKS] = {};
 #pragma unroll
-      for (int i = 0; i < PACKS; i++) x[i] = x_held.get(slot, i);
+      for (int i = 0; i < PACKS; i++) x[i] = x_prefetched.get(slot, i);
       ng::Pack<ng::bf16, 1> weight[PACKS] = {};
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
@@ -103,19 +103,19 @@ NG_KERNEL(512, 2) group_norm_kernel(
       }
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
-        float y_lanes[LANES];
+        float y_vector[VECTOR_WIDTH];
 #pragma unroll
-        for (int j = 0; j < LANES; j++) {
+        for (int j = 0; j < VECTOR_WIDTH; j++) {
           const float centered = x[i][j] - mean_pivot - mean_offset;
           const float y = centered * rstd * weight[i][0] + bias[i][0];  // y = (x - mean) * rstd * weight + bias
-          y_lanes[j] = y;
+          y_vector[j] = y;
         }
         const int k_row = first_k_row + i * 4096;
-        if (k_row < rows * K) ng::store<16, true>(y_ptr + (tile * (rows * K) + k_row), y_lanes);
+        if (k_row < rows * K) ng::store<16, true>(y_ptr + (tile * (rows * K) + k_row), y_vector);
       }
-      if (turn + held_steps < steps) prefetch(tile, ng::revisit(turn + held_steps, held_steps, steps), slot);
+      if (turn + prefetched_steps < steps) prefetch(tile, ng::revisit(turn + prefetched_steps, prefetched_steps, steps), slot);
       else ng::end_copy_batch();
-      slot = slot + 1 == held_steps ? 0 : slot + 1;
+      slot = slot + 1 == prefetched_steps ? 0 : slot + 1;
     }
   }
 }

@@ -15,18 +15,18 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     int count,
     int tiles) {
   constexpr int D = 4096;
-  [[maybe_unused]] constexpr int THREADS = 256, PACKS = 2, LANES = 8, DEPTH = 3;
+  [[maybe_unused]] constexpr int THREADS = 256, PACKS = 2, VECTOR_WIDTH = 8, DEPTH = 3;
   ng::SharedMemory shared;
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> dy_held(shared, DEPTH);
-  const ng::Held<ng::bf16, 8, 2, THREADS, 16> x_held(shared, DEPTH);
-  const ng::Held<float, 1, 1, THREADS, 4> mean_pivot_held(shared, DEPTH);
-  const ng::Held<float, 1, 1, THREADS, 4> mean_offset_held(shared, DEPTH);
-  const ng::Held<float, 1, 1, THREADS, 4> rstd_held(shared, DEPTH);
+  const ng::Prefetched<ng::bf16, 8, 2, THREADS, 16> dy_prefetched(shared, DEPTH);
+  const ng::Prefetched<ng::bf16, 8, 2, THREADS, 16> x_prefetched(shared, DEPTH);
+  const ng::Prefetched<float, 1, 1, THREADS, 4> mean_pivot_prefetched(shared, DEPTH);
+  const ng::Prefetched<float, 1, 1, THREADS, 4> mean_offset_prefetched(shared, DEPTH);
+  const ng::Prefetched<float, 1, 1, THREADS, 4> rstd_prefetched(shared, DEPTH);
   char* const scratch = shared.take(64);
   ng::await_previous_kernel();
 
   const int worker = blockIdx.x;
-  ng::Pack<ng::bf16, LANES> weight[PACKS] = {};
+  ng::Pack<ng::bf16, VECTOR_WIDTH> weight[PACKS] = {};
   const int first_d = threadIdx.x * 8;
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
@@ -34,9 +34,9 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     weight[i].load<16>(weight_ptr + d);
   }
   // through y = (x - mean) * rstd * weight + bias
-  ng::Sum<float> dy_centered_rstd_sum[PACKS * LANES];
+  ng::Sum<float> dy_centered_rstd_sum[PACKS * VECTOR_WIDTH];
   // through y = (x - mean) * rstd * weight + bias
-  ng::Sum<float> dy_sum[PACKS * LANES];
+  ng::Sum<float> dy_sum[PACKS * VECTOR_WIDTH];
 
   // Starts a tile on its way into shared memory.
   const auto prefetch = [&](int tile, int slot) {
@@ -44,16 +44,16 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int d = first_d + i * 2048;
-        dy_held.fetch(slot, i, dy_ptr + (tile * D + d));
+        dy_prefetched.fetch(slot, i, dy_ptr + (tile * D + d));
       }
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int d = first_d + i * 2048;
-        x_held.fetch(slot, i, x_ptr + (tile * D + d));
+        x_prefetched.fetch(slot, i, x_ptr + (tile * D + d));
       }
-      mean_pivot_held.fetch(slot, 0, saved_mean_pivot_ptr + tile);
-      mean_offset_held.fetch(slot, 0, saved_mean_offset_ptr + tile);
-      rstd_held.fetch(slot, 0, saved_rstd_ptr + tile);
+      mean_pivot_prefetched.fetch(slot, 0, saved_mean_pivot_ptr + tile);
+      mean_offset_prefetched.fetch(slot, 0, saved_mean_offset_ptr + tile);
+      rstd_prefetched.fetch(slot, 0, saved_rstd_ptr + tile);
     }
     ng::end_copy_batch();
   };
@@ -62,15 +62,15 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
 
   for (int tile = worker; tile < tiles; tile += count) {
     ng::await_copies<DEPTH - 1>();
-    ng::Pack<ng::bf16, LANES> dy[PACKS] = {};
+    ng::Pack<ng::bf16, VECTOR_WIDTH> dy[PACKS] = {};
 #pragma unroll
-    for (int i = 0; i < PACKS; i++) dy[i] = dy_held.get(slot, i);
-    ng::Pack<ng::bf16, LANES> x[PACKS] = {};
+    for (int i = 0; i < PACKS; i++) dy[i] = dy_prefetched.get(slot, i);
+    ng::Pack<ng::bf16, VECTOR_WIDTH> x[PACKS] = {};
 #pragma unroll
-    for (int i = 0; i < PACKS; i++) x[i] = x_held.get(slot, i);
-    const ng::Pack<float, 1> mean_pivot = mean_pivot_held.get(slot, 0);
-    const ng::Pack<float, 1> mean_offset = mean_offset_held.get(slot, 0);
-    const ng::Pack<float, 1> rstd = rstd_held.get(slot, 0);
+    for (int i = 0; i < PACKS; i++) x[i] = x_prefetched.get(slot, i);
+    const ng::Pack<float, 1> mean_pivot = mean_pivot_prefetched.get(slot, 0);
+    const ng::Pack<float, 1> mean_offset = mean_offset_prefetched.get(slot, 0);
+    const ng::Pack<float, 1> rstd = rstd_prefetched.get(slot, 0);
     prefetch(tile + DEPTH * count, slot);
     slot = slot + 1 == DEPTH ? 0 : slot + 1;
 
@@ -81,13 +81,13 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
 #pragma unroll
     for (int i = 0; i < PACKS; i++) {
 #pragma unroll
-      for (int j = 0; j < LANES; j++) {
+      for (int j = 0; j < VECTOR_WIDTH; j++) {
         const float dy_weight = dy[i][j] * weight[i][j];
         const float centered = x[i][j] - mean_pivot[0] - mean_offset[0];
         d_rstd_sum[0].add(dy_weight * centered);
         dy_weight_sum[0].add(dy_weight);
-        dy_centered_rstd_sum[i * LANES + j].add(dy[i][j] * (centered * rstd[0]));
-        dy_sum[i * LANES + j].add(dy[i][j]);
+        dy_centered_rstd_sum[i * VECTOR_WIDTH + j].add(dy[i][j] * (centered * rstd[0]));
+        dy_sum[i * VECTOR_WIDTH + j].add(dy[i][j]);
       }
     }
     ng::merge_threads<THREADS, 1, 256, 32, 1>(scratch, d_rstd_sum, dy_weight_sum);
@@ -95,31 +95,31 @@ NG_KERNEL(256, 1) layer_norm_backward_kernel(
     const float d_rstd_rstd = ng::mul_or_zero(ng::mul_or_zero(ng::mul_or_zero(d_rstd_sum[0].result, rstd[0]), rstd[0]), rstd[0]);
 #pragma unroll
     for (int i = 0; i < PACKS; i++) {
-      float dx_lanes[LANES];
+      float dx_vector[VECTOR_WIDTH];
 #pragma unroll
-      for (int j = 0; j < LANES; j++) {
+      for (int j = 0; j < VECTOR_WIDTH; j++) {
         const float centered = x[i][j] - mean_pivot[0] - mean_offset[0];
         const float dy_weight = dy[i][j] * weight[i][j];
         const float d_x = d_rstd_rstd * (-(1.0f / 4096.0f)) * centered + (dy_weight * rstd[0] + dy_weight_sum[0].result * (rstd[0] * (-(1.0f / 4096.0f))));
-        dx_lanes[j] = d_x;
+        dx_vector[j] = d_x;
       }
       const int d = first_d + i * 2048;
-      ng::store<16>(dx_ptr + (tile * D + d), dx_lanes);
+      ng::store<16>(dx_ptr + (tile * D + d), dx_vector);
     }
   }
 
   // This block's share of the reductions that the next kernel finishes.
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
-    float d_weight_parts_lanes[LANES];
-    float d_bias_parts_lanes[LANES];
+    float d_weight_parts_vector[VECTOR_WIDTH];
+    float d_bias_parts_vector[VECTOR_WIDTH];
 #pragma unroll
-    for (int j = 0; j < LANES; j++) {
-      d_weight_parts_lanes[j] = dy_centered_rstd_sum[i * LANES + j].result;
-      d_bias_parts_lanes[j] = dy_sum[i * LANES + j].result;
+    for (int j = 0; j < VECTOR_WIDTH; j++) {
+      d_weight_parts_vector[j] = dy_centered_rstd_sum[i * VECTOR_WIDTH + j].result;
+      d_bias_parts_vector[j] = dy_sum[i * VECTOR_WIDTH + j].result;
     }
     const int d = first_d + i * 2048;
-    ng::store<16>(d_weight_parts_ptr + (worker * D + d), d_weight_parts_lanes);
-    ng::store<16>(d_bias_parts_ptr + (worker * D + d), d_bias_parts_lanes);
+    ng::store<16>(d_weight_parts_ptr + (worker * D + d), d_weight_parts_vector);
+    ng::store<16>(d_bias_parts_ptr + (worker * D + d), d_bias_parts_vector);
   }
 }

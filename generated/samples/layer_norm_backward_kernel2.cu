@@ -9,7 +9,7 @@ NG_KERNEL(256, 2) layer_norm_backward_kernel2(
     int steps,
     int parts) {
   constexpr int D = 4096;
-  [[maybe_unused]] constexpr int THREADS = 256, PACKS = 5, LANES = 4;
+  [[maybe_unused]] constexpr int THREADS = 256, PACKS = 5, VECTOR_WIDTH = 4;
   ng::SharedMemory shared;
   char* const scratch = shared.take(2048);
   ng::await_previous_kernel();
@@ -18,50 +18,50 @@ NG_KERNEL(256, 2) layer_norm_backward_kernel2(
   {
     [[maybe_unused]] const int tile = worker;
     // through y = (x - mean) * rstd * weight + bias
-    ng::Sum<float> d_weight_sum[LANES];
+    ng::Sum<float> d_weight_sum[VECTOR_WIDTH];
     // through y = (x - mean) * rstd * weight + bias
-    ng::Sum<float> d_bias_sum[LANES];
+    ng::Sum<float> d_bias_sum[VECTOR_WIDTH];
     const int d = tile * 32 + (threadIdx.x % 8) * 4;
     for (int step = 0; step < steps; step++) {
-      ng::Pack<float, LANES> d_weight_parts[PACKS] = {};
+      ng::Pack<float, VECTOR_WIDTH> d_weight_parts[PACKS] = {};
       const int first_part = step * 160 + threadIdx.x / 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int part = first_part + i * 32;
         if (part < parts) d_weight_parts[i].load<16>(d_weight_parts_ptr + (part * D + d));
       }
-      ng::Pack<float, LANES> d_bias_parts[PACKS] = {};
+      ng::Pack<float, VECTOR_WIDTH> d_bias_parts[PACKS] = {};
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int part = first_part + i * 32;
         if (part < parts) d_bias_parts[i].load<16>(d_bias_parts_ptr + (part * D + d));
       }
-      ng::Samples<float, PACKS> d_weight_samples[LANES];
-      ng::Samples<float, PACKS> d_bias_samples[LANES];
+      ng::Samples<float, PACKS> d_weight_samples[VECTOR_WIDTH];
+      ng::Samples<float, PACKS> d_bias_samples[VECTOR_WIDTH];
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int part = first_part + i * 32;
 #pragma unroll
-        for (int j = 0; j < LANES; j++) {
+        for (int j = 0; j < VECTOR_WIDTH; j++) {
           d_weight_samples[j].put(i, d_weight_parts[i][j], part < parts);
           d_bias_samples[j].put(i, d_bias_parts[i][j], part < parts);
         }
       }
 #pragma unroll
-      for (int j = 0; j < LANES; j++) d_weight_sum[j].add(d_weight_samples[j]);
+      for (int j = 0; j < VECTOR_WIDTH; j++) d_weight_sum[j].add(d_weight_samples[j]);
 #pragma unroll
-      for (int j = 0; j < LANES; j++) d_bias_sum[j].add(d_bias_samples[j]);
+      for (int j = 0; j < VECTOR_WIDTH; j++) d_bias_sum[j].add(d_bias_samples[j]);
     }
     ng::merge_threads<THREADS, 8, 32, 4, 4>(scratch, d_weight_sum, d_bias_sum);
 
-    float dweight_lanes[LANES];
-    float dbias_lanes[LANES];
+    float dweight_vector[VECTOR_WIDTH];
+    float dbias_vector[VECTOR_WIDTH];
 #pragma unroll
-    for (int j = 0; j < LANES; j++) {
-      dweight_lanes[j] = d_weight_sum[j].result;
-      dbias_lanes[j] = d_bias_sum[j].result;
+    for (int j = 0; j < VECTOR_WIDTH; j++) {
+      dweight_vector[j] = d_weight_sum[j].result;
+      dbias_vector[j] = d_bias_sum[j].result;
     }
-    if (threadIdx.x / 8 == 0) ng::store<8>(dweight_ptr + d, dweight_lanes);
-    if (threadIdx.x / 8 == 0) ng::store<8>(dbias_ptr + d, dbias_lanes);
+    if (threadIdx.x / 8 == 0) ng::store<8>(dweight_ptr + d, dweight_vector);
+    if (threadIdx.x / 8 == 0) ng::store<8>(dbias_ptr + d, dbias_vector);
   }
 }

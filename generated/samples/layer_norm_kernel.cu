@@ -11,12 +11,12 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     ng::bf16* y_ptr,
     float eps) {
   constexpr int D = 4096;
-  [[maybe_unused]] constexpr int THREADS = 128, PACKS = 4, LANES = 8;
+  [[maybe_unused]] constexpr int THREADS = 128, PACKS = 4, VECTOR_WIDTH = 8;
   ng::SharedMemory shared;
   char* const scratch = shared.take(64);
   ng::await_previous_kernel();
 
-  ng::Pack<ng::bf16, LANES> x[PACKS] = {};
+  ng::Pack<ng::bf16, VECTOR_WIDTH> x[PACKS] = {};
   const int row = blockIdx.x;
   const int first_d = threadIdx.x * 8;
 #pragma unroll
@@ -24,13 +24,13 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     const int d = first_d + i * 1024;
     x[i].load<16>(x_ptr + (row * D + d));
   }
-  ng::Pack<ng::bf16, LANES> weight[PACKS] = {};
+  ng::Pack<ng::bf16, VECTOR_WIDTH> weight[PACKS] = {};
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
     const int d = first_d + i * 1024;
     weight[i].load<16>(weight_ptr + d);
   }
-  ng::Pack<ng::bf16, LANES> bias[PACKS] = {};
+  ng::Pack<ng::bf16, VECTOR_WIDTH> bias[PACKS] = {};
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
     const int d = first_d + i * 1024;
@@ -40,13 +40,13 @@ NG_KERNEL(128, 5) layer_norm_kernel(
   // mean = mean(x, D)
   // rstd = rsqrt(var(x, D) + eps)
   ng::Moments<float> scaled_x_moments[1];
-  ng::Samples<float, PACKS * LANES> scaled_x_samples[1];
+  ng::Samples<float, PACKS * VECTOR_WIDTH> scaled_x_samples[1];
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
 #pragma unroll
-    for (int j = 0; j < LANES; j++) {
+    for (int j = 0; j < VECTOR_WIDTH; j++) {
       const float scaled_x = x[i][j] * 0.00390625f;
-      scaled_x_samples[0].put(i * LANES + j, scaled_x);
+      scaled_x_samples[0].put(i * VECTOR_WIDTH + j, scaled_x);
     }
   }
   scaled_x_moments[0] = ng::Moments<float>::of(scaled_x_samples[0]);
@@ -60,14 +60,14 @@ NG_KERNEL(128, 5) layer_norm_kernel(
   if (threadIdx.x == 0) ng::store_one(saved_rstd_ptr + row, rstd);
 #pragma unroll
   for (int i = 0; i < PACKS; i++) {
-    float y_lanes[LANES];
+    float y_vector[VECTOR_WIDTH];
 #pragma unroll
-    for (int j = 0; j < LANES; j++) {
+    for (int j = 0; j < VECTOR_WIDTH; j++) {
       const float centered = x[i][j] - mean_pivot - mean_offset;
       const float y = centered * rstd * weight[i][j] + bias[i][j];  // y = (x - mean) * rstd * weight + bias
-      y_lanes[j] = y;
+      y_vector[j] = y;
     }
     const int d = first_d + i * 1024;
-    ng::store<16>(y_ptr + (row * D + d), y_lanes);
+    ng::store<16>(y_ptr + (row * D + d), y_vector);
   }
 }

@@ -34,6 +34,8 @@ class Recipe:
 
 
 class Programs:
+    """The programs of one op, each made once for its recipe."""
+
     def __init__(self, op: Op) -> None:
         self.op = op
         self._trainings: dict[tuple[Variant, tuple[str, ...], tuple[str, ...]], Training] = {}

@@ -39,6 +39,8 @@ class Arguments(NamedTuple):
 
 
 class Signature:
+    """Matches a call's arguments to an op's inputs, parameters and options."""
+
     def __init__(self, op: Op) -> None:
         self.op = op
         self.inputs = {declared.name: place for place, declared in enumerate(op.inputs)}

@@ -21,6 +21,8 @@ def alignment_of(address: int) -> int:
 
 @dataclass(frozen=True)
 class View:
+    """The dtype, shape, strides and alignment of an array, with no memory of its own."""
+
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in items; one of a packed dtype holds two elements

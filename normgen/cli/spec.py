@@ -13,7 +13,7 @@ from normgen.resources import STD_FUNCTIONS
 
 
 @dataclass(frozen=True)
-class Spec:
+class CheckedSpec:
     filename: str
     text: str
     path: Path | None
@@ -29,7 +29,7 @@ class Spec:
         return self.expanded if frontend.uses_others(self.text) else self.text
 
 
-def read(options: Namespace, functions_will_do: bool = False) -> Spec:
+def read(options: Namespace, functions_will_do: bool = False) -> CheckedSpec:
     filename, text = _source(options.spec)
     path = None if options.spec == "std" else Path(filename)
     ops = frontend.check(text, filename, path)
@@ -43,7 +43,7 @@ def read(options: Namespace, functions_will_do: bool = False) -> Spec:
     picked = [ops[name] for name in dict.fromkeys(options.ops or ops)]
     if options.lines:
         picked = [_with_lines(op, options.lines, len(picked) > 1) for op in picked]
-    return Spec(filename, text, path, picked)
+    return CheckedSpec(filename, text, path, picked)
 
 
 def _source(spec: str) -> tuple[str, str]:

@@ -28,7 +28,7 @@ class Accumulation:
         """Sums over a team's steps that differ by a fixed factor, as group norm's do by weight and rstd."""
         states, alike = self.states, dict[object, dict[State, tuple[Node, Node | None]]]()
         stage = states.tiling.stage
-        for state in wanted if stage.side and not stage.serial else ():
+        for state in wanted if stage.partial_reductions and not stage.serial else ():
             if state.reducer is SUM and STEP in states.loops(state) - self._scope.loops:
                 moving = states.folded(state) | {STEP}
                 term, factor = split_product(state.value, self.values, moving)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from normgen.codegen.kernel import Written, write_kernel
+from normgen.codegen.kernel import WrittenKernel, write_kernel
 from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Cost, Kernel, Launch, Number, Plan
 from normgen.codegen.text import identifier
 from normgen.resources import TEMPLATES
@@ -14,16 +14,16 @@ from normgen.schedule.loop_ir.in_place import in_place
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.search.launches import share_launches
-from normgen.schedule.search.partial_plan import Cut
+from normgen.schedule.search.partial_plan import PartialPlan
 
 _MESSAGE_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
-def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
-    space, launches = cut.space, share_launches(cut.kernels, cut.target)
+def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
+    space, launches = partial.space, share_launches(partial.kernels, partial.target)
     tilings = [tiling for launch in launches for tiling in launch]
-    written: list[Written] = []
+    written: list[WrittenKernel] = []
     zeroed = {buffer.name: space.bytes_of(buffer) for tiling in tilings for buffer in zeroed_buffers(tiling)}
     plain = {
         b.name: space.bytes_of(b) for tiling in tilings for b in temporaries(tiling) if b.name not in zeroed
@@ -54,10 +54,14 @@ def assemble(name: str, pattern: Pattern, cut: Cut) -> Plan:
             for a in kernel.launch.arguments
         )
         steps.append(replace(kernel.launch, arguments=arguments))
-    moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in cut.kernels)])
+    moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in partial.kernels)])
     fewest_sms = max((tiling.fewest_sms for tiling in tilings), default=1)
     return Plan(
-        pattern, tuple(steps), Cost(len(steps), moved, end, cut.microseconds), in_place(tilings), fewest_sms
+        pattern,
+        tuple(steps),
+        Cost(len(steps), moved, end, partial.microseconds),
+        in_place(tilings),
+        fewest_sms,
     )
 
 

@@ -10,6 +10,8 @@ from normgen.schedule.loop_ir.tiling import Run, Spread
 
 
 class Blocks:
+    """C expressions for a block's rank, worker and chunks."""
+
     def __init__(self, frame: Frame, block: str) -> None:
         """`block` is the C for its number among those of the stage."""
         self.frame, self.tiling, self.signature, self.block = frame, frame.tiling, frame.signature, block
@@ -95,7 +97,7 @@ class Blocks:
         return self.rank(scope) if run.spread is Spread.STEPS else self.chunk(scope, run)
 
     def part(self, scope: Scope, reduce: Reduce) -> str:
-        """Which of a side reduction's partial results is this block's."""
+        """Which of a partial reduction's partial results is this block's."""
         text = "0"
         for run, count in self.tiling.partial_runs(reduce):
             digit = self.worker(scope) if run is None else self.share(scope, run)

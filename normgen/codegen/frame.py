@@ -13,8 +13,8 @@ from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.loop_ir.tiling import Run, Spread, Tiling, round_up
 
 
-class Signature:
-    """What the stages of one kernel have in common."""
+class KernelSignature:
+    """The parameters, constants and identifiers that the stages of one kernel share."""
 
     def __init__(self, space: Space, wide: bool) -> None:
         self.space = space
@@ -69,26 +69,28 @@ class Signature:
 
 
 class Frame:
-    """Of one stage."""
+    """The loop counters and the shared-memory layout of one stage."""
 
-    def __init__(self, signature: Signature, tiling: Tiling) -> None:
+    def __init__(self, signature: KernelSignature, tiling: Tiling) -> None:
         self.signature, self.tiling, self.space = signature, tiling, signature.space
         self.nest = nest = Nest(tiling)
         self.shared: list[str] = []  # the declarations of what lies in shared memory, in its order there
         self.shared_bytes = 0
         self.counters = {
-            loop: self._counter(run, loop) for of in (nest.packs, nest.lanes) for run, loop in of.items()
+            loop: self._counter(run, loop)
+            for of in (nest.pack_loops, nest.vector_loops)
+            for run, loop in of.items()
         }
 
     def _counter(self, run: Run, loop: Loop) -> Counter:
-        if loop == self.nest.packs.get(self.tiling.main):
+        if loop == self.nest.pack_loops.get(self.tiling.main):
             return Counter("i", "PACKS")
-        if loop == self.nest.lanes.get(self.tiling.runs[0]):
-            return Counter("j", "LANES")
+        if loop == self.nest.vector_loops.get(self.tiling.runs[0]):
+            return Counter("j", "VECTOR_WIDTH")
         word = run_word(run.dims)
         if run not in self.tiling.serial_runs or run.spread is Spread.TURNS:
             return Counter(self.signature.name(("counter", run), f"nth_{word}"), str(loop.length))
-        bound = self.signature.size(run.dims[0]) if run.lanes > 1 else str(loop.length)
+        bound = self.signature.size(run.dims[0]) if run.vector_width > 1 else str(loop.length)
         return Counter(self.signature.name(("counter", run), word), bound)
 
     def subscripts(self, loops: Iterable[Loop]) -> str:

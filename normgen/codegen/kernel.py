@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.blocks import Blocks
-from normgen.codegen.frame import Frame, Signature
-from normgen.codegen.loads import Loads, picked_coordinates
+from normgen.codegen.frame import Frame, KernelSignature
+from normgen.codegen.loads import Loads, indexed_coordinates
 from normgen.codegen.merges import Merges
 from normgen.codegen.phases import Addition, Phases
 from normgen.codegen.places import Places
@@ -21,18 +21,18 @@ from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
 from normgen.schedule.int_expr import SMS, IntExpr, plus
 from normgen.schedule.loop_ir.effects import Write
-from normgen.schedule.loop_ir.in_place import picks_in_block
+from normgen.schedule.loop_ir.in_place import gathers_in_block
 from normgen.schedule.loop_ir.nest import ROLLED, TILE
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling
 
-_BELL_BYTES = 8  # as in hardware.cuh
+_MBARRIER_BYTES = 8  # as in hardware.cuh
 _MARKS = "$'"  # of the dims that the compiler makes up
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenKernel:
     """A launch whose addresses still name buffers, and what its team needs."""
 
     launch: Launch
@@ -40,9 +40,9 @@ class Written:
     messages: int  # per block and round
 
 
-def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> Written:
+def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> WrittenKernel:
     """Each stage has the next so many blocks of the grid."""
-    signature, mailboxes = Signature(space, wide), f".{name}.mailboxes"
+    signature, mailboxes = KernelSignature(space, wide), f".{name}.mailboxes"
     blocks: IntExpr = 0
     writers, stages = [], []
     for tiling in tilings:
@@ -61,9 +61,11 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         stages=stages,
     )
     messages = 0 if first.tiling.clustered else first.merges.messages
-    crowded = view.blocks_per_sm > 1 and not any(t.spread(Spread.PERSISTENT) or t.team != 1 for t in tilings)
+    register_capped = view.blocks_per_sm > 1 and not any(
+        t.spread(Spread.PERSISTENT) or t.team != 1 for t in tilings
+    )
     launch = Launch(
-        Kernel(name, render(view), crowded),
+        Kernel(name, render(view), register_capped),
         blocks,
         view.threads,
         max(writer.frame.shared_bytes for writer in writers),
@@ -72,7 +74,7 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         schedule="; beside it ".join(stage.summary for stage in stages),
         cluster=first.tiling.cluster,
     )
-    return Written(launch, mailboxes, messages)
+    return WrittenKernel(launch, mailboxes, messages)
 
 
 class _StageWriter:
@@ -87,7 +89,7 @@ class _StageWriter:
         self.kernel = Scope(frame.counters)
         self.blocks = Blocks(frame, self._block(start, end))
         self.values = Values(Places(self.blocks))
-        self.table = Table(self.values.places, self.tiling.tabled) if self.tiling.tabled else None
+        self.table = Table(self.values.places, self.tiling.shared_table) if self.tiling.shared_table else None
         self.loads = Loads(self.values, self.table)
         self.stores = Stores(self.values, self.table)
         self.merges = Merges(States(self.values))
@@ -111,17 +113,17 @@ class _StageWriter:
         worker, tile = blocks.worker(kernel) if self.persists else "0", kernel.child(TILE)
         if self.table is not None:
             self.table.open(kernel)
-        if self.stage.mends:
+        if self.stage.is_overflow_fixup:
             self._leave_unless_needed(tile)
         loads = self._first_loads(tile)
         prefetch = self.loads.prefetch(kernel)
 
-        # Side reductions that outlive a tile are declared before the first, and written after the last.
-        sides = {write: write.value for write in tiling.partials if isinstance(write.value, Reduce)}
+        # Partial reductions that outlive a tile are declared before the first, and written after the last.
+        reduces = {write: write.value for write in tiling.partials if isinstance(write.value, Reduce)}
         lasting = [
-            write for write, reduce in sides.items() if self.persists and tiling.outlives_tiles(reduce)
+            write for write, reduce in reduces.items() if self.persists and tiling.outlives_tiles(reduce)
         ]
-        states = list(dict.fromkeys(state_of(sides[write]) for write in lasting))
+        states = list(dict.fromkeys(state_of(reduces[write]) for write in lasting))
         accumulation = Accumulation(self.merges.states, kernel, states)
         writes = [write for write in (*self.stage.writes, *tiling.partials) if write not in lasting]
         self.phases.scans.declare(tile)
@@ -158,7 +160,7 @@ class _StageWriter:
     def _leave_unless_needed(self, tile: Scope) -> None:
         (write,) = self.stage.writes
         exists = self.values.places.exists(tile, write.positions[0].axes)
-        tile.emit(f"if (!({both(exists, picked_coordinates(self.values, tile, write, {})[1])})) return;")
+        tile.emit(f"if (!({both(exists, indexed_coordinates(self.values, tile, write, {})[1])})) return;")
 
     def _first_loads(self, tile: Scope) -> list[str]:
         """What a tile's slot holds, and whatever else needs no statistic, is loaded before any store."""
@@ -166,10 +168,12 @@ class _StageWriter:
         for read in sorted(stage.reads, key=lambda read: not stage.is_streamed(read)):
             if isinstance(read, Load) and nest.of(read.axes) & ROLLED <= {TILE}:
                 self.loads.ensure(tile, read)
-        if picks := picks_in_block(self.tiling):
-            for read in picks:
+        if gathers := gathers_in_block(self.tiling):
+            for read in gathers:
                 self.loads.ensure(tile, read)
-            last = max((nest.run_of[dim] for read in picks for dim in read.picked), key=self._threads_up_to)
+            last = max(
+                (nest.run_of[dim] for read in gathers for dim in read.indexed), key=self._threads_up_to
+            )
             in_warp = WARP % self._threads_up_to(last) == 0
             tile.emit(
                 comment("All of a row is here before any of it is stored."),
@@ -184,7 +188,9 @@ class _StageWriter:
         tiling, blocks = self.tiling, self.blocks
         following = f"tile + {blocks.workers}" if is_last and self.loops_over_tiles else ""
         return render_steps(
-            StepsView(blocks.steps, bool(tiling.held), tiling.pinned, earlier, self.persists, following, body)
+            StepsView(
+                blocks.steps, bool(tiling.prefetched), tiling.pinned, earlier, self.persists, following, body
+            )
         )
 
     def _stagger(self) -> str:
@@ -205,23 +211,22 @@ class _StageWriter:
             "scatter.cuh": any(write.combine == "add" or write.in_runs for write in self.stage.writes),
             "scan.cuh": self.stage.scans,
             "nibbles.cuh": any(self.frame.space.buffers[each.tensor].dtype.is_packed for each in accesses),
-            "staging.cuh": self.tiling.held or self.table or self.frame.nest.traded,
+            "staging.cuh": self.tiling.prefetched or self.table or self.frame.nest.transposed_stores,
             "cluster.cuh" if self.tiling.clustered else "team.cuh": self.merges.messages,
         }
         return [header for header, reason in needed.items() if reason]
 
     def _constants(self, mailboxes: str) -> list[str]:
         tiling, frame, merges = self.tiling, self.frame, self.merges
-        shape = f"THREADS = {tiling.threads}, PACKS = {tiling.main.packs}, LANES = {tiling.lanes}"
-        lines = [
-            f"[[maybe_unused]] constexpr int {shape}{f', DEPTH = {tiling.depth}' if tiling.held else ''};"
-        ]
+        shape = {"THREADS": tiling.threads, "PACKS": tiling.main.packs, "VECTOR_WIDTH": tiling.vector_width}
+        shape |= {"DEPTH": tiling.depth} if tiling.prefetched else {}
+        lines = [f"[[maybe_unused]] constexpr int {', '.join(f'{name} = {n}' for name, n in shape.items())};"]
         if merges.merges:
             frame.reserve_shared(
                 f"char* const scratch = shared.take({merges.scratch_bytes});", merges.scratch_bytes
             )
         if merges.messages and tiling.clustered:
-            size = 2 * (_BELL_BYTES + 4 * tiling.cluster * merges.messages)
+            size = 2 * (_MBARRIER_BYTES + 4 * tiling.cluster * merges.messages)
             frame.reserve_shared(
                 f"ng::Cluster<{tiling.cluster}, {merges.messages}> cluster(shared.take({size}));", size
             )
@@ -235,11 +240,11 @@ class _StageWriter:
 
 def describe(tiling: Tiling) -> str:
     text = f"{tiling.family} family: {tiling.threads} threads, each with "
-    text += f"{tiling.main.packs} x {tiling.lanes} elements"
+    text += f"{tiling.main.packs} x {tiling.vector_width} elements"
     if serial := tiling.space.ordered(tiling.stage.serial):
         text += f" for all of {', '.join(dim.strip(_MARKS) for dim in serial)}"
     if tiling.blocks_synchronize:
         text += f", in clusters of {tiling.team} blocks" if tiling.clustered else ", in teams of blocks"
-    if tiling.held:
+    if tiling.prefetched:
         text += f", {tiling.depth} deep in shared memory"
     return text

@@ -1,4 +1,4 @@
-"""Bringing a thread's elements into registers: from global memory, from held slots, or from a table."""
+"""Bringing a thread's elements into registers: from global memory, from prefetch slots, or from a table."""
 
 from functools import reduce
 
@@ -15,12 +15,12 @@ from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import Spread
 
 
-def picked_coordinates(
+def indexed_coordinates(
     values: Values, scope: Scope, access: Lookup | Write, given: dict[str, str]
 ) -> tuple[dict[str, str], str]:
     """The computed coordinates of a gather or scatter, unless `given`, and whether all are in range."""
     signature, coordinates, conditions = values.signature, {}, []
-    for dim, position in zip(access.picked, access.positions, strict=True):
+    for dim, position in zip(access.indexed, access.positions, strict=True):
         text = given.get(dim) or values.of(scope, position, Kind.INT)
         coordinates[dim] = text if signature.index != "int" or dim in given else f"int({text})"
         conditions.append(f"ng::in_range({text}, {signature.size(dim)})")
@@ -28,7 +28,7 @@ def picked_coordinates(
 
 
 class Loads:
-    """A read lies in an array of packs. A pack has its vector, or else its innermost lanes."""
+    """A read lies in an array of packs. A pack has its vector, or else its innermost vector loop."""
 
     def __init__(self, values: Values, table: Table | None) -> None:
         self.values, self.table = values, table
@@ -44,31 +44,34 @@ class Loads:
 
     def _packed(self, read: Read) -> tuple[Loop, ...]:
         access = self.nest.access(read)
-        return access.vector or tuple(sorted(access.loops & self.nest.all_lanes)[-1:])
+        return access.vector or tuple(sorted(access.loops & self.nest.all_vector_loops)[-1:])
 
     def _spread(self, read: Read) -> Loops:
         """The loops over its packs."""
         return self.nest.access(read).loops.difference(self._packed(read), ROLLED)
 
     def _overlap(self, read: Read) -> int:
-        """How far into a vector the elements of a shifted pick start. It then takes two."""
-        return (self.nest.access(read).shift or 0) % self.tiling.lanes
+        """How far into a vector the elements of a shifted gather start. It then takes two."""
+        return (self.nest.access(read).shift or 0) % self.tiling.vector_width
 
     def _element(self, scope: Scope, node: Node) -> str:
         assert isinstance(node, Load | Lookup)
         read, counters = self.tiling.stage.source_of(node), dict(self.frame.counters)
         if isinstance(node, Lookup) and read is not node:
-            for dim, position in zip(node.picked, node.positions, strict=True):
-                loop = self.nest.lanes[self.nest.run_of[dim]]
+            for dim, position in zip(node.indexed, node.positions, strict=True):
+                loop = self.nest.vector_loops[self.nest.run_of[dim]]
                 at = f"ng::index_within({self.values.of(scope, position, Kind.INT)}, {counters[loop].bound})"
                 counters[loop] = Counter(at, counters[loop].bound)
         text = self.ensure(scope, read) + "".join(
             f"[{counters[loop].name}]" for loop in sorted(self._spread(read))
         )
-        lane = flattened(counters[loop] for loop in self._packed(read)).name
+        element = flattened(counters[loop] for loop in self._packed(read)).name
         if overlap := self._overlap(read):
-            text, lane = f"{text}[({lane} + {overlap}) / LANES]", f"({lane} + {overlap}) % LANES"
-        return self.values.as_computed(f"{text}[{lane}]", self.frame.space.buffers[read.tensor].dtype)
+            text, element = (
+                f"{text}[({element} + {overlap}) / VECTOR_WIDTH]",
+                f"({element} + {overlap}) % VECTOR_WIDTH",
+            )
+        return self.values.as_computed(f"{text}[{element}]", self.frame.space.buffers[read.tensor].dtype)
 
     def ensure(self, scope: Scope, read: Read) -> str:
         """The name of the packs that hold the read, which are loaded if they are not there yet."""
@@ -80,50 +83,57 @@ class Loads:
         access, spread = self.nest.access(read), self._spread(read)
         name = self.signature.name(("packs", read), read.tensor.removeprefix("saved."))
         c_type = f"ng::Pack<{C_TYPES[access.buffer.dtype]}, {self.frame.flat(self._packed(read)).bound}>"
-        held = self._held(scope, read) if isinstance(read, Load) and read in self.tiling.held else None
-        if held and not spread and not self.tiling.pinned:
-            scope.emit(f"const {c_type} {name} = {held}.get(slot, 0);")
+        prefetched = (
+            self._prefetched(scope, read)
+            if isinstance(read, Load) and read in self.tiling.prefetched
+            else None
+        )
+        if prefetched and not spread and not self.tiling.pinned:
+            scope.emit(f"const {c_type} {name} = {prefetched}.get(slot, 0);")
             return name
         pack, place = name + self.frame.subscripts(spread), self.frame.flat(spread).name
         with scope.inside(spread) as body:
             scope.emit(
                 f"{c_type} {name}{self.frame.dimensions(spread)}{'[2]' * bool(self._overlap(read))} = {{}};"
             )
-            if held and self.tiling.pinned:
+            if prefetched and self.tiling.pinned:
                 direct = self._whole_pack(body, read, pack)
-                body.emit(f"if (step < held_steps) {pack} = {held}.get(step, {place});", f"else {direct}")
-            elif held:
-                body.emit(f"{pack} = {held}.get(slot, {place});")
+                body.emit(
+                    f"if (step < prefetched_steps) {pack} = {prefetched}.get(step, {place});",
+                    f"else {direct}",
+                )
+            elif prefetched:
+                body.emit(f"{pack} = {prefetched}.get(slot, {place});")
             elif self._overlap(read):
                 body.emit(*(self._whole_pack(body, read, f"{pack}[{half}]", half) for half in range(2)))
             elif access.vector or not (self._packed(read) or self._is_special(read)):
                 body.emit(self._whole_pack(body, read, pack))
             else:
                 with body.inside(self._packed(read)) as inner:
-                    self._one_lane(inner, read, pack)
+                    self._one_element(inner, read, pack)
         return name
 
     def _is_special(self, read: Read) -> bool:
-        return isinstance(read, Lookup) and (read.counts or read is self.tiling.tabled)
+        return isinstance(read, Lookup) and (read.counts or read is self.tiling.shared_table)
 
     def _address(self, scope: Scope, read: Read, half: int = 0) -> tuple[str, str, str]:
         """The pointer, the offset, and the condition for touching it."""
         access = self.nest.access(read)
-        lanes, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
+        vector_loops, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
         if access.shift is not None:
             dim, start = (
                 self.tiling.runs[0].dims[0],
-                access.shift - self._overlap(read) + half * self.tiling.lanes,
+                access.shift - self._overlap(read) + half * self.tiling.vector_width,
             )
             column = f"{self.signature.index}({self.places.coordinate(scope, dim)})"
             given[dim] = add(column, str(start)).replace("+ -", "- ")
         if isinstance(read, Lookup):
-            given, valid = picked_coordinates(self.values, scope, read, given)
-        condition = both(self.places.exists(scope, read.axes, lanes), valid)
-        if self.table is not None and read is self.tiling.tabled:
+            given, valid = indexed_coordinates(self.values, scope, read, given)
+        condition = both(self.places.exists(scope, read.axes, vector_loops), valid)
+        if self.table is not None and read is self.tiling.shared_table:
             return "table.cells", self.table.cell(scope, *given.values()), condition
         pointer = self.signature.pointer(access.buffer, written=isinstance(read, Lookup) and read.counts)
-        return pointer, self.places.offset(scope, access.buffer, lanes, given), condition
+        return pointer, self.places.offset(scope, access.buffer, vector_loops, given), condition
 
     def _elements_left(self, read: Read, offset: str) -> str | None:
         """For a ragged vector, which may reach past the end of its tensor."""
@@ -139,35 +149,37 @@ class Loads:
         last = ", true" if self.last_use and self.tiling.stage.is_streamed(read) else ""
         return guarded(condition, f"{pack}.load<{alignment}{last}>({address});")
 
-    def _one_lane(self, scope: Scope, read: Read, pack: str) -> None:
+    def _one_element(self, scope: Scope, read: Read, pack: str) -> None:
         pointer, offset, condition = self._address(scope, read)
-        lane = self.frame.flat(self._packed(read)).name
+        element = self.frame.flat(self._packed(read)).name
         if isinstance(read, Lookup) and read.counts:
-            statement = f"{pack}.word[{lane}] = ng::atomic_add({add(pointer, offset)}, 1);"
+            statement = f"{pack}.word[{element}] = ng::atomic_add({add(pointer, offset)}, 1);"
         else:
-            statement = f"{pack}.load_lane({lane}, {add(pointer, offset)});"
+            statement = f"{pack}.load_element({element}, {add(pointer, offset)});"
         scope.emit(guarded(condition, statement))
 
-    def _held(self, scope: Scope, load: Load) -> str:
+    def _prefetched(self, scope: Scope, load: Load) -> str:
         def declare(home: Scope) -> str:
             tiling, access = self.tiling, self.nest.access(load)
-            name = self.signature.name(("held", load), f"{load.tensor.removeprefix('saved.')}_held")
-            lanes, packs = iterations(access.vector), iterations(self._spread(load))
-            shape = f"{C_TYPES[access.buffer.dtype]}, {lanes}, {packs}, THREADS, {access.alignment}"
+            name = self.signature.name(
+                ("prefetched", load), f"{load.tensor.removeprefix('saved.')}_prefetched"
+            )
+            vector_width, packs = iterations(access.vector), iterations(self._spread(load))
+            shape = f"{C_TYPES[access.buffer.dtype]}, {vector_width}, {packs}, THREADS, {access.alignment}"
             size = tiling.depth * tiling.threads * self.nest.slot_bytes(load)
-            self.frame.reserve_shared(f"const ng::Held<{shape}> {name}(shared, DEPTH);", size)
+            self.frame.reserve_shared(f"const ng::Prefetched<{shape}> {name}(shared, DEPTH);", size)
             return name
 
-        return scope.once(("held", load), NO_LOOPS, declare)
+        return scope.once(("prefetched", load), NO_LOOPS, declare)
 
     def prefetch(self, kernel: Scope) -> list[str]:
-        """The body of the function that starts the held loads of one tile, or of one step of it."""
+        """The body of the function that starts the prefetched loads of one tile, or of one step of it."""
         scope = kernel.child(TILE, STEP) if self.tiling.spread(Spread.STEPS) else kernel.child(TILE)
-        for load in self.tiling.held:
+        for load in self.tiling.prefetched:
             with scope.inside(self._spread(load)) as body:
                 pointer, offset, condition = self._address(body, load)
                 arguments = f"slot, {self.frame.flat(self._spread(load)).name}, {add(pointer, offset)}"
                 left = self._elements_left(load, offset)
                 call = f"fetch_within({arguments}, {left})" if left else f"fetch({arguments})"
-                body.emit(guarded(condition, f"{self._held(body, load)}.{call};"))
+                body.emit(guarded(condition, f"{self._prefetched(body, load)}.{call};"))
         return scope.lines

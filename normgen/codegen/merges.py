@@ -14,6 +14,8 @@ _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
 
 
 class Merges:
+    """Emits the merges of a stage, and counts the scratch memory and messages that they take."""
+
     def __init__(self, states: States) -> None:
         self.states = states
         self.tiling = states.tiling
@@ -68,7 +70,7 @@ class Merges:
             slots = self._results(stride, count) * length // segment
             self.messages = max(self.messages, self._bytes(states, slots) // 4)
             if tiling.clustered:
-                assert slots == 1, "a cluster's blocks each work on one slab"
+                assert slots == 1, "a cluster's blocks each work on one reduction group"
                 scope.emit(f"cluster.merge({arrays});")
             else:
                 call("team.merge", [stride, count, segment], slots + MAX_TEAM)

@@ -48,6 +48,8 @@ class _Phase:
 
 
 class Phases:
+    """Emits the body of a loop as sweeps, with a round of merges after each."""
+
     def __init__(self, loads: Loads, stores: Stores, merges: Merges, step_loop: StepLoop) -> None:
         self.scans = Scans(loads.values)
         self.loads, self.stores, self.merges, self._step_loop = loads, stores, merges, step_loop
@@ -149,7 +151,7 @@ class Phases:
         lookups = [
             read
             for read in reads
-            if isinstance(read, Lookup) and (read is not self.tiling.tabled or STEP in scope.loops)
+            if isinstance(read, Lookup) and (read is not self.tiling.shared_table or STEP in scope.loops)
         ]
         for read in sorted(lookups, key=lambda read: any(isinstance(n, Lookup) for n in walk(read.operands))):
             self.loads.ensure(scope, read)

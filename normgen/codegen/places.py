@@ -1,6 +1,6 @@
 """Where a thread is: its position in each run and dim, whether that exists, and its offset in a buffer.
 
-Positions are those of a vector's first element, but along the loops over lanes that `lanes` names.
+Positions are those of a vector's first element, but along the loops in `vector_loops`.
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch
 
 
 class Places:
+    """C expressions for a thread's coordinates, offsets and masks."""
+
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.frame, self.signature = blocks, blocks.frame, blocks.signature
         self.tiling, self.nest, self.space = blocks.tiling, blocks.frame.nest, blocks.frame.space
@@ -31,29 +33,33 @@ class Places:
         text = "threadIdx.x" if stride == 1 else f"threadIdx.x / {stride}"
         return text if stride * run.threads == self.tiling.threads else f"{text} % {run.threads}"
 
-    def _lane(self, run: Run, lanes: Loops) -> str:
-        loop = self.nest.lanes.get(run)
-        return self.frame.counters[loop].name if loop and loop in lanes else "0"
+    def _element(self, run: Run, vector_loops: Loops) -> str:
+        loop = self.nest.vector_loops.get(run)
+        return self.frame.counters[loop].name if loop and loop in vector_loops else "0"
 
-    def position(self, scope: Scope, run: Run, lanes: Loops = NO_LOOPS) -> str:
-        chunk, within = self.blocks.chunk(scope, run), multiply(self.thread(run), str(run.lanes))
+    def position(self, scope: Scope, run: Run, vector_loops: Loops = NO_LOOPS) -> str:
+        chunk, within = self.blocks.chunk(scope, run), multiply(self.thread(run), str(run.vector_width))
         if self.tiling.keeps_columns and run.spread is Spread.PERSISTENT:
-            group = multiply(f"{grouped(chunk)} / LANES", str(run.threads))
-            start = f"{multiply(add(group, within), 'LANES')} + {grouped(chunk)} % LANES"
+            group = multiply(f"{grouped(chunk)} / VECTOR_WIDTH", str(run.threads))
+            start = f"{multiply(add(group, within), 'VECTOR_WIDTH')} + {grouped(chunk)} % VECTOR_WIDTH"
         elif run.stretch is Stretch.STEPS:
             share = add(multiply(self.blocks.rank(scope), str(run.threads)), self.thread(run))
             share = f"{self.signature.index}({share})"
-            start = multiply(add(multiply(share, self.blocks.steps), "step"), str(run.packs * run.lanes))
+            start = multiply(
+                add(multiply(share, self.blocks.steps), "step"), str(run.packs * run.vector_width)
+            )
         else:
             within = multiply(within, str(run.packs)) if run.stretch is Stretch.PACKS else within
             start = add(multiply(chunk, str(run.width)), within)
         loops, word = self.nest.around(run), run_word(run.dims)
         word = f"padded_{word}" if self.tiling.ragged_dim in run.dims else word
-        if pack := self.nest.packs.get(run):
-            apart = run.threads if run.stretch is Stretch.LANES else 1
+        if pack := self.nest.pack_loops.get(run):
+            apart = run.threads if run.stretch is Stretch.VECTOR else 1
             start = self.blocks.define(scope, ("start", run), f"first_{word}", loops - {pack}, start)
-            start = add(start, multiply(self.frame.counters[pack].name, str(run.lanes * apart)))
-        return add(self.blocks.define(scope, ("position", run), word, loops, start), self._lane(run, lanes))
+            start = add(start, multiply(self.frame.counters[pack].name, str(run.vector_width * apart)))
+        return add(
+            self.blocks.define(scope, ("position", run), word, loops, start), self._element(run, vector_loops)
+        )
 
     def extent(self, dims: tuple[str, ...]) -> str:
         """With the padding of ragged rows."""
@@ -62,42 +68,45 @@ class Places:
             return multiply(padded, self.extent(dims[1:]))
         return fold(multiply, map(self.signature.size, dims), "1")
 
-    def coordinate(self, scope: Scope, dim: str, lanes: Loops = NO_LOOPS) -> str:
+    def coordinate(self, scope: Scope, dim: str, vector_loops: Loops = NO_LOOPS) -> str:
         run = self.nest.run_of[dim]
-        lane_dims = self.tiling.lane_dims(run)
-        by_lane = dim in lane_dims and self.nest.lanes[run] in lanes
-        if by_lane and len(lane_dims) == 1:
-            return add(self.coordinate(scope, dim), self._lane(run, lanes))
-        lanes, place = frozenset({self.nest.lanes[run]}) if by_lane else NO_LOOPS, run.dims.index(dim)
-        text, loops = self._quotient(scope, run, place, lanes), self.nest.around(run) | lanes
+        vector_dims = self.tiling.vector_dims(run)
+        by_element = dim in vector_dims and self.nest.vector_loops[run] in vector_loops
+        if by_element and len(vector_dims) == 1:
+            return add(self.coordinate(scope, dim), self._element(run, vector_loops))
+        vector_loops, place = (
+            frozenset({self.nest.vector_loops[run]}) if by_element else NO_LOOPS,
+            run.dims.index(dim),
+        )
+        text, loops = self._quotient(scope, run, place, vector_loops), self.nest.around(run) | vector_loops
         if dim != run.dims[-1]:
-            text += f" - {multiply(self._quotient(scope, run, place + 1, lanes), self.extent((dim,)))}"
+            text += f" - {multiply(self._quotient(scope, run, place + 1, vector_loops), self.extent((dim,)))}"
         if dim == self.tiling.ragged_dim:
             text += f" - {self._overhang(scope)}"
-            loops = self.nest.of(frozenset({dim})) - self.nest.all_lanes
+            loops = self.nest.of(frozenset({dim})) - self.nest.all_vector_loops
         elif len(run.dims) == 1:
             return text
-        return self.blocks.define(scope, ("coordinate", dim, lanes), dim_word(dim), loops, text)
+        return self.blocks.define(scope, ("coordinate", dim, vector_loops), dim_word(dim), loops, text)
 
     def _overhang(self, scope: Scope) -> str:
         """How far before its row a ragged row's first vector starts."""
         tiling, dim = self.tiling, self.tiling.runs[0].dims[0]
         if tiling.keeps_columns:
-            return f"{self.blocks.worker(scope)} % LANES * {self.signature.size(dim)} % LANES"
+            return f"{self.blocks.worker(scope)} % VECTOR_WIDTH * {self.signature.size(dim)} % VECTOR_WIDTH"
         start = self.offset(scope, tiling.stage.streams[0], NO_LOOPS, {dim: "0"})
-        return f"({grouped(start)} & (LANES - 1))"
+        return f"({grouped(start)} & (VECTOR_WIDTH - 1))"
 
-    def _quotient(self, scope: Scope, run: Run, count: int, lanes: Loops) -> str:
+    def _quotient(self, scope: Scope, run: Run, count: int, vector_loops: Loops) -> str:
         """The position in the run, counted in whole runs of its first `count` dims."""
         if count == 0:
-            return self.position(scope, run, lanes)
+            return self.position(scope, run, vector_loops)
         text, size = self.position(scope, run), self.tiling.size(run.dims[:count])
-        # Lanes that must agree get the same text, so that what they load is loaded once.
-        span = gcd(self.space.divisor(size), run.lanes)
-        lanes = lanes if span < run.lanes else NO_LOOPS
-        if lanes:
-            lane = self._lane(run, lanes)
-            text = add(text, lane if span == 1 else f"{lane} / {span} * {span}")
+        # Elements that must agree get the same text, so that what they load is loaded once.
+        span = gcd(self.space.divisor(size), run.vector_width)
+        vector_loops = vector_loops if span < run.vector_width else NO_LOOPS
+        if vector_loops:
+            element = self._element(run, vector_loops)
+            text = add(text, element if span == 1 else f"{element} / {span} * {span}")
         if self.signature.index != "int":
             text = f"{grouped(text)} / {grouped(self.extent(run.dims[:count]))}"
         elif isinstance(size, int):
@@ -105,11 +114,11 @@ class Places:
         else:
             inverse, hint = Number(ceil_div(2**62, size), "q"), f"per_{run_word(run.dims[:count])}"
             text = f"ng::quotient({text}, {self.signature.argument('ng::i64', hint, inverse)})"
-        key, word = ("quotient", run, count, lanes), run_word(run.dims[count:])
-        return self.blocks.define(scope, key, word, self.nest.around(run) | lanes, text)
+        key, word = ("quotient", run, count, vector_loops), run_word(run.dims[count:])
+        return self.blocks.define(scope, key, word, self.nest.around(run) | vector_loops, text)
 
     def offset(
-        self, scope: Scope, buffer: Buffer, lanes: Loops, given: Mapping[str, str] | None = None
+        self, scope: Scope, buffer: Buffer, vector_loops: Loops, given: Mapping[str, str] | None = None
     ) -> str:
         """In elements, as one term, so it is widened once. `given` overrides the thread's coordinates."""
         given = given or {}
@@ -118,10 +127,11 @@ class Places:
             dims = [dim for dim in run.dims if dim in buffer.dims and dim not in given]
             is_whole = len(dims) == len(run.dims) > 0 and self.tiling.ragged_dim not in dims
             if is_whole and self.space.is_dense(buffer, run.dims):
-                terms.append(multiply(self.position(scope, run, lanes), self.stride(buffer, dims[0])))
+                terms.append(multiply(self.position(scope, run, vector_loops), self.stride(buffer, dims[0])))
             else:
                 terms += [
-                    multiply(self.coordinate(scope, d, lanes), self.stride(buffer, d)) for d in dims[::-1]
+                    multiply(self.coordinate(scope, d, vector_loops), self.stride(buffer, d))
+                    for d in dims[::-1]
                 ]
         return grouped(add(*terms)) if sum(term != "0" for term in terms) > 1 else add(*terms)
 
@@ -138,7 +148,7 @@ class Places:
 
     # ---- Masks: the one place that knows about padding. ----
 
-    def exists(self, scope: Scope, dims: Axes, lanes: Loops = NO_LOOPS) -> str:
+    def exists(self, scope: Scope, dims: Axes, vector_loops: Loops = NO_LOOPS) -> str:
         """Whether the thread's element lies inside the dims. Only a ragged vector may do so in part."""
         tiling, conditions = self.tiling, []
         if tiling.active_threads < tiling.threads:
@@ -150,27 +160,34 @@ class Places:
                     self._below(run, self.position(scope, run), self.extent(run.dims), run.dims)
                 )
         if (dim := tiling.ragged_dim) in dims:
-            conditions += self._in_ragged_row(scope, tiling.runs[0], dim, lanes)
+            conditions += self._in_ragged_row(scope, tiling.runs[0], dim, vector_loops)
         return both(*conditions)
 
     def _below(self, run: Run, position: str, extent: str, dims: tuple[str, ...]) -> str:
-        size, per_pack = self.space.size(dims), run.threads * run.lanes
+        size, per_pack = self.space.size(dims), run.threads * run.vector_width
         if isinstance(size, int) and run.spread is Spread.WHOLE and run.packs > 1 and size >= per_pack:
-            pack = self.frame.counters[self.nest.packs[run]].name
+            pack = self.frame.counters[self.nest.pack_loops[run]].name
             return (
                 f"({pack} < {size // per_pack} || {position} < {extent})"  # lets the compiler drop the test
             )
         return f"{position} < {extent}"
 
-    def _in_ragged_row(self, scope: Scope, run: Run, dim: str, lanes: Loops) -> list[str]:
-        column, size = self.coordinate(scope, dim, lanes), self.signature.size(dim)
-        if self.nest.lanes[run] not in lanes:
+    def _in_ragged_row(self, scope: Scope, run: Run, dim: str, vector_loops: Loops) -> list[str]:
+        column, size = self.coordinate(scope, dim, vector_loops), self.signature.size(dim)
+        if self.nest.vector_loops[run] not in vector_loops:
             return [self._below(run, column, size, (dim,))]
         if self.tiling.keeps_columns and run.packs > 1:
             return [f"(i > 0 || {column} >= 0)", self._below(run, column, size, (dim,))]
-        loops, start = self.nest.of(frozenset({dim})) - self.nest.all_lanes, self.coordinate(scope, dim)
+        loops, start = (
+            self.nest.of(frozenset({dim})) - self.nest.all_vector_loops,
+            self.coordinate(scope, dim),
+        )
         inside = self.blocks.define(
-            scope, ("inside",), "lanes_inside", loops, f"ng::lanes_inside<LANES>({start}, {size})"
+            scope,
+            ("inside",),
+            "elements_inside",
+            loops,
+            f"ng::elements_inside<VECTOR_WIDTH>({start}, {size})",
         )
         return [f"({inside} >> j & 1)"]
 
@@ -185,8 +202,8 @@ class Places:
         uneven = run.spread is Spread.STEPS and self.tiling.team != 1
         return not uneven and self.space.divisor(size) % run.width == 0
 
-    def owns(self, scope: Scope, dims: Axes, lanes: Loops, shared_out: Axes = NO_AXES) -> str:
-        """Picks one of the threads that have the same element of the dims.
+    def owns(self, scope: Scope, dims: Axes, vector_loops: Loops, shared_out: Axes = NO_AXES) -> str:
+        """Selects one of the threads that have the same element of the dims.
 
         Along `shared_out`, each block has a result of its own.
         """
@@ -194,7 +211,7 @@ class Places:
         for run in self.tiling.all_runs:
             if not dims.isdisjoint(run.dims):
                 conditions += [
-                    f"{self.coordinate(scope, dim, lanes)} == 0" for dim in run.dims if dim not in dims
+                    f"{self.coordinate(scope, dim, vector_loops)} == 0" for dim in run.dims if dim not in dims
                 ]
             elif run in self.tiling.runs:
                 parts = [self.thread(run)]

@@ -15,7 +15,9 @@ WORKSPACE_ALIGNMENT = 256  # bytes; of its start, and of each buffer in it
 class Kernel:
     name: str  # of the `extern "C"` function
     source: str  # includes the headers of `codegen.render.headers()`
-    crowded: bool = False  # its registers are capped so that blocks share an SM, but nothing relies on that
+    register_capped: bool = (
+        False  # its registers are capped so that blocks share an SM, but nothing relies on that
+    )
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ _INDENTED_BLANKS = re.compile(r"^ +(?=#|$)", re.MULTILINE)  # before a pragma, o
 
 @dataclass(frozen=True)
 class StepsView:
-    """A loop over a block's share of a slab."""
+    """A loop over a block's share of a reduction group."""
 
     steps: str
-    holds: bool  # some of it, in shared memory
+    prefetches: bool  # some of it, in shared memory
     pinned: bool
     earlier: int  # how many such loops the tile has been through
     persists: bool

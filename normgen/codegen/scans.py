@@ -9,12 +9,14 @@ from normgen.schedule.loop_ir.nest import ROLLED, iterations
 
 
 class Scans:
+    """Emits the scans of a stage."""
+
     def __init__(self, values: Values) -> None:
         self._values, self._frame, self._tiling = values, values.frame, values.frame.tiling
         is_scan = self._tiling.stage.scans
         self._scans = [node for node in self._tiling.stage.nodes if is_scan and isinstance(node, Scan)]
         self._along = values.nest.of(frozenset(self._tiling.main.dims)) - ROLLED
-        self._across = values.nest.all_lanes - self._along
+        self._across = values.nest.all_vector_loops - self._along
 
     def _name(self, scan: Scan, suffix: str = "") -> str:
         return self._values.signature.name((scan, suffix), name_for(scan, self._frame.space.labels) + suffix)

@@ -20,6 +20,8 @@ class Counter(NamedTuple):
 
 
 class Scope:
+    """A block of C inside some loops, with the definitions that it can see."""
+
     def __init__(
         self, counters: Mapping[Loop, Counter], parent: Scope | None = None, loops: Iterable[Loop] = ()
     ) -> None:

@@ -41,6 +41,8 @@ def state_of(reduce: Reduce) -> State:
 
 
 class States:
+    """Names, declares and indexes a stage's arrays of reducer states."""
+
     def __init__(self, values: Values) -> None:
         self.values, self.frame, self.signature, self.nest = (
             values,
@@ -49,7 +51,7 @@ class States:
             values.nest,
         )
         self.tiling = tiling = self.frame.tiling
-        self._lanes = self.nest.lanes.get(tiling.runs[0])
+        self._vector_loop = self.nest.vector_loops.get(tiling.runs[0])
         self._reduces: dict[State, list[Reduce]] = {}
         for reduce in (*tiling.stage.nodes, *(write.value for write in tiling.partials)):
             if isinstance(reduce, Reduce):
@@ -63,7 +65,7 @@ class States:
         """The unrolled loops whose iterations have states of their own."""
         loops = (
             loop
-            for of in (self.nest.packs, self.nest.lanes)
+            for of in (self.nest.pack_loops, self.nest.vector_loops)
             for run, loop in of.items()
             if not state.crosses(run)
         )
@@ -79,9 +81,9 @@ class States:
         return 1 if state.crosses(first) else self.frame.space.typical(state.over.intersection(first.dims))
 
     def span(self, state: State) -> int:
-        """How many neighbouring lanes share a state, where lanes are kept apart."""
-        apart = self._lanes in self.kept(state) and not state.shared
-        return gcd(self.segment(state), self.tiling.lanes) if apart else 1
+        """How many neighbours in a vector share a state, where its elements are kept apart."""
+        apart = self._vector_loop in self.kept(state) and not state.shared
+        return gcd(self.segment(state), self.tiling.vector_width) if apart else 1
 
     def length(self, state: State) -> int:
         return iterations(self.kept(state)) // self.span(state)
@@ -89,12 +91,12 @@ class States:
     def kept_place(self, state: State, within: Loops | None = None) -> Counter:
         """This iteration's place in the array of states, and the array's length.
 
-        Every lane of a segment has its result, so a reader outside a loop takes the first.
+        Every element of a segment has its result, so a reader outside a loop takes the first.
         """
         counters, span = [], self.span(state)
         for loop in sorted(self.kept(state)):
             name, bound = self.frame.counters[loop]
-            if loop == self._lanes and span > 1:
+            if loop == self._vector_loop and span > 1:
                 name, bound = f"{name} / {span}", f"{bound} / {span}"
             counters.append(Counter(name if within is None or loop in within else "0", bound))
         return flattened(counters)
@@ -102,8 +104,8 @@ class States:
     def folded_place(self, state: State) -> Counter:
         """This iteration's place among the values that add to one state, and their number."""
         span = self.span(state)
-        lanes = [Counter(f"j % {span}", str(span))] if span > 1 else []
-        return flattened([self.frame.flat(self.folded(state)), *lanes])
+        within_span = [Counter(f"j % {span}", str(span))] if span > 1 else []
+        return flattened([self.frame.flat(self.folded(state)), *within_span])
 
     def name(self, state: State, suffix: str = "") -> str:
         reduces = self._reduces.get(state, [])

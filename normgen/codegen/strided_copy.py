@@ -47,8 +47,8 @@ def strided_copies(source: Strided, destination: Strided) -> Iterator[Launch]:
     numbers = [Number(number, "q") for number in (count, piece, *(each for dim in inner for each in dim))]
     blocks = -(-count // (_THREADS * _PIECES))
     for turn, offsets in enumerate(product(*([at * stride for at in range(size)] for size, stride in outer))):
-        sides = Address(SOURCE, turn * count * piece), Address(DESTINATION, sum(offsets))
-        arguments: tuple[Argument, ...] = (*sides, *numbers)
+        partials_cross = Address(SOURCE, turn * count * piece), Address(DESTINATION, sum(offsets))
+        arguments: tuple[Argument, ...] = (*partials_cross, *numbers)
         yield Launch(
             strided_copy_kernel(), blocks, _THREADS, 0, arguments, False, "Copies a result into place"
         )

@@ -46,6 +46,8 @@ def is_computed(node: Node) -> bool:
 
 
 class Values:
+    """Emits each value of a stage once, in the outermost scope that has its operands."""
+
     def __init__(self, places: Places) -> None:
         self.places, self.frame, self.signature, self.nest = (
             places,
@@ -69,7 +71,7 @@ class Values:
             o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands
         }
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
-        self._sweeping = frozenset({STEP, TURN, self.nest.packs.get(places.tiling.main, STEP)})
+        self._sweeping = frozenset({STEP, TURN, self.nest.pack_loops.get(places.tiling.main, STEP)})
 
     def loops(self, node: Node) -> Loops:
         """A value that waits for a reduction exists only inside a tile."""
@@ -122,7 +124,7 @@ class Values:
         self._inlined.pop(node, None)
 
     def fits(self, node: Node, dtype: DType) -> bool:
-        """Whether the node only ever picks among values of an integer dtype, so needs no saturation."""
+        """Whether the node only ever selects among values of an integer dtype, so needs no saturation."""
         return dtype.kind is Kind.INT and all(self._is_of(choice, dtype) for choice in choices(node))
 
     def _is_of(self, node: Node, dtype: DType) -> bool:
@@ -145,7 +147,7 @@ class Values:
                 sizes = [signature.size(dim) for dim in self.space.ordered(node.of)] or ["1"]
                 return grouped(reduce(multiply, sizes[1:], f"ng::i64({sizes[0]})"))
             case Index():
-                return f"ng::i64({self.places.coordinate(scope, node.axis, self.nest.all_lanes)})"
+                return f"ng::i64({self.places.coordinate(scope, node.axis, self.nest.all_vector_loops)})"
         assert isinstance(node, Load | Lookup | Reduce)
         text = self.readers[type(node)](scope, node)
         if self._uses[node] <= _MOST_READS or isinstance(node, Reduce):
@@ -214,7 +216,7 @@ class Values:
         index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
         if node.reported is Const(False):
             return f"ng::in_range({index}, {size})"
-        exists = self.places.exists(scope, node.axes, self.nest.all_lanes)
+        exists = self.places.exists(scope, node.axes, self.nest.all_vector_loops)
         reported = both(grouped(self.of(scope, node.reported)), exists)
         record = self.signature.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
         return f"ng::check_range({index}, {size}, {reported}, {record})"

@@ -23,7 +23,7 @@ class NotCompiled(Exception):
 def kernel_key(kernel: Kernel, arch: int) -> str:
     """Names all that goes into a cubin but the compiler."""
     included = [part for header in sorted(headers().items()) for part in header]
-    return cache.digest(kernel.source, str(kernel.crowded), *included, *nvrtc.OPTIONS, str(arch))
+    return cache.digest(kernel.source, str(kernel.register_capped), *included, *nvrtc.OPTIONS, str(arch))
 
 
 def _cache_name(kernel: Kernel, arch: int) -> str:

@@ -87,8 +87,8 @@ def compile_kernel(kernel: Kernel, headers: Mapping[str, str], arch: int) -> Bin
     """Other threads run meanwhile."""
     check_arch(arch)
     binary = _compile(kernel, headers, arch)
-    if kernel.crowded and (binary.spilled_bytes or 0) > HARMLESS_SPILL:
-        return _compile(kernel, headers, arch, "-DNG_ROOMY")
+    if kernel.register_capped and (binary.spilled_bytes or 0) > HARMLESS_SPILL:
+        return _compile(kernel, headers, arch, "-DNG_MORE_REGISTERS")
     return binary
 
 

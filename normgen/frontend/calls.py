@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from normgen.diagnostics import Code, Mistake, suggestion
 from normgen.frontend import formulas, syntax
 from normgen.frontend.elsewhere import INSTEAD, is_well_known
-from normgen.frontend.scope import AlreadyReported, Scope, declaring
+from normgen.frontend.scope import AlreadyReported, SymbolTable, declaring
 from normgen.frontend.spellings import find_dtype
 from normgen.ir.checks import Check
 from normgen.ir.dtypes import DType, Kind
@@ -46,14 +46,14 @@ _KEYWORDS_ELSEWHERE = {
 }
 
 
-class Places(NamedTuple):
-    picked: tuple[str, ...]
+class Subscripts(NamedTuple):
+    indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     otherwise: syntax.Literal | None
 
     @property
-    def axes_by_picked(self) -> dict[str, Axes]:
-        return {axis: position.axes for axis, position in zip(self.picked, self.positions, strict=True)}
+    def axes_by_indexed(self) -> dict[str, Axes]:
+        return {axis: position.axes for axis, position in zip(self.indexed, self.positions, strict=True)}
 
     def are_reported(self) -> bool:
         """For a write or a segment, which can only skip a bad position."""
@@ -64,18 +64,18 @@ class Places(NamedTuple):
         return not skips
 
 
-class Arguments(Protocol):
+class ArgumentChecker(Protocol):
     """Checks what a call is given."""
 
     def value(self, expression: syntax.Expression) -> Node: ...
     def values(self, expressions: Iterable[syntax.Expression]) -> list[Node]: ...
-    def places(self, keywords: Sequence[syntax.Keyword]) -> Places: ...
+    def places(self, keywords: Sequence[syntax.Keyword]) -> Subscripts: ...
 
 
 class Calls:
     """Those of one op."""
 
-    def __init__(self, scope: Scope, arguments: Arguments, functions: Iterable[str]) -> None:
+    def __init__(self, scope: SymbolTable, arguments: ArgumentChecker, functions: Iterable[str]) -> None:
         self._scope, self._given, self._functions = scope, arguments, functions
         self._dropouts = 0
         self.probabilities: list[Node] = []
@@ -122,14 +122,14 @@ class Calls:
 
         def reduced(function: str, value: Node) -> Node:
             return Scatter(
-                value, places.picked, places.positions, over, function, places.are_reported(), True
+                value, places.indexed, places.positions, over, function, places.are_reported(), True
             )
 
         if name == "l2":
             return length_in_sums(
                 formulas.as_real(value),
                 reduced,
-                lambda unit: Gather(unit, places.picked, places.positions, Const(1.0)),
+                lambda unit: Gather(unit, places.indexed, places.positions, Const(1.0)),
             )
         return reduced(name, formulas.as_real(value) if name in ("mean", "var") else value)
 
@@ -148,7 +148,7 @@ class Calls:
             fix = f"a keyword here names the axis of the segments; declare it as `{name.text}: axis`"
             raise Mistake(Code.UNKNOWN_AXIS, f"unknown axis `{name.text}`", name.span, fix)
 
-    def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Places:
+    def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Subscripts:
         places = self._given.places(call.keywords)
         axes = value.axes or over | axes_among(places.positions)
         for (name, at, _), position in zip(call.keywords, places.positions, strict=True):
@@ -161,7 +161,7 @@ class Calls:
                     Code.MISSING_AXIS, message, at.span, "give one for each element, or for each row"
                 )
         first = self._scope.order(over)[0]
-        self._scope.add_placed(axes, dict.fromkeys(over, frozenset()) | {first: frozenset(places.picked)})
+        self._scope.add_placed(axes, dict.fromkeys(over, frozenset()) | {first: frozenset(places.indexed)})
         return places
 
     def _over_axes(self, call: syntax.Call) -> Node:

@@ -5,10 +5,10 @@ from functools import reduce
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span
 from normgen.frontend import syntax
-from normgen.frontend.calls import Calls, Places
+from normgen.frontend.calls import Calls, Subscripts
 from normgen.frontend.formulas import as_real
 from normgen.frontend.limits import MAX_NESTING
-from normgen.frontend.scope import AlreadyReported, Scope
+from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.spellings import number_of
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Const, Gather, Load, Node, Param
@@ -41,7 +41,7 @@ def too_deep(span: Span) -> Mistake:
 class Expressions:
     """Those of one op."""
 
-    def __init__(self, scope: Scope, diagnostics: Diagnostics, functions: Iterable[str]) -> None:
+    def __init__(self, scope: SymbolTable, diagnostics: Diagnostics, functions: Iterable[str]) -> None:
         """`functions` are the file's own, whose calls have been expanded."""
         self._scope = scope
         self._diagnostics = diagnostics
@@ -59,7 +59,7 @@ class Expressions:
             self._diagnostics.add(too_deep(expression.span))
             return None
 
-    def places_of(self, keywords: Sequence[syntax.Keyword]) -> Places:
+    def places_of(self, keywords: Sequence[syntax.Keyword]) -> Subscripts:
         """Those of a statement's target."""
         try:
             return self.places(keywords)
@@ -113,7 +113,7 @@ class Expressions:
                 return apply(FOR_OPERATOR[operator, 1], self.value(operand))
             case syntax.Chain():
                 return self._chain(expression)
-            case syntax.Pick():
+            case syntax.Subscript():
                 return self._gather(expression)
             case syntax.Call():
                 return self.calls.value(expression)
@@ -132,7 +132,7 @@ class Expressions:
                 result = self._held(apply(FOR_OPERATOR[operator.text, 2], result, value), operator.span)
         return result
 
-    def places(self, keywords: Sequence[syntax.Keyword]) -> Places:
+    def places(self, keywords: Sequence[syntax.Keyword]) -> Subscripts:
         """Of `A = i, B = j else ...`."""
         found: dict[str, Node] = {}
         for (name, value, otherwise), position in zip(
@@ -152,22 +152,22 @@ class Expressions:
                     Code.BAD_INDEX, "an index must be an integer", value.span, fix, "this is a real"
                 )
             found[name.text] = apply("add", position, 0) if position.kind is Kind.BOOL else position
-        return Places(tuple(found), tuple(found.values()), keywords[-1].otherwise)
+        return Subscripts(tuple(found), tuple(found.values()), keywords[-1].otherwise)
 
-    def _gather(self, pick: syntax.Pick) -> Node:
+    def _gather(self, subscript: syntax.Subscript) -> Node:
         try:
-            source = self.value(pick.source)
+            source = self.value(subscript.source)
         except AlreadyReported:
-            self.values(place.value for place in pick.places)
+            self.values(place.value for place in subscript.places)
             raise
-        places = self.places(pick.places)
-        for place in pick.places:
+        places = self.places(subscript.places)
+        for place in subscript.places:
             self._scope.axis_of(source, place.name, "gather along")
         fill = None if places.otherwise is None else Const(number_of(places.otherwise))
         if fill is not None and fill.kind is Kind.REAL:
             source = as_real(source)
-        self._scope.add_placed(source.axes, places.axes_by_picked)
-        return Gather(source, places.picked, places.positions, fill)
+        self._scope.add_placed(source.axes, places.axes_by_indexed)
+        return Gather(source, places.indexed, places.positions, fill)
 
 
 def _as_integer(real: Node) -> str | None:

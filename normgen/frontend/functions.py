@@ -19,13 +19,13 @@ from normgen.resources import STD_FUNCTIONS
 
 
 @dataclass(eq=False)
-class Function:
+class CheckedFunction:
     name: syntax.Name
     definition: syntax.Function | None  # None: it has a mistake, which is reported
     sees: "Functions" = field(repr=False)  # those that its file can call
 
 
-Functions = dict[str, Function]
+Functions = dict[str, CheckedFunction]
 
 
 def callable_functions(
@@ -54,7 +54,7 @@ class _Files:
         if path is not None:
             self._open.popitem()
         own = [
-            Function(each.name, each if isinstance(each, syntax.Function) else None, visible)
+            CheckedFunction(each.name, each if isinstance(each, syntax.Function) else None, visible)
             for each in declarations
             if isinstance(each, syntax.Function)
             or (isinstance(each, syntax.Unparsed) and each.keyword == "fn")
@@ -72,7 +72,7 @@ class _Files:
         _refuse_recursion(own, self._diagnostics)
         return {function.name.text: function for function in own}, visible
 
-    def _offer(self, visible: Functions, function: Function, span: Span) -> None:
+    def _offer(self, visible: Functions, function: CheckedFunction, span: Span) -> None:
         first = visible.setdefault(function.name.text, function)
         if first is not function:
             here, there = (self._diagnostics.place_of(each.name.span) for each in (function, first))
@@ -182,7 +182,7 @@ def _names_read(
     for part in syntax.parts_of(line):
         if isinstance(part, syntax.Name):
             yield part
-        elif isinstance(part, syntax.Pick):
+        elif isinstance(part, syntax.Subscript):
             yield from (place.name for place in part.places)
         elif isinstance(part, syntax.Call) and part.function.text not in visible:
             if is_built_in(part.function.text):
@@ -191,7 +191,7 @@ def _names_read(
                 diagnostics.add(unknown_function(part.function, visible))
 
 
-def _refuse_recursion(functions: Sequence[Function], diagnostics: Diagnostics) -> None:
+def _refuse_recursion(functions: Sequence[CheckedFunction], diagnostics: Diagnostics) -> None:
     """Files cannot use each other in a cycle, so one of calls lies within a file."""
     calls = {
         function: {

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.expressions import too_deep
-from normgen.frontend.functions import Function, Functions
+from normgen.frontend.functions import CheckedFunction, Functions
 from normgen.frontend.limits import MAX_CALL_DEPTH, MAX_EXPANSION, MAX_NESTING, MAX_TOKEN_LENGTH, MAX_TOKENS
 from normgen.frontend.scope import AlreadyReported
 from normgen.frontend.syntax import Expression, Keyword, Name, Number
@@ -144,9 +144,11 @@ class _Expansion:
                 case syntax.Chain(operands, operators):
                     moved = tuple(Name(operator.text, frame.at(operator.span)) for operator in operators)
                     return [syntax.Chain(tuple([self._one(each, frame) for each in operands]), moved, span)]
-                case syntax.Pick(source, places):
+                case syntax.Subscript(source, places):
                     source = self._one(source, frame)
-                    return [syntax.Pick(source, tuple([self._place(place, frame) for place in places]), span)]
+                    return [
+                        syntax.Subscript(source, tuple([self._place(place, frame) for place in places]), span)
+                    ]
                 case syntax.Call(name) if name.text in frame.functions:
                     return self._call(frame.functions[name.text], expression, frame)
                 case syntax.Call(name, _, keywords):
@@ -187,7 +189,7 @@ class _Expansion:
             fill = known._replace(span=frame.at(fill.span))
         return Keyword(self._name(place.name, frame, "an axis"), self._one(place.value, frame), fill)
 
-    def _call(self, function: Function, call: syntax.Call, caller: _Frame) -> list[Expression]:
+    def _call(self, function: CheckedFunction, call: syntax.Call, caller: _Frame) -> list[Expression]:
         if (definition := function.definition) is None:
             raise AlreadyReported
         if caller.depth == MAX_CALL_DEPTH:

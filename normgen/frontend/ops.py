@@ -8,7 +8,7 @@ from normgen.diagnostics import Code, Diagnostics, Mistake, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.expressions import Expressions
 from normgen.frontend.limits import MAX_CHAIN
-from normgen.frontend.scope import AlreadyReported, Scope
+from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, depths, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node, Put, Reduce, Scan, Scatter, Top
@@ -32,7 +32,7 @@ class _Body:
         self._declaration = declaration
         self._diagnostics = diagnostics
         self._signature = check_signature(declaration.header, diagnostics)
-        self._scope = Scope(declaration, self._signature)
+        self._scope = SymbolTable(declaration, self._signature)
         self._expressions = Expressions(self._scope, diagnostics, functions)
         self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
         self._updates: dict[str, Node] = {}
@@ -107,7 +107,7 @@ class _Body:
         reported = places.are_reported()
         if value is None:
             raise AlreadyReported
-        put = Put(value, places.picked, places.positions, state.axes, reported)
+        put = Put(value, places.indexed, places.positions, state.axes, reported)
         if extra := value.axes - put.domain:
             raise Mistake(
                 Code.SHAPE_MISMATCH,

@@ -2,7 +2,7 @@
 
 from normgen.diagnostics import Code, Mistake, listing, suggestion
 from normgen.frontend import syntax
-from normgen.frontend.signature import Signature
+from normgen.frontend.signature import DeclaredSignature
 from normgen.ir.nodes import Axes, Node, Param, Size
 from normgen.ir.op import Input, is_group, shape_axes
 
@@ -11,8 +11,10 @@ class AlreadyReported(Exception):
     """A value cannot be built because of a mistake that is reported already."""
 
 
-class Scope:
-    def __init__(self, op: syntax.Op, signature: Signature) -> None:
+class SymbolTable:
+    """The value of each name at one point in an op's body."""
+
+    def __init__(self, op: syntax.Op, signature: DeclaredSignature) -> None:
         self.signature = signature
         self.values: dict[str, Node] = {name: tensor.load() for name, tensor in signature.inputs.items()}
         for name, parameter in signature.parameters.items():

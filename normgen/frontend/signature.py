@@ -23,7 +23,7 @@ class DeclaredOutput:
 
 
 @dataclass
-class Signature:
+class DeclaredSignature:
     """What was declared without a mistake."""
 
     axes: tuple[str, ...]
@@ -47,12 +47,12 @@ def check_not_constant(name: syntax.Name) -> None:
         raise Mistake(Code.RESERVED_NAME, "`inf` is a constant", name.span, "choose another name")
 
 
-def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> Signature:
+def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> DeclaredSignature:
     """Reports each mistake and leaves its entry out. Raises one only for a signature over the limits."""
     entries = header.entries + header.outputs
     mentions = [axis for entry in entries for slot in _slots(entry) for axis in slot]
     mentions += [entry.name for entry in header.entries if _declares_axis(entry)]
-    signature = Signature(tuple(dict.fromkeys(axis.text for axis in mentions)))
+    signature = DeclaredSignature(tuple(dict.fromkeys(axis.text for axis in mentions)))
     for count, limit, what in (
         (len(entries), MAX_SIGNATURE, "inputs, parameters and outputs"),
         (len(signature.axes), MAX_AXES, "axes"),
@@ -165,7 +165,7 @@ def _default(literal: syntax.Literal, name: str, dtype: DType) -> int | float:
     return value
 
 
-def _output(entry: syntax.Entry, signature: Signature) -> DeclaredOutput:
+def _output(entry: syntax.Entry, signature: DeclaredSignature) -> DeclaredOutput:
     if entry.default is not None:
         fix = f"assign `{entry.name.text}` in the body"
         raise Mistake(Code.BAD_SIGNATURE, "an output has no default", entry.default.span, fix)
@@ -176,7 +176,7 @@ def _output(entry: syntax.Entry, signature: Signature) -> DeclaredOutput:
     return DeclaredOutput(entry.name, shape, None if entry.type.dtype is None else dtype_of(entry.type.dtype))
 
 
-def _check_callable(header: syntax.Header, signature: Signature) -> None:
+def _check_callable(header: syntax.Header, signature: DeclaredSignature) -> None:
     inputs = signature.inputs.values()
     if all(tensor.default is not None for tensor in inputs):
         message = f"`{header.name.text}` has no required input"
@@ -190,7 +190,7 @@ def _check_callable(header: syntax.Header, signature: Signature) -> None:
                 raise Mistake(Code.BAD_DTYPE, f"`{name}` needs a dtype", output.name.span, fix, note)
 
 
-def _check_sizes_are_known(header: syntax.Header, signature: Signature) -> None:
+def _check_sizes_are_known(header: syntax.Header, signature: DeclaredSignature) -> None:
     known = set(signature.parameters)
     unsolved = [slot for entry in header.entries for slot in _slots(entry)]
     while solvable := [slot for slot in unsolved if sum(axis.text not in known for axis in slot) < 2]:

@@ -49,13 +49,13 @@ class Call(NamedTuple):
     span: Span
 
 
-class Pick(NamedTuple):
+class Subscript(NamedTuple):
     source: Expression
     places: tuple[Keyword, ...]
     span: Span
 
 
-Expression = Name | Number | Unary | Chain | Call | Pick
+Expression = Name | Number | Unary | Chain | Call | Subscript
 Literal = Name | Number
 
 
@@ -77,7 +77,7 @@ def parts_of(whole: Statement | Return | Expression) -> Iterator[Expression]:
     stack = [whole]
     while stack:
         match part := stack.pop():
-            case Statement(value=inner, places=places) | Pick(inner, places):
+            case Statement(value=inner, places=places) | Subscript(inner, places):
                 stack += reversed([inner, *(place.value for place in places)])
             case Call(_, arguments, keywords):
                 stack += reversed([*arguments, *(keyword.value for keyword in keywords)])

@@ -175,5 +175,5 @@ class TreeBuilder(Transformer):
     def keyword(self, name: Token, value: Expression, otherwise: Literal | None) -> syntax.Keyword:
         return syntax.Keyword(_name(name), value, otherwise)
 
-    def pick(self, source: Expression, *parts: Any) -> syntax.Pick:
-        return syntax.Pick(source, parts[:-1], source.span.to(span(parts[-1])))
+    def subscript(self, source: Expression, *parts: Any) -> syntax.Subscript:
+        return syntax.Subscript(source, parts[:-1], source.span.to(span(parts[-1])))

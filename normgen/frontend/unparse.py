@@ -25,7 +25,7 @@ def _printed(part: syntax.Expression | syntax.Keyword) -> Printed:
             return notation.infix(_printed(first), *rest)
         case syntax.Call(function, arguments, keywords):
             return notation.call(function.text, *map(_printed, arguments), *map(_printed, keywords))
-        case syntax.Pick(source, places):
+        case syntax.Subscript(source, places):
             return notation.subscript(_printed(source), map(_printed, places))
         case syntax.Keyword():
             otherwise = "" if part.otherwise is None else f" else {_printed(part.otherwise)}"

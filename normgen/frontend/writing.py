@@ -96,7 +96,7 @@ def _unused(name: str, taken: list[str]) -> str:
 
 
 def _sayable(op: Op, node: Node) -> Node:
-    """In a spec, a value has every axis that it is reduced or picked along."""
+    """In a spec, a value has every axis that it is reduced or gathered along."""
     spread = partial(_spread, op)
     match node:
         case Map("require", (condition, _)):
@@ -104,20 +104,20 @@ def _sayable(op: Op, node: Node) -> Node:
         case Reduce():
             return node.with_operands(spread(node.value, node.over))
         case Gather():
-            return node.with_operands(spread(node.source, frozenset(node.picked)), *node.positions)
+            return node.with_operands(spread(node.source, frozenset(node.indexed)), *node.positions)
         case Top() | Scan(from_the_end=False):
             return node.with_operands(spread(node.value, frozenset({node.axis})))
         case Scan(value, axis):
             mirrored = apply("sub", apply("sub", Size(frozenset({axis})), 1), Index(axis))
             flipped = Gather(spread(value, frozenset({axis})), (axis,), (mirrored,), None)
             return Gather(Scan(flipped, axis), (axis,), (mirrored,), None)
-        case Scatter(value, picked, positions, over) if not over:
-            tests = (apply("eq", Index(axis), at) for axis, at in zip(picked, positions, strict=True))
+        case Scatter(value, indexed, positions, over) if not over:
+            tests = (apply("eq", Index(axis), at) for axis, at in zip(indexed, positions, strict=True))
             return apply("where", reduce(partial(apply, "and"), tests), value, 0.0)
-        case Scatter(value, picked, positions, over, function):
+        case Scatter(value, indexed, positions, over, function):
             whole = spread(value, over | axes_among(positions))
             return Scatter(
-                whole, picked, positions, over, function.replace("count", "sum"), node.reported, True
+                whole, indexed, positions, over, function.replace("count", "sum"), node.reported, True
             )
         case Map("ge", (Map("uniform", (key, position)), p)):
             ones = spread(Const(1.0), position.axes)

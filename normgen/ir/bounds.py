@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.error_rules import NO_ERROR, Estimate, distance, may_be_zero
+from normgen.ir.error_rules import NO_ERROR, Approximation, distance, may_be_zero
 from normgen.ir.evaluate import Evaluator, as_stored, compute_cast, run
 from normgen.ir.nodes import (
     Axes,
@@ -72,7 +72,7 @@ class Bounded:
         )
 
     def _admits(self, actual: np.ndarray) -> np.ndarray:
-        low, high = _rounded_range(Estimate(self.value, self.error), self.dtype)
+        low, high = _rounded_range(Approximation(self.value, self.error), self.dtype)
         exact = self.rounded.astype(actual.dtype)
         same = (actual == exact) | (np.isnan(actual) & np.isnan(exact))
         return np.asarray(
@@ -94,7 +94,7 @@ def expected(
     evaluator = Evaluator(program, arrays, sizes, parameters)
     estimator, results = _Estimator(evaluator), {}
 
-    def estimate(node: Node, operands: Sequence[Estimate]) -> Any:
+    def estimate(node: Node, operands: Sequence[Approximation]) -> Any:
         return operands if isinstance(node, Put) else estimator.estimate(node, operands)
 
     with np.errstate(all="ignore"):
@@ -109,14 +109,14 @@ def expected(
 
 
 def _patched(
-    evaluator: Evaluator, put: Put, tensor: Tensor, operands: Sequence[Estimate], deterministic: bool
-) -> Estimate:
+    evaluator: Evaluator, put: Put, tensor: Tensor, operands: Sequence[Approximation], deterministic: bool
+) -> Approximation:
     """An element that several write may be as far off as any of them is from the last."""
     places, (values, errors) = evaluator.written(put, tensor, [at.value for at in operands[1:]], operands[0])
     value = np.array(evaluator.arrays[tensor.owner], WORKING[tensor.dtype.kind], order="C")
     if tensor.dtype.kind is not put.kind:
         errors, values = (
-            _cast_error(tensor.dtype, Estimate(values, errors)),
+            _cast_error(tensor.dtype, Approximation(values, errors)),
             compute_cast(values, tensor.dtype),
         )
         errors = np.broadcast_to(errors, values.shape)
@@ -127,10 +127,10 @@ def _patched(
         np.maximum.at(error.reshape(-1), places, distance(values, value.flat[places]) + errors)
     if any(position.error.any() for position in operands[1:]):
         error[...] = np.inf
-    return Estimate(value, error)
+    return Approximation(value, error)
 
 
-def _cast_error(dtype: DType, operand: Estimate) -> np.ndarray:
+def _cast_error(dtype: DType, operand: Approximation) -> np.ndarray:
     if not operand.error.any():
         return NO_ERROR
     (low, high), value = _rounded_range(operand, dtype), compute_cast(operand.value, dtype)
@@ -138,7 +138,7 @@ def _cast_error(dtype: DType, operand: Estimate) -> np.ndarray:
     return np.where(np.isinf(operand.error), np.inf, np.where(operand.error > 0, error, 0.0))
 
 
-def _rounded_range(estimate: Estimate, dtype: DType) -> tuple[np.ndarray, np.ndarray]:
+def _rounded_range(estimate: Approximation, dtype: DType) -> tuple[np.ndarray, np.ndarray]:
     """The least and the most that rounding to `dtype` can give."""
     value, error = estimate
     if dtype is DType.BOOL:
@@ -158,7 +158,7 @@ class _Estimator:
         self._limits = np.finfo(self._real.numpy)
         self._centering_errors: dict[tuple[Node, Axes], np.ndarray] = {}
 
-    def estimate(self, node: Node, operands: Sequence[Estimate]) -> Estimate:
+    def estimate(self, node: Node, operands: Sequence[Approximation]) -> Approximation:
         value = self._evaluator.compute(node, [operand.value for operand in operands])
         match node:
             case Map():
@@ -178,15 +178,17 @@ class _Estimator:
             case Scan():
                 error = self._of_scan(node, operands[0])
             case Top() if operands[0].error.any():
-                doubts = self._evaluator.by_place(node, lambda *each: in_doubt(Estimate(*each)), *operands[0])
+                doubts = self._evaluator.by_place(
+                    node, lambda *each: in_doubt(Approximation(*each)), *operands[0]
+                )
                 error = np.where(doubts, np.inf, 0.0)
             case Top() | Load() | Param() | Const() | Size() | Index():
                 error = self._narrowing(value) if node.kind is Kind.REAL else NO_ERROR
             case _:
                 raise unknown_kind(node)
-        return Estimate(value, self._settled(value, error, operands))
+        return Approximation(value, self._settled(value, error, operands))
 
-    def _settled(self, value: np.ndarray, error: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+    def _settled(self, value: np.ndarray, error: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
         """The error with the edges of the range accounted for, in the dimensions of `value`."""
         if value.dtype.kind == "f":
             finite = np.isfinite(value)
@@ -206,20 +208,20 @@ class _Estimator:
         """What a number loses on its way into the type that a kernel computes in."""
         return distance(value, compute_cast(value, self._real))
 
-    def _convert(self, operand: Estimate, kind: Kind) -> Estimate:
+    def _convert(self, operand: Approximation, kind: Kind) -> Approximation:
         value = operand.value.astype(WORKING[kind], copy=False)
         if kind is Kind.BOOL and operand.value.dtype.kind != "b":
-            return Estimate(value, may_be_zero(operand).astype(np.float64))
+            return Approximation(value, may_be_zero(operand).astype(np.float64))
         if kind is Kind.REAL and operand.value.dtype.kind == "i":
-            return Estimate(value, operand.error + self._narrowing(value))
-        return Estimate(value, operand.error)
+            return Approximation(value, operand.error + self._narrowing(value))
+        return Approximation(value, operand.error)
 
     def _rounding(self, magnitude: np.ndarray, roundings: float | np.ndarray) -> np.ndarray:
         """Includes the smallest normal number, below which a result has no relative accuracy."""
         magnitude = np.where(np.isfinite(magnitude), magnitude, 0.0)
         return roundings * self._unit * magnitude + np.where(magnitude > 0, float(self._limits.tiny), 0.0)
 
-    def _of_map(self, node: Map, value: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+    def _of_map(self, node: Map, value: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
         match node:
             case Map(
                 "sub", (Map("sub", (v, Reduce("pivot", p, over))), Reduce("offset", o, _) as offset)
@@ -244,7 +246,7 @@ class _Estimator:
             own = np.where((spread == 0) & (self._narrowing(value) == 0), 0.0, own)
         return spread + own
 
-    def _of_reduction(self, node: Reduce, result: np.ndarray, operand: Estimate) -> np.ndarray:
+    def _of_reduction(self, node: Reduce, result: np.ndarray, operand: Approximation) -> np.ndarray:
         along = self._evaluator.along(node.over)
         if node.function == "offset":
             # Centring is one operation: it loses bits of the spread, however large the mean is.
@@ -253,14 +255,14 @@ class _Estimator:
             self._centering_errors[node.value, node.over] = operand.error + along.average(operand.error) + own
         return reference_of(node).error(along, result, operand, self._rounding)
 
-    def _of_gather(self, node: Gather, source: Estimate, *positions: Estimate) -> np.ndarray:
+    def _of_gather(self, node: Gather, source: Approximation, *positions: Approximation) -> np.ndarray:
         is_real = node.kind is Kind.REAL and node.fill is not None
         fill = self._narrowing(np.asarray(node.fill.value)) if node.fill and is_real else NO_ERROR
-        picked = self._evaluator.gather(node, source.error, [at.value for at in positions], fill)
-        return np.where(sum(at.error for at in positions) > 0, np.inf, picked)
+        indexed = self._evaluator.gather(node, source.error, [at.value for at in positions], fill)
+        return np.where(sum(at.error for at in positions) > 0, np.inf, indexed)
 
     def _of_scatter(
-        self, node: Scatter, result: np.ndarray, terms: Estimate, *positions: Estimate
+        self, node: Scatter, result: np.ndarray, terms: Approximation, *positions: Approximation
     ) -> np.ndarray:
         segments = self._evaluator.segments(node, [at.value for at in positions])
         if node.kind is Kind.INT:
@@ -270,7 +272,7 @@ class _Estimator:
         strays = self._evaluator.along(node.over).total(sum((at.error for at in positions), NO_ERROR))
         return np.where(strays > 0, np.inf, error)
 
-    def _of_scan(self, node: Scan, terms: Estimate) -> np.ndarray:
+    def _of_scan(self, node: Scan, terms: Approximation) -> np.ndarray:
         spread = self._evaluator.scan(node, terms.error)
         if node.kind is not Kind.REAL:
             return spread

@@ -10,7 +10,7 @@ import numpy as np
 NO_ERROR = np.zeros(())
 
 
-class Estimate(NamedTuple):
+class Approximation(NamedTuple):
     """A correct kernel holds a number within `error` of `value`. The two broadcast against each other."""
 
     value: np.ndarray
@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
 
 Form = Callable[..., np.ndarray]
 # (the function, its result, its operands) -> the error that the operands' errors cause.
-Spread = Callable[[Form, np.ndarray, Sequence[Estimate]], np.ndarray]
+Spread = Callable[[Form, np.ndarray, Sequence[Approximation]], np.ndarray]
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.where(np.isnan(gap), np.inf, gap))
 
 
-def at_corners(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def at_corners(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     """For a function that is monotonic in each operand across that operand's error."""
     ends = [(value - error, value + error) if error.any() else (value,) for value, error in operands]
     spread = NO_ERROR
@@ -40,11 +40,11 @@ def at_corners(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> 
     return spread
 
 
-def of_sum(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_sum(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     return sum((operand.error for operand in operands), NO_ERROR)
 
 
-def of_product(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_product(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     a, b = operands
     return _scaled(a.error, np.abs(b.value) + b.error) + _scaled(b.error, np.abs(a.value))
 
@@ -53,35 +53,35 @@ def _scaled(error: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
     return np.where((error == 0) | (magnitude == 0), 0.0, error * magnitude) if error.any() else NO_ERROR
 
 
-def of_quotient(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_quotient(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     a, b = operands
     spread = (a.error + _scaled(b.error, np.abs(result))) / (np.abs(b.value) - b.error)
     return np.where(may_be_zero(b), np.inf, np.where(b.value == 0, 0.0, spread))
 
 
-def of_power(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_power(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     base, exponent = operands
     at_zero = np.where(may_be_zero(base), distance(form(0.0, exponent.value), result), 0.0)
     return np.maximum(at_corners(form, result, operands), at_zero)
 
 
-def of_root(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_root(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     """A sum of squares may be 0 within its error, but it is never negative."""
     return at_corners(lambda x: form(np.where(operands[0].value >= 0, np.maximum(x, 0), x)), result, operands)
 
 
-def of_wave(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_wave(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     """For a sine or a cosine, whose slope the value gives."""
     error = operands[0].error
     return np.minimum(error * np.sqrt(np.abs(1 - result * result)) + error * error / 2, 2.0)
 
 
-def of_comparison(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_comparison(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     a, b = operands
-    return may_be_zero(Estimate(a.value - b.value, a.error + b.error)).astype(np.float64)
+    return may_be_zero(Approximation(a.value - b.value, a.error + b.error)).astype(np.float64)
 
 
-def of_choice(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_choice(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     condition, a, b = operands
     taken = np.where(condition.value, a.error, b.error)
     if not condition.error.any():
@@ -90,16 +90,16 @@ def of_choice(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> n
     return np.where(condition.error > 0, np.maximum(taken, other), taken)
 
 
-def of_logic(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_logic(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     cases = [(value, value ^ (error > 0)) for value, error in operands]
     return np.max([form(*case) != result for case in product(*cases)], axis=0).astype(np.float64)
 
 
-def of_hash(form: Form, result: np.ndarray, operands: Sequence[Estimate]) -> np.ndarray:
+def of_hash(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     return np.where(of_sum(form, result, operands) > 0, np.inf, 0.0)
 
 
-def may_be_zero(estimate: Estimate) -> np.ndarray:
+def may_be_zero(estimate: Approximation) -> np.ndarray:
     """Where the error leaves it open whether the value is zero."""
     return np.asarray((estimate.error > 0) & (np.abs(estimate.value) <= estimate.error))
 

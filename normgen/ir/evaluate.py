@@ -201,7 +201,7 @@ class Evaluator:
             if isinstance(node, Gather)
             else "make the axis longer, or add `else skip`"
         )
-        for axis, index in zip(node.picked, positions, strict=True):
+        for axis, index in zip(node.indexed, positions, strict=True):
             if (bad := index[~self._in_range(axis, index)]).size:
                 raise BadIndex(
                     f"{self.program.name}: index {int(bad[0])} is outside axis `{axis}`, of size "
@@ -211,10 +211,10 @@ class Evaluator:
     def gather(
         self, node: Gather, source: np.ndarray, positions: Sequence[np.ndarray], fill: np.ndarray
     ) -> np.ndarray:
-        if not self.count(frozenset(node.picked)):
+        if not self.count(frozenset(node.indexed)):
             return self._spread(fill, node.axes)
-        source, valid = self._spread(source, node.picked), self._all_in_range(node, positions)
-        given = {axis: np.where(valid, at, 0) for axis, at in zip(node.picked, positions, strict=True)}
+        source, valid = self._spread(source, node.indexed), self._all_in_range(node, positions)
+        given = {axis: np.where(valid, at, 0) for axis, at in zip(node.indexed, positions, strict=True)}
         index = (
             given[axis] if axis in given else self._positions(axis) if size != 1 else 0
             for axis, size in zip(self.program.axes, source.shape, strict=True)
@@ -282,10 +282,10 @@ class Evaluator:
         return np.asarray((index >= 0) & (index < self.sizes[axis]))
 
     def _all_in_range(self, node: Placing, positions: Sequence[np.ndarray]) -> np.ndarray:
-        return reduce(np.logical_and, map(self._in_range, node.picked, positions))
+        return reduce(np.logical_and, map(self._in_range, node.indexed, positions))
 
     def _flat_places(self, node: Placing, axes: Iterable[str], positions: Sequence[np.ndarray]) -> np.ndarray:
-        given, places = dict(zip(node.picked, positions, strict=True)), self._scalar(0, Kind.INT)
+        given, places = dict(zip(node.indexed, positions, strict=True)), self._scalar(0, Kind.INT)
         for axis in axes:
             places = places * self.sizes[axis] + (given[axis] if axis in given else self._positions(axis))
         return places

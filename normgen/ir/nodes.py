@@ -210,13 +210,13 @@ class Gather(Node):
     """`source[A = i, B = j else fill]`. With no `fill`, a bad position gives NaN or 0 and is reported."""
 
     source: Node
-    picked: tuple[str, ...]
+    indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     fill: Const | None
 
     @cached_property
     def axes(self) -> Axes:
-        return self.source.axes.difference(self.picked) | axes_among(self.positions)
+        return self.source.axes.difference(self.indexed) | axes_among(self.positions)
 
     @cached_property
     def kind(self) -> Kind:
@@ -227,18 +227,18 @@ class Gather(Node):
         return (self.source, *self.positions)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Gather(operands[0], self.picked, operands[1:], self.fill)
+        return Gather(operands[0], self.indexed, operands[1:], self.fill)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
-    """Reduces `value` over `over` into the positions along `picked`: segments, or a gather's gradient.
+    """Reduces `value` over `over` into the positions along `indexed`: segments, or a gather's gradient.
 
     `value` is broadcast along any axis of `over` that it lacks. Elements with a bad position are dropped.
     """
 
     value: Node
-    picked: tuple[str, ...]
+    indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     over: Axes
     function: str = "sum"  # or "count", "mean", "var", "max" or "min"
@@ -247,7 +247,7 @@ class Scatter(Node):
 
     @cached_property
     def axes(self) -> Axes:
-        return (axes_among(self.operands) - self.over).union(self.picked)
+        return (axes_among(self.operands) - self.over).union(self.indexed)
 
     @cached_property
     def kind(self) -> Kind:
@@ -259,7 +259,7 @@ class Scatter(Node):
 
     def with_operands(self, *operands: Node) -> Scatter:
         settings = self.over, self.function, self.reported, self.in_runs
-        return Scatter(operands[0], self.picked, operands[1:], *settings)
+        return Scatter(operands[0], self.indexed, operands[1:], *settings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -267,7 +267,7 @@ class Put(Node):
     """`state[A = i] <- value`. It is only ever stored, and the tensor's other elements stay as they are."""
 
     value: Node
-    picked: tuple[str, ...]
+    indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     spans: Axes  # the tensor's
     reported: bool  # a bad position is
@@ -279,7 +279,7 @@ class Put(Node):
     @cached_property
     def domain(self) -> Axes:
         """The axes of what is written."""
-        return self.spans.difference(self.picked) | axes_among(self.positions)
+        return self.spans.difference(self.indexed) | axes_among(self.positions)
 
     @cached_property
     def kind(self) -> Kind:
@@ -290,7 +290,7 @@ class Put(Node):
         return (self.value, *self.positions)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Put(operands[0], self.picked, operands[1:], self.spans, self.reported)
+        return Put(operands[0], self.indexed, operands[1:], self.spans, self.reported)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -85,6 +85,8 @@ class Build:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """A checked op: its signature, and its formula as a graph over named axes."""
+
     name: str
     inputs: tuple[Input, ...]
     parameters: tuple[Parameter, ...]

@@ -81,7 +81,7 @@ def spell(node: Node, operands: list[Printed], order: Sequence[str]) -> Printed:
         return sorted(axes, key=order.index)
 
     def places(node: Placing) -> str:
-        return ", ".join(f"{axis} = {at}" for axis, at in zip(node.picked, operands[1:], strict=True))
+        return ", ".join(f"{axis} = {at}" for axis, at in zip(node.indexed, operands[1:], strict=True))
 
     def skips(node: Scatter | Put) -> str:
         return "" if node.reported else " else skip"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from normgen.ir.error_rules import Estimate
+from normgen.ir.error_rules import Approximation
 
 MOST_PLACES = 64  # of one `argtop`
 
@@ -27,7 +27,7 @@ def best_first(values: np.ndarray) -> np.ndarray:
     return np.argsort(~keys, axis=-1, kind="stable")
 
 
-def in_doubt(operand: Estimate) -> np.ndarray:
+def in_doubt(operand: Approximation) -> np.ndarray:
     """For each place of `best_first`, whether the errors could bring another position there."""
     value, error = np.broadcast_arrays(*operand)
     order = best_first(value)

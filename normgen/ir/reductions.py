@@ -9,7 +9,7 @@ import numpy as np
 from normgen.ir import parts
 from normgen.ir.along import Along
 from normgen.ir.dtypes import Kind
-from normgen.ir.error_rules import Estimate, distance
+from normgen.ir.error_rules import Approximation, distance
 from normgen.ir.nodes import Const, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import Slope, apply, reciprocal
 
@@ -18,7 +18,7 @@ SUM_ROUNDINGS = 32
 
 Rounding = Callable[[np.ndarray, float | np.ndarray], np.ndarray]  # of a magnitude, in unit roundoffs
 # (the axes, the result, the operand) -> how far a kernel's result can be off.
-ErrorOf = Callable[[Along, np.ndarray, Estimate, Rounding], np.ndarray]
+ErrorOf = Callable[[Along, np.ndarray, Approximation, Rounding], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ def _of_terms(add_up: Callable[[Along, np.ndarray], np.ndarray]) -> ErrorOf:
     )
 
 
-def _of_variance(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+def _of_variance(along: Along, result: np.ndarray, operand: Approximation, rounding: Rounding) -> np.ndarray:
     shift = along.average(np.square(operand.error))
     return 2 * np.sqrt(result * shift) + shift + rounding(result, SUM_ROUNDINGS)
 
 
-def _of_length(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+def _of_length(along: Along, result: np.ndarray, operand: Approximation, rounding: Rounding) -> np.ndarray:
     return along.length(operand.error) + rounding(result, SUM_ROUNDINGS / 2 + 8)
 
 
@@ -102,12 +102,15 @@ def _shared_among_ties(node: Reduce) -> Slope:
     return Slope((reciprocal(Reduce("sum", tied, node.over)), tied))
 
 
-def _extreme(reducer: Reducer, pick: Callable[[Along, np.ndarray], np.ndarray], empty: float) -> Reduction:
-    def error(along: Along, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
-        low, high = pick(along, operand.value - operand.error), pick(along, operand.value + operand.error)
+def _extreme(reducer: Reducer, extreme: Callable[[Along, np.ndarray], np.ndarray], empty: float) -> Reduction:
+    def error(along: Along, result: np.ndarray, operand: Approximation, rounding: Rounding) -> np.ndarray:
+        low, high = (
+            extreme(along, operand.value - operand.error),
+            extreme(along, operand.value + operand.error),
+        )
         return np.maximum(distance(low, result), distance(high, result))
 
-    reference = Reference(pick, error, empty)
+    reference = Reference(extreme, error, empty)
     return Reduction(reducer, "{state}.result", parts.alike, reference, _shared_among_ties, selects=True)
 
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from normgen.ir.along import greatest_of, least_of
-from normgen.ir.error_rules import NO_ERROR, Estimate, distance
+from normgen.ir.error_rules import NO_ERROR, Approximation, distance
 from normgen.ir.nodes import Const, Gather, Node, Scatter
 from normgen.ir.primitives import Slope, apply, reciprocal
 from normgen.ir.reductions import SUM_ROUNDINGS, Rounding
@@ -55,7 +55,9 @@ class Segments:
                 return self.total(np.square(self._less(values, self.reduced("mean", values)))) / self.count
         raise ValueError(f"no segment has a `{function}`")
 
-    def error(self, function: str, result: np.ndarray, operand: Estimate, rounding: Rounding) -> np.ndarray:
+    def error(
+        self, function: str, result: np.ndarray, operand: Approximation, rounding: Rounding
+    ) -> np.ndarray:
         # Atomic additions form one chain, with none of the accuracy of a tree.
         value, error = operand
         chain, count = np.maximum(self.count, SUM_ROUNDINGS), np.maximum(self.count, 1)
@@ -89,12 +91,12 @@ class Segments:
 def sibling(function: str, segment: Scatter, value: Node | None = None) -> Scatter:
     """Another reduction into the same segments. All counts of them are one node."""
     value = Const(1.0) if function == "count" else value or segment.value
-    return Scatter(value, segment.picked, segment.positions, segment.over, function, segment.reported, True)
+    return Scatter(value, segment.indexed, segment.positions, segment.over, function, segment.reported, True)
 
 
 def at_elements(result: Node, segment: Scatter) -> Node:
     """For each element, the result of its segment; 0 if it is in none."""
-    return Gather(result, segment.picked, segment.positions, Const(0.0))
+    return Gather(result, segment.indexed, segment.positions, Const(0.0))
 
 
 def segment_slopes(segment: Scatter) -> tuple[Slope, Slope]:

@@ -47,7 +47,7 @@ def mentioned_axes(node: Node) -> Axes:
         case Reduce() | Scatter():
             return node.axes | node.over
         case Gather():
-            return node.axes.union(node.picked)
+            return node.axes.union(node.indexed)
         case Put():
             return node.axes | node.domain
         case Top():
@@ -90,10 +90,10 @@ def _node_faults(node: Node, program: Program) -> Iterator[str]:
         case Cast() if not isinstance(node.to, DType) or node.kind is not node.to.kind:
             yield f"a cast to `{node.to}` is not resolved"
         case _ if isinstance(node, Placing) and any(at.kind is Kind.REAL for at in node.positions):
-            yield f"an index along {listing(node.picked)} is real"
+            yield f"an index along {listing(node.indexed)} is real"
         case Gather() if node.fill is not None and node.fill.kind is not node.kind:
-            yield f"the fill of a gather along {listing(node.picked)} has the wrong kind"
-        case Scatter() if (axes_among(node.operands) - node.over).intersection(node.picked):
-            yield f"a scatter keeps the axis {listing(node.picked)} that it adds along"
+            yield f"the fill of a gather along {listing(node.indexed)} has the wrong kind"
+        case Scatter() if (axes_among(node.operands) - node.over).intersection(node.indexed):
+            yield f"a scatter keeps the axis {listing(node.indexed)} that it adds along"
         case _ if any(isinstance(operand, Put) for operand in node.operands):
             yield "a write at positions is read as a value"

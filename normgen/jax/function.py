@@ -16,7 +16,7 @@ from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays
 from normgen.jax.primitive import varying_alike, whole
-from normgen.jax.rules import Call
+from normgen.jax.rules import ForwardPass
 from normgen.runtime.definition import Definition
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
@@ -36,7 +36,7 @@ def wrap(op: Operator) -> Callable[..., Any]:
     """
     if not isinstance(op, Operator):
         raise CallError(f"`wrap` takes one op, such as `normgen.std.rms_norm`, not a {type(op).__name__}")
-    return _Function(definition_in(op))
+    return _JaxFunction(definition_in(op))
 
 
 class _Settings(NamedTuple):
@@ -47,7 +47,7 @@ class _Settings(NamedTuple):
     spelling: str  # of the parameters, since 0.0 and -0.0 are equal
 
 
-class _Function:
+class _JaxFunction:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._op = self._definition.op
@@ -75,7 +75,7 @@ class _Function:
 
     @cached_on_owner
     def _for_case(self, plain: Definition) -> "_Function":
-        return _Function(plain)
+        return _JaxFunction(plain)
 
     def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str]:
         """JAX writes no array in place, so no two inputs count as sharing memory."""
@@ -111,7 +111,7 @@ class _Function:
     def _trace(self, settings: _Settings, inputs: Arrays) -> Arrays:
         """The outputs, and `new.<input>` for each update."""
         views = {name: self._view(name, array) for name, array in inputs.items()}
-        call = Call(self._definition, settings.parameters, settings.options, views, tuple(views))
+        call = ForwardPass(self._definition, settings.parameters, settings.options, views, tuple(views))
         results = call.bind(varying_alike([whole(inputs[name]) for name in views]))
         unchanged = {state.name: inputs[state.owner] for state in call.job.unchanged_states}
         return results | jax.lax.stop_gradient(unchanged)

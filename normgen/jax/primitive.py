@@ -14,7 +14,7 @@ from normgen.jax.custom_call import Arrays
 Dims = Sequence[int | None]  # where each array has the batch
 
 
-class Work(ABC):
+class JaxPass(ABC):
     @property
     @abstractmethod
     def results(self) -> dict[str, jax.ShapeDtypeStruct]: ...
@@ -58,7 +58,7 @@ def whole(array: Any) -> Any:
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
 
 
-def _types(first: Any, *_: Any, work: Work) -> list[Any]:
+def _types(first: Any, *_: Any, work: JaxPass) -> list[Any]:
     replicated = first.sharding.update(spec=PartitionSpec())
     return [
         first.update(shape=of.shape, dtype=of.dtype, weak_type=False, sharding=replicated)
@@ -66,7 +66,7 @@ def _types(first: Any, *_: Any, work: Work) -> list[Any]:
     ]
 
 
-def _run(*operands: Any, work: Work) -> list[Any]:
+def _run(*operands: Any, work: JaxPass) -> list[Any]:
     return work.run(*operands)
 
 

@@ -22,7 +22,7 @@ from normgen.ir.dtypes import FLOATS, numpy_storage
 from normgen.ir.nodes import Node
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays, custom_call, result_type
-from normgen.jax.primitive import Dims, Work
+from normgen.jax.primitive import Dims, JaxPass
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition
 
@@ -34,7 +34,7 @@ def _without_zeros(names: Iterable[str], values: Sequence[Any]) -> Arrays:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call(Work):
+class ForwardPass(JaxPass):
     """A forward pass. Its results are all that its program stores."""
 
     definition: Definition
@@ -63,7 +63,9 @@ class Call(Work):
     def run(self, *operands: Any) -> list[Any]:
         return list(custom_call(self.definition, self.job, self._by_name(operands), self.parameters).values())
 
-    def derivative(self, mode: str, outputs: Names, wrt: Names, read: Names) -> tuple["Call", dict[str, str]]:
+    def derivative(
+        self, mode: str, outputs: Names, wrt: Names, read: Names
+    ) -> tuple["ForwardPass", dict[str, str]]:
         """The call of "backward" or "tangent", and the tensor of this one that each operand is, or seeds."""
         definition = self.definition.derived(mode, outputs, wrt, read)
         seeded = outputs if mode == "backward" else wrt
@@ -72,7 +74,9 @@ class Call(Work):
         sources = {name: name for name in self.views if name in definition.op.reads}
         sources |= zip(added, [*read, *map(Role.GRADIENT.of, seeded)], strict=True)
         options = self.options._replace(wrt=None)
-        return Call(definition, self.parameters, options, {**self.views, **views}, tuple(sources)), sources
+        return ForwardPass(
+            definition, self.parameters, options, {**self.views, **views}, tuple(sources)
+        ), sources
 
     def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         given = _without_zeros(self.operands, tangents)
@@ -125,7 +129,7 @@ class Call(Work):
         result_dims = [None if name in unchanged else 0 for name in self.results]
         return [stored[name] for name in self.results], result_dims
 
-    def _in_batch(self, name: str, batch: "Call", stored: Arrays, size: int) -> Any:
+    def _in_batch(self, name: str, batch: "ForwardPass", stored: Arrays, size: int) -> Any:
         """A saved tensor for each element, for a pullback that is taken out of the batch.
 
         None unless the batch saves the very same value, with the axes in the same order.
@@ -154,10 +158,10 @@ class Call(Work):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Linear(Work):
+class Linear(JaxPass):
     """From the inputs' tangents to those of `outputs`, or transposed, from their gradients to the inputs'."""
 
-    forward: Call
+    forward: ForwardPass
     driver: Backward
     outputs: Names
     transposed: bool
@@ -179,10 +183,10 @@ class Linear(Work):
         return [*self._kept, *map(Role.GRADIENT.of, self.outputs if self.transposed else self.driver.wrt)]
 
     @cached_property
-    def _as_op(self) -> tuple[Call, dict[str, str]]:
+    def _as_op(self) -> tuple[ForwardPass, dict[str, str]]:
         return self._derivative("backward" if self.transposed else "tangent", self.outputs)
 
-    def _derivative(self, mode: str, outputs: Names) -> tuple[Call, dict[str, str]]:
+    def _derivative(self, mode: str, outputs: Names) -> tuple[ForwardPass, dict[str, str]]:
         return self.forward.derivative(mode, outputs, self.driver.wrt, self.driver.read_outputs)
 
     def _for_op(self, values: Sequence[Any]) -> list[Any]:

@@ -55,7 +55,7 @@ def _rank(shape: Shape) -> tuple[int, bool]:
 
 
 def _crossed(op: Op) -> tuple[Axes, Axes, Axes]:
-    """The axes that are reduced, those that are picked along, and those that count tokens, nodes or slots."""
+    """The axes that are reduced, that are gathered along, and that count tokens, nodes or slots."""
     reduced = gathered = lengths = NO_AXES
     for node in walk(op.values):
         match node:
@@ -65,15 +65,15 @@ def _crossed(op: Op) -> tuple[Axes, Axes, Axes]:
                 reduced |= {node.axis}
                 gathered |= node.axes - node.value.axes
             case Gather():
-                gathered |= frozenset(node.picked)
+                gathered |= frozenset(node.indexed)
             case Scan():
                 lengths |= {node.axis}
             case Scatter():
                 reduced |= node.over - axes_among(node.positions)
-                lengths |= (node.over & axes_among(node.positions)).union(node.picked)
+                lengths |= (node.over & axes_among(node.positions)).union(node.indexed)
             case Put():
-                lengths |= frozenset(node.picked[:1])
-                gathered |= frozenset(node.picked[1:])
+                lengths |= frozenset(node.indexed[:1])
+                gathered |= frozenset(node.indexed[1:])
             case _ if not isinstance(node, Leaf | Map | Cast):
                 raise unknown_kind(node)
     return reduced, gathered, lengths

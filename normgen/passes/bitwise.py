@@ -56,7 +56,7 @@ def _gather_bits(gather: Gather, source: Node, dtype: DType) -> Node:
     fill = np.nan if gather.fill is None else gather.fill.value
     bits = Const(round_to(np.asarray(fill), dtype).view(dtype.bits.numpy).item())
     if gather.fill is not None:
-        return Gather(source, gather.picked, gather.positions, bits)
+        return Gather(source, gather.indexed, gather.positions, bits)
     # Only a gather with no fill reports a bad index, and that one gives 0 for integers.
-    picked = Gather(source, gather.picked, gather.positions, None)
-    return apply("where", all_inside(gather.picked, gather.positions), picked, bits)
+    indexed = Gather(source, gather.indexed, gather.positions, None)
+    return apply("where", all_inside(gather.indexed, gather.positions), indexed, bits)

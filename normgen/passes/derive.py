@@ -102,7 +102,7 @@ def batched(op: Op, inputs: Names) -> Op:
                 "map over that too, or leave it out of the op"
             )
         if isinstance(value, Put) and name in wider:
-            value = Put(value.value, value.picked, value.positions, value.spans | {axis}, value.reported)
+            value = Put(value.value, value.indexed, value.positions, value.spans | {axis}, value.reported)
         updates[name] = value
     outputs = tuple(
         replace(each, shape=((axis,), *each.shape)) if axis in each.value.axes else each

@@ -101,7 +101,7 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
             send(Term.of(cotangent), cotangent.axes, value)
     found: dict[Node, Node] = {}
     for node in reversed(nodes):
-        # Terms from both sides of a reduction or a pick may lie in different kernels, so they stay apart.
+        # Terms from both sides of a reduction or a gather may lie in different kernels, so they stay apart.
         for to in [*held_back] if isinstance(node, Reduce | Gather | Scatter | Scan) else [node]:
             release(to)
         if not arriving[node]:
@@ -137,10 +137,10 @@ def _pull_back(
             yield value, gradient, node.axes
         case Reduce(_, value, over):
             yield value, through_reduction(node, gradient), value.axes | over
-        case Gather(source, picked, positions):
-            over = axes_among(positions) - source.axes.difference(picked)
-            scatter = Scatter(gradient.node(), picked, positions, over, "sum", False, positions in segments)
-            yield source, Term.of(scatter), source.axes.union(picked)
+        case Gather(source, indexed, positions):
+            over = axes_among(positions) - source.axes.difference(indexed)
+            scatter = Scatter(gradient.node(), indexed, positions, over, "sum", False, positions in segments)
+            yield source, Term.of(scatter), source.axes.union(indexed)
         case Scatter(value, _, positions, over):
             in_segments, at_each = segment_slopes(node)
             spread = Term.of(at_elements(along_slope(gradient, in_segments).node(), node))
@@ -197,11 +197,11 @@ def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
             return node.operands[0]
         if isinstance(node, Scatter):
             return Scatter(
-                node.value, node.picked, node.positions, node.over, node.function, False, node.in_runs
+                node.value, node.indexed, node.positions, node.over, node.function, False, node.in_runs
             )
         if not isinstance(node, Gather) or node.fill is not None:
             return node
         fill = {Kind.REAL: float("nan"), Kind.INT: 0, Kind.BOOL: False}[node.kind]
-        return Gather(node.source, node.picked, node.positions, Const(fill))
+        return Gather(node.source, node.indexed, node.positions, Const(fill))
 
     return rewrite(roots, rule, labels)

@@ -68,9 +68,9 @@ class Training:
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         self._reads |= {stores[each.name]: tensors[each.name].load() for each in op.outputs if each.is_copy}
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
-        # Segments are picked from by the row, so each one's statistics lie together.
+        # Segments are gathered from by the row, so each one's statistics lie together.
         segments = {
-            axis for node in walk(stores.values()) if isinstance(node, Scatter) for axis in node.picked
+            axis for node in walk(stores.values()) if isinstance(node, Scatter) for axis in node.indexed
         }
         outermost_first = sorted(op.axes, key=lambda axis: axis not in segments)
         for node in (node for node in statistics if node in needed and node not in self._reads):

@@ -55,13 +55,13 @@ def _respond(node: Node, operands: list[_Response], shift: Node) -> _Response | 
     if isinstance(shift, Scatter):
         # An element responds as its segment does, so no value may have the axes of both.
         elements = shift.over & axes_among(shift.positions)
-        if node.axes & elements and not node.axes.isdisjoint(shift.picked):
+        if node.axes & elements and not node.axes.isdisjoint(shift.indexed):
             return None
-        is_own = isinstance(node, Gather | Scatter) and (node.picked, node.positions) == (
-            shift.picked,
+        is_own = isinstance(node, Gather | Scatter) and (node.indexed, node.positions) == (
+            shift.indexed,
             shift.positions,
         )
-        varying = varying.difference(shift.picked) if is_own else varying | elements
+        varying = varying.difference(shift.indexed) if is_own else varying | elements
     match node:
         case Map("add" | "sub") if first.scales or last.scales:
             return first if first == last else None
@@ -85,7 +85,7 @@ def _respond(node: Node, operands: list[_Response], shift: Node) -> _Response | 
             keeps = function in ("mean", "max", "min") or (function == "sum" and first.scales)
             is_placed = isinstance(node, Reduce) or (isinstance(shift, Scatter) and is_own)
             return first if keeps and is_placed else None
-        case Gather(_, picked, _, fill) if set(operands[1:]) == {_NONE} and varying.isdisjoint(picked):
+        case Gather(_, indexed, _, fill) if set(operands[1:]) == {_NONE} and varying.isdisjoint(indexed):
             return first if fill is None or (first.scales and fill.value == 0) else None
     return None
 

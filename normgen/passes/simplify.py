@@ -25,14 +25,14 @@ def constant(value: float, kind: Kind) -> Const:
 
 
 def choices(root: Node) -> list[Node]:
-    """The values that nested `where`s pick among, or the node itself if it is none."""
+    """The values that nested `where`s select among, or the node itself if it is none."""
     nodes = walk([root], stop=lambda node: not is_map(node, "where"))
     branches = [branch for node in nodes if is_map(node, "where") for branch in node.operands[1:]]
     return [node for node in (root, *branches) if not is_map(node, "where")]
 
 
 def ungathered(node: Node) -> Node:
-    """What the node's elements are picked from, or the node itself."""
+    """What the node's elements are selected from, or the node itself."""
     while isinstance(node, Gather):
         node = node.source
     return node
@@ -83,7 +83,7 @@ def simplify(node: Node) -> Node:
             return Const(compute_cast(np.asarray(value), dtype).item())
         case Reduce("mean", square, over):
             return _variance(square, over) or node
-        case Gather(source, picked, positions) if positions == tuple(map(Index, picked)):
+        case Gather(source, indexed, positions) if positions == tuple(map(Index, indexed)):
             return source
     return node
 

@@ -105,4 +105,4 @@ def _with_one_kind(gather: Gather, fill: Const, real: DType) -> Gather:
         source = Cast(source, real, Kind.REAL)
     elif source.kind is Kind.BOOL and fill.value not in (0, 1):
         source = Cast(source, DType.I64, Kind.INT)
-    return Gather(source, gather.picked, gather.positions, constant(fill.value, source.kind))
+    return Gather(source, gather.indexed, gather.positions, constant(fill.value, source.kind))

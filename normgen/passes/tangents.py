@@ -39,12 +39,12 @@ def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Te
             return [tangent]
         case Reduce():
             return sums.over(through_reduction(node, tangent), node.over, guard_empty=False)
-        case Gather(_, picked, positions):
-            return [Term.of(Gather(tangent.node(), picked, positions, Const(0.0)))]
-        case Scatter(_, picked, positions, over):
+        case Gather(_, indexed, positions):
+            return [Term.of(Gather(tangent.node(), indexed, positions, Const(0.0)))]
+        case Scatter(_, indexed, positions, over):
             in_segments, at_each = segment_slopes(node)
             terms = along_slope(tangent, at_each).node()
-            total = Scatter(terms, picked, positions, over, "sum", False, node.in_runs)
+            total = Scatter(terms, indexed, positions, over, "sum", False, node.in_runs)
             # An empty segment stays as it is.
             return [along_slope(Term.of(total), replace(in_segments, singular=True))]
         case Scan():

@@ -16,6 +16,8 @@ from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 
 
 class Backward:
+    """Runs the backward pass of one kind of forward call, and says which arrays that needs."""
+
     def __init__(self, definition: Definition, forward: Job, shares_arrays: bool = True) -> None:
         """With `shares_arrays`, equal gradients are one array, which suits a caller that writes to none."""
         self._shares_arrays = shares_arrays

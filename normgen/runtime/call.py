@@ -24,6 +24,8 @@ from normgen.runtime.examiner import Home
 
 @dataclass
 class Call:
+    """Writes the body of a fast path: its allocations, launches and results."""
+
     code: Code
     definition: Definition
     job: Job

@@ -13,6 +13,8 @@ from normgen.errors import CallError
 
 
 class Code:
+    """The source of one generated Python function, with the objects that it names."""
+
     def __init__(self, parameters: str, arrays: int) -> None:
         self.free_places = count(arrays)
         self.recursion = f"function({parameters})"

@@ -57,6 +57,8 @@ class Source(NamedTuple):
 
 
 class Definition:
+    """An op's programs, plans and compiled kernels, which every array library's calls share."""
+
     def __init__(
         self,
         programs: Programs,

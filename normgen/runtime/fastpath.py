@@ -24,6 +24,8 @@ _NO_SHAPE = AttributeError, IndexError, RuntimeError, TypeError  # of no array, 
 
 
 class FastPaths:
+    """The generated functions of one entry point, one for each kind of call that it has seen."""
+
     def __init__(self) -> None:
         self.latest: Path = lambda arrays, others: None  # worth trying even before `run`
         self._by_shape: dict[Hashable, tuple[Path, ...]] = {}  # of the first array

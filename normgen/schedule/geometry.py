@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 VECTOR_BYTES = 16
 SCAN_ITEM_BYTES = 8  # of shared memory, for each running sum of a thread
-MAX_LANES = 8  # of a vector; more elements of one byte would crowd the registers once they are widened
+MAX_VECTOR_WIDTH = 8  # of a vector; more elements of one byte would crowd the registers once they are widened
 
 
 @dataclass(frozen=True, eq=False)

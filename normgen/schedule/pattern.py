@@ -10,7 +10,7 @@ from math import gcd, prod
 
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.ir.program import Program
-from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES, Geometry
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES, Geometry
 from normgen.schedule.int_expr import IntExpr, evaluate, times
 
 # Offsets and positions are 32-bit below this, which leaves room for the padding of a last tile.
@@ -49,6 +49,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pattern:
+    """The sizes, layouts and alignments that one plan's kernels assume."""
+
     dims: tuple[Dim, ...]
     layouts: tuple[Layout, ...]
     # Strides that are symbols: (symbol, tensor, dim, a number that divides it).
@@ -179,7 +181,7 @@ def _describe(
         steps = {
             name: step for name, step in merged.strides[tensor.name].items() if dims[name].size not in (0, 1)
         }
-        lanes = VECTOR_BYTES // tensor.dtype.size
+        vector_width = VECTOR_BYTES // tensor.dtype.size
         strides: list[tuple[str, IntExpr]] = []
         dense: IntExpr = 1  # the stride that the next dim has if the tensor has no gap there
         dense_step, dense_multiple = 1, 1
@@ -187,9 +189,9 @@ def _describe(
             dim, step = dims[name], steps[name] if merged.sizes[name] > 1 else dense_step
             stride: IntExpr = dense if step == dense_step else 0
             # Rows of whole vectors take any aligned stride: a slice runs the kernels of a dense tensor.
-            any_aligned = dim.limit is None and dense_multiple % lanes == 0
+            any_aligned = dim.limit is None and dense_multiple % vector_width == 0
             if step != 0 and (step != dense_step or any_aligned):
-                stride, dense_multiple = f"stride{len(free)}", gcd(step, lanes)
+                stride, dense_multiple = f"stride{len(free)}", gcd(step, vector_width)
                 free.append((stride, tensor.name, name, dense_multiple))
             strides.append((name, stride))
             if step != 0:
@@ -201,7 +203,7 @@ def _describe(
         for tensor, layout in zip(program.tensors.values(), layouts, strict=True)
         if len(tensor.axes) == widest
         for dim in _completing(
-            layout, MAX_LANES * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading
+            layout, MAX_VECTOR_WIDTH * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading
         )
     }
     return Pattern(
@@ -210,12 +212,12 @@ def _describe(
 
 
 def _completing(
-    layout: Layout, lanes: int, dims: dict[str, Dim], sizes: dict[str, int], leading: set[str]
+    layout: Layout, vector_width: int, dims: dict[str, Dim], sizes: dict[str, int], leading: set[str]
 ) -> Iterator[Dim]:
     """After fixed sizes that end inside a vector, what the next dims must be known to have to complete it."""
     length = 1
     for name, _ in layout.strides:
-        dim, size, missing = dims[name], sizes[name], lanes // gcd(lanes, length)
+        dim, size, missing = dims[name], sizes[name], vector_width // gcd(vector_width, length)
         if isinstance(dim.size, str):
             if dim.limit is None or 1 in (length, missing):
                 return

@@ -116,7 +116,7 @@ class ExampleCall:
         sizes, found = {axis: prod(of) for axis, of in extents.items()}, Extents()
         keywords = replace(self, sizes=dict(extents)).keywords
         for put in (value for value in self.op.updates.values() if isinstance(value, Put)):
-            for axis, position in zip(put.picked, put.positions, strict=True):
+            for axis, position in zip(put.indexed, put.positions, strict=True):
                 if axis in self.unknown and all(
                     isinstance(n, Map | Index | Const | Size | Param) for n in walk([position])
                 ):

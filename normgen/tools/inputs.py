@@ -42,7 +42,7 @@ def make_inputs(call: ExampleCall, seed: int = 0) -> dict[str, np.ndarray]:
         _Place(node, *place)
         for node in nodes
         if isinstance(node, Placing)
-        for place in zip(node.picked, node.positions, strict=True)
+        for place in zip(node.indexed, node.positions, strict=True)
     ]
     ranges = _length_ranges(nodes, sizes) | _positive_ranges(nodes) | _index_ranges(places, sizes)
     random = np.random.default_rng(seed)

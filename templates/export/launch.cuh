@@ -88,13 +88,13 @@ struct Grid {
   Kind kind;
 };
 
-// The steps of a plan are gone through twice, first as a rehearsal, so that a refusal precedes any write.
+// The steps of a plan are gone through twice, first as a dry run, so that a refusal precedes any write.
 class Steps {
  public:
   template <class List> static normgen_status run(cudaStream_t stream, List list) {
     Steps steps(stream);
     list(steps);
-    steps.rehearsing_ = false;
+    steps.dry_run_ = false;
     list(steps);
     return steps.status_;
   }
@@ -102,7 +102,7 @@ class Steps {
   template <class... Parameter, class... Argument>
   void launch(void (*kernel)(Parameter...), Grid grid, Argument... arguments) {
     if (status_ || !grid.blocks) return;
-    if (rehearsing_) {
+    if (dry_run_) {
       if (grid.blocks > INT32_MAX) status_ = NORMGEN_BAD_SIZE;
       else if (grid.shared_bytes > PLAIN_SHARED_BYTES) {
         note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
@@ -142,7 +142,7 @@ class Steps {
   }
 
   cudaStream_t stream_;
-  bool rehearsing_ = true;
+  bool dry_run_ = true;
   normgen_status status_ = NORMGEN_OK;
 };
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #define NG_FUNCTION __device__ __forceinline__
-// NG_ROOMY leaves a thread more registers, for a kernel that would spill and whose blocks need not be resident.
-#ifdef NG_ROOMY
+// NG_MORE_REGISTERS leaves a thread more registers, for a kernel that would spill and whose blocks need not be resident.
+#ifdef NG_MORE_REGISTERS
 #define NG_KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm * 2 / 3)
 #else
 #define NG_KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
@@ -152,37 +152,37 @@ template <int N> NG_FUNCTION Bytes<4 * N> collect(const Message* from, unsigned 
 NG_FUNCTION void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 NG_FUNCTION void await_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// Lies in shared memory, and rings each time that the bytes which its block expects have come.
-using Bell = unsigned long long;
+// Lies in shared memory, and phases each time that the bytes which its block expects have come.
+using Mbarrier = unsigned long long;
 
-NG_FUNCTION void set_up(Bell* bell) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(bell)) : "memory");
+NG_FUNCTION void init_mbarrier(Mbarrier* mbarrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mbarrier)) : "memory");
 }
-NG_FUNCTION void expect(Bell* bell, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(bell)), "r"(bytes) : "memory");
+NG_FUNCTION void expect_bytes(Mbarrier* mbarrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(bytes) : "memory");
 }
 
-// To the same place and the same bell in the block of that rank, which must still be running.
-NG_FUNCTION void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Bell* bell) {
+// To the same place and the same mbarrier in the block of that rank, which must still be running.
+NG_FUNCTION void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Mbarrier* mbarrier) {
   asm volatile(
-      "{.reg .b32 to, bell; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bell, %1, %2;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [bell];}"
-      ::"r"(shared_address(to)), "r"(shared_address(bell)), "r"(rank), "r"(word.word[0]) : "memory");
+      "{.reg .b32 to, mbarrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 mbarrier, %1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [mbarrier];}"
+      ::"r"(shared_address(to)), "r"(shared_address(mbarrier)), "r"(rank), "r"(word.word[0]) : "memory");
 }
 
-// For a bell that has rung `before` times, or once more. Other blocks posted, so this acquires at the cluster's
+// For an mbarrier that has completed `before` phases, or one more. Other blocks posted, so this acquires at the cluster's
 // scope. From CUDA 12.8 on that can be said of shared memory alone, which spares emptying L1.
-NG_FUNCTION void await_bell(Bell* bell, unsigned before) {
-  unsigned rung;
+NG_FUNCTION void await_mbarrier(Mbarrier* mbarrier, unsigned before) {
+  unsigned done;
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   do asm volatile("{.reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                  : "=r"(rung) : "r"(shared_address(bell)), "r"(before % 2) : "memory");
-  while (!rung);
+                  : "=r"(done) : "r"(shared_address(mbarrier)), "r"(before % 2) : "memory");
+  while (!done);
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 #else
   do asm volatile("{.reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                  : "=r"(rung) : "r"(shared_address(bell)), "r"(before % 2) : "memory");
-  while (!rung);
+                  : "=r"(done) : "r"(shared_address(mbarrier)), "r"(before % 2) : "memory");
+  while (!done);
 #endif
 }
 

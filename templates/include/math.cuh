@@ -161,13 +161,13 @@ NG_FUNCTION int quotient(unsigned position, i64 inverse) {
 
 NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
 
-// A bit for each lane of a vector at `column` that lies in a row of `width` elements.
-template <int LANES, class Column, class Width> NG_FUNCTION int lanes_inside(Column column, Width width) {
-  const int before = column < 0 ? int(-column) : 0, up_to = width - column < LANES ? int(width - column) : LANES;
+// A bit for each element of a vector at `column` that lies in a row of `width` elements.
+template <int N, class Column, class Width> NG_FUNCTION int elements_inside(Column column, Width width) {
+  const int before = column < 0 ? int(-column) : 0, up_to = width - column < N ? int(width - column) : N;
   return up_to > 0 ? ((1 << up_to) - 1) >> before << before : 0;
 }
 
-// For a pick among registers, whose value nobody uses if it is out of range.
+// For a gather among registers, whose value nobody uses if it is out of range.
 NG_FUNCTION int index_within(i64 index, int size) { return in_range(index, size) ? int(index) : 0; }
 
 // One 16-byte store, so that the host never sees one thread's index beside another's size.

@@ -23,11 +23,11 @@ template <int N> struct Pack<f4e2m1, N> {
   NG_FUNCTION float operator[](int j) const { return widen(f4e2m1{(unsigned char)(bytes.word[j / 8] >> j % 8 * 4 & 15)}); }
 
   template <int ALIGN, bool LAST = false> NG_FUNCTION void load(Nibbles from) {
-    if constexpr (ALIGN == 1) load_lane(0, from);
+    if constexpr (ALIGN == 1) load_element(0, from);
     else bytes.template load<ALIGN / 2, LAST>(from.byte());
   }
 
-  NG_FUNCTION void load_lane(int j, Nibbles from) { bytes.word[j / 8] |= (read<1>(from.byte()).word[0] >> from.shift() & 15u) << j % 8 * 4; }
+  NG_FUNCTION void load_element(int j, Nibbles from) { bytes.word[j / 8] |= (read<1>(from.byte()).word[0] >> from.shift() & 15u) << j % 8 * 4; }
 };
 
 template <int ALIGN, bool LAST = false, class V, int N> NG_FUNCTION void store(Nibbles to, const V (&values)[N]) {

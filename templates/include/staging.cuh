@@ -1,15 +1,15 @@
-// Keeping data in shared memory: packs fetched ahead of their use or on their way out, and tables for picks.
+// Keeping data in shared memory: packs prefetched or on their way out, and tables for gathers.
 #pragma once
 #include "storage.cuh"
 
 namespace ng {
 
 // Slots of PACKS packs for each thread. No thread touches another's, so no barrier is needed.
-template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
+template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Prefetched {
   static constexpr int PIECES = N * sizeof(T) / ALIGN;
   char* memory;
 
-  NG_FUNCTION Held(SharedMemory& shared, int slots) : memory(shared.take(slots * PACKS * THREADS * N * sizeof(T))) {}
+  NG_FUNCTION Prefetched(SharedMemory& shared, int slots) : memory(shared.take(slots * PACKS * THREADS * N * sizeof(T))) {}
 
   NG_FUNCTION char* place(int slot, int i, int piece) const {
     return memory + (((slot * PACKS + i) * PIECES + piece) * THREADS + threadIdx.x) * ALIGN;
@@ -36,13 +36,13 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Held {
   }
 };
 
-// For vectors of several pieces. Each lane's would go to another cache line, so the lanes of a warp trade
+// For vectors of several pieces. Each lane's would go to another cache line, so the lanes of a warp transpose
 // pieces until neighbours store neighbours.
-template <class T, int N, int THREADS, int ALIGN> struct Trade {
+template <class T, int N, int THREADS, int ALIGN> struct TransposedStore {
   static constexpr int PIECES = N * sizeof(T) / ALIGN, PITCH = PIECES | 1;  // odd, so that no banks collide
   char* memory;
 
-  NG_FUNCTION Trade(SharedMemory& shared) : memory(shared.take(THREADS * PITCH * ALIGN) + threadIdx.x / 32 * 32 * PITCH * ALIGN) {}
+  NG_FUNCTION TransposedStore(SharedMemory& shared) : memory(shared.take(THREADS * PITCH * ALIGN) + threadIdx.x / 32 * 32 * PITCH * ALIGN) {}
 
   // Every lane of the warp calls it.
   template <class V> NG_FUNCTION void store(bool wanted, T* to, const V (&values)[N]) const {
@@ -68,10 +68,10 @@ template <int MOST> NG_FUNCTION void await_all_but(int pending) {
   else await_all_but<(MOST > 6 ? 6 : MOST - 1)>(pending);
 }
 
-// The turn of the last sweep whose step comes at this turn of the next. The steps that are still held come
+// The turn of the last sweep whose step comes at this turn of the next. The steps that are still on chip come
 // first, and then the others, latest first.
-template <class Index> NG_FUNCTION int revisit(int turn, int held_steps, Index steps) {
-  return turn < held_steps ? steps - held_steps + turn : steps - 1 - turn;
+template <class Index> NG_FUNCTION int revisit(int turn, int prefetched_steps, Index steps) {
+  return turn < prefetched_steps ? steps - prefetched_steps + turn : steps - 1 - turn;
 }
 
 // Rows of WIDTH elements that the whole block shares. They move N elements at a time, and only the

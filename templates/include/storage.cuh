@@ -179,14 +179,14 @@ template <class T, int N> struct Pack {
     }
   }
 
-  NG_FUNCTION void load_lane(int j, const T* from) { set_piece<SIZE>(j, read<SIZE>(from)); }
+  NG_FUNCTION void load_element(int j, const T* from) { set_piece<SIZE>(j, read<SIZE>(from)); }
 
   // For a vector that may reach past the end of its tensor, which has `left` elements from here on.
   template <int ALIGN> NG_FUNCTION void load_within(const T* from, i64 left) {
     if (left >= N) return load<ALIGN>(from);
 #pragma unroll
     for (int j = 0; j < N; j++)
-      if (j < left) load_lane(j, from + j);
+      if (j < left) load_element(j, from + j);
   }
 
   template <int ALIGN, bool LAST = false> NG_FUNCTION void store(T* to) const {
@@ -221,7 +221,7 @@ template <int ALIGN, bool LAST = false, class T, class V, int N> NG_FUNCTION voi
   pack<T>(values).template store<ALIGN, LAST>(to);
 }
 
-// Stores the lanes of a vector at `column` that lie inside a row of `width` elements.
+// Stores the elements of a vector at `column` that lie inside a row of `width` elements.
 template <int ALIGN, class T, class V, int N>
 NG_FUNCTION void store_within(T* to, const V (&values)[N], int column, int width) {
   const Pack<T, N> packed = pack<T>(values);

@@ -1,4 +1,4 @@
-// Merging reducer states across the blocks that share a slab, which must all be resident.
+// Merging reducer states across the blocks that share a reduction group, which must all be resident.
 #pragma once
 #include "merge.cuh"
 

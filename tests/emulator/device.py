@@ -64,7 +64,7 @@ class EmulatedDevice(Device):
 
     def _check_residency(self, launch: Launch, blocks: int) -> None:
         by_memory = self.target.shared_bytes // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
-        if "ng::Trade<" in launch.kernel.source and launch.shared_bytes <= PLAIN_SHARED_BYTES:
+        if "ng::TransposedStore<" in launch.kernel.source and launch.shared_bytes <= PLAIN_SHARED_BYTES:
             by_memory = max(by_memory, 1)  # trades count on what every real GPU has, which the tiny one lacks
         resident = self.sms * min(by_memory, self.target.limits.threads // launch.threads)
         if resident < (blocks if launch.cooperative else launch.cluster):

@@ -42,12 +42,12 @@ template <class Real> bool signbit(Real v) { return __builtin_signbit(v); }
 namespace ng {
 
 using machine::arrive_in_cluster;
-using machine::await_bell;
+using machine::await_mbarrier;
 using machine::await_cluster;
 using machine::await_previous_kernel;
-using machine::Bell;
+using machine::Mbarrier;
 using machine::end_copy_batch;
-using machine::expect;
+using machine::expect_bytes;
 using machine::f16_to_float;
 using machine::shared_memory;
 using machine::sync_block;
@@ -123,8 +123,8 @@ template <int N> Bytes<4 * N> collect(const Message* from, unsigned round) {
   return words;
 }
 
-inline void set_up(Bell* bell) { *bell = {}; }
-inline void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Bell* bell) { machine::post_in_cluster(rank, to, word.word[0], bell); }
+inline void init_mbarrier(Mbarrier* mbarrier) { *mbarrier = {}; }
+inline void post_in_cluster(int rank, unsigned* to, Bytes<4> word, Mbarrier* mbarrier) { machine::post_in_cluster(rank, to, word.word[0], mbarrier); }
 
 inline float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float v) { return __builtin_bit_cast(unsigned, v); }

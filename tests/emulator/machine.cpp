@@ -244,8 +244,8 @@ template <class T> T* in_block(Block& peer, T* here) {
   return reinterpret_cast<T*>(peer.shared() + offset);
 }
 
-void ring_if_due(machine::Bell* bell) {
-  if (bell->expecting && !bell->bytes_due) bell->expecting = false, ++bell->rings;
+void complete_if_due(machine::Mbarrier* mbarrier) {
+  if (mbarrier->expecting && !mbarrier->bytes_due) mbarrier->expecting = false, ++mbarrier->phases;
 }
 
 }  // namespace
@@ -329,24 +329,24 @@ void await_cluster() {
   thread->awaited_cluster = true;
 }
 
-void expect(Bell* bell, int bytes) {
-  bell->bytes_due += bytes, bell->expecting = true;
-  ring_if_due(bell);
+void expect_bytes(Mbarrier* mbarrier, int bytes) {
+  mbarrier->bytes_due += bytes, mbarrier->expecting = true;
+  complete_if_due(mbarrier);
 }
 
-void post_in_cluster(int rank, unsigned* to, unsigned word, Bell* bell) {
+void post_in_cluster(int rank, unsigned* to, unsigned word, Mbarrier* mbarrier) {
   if (!thread->awaited_cluster) fail("post_in_cluster before %s", "await_cluster");
   for (Block& peer : resident)
     if (int(peer.index % launch->cluster) == rank && peer.running) {
-      *in_block(peer, to) = word, in_block(peer, bell)->bytes_due -= sizeof word;
-      return ring_if_due(in_block(peer, bell));
+      *in_block(peer, to) = word, in_block(peer, mbarrier)->bytes_due -= sizeof word;
+      return complete_if_due(in_block(peer, mbarrier));
     }
   fail("post to rank %d of the cluster, which is not running", rank);
 }
 
-void await_bell(Bell* bell, unsigned before) {
-  wait_until(&bell->rings, before + 1, "await_bell");
-  if (bell->rings != before + 1) fail("a bell has rung %u times, and its messages of ring %u may be gone", bell->rings, before + 1);
+void await_mbarrier(Mbarrier* mbarrier, unsigned before) {
+  wait_until(&mbarrier->phases, before + 1, "await_mbarrier");
+  if (mbarrier->phases != before + 1) fail("a mbarrier has rung %u times, and its messages of ring %u may be gone", mbarrier->phases, before + 1);
 }
 
 float f16_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -26,13 +26,13 @@ unsigned collect(const unsigned long long* from, unsigned round);
 void arrive_in_cluster();
 void await_cluster();
 
-struct Bell {
+struct Mbarrier {
   short bytes_due, expecting;
-  unsigned rings;
+  unsigned phases;
 };
-void expect(Bell* bell, int bytes);
-void post_in_cluster(int rank, unsigned* to, unsigned word, Bell* bell);
-void await_bell(Bell* bell, unsigned before);
+void expect_bytes(Mbarrier* mbarrier, int bytes);
+void post_in_cluster(int rank, unsigned* to, unsigned word, Mbarrier* mbarrier);
+void await_mbarrier(Mbarrier* mbarrier, unsigned before);
 
 float f16_to_float(unsigned short bits);
 unsigned short float_to_f16(float value);

@@ -12,7 +12,7 @@ from tests.kernels import specs
 from tests.kernels.data import channels_last, dense, indices, normal, positive
 
 CHANNEL_NORM = "norm channel_norm { kind: layer; axes: [1] }"
-PICK_ROWS = "op pick_rows(x: [A, K, B], i: int[A, J, B]) -> y: [A, J, B] { y = x[K = i] }"
+GATHER_ROWS = "op pick_rows(x: [A, K, B], i: int[A, J, B]) -> y: [A, J, B] { y = x[K = i] }"
 BAG = (
     "op bag(table: [V, D], ids: int[T, K], gates: [T, K]) -> y: [T, D] { y = sum(table[V = ids] * gates, K) }"
 )
@@ -105,8 +105,8 @@ FORMS = {
         _COOPERATIVE,
         _COOPERATIVE,
     ),
-    "gather along rows": Form(specs.PICK_LAST, _gather((130, 256), (130, 200), 256), _GATHER, _GATHER),
-    "gather across rows": Form(PICK_ROWS, _gather((20, 64, 64), (20, 70, 64), 64), _GATHER, _GATHER),
+    "gather along rows": Form(specs.GATHER_LAST, _gather((130, 256), (130, 200), 256), _GATHER, _GATHER),
+    "gather across rows": Form(GATHER_ROWS, _gather((20, 64, 64), (20, 70, 64), 64), _GATHER, _GATHER),
     "general with atomics": Form(specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, r"scatter\.cuh"),
     # Few ids, so that some buckets overflow.
     "general with buckets": Form(
@@ -131,8 +131,12 @@ FORMS = {
         "(?s)General family.*store_within",
         plain=False,
     ),
-    "traded vectors": Form(
-        specs.RMS_NORM, lambda: [normal((20_008, 3)), normal(3)], "Trade", "Team family", plain=False
+    "transposed stores": Form(
+        specs.RMS_NORM,
+        lambda: [normal((20_008, 3)), normal(3)],
+        "TransposedStore",
+        "Team family",
+        plain=False,
     ),
     "shared launch": Form(
         BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False

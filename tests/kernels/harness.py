@@ -12,7 +12,7 @@ import normgen
 from normgen import frontend, pipeline
 from normgen.ir.dtypes import DType, numpy_storage
 from normgen.ir.op import Op
-from normgen.schedule.lowering.context import Way
+from normgen.schedule.lowering.context import LoweringOption
 from normgen.schedule.lowering.lower import lowerings
 from normgen.tools.verification import Verifier
 from tests.devices import KernelHost
@@ -94,12 +94,12 @@ def check(
     return Checked([results[output.name] for output in verifier.op.outputs], named("new."), named("d."))
 
 
-def insist(monkeypatch: pytest.MonkeyPatch, way: Way) -> None:
+def insist(monkeypatch: pytest.MonkeyPatch, option: LoweringOption) -> None:
     """Plans take that way wherever it is open to them, as they would at some sizes."""
 
     def only(program, pattern):
         every = list(lowerings(program, pattern))
-        return iter([lowering for lowering in every if way in lowering.ways.chosen] or every)
+        return iter([lowering for lowering in every if option in lowering.options.chosen] or every)
 
     monkeypatch.setattr(pipeline, "lowerings", only)
 

@@ -105,10 +105,10 @@ class _FullWriter(Writer):
     def _gather_two(self, value: Value) -> None:
         if len(named := sorted(value.axes - {"..."})) < 2:
             return self._along_one(value)
-        picked, margin = self.random.sample(named, 2), self.random.choice([0, 1])
-        ids = [self._ids(self._some(value.axes, 0), self.sizes[axis][0], margin) for axis in picked]
-        places = ", ".join(f"{axis} = {each.name}" for axis, each in zip(picked, ids, strict=True))
-        axes = value.axes.difference(picked) | ids[0].axes | ids[1].axes
+        indexed, margin = self.random.sample(named, 2), self.random.choice([0, 1])
+        ids = [self._ids(self._some(value.axes, 0), self.sizes[axis][0], margin) for axis in indexed]
+        places = ", ".join(f"{axis} = {each.name}" for axis, each in zip(indexed, ids, strict=True))
+        axes = value.axes.difference(indexed) | ids[0].axes | ids[1].axes
         self._assign(f"{value.name}[{places}{' else 0' * margin}]", axes)
 
     def _put(self, value: Value) -> None:

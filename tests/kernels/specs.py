@@ -27,4 +27,4 @@ EVAL_BATCH_NORM = "norm batch_norm_eval { kind: batch; mode: eval }"
 GROUP_NORM = "norm group_norm { kind: group }"
 
 EMBED = "op embed(table: [V, D], ids: int[...]) -> y: [..., D] { y = table[V = ids] }"
-PICK_LAST = "op pick_last(x: [A, K], i: int[A, J]) -> y: [A, J] { y = x[K = i] }"
+GATHER_LAST = "op pick_last(x: [A, K], i: int[A, J]) -> y: [A, J] { y = x[K = i] }"

@@ -38,7 +38,10 @@ SAMPLES = {
         specs.EMBED,
         {"table": View.dense(DType.F32, (1000, 256)), "ids": View.dense(DType.I64, (4096,))},
     ),
-    "pick": (specs.PICK_LAST, {"x": View.dense(DType.F64, (64, 512)), "i": View.dense(DType.I32, (64, 512))}),
+    "pick": (
+        specs.GATHER_LAST,
+        {"x": View.dense(DType.F64, (64, 512)), "i": View.dense(DType.I32, (64, 512))},
+    ),
 }
 
 

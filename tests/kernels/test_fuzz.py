@@ -11,7 +11,7 @@ import pytest
 import normgen
 from benchmarks.random_rows import random_rows
 from normgen.runtime.inspection import with_knobs
-from normgen.schedule.lowering.context import Way
+from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier
 from tests.kernels import data
 from tests.kernels.harness import cases, insist
@@ -25,7 +25,7 @@ SEEDS = range(FIRST, FIRST + int(os.environ.get("NORMGEN_FUZZ_CASES", 24)))
 def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data.unchanged):
     """At these sizes the cheapest is mostly the plainest, so the others have to be asked for."""
     choose = random.Random(seed)
-    insist(monkeypatch, choose.choice([*Way]))
+    insist(monkeypatch, choose.choice([*LoweringOption]))
     knobs = choose.choice([{}, {}, {"plain": 1}, *({"rank": rank} for rank in (1, 2, 3, 5, 8))])
     verifier, op = Verifier(op, inputs, keywords, device.put, device.get), with_knobs(op, knobs, knobs)
     verifier.cotangents = {name: lay_dy(dy) for name, dy in verifier.cotangents.items()}

@@ -8,7 +8,7 @@ from normgen.ir.dtypes import DType
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, load, run, same_bits
-from tests.kernels.specs import EMBED, PICK_LAST
+from tests.kernels.specs import EMBED, GATHER_LAST
 
 INTEGERS = ["i64", "i32", "i16", "i8", "u8"]
 FP8 = ["f8e4m3", "f8e5m2", "f8e8m0"]
@@ -31,7 +31,7 @@ def test_rows_declared_as_fp8(device, dtype):
 @cases("dtype", ["u8", "bf16", "i64"], ["bool", "i16", "f16", "f32", "f64"])
 def test_elements_keep_their_bits(device, dtype):
     x, picks = data.any_bits((5, 100), dtype), indices((5, 64), 100)
-    assert same_bits(run(device, PICK_LAST, x, picks)[0], np.take_along_axis(x, picks, 1))
+    assert same_bits(run(device, GATHER_LAST, x, picks)[0], np.take_along_axis(x, picks, 1))
 
 
 @cases(
@@ -60,12 +60,12 @@ def test_gather_along_each_axis(device, dim, length, dtype):
 
 @cases("length", [20_000], [100_000])
 def test_an_axis_longer_than_shared_memory(device, length):
-    check(device, PICK_LAST, normal((2, length)), indices((2, 300), length, "i32"))
+    check(device, GATHER_LAST, normal((2, length)), indices((2, 300), length, "i32"))
 
 
 @cases("lay_out", [data.transposed], [data.shifted, data.ragged, data.every_second, data.broadcast])
 def test_layouts(device, lay_out):
-    check(device, PICK_LAST, lay_out(normal((12, 40))), lay_out(indices((12, 16), 40)), lay_dy=lay_out)
+    check(device, GATHER_LAST, lay_out(normal((12, 40))), lay_out(indices((12, 16), 40)), lay_dy=lay_out)
 
 
 def test_index_select_along_the_last_axis(device):
@@ -120,7 +120,7 @@ def test_an_index_is_not_cut_to_32_bits(device):
 
 
 @cases("bad", [-1, 5], [2**32])
-@pytest.mark.parametrize("spec", [EMBED, PICK_LAST], ids=["rows", "elements"])
+@pytest.mark.parametrize("spec", [EMBED, GATHER_LAST], ids=["rows", "elements"])
 def test_a_bad_index_is_reported_once(device, spec, bad):
     op, table = load(spec), normal((5, 5))
     good = indices((5, 3), 5)
@@ -148,7 +148,7 @@ def test_a_bad_index_gets_no_gradient(device):
 def test_gathering_in_place(device):
     values, picks = normal((3, 700)), indices((3, 700), 700)
     x = device.put(values)
-    load(PICK_LAST)(x, device.put(picks), out=x)
+    load(GATHER_LAST)(x, device.put(picks), out=x)
     assert same_bits(device.get(x), np.take_along_axis(values, picks, 1))
 
 

@@ -11,7 +11,7 @@ from normgen.runtime.inspection import vjp_passes
 from tests.kernels import families
 from tests.kernels.data import array, indices, normal, positive
 from tests.kernels.harness import check, load, same_bits, thorough
-from tests.kernels.specs import BATCH_NORM, EMBED, LAYER_NORM, PICK_LAST, RMS_NORM, STATELESS_BATCH_NORM
+from tests.kernels.specs import BATCH_NORM, EMBED, GATHER_LAST, LAYER_NORM, RMS_NORM, STATELESS_BATCH_NORM
 
 pytestmark = pytest.mark.xdist_group("large")  # one at a time, for their memory
 
@@ -119,7 +119,7 @@ def test_gathers_past_2_to_the_31_elements(device, cupy):
     assert same_bits(device.get(load(EMBED)(table, device.put(ids))), block[ids % 7])
     picks = np.tile(np.array([65535, 0, 77], np.int32), (32769, 1))
     assert same_bits(
-        device.get(load(PICK_LAST)(table, device.put(picks))), block[:, picks[0]][np.arange(32769) % 7]
+        device.get(load(GATHER_LAST)(table, device.put(picks))), block[:, picks[0]][np.arange(32769) % 7]
     )
 
 
@@ -165,7 +165,7 @@ PERIODIC = {
     "exponentials of odd width": Periodic(
         families.CROSS_ENTROPY, {"x": (3, 50257), "labels": indices(3, 50257)}, "Exponentials"
     ),
-    "traded vectors": Periodic(RMS_NORM, {"x": (7, 3)}, "Trade"),
+    "transposed stores": Periodic(RMS_NORM, {"x": (7, 3)}, "TransposedStore"),
     "shared launch": Periodic(families.BOTH_NORMS, {"q": (3, 8, 128), "k": (3, 2, 128)}, "Beside it"),
     "picks within a row": Periodic(families.MIRROR, {"x": (3, 96)}, "All of a row"),
     "running sums along rows": Periodic(families.RUNNING, {"x": (3, 2001, 1)}, "Scan family"),

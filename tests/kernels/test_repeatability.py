@@ -8,7 +8,7 @@ from tests.emulator import device as emulated
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, run, same_bits
-from tests.kernels.specs import EMBED, GROUP_NORM, LAYER_NORM, PICK_LAST, RMS_NORM, STATELESS_BATCH_NORM
+from tests.kernels.specs import EMBED, GATHER_LAST, GROUP_NORM, LAYER_NORM, RMS_NORM, STATELESS_BATCH_NORM
 
 CALLS = {
     "rows": lambda: (LAYER_NORM, [normal((1025, 30)), normal(30), normal(30)], {}),
@@ -16,7 +16,7 @@ CALLS = {
     "groups": lambda: (GROUP_NORM, [data.channels_last(normal((2, 40, 24, 24))), normal(40)], {"groups": 4}),
     "scattered rows": lambda: (EMBED, [normal((5, 64)), indices(2000, 5)], {"deterministic": True}),
     "scattered elements": lambda: (
-        PICK_LAST,
+        GATHER_LAST,
         [normal((3, 9)), indices((3, 2000), 9)],
         {"deterministic": True},
     ),

@@ -8,14 +8,14 @@ import pytest
 
 import normgen
 from normgen.runtime import inspection
-from normgen.schedule.lowering.context import Way
+from normgen.schedule.lowering.context import LoweringOption
 from normgen.schedule.search import partial_plan
 from normgen.tools.verification import Verifier
 from tests.devices import Emulator
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, insist, load
-from tests.kernels.specs import EMBED, GROUP_NORM, LAYER_NORM, PICK_LAST, RMS_NORM
+from tests.kernels.specs import EMBED, GATHER_LAST, GROUP_NORM, LAYER_NORM, RMS_NORM
 
 
 def plan_for(device, monkeypatch, sms=4, cluster=2):
@@ -37,7 +37,7 @@ def test_the_gradient_of_a_computed_maximum_finds_its_element(device, dtype):
 
 @pytest.mark.parametrize("ids", ["spread", "crowded", "equal"])
 def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
-    insist(monkeypatch, Way.BUCKETS)
+    insist(monkeypatch, LoweringOption.BUCKETS)
     op = normgen.loads(EMBED.replace("ids]", "ids else 0]")).embed
     chosen = {"spread": indices(90, 53, start=-2), "crowded": indices(90, 12), "equal": np.full(90, 7)}[ids]
     inputs = normal((50, 128), "bf16"), chosen
@@ -47,7 +47,7 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
 
 
 def test_computed_rows_that_scatter_through_buckets(device, monkeypatch):
-    insist(monkeypatch, Way.BUCKETS)
+    insist(monkeypatch, LoweringOption.BUCKETS)
     op = normgen.loads(
         """op embed_norm(table: [V, D], ids: int[B, S], positions: [S, D]) -> y: [B, S, D] {
             h = table[V = ids] + positions
@@ -201,7 +201,7 @@ SWEPT = {
         [data.channels_last(normal((2, 80, 40, 40), "bf16")), normal(80), normal(80)],
         {"groups": 8},
     ),
-    "table": lambda: (PICK_LAST, [normal((70, 512)), indices((70, 1024), 512)], {}),
+    "table": lambda: (GATHER_LAST, [normal((70, 512)), indices((70, 1024), 512)], {}),
 }
 
 

@@ -53,7 +53,9 @@ def test_a_kernel_that_spills_gets_more_registers_unless_its_blocks_must_be_resi
       for (int i = 0; i < 56; ++i) held[i] = data[i];
       for (int i = 55; i >= 0; --i) data[threadIdx.x] = held[i] * held[(i + 7) % 56] + data[i];
     }"""
-    resident, free = (cubins.binary(Kernel("hoard", source, crowded), 90) for crowded in (False, True))
+    resident, free = (
+        cubins.binary(Kernel("hoard", source, register_capped), 90) for register_capped in (False, True)
+    )
     assert resident.registers == 40 and resident.spilled_bytes > HARMLESS_SPILL
     assert 40 < free.registers <= 64 and free.spilled_bytes < resident.spilled_bytes
 

@@ -69,9 +69,9 @@ def mean_variance_normalization(x, axes=(0, 2, 3), epsilon=1e-9):
     return f"(x: [{_list(names)}]) -> y {{ y = (x - mean(x, {over})) / (sqrt(var(x, {over})) + {epsilon}) }}"
 
 
-def _pick(axes: list[str], picked: str, index_axes: list[str], output_axes: list[str]) -> str:
+def _pick(axes: list[str], indexed: str, index_axes: list[str], output_axes: list[str]) -> str:
     return f"""(x: [{_list(axes)}], at: int[{_list(index_axes)}]) -> y: [{_list(output_axes)}] {{
-        y = x[{picked} = where(at < 0, at + size({picked}), at)]
+        y = x[{indexed} = where(at < 0, at + size({indexed}), at)]
     }}"""
 
 

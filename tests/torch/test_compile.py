@@ -176,8 +176,8 @@ def test_new_real_parameters_do_not_compile_again(best, backend):
 def test_sizes_may_depend_on_data(best, backend):
     def model(x, weight, mask):
         y, h = std.add_rms_norm(x[mask], x[mask] * 2, weight)
-        picked = std.group_norm(y.T[None], groups=2)[0] + std.softmax(h.T)  # these reduce the unknown size
-        return picked.sin().sum(1)
+        indexed = std.group_norm(y.T[None], groups=2)[0] + std.softmax(h.T)  # these reduce the unknown size
+        return indexed.sin().sum(1)
 
     counter = CompileCounterWithBackend(backend)
     compiled = _compiled(model, counter)

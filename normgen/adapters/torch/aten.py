@@ -146,7 +146,7 @@ class _Lowering:
                 return self._by_axis(torch.arange(self._sizes[axis], device=self._device), [axis])
             case Map("require", (holds, _)):
                 passed = self._value(holds)
-                return self._picked_or_failed(passed.new_ones(1).long(), torch.where(passed, 0, 1)) != 0
+                return self._gathered_or_failed(passed.new_ones(1).long(), torch.where(passed, 0, 1)) != 0
             case Map(function, operands):
                 return FUNCTIONS[function](*map(self._value, operands, operand_kinds(function, operands)))
             case Cast(value, DType() as dtype):
@@ -193,29 +193,29 @@ class _Lowering:
             return values.argmax(dim, keepdim=True)
         return values.topk(self._sizes[into], dim).indices.transpose(dim, self._axes.index(into))
 
-    def _picked_or_failed(self, table: Tensor, positions: Tensor) -> Tensor:
+    def _gathered_or_failed(self, table: Tensor, positions: Tensor) -> Tensor:
         """ONNX has no assertion, but its runtimes refuse a position past the end."""
         return table.index_select(0, positions.reshape(-1)).reshape(positions.shape)
 
     def _gather(self, node: Gather) -> Tensor:
-        """Whole rows are picked, so that no position is spelt out for each element."""
+        """Whole rows are gathered, so that no position is spelt out for each element."""
         placing = self._ordered(axes_among(node.positions))
         rows = [
-            *node.picked,
-            *(axis for axis in placing if axis in node.source.axes and axis not in node.picked),
+            *node.indexed,
+            *(axis for axis in placing if axis in node.source.axes and axis not in node.indexed),
         ]
         columns = self._ordered(node.source.axes.difference(rows))
         row, valid = self._row(node, rows)
         # The runtime refuses a row past the end.
         elsewhere = self._scalar(0 if node.fill else self._count(rows), Kind.INT)
-        picks = self._as_matrix(torch.where(valid, row, elsewhere), placing, ()).reshape(-1)
-        picked = self._as_matrix(self._value(node.source), rows, columns).index_select(0, picks)
-        found = self._by_axis(picked, [*placing, *columns])
+        flat_rows = self._as_matrix(torch.where(valid, row, elsewhere), placing, ()).reshape(-1)
+        gathered = self._as_matrix(self._value(node.source), rows, columns).index_select(0, flat_rows)
+        found = self._by_axis(gathered, [*placing, *columns])
         return torch.where(valid, found, self._scalar(node.fill.value, node.kind)) if node.fill else found
 
     def _scatter(self, node: Scatter) -> Tensor:
         placing = self._ordered(axes_among(node.positions) | node.over)
-        rows = [*node.picked, *(axis for axis in placing if axis not in node.over)]
+        rows = [*node.indexed, *(axis for axis in placing if axis not in node.over)]
         columns = self._ordered(node.value.axes.difference(placing))
         terms = self._as_matrix(self._value(node.value, node.kind), placing, columns)
         places = self._row_or_spare(node, rows, placing).expand_as(terms)
@@ -229,7 +229,7 @@ class _Lowering:
 
     def _put(self, node: Put, old: Tensor, dtype: DType) -> Tensor:
         placing = self._ordered(axes_among(node.positions))
-        rows = [*node.picked, *(axis for axis in placing if axis in node.spans and axis not in node.picked)]
+        rows = [*node.indexed, *(axis for axis in placing if axis in node.spans and axis not in node.indexed)]
         columns = self._ordered(node.spans.difference(rows))
         values = self._as_matrix(rounded(self._value(node.value), dtype).to(old.dtype), placing, columns)
         state = torch.cat([self._as_matrix(old, rows, columns), old.new_zeros(1, self._count(columns))])
@@ -239,12 +239,12 @@ class _Lowering:
     def _row(self, node: Placing, rows: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The row-major position over `rows`, and whether it lies inside."""
         given = {
-            axis: self._value(at, Kind.INT) for axis, at in zip(node.picked, node.positions, strict=True)
+            axis: self._value(at, Kind.INT) for axis, at in zip(node.indexed, node.positions, strict=True)
         }
         row = given[rows[0]]
         for axis in rows[1:]:
             row = row * self._sizes[axis] + (given[axis] if axis in given else self._value(Index(axis)))
-        return row, self._value(all_inside(node.picked, node.positions))
+        return row, self._value(all_inside(node.indexed, node.positions))
 
     def _row_or_spare(self, node: Scatter | Put, rows: Sequence[str], placing: Sequence[str]) -> Tensor:
         """What is skipped goes to one more row, which is then dropped. The runtime refuses the row after."""

@@ -84,11 +84,11 @@ def partition(program: Program, axis: str) -> Partition:
 
 def obstacle_to_sharding(node: Node, axis: str) -> str | None:
     match node:
-        case Gather() if axis in node.picked:
+        case Gather() if axis in node.indexed:
             return "gathers along"
-        case Scatter() if axis in node.picked:
+        case Scatter() if axis in node.indexed:
             return "gathers, or has segments, along"
-        case Put() if axis in node.picked or axis in node.domain - node.spans:
+        case Put() if axis in node.indexed or axis in node.domain - node.spans:
             return "has an indexed write whose positions cross"
         case Scan() if axis == node.axis:
             return "takes a `cumsum` along"

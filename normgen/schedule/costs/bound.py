@@ -38,7 +38,7 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
         / (1 + buffer.dtype.is_packed)
         * min(space.typical(dims), space.typical(buffer.dims))
         for name, dims in passes
-        if not (buffer := space.buffers[name]).seldom
+        if not (buffer := space.buffers[name]).rarely_touched
     )
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
     per_us = target.sms * WARP * target.profile.instructions_per_cycle * target.profile.cycles_per_us

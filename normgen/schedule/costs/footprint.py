@@ -20,6 +20,8 @@ Steps = list[tuple[float, float]]  # (bytes from one to the next, how many)
 
 
 class Footprint:
+    """The cache lines or sectors that one read or write touches, for a warp and for a block."""
+
     def __init__(self, counts: LoopCounts, target: Read | Write) -> None:
         self._counts, self._target = counts, target
         self.access: Access = counts.nest.access(target)
@@ -32,10 +34,10 @@ class Footprint:
 
     def of_warp(self, granule: int) -> float:
         """In one instruction."""
-        if self._target in self._counts.nest.traded:
+        if self._target in self._counts.nest.transposed_stores:
             return WARP * self.access.alignment / granule
         threads = self._counts.tiling.in_a_warp
-        steps = [step for run, count in threads for step in self._along(run, count, run.lanes)]
+        steps = [step for run, count in threads for step in self._along(run, count, run.vector_width)]
         return min(_granules(self.access.alignment, steps, granule), WARP)
 
     def of_block(self, granule: int) -> float:
@@ -54,16 +56,16 @@ class Footprint:
 
     def _stride(self, dim: str) -> float:
         buffer, target = self.access.buffer, self._target
-        places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
+        places = {} if isinstance(target, Load) else dict(zip(target.indexed, target.positions, strict=True))
         space = self._counts.space
         strides = {name: self._counts.typical(stride) for name, stride in buffer.strides.items()}
-        moving = {picked: at for picked, at in places.items() if dim in at.axes}
-        smooth = [strides[picked] for picked, at in moving.items() if _is_smooth(at)]
+        moving = {indexed: at for indexed, at in places.items() if dim in at.axes}
+        smooth = [strides[indexed] for indexed, at in moving.items() if _is_smooth(at)]
         total = _SMOOTH * min(smooth, default=0)  # a path through an image goes along its rows
         total += strides[dim] if dim in buffer.dims and dim not in places else 0
-        for picked, at in moving.items():
+        for indexed, at in moving.items():
             if not _is_smooth(at):
-                total += strides[picked] * (1 if is_regular(at) or at in space.in_runs else _SCATTERED)
+                total += strides[indexed] * (1 if is_regular(at) or at in space.in_runs else _SCATTERED)
         return buffer.dtype.size * total
 
     def _crowding(self, dim: str) -> float:
@@ -73,7 +75,7 @@ class Footprint:
             dim in at.axes and at in space.in_runs for at in target.positions
         ):
             return 1
-        return max(1.0, space.dims[dim].typical / space.typical(target.picked))
+        return max(1.0, space.dims[dim].typical / space.typical(target.indexed))
 
 
 def _is_smooth(position: Node) -> bool:

@@ -84,16 +84,16 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
 def _of_access(counts: LoopCounts, target: Read | Write) -> float:
     tiling, access = counts.tiling, counts.nest.access(target)
     buffer, addressed = access.buffer, access.loops.difference(access.vector)
-    each: float = _ADDRESS if isinstance(target, Load) or not target.picked else _COMPUTED_ADDRESS
+    each: float = _ADDRESS if isinstance(target, Load) or not target.indexed else _COMPUTED_ADDRESS
     for run in tiling.runs:
         if not buffer.dims.isdisjoint(run.dims) and not counts.space.is_dense(buffer, run.dims):
             each += _DIVISION * (len(run.dims) - 1) / max(1, len(counts.stage.reads) / 2)
-    each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.held else 1)
+    each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.prefetched else 1)
     if isinstance(target, Write):
         return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * counts.of_loops(addressed)
     masks = (
         iterations(access.vector)
-        * (tiling.ragged and bool(counts.stage.inner))
+        * (tiling.ragged and bool(counts.stage.block_reductions))
         / len(counts.stage.streams or [0])
     )
     return (each + masks) * counts.of_loops(addressed) * counts.sweeps(target)
@@ -106,7 +106,7 @@ def sharers(counts: LoopCounts, reduce: Reduce) -> int:
 
 def merges(counts: LoopCounts, reduce: Reduce) -> float:
     """How often they do."""
-    lasts = reduce in counts.stage.side and counts.tiling.outlives_tiles(reduce)
+    lasts = reduce in counts.stage.partial_reductions and counts.tiling.outlives_tiles(reduce)
     return (
         1 if lasts else counts.of_loops(counts.nest.of(reduce.axes) & ROLLED | {TILE}) * counts.sweeps(reduce)
     )

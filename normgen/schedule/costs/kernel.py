@@ -29,7 +29,7 @@ INSTRUCTIONS_PER_DOUBLING = 1200  # each so many beyond add its plain time again
 IN_STEPS = 1.9  # times that where all ask at once: a team's blocks, or a few warps that merge in turns
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 SPILLED_BYTES = (12, 24)  # that pass L2 for each one beyond; the second where shared memory crowds out L1
-TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's meetings
+TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's grid-wide reductions
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class KernelCost:
     caches: float
     arithmetic: float
     waiting: float  # for loads and merges, as far as other blocks do not fill it
-    meetings: float  # of teams, during which memory idles
+    grid_reductions: float  # of teams, during which memory idles
     launch: float
     registers: int  # that a thread would like to have
 
     @property
     def microseconds(self) -> float:
         times = self.memory, self.caches, self.arithmetic, self.waiting
-        return self.launch + self.meetings + overlapped(times)
+        return self.launch + self.grid_reductions + overlapped(times)
 
 
 def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> KernelCost:
@@ -74,7 +74,7 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
         caches=_in_caches(counts, warps_per_sm) + _spilling(counts),
         arithmetic=each * warps_per_sm / profile.instructions_per_cycle / profile.cycles_per_us,
         waiting=waves * (alone + _loading(counts) + _merging(counts)),
-        meetings=_meetings(counts),
+        grid_reductions=_grid_reductions(counts),
         launch=profile.launch_us,
         registers=counts.registers,
     )
@@ -91,8 +91,8 @@ def _for_columns(counts: LoopCounts) -> float:
         piece = space.typical(first.dims) * item
         is_apart = beyond and beyond[0].width == 1 and VECTOR_BYTES < piece < CACHE_LINE
         return 1 + BYTES_PER_PIECE / piece if is_apart else 1
-    short = SHORT_COLUMNS if first.lanes * item < VECTOR_BYTES // 2 else 1
-    if first.width >= space.typical(first.dims) or (tiling.held and counts.trips[TILE] == 1):
+    short = SHORT_COLUMNS if first.vector_width * item < VECTOR_BYTES // 2 else 1
+    if first.width >= space.typical(first.dims) or (tiling.prefetched and counts.trips[TILE] == 1):
         return short
     # Blocks on their own take neighbouring pieces together, and so share the lines between them.
     is_odd = (
@@ -103,7 +103,7 @@ def _for_columns(counts: LoopCounts) -> float:
 
 
 def _for_single_elements(counts: LoopCounts) -> float:
-    """Of less than a word. Threads that merge cannot have enough of them in flight, nor fetch them ahead."""
+    """Of less than a word. Threads that merge cannot have enough of them in flight, nor prefetch them."""
     widest = max((counts.nest.access(read).alignment for read in counts.stage.streamed_reads), default=4)
     return SINGLE_ELEMENTS if widest < 4 and counts.tiling.reduces_in_registers else 1
 
@@ -117,9 +117,13 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
     for target in targets:
         footprint = Footprint(counts, target)
         access = footprint.access
-        if access.buffer.seldom or target is tiling.tabled or (stage.mends and isinstance(target, Lookup)):
+        if (
+            access.buffer.rarely_touched
+            or target is tiling.shared_table
+            or (stage.is_overflow_fixup and isinstance(target, Lookup))
+        ):
             continue
-        sweeps = 1 if isinstance(target, Write) or target in tiling.held else counts.sweeps(target)
+        sweeps = 1 if isinstance(target, Write) or target in tiling.prefetched else counts.sweeps(target)
         issued = counts.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
         lines += issued * footprint.of_warp(CACHE_LINE)
         if isinstance(target, Lookup) and target.counts:
@@ -154,7 +158,7 @@ def _spilling(counts: LoopCounts) -> float:
     """Values that do not fit the registers go to memory and back, each time round the loops."""
     excess = max(0.0, counts.registers - counts.tiling.allowed_registers * REGISTER_SLACK)
     rounds = counts.blocks * counts.tiling.threads * counts.all_trips
-    return excess * rounds * SPILLED_BYTES[bool(counts.tiling.held)] / counts.profile.l2_bytes_per_us
+    return excess * rounds * SPILLED_BYTES[bool(counts.tiling.prefetched)] / counts.profile.l2_bytes_per_us
 
 
 def _loading(counts: LoopCounts) -> float:
@@ -166,7 +170,7 @@ def _loading(counts: LoopCounts) -> float:
         share = (1 + _reads_before(read) * INDEX_SHARE) * counts.sweeps(read)
         if isinstance(read, Lookup) and counts.space.in_runs.issuperset(read.positions):
             share = INDEX_SHARE * counts.sweeps(read)  # a neighbour has asked for the same
-        if read in tiling.held:
+        if read in tiling.prefetched:
             direct = max(0, 1 - tiling.depth / counts.trips[STEP]) if tiling.pinned else 0
             share = direct * share + (1 - direct) / (tiling.depth + 1)
         waits[loops] = max(waits.get(loops, 0), share * counts.of_loops(loops))
@@ -188,7 +192,10 @@ def _reads_before(read: Read) -> int:
 
 def _merging(counts: LoopCounts) -> float:
     stage, profile = counts.stage, counts.profile
-    rounds = {(stage.phase(reduce), reduce.over): reduce for reduce in (*stage.inner, *stage.side)}
+    rounds = {
+        (stage.phase(reduce), reduce.over): reduce
+        for reduce in (*stage.block_reductions, *stage.partial_reductions)
+    }
     time = 0.0
     for reduce in rounds.values():
         threads = sharers(counts, reduce)
@@ -197,13 +204,13 @@ def _merging(counts: LoopCounts) -> float:
     return time
 
 
-def _meetings(counts: LoopCounts) -> float:
+def _grid_reductions(counts: LoopCounts) -> float:
     tiling, stage, profile = counts.tiling, counts.stage, counts.profile
-    if not stage.inner or counts.typical(tiling.team) == 1:
+    if not stage.block_reductions or counts.typical(tiling.team) == 1:
         return 0.0
-    rounds = len({stage.phase(reduce) for reduce in stage.inner}) * counts.trips[TILE]
+    rounds = len({stage.phase(reduce) for reduce in stage.block_reductions}) * counts.trips[TILE]
     if tiling.clustered:
         return rounds * profile.cluster_reduction_us
     teams = counts.typical(tiling.workers)
-    # While one of several teams meets, the others keep memory busy.
+    # While one of several teams reduces, the others keep memory busy.
     return profile.launch_us + profile.grid_reduction_us * (1 + (rounds - 1) / min(teams, TEAMS_THAT_HIDE))

@@ -24,7 +24,7 @@ class LoopCounts:
         self.blocks = self.typical(tiling.blocks)
         self.trips: dict[Loop, float] = {
             TILE: ceil(self.typical(tiling.count(Spread.PERSISTENT)) / self.typical(tiling.workers)),
-            STEP: 0 if self.stage.mends else self.typical(self.steps),
+            STEP: 0 if self.stage.is_overflow_fixup else self.typical(self.steps),
             TURN: self._turns(),
         }
 
@@ -72,10 +72,10 @@ class LoopCounts:
 
         rounds = depths(stage.nodes, ends_it)
         by_round: dict[int, list[Node]] = {}
-        sinks: list[Sink] = [*stage.own, *stage.sinks]
+        sinks: list[Sink] = [*stage.thread_reductions, *stage.sinks]
         for sink in sinks:
             if loop in nest.of(domain_of(sink)) and (
-                not isinstance(sink, Reduce) or ends_it(sink) or sink in stage.side
+                not isinstance(sink, Reduce) or ends_it(sink) or sink in stage.partial_reductions
             ):
                 by_round.setdefault(max(rounds[o] for o in sink.operands), []).extend(sink.operands)
         counts: Counter[Node] = Counter()
@@ -93,10 +93,10 @@ class LoopCounts:
     def resident_blocks(self) -> int:
         tiling, target = self.tiling, self._target
         registers = round_up(min(self.registers + 8, tiling.allowed_registers), 8)
-        held = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.held))
-        held += sum(self.nest.traded.values())
+        prefetched = tiling.depth * tiling.threads * sum(map(self.nest.slot_bytes, tiling.prefetched))
+        prefetched += sum(self.nest.transposed_stores.values())
         by_threads = min(target.limits.threads, REGISTERS_PER_SM // registers) // tiling.threads
-        by_memory = target.shared_bytes // (held + 1024)
+        by_memory = target.shared_bytes // (prefetched + 1024)
         return target.sms * max(1, min(by_threads, by_memory, target.limits.blocks))
 
     @property

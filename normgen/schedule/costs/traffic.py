@@ -24,18 +24,22 @@ def flows(counts: LoopCounts) -> Iterator[Flow]:
     stage, space = counts.stage, counts.space
     by_tensor: dict[str, list[Read]] = {}
     for read in stage.reads:
-        if not space.buffers[read.tensor].seldom and not (stage.mends and isinstance(read, Lookup)):
+        if not space.buffers[read.tensor].rarely_touched and not (
+            stage.is_overflow_fixup and isinstance(read, Lookup)
+        ):
             by_tensor.setdefault(read.tensor, []).append(read)
     for tensor, reads in by_tensor.items():
         yield _first_read(counts, space.buffers[tensor], reads)
         yield from (
-            _later_reads(counts, read) for read in reads if counts.sweeps(read) > 1 and not stage.mends
+            _later_reads(counts, read)
+            for read in reads
+            if counts.sweeps(read) > 1 and not stage.is_overflow_fixup
         )
     for write in (*stage.writes, *counts.tiling.partials):
         buffer = space.buffers[write.tensor]
-        if buffer.seldom:
+        if buffer.rarely_touched:
             continue
-        if write.picked and not (write.in_runs or write is counts.tiling.tabled):
+        if write.indexed and not (write.in_runs or write is counts.tiling.shared_table):
             volume = _volume(counts, buffer, write.domain)
             yield Flow(
                 write.tensor,
@@ -58,7 +62,7 @@ def _miss_rate(counts: LoopCounts, working_set: float) -> float:
 def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
     """Reads that follow a rule find each other's bytes in the cache, and so do those of one table."""
     space, whole = counts.space, counts.space.bytes_of(buffer)
-    if any(isinstance(read, Load) or read is counts.tiling.tabled for read in reads):
+    if any(isinstance(read, Load) or read is counts.tiling.shared_table for read in reads):
         return Flow(buffer.name, whole, counts.typical(whole))
     volume = total(_volume(counts, buffer, read.axes) for read in reads)
     lookups = [read for read in reads if isinstance(read, Lookup)]
@@ -77,7 +81,7 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
 
 def _at_random(counts: LoopCounts, buffer: Buffer, access: Lookup | Write, volume: IntExpr) -> float:
     space, item = counts.space, buffer.dtype.size
-    strides = {dim: counts.typical(buffer.strides[dim]) * item for dim in access.picked}
+    strides = {dim: counts.typical(buffer.strides[dim]) * item for dim in access.indexed}
     span = max(stride * space.dims[dim].typical for dim, stride in strides.items())
     bursts = counts.typical(volume) * max(
         1, counts.profile.dram_burst_bytes / max(min(strides.values()), item)
@@ -91,9 +95,9 @@ def _later_reads(counts: LoopCounts, read: Read) -> Flow:
     tiling, stage, space = counts.tiling, counts.stage, counts.space
     buffer, again = space.buffers[read.tensor], counts.sweeps(read) - 1
     moved = least(_volume(counts, buffer, read.axes), space.bytes_of(buffer))
-    if read in tiling.held:
+    if read in tiling.prefetched:
         moved = floor_div(times(moved, most(plus(counts.steps, -tiling.depth), 0)), counts.steps)
-    # L2 has to keep the slabs that are being worked on.
+    # L2 has to keep the reduction groups that are being worked on.
     at_once = min(1.0, counts.resident_blocks / counts.blocks) / counts.trips[TILE]
     if not counts.passes[STEP][1][read] > 1:
         at_once /= counts.trips[STEP]

@@ -9,7 +9,9 @@ from normgen.schedule.target import Target
 
 
 def zeroed_buffers(tiling: Tiling) -> list[Buffer]:
-    names = [write.tensor for write in tiling.stage.writes if write.zeroed and write is not tiling.tabled]
+    names = [
+        write.tensor for write in tiling.stage.writes if write.zeroed and write is not tiling.shared_table
+    ]
     names += [read.tensor for read in tiling.stage.reads if isinstance(read, Lookup) and read.counts]
     return [tiling.space.buffers[name] for name in dict.fromkeys(names)]
 

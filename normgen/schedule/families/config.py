@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Self
 
-# A config as it is stored. The names are those of the fields, so a field is never renamed.
+# A config as it is stored. A knob keeps its name for ever: that of its field, or the one given here.
 Knobs = Mapping[str, int]
+_STORED_AS = {"vector_width": "lanes"}
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,13 @@ class Config:
     @classmethod
     def of(cls, knobs: Knobs) -> Self:
         """Passes over the knobs of other families and releases."""
-        return cls(**{field.name: knobs[field.name] for field in fields(cls) if field.name in knobs})
+        return cls(**{field.name: knobs.get(_STORED_AS.get(field.name, field.name)) for field in fields(cls)})
 
     @property
     def knobs(self) -> Knobs:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {
+            _STORED_AS.get(name, name): value for name, value in asdict(self).items() if value is not None
+        }
 
 
 def chosen(setting: int | None, default: object) -> bool:

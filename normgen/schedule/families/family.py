@@ -19,7 +19,7 @@ class Family(Generic[OwnConfig]):
     name: str
     config: type[OwnConfig]
     applies: Callable[[Stage], bool]
-    # All that may be fastest, the usual one first. There may be none, as where a slab does not fit.
+    # All that may be fastest, the usual one first. There may be none, as where a group does not fit.
     tilings: Callable[[Stage, Target, OwnConfig], Iterable[Tiling]]
     # The configs that a tuner tries in place of this tiling's.
     candidates: Callable[[Tiling], Sequence[OwnConfig]]

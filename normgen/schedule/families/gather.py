@@ -1,4 +1,4 @@
-"""The gather family: a block keeps the picked dim in shared memory, so random access stays on chip."""
+"""The gather family: a block keeps the indexed dim in shared memory, so random access stays on chip."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from itertools import islice, product
 
 from normgen.schedule.families.config import Config
 from normgen.schedule.families.family import Family
-from normgen.schedule.families.vectors import lanes_along
+from normgen.schedule.families.vectors import vector_width_along
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.stage import Stage
@@ -21,12 +21,12 @@ SHORTEST_TABLE_WORK = 64  # rows for each block, below which filling its table d
 class GatherConfig(Config):
     threads: int | None = None
     packs: int | None = None
-    lanes: int | None = None
+    vector_width: int | None = None
     line: int | None = None  # bytes of the columns in a table
 
 
 def _applies(stage: Stage) -> bool:
-    return stage.is_pointwise and bool(stage.order) and not (stage.serial or stage.mends)
+    return stage.is_pointwise and bool(stage.order) and not (stage.serial or stage.is_overflow_fixup)
 
 
 def _tilings(stage: Stage, target: Target, config: GatherConfig) -> Iterator[Tiling]:
@@ -46,16 +46,16 @@ def _tilings(stage: Stage, target: Target, config: GatherConfig) -> Iterator[Til
 def _tile(stage: Stage, access: Lookup | Write, target: Target, config: GatherConfig) -> Tiling | None:
     space, innermost = stage.space, stage.order[0]
     buffer = space.buffers[access.tensor]
-    if buffer.dtype.is_packed or len(access.picked) != 1 or innermost not in access.positions[0].axes:
+    if buffer.dtype.is_packed or len(access.indexed) != 1 or innermost not in access.positions[0].axes:
         return None  # whole vectors move together, and plain accesses are as good
-    (picked,) = access.picked
-    paired, length = buffer.dims - {picked}, space.dims[picked].limit
+    (indexed,) = access.indexed
+    paired, length = buffer.dims - {indexed}, space.dims[indexed].limit
     rows = tuple(dim for dim in stage.order if dim not in paired)
-    contiguous = innermost if innermost in paired else picked
+    contiguous = innermost if innermost in paired else indexed
     if length is None or not rows or buffer.strides[contiguous] != 1 or space.typical(rows) * 4 < length:
         return None
     if access.positions[0].axes.isdisjoint(rows):
-        return None  # one pick for all rows, which no table would serve twice
+        return None  # one gather for all rows, which no table would serve twice
     # Atomics on a table's columns collide on its banks, unless neighbouring threads take neighbours.
     spread_out = isinstance(access, Write) and innermost in paired
     item, threads = buffer.dtype.size, min(config.threads or TABLE_THREADS[spread_out], target.limits.threads)
@@ -64,8 +64,10 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: GatherCo
         width = min((config.line or 2 * SECTOR) // item, power_of_two_above(space.dims[innermost].typical))
         while width * item > SECTOR and length * width * item > target.shared_per_block(2):
             width //= 2
-        lanes = min(lanes_along(stage, (innermost,)), config.lanes or (1 if spread_out else 4), width)
-        runs.append(Run((innermost,), Spread.GRID, width // lanes, lanes=lanes))
+        vector_width = min(
+            vector_width_along(stage, (innermost,)), config.vector_width or (1 if spread_out else 4), width
+        )
+        runs.append(Run((innermost,), Spread.GRID, width // vector_width, vector_width=vector_width))
         threads //= runs[0].threads
     table_bytes = length * item * (runs[0].width if runs else 1)
     others = tuple(dim for dim in stage.order[1:] if dim in paired)
@@ -77,15 +79,15 @@ def _tile(stage: Stage, access: Lookup | Write, target: Target, config: GatherCo
         or space.typical(rows) < SHORTEST_TABLE_WORK
     ):
         return None
-    lanes = 1 if runs else min(lanes_along(stage, rows), config.lanes or 4)
-    vectors = space.typical(rows) // lanes
+    vector_width = 1 if runs else min(vector_width_along(stage, rows), config.vector_width or 4)
+    vectors = space.typical(rows) // vector_width
     threads = min(threads, power_of_two_above(vectors))
     packs = config.packs or max(1, min(4 if spread_out else 2, vectors // threads))
-    main = Run(rows, Spread.STEPS, threads, packs, lanes)
+    main = Run(rows, Spread.STEPS, threads, packs, vector_width)
     runs.append(main)
     if others:
         runs.append(Run(others, Spread.GRID))
-    return Tiling(stage, FAMILY.name, tuple(runs), main, 1, tabled=access)
+    return Tiling(stage, FAMILY.name, tuple(runs), main, 1, shared_table=access)
 
 
 def _candidates(tiling: Tiling) -> list[GatherConfig]:

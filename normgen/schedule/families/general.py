@@ -8,7 +8,12 @@ from math import lcm
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.families.config import Config, chosen
 from normgen.schedule.families.family import Family
-from normgen.schedule.families.vectors import GENERAL_THREADS, lanes_along, suits_ragged, threads_across
+from normgen.schedule.families.vectors import (
+    GENERAL_THREADS,
+    suits_ragged,
+    threads_across,
+    vector_width_along,
+)
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.in_place import short_rows
@@ -16,9 +21,9 @@ from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import SECTOR, WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
 
-SELDOM_THREADS = 8  # for a row that few calls touch
+FIXUP_THREADS = 8  # for a row that few calls touch
 GENERAL_PACKS = 4
-SLICE_BYTES = 512  # of a picked row; shorter pieces at random places would slow memory down
+SLICE_BYTES = 512  # of a gathered row; shorter pieces at random places would slow memory down
 BUCKET_SLICE_BYTES = 1024  # longer, since a thread first waits for its bucket
 
 
@@ -26,45 +31,47 @@ BUCKET_SLICE_BYTES = 1024  # longer, since a thread first waits for its bucket
 class GeneralConfig(Config):
     threads: int | None = None
     packs: int | None = None
-    line: int | None = None  # bytes of a picked row in a slice
+    line: int | None = None  # bytes of a gathered row in a slice
     sliced: int | None = None  # see `Tiling.sliced`
 
 
 def _tilings(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
-    order, lanes = stage.order, lanes_along(stage, stage.order)
-    if stage.mends:
-        yield _mending(stage)
+    order, vector_width = stage.order, vector_width_along(stage, stage.order)
+    if stage.is_overflow_fixup:
+        yield _overflow_fixup(stage)
         return
-    if by_rows := _picked_rows(stage, target, config):
+    if by_rows := _gathered_rows(stage, target, config):
         yield by_rows
         if config.sliced is None and _waits_for_buckets(stage) and _outgrows_l2(stage, target):
             slices = replace(config, sliced=1, line=config.line or BUCKET_SLICE_BYTES)
-            yield from filter(None, [_picked_rows(stage, target, slices)])
-    yield _flat(stage, target, config, lanes)
-    if lanes > 1 and order[0] in _placing(stage):  # neighbouring threads then pick near each other
+            yield from filter(None, [_gathered_rows(stage, target, slices)])
+    yield _flat(stage, target, config, vector_width)
+    if vector_width > 1 and order[0] in _placing(stage):  # neighbouring threads then gather near each other
         yield _flat(stage, target, config, 1)
     if suits_ragged(stage, order):
-        yield _flat(stage, target, config, stage.full_lanes, ragged=True)
+        yield _flat(stage, target, config, stage.max_vector_width, ragged=True)
     if len(order) > 1 and suits_ragged(stage, order[:1]):
-        yield _in_rows(stage, target, config, order[:1], stage.full_lanes, ragged=True)
+        yield _in_rows(stage, target, config, order[:1], stage.max_vector_width, ragged=True)
     shares = any(read.axes and not stage.is_streamed(read) for read in stage.reads)
-    if shares and _rows_in_flight(stage, target, config, lanes) > 1:
+    if shares and _rows_in_flight(stage, target, config, vector_width) > 1:
         for split in range(1, len(order)):
             yield _on_columns(stage, target, config, order[:split])
-            yield _in_rows(stage, target, config, order[:split], lanes_along(stage, order[:split]))
+            yield _in_rows(stage, target, config, order[:split], vector_width_along(stage, order[:split]))
     if crosswise := _crosswise(stage, config):
         yield crosswise
 
 
-def _mending(stage: Stage) -> Tiling:
+def _overflow_fixup(stage: Stage) -> Tiling:
     """A few threads for each row, which leave unless it goes somewhere."""
     placing = stage.writes[0].positions[0].axes
     columns, rows = (
         tuple(dim for dim in stage.order if (dim in placing) == wanted) for wanted in (False, True)
     )
-    lanes = lanes_along(stage, columns)
-    threads = min(SELDOM_THREADS, power_of_two_above(stage.space.typical(columns) // lanes // GENERAL_PACKS))
-    main = Run(columns, Spread.STEPS, threads, 2, lanes)
+    vector_width = vector_width_along(stage, columns)
+    threads = min(
+        FIXUP_THREADS, power_of_two_above(stage.space.typical(columns) // vector_width // GENERAL_PACKS)
+    )
+    main = Run(columns, Spread.STEPS, threads, 2, vector_width)
     return Tiling(stage, FAMILY.name, (main, Run(rows, Spread.GRID, GENERAL_THREADS // threads)), main, 1)
 
 
@@ -85,13 +92,13 @@ def _waits_for_buckets(stage: Stage) -> bool:
 
 def _outgrows_l2(stage: Stage, target: Target) -> bool:
     buffers = {stage.space.buffers[read.tensor] for read in stage.streamed_reads}
-    read = sum(stage.space.typical(b.dims) * b.dtype.size for b in buffers if not b.seldom)
+    read = sum(stage.space.typical(b.dims) * b.dtype.size for b in buffers if not b.rarely_touched)
     return read > target.profile.l2_kept_bytes
 
 
-def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
+def _packs(stage: Stage, target: Target, threads: int, vector_width: int) -> int:
     """Several vectors in flight per thread, as long as every SM still gets blocks and registers last."""
-    vectors = stage.space.typical(stage.order) // lanes
+    vectors = stage.space.typical(stage.order) // vector_width
     wide = [stage.copies(read.axes) for read in stage.reads if stage.order and stage.order[0] in read.axes]
     if _adds_up(stage) and not stage.serial:  # a thread sums those that go to one place
         return max(1, min(2 * GENERAL_PACKS // len(stage.writes), vectors // (threads * target.sms)))
@@ -99,42 +106,54 @@ def _packs(stage: Stage, target: Target, threads: int, lanes: int) -> int:
     return max(1, min(GENERAL_PACKS, 2 * GENERAL_PACKS // copies, vectors // (threads * target.sms * 4)))
 
 
-def _threads(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
+def _threads(stage: Stage, target: Target, config: GeneralConfig, vector_width: int) -> int:
     """Threads that each have much to do spread over more SMs in smaller blocks."""
-    vectors = stage.space.typical(stage.order) // lanes
+    vectors = stage.space.typical(stage.order) // vector_width
     spread_out = max(WARP, power_of_two_above(vectors // (4 * target.sms)))
     return config.threads or (min(GENERAL_THREADS // 2, spread_out) if stage.serial else GENERAL_THREADS)
 
 
-def _flat(stage: Stage, target: Target, config: GeneralConfig, lanes: int, ragged: bool = False) -> Tiling:
-    threads = _threads(stage, target, config, lanes)
-    # A block that has the rows of its picks whole can work in place.
-    row = lcm(lanes, *map(stage.space.typical, short_rows(stage).values())) // lanes
+def _flat(
+    stage: Stage, target: Target, config: GeneralConfig, vector_width: int, ragged: bool = False
+) -> Tiling:
+    threads = _threads(stage, target, config, vector_width)
+    # A block that has the rows of its gathers whole can work in place.
+    row = lcm(vector_width, *map(stage.space.typical, short_rows(stage).values())) // vector_width
     threads = threads // row * row or (row if row <= GENERAL_THREADS else threads)
-    packs = config.packs or (1 if _waits_for_buckets(stage) else _packs(stage, target, threads, lanes))
-    run = Run(stage.order, Spread.GRID, threads, packs, lanes)
+    packs = config.packs or (1 if _waits_for_buckets(stage) else _packs(stage, target, threads, vector_width))
+    run = Run(stage.order, Spread.GRID, threads, packs, vector_width)
     return Tiling(stage, FAMILY.name, (run,), run, blocks_per_sm=1, ragged=ragged)
 
 
-def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, lanes: int) -> int:
+def _rows_in_flight(stage: Stage, target: Target, config: GeneralConfig, vector_width: int) -> int:
     """As many vectors as a thread can have on their way, since it works out less for each."""
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
     enough = stage.space.typical(stage.order) // (
-        lanes * _threads(stage, target, config, lanes) * target.sms * 4
+        vector_width * _threads(stage, target, config, vector_width) * target.sms * 4
     )
-    shares_a_warp = _waits_for_buckets(stage) and stage.space.typical(stage.order[:1]) < WARP * lanes
+    shares_a_warp = _waits_for_buckets(stage) and stage.space.typical(stage.order[:1]) < WARP * vector_width
     most = 1 if shares_a_warp else 2 * GENERAL_PACKS // max(copies, 1)
     return config.packs or max(1, min(most, enough))
 
 
 def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tuple[str, ...]) -> Tiling:
     """A thread stays on its columns, so it works out once what changes only with them."""
-    space, lanes, (rows, *rest) = stage.space, lanes_along(stage, columns), stage.order[len(columns) :]
-    threads, packs = _threads(stage, target, config, lanes), _rows_in_flight(stage, target, config, lanes)
-    across, count = threads_across(-(-space.typical(columns) // lanes), threads), space.dims[rows].typical
+    space, vector_width, (rows, *rest) = (
+        stage.space,
+        vector_width_along(stage, columns),
+        stage.order[len(columns) :],
+    )
+    threads, packs = (
+        _threads(stage, target, config, vector_width),
+        _rows_in_flight(stage, target, config, vector_width),
+    )
+    across, count = (
+        threads_across(-(-space.typical(columns) // vector_width), threads),
+        space.dims[rows].typical,
+    )
     down = min(max(1, threads // across), power_of_two_above(-(-count // packs)))
     main = Run((rows,), Spread.GRID, down, min(packs, -(-count // down)))
-    runs = [Run(columns, Spread.GRID, across, lanes=lanes), main]
+    runs = [Run(columns, Spread.GRID, across, vector_width=vector_width), main]
     if rest:
         runs.append(Run(tuple(rest), Spread.GRID, max(1, threads // (across * down))))
     return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
@@ -145,17 +164,20 @@ def _in_rows(
     target: Target,
     config: GeneralConfig,
     columns: tuple[str, ...],
-    lanes: int,
+    vector_width: int,
     ragged: bool = False,
 ) -> Tiling:
     """A thread stays in one row, so it works out once what changes only with that."""
     threads, vectors = (
-        _threads(stage, target, config, lanes),
-        -(-stage.space.typical(columns) // lanes) + ragged,
+        _threads(stage, target, config, vector_width),
+        -(-stage.space.typical(columns) // vector_width) + ragged,
     )
-    packs = min(_rows_in_flight(stage, target, config, lanes), max(GENERAL_PACKS, stage.full_lanes // lanes))
+    packs = min(
+        _rows_in_flight(stage, target, config, vector_width),
+        max(GENERAL_PACKS, stage.max_vector_width // vector_width),
+    )
     across = min(threads, power_of_two_above(-(-vectors // packs)))
-    main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), lanes)
+    main = Run(columns, Spread.GRID, across, min(packs, -(-vectors // across)), vector_width)
     rows = Run(stage.order[len(columns) :], Spread.GRID, threads // across)
     return Tiling(stage, FAMILY.name, (main, rows), main, blocks_per_sm=1, ragged=ragged)
 
@@ -168,39 +190,39 @@ def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
     ]
     if not contiguous or stage.serial:
         return None
-    lanes, other = lanes_along(stage, order[:1]), contiguous[0]
-    other_lanes = min(lanes_along(stage, (other,)), SECTOR // lanes)
-    across = min(WARP // 4, power_of_two_above(space.typical(order[:1]) // lanes))
+    vector_width, other = vector_width_along(stage, order[:1]), contiguous[0]
+    other_width = min(vector_width_along(stage, (other,)), SECTOR // vector_width)
+    across = min(WARP // 4, power_of_two_above(space.typical(order[:1]) // vector_width))
     threads = config.threads or GENERAL_THREADS // 2
-    down = min(threads // across, power_of_two_above(space.typical([other]) // other_lanes))
-    main = Run((other,), Spread.GRID, down, max(1, VECTOR_BYTES // (lanes * other_lanes)), other_lanes)
-    runs = [Run(order[:1], Spread.GRID, across, lanes=lanes), main]
+    down = min(threads // across, power_of_two_above(space.typical([other]) // other_width))
+    main = Run((other,), Spread.GRID, down, max(1, VECTOR_BYTES // (vector_width * other_width)), other_width)
+    runs = [Run(order[:1], Spread.GRID, across, vector_width=vector_width), main]
     if rest := tuple(dim for dim in order[1:] if dim != other):
         runs.append(Run(rest, Spread.GRID, threads // (across * down)))
     return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
 
 
-def _picked_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling | None:
+def _gathered_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling | None:
     """A warp stays on one row, so it finds that row's place once."""
     placing = _placing(stage)
     columns = tuple(takewhile(lambda dim: dim not in placing, stage.order))
-    lanes, rows = lanes_along(stage, columns), stage.order[len(columns) :]
-    vectors = stage.space.typical(columns) // lanes
+    vector_width, rows = vector_width_along(stage, columns), stage.order[len(columns) :]
+    vectors = stage.space.typical(columns) // vector_width
     if not rows or vectors < WARP or _adds_up(stage):
         return None
-    threads = _threads(stage, target, config, lanes)
+    threads = _threads(stage, target, config, vector_width)
     others = Run(rows, Spread.GRID, threads // WARP)
-    # A source row that is picked twice is still in L2, if the grid goes through one slice at a time.
+    # A source row that is gathered twice is still in L2, if the grid goes through one slice at a time.
     sliced = chosen(
         config.sliced,
         sum(isinstance(read, Lookup) for read in stage.streamed_reads) == 1 and not stage.serial,
     )
     if sliced:
-        most = (config.line or SLICE_BYTES) * stage.full_lanes // (VECTOR_BYTES * lanes * WARP)
+        most = (config.line or SLICE_BYTES) * stage.max_vector_width // (VECTOR_BYTES * vector_width * WARP)
     else:
-        most = config.packs or _packs(stage, target, threads, lanes)
+        most = config.packs or _packs(stage, target, threads, vector_width)
     packs = min(range(1, max(most, 1) + 1), key=lambda count: (-vectors % (count * WARP), -count))
-    main = Run(columns, Spread.GRID, WARP, packs, lanes)
+    main = Run(columns, Spread.GRID, WARP, packs, vector_width)
     return Tiling(stage, FAMILY.name, (main, others), main, blocks_per_sm=1, sliced=sliced)
 
 

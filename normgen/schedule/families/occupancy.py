@@ -15,13 +15,15 @@ from normgen.schedule.target import Target
 SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
 BYTES_PER_MERGE = 4096  # more of them, since each merge is time in which nothing is asked for
 COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that has only a few warps
-MOST_SHARING = 128  # rows that may have the same element of a load which is fetched ahead
+MOST_SHARING = 128  # rows that may have the same element of a load which is prefetched
 TILES_PER_WORKER = 256  # a running sum loses accuracy with its length, so no block adds more
 ROW_PACKS = 4  # vectors for a thread, where registers allow
 
 
 @dataclass(frozen=True)
 class OccupancyConfig(Config):
+    """The knobs of tilings that keep a tile in registers."""
+
     threads: int | None = None
     packs: int | None = None
     depth: int | None = None  # tiles that are prefetched
@@ -41,10 +43,10 @@ def is_costly(stage: Stage) -> bool:
 
 
 def registers_per_element(stage: Stage) -> int:
-    """A rough count: a value per stream that is read, a sum per side reduction, half for each weight."""
-    each = stage.slab | set(stage.order[:1])
+    """A rough count: a value per stream that is read, a sum per partial reduction, half for each weight."""
+    each = stage.reduced_dims | set(stage.order[:1])
     weights = sum(stage.copies(r.axes) for r in stage.reads if not stage.is_streamed(r) and r.axes >= each)
-    sums = sum(stage.copies(reduce.axes) for reduce in stage.side if reduce.axes >= each)
+    sums = sum(stage.copies(reduce.axes) for reduce in stage.partial_reductions if reduce.axes >= each)
     values = sum(stage.copies(read.axes) for read in stage.streamed_reads)
     return max(1, values + sums + (weights + 1) // 2) * stage.space.real.size // 4
 
@@ -60,7 +62,7 @@ def occupy(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling | 
         return tiling
     total, packed = registers_needed(Nest(tiling))
     needed = int(total / REGISTER_SLACK)
-    statistics = 5 * tiling.lanes if first.spread is Spread.GRID else 0
+    statistics = 5 * tiling.vector_width if first.spread is Spread.GRID else 0
 
     def blocks(spare: int) -> int:
         registers = packed + (spare + statistics) * space.real.size // 4
@@ -68,7 +70,7 @@ def occupy(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling | 
 
     count = max(blocks(min(16 + packed // 2, 36)), min(blocks(SPARE_REGISTERS), 2), 1)
     if count == 1 and len(stage.overs) == 1 and not (config.packs or stage.serial):
-        return None  # the team family fetches ahead, and so does better with an SM to itself
+        return None  # the team family prefetches, and so does better with an SM to itself
     return replace(tiling, blocks_per_sm=count)
 
 
@@ -79,17 +81,18 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(looped)
     # A copy passes L1 by, so all blocks would queue at L2 for the few lines of a value that they share.
     ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= MOST_SHARING]
-    held = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_hold(load)}
-    streamed = sum(size for load, size in held.items() if stage.is_streamed(load))
-    in_flight = target.profile.bytes_in_flight + BYTES_PER_MERGE * len(stage.inner)
+    prefetched = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_prefetch(load)}
+    streamed = sum(size for load, size in prefetched.items() if stage.is_streamed(load))
+    in_flight = target.profile.bytes_in_flight + BYTES_PER_MERGE * len(stage.block_reductions)
 
     registers = min(
-        MAX_REGISTERS, SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.lanes
+        MAX_REGISTERS,
+        SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.vector_width,
     )
     registers = max(registers + 32 * is_costly(stage), registers_needed(nest).total)
     per_sm = max(1, min(_fitting(tiling, target, registers), 4))
-    # Only other warps cover the wait for a load that is not fetched ahead.
-    if streamed and not is_costly(stage) and all(read in held for read in stage.streamed_reads):
+    # Only other warps cover the wait for a load that is not prefetched.
+    if streamed and not is_costly(stage) and all(read in prefetched for read in stage.streamed_reads):
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
     per_sm = 1 if tiling.clustered else config.per_sm or per_sm
     while per_sm > 1 and tiling.scratch_limit > target.shared_per_block(per_sm):
@@ -99,14 +102,14 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     shallowest = 2 if tiling.team != 1 and not (tiling.ragged or tiling.clustered) else 1
     wanted = max(shallowest, min(round(in_flight / (tiling.blocks_per_sm * streamed or 1)), 3))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
-    depth = max(0, min(config.depth or wanted, room // sum(held.values()))) if held else 0
+    depth = max(0, min(config.depth or wanted, room // sum(prefetched.values()))) if prefetched else 0
     streaming = depth == 1 or tiling.team != 1  # long rows, which leave many partial sums for L2 to keep
-    tiling = replace(tiling, held=tuple(held) if depth else (), depth=depth, streaming=streaming)
+    tiling = replace(tiling, prefetched=tuple(prefetched) if depth else (), depth=depth, streaming=streaming)
     return replace(tiling, workers=_workers(tiling))
 
 
 def _has_one_tile(tiling: Tiling, target: Target) -> bool:
-    """For each block, which then has nothing to fetch ahead."""
+    """For each block, which then has nothing to prefetch."""
     space = tiling.space
     if any(space.limit(run.dims) is None for run in tiling.spread(Spread.PERSISTENT)):
         return False
@@ -126,4 +129,8 @@ def _workers(tiling: Tiling) -> IntExpr:
         workers = most(floor_div(resident, others), 1)
         workers = times(workers, ceil_div(tiles, times(workers, TILES_PER_WORKER)))
     workers = least(workers, tiles)
-    return times(most(floor_div(workers, tiling.lanes), 1), tiling.lanes) if tiling.ragged else workers
+    return (
+        times(most(floor_div(workers, tiling.vector_width), 1), tiling.vector_width)
+        if tiling.ragged
+        else workers
+    )

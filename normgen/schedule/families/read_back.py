@@ -1,4 +1,4 @@
-"""Lets the second sweep over a slab read an output of the first, in place of the inputs behind it."""
+"""Lets the second sweep over a group read an output of the first, in place of the inputs behind it."""
 
 from dataclasses import replace
 
@@ -12,13 +12,15 @@ from normgen.schedule.loop_ir.stage import Stage
 
 def read_back(stage: Stage) -> Stage | None:
     """None unless an output holds its value exactly, and spares bytes."""
-    if stage.serial or any(stage.phase(reduce) for reduce in (*stage.inner, *stage.side)):
+    if stage.serial or any(
+        stage.phase(reduce) for reduce in (*stage.block_reductions, *stage.partial_reductions)
+    ):
         return None
     late = [write for write in stage.writes if stage.phase(write)]
     for early in stage.writes:
         whole = early.is_plain and early.domain == early.value.axes == stage.domain
         if early not in late and whole and _is_exact(stage.space, early):
-            stored: dict[Node, Node] = {reduce: reduce for reduce in stage.inner}
+            stored: dict[Node, Node] = {reduce: reduce for reduce in stage.block_reductions}
             stored[early.value] = stage.space.buffers[early.tensor].load()
             new = substitute([write.value for write in late], stored, stage.space.labels)
             writes = tuple(replace(w, value=new[w.value]) if w in late else w for w in stage.writes)
@@ -35,7 +37,7 @@ def _streamed_bytes(stage: Stage, writes: list[Write]) -> int:
 
 
 def _is_exact(space: Space, write: Write) -> bool:
-    """Whether the value only picks among zeros and elements of the output's own dtype."""
+    """Whether the value only selects among zeros and elements of the output's own dtype."""
     dtype = space.buffers[write.tensor].dtype
 
     def fits(node: Node) -> bool:

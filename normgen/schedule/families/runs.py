@@ -11,8 +11,8 @@ from normgen.schedule.families.vectors import (
     BUSY_THREADS,
     GENERAL_THREADS,
     dims_around,
-    lanes_along,
     threads_across,
+    vector_width_along,
 )
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.stage import Stage
@@ -27,7 +27,7 @@ RUN_ROWS = (8, 32)  # for a thread; the second where they are neighbours, and so
 class RunsConfig(Config):
     threads: int | None = None
     packs: int | None = None
-    lanes: int | None = None
+    vector_width: int | None = None
     steps: int | None = None  # of a thread along a run
 
 
@@ -36,17 +36,17 @@ def _tilings(stage: Stage, target: Target, config: RunsConfig) -> Iterator[Tilin
     placing = axes_among(tuple(at for write in stage.writes if write.in_runs for at in write.positions))
     rows = tuple(dim for dim in stage.order if dim in placing)
     (columns, rest), runs = dims_around(stage, rows), []
-    lanes = min(lanes_along(stage, columns), config.lanes or stage.full_lanes)
-    across = threads_across(-(-space.typical(columns) // lanes), max(threads, WARP))
+    vector_width = min(vector_width_along(stage, columns), config.vector_width or stage.max_vector_width)
+    across = threads_across(-(-space.typical(columns) // vector_width), max(threads, WARP))
     if columns:
-        runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
+        runs.append(Run(columns, Spread.GRID, across, vector_width=vector_width))
     packs = config.packs or RUN_PACKS
     # Threads that each went their own way along short rows would ask for a sector at a time.
-    row_bytes = across * lanes * max((stream.dtype.size for stream in stage.streams), default=0)
-    stretch = Stretch.LANES if row_bytes < CACHE_LINE and across < WARP else Stretch.STEPS
+    row_bytes = across * vector_width * max((stream.dtype.size for stream in stage.streams), default=0)
+    stretch = Stretch.VECTOR if row_bytes < CACHE_LINE and across < WARP else Stretch.STEPS
     main = Run(rows, Spread.STEPS, max(1, threads // across), packs, 1, stretch)
     runs += [main, *([Run(rest, Spread.GRID)] if rest else [])]
-    enough = space.typical(stage.domain) // (lanes * packs * target.sms * BUSY_THREADS)
+    enough = space.typical(stage.domain) // (vector_width * packs * target.sms * BUSY_THREADS)
     steps = config.steps or max(1, min(enough, RUN_ROWS[stretch is Stretch.STEPS] // packs))
     team = ceil_div(ceil_div(space.size(rows), main.width), steps)
     yield Tiling(stage, FAMILY.name, tuple(runs), main, 1, team)

@@ -6,7 +6,7 @@ from itertools import product
 
 from normgen.schedule.families.config import Config
 from normgen.schedule.families.family import Family
-from normgen.schedule.families.vectors import BUSY_THREADS, GENERAL_THREADS, dims_around, lanes_along
+from normgen.schedule.families.vectors import BUSY_THREADS, GENERAL_THREADS, dims_around, vector_width_along
 from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch, Tiling, power_of_two_above
@@ -20,31 +20,33 @@ SCAN_THREADS = (128, 1024)  # the second where blocks are few
 class ScanConfig(Config):
     threads: int | None = None
     packs: int | None = None
-    lanes: int | None = None
+    vector_width: int | None = None
 
 
 def _tilings(stage: Stage, target: Target, config: ScanConfig) -> Iterator[Tiling]:
     assert stage.scans is not None
     space, (dim, from_the_end) = stage.space, stage.scans
     (columns, rest), runs = dims_around(stage, (dim,)), []
-    lanes = min(lanes_along(stage, columns or (dim,)), config.lanes or stage.full_lanes)
+    vector_width = min(
+        vector_width_along(stage, columns or (dim,)), config.vector_width or stage.max_vector_width
+    )
     strips = space.typical(rest)
     if columns:
-        vectors = -(-space.typical(columns) // lanes)
+        vectors = -(-space.typical(columns) // vector_width)
         across = min(power_of_two_above(vectors), GENERAL_THREADS)
         while across > 2 and strips * vectors < across * target.sms:
             across //= 2
-        runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
-        strips, lanes = strips * vectors, 1
-    across, vectors = runs[0].threads if runs else 1, -(-space.dims[dim].typical // lanes)
-    packs = min(config.packs or SCAN_PACKS[lanes < 4], vectors)
+        runs.append(Run(columns, Spread.GRID, across, vector_width=vector_width))
+        strips, vector_width = strips * vectors, 1
+    across, vectors = runs[0].threads if runs else 1, -(-space.dims[dim].typical // vector_width)
+    packs = min(config.packs or SCAN_PACKS[vector_width < 4], vectors)
     most = config.threads or min(SCAN_THREADS[strips < target.sms * across * 4], target.limits.threads)
-    while most * SCAN_ITEM_BYTES * (runs[0].lanes if runs else 1) > target.shared_per_block(1):
+    while most * SCAN_ITEM_BYTES * (runs[0].vector_width if runs else 1) > target.shared_per_block(1):
         most //= 2
     down = min(max(most // across, 1), power_of_two_above(-(-vectors // packs)))
     if columns:
         down = min(down, power_of_two_above(target.sms * BUSY_THREADS // strips))
-    main = Run((dim,), Spread.STEPS, down, packs, lanes, Stretch.PACKS, from_the_end)
+    main = Run((dim,), Spread.STEPS, down, packs, vector_width, Stretch.PACKS, from_the_end)
     runs += [
         main,
         *([Run(rest, Spread.GRID, max(1, GENERAL_THREADS // 2 // (across * down)))] if rest else []),

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 
 from normgen.schedule.families.family import Family
 from normgen.schedule.families.occupancy import ROW_PACKS, OccupancyConfig, persist
-from normgen.schedule.families.vectors import GENERAL_THREADS, lanes_along, more_when_short, threads_across
+from normgen.schedule.families.vectors import (
+    GENERAL_THREADS,
+    more_when_short,
+    threads_across,
+    vector_width_along,
+)
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import MAX_THREADS, WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
@@ -12,9 +17,9 @@ from normgen.schedule.target import Target
 
 def _tilings(stage: Stage, target: Target, config: OccupancyConfig) -> Iterator[Tiling]:
     """One for each class of dims that some reduction crosses, as the one that persistent blocks go along."""
-    for looped in stage.alike(stage.domain):
+    for looped in stage.dim_classes(stage.domain):
         if stage.space.typical(looped) < WARP or not any(
-            reduce.over.issuperset(looped) for reduce in stage.side
+            reduce.over.issuperset(looped) for reduce in stage.partial_reductions
         ):
             continue
         if looped[0] == stage.order[0]:
@@ -33,23 +38,23 @@ def _persistent(
     stage: Stage, target: Target, config: OccupancyConfig, columns: tuple[str, ...], looped: tuple[str, ...]
 ) -> Tiling:
     space, threads = stage.space, config.threads or GENERAL_THREADS
-    lanes, runs = lanes_along(stage, columns or looped), []
+    vector_width, runs = vector_width_along(stage, columns or looped), []
     if columns:
-        vectors = -(-space.typical(columns) // lanes)
+        vectors = -(-space.typical(columns) // vector_width)
         # Tiles that start inside a sector would share it, so a row of odd width is taken whole.
-        most = MAX_THREADS // 2 if space.typical(columns) % (2 * stage.full_lanes) else 2 * WARP
+        most = MAX_THREADS // 2 if space.typical(columns) % (2 * stage.max_vector_width) else 2 * WARP
         across = threads_across(vectors, most if vectors <= most else WARP)
-        if any(reduce.over.issuperset(columns) for reduce in stage.side) and across < WARP:
+        if any(reduce.over.issuperset(columns) for reduce in stage.partial_reductions) and across < WARP:
             across = power_of_two_above(across)
-        runs.append(Run(columns, Spread.GRID, across, lanes=lanes))
-        threads, lanes = max(1, threads // across), 1
-    vectors = -(-space.typical(looped) // lanes)
+        runs.append(Run(columns, Spread.GRID, across, vector_width=vector_width))
+        threads, vector_width = max(1, threads // across), 1
+    vectors = -(-space.typical(looped) // vector_width)
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
-    wanted = ROW_PACKS * more_when_short(stage, runs[0].lanes if runs else lanes)
+    wanted = ROW_PACKS * more_when_short(stage, runs[0].vector_width if runs else vector_width)
     packs = config.packs or max(1, wanted // max(copies, 1))
     down = min(threads, power_of_two_above(-(-vectors // packs)))
-    main = Run(looped, Spread.PERSISTENT, down, min(packs, -(-vectors // down)), lanes)
-    others = stage.alike(stage.domain.difference(columns, looped))
+    main = Run(looped, Spread.PERSISTENT, down, min(packs, -(-vectors // down)), vector_width)
+    others = stage.dim_classes(stage.domain.difference(columns, looped))
     runs += [main, *(Run(dims, Spread.GRID, 1 if at else threads // down) for at, dims in enumerate(others))]
     return persist(Tiling(stage, FAMILY.name, tuple(runs), main, 1), target, config)
 

@@ -1,4 +1,4 @@
-"""The team family: blocks share a slab of any size, holding what fits in shared memory.
+"""The team family: blocks share a reduction group of any size, holding what fits in shared memory.
 
 It takes any stage whose reductions are all over the same dims, so it is also the general fallback.
 """
@@ -27,27 +27,27 @@ from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import MAX_TEAM, WARP, Spread, Tiling
 from normgen.schedule.target import Target
 
-LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, meet sooner
+LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
 
 
 @dataclass(frozen=True)
 class TeamConfig(LayoutConfig):
     per_sm: int | None = None  # blocks
-    fill: int | None = None  # a block's share of a slab, in percent of what it holds
+    fill: int | None = None  # a block's share of a reduction group, in percent of what it holds
     pinned: int | None = None  # see `Tiling.pinned`
-    solo: int | None = None  # whether a block has a slab to itself
+    solo: int | None = None  # whether a block has a reduction group to itself
     stay: int | None = None  # and then goes on to the next
     stagger: int | None = None  # in percent of the usual delay
 
 
 def _applies(stage: Stage) -> bool:
-    """A loop over a slab's steps cannot run inside the loop of one thread."""
+    """A loop over a reduction group's steps cannot run inside the loop of one thread."""
     return len(stage.overs) == 1 and not stage.merges_in_turns
 
 
 def _tilings(stage: Stage, target: Target, config: TeamConfig) -> Iterator[Tiling]:
     if tiling := _usual(stage, target, config):
-        reads_twice = tiling.main.dims and (tiling.pinned or not tiling.held)
+        reads_twice = tiling.main.dims and (tiling.pinned or not tiling.prefetched)
         leaner = read_back(stage) if reads_twice else None
         yield (leaner and _usual(leaner, target, config)) or tiling
 
@@ -84,72 +84,74 @@ def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
 
 
 def _on_whole_sms(tiling: Tiling, target: Target) -> TeamConfig | None:
-    """Large teams over columns that overflow the chip meet sooner with half as many blocks."""
+    """Large teams over columns that overflow the chip synchronize sooner with half as many blocks."""
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     team = space.estimate(tiling.team, target.sms)
     overflows = (tiling.pinned and team >= LARGE_TEAM) or team > 1.5 * target.sms
-    holds_all = 0 < len(tiling.held) == len(stage.streamed_reads)
-    if first is tiling.main or not overflows or not holds_all:
+    prefetches_all = 0 < len(tiling.prefetched) == len(stage.streamed_reads)
+    if first is tiling.main or not overflows or not prefetches_all:
         return None
-    (narrow, wide), line = COLUMN_LINES, first.width * min(map(stage.item_bytes, tiling.held))
-    wide_slab = space.typical(tiling.main.dims) * wide * len(tiling.held)
-    widens = line == narrow and wide_slab <= 3 * target.sms * target.shared_bytes
+    (narrow, wide), line = COLUMN_LINES, first.width * min(map(stage.item_bytes, tiling.prefetched))
+    wide_group = space.typical(tiling.main.dims) * wide * len(tiling.prefetched)
+    widens = line == narrow and wide_group <= 3 * target.sms * target.shared_bytes
     return TeamConfig(threads=512, per_sm=1, line=wide if widens else line)
 
 
 def _wants_a_whole_sm(stage: Stage, target: Target) -> bool:
-    slab_bytes = stage.space.typical(stage.slab) * sum(map(stage.item_bytes, stage.streamed_reads))
-    enough = stage.space.typical(stage.domain - stage.slab) >= target.sms
-    return enough and target.shared_per_block(2) < slab_bytes <= min(SOLO_BYTES, target.shared_per_block(1))
+    group_bytes = stage.space.typical(stage.reduced_dims) * sum(map(stage.item_bytes, stage.streamed_reads))
+    enough = stage.space.typical(stage.domain - stage.reduced_dims) >= target.sms
+    return enough and target.shared_per_block(2) < group_bytes <= min(SOLO_BYTES, target.shared_per_block(1))
 
 
 def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
-    """Decides what is held, and how many blocks share a slab."""
+    """Decides what is prefetched, and how many blocks share a reduction group."""
     stage, space, main, first = tiling.stage, tiling.space, tiling.main, tiling.runs[0]
     rows, nest = frozenset(main.dims), Nest(tiling)
     streamed = [load for load in stage.loads_over(rows) if stage.is_streamed(load)]
     step_bytes = tiling.threads * max(4, sum(map(nest.slot_bytes, stage.streamed_reads)))
     twice = read_twice(stage) if rows else set()
-    held = tuple(load for load in streamed if load in twice and nest.can_hold(load))
-    held_bytes = tiling.threads * sum(map(nest.slot_bytes, held))
+    prefetched = tuple(load for load in streamed if load in twice and nest.can_prefetch(load))
+    prefetched_bytes = tiling.threads * sum(map(nest.slot_bytes, prefetched))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     typical_steps = -(-space.typical(rows) // main.width)
-    depth = max(0, min(room // held_bytes, typical_steps)) if held else 0
-    tiling = replace(tiling, held=held if depth else (), depth=depth, streaming=depth > 0)
+    depth = max(0, min(room // prefetched_bytes, typical_steps)) if prefetched else 0
+    tiling = replace(tiling, prefetched=prefetched if depth else (), depth=depth, streaming=depth > 0)
 
-    slabs, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
-    typical_slabs = prod(-(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.PERSISTENT))
-    plenty = typical_slabs >= target.sms * tiling.blocks_per_sm and not space.deterministic
+    groups, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
+    typical_groups = prod(
+        -(-space.typical(run.dims) // run.width) for run in tiling.spread(Spread.PERSISTENT)
+    )
+    plenty = typical_groups >= target.sms * tiling.blocks_per_sm and not space.deterministic
     bounded = space.limit(dim for dim in rows if not dim.startswith("$")) is not None
-    slab_bytes, has_columns = typical_steps * step_bytes, first is not main
-    small = bounded and slab_bytes <= solo_bytes(typical_slabs, target)
+    group_bytes, has_columns = typical_steps * step_bytes, first is not main
+    small = bounded and group_bytes <= solo_bytes(typical_groups, target)
     resident = times(SMS, tiling.blocks_per_sm)
     # A block starts once memory has had the time to fill those before it.
     percent = 100 if config.stagger is None else config.stagger
-    stagger = depth * held_bytes * percent * 10 // target.profile.dram_bytes_per_us
+    stagger = depth * prefetched_bytes * percent * 10 // target.profile.dram_bytes_per_us
     if chosen(config.solo, small or (plenty and (not depth or typical_steps <= depth))):
-        stays = chosen(config.stay, depth and (has_columns or slab_bytes < SOLO_BYTES // 4))
+        stays = chosen(config.stay, depth and (has_columns or group_bytes < SOLO_BYTES // 4))
         pinned = bool(depth and chosen(config.pinned, typical_steps > depth))
-        workers = least(slabs, resident) if stays else slabs
+        workers = least(groups, resident) if stays else groups
         alone = tiling.blocks_per_sm == 1 and not stays
         return replace(tiling, workers=workers, pinned=pinned, stagger=stagger // 2 if alone else 0)
 
-    # Memory idles while a team meets, unless other teams are out of step with it. Where they cannot be,
-    # it is cheaper to meet half as often, and to read half of each slab again from L2.
+    # Memory idles during a grid-wide reduction, unless other teams are out of step. Where they cannot be,
+    # it is cheaper to have half as many, and to read half of each group again from L2.
     on_chip = target.sms * tiling.blocks_per_sm * room
-    overflows = slab_bytes * typical_slabs > 2 * on_chip if has_columns else slab_bytes > on_chip // 2
+    overflows = group_bytes * typical_groups > 2 * on_chip if has_columns else group_bytes > on_chip // 2
     # A ring also overlaps the second read with arithmetic, which counts for more if there is much of it.
     pinned = overflows and not (has_columns and stage.has_costly_functions)
     tiling = replace(tiling, pinned=bool(depth and chosen(config.pinned, pinned)))
     fill = config.fill or (200 if has_columns or overflows else 100)
 
-    # Slabs in flight: as many as that allows, evened out over the rounds.
+    # Reduction groups in flight: as many as that allows, evened out over the rounds.
     capacity = depth * fill if depth else 100 * SOLO_BYTES // step_bytes + 100
     needed = least(ceil_div(times(chunks, 100), capacity), resident)
     team: IntExpr = needed
-    teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, slabs)
+    teams = least(floor_div(resident, needed) if depth or space.deterministic else resident, groups)
     if not space.deterministic:
-        teams = ceil_div(slabs, ceil_div(slabs, teams))
+        teams = ceil_div(groups, ceil_div(groups, teams))
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
     return replace(tiling, team=team, workers=teams, stagger=0 if 1 in (team, teams) else stagger)
@@ -168,9 +170,9 @@ def _for_rows() -> Iterator[TeamConfig]:
 
 
 def _for_columns() -> Iterator[TeamConfig]:
-    for threads, per_sm, lanes, packs in (256, 2, None, None), (512, 1, None, None), (512, 2, 4, 4):
+    for threads, per_sm, vector_width, packs in (256, 2, None, None), (512, 1, None, None), (512, 2, 4, 4):
         for line, fill, pinned in product((128, 256, 512, 1024), (100, 200), (0, 1)):
-            yield TeamConfig(threads, packs, lanes, line, per_sm, fill, pinned)
+            yield TeamConfig(threads, packs, vector_width, line, per_sm, fill, pinned)
 
 
 FAMILY = Family("Team", TeamConfig, _applies, _tilings, _candidates)

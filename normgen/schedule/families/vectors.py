@@ -13,28 +13,32 @@ GENERAL_THREADS = 256  # of a block, unless a family has a reason for others
 BUSY_THREADS = 1024  # on an SM, which then keep memory busy
 
 
-def lanes_along(stage: Stage, dims: tuple[str, ...]) -> int:
+def vector_width_along(stage: Stage, dims: tuple[str, ...]) -> int:
     """The longest vector that divides a run, crossing from one dim into the next only if that is free."""
     space = stage.space
     if not dims:
         return 1
     dense = all(space.is_dense(stream, dims) for stream in stage.streams)
-    return gcd(stage.full_lanes, space.divisor(space.size(dims if dense else dims[:1])))
+    return gcd(stage.max_vector_width, space.divisor(space.size(dims if dense else dims[:1])))
 
 
-def more_when_short(stage: Stage, lanes: int) -> int:
+def more_when_short(stage: Stage, vector_width: int) -> int:
     """How many vectors of that length take the registers of a full one, and so its place in flight."""
-    return min(stage.full_lanes // lanes, VECTOR_BYTES // 4) if lanes * 2 < stage.full_lanes else 1
+    return (
+        min(stage.max_vector_width // vector_width, VECTOR_BYTES // 4)
+        if vector_width * 2 < stage.max_vector_width
+        else 1
+    )
 
 
 def suits_ragged(stage: Stage, dims: tuple[str, ...]) -> bool:
     """Whether rows of odd width lie alike in all streams, and are long enough to be read in whole vectors."""
-    space, lanes = stage.space, stage.full_lanes
+    space, vector_width = stage.space, stage.max_vector_width
     if stage.serial or space.deterministic or not stage.streams or dims[:1] != stage.order[:1] or not dims:
         return False
     return (
-        lanes_along(stage, dims) * 2 < lanes
-        and space.dims[dims[0]].typical >= SHORTEST_RAGGED * lanes
+        vector_width_along(stage, dims) * 2 < vector_width
+        and space.dims[dims[0]].typical >= SHORTEST_RAGGED * vector_width
         and all(write.is_plain for write in stage.writes)
         and all(isinstance(read, Load) or dims[0] not in read.axes for read in stage.reads)
         and all(

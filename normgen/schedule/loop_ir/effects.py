@@ -11,11 +11,11 @@ from normgen.ir.nodes import NO_AXES, Axes, Node
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Node):
-    """A load at computed positions along the dims `picked`. It gives 0 outside the buffer."""
+    """A load at computed positions along the dims `indexed`. It gives 0 outside the buffer."""
 
     tensor: str
     paired: Axes
-    picked: tuple[str, ...]
+    indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     holds: Kind
     counts: bool = False  # adds one to the element, atomically, and gives what was there
@@ -33,7 +33,7 @@ class Lookup(Node):
         return self.positions
 
     def with_operands(self, *operands: Node) -> Node:
-        return Lookup(self.tensor, self.paired, self.picked, operands, self.holds, self.counts)
+        return Lookup(self.tensor, self.paired, self.indexed, operands, self.holds, self.counts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,18 +60,22 @@ class InRange(Node):
 class Write:
     """Puts a value into a buffer for each element of `domain`.
 
-    Along `picked` the places are computed, and those outside the buffer are dropped.
+    Along `indexed` the places are computed, and those outside the buffer are dropped.
     """
 
     tensor: str
     value: Node
     domain: Axes
-    picked: tuple[str, ...] = ()
+    indexed: tuple[str, ...] = ()
     positions: tuple[Node, ...] = ()
     combine: Literal["store", "add", "max"] = "store"  # "max" takes integers for unsigned
     zeroed: bool = False  # the buffer must hold zeros beforehand
-    apart: bool = False  # shares a kernel only with writes like it, so that each operand is computed once
-    mends: bool = False  # few rows go anywhere, so it has a kernel of its own, which the others leave at once
+    own_kernel: bool = (
+        False  # shares a kernel only with writes like it, so that each operand is computed once
+    )
+    overflow_fixup: bool = (
+        False  # few rows go anywhere, so it has a kernel of its own, which the others leave at once
+    )
     alone: bool = True  # no other write adds into the buffer
     in_runs: bool = False  # neighbours mostly go to one place
     scans: tuple[str, bool] | None = None  # the dim of its value's running sums, and whether from the end
@@ -87,7 +91,7 @@ class Write:
 
     @property
     def is_plain(self) -> bool:
-        return not self.picked and self.combine == "store" and not self.apart
+        return not self.indexed and self.combine == "store" and not self.own_kernel
 
 
 def rewritten(writes: Iterable[Write], new: Mapping[Node, Node]) -> list[Write]:

@@ -6,7 +6,7 @@ from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Run, Tiling
 
-LONGEST_PICKED_ROW = 1024  # elements, up to which a block has a whole row at no cost
+LONGEST_GATHERED_ROW = 1024  # elements, up to which a block has a whole row at no cost
 
 
 def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
@@ -23,7 +23,7 @@ def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
     return frozenset(pair for pair, holds in safe.items() if holds)
 
 
-def _picks_within_rows(stage: Stage) -> list[Lookup]:
+def _gathers_within_rows(stage: Stage) -> list[Lookup]:
     """Of a tensor that an output is shaped like, and so may overwrite."""
     buffers = stage.space.buffers
     shapes = {
@@ -39,12 +39,12 @@ def _picks_within_rows(stage: Stage) -> list[Lookup]:
     ]
 
 
-def picks_in_block(tiling: Tiling) -> list[Lookup]:
+def gathers_in_block(tiling: Tiling) -> list[Lookup]:
     """Those whose rows a block has whole."""
     if not tiling.stores_in_lockstep or tiling.ragged or tiling.stage.rolled:
         return []
     whole = {dim for run in tiling.all_runs for dim in _whole_dims(tiling, run)}
-    return [read for read in _picks_within_rows(tiling.stage) if whole.issuperset(read.picked)]
+    return [read for read in _gathers_within_rows(tiling.stage) if whole.issuperset(read.indexed)]
 
 
 def _whole_dims(tiling: Tiling, run: Run) -> tuple[str, ...]:
@@ -56,15 +56,15 @@ def _whole_dims(tiling: Tiling, run: Run) -> tuple[str, ...]:
 
 
 def short_rows(stage: Stage) -> dict[Lookup, tuple[str, ...]]:
-    """The innermost dims that each pick stays within, where a block could well have them whole."""
-    picks = (read for read in _picks_within_rows(stage) if set(stage.order).issuperset(read.picked))
-    rows = {read: stage.order[: 1 + max(map(stage.order.index, read.picked))] for read in picks}
-    return {read: row for read, row in rows.items() if stage.space.typical(row) <= LONGEST_PICKED_ROW}
+    """The innermost dims that each gather stays within, where a block could well have them whole."""
+    gathers = (read for read in _gathers_within_rows(stage) if set(stage.order).issuperset(read.indexed))
+    rows = {read: stage.order[: 1 + max(map(stage.order.index, read.indexed))] for read in gathers}
+    return {read: row for read, row in rows.items() if stage.space.typical(row) <= LONGEST_GATHERED_ROW}
 
 
-def needs_a_detour(tiling: Tiling) -> bool:
+def needs_staging(tiling: Tiling) -> bool:
     """Whether a call in place would take a temporary that another tiling saves."""
-    return not short_rows(tiling.stage).keys() <= set(picks_in_block(tiling))
+    return not short_rows(tiling.stage).keys() <= set(gathers_in_block(tiling))
 
 
 def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
@@ -75,7 +75,7 @@ def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
         return True
     if stage.reads_back(write):  # it is written while later phases still read the inputs
         return False
-    early = picks_in_block(tiling)
+    early = gathers_in_block(tiling)
     if not write.is_plain or not all(
         (isinstance(r, Load) or r in early) and r.axes == write.domain for r in reads
     ):
@@ -84,4 +84,6 @@ def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
         return True
     alongside = (write.domain, stage.phase(write))
     others = (s for s in stage.sinks if not isinstance(s, Write) or (s.domain, stage.phase(s)) != alongside)
-    return not stage.own and reads[0] not in walk(operand for other in others for operand in other.operands)
+    return not stage.thread_reductions and reads[0] not in walk(
+        operand for other in others for operand in other.operands
+    )

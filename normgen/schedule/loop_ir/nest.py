@@ -16,7 +16,7 @@ from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import SECTOR, Run, Spread, Tiling
 from normgen.schedule.target import PLAIN_SHARED_BYTES
 
-FEWEST_TRADED = 3  # pieces of a vector, from which it pays to store it through shared memory
+FEWEST_TRANSPOSED = 3  # pieces of a vector, from which it pays to store it through shared memory
 
 
 class Loop(NamedTuple):
@@ -45,7 +45,7 @@ class Access:
     loops: Loops
     vector: tuple[Loop, ...]  # those that go through neighbours in memory, outermost first
     alignment: int  # in bytes
-    shift: int | None = None  # of a pick of `index + shift` along the vector, which takes aligned ones
+    shift: int | None = None  # of a gather of `index + shift` along the vector, which takes aligned ones
 
     @property
     def vector_bytes(self) -> int:
@@ -53,30 +53,33 @@ class Access:
 
 
 class Nest:
-    """Rolled loops are outermost, then come those over packs, and then those over lanes, in memory order."""
+    """A kernel's loops: the rolled ones, then those over packs, then those within vectors in memory order."""
 
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.space, stage = tiling, tiling.space, tiling.stage
         self.run_of = {dim: run for run in tiling.all_runs for dim in run.dims}
         with_packs = [run for run in tiling.all_runs if run.packs > 1]
-        with_lanes = [run for run in tiling.all_runs if run.lanes > 1]
-        if len(with_lanes) > 1:
+        with_vectors = [run for run in tiling.all_runs if run.vector_width > 1]
+        if len(with_vectors) > 1:
             order = self.space.memory_order(stage.domain | stage.serial, stage.streams)
-            with_lanes.sort(key=lambda run: -order.index(run.dims[0]))
-        self.packs = {run: Loop(len(ROLLED) + at, run.packs) for at, run in enumerate(with_packs)}
-        self.lanes = {
-            run: Loop(len(ROLLED) + len(with_packs) + at, run.lanes) for at, run in enumerate(with_lanes)
+            with_vectors.sort(key=lambda run: -order.index(run.dims[0]))
+        self.pack_loops = {run: Loop(len(ROLLED) + at, run.packs) for at, run in enumerate(with_packs)}
+        self.vector_loops = {
+            run: Loop(len(ROLLED) + len(with_packs) + at, run.vector_width)
+            for at, run in enumerate(with_vectors)
         }
         self._known: dict[Axes, Loops] = {}
         self._accesses: dict[Read | Write, Access] = {}
 
     @cached_property
-    def all_lanes(self) -> Loops:
-        return frozenset(self.lanes.values())
+    def all_vector_loops(self) -> Loops:
+        return frozenset(self.vector_loops.values())
 
     def around(self, run: Run) -> Loops:
         """The loops in which the start of a vector of the run changes."""
-        return frozenset((*_AROUND.get(run.spread, ()), *([self.packs[run]] if run in self.packs else ())))
+        return frozenset(
+            (*_AROUND.get(run.spread, ()), *([self.pack_loops[run]] if run in self.pack_loops else ()))
+        )
 
     def of(self, dims: Axes) -> Loops:
         """The loops in which a position along any of the dims changes."""
@@ -85,8 +88,8 @@ class Nest:
             for dim in dims:
                 run = self.run_of[dim]
                 loops |= self.around(run)
-                if dim in tiling.lane_dims(run):
-                    loops.add(self.lanes[run])
+                if dim in tiling.vector_dims(run):
+                    loops.add(self.vector_loops[run])
                 if dim == tiling.ragged_dim and not tiling.keeps_columns:
                     loops.update(*map(self.around, tiling.runs))
             self._known[dims] = frozenset(loops)
@@ -110,18 +113,18 @@ class Nest:
             if isinstance(target, Write)
             else isinstance(target, Lookup) and target.counts
         )
-        if is_atomic or target is tiling.tabled:
+        if is_atomic or target is tiling.shared_table:
             return scalar
         if tiling.ragged:
-            lanes = self.lanes[tiling.runs[0]]
-            whole = lanes in loops and buffer in tiling.stage.streams
+            loop = self.vector_loops[tiling.runs[0]]
+            whole = loop in loops and buffer in tiling.stage.streams
             return (
-                Access(buffer, loops, (lanes,), min(VECTOR_BYTES, lanes.length * buffer.dtype.size))
+                Access(buffer, loops, (loop,), min(VECTOR_BYTES, loop.length * buffer.dtype.size))
                 if whole
                 else scalar
             )
 
-        places = {} if isinstance(target, Load) else dict(zip(target.picked, target.positions, strict=True))
+        places = {} if isinstance(target, Load) else dict(zip(target.indexed, target.positions, strict=True))
         shift = None
         if isinstance(target, Lookup) and (dim := self._shifted_dim(buffer, places)):
             shift = shift_along(places.pop(dim), dim, self.space)
@@ -135,10 +138,10 @@ class Nest:
         return Access(buffer, loops, vector, alignment, shift) if vector and not halves_a_byte else scalar
 
     def _shifted_dim(self, buffer: Buffer, places: dict) -> str | None:
-        dims = self.tiling.lane_dims(self.tiling.runs[0])
-        is_picked = len(dims) == 1 and dims[0] in places and buffer.strides[dims[0]] == 1
+        dims = self.tiling.vector_dims(self.tiling.runs[0])
+        is_indexed = len(dims) == 1 and dims[0] in places and buffer.strides[dims[0]] == 1
         return (
-            dims[0] if is_picked and shift_along(places[dims[0]], dims[0], self.space) is not None else None
+            dims[0] if is_indexed and shift_along(places[dims[0]], dims[0], self.space) is not None else None
         )
 
     def _vector(self, buffer: Buffer, own: Axes, loops: Loops) -> tuple[tuple[Loop, ...], list[str]]:
@@ -148,37 +151,44 @@ class Nest:
         stride: IntExpr = 1
         for dim in buffer.strides:
             run = self.run_of.get(dim)
-            dims = self.tiling.lane_dims(run) if run else ()
-            if run is None or dims[:1] != (dim,) or self.lanes[run] not in loops or not own.issuperset(dims):
+            dims = self.tiling.vector_dims(run) if run else ()
+            if (
+                run is None
+                or dims[:1] != (dim,)
+                or self.vector_loops[run] not in loops
+                or not own.issuperset(dims)
+            ):
                 break
             if not (same_product(buffer.strides[dim], stride) and self.space.is_dense(buffer, dims)):
                 break
-            vector.insert(0, self.lanes[run])
+            vector.insert(0, self.vector_loops[run])
             along += dims
             if run not in self.tiling.serial_runs:
                 break
             stride = iterations(vector)
         return tuple(vector), along
 
-    def can_hold(self, load: Load) -> bool:
+    def can_prefetch(self, load: Load) -> bool:
         """Whether an asynchronous copy, which moves 4 to 16 aligned bytes, can fetch the load's vectors."""
         access = self.access(load)
         is_whole = access.alignment >= 4 and not access.buffer.dtype.is_packed
-        return is_whole and (bool(access.vector) or not access.loops & self.all_lanes)
+        return is_whole and (bool(access.vector) or not access.loops & self.all_vector_loops)
 
     @cached_property
-    def traded(self) -> dict[Write, int]:
-        """The stores whose pieces a warp trades first, as `Trade` in staging.cuh, with its shared bytes."""
+    def transposed_stores(self) -> dict[Write, int]:
+        """The stores that a warp transposes through shared memory, with the bytes that each takes there."""
         tiling, stage, found = self.tiling, self.tiling.stage, dict[Write, int]()
         in_step = tiling.stores_in_lockstep and stage.rolled.isdisjoint(self.space.filled)
-        if not in_step or tiling.held or tiling.ragged or tiling.team != 1 or stage.mends:
+        if not in_step or tiling.prefetched or tiling.ragged or tiling.team != 1 or stage.is_overflow_fixup:
             return found
-        room = PLAIN_SHARED_BYTES - tiling.scratch_limit * bool(stage.inner or stage.side)
+        room = PLAIN_SHARED_BYTES - tiling.scratch_limit * bool(
+            stage.block_reductions or stage.partial_reductions
+        )
         for write in (write for write in stage.writes if not self.access(write).buffer.dtype.is_packed):
             access = self.access(write)
             pieces = access.vector_bytes // access.alignment
             size = (pieces | 1) * access.alignment * tiling.threads
-            is_long = pieces >= FEWEST_TRADED and access.vector_bytes > SECTOR and access.alignment >= 4
+            is_long = pieces >= FEWEST_TRANSPOSED and access.vector_bytes > SECTOR and access.alignment >= 4
             if is_long and write.is_plain and write.domain >= stage.domain and size <= room:
                 found[write], room = size, room - size
         return found

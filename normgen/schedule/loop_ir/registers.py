@@ -16,7 +16,7 @@ REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this 
 
 
 class _Life(NamedTuple):
-    """In rounds of reduction. The compiler keeps a value from its first use to its last."""
+    """A value's live range: the rounds of reduction from its first use to its last."""
 
     first: int
     last: int
@@ -30,8 +30,13 @@ class Registers(NamedTuple):
 
 def registers_needed(nest: Nest) -> Registers:
     stage = nest.tiling.stage
-    lasting = [*stage.side, *(reduce for reduce in stage.own if reduce.over & stage.rolled)]
-    brief = [reduce for reduce in (*stage.inner, *stage.own) if reduce not in lasting]
+    lasting = [
+        *stage.partial_reductions,
+        *(reduce for reduce in stage.thread_reductions if reduce.over & stage.rolled),
+    ]
+    brief = [
+        reduce for reduce in (*stage.block_reductions, *stage.thread_reductions) if reduce not in lasting
+    ]
     states = _in_states(nest, brief) // 2 + _in_states(nest, lasting)
     elements = _for_elements(nest)
     return Registers(elements + (BARE_REGISTERS + states) * stage.space.real.size // 4, elements)
@@ -40,7 +45,9 @@ def registers_needed(nest: Nest) -> Registers:
 def _for_elements(nest: Nest) -> int:
     """The most that loads and the values which wait for a reduction take at any time."""
     stage, lives = nest.tiling.stage, _lives(nest)
-    reduces_in_turns = any(reduce.axes & stage.rolled for reduce in (*stage.inner, *stage.own))
+    reduces_in_turns = any(
+        reduce.axes & stage.rolled for reduce in (*stage.block_reductions, *stage.thread_reductions)
+    )
     ends = {STEP} if reduces_in_turns else {STEP, TURN}  # what changes in these is computed in each sweep
     rounds = max((life.last for life in lives.values()), default=0)
     lasting, waiting = 0, [0] * rounds

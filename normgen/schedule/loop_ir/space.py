@@ -35,7 +35,7 @@ class Buffer:
     strides: dict[str, IntExpr]  # by dim, innermost first
     alignment: int = VECTOR_BYTES  # all but `bytes_of` take a packed element for a byte
     temporary: bool = False
-    seldom: bool = False  # most calls touch little of it or none
+    rarely_touched: bool = False  # most calls touch little of it or none
     role: Role = Role.DECLARED
 
     @cached_property
@@ -56,7 +56,7 @@ class Filled:
 
 @dataclass(eq=False)
 class Space:
-    """Below this point the axes of a node are dims, and none has size one."""
+    """The dims and buffers of a lowered program. The axes of its nodes are dims, and none has size one."""
 
     dims: dict[str, Dim]
     buffers: dict[str, Buffer]
@@ -126,10 +126,10 @@ class Space:
             for inner, outer in pairwise(dims)
         )
 
-    def alignment(self, buffer: Buffer, along: Iterable[str], lanes: int) -> int:
-        """The alignment in bytes of every vector of `lanes` elements along contiguous dims."""
+    def alignment(self, buffer: Buffer, along: Iterable[str], vector_width: int) -> int:
+        """The alignment in bytes of every vector of `vector_width` elements along contiguous dims."""
         others = (self.divisor(stride) for dim, stride in buffer.strides.items() if dim not in along)
-        return gcd(gcd(lanes, *others) * buffer.dtype.size, buffer.alignment)
+        return gcd(gcd(vector_width, *others) * buffer.dtype.size, buffer.alignment)
 
     def add_dim(self, hint: str, size: IntExpr, typical: int) -> str:
         """A dim of the compiler's own. Its name starts with `$`, as no axis's does."""
@@ -138,14 +138,16 @@ class Space:
         self.dims[name] = Dim(name, name, size, exact or typical, exact, exact or 1)
         return name
 
-    def add_temporary(self, hint: str, dtype: DType, dims: Iterable[str], seldom: bool = False) -> Buffer:
+    def add_temporary(
+        self, hint: str, dtype: DType, dims: Iterable[str], rarely_touched: bool = False
+    ) -> Buffer:
         """A dense buffer over `dims`, innermost first."""
         strides: dict[str, IntExpr] = {}
         stride: IntExpr = 1
         for dim in dims:
             strides[dim], stride = stride, times(stride, self.dims[dim].size)
         name = _unused(f".{hint}", self.buffers)
-        self.buffers[name] = Buffer(name, dtype, strides, temporary=True, seldom=seldom)
+        self.buffers[name] = Buffer(name, dtype, strides, temporary=True, rarely_touched=rarely_touched)
         return self.buffers[name]
 
     def memory_order(self, dims: Axes, preferred: Iterable[Buffer] = ()) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from math import gcd, prod
 from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
 from normgen.ir.primitives import PRIMITIVES
-from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
 from normgen.schedule.loop_ir.positions import is_static
 from normgen.schedule.loop_ir.space import Buffer, Space
@@ -29,15 +29,17 @@ def domain_of(sink: Sink) -> Axes:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """The reductions and writes of one kernel, over the dims of its domain and its serial loops."""
+
     space: Space
     domain: Axes  # the dims that threads share out
-    inner: tuple[Reduce, ...]  # finished inside the kernel, by several threads
-    side: tuple[Reduce, ...]  # left as partial results, for a later kernel to finish
+    block_reductions: tuple[Reduce, ...]  # finished inside the kernel, by several threads
+    partial_reductions: tuple[Reduce, ...]  # left as partial results, for a later kernel to finish
     writes: tuple[Write, ...]
-    # The serial dims, which each thread goes through by itself. Reductions within them are its `own`.
+    # The serial dims, which each thread goes through by itself. Those within them are `thread_reductions`.
     unrolled: Axes = NO_AXES  # their elements are in registers together
     rolled: Axes = NO_AXES  # in one loop, whose turns load their elements
-    finished_alone: tuple[Reduce, ...] = ()  # own ones that only a later kernel may need
+    finished_alone: tuple[Reduce, ...] = ()  # thread reductions that only a later kernel may need
 
     def in_space(self, space: Space) -> "Stage":
         """For a fork of its space. What is known of the stage holds there too."""
@@ -47,24 +49,24 @@ class Stage:
 
     @property
     def sinks(self) -> list[Sink]:
-        return [*self.inner, *self.side, *self.writes]
+        return [*self.block_reductions, *self.partial_reductions, *self.writes]
 
     @cached_property
     def serial(self) -> Axes:
         return self.unrolled | self.rolled
 
     @property
-    def finishes(self) -> bool:
+    def finishes_partials(self) -> bool:
         """Whether it is only as large as an earlier kernel's partial results."""
         return any(
             self.space.has_parts(domain_of(r)) and domain_of(r) >= self.domain
-            for r in (*self.inner, *self.own)
+            for r in (*self.block_reductions, *self.thread_reductions)
         )
 
     @cached_property
-    def mends(self) -> bool:
-        """Whether it only mends the rows whose buckets have overflowed."""
-        return any(write.mends for write in self.writes)
+    def is_overflow_fixup(self) -> bool:
+        """Whether it only fixes up the rows whose buckets have overflowed."""
+        return any(write.overflow_fixup for write in self.writes)
 
     @property
     def scans(self) -> tuple[str, bool] | None:
@@ -78,35 +80,42 @@ class Stage:
     @property
     def is_pointwise(self) -> bool:
         """Whether no thread combines its values with another's."""
-        return not (self.inner or self.side or self.scans or self.adds_in_runs)
+        return not (self.block_reductions or self.partial_reductions or self.scans or self.adds_in_runs)
 
     @property
     def only_leaves_partials(self) -> bool:
         """Whether it reduces across threads, but leaves every such reduction to a later kernel to finish."""
-        return bool(self.side) and not self.inner
+        return bool(self.partial_reductions) and not self.block_reductions
 
     @cached_property
     def overs(self) -> set[Axes]:
-        """What each inner reduction crosses of the domain."""
-        return {reduce.over - self.serial for reduce in self.inner}
+        """What each block reduction crosses of the domain."""
+        return {reduce.over - self.serial for reduce in self.block_reductions}
 
     @cached_property
-    def slab(self) -> Axes:
+    def reduced_dims(self) -> Axes:
         """The dims whose elements share a statistic."""
         return NO_AXES.union(*self.overs)
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return walk([*self.inner, *self.side, *operands_of(self.writes), *self.finished_alone])
+        return walk(
+            [
+                *self.block_reductions,
+                *self.partial_reductions,
+                *operands_of(self.writes),
+                *self.finished_alone,
+            ]
+        )
 
     @cached_property
-    def own(self) -> list[Reduce]:
+    def thread_reductions(self) -> list[Reduce]:
         return [node for node in self.nodes if isinstance(node, Reduce) and node.over <= self.serial]
 
     def source_of(self, read: Read) -> Read:
-        """For a pick among a thread's own registers, the load that fills them."""
-        if isinstance(read, Lookup) and self.unrolled.issuperset(read.picked) and not read.counts:
-            fixed = all(isinstance(self.space.dims[dim].size, int) for dim in read.picked)
+        """For a gather among a thread's own registers, the load that fills them."""
+        if isinstance(read, Lookup) and self.unrolled.issuperset(read.indexed) and not read.counts:
+            fixed = all(isinstance(self.space.dims[dim].size, int) for dim in read.indexed)
             if fixed and all(
                 position.axes <= self.unrolled and is_static(position) for position in read.positions
             ):
@@ -173,7 +182,7 @@ class Stage:
         return write.is_plain and self.space.buffers[write.tensor].load() in self.reads
 
     def loads_over(self, dims: Axes) -> list[Load]:
-        """Those that a thread makes once for each of its elements of the dims, and so can fetch ahead."""
+        """Those that a thread makes once for each of its elements of the dims, and so can prefetch."""
         return [
             r for r in self.reads if isinstance(r, Load) and r.axes & dims and r.axes.isdisjoint(self.rolled)
         ]
@@ -197,7 +206,7 @@ class Stage:
 
     @property
     def merges_in_turns(self) -> bool:
-        return any(reduce.axes & self.rolled for reduce in (*self.inner, *self.side))
+        return any(reduce.axes & self.rolled for reduce in (*self.block_reductions, *self.partial_reductions))
 
     def _unrolled_copies(self, axes: Axes) -> int:
         return self.space.typical(axes & self.unrolled)
@@ -214,31 +223,34 @@ class Stage:
         return buffer.dtype.size * self.copies(buffer.dims)
 
     @cached_property
-    def full_lanes(self) -> int:
+    def max_vector_width(self) -> int:
         """The elements of the domain that fill a vector of each heavy stream, as far as registers allow."""
         if any(w.combine == "add" and w.domain >= self.domain and not w.in_runs for w in self.writes):
             # Atomics cost by the sector, so neighbouring threads must fill one between them.
-            return min(self._lanes_for_loads, VECTOR_BYTES // 4)
-        return self._lanes_for_loads
+            return min(self._vector_width_for_loads, VECTOR_BYTES // 4)
+        return self._vector_width_for_loads
 
     @cached_property
-    def _lanes_for_loads(self) -> int:
+    def _vector_width_for_loads(self) -> int:
         if not self.serial:
             return min(
-                MAX_LANES, VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4)
+                MAX_VECTOR_WIDTH,
+                VECTOR_BYTES // min((stream.dtype.size for stream in self.streams), default=4),
             )
         heaviest = max(map(self.element_bytes, self.streams), default=0)
         pieces = [self._piece_bytes(s) for s in self.streams if 2 * self.element_bytes(s) >= heaviest]
-        lanes = min(MAX_LANES, max((VECTOR_BYTES // gcd(VECTOR_BYTES, piece) for piece in pieces), default=4))
+        vector_width = min(
+            MAX_VECTOR_WIDTH, max((VECTOR_BYTES // gcd(VECTOR_BYTES, piece) for piece in pieces), default=4)
+        )
         # Values that wait for a reduction are widened.
-        reduces = (*self.inner, *self.own)
-        later: list[Sink] = [*self.writes, *self.side]
+        reduces = (*self.block_reductions, *self.thread_reductions)
+        later: list[Sink] = [*self.writes, *self.partial_reductions]
         returns = [r for r in reduces if any(domain_of(sink) & r.over for sink in later)]
         waiting = max((self.copies(domain_of(reduce)) for reduce in returns), default=0)
-        held = max(sum(map(self.item_bytes, self.streamed_reads)), waiting * self.space.real.size)
-        while lanes > 1 and held * lanes > BYTES_PER_THREAD:
-            lanes //= 2
-        return lanes
+        in_registers = max(sum(map(self.item_bytes, self.streamed_reads)), waiting * self.space.real.size)
+        while vector_width > 1 and in_registers * vector_width > BYTES_PER_THREAD:
+            vector_width //= 2
+        return vector_width
 
     def _piece_bytes(self, buffer: Buffer) -> int:
         """What is contiguous of one element of the domain."""
@@ -249,13 +261,15 @@ class Stage:
             inner.append(self.space.dims[dim].typical)
         return prod(inner) * buffer.dtype.size
 
-    def alike(self, dims: Axes) -> list[tuple[str, ...]]:
+    def dim_classes(self, dims: Axes) -> list[tuple[str, ...]]:
         """`dims` in classes that every reduction takes or leaves whole, all innermost first."""
         classes: dict[tuple[bool, ...], list[str]] = {}
         for dim in self.order:
             if dim in dims:
-                classes.setdefault(tuple(dim in r.over for r in (*self.inner, *self.side)), []).append(dim)
+                classes.setdefault(
+                    tuple(dim in r.over for r in (*self.block_reductions, *self.partial_reductions)), []
+                ).append(dim)
         return [tuple(members) for members in classes.values()]
 
-    def crossed_by_every_side(self, dims: tuple[str, ...]) -> bool:
-        return all(reduce.over.issuperset(dims) for reduce in self.side)
+    def crossed_by_every_partial(self, dims: tuple[str, ...]) -> bool:
+        return all(reduce.over.issuperset(dims) for reduce in self.partial_reductions)

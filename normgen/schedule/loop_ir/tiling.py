@@ -38,39 +38,41 @@ class Spread(Enum):
 class Stretch(Enum):
     """How much of a run a thread has in one piece."""
 
-    LANES = "lanes"
-    PACKS = "packs"  # `((chunk * threads + thread) * packs + i) * lanes + j`
+    VECTOR = "vector"
+    PACKS = "packs"  # `((chunk * threads + thread) * packs + i) * vector_width + j`
     STEPS = "steps"  # all of its share
 
 
 @dataclass(frozen=True)
 class Run:
-    """Some dims, counted through as one: `((chunk * packs + i) * threads + thread) * lanes + j`."""
+    """Some dims, counted through as one: `((chunk * packs + i) * threads + thread) * vector_width + j`."""
 
     dims: tuple[str, ...]  # innermost first
     spread: Spread
     threads: int = 1
     packs: int = 1
-    lanes: int = 1  # they divide the run
-    stretch: Stretch = Stretch.LANES
+    vector_width: int = 1  # they divide the run
+    stretch: Stretch = Stretch.VECTOR
     from_the_end: bool = False  # the order of its steps
 
     @property
     def width(self) -> int:
-        return self.threads * self.packs * self.lanes
+        return self.threads * self.packs * self.vector_width
 
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
+    """A stage with its dims shared out among threads, blocks and loops, and what it prefetches."""
+
     stage: Stage
     family: str  # the name of the one that made it
     runs: tuple[Run, ...]  # neighbouring threads differ in the first
     main: Run  # the one of them that has packs
     blocks_per_sm: int
-    team: IntExpr = 1  # blocks that share a slab
-    clustered: bool = False  # they form a cluster, and meet in shared memory
+    team: IntExpr = 1  # blocks that share a reduction group
+    clustered: bool = False  # they form a cluster, and merge through shared memory
     workers: IntExpr = 1  # blocks or teams that share the PERSISTENT runs
-    held: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
+    prefetched: tuple[Load, ...] = ()  # loads that arrive in shared memory ahead of their use
     depth: int = 0  # how many tiles (or steps, with a STEPS run) of them it holds
     # Steps pass through shared memory as through a ring, unless the first are pinned there. The rest then
     # go straight to registers, and last, so that L2 still has them when they are read again.
@@ -81,9 +83,9 @@ class Tiling:
     ragged: bool = False  # the innermost dim is of odd size, so vectors start before each of its rows
     # A block takes only ragged rows that start equally far into a vector, so threads keep their columns.
     keeps_columns: bool = False
-    tabled: Lookup | Write | None = None  # a gather or scatter whose picked dim lies in shared memory
+    shared_table: Lookup | Write | None = None  # a gather or scatter whose indexed dim lies in shared memory
     backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
-    partials: tuple[Write, ...] = ()  # of the side reductions
+    partials: tuple[Write, ...] = ()  # of the partial reductions
     least_threads: int = WARP  # of a block that shares its launch
 
     @property
@@ -105,8 +107,8 @@ class Tiling:
         return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
 
     @property
-    def lanes(self) -> int:
-        return self.runs[0].lanes
+    def vector_width(self) -> int:
+        return self.runs[0].vector_width
 
     @cached_property
     def serial_runs(self) -> tuple[Run, ...]:
@@ -114,7 +116,7 @@ class Tiling:
         for dim in self.space.ordered(stage.unrolled):
             size, limit = self.space.dims[dim].size, self.space.dims[dim].typical
             runs.append(
-                Run((dim,), Spread.WHOLE, lanes=size)
+                Run((dim,), Spread.WHOLE, vector_width=size)
                 if isinstance(size, int)
                 else Run((dim,), Spread.WHOLE, packs=limit)
             )
@@ -136,7 +138,7 @@ class Tiling:
 
     @property
     def has_columns(self) -> bool:
-        """Whether neighbours in memory belong to different slabs, or to different columns of a table."""
+        """Whether neighbours in memory belong to different groups, or to different columns of a table."""
         return self.runs[0] is not self.main and self.runs[0].spread is not Spread.WHOLE
 
     @property
@@ -146,13 +148,13 @@ class Tiling:
 
     @property
     def reduces_in_steps(self) -> bool:
-        """Whether a block loops over each slab, once for each round of reduction and once to store."""
-        return bool(self.stage.inner) and self.has_steps
+        """Whether a block loops over each group, once for each round of reduction and once to store."""
+        return bool(self.stage.block_reductions) and self.has_steps
 
     @property
     def reduces_in_registers(self) -> bool:
         """Whether threads merge the states of tiles that they have whole."""
-        return bool(self.stage.inner or self.stage.side) and not self.has_steps
+        return bool(self.stage.block_reductions or self.stage.partial_reductions) and not self.has_steps
 
     @property
     def stores_in_lockstep(self) -> bool:
@@ -162,21 +164,23 @@ class Tiling:
     @property
     def blocks_synchronize(self) -> bool:
         """Whether the blocks of a team wait for each other's partial results."""
-        return self.team != 1 and bool(self.stage.inner)
+        return self.team != 1 and bool(self.stage.block_reductions)
 
-    def lane_dims(self, run: Run) -> tuple[str, ...]:
+    def vector_dims(self, run: Run) -> tuple[str, ...]:
         """The dims that change within a vector."""
-        if run.lanes == 1:
+        if run.vector_width == 1:
             return ()
-        stays = run.dims[0] == self.ragged_dim or self.space.dims[run.dims[0]].multiple_of % run.lanes == 0
+        stays = (
+            run.dims[0] == self.ragged_dim or self.space.dims[run.dims[0]].multiple_of % run.vector_width == 0
+        )
         return run.dims[:1] if stays else run.dims
 
     def size(self, dims: tuple[str, ...]) -> IntExpr:
         """With the padding of ragged rows."""
         if self.ragged_dim not in dims:
             return self.space.size(dims)
-        vectors = ceil_div(plus(self.space.size(dims[:1]), self.lanes - 1), self.lanes)
-        return times(times(vectors, self.lanes), self.space.size(dims[1:]))
+        vectors = ceil_div(plus(self.space.size(dims[:1]), self.vector_width - 1), self.vector_width)
+        return times(times(vectors, self.vector_width), self.space.size(dims[1:]))
 
     def spread(self, *spreads: Spread) -> list[Run]:
         return [run for run in self.all_runs if run.spread in spreads]
@@ -184,7 +188,7 @@ class Tiling:
     def chunks(self, run: Run) -> IntExpr:
         size = self.size(run.dims)
         if self.keeps_columns and run.spread is Spread.PERSISTENT:
-            return times(ceil_div(size, run.width * self.lanes), self.lanes)
+            return times(ceil_div(size, run.width * self.vector_width), self.vector_width)
         return 1 if run.spread is Spread.WHOLE else ceil_div(size, run.width)
 
     def count(self, spread: Spread) -> IntExpr:
@@ -203,7 +207,7 @@ class Tiling:
         """That a GPU must have for the blocks of a team of fixed size to be resident together."""
         if not isinstance(self.team, int) or not self.blocks_synchronize:
             return 1
-        return -(-self.team * (self.lanes if self.keeps_columns else 1) // self.blocks_per_sm)
+        return -(-self.team * (self.vector_width if self.keeps_columns else 1) // self.blocks_per_sm)
 
     @cached_property
     def in_a_warp(self) -> list[tuple[Run, int]]:
@@ -213,7 +217,7 @@ class Tiling:
     @property
     def merges_rows(self) -> bool:
         """Whether a warp has neighbouring rows of a run, which it adds up before they go to memory."""
-        return self.stage.adds_in_runs and self.main.stretch is Stretch.LANES
+        return self.stage.adds_in_runs and self.main.stretch is Stretch.VECTOR
 
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
@@ -222,19 +226,19 @@ class Tiling:
     def scratch_limit(self) -> int:
         """The shared memory of running sums, or the most that merges need: two arrays of states at once."""
         if self.stage.scans:
-            columns = prod(run.lanes for run in self.all_runs if run is not self.main)
+            columns = prod(run.vector_width for run in self.all_runs if run is not self.main)
             return self.threads * columns * SCAN_ITEM_BYTES
-        sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.inner}
+        sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.block_reductions}
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))
         slots = self.runs[0].width if self.reduces_in_steps and self.runs[0] is not self.main else 1
-        slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.inner), default=1)
+        slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.block_reductions), default=1)
         return (
             max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
         )
 
     def share_of(self, reduce: Reduce) -> Reduce:
-        """What a block finds of a side reduction. Where blocks only add up, it crosses no run in part."""
+        """What a block finds of a partial reduction. Where blocks only add up, it crosses no run in part."""
         partly = [
             run.dims
             for run in self.runs
@@ -243,14 +247,14 @@ class Tiling:
         return Reduce(reduce.function, reduce.value, reduce.over.difference(*partly))
 
     def outlives_tiles(self, reduce: Reduce) -> bool:
-        """Whether a side reduction goes on adding from one tile to the next."""
+        """Whether a partial reduction goes on adding from one tile to the next."""
         persistent = self.spread(Spread.PERSISTENT)
         return reduce.axes.isdisjoint(self.stage.rolled) and all(
             reduce.over.issuperset(run.dims) for run in persistent
         )
 
     def partial_runs(self, reduce: Reduce) -> list[tuple[Run | None, IntExpr]]:
-        """What tells a side reduction's partial results apart, with their counts. None is the worker."""
+        """What tells a partial reduction's partial results apart, with their counts. None is the worker."""
         crossed = [run for run in self.runs if run.dims and reduce.over.issuperset(run.dims)]
         parts: list[tuple[Run | None, IntExpr]] = [(None, self.workers)] * self.outlives_tiles(reduce)
         for run in crossed:

@@ -1,1 +1,1 @@
-"""From a program over axes to writes over dims, in each of the ways that may be fastest."""
+"""From a program over axes to writes over dims, in each variant that may be fastest."""

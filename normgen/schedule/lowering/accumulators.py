@@ -7,7 +7,7 @@ from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Const, Load, Node, is_map
 from normgen.passes.simplify import simplify
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of, rewritten
-from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 
 def share_accumulators(lowering: Lowering) -> None:
@@ -42,7 +42,7 @@ def share_accumulators(lowering: Lowering) -> None:
         holds_sums = (
             output and output.domain == own[0].axes and space.buffers[output.tensor].dtype is space.real
         )
-        is_direct = holds_sums and uses[root] == 1 and lowering.ways.take(Way.DIRECT)
+        is_direct = holds_sums and uses[root] == 1 and lowering.options.take(LoweringOption.DIRECT)
         moved |= {load.tensor: output.tensor if output and is_direct else own[0].tensor for load in own}
 
     def without_moved(node: Node) -> Node:

@@ -3,7 +3,7 @@
 A kernel recomputes what a value needs in every phase that reads it, and under every gather of it. That is
 fastest for any real norm, but grows with the square of a chain of reductions, and exponentially with a chain
 of gathers. So a deep formula is cut into bands, and what passes from one to a later one goes through memory.
-So is one with very many picks and the like, since NVRTC's time grows with the square of a kernel.
+So is one with very many gathers and the like, since NVRTC's time grows with the square of a kernel.
 """
 
 from collections.abc import Callable, Iterable

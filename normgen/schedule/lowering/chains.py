@@ -1,4 +1,4 @@
-"""Makes the gradient of picks along several axes one scatter, so that nothing is spread out in between."""
+"""Makes the gradient of gathers along several axes one scatter, so that nothing is spread out in between."""
 
 from collections.abc import Callable, Iterable
 
@@ -17,7 +17,7 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
 
     def spreads(inner: Scatter) -> bool:
         source = NO_AXES.union(inner.over, *(operand.axes for operand in inner.operands))
-        return inner.over.isdisjoint(inner.picked) and count(inner.axes) >= count(source)
+        return inner.over.isdisjoint(inner.indexed) and count(inner.axes) >= count(source)
 
     def terms(node: Node, depth: int) -> list[Scatter] | None:
         """The node as a sum of such scatters, if it is one."""
@@ -55,25 +55,25 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
 def _at_destination(node: Node, scatter: Scatter) -> Node:
     """For each element that is scattered, the node where that one lands."""
     places = {
-        axis: at for axis, at in zip(scatter.picked, scatter.positions, strict=True) if axis in node.axes
+        axis: at for axis, at in zip(scatter.indexed, scatter.positions, strict=True) if axis in node.axes
     }
     return Gather(node, tuple(places), tuple(places.values()), constant(0, node.kind)) if places else node
 
 
 def _inside(node: Map, place: int, term: Scatter) -> Scatter:
     operands = [term.value if at == place else _at_destination(o, term) for at, o in enumerate(node.operands)]
-    return Scatter(node.with_operands(*operands), term.picked, term.positions, term.over)
+    return Scatter(node.with_operands(*operands), term.indexed, term.positions, term.over)
 
 
 def _composed(outer: Scatter, inner: Scatter) -> Node:
     value, places = inner.value, {}
-    for axis, position in zip(inner.picked, inner.positions, strict=True):
+    for axis, position in zip(inner.indexed, inner.positions, strict=True):
         if axis in outer.over:  # summed away again, so it only has to exist
             value = apply("where", all_inside([axis], [position]), value, constant(0, Kind.REAL))
         else:
             places[axis] = position
     places |= {
-        axis: _at_destination(at, inner) for axis, at in zip(outer.picked, outer.positions, strict=True)
+        axis: _at_destination(at, inner) for axis, at in zip(outer.indexed, outer.positions, strict=True)
     }
-    over = inner.over | outer.over.difference(inner.picked)
+    over = inner.over | outer.over.difference(inner.indexed)
     return Scatter(value, tuple(places), tuple(places.values()), over)

@@ -10,7 +10,7 @@ from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.space import Space
 
 
-class Way(Flag):
+class LoweringOption(Flag):
     """Choices that only the cost of a whole plan can settle."""
 
     PLAIN = 0
@@ -19,27 +19,29 @@ class Way(Flag):
     SPARSE = auto()  # it does so even where each destination could ask its few sources
     BUCKETS = auto()  # each destination of a scatter lists its sources, and reads them
     STORED_ROWS = auto()  # and those are computed once, into memory
-    REDUCED_AGAIN = auto()  # a pick of a reduction reduces the picked elements
+    REDUCED_AGAIN = auto()  # a gather of a reduction reduces the gathered elements
     PERIODIC = auto()  # rows of odd width are taken several at a time
     HOISTED = auto()  # small values are computed ahead, into memory
     RELAID = auto()  # a tensor that lies unlike the others is copied
 
 
 @dataclass
-class Ways:
-    chosen: Way
-    offered: Way = Way.PLAIN
+class LoweringOptions:
+    chosen: LoweringOption
+    offered: LoweringOption = LoweringOption.PLAIN
 
-    def take(self, way: Way) -> bool:
+    def take(self, option: LoweringOption) -> bool:
         """Ask only where the answer matters, since each question costs another lowering."""
-        self.offered |= way
-        return way in self.chosen
+        self.offered |= option
+        return option in self.chosen
 
 
 @dataclass(eq=False)
 class Lowering:
+    """A program as writes over dims, under one set of options."""
+
     space: Space
-    ways: Ways
+    options: LoweringOptions
     writes: list[Write] = field(default_factory=list)
     _stored: dict[Node, Load] = field(default_factory=dict)
 

@@ -22,16 +22,16 @@ from normgen.ir.nodes import (
 from normgen.ir.program import Program
 from normgen.ir.reductions import selects
 from normgen.passes.simplify import ungathered
-from normgen.schedule.geometry import MAX_LANES, VECTOR_BYTES
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, floor_div, substitute, times
 from normgen.schedule.loop_ir.space import Buffer, Space
-from normgen.schedule.lowering.context import Way, Ways
+from normgen.schedule.lowering.context import LoweringOption, LoweringOptions
 from normgen.schedule.pattern import Dim, Pattern
 
 UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
 
 
-def space_of(program: Program, pattern: Pattern, nodes: list[Node], ways: Ways) -> Space:
+def space_of(program: Program, pattern: Pattern, nodes: list[Node], options: LoweringOptions) -> Space:
     dims = {dim.name: dim for dim in (*pattern.dims, *pattern.refined) if dim.size != 1}
     symbols = {dim.size: dims[dim.name] for dim in pattern.dims if isinstance(dim.size, str)}
     fixed = {symbol: dim.size for symbol, dim in symbols.items() if isinstance(dim.size, int)}
@@ -45,10 +45,10 @@ def space_of(program: Program, pattern: Pattern, nodes: list[Node], ways: Ways) 
     typicals = {symbol: dim.typical for symbol, dim in symbols.items()}
     for symbol, _, _, multiple_of in pattern.free_strides:
         multiples[symbol], typicals[symbol] = multiple_of, UNKNOWN_STRIDE
-    for axis in _picked_along(nodes):
+    for axis in _gathered_along(nodes):
         if any(dim.axis == axis != dim.name for dim in dims.values()):
             raise CallError(
-                f"{program.name}: the op picks or sums along `{axis}`, so the bytes of a 4-bit array must be "
+                f"{program.name}: it gathers or sums along `{axis}`, so the bytes of a 4-bit array must be "
                 "neighbours along it; pass a contiguous copy"
             )
     space = Space(
@@ -56,7 +56,7 @@ def space_of(program: Program, pattern: Pattern, nodes: list[Node], ways: Ways) 
     )
     if all(dim.size != 0 for dim in dims.values()):
         _join_neighbours(space, nodes)
-        _split_into_periods(space, nodes, ways)
+        _split_into_periods(space, nodes, options)
     return space
 
 
@@ -67,15 +67,15 @@ def _finds_extremes(nodes: list[Node]) -> bool:
     return any(selects(ungathered(node)) for node in compared) or any(isinstance(n, Top) for n in nodes)
 
 
-def _picked_along(nodes: list[Node]) -> set[str]:
+def _gathered_along(nodes: list[Node]) -> set[str]:
     """The axes that must each stay one dim."""
-    picked = {axis for node in nodes if isinstance(node, Placing) for axis in node.picked}
-    picked |= {node.axis for node in nodes if isinstance(node, Scan)}
-    return picked | {node.into for node in nodes if isinstance(node, Top) and node.into}
+    indexed = {axis for node in nodes if isinstance(node, Placing) for axis in node.indexed}
+    indexed |= {node.axis for node in nodes if isinstance(node, Scan)}
+    return indexed | {node.into for node in nodes if isinstance(node, Top) and node.into}
 
 
 def _counted_along(nodes: list[Node]) -> set[str]:
-    counted = _picked_along(nodes) | {node.axis for node in nodes if isinstance(node, Index | Top)}
+    counted = _gathered_along(nodes) | {node.axis for node in nodes if isinstance(node, Index | Top)}
     return counted.union(*(axes_among(node.positions) for node in nodes if isinstance(node, Put)))
 
 
@@ -110,21 +110,21 @@ def _join(space: Space, inner: Dim, outer: Dim) -> str:
     return name
 
 
-def _split_into_periods(space: Space, nodes: list[Node], ways: Ways) -> None:
+def _split_into_periods(space: Space, nodes: list[Node], options: LoweringOptions) -> None:
     """So many rows make whole vectors that a thread which takes one of each period stays on its columns."""
     largest = max(space.buffers.values(), key=lambda buffer: space.typical(buffer.dims), default=None)
     if largest is None or space.deterministic:
         return
-    lanes, width = min(MAX_LANES, VECTOR_BYTES // largest.dtype.size), 1
-    picked = _picked_along(nodes)
+    vector_width, width = min(MAX_VECTOR_WIDTH, VECTOR_BYTES // largest.dtype.size), 1
+    indexed = _gathered_along(nodes)
     overs = {node.over for node in nodes if isinstance(node, Reduce)}
     for name, stride in largest.strides.items():
-        dim, period = space.dims[name], lanes // gcd(lanes, width)
+        dim, period = space.dims[name], vector_width // gcd(vector_width, width)
         if stride != width or (width > 1 and period == 1):
             return
-        if width > 1 and dim.multiple_of % period == 0 and dim.typical > period and dim.axis not in picked:
+        if width > 1 and dim.multiple_of % period == 0 and dim.typical > period and dim.axis not in indexed:
             has_columns = not overs or any(dim.axis in over for over in overs)
-            if has_columns and ways.take(Way.PERIODIC):
+            if has_columns and options.take(LoweringOption.PERIODIC):
                 _split(space, dim, period)
             return
         if not isinstance(dim.size, int):

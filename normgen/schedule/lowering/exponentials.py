@@ -7,7 +7,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Map, Node, Reduce
 from normgen.ir.primitives import apply, reciprocal
 from normgen.schedule.loop_ir.effects import operands_of, rewritten
-from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 _DEEPEST_PRODUCT = 4
 
@@ -15,7 +15,7 @@ _DEEPEST_PRODUCT = 4
 def rescale_sums(lowering: Lowering) -> None:
     space, nodes = lowering.space, walk(operands_of(lowering.writes))
     found = {node: parts for node in nodes if (parts := _weighted_exponential(node))}
-    if not found or not lowering.ways.take(Way.RESCALED):
+    if not found or not lowering.options.take(LoweringOption.RESCALED):
         return
     shifts = {shift for shift, _, _ in found.values()}
     new: dict[Node, Node] = {}

@@ -8,7 +8,7 @@ from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import InRange, Lookup
 from normgen.schedule.loop_ir.positions import span_of
 from normgen.schedule.loop_ir.space import Space
-from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 
 def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> Node:
@@ -25,14 +25,14 @@ def reporting(space: Space, position: Node, axis: str) -> Node:
     return build("where", in_range(space, position, axis, reported=True), position, -1)
 
 
-def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
+def gather_at(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
     """`source` at the given positions; anything where one is out of range."""
     space, moved = lowering.space, NO_AXES.union(*(position.axes for position in at.values()))
 
     def grows(node: Node) -> bool:
         return space.typical(node.axes.difference(at) | moved) > space.typical(node.axes)
 
-    # What follows from a statistic, and is no larger, is worked out once and not for each pick of it.
+    # What follows from a statistic, and is no larger, is worked out once and not for each gather of it.
     totals = {write.tensor for write in lowering.writes if write.in_runs}
     statistics: set[Node] = set()
     for node in walk([source], stop=lambda node: node.axes.isdisjoint(at) or isinstance(node, Reduce)):
@@ -47,7 +47,7 @@ def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
         if not isinstance(node, Reduce):
             return isinstance(node, Map) and node in statistics and grows(node)
         clashes = not node.over.isdisjoint(moved.union(at, space.filled))
-        return grows(node) or clashes or not lowering.ways.take(Way.REDUCED_AGAIN)
+        return grows(node) or clashes or not lowering.options.take(LoweringOption.REDUCED_AGAIN)
 
     new: dict[Node, Node] = {}
     for node in walk([source], stop=lambda node: node.axes.isdisjoint(at) or is_stored(node)):
@@ -64,7 +64,7 @@ def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
                 new[node] = _look_up(Lookup(stored.tensor, node.axes, (), (), node.kind), at)
             case Lookup():
                 positions = tuple(new[position] for position in node.positions)
-                new[node] = _look_up(Lookup(node.tensor, node.paired, node.picked, positions, node.kind), at)
+                new[node] = _look_up(Lookup(node.tensor, node.paired, node.indexed, positions, node.kind), at)
             case InRange() if node.reported is not Const(False):
                 reported = new[node.reported]
                 for dim in space.ordered(node.axes.intersection(at)):
@@ -80,6 +80,6 @@ def pick(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
 
 
 def _look_up(load: Lookup, at: Mapping[str, Node]) -> Lookup:
-    picked = tuple(dim for dim in at if dim in load.paired)
-    positions = load.positions + tuple(at[dim] for dim in picked)
-    return Lookup(load.tensor, load.paired.difference(picked), load.picked + picked, positions, load.kind)
+    indexed = tuple(dim for dim in at if dim in load.paired)
+    positions = load.positions + tuple(at[dim] for dim in indexed)
+    return Lookup(load.tensor, load.paired.difference(indexed), load.indexed + indexed, positions, load.kind)

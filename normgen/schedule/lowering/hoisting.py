@@ -8,7 +8,7 @@ from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers
 from normgen.schedule.loop_ir.effects import operands_of, rewritten
 from normgen.schedule.loop_ir.stage import WORTH_SHARING
-from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 WORTH_HOISTING = 16  # instructions of a value, and elements that share it, from which it may get a kernel
 
@@ -37,8 +37,8 @@ def hoist_small_values(lowering: Lowering) -> None:
         return is_small and space.memory_order(user.axes)[0] in value.axes
 
     dear = dict.fromkeys(value for user in nodes for value in user.operands if is_dear(value, user))
-    if dear and lowering.ways.take(Way.HOISTED):
-        ahead = Lowering(space, lowering.ways)
+    if dear and lowering.options.take(LoweringOption.HOISTED):
+        ahead = Lowering(space, lowering.options)
         loads: dict[Node, Node] = {value: ahead.through_memory(value) for value in dear}
         lowering.writes = ahead.writes + rewritten(
             writes, substitute(operands_of(writes), loads, space.labels)

@@ -1,4 +1,4 @@
-"""The gradient of a pick as another pick or a comparison, wherever a destination can tell its sources."""
+"""The gradient of a gather as another gather or a comparison, wherever a destination can tell its sources."""
 
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -9,8 +9,8 @@ from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduc
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
 from normgen.schedule.loop_ir.positions import is_regular, step_along
-from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.lowering.gather import in_range, pick
+from normgen.schedule.lowering.context import Lowering, LoweringOption
+from normgen.schedule.lowering.gather import gather_at, in_range
 
 MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cost more than atomics
 FEWEST_MISSES = 8  # destinations for each of those, from which atomics may cost less all the same
@@ -29,7 +29,7 @@ class _Sum:
 
 def without_scatter(lowering: Lowering, scatter: Scatter) -> Node | None:
     """None if a destination would have to ask too many sources."""
-    pieces = [_Sum(scatter.value, dict(zip(scatter.picked, scatter.positions, strict=True)), scatter.over)]
+    pieces = [_Sum(scatter.value, dict(zip(scatter.indexed, scatter.positions, strict=True)), scatter.over)]
     terms: list[Node] = []
     while pieces:
         piece = pieces.pop()
@@ -73,7 +73,7 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
         return None
     asks_data = not all(map(is_regular, piece.places.values()))
     is_sparse = space.typical(asked) * FEWEST_MISSES <= space.typical(piece.places.keys() & space.dims.keys())
-    if asks_data and is_sparse and space.typical(asked) > 1 and lowering.ways.take(Way.SPARSE):
+    if asks_data and is_sparse and space.typical(asked) > 1 and lowering.options.take(LoweringOption.SPARSE):
         return None
     value = Reduce("sum", piece.value, piece.over - asked) if piece.over - asked else piece.value
 
@@ -84,10 +84,10 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
         if dim in piece.places
     }
     at = {dim: Index(twin) for dim, twin in twins.items()}
-    value, over = pick(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
+    value, over = gather_at(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
     for dim, position in piece.places.items():
         here = Index(dim) if dim in space.dims else Const(0)
-        there = pick(lowering, position, at)
+        there = gather_at(lowering, position, at)
         if not is_regular(there) and space.typical(asked) > 1 and (space.limit(here.axes) or 2**31) < 2**31:
             there = Cast(there, DType.I32, Kind.INT)  # which saturates, and halves each comparison
         value = apply("where", apply("eq", here, there), value, 0.0)
@@ -102,14 +102,16 @@ def _inverted(lowering: Lowering, piece: _Sum, dim: str) -> _Sum:
     if not steps or dim not in space.dims:
         return piece
     source = max(steps, key=lambda source: space.dims[source].typical)
-    step, rest = steps[source], _folded(pick(lowering, position, {source: Const(0)}))
+    step, rest = steps[source], _folded(gather_at(lowering, position, {source: Const(0)}))
     distance = build("sub", Index(dim), rest) if step > 0 else build("sub", rest, Index(dim))
     solved = distance if abs(step) == 1 else apply("floor_div", distance, abs(step))
     exists = in_range(space, solved, source)
     if abs(step) > 1:
         exists = build("and", exists, apply("eq", apply("mul", solved, abs(step)), distance))
-    value = build("where", exists, pick(lowering, piece.value, {source: solved}), 0.0)
-    places = {other: pick(lowering, p, {source: solved}) for other, p in piece.places.items() if other != dim}
+    value = build("where", exists, gather_at(lowering, piece.value, {source: solved}), 0.0)
+    places = {
+        other: gather_at(lowering, p, {source: solved}) for other, p in piece.places.items() if other != dim
+    }
     return replace(piece, value=value, places=places, over=piece.over - {source})
 
 

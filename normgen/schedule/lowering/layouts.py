@@ -7,7 +7,7 @@ from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Load, Node, Reduce
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of, rewritten
 from normgen.schedule.loop_ir.space import Buffer
-from normgen.schedule.lowering.context import Lowering, Way
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 
 def relay_odd_ones(lowering: Lowering) -> None:
@@ -23,7 +23,7 @@ def relay_odd_ones(lowering: Lowering) -> None:
     innermost = Counter(next(iter(buffer.strides)) for buffer in peers)
     if len(innermost) < 2 or not any(isinstance(node, Reduce) for node in walk(roots)):
         return
-    if not lowering.ways.take(Way.RELAID):
+    if not lowering.options.take(LoweringOption.RELAID):
         return
     usual = next(buffer for buffer in peers if next(iter(buffer.strides)) == innermost.most_common(1)[0][0])
     written = {write.tensor for write in lowering.writes}
@@ -37,7 +37,7 @@ def relay_odd_ones(lowering: Lowering) -> None:
         if isinstance(node, Load) and node.tensor in copies:
             return copies[node.tensor].load()
         if isinstance(node, Lookup) and node.tensor in copies:
-            return Lookup(copies[node.tensor].name, node.paired, node.picked, node.positions, node.kind)
+            return Lookup(copies[node.tensor].name, node.paired, node.indexed, node.positions, node.kind)
         return node
 
     writes = rewritten(lowering.writes, rewrite(roots, from_copy, space.labels))

@@ -35,10 +35,10 @@ from normgen.schedule.loop_ir.stage import MOST_UNROLLED
 from normgen.schedule.lowering.accumulators import share_accumulators
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
-from normgen.schedule.lowering.context import Lowering, Way, Ways
+from normgen.schedule.lowering.context import Lowering, LoweringOption, LoweringOptions
 from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
-from normgen.schedule.lowering.gather import in_range, pick
+from normgen.schedule.lowering.gather import gather_at, in_range
 from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
@@ -55,18 +55,20 @@ _MOST_NODES = 1500
 
 
 def lowerings(program: Program, pattern: Pattern) -> Iterator[Lowering]:
-    """One for each set of ways that makes a difference, the plainest first."""
-    sets = [Way.PLAIN]
+    """One for each set of options that makes a difference, the plainest first."""
+    sets = [LoweringOption.PLAIN]
     for chosen in sets:
         lowering = lower(program, pattern, chosen)
-        if chosen in lowering.ways.offered:
+        if chosen in lowering.options.offered:
             yield lowering
         room = _MOST_NODES // max(len(walk(program.stores.values())), 1) - len(sets)
-        sets += [chosen | way for way in lowering.ways.offered if chosen | way not in sets][: max(room, 0)]
+        sets += [chosen | option for option in lowering.options.offered if chosen | option not in sets][
+            : max(room, 0)
+        ]
 
 
-def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
-    ways, labels = Ways(chosen), dict(program.labels)
+def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowering:
+    options, labels = LoweringOptions(chosen), dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {
         name: value
@@ -81,7 +83,7 @@ def lower(program: Program, pattern: Pattern, chosen: Way) -> Lowering:
     joined = join_scatters(atomic.values(), labels, count)
     stores = {name: joined[atomic[value]] for name, value in stores.items()}
     lowering = Lowering(
-        space_of(program, pattern, walk([*program.stores.values(), *atomic.values()]), ways), ways
+        space_of(program, pattern, walk([*program.stores.values(), *atomic.values()]), options), options
     )
     space, band = lowering.space, bands(stores.values(), lambda axes: count(axes) <= MOST_UNROLLED)
     lowered: dict[Node, Node] = {}
@@ -139,12 +141,12 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
             return simplify(node)  # of sizes that are compiled in
         case Gather():
             return _lower_gather(lowering, node, empty)
-        case Scatter() if not empty.isdisjoint(node.over.union(node.picked)):
+        case Scatter() if not empty.isdisjoint(node.over.union(node.indexed)):
             return Const(0.0) if node.function == SAMPLED_MEAN else over_nothing(node)
-        case Scatter(value, picked, positions, over, function, reported, in_runs):
+        case Scatter(value, indexed, positions, over, function, reported, in_runs):
             lowered = lower_sampled_mean if function == SAMPLED_MEAN else lower_scatter
             return lowered(
-                lowering, Scatter(value, picked, positions, dims_of(over), function, reported, in_runs)
+                lowering, Scatter(value, indexed, positions, dims_of(over), function, reported, in_runs)
             )
         case Scan():
             return lower_scan(lowering, node)
@@ -158,25 +160,25 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
 
 
 def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:
-    space, places = lowering.space, dict(zip(gather.picked, gather.positions, strict=True))
+    space, places = lowering.space, dict(zip(gather.indexed, gather.positions, strict=True))
     tests = (in_range(space, at, axis, reported=gather.fill is None) for axis, at in places.items())
     valid = reduce(partial(build, "and"), tests)
     fill = gather.fill or constant(nan if gather.kind is Kind.REAL else 0, gather.kind)
     if not empty.isdisjoint(places):
         return apply("where", valid, fill, fill)
-    picked = pick(lowering, gather.source, places)
-    if valid is Const(True) or (gather.fill is Const(0.0) and _is_zero_outside(space, picked, places)):
-        return picked
-    return apply("where", valid, picked, fill)
+    indexed = gather_at(lowering, gather.source, places)
+    if valid is Const(True) or (gather.fill is Const(0.0) and _is_zero_outside(space, indexed, places)):
+        return indexed
+    return apply("where", valid, indexed, fill)
 
 
-def _is_zero_outside(space: Space, picked: Node, places: dict[str, Node]) -> bool:
+def _is_zero_outside(space: Space, indexed: Node, places: dict[str, Node]) -> bool:
     return (
-        isinstance(picked, Lookup)
-        and places.items() <= dict(zip(picked.picked, picked.positions, strict=True)).items()
-        and not any(map(is_regular, places.values()))  # those may pick among registers
-        and picked.kind is Kind.REAL
-        and space.buffers[picked.tensor].dtype is not DType.F8E8M0
+        isinstance(indexed, Lookup)
+        and places.items() <= dict(zip(indexed.indexed, indexed.positions, strict=True)).items()
+        and not any(map(is_regular, places.values()))  # those may gather among registers
+        and indexed.kind is Kind.REAL
+        and space.buffers[indexed.tensor].dtype is not DType.F8E8M0
     )
 
 

@@ -20,7 +20,7 @@ def lower_put(lowering: Lowering, state: Tensor, put: Put, domain: Axes) -> None
         return lowering.through_memory(node) if reads_state else node
 
     places = {}
-    for axis, position in zip(put.picked, put.positions, strict=True):
+    for axis, position in zip(put.indexed, put.positions, strict=True):
         position, buffer = (
             reporting(space, position, axis) if put.reported else position,
             space.buffers[state.name],
@@ -46,13 +46,15 @@ def lower_put(lowering: Lowering, state: Tensor, put: Put, domain: Axes) -> None
 
 def _of_the_last(lowering: Lowering, places: dict[str, Node], dims: Axes) -> dict[str, Node]:
     """Moves all but the last writer of each place outside. Only places that are written are touched."""
-    space, picked, positions = lowering.space, tuple(places), tuple(places.values())
-    paired, domain = dims.difference(picked) & axes_among(positions), axes_among(positions)
+    space, indexed, positions = lowering.space, tuple(places), tuple(places.values())
+    paired, domain = dims.difference(indexed) & axes_among(positions), axes_among(positions)
     if not (writers := space.ordered(domain - paired)):
         return places
-    last = space.add_temporary("last", DType.I64, space.memory_order(paired.union(picked)), seldom=True)
+    last = space.add_temporary(
+        "last", DType.I64, space.memory_order(paired.union(indexed)), rarely_touched=True
+    )
     turn = flat_position(writers)
-    lowering.writes.append(Write(last.name, Const(0), domain, picked, positions))
-    lowering.writes.append(Write(last.name, turn, domain, picked, positions, "max"))
-    is_last = apply("eq", Lookup(last.name, paired, picked, positions, Kind.INT), turn)
+    lowering.writes.append(Write(last.name, Const(0), domain, indexed, positions))
+    lowering.writes.append(Write(last.name, turn, domain, indexed, positions, "max"))
+    is_last = apply("eq", Lookup(last.name, paired, indexed, positions, Kind.INT), turn)
     return {axis: apply("where", is_last, position, -1) for axis, position in places.items()}

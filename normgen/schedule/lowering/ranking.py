@@ -12,7 +12,7 @@ from normgen.ir.ranking import MOST_PLACES
 from normgen.schedule.int_expr import ceil_div, times
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.gather import in_range, pick
+from normgen.schedule.lowering.gather import gather_at, in_range
 
 MOST_RANKED_VISITS = 1 << 15  # places times elements of a row; more rounds make code that is slow to compile
 MOST_RIVALS = 1024  # that each compare themselves with all the others
@@ -77,7 +77,7 @@ def _by_counting(lowering: Lowering, keys: Keys, dim: str, places: int, into: st
         members = _at(lowering, keys, dim, apply("add", apply("mul", Index(chunk), width), Index(within)))
         best = _in_order(lowering, _best(members, frozenset({within})), chunk, Index(chunk), kept)
         left = space.add_dim("left", times(length, places), typical * places)
-        start = apply("mul", pick(lowering, best, {kept: apply("floor_div", Index(left), width)}), width)
+        start = apply("mul", gather_at(lowering, best, {kept: apply("floor_div", Index(left), width)}), width)
         at = apply("add", start, apply("remainder", Index(left), width))
         keys, dim = [lowering.through_memory(key) for key in _at(lowering, keys, dim, at)], left
     return _in_order(lowering, keys, dim, keys[-1], into)
@@ -85,7 +85,7 @@ def _by_counting(lowering: Lowering, keys: Keys, dim: str, places: int, into: st
 
 def _at(lowering: Lowering, keys: Keys, dim: str, position: Node) -> Keys:
     exists = in_range(lowering.space, position, dim)
-    return [apply("where", exists, pick(lowering, key, {dim: position}), _NONE) for key in keys]
+    return [apply("where", exists, gather_at(lowering, key, {dim: position}), _NONE) for key in keys]
 
 
 def _in_order(lowering: Lowering, keys: Keys, dim: str, listed: Node, into: str) -> Node:
@@ -93,7 +93,7 @@ def _in_order(lowering: Lowering, keys: Keys, dim: str, listed: Node, into: str)
     space = lowering.space
     own = [key if isinstance(key, Load) else lowering.through_memory(key) for key in keys]
     rival = space.add_dim("rival", space.dims[dim].size, space.dims[dim].typical)
-    theirs = [pick(lowering, key, {dim: Index(rival)}) for key in own]
+    theirs = [gather_at(lowering, key, {dim: Index(rival)}) for key in own]
     is_before = _precede([*theirs, Index(dim)], [*own, Index(rival)])
     place = Reduce("sum", apply("where", is_before, 1.0, 0.0), frozenset({rival}))
     domain = axes_among(tuple(own))

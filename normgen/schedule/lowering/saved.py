@@ -24,7 +24,7 @@ def read_saved(lowering: Lowering) -> None:
 
     def from_saved(node: Node) -> Node:
         if isinstance(node, Lookup) and node.tensor in moved:
-            return Lookup(moved[node.tensor], node.paired, node.picked, node.positions, node.kind)
+            return Lookup(moved[node.tensor], node.paired, node.indexed, node.positions, node.kind)
         return buffers[moved[node.tensor]].load() if isinstance(node, Load) and node.tensor in moved else node
 
     writes = [write for write in lowering.writes if write.tensor not in moved.values()]

@@ -11,7 +11,7 @@ from normgen.passes.simplify import constant
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.gather import in_range, pick
+from normgen.schedule.lowering.gather import gather_at, in_range
 
 LONGEST_SCAN = 1 << 16  # elements, which one block goes through in about the time of two more launches
 FEWEST_SCANNED = 64  # sums side by side, which keep memory busy however long they are
@@ -35,20 +35,20 @@ def lower_scan(lowering: Lowering, scan: Scan) -> Node:
     within, place = space.add_dim("within", SCAN_CHUNK, SCAN_CHUNK), order.index(dim)
     at = apply("add", apply("mul", Index(chunk), SCAN_CHUNK), Index(within))
     terms = apply(
-        "where", in_range(space, at, dim), pick(lowering, scan.value, {dim: at}), constant(0, scan.kind)
+        "where", in_range(space, at, dim), gather_at(lowering, scan.value, {dim: at}), constant(0, scan.kind)
     )
     local = _stored(
         lowering, Scan(terms, within, scan.from_the_end), (*order[:place], within, chunk, *order[place + 1 :])
     )
-    totals = pick(lowering, local, {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)})
+    totals = gather_at(lowering, local, {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)})
     own, inside = (apply(function, Index(dim), SCAN_CHUNK) for function in ("floor_div", "remainder"))
     before = apply("add", own, 1 if scan.from_the_end else -1)
-    carried = pick(
+    carried = gather_at(
         lowering,
         _stored(lowering, Scan(totals, chunk, scan.from_the_end), space.memory_order(totals.axes)),
         {chunk: before},
     )
-    return apply("add", carried, pick(lowering, local, {chunk: own, within: inside}))
+    return apply("add", carried, gather_at(lowering, local, {chunk: own, within: inside}))
 
 
 def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:

@@ -11,8 +11,8 @@ from normgen.ir.reductions import over_nothing
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
-from normgen.schedule.lowering.context import Lowering, Way
-from normgen.schedule.lowering.gather import in_range, pick, reporting
+from normgen.schedule.lowering.context import Lowering, LoweringOption
+from normgen.schedule.lowering.gather import gather_at, in_range, reporting
 from normgen.schedule.lowering.inverse import without_scatter
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
@@ -28,7 +28,7 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
     if space.size(scatter.axes) == 0:
         return over_nothing(scatter)
     value, places = scatter.value, {}
-    for axis, position in zip(scatter.picked, scatter.positions, strict=True):
+    for axis, position in zip(scatter.indexed, scatter.positions, strict=True):
         position = reporting(space, position, axis) if scatter.reported else position
         if axis in space.dims:
             places[axis] = position
@@ -52,17 +52,17 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _combine(lowering, scatter, "total", DType.I64, value)
     if space.deterministic:
         return _in_integers(lowering, scatter)
-    if not in_runs and suits_buckets(space, scatter) and lowering.ways.take(Way.BUCKETS):
+    if not in_runs and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
         return through_buckets(lowering, scatter)
     return _combine(lowering, scatter, "total", DType.F64 if _is_long(space, scatter) else space.real, value)
 
 
 def _is_long(space: Space, scatter: Scatter) -> bool:
     """Whether so many atomics go to one place that their roundings in f32 would add up."""
-    crowding = space.typical(scatter.over) / space.typical(scatter.picked)
+    crowding = space.typical(scatter.over) / space.typical(scatter.indexed)
     if not scatter.in_runs:
         return crowding > _LONGEST_GRADIENT_CHAIN
-    is_narrow = space.typical(scatter.axes.difference(scatter.picked)) < _ATOMIC_WIDTH
+    is_narrow = space.typical(scatter.axes.difference(scatter.indexed)) < _ATOMIC_WIDTH
     return crowding > (_LONGEST_NARROW_CHAIN if is_narrow else LONGEST_CHAIN)
 
 
@@ -74,18 +74,20 @@ def _combine(
     value: Node,
     how: Literal["add", "max"] = "add",
 ) -> Load:
-    space, domain = lowering.space, scatter.axes.difference(scatter.picked) | scatter.over
+    space, domain = lowering.space, scatter.axes.difference(scatter.indexed) | scatter.over
     in_runs = scatter.in_runs and bool(scatter.over)
     total = space.add_temporary(hint, dtype, space.memory_order(scatter.axes))
     lowering.writes.append(
-        Write(total.name, value, domain, scatter.picked, scatter.positions, how, zeroed=True, in_runs=in_runs)
+        Write(
+            total.name, value, domain, scatter.indexed, scatter.positions, how, zeroed=True, in_runs=in_runs
+        )
     )
     return total.load()
 
 
 def last_member(lowering: Lowering, segment: Scatter, row: str) -> Node:
     """The last position along `row` that goes to each segment, and 0 where none does."""
-    members = Scatter(Index(row), segment.picked, segment.positions, frozenset({row}), "max", False, True)
+    members = Scatter(Index(row), segment.indexed, segment.positions, frozenset({row}), "max", False, True)
     return _combine(lowering, members, "member", DType.I64, Index(row), "max")
 
 
@@ -119,7 +121,9 @@ def _in_integers(lowering: Lowering, scatter: Scatter) -> Node:
     power = apply(
         "where", apply("eq", largest, 0), 0.0, apply("sub", apply("add", bits, _EXPONENT_BIAS), largest)
     )
-    term = scaled(ordinary, pick(lowering, power, dict(zip(scatter.picked, scatter.positions, strict=True))))
+    term = scaled(
+        ordinary, gather_at(lowering, power, dict(zip(scatter.indexed, scatter.positions, strict=True)))
+    )
     total: Node = combine("whole", DType.I64, Cast(term, DType.I64, Kind.INT))
     if space.real is DType.F64:  # one integer holds too few bits
         rest = scaled(apply("sub", term, apply("round", term)), bits)

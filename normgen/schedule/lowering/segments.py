@@ -11,7 +11,7 @@ from normgen.ir.primitives import apply, reversed_order
 from normgen.ir.segments import SAMPLED_EVERY, in_sums, moments_about, sibling
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.gather import in_range, pick
+from normgen.schedule.lowering.gather import gather_at, in_range
 from normgen.schedule.lowering.scatter import LONGEST_CHAIN, last_member, lower_scatter
 
 SHORTEST_SAMPLED = 4  # rows of a segment; a sample of fewer spares nothing
@@ -44,11 +44,11 @@ def in_atomics(roots: Iterable[Node], labels: Labels, count: Count, deterministi
 
 
 def _places(segment: Scatter) -> tuple[object, ...]:
-    return segment.value, segment.picked, segment.positions, segment.over
+    return segment.value, segment.indexed, segment.positions, segment.over
 
 
 def _crowding(segment: Scatter, count: Count) -> float:
-    return count(segment.over & axes_among(segment.positions)) / max(count(frozenset(segment.picked)), 1)
+    return count(segment.over & axes_among(segment.positions)) / max(count(frozenset(segment.indexed)), 1)
 
 
 def _most_terms(segment: Scatter, count: Count) -> int:
@@ -66,7 +66,7 @@ def _pivot(segment: Scatter, count: Count, deterministic: bool) -> Node:
 
 
 def _unreported(function: str, segment: Scatter) -> Scatter:
-    return Scatter(segment.value, segment.picked, segment.positions, segment.over, function, False, True)
+    return Scatter(segment.value, segment.indexed, segment.positions, segment.over, function, False, True)
 
 
 def _finite(value: Node) -> Node:
@@ -78,7 +78,7 @@ def lower_sampled_mean(lowering: Lowering, segment: Scatter) -> Node:
     space, rows = lowering.space, segment.over & axes_among(segment.positions)
     if space.size(segment.axes) == 0:
         return Const(0.0)
-    if len(rows) != 1 or space.typical(rows) <= SAMPLED_EVERY or set(segment.picked) - set(space.dims):
+    if len(rows) != 1 or space.typical(rows) <= SAMPLED_EVERY or set(segment.indexed) - set(space.dims):
         return lowering.through_memory(_finite(_lowered_mean(lowering, _unreported("mean", segment))))
     (row,), within = rows, segment.over - rows
     draws = ceil_div(space.dims[row].size, SAMPLED_EVERY)
@@ -87,10 +87,10 @@ def lower_sampled_mean(lowering: Lowering, segment: Scatter) -> Node:
     offset = apply("remainder", apply("shift_right", apply("mul", Index(draw), _GOLDEN), 28), SAMPLED_EVERY)
     at = {row: apply("add", apply("mul", Index(draw), SAMPLED_EVERY), offset)}
     exists = in_range(space, at[row], row)
-    positions = tuple(apply("where", exists, pick(lowering, each, at), -1) for each in segment.positions)
-    value, over = pick(lowering, segment.value, at), within | {draw}
-    sampled = _lowered_mean(lowering, Scatter(value, segment.picked, positions, over, "mean", False, True))
-    last = pick(lowering, segment.value, {row: last_member(lowering, segment, row)})
+    positions = tuple(apply("where", exists, gather_at(lowering, each, at), -1) for each in segment.positions)
+    value, over = gather_at(lowering, segment.value, at), within | {draw}
+    sampled = _lowered_mean(lowering, Scatter(value, segment.indexed, positions, over, "mean", False, True))
+    last = gather_at(lowering, segment.value, {row: last_member(lowering, segment, row)})
     near = apply(
         "where", apply("eq", sampled, sampled), sampled, Reduce("mean", last, within) if within else last
     )
@@ -122,10 +122,10 @@ def _of_rows(count: Count, node: Node) -> Node:
         return node
 
     def scattered(value: Node) -> Node:
-        return Scatter(value, node.picked, node.positions, rows, function, node.reported, True)
+        return Scatter(value, node.indexed, node.positions, rows, function, node.reported, True)
 
     if function == "count":
         return apply("mul", scattered(node.value), Size(within))
-    if count(within) < _crowding(node, count) and within.isdisjoint(node.picked):
+    if count(within) < _crowding(node, count) and within.isdisjoint(node.indexed):
         return Reduce(function, scattered(node.value), within)
     return scattered(Reduce(function, node.value, within))

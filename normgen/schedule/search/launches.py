@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from normgen.schedule.costs.workspace import zeroed_buffers
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
-from normgen.schedule.search.partial_plan import Placed
+from normgen.schedule.search.partial_plan import PlannedKernel
 from normgen.schedule.search.work import MOST_SINKS
 from normgen.schedule.target import Target
 
@@ -13,10 +13,10 @@ BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they los
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
 
-def share_launches(kernels: tuple[Placed, ...], target: Target) -> list[list[Tiling]]:
+def share_launches(kernels: tuple[PlannedKernel, ...], target: Target) -> list[list[Tiling]]:
     """Each kernel joins the earliest launch that it may, after all that it depends on."""
     assert _read_when_whole(kernels), "a kernel would read what a later one writes"
-    launches: list[list[Placed]] = []
+    launches: list[list[PlannedKernel]] = []
     for kernel in kernels:
         home = None
         for launch in reversed(launches):
@@ -36,7 +36,7 @@ def share_launches(kernels: tuple[Placed, ...], target: Target) -> list[list[Til
     ]
 
 
-def _read_when_whole(kernels: tuple[Placed, ...]) -> bool:
+def _read_when_whole(kernels: tuple[PlannedKernel, ...]) -> bool:
     last = {name: number for number, kernel in enumerate(kernels) for name in _written(kernel.tiling)}
     return all(
         last.get(read.tensor, number) <= number
@@ -61,21 +61,27 @@ def _conflict(later: Tiling, earlier: Tiling) -> bool:
     return any(o.dims == i.dims and not (o.temporary or i.temporary) for o in outputs for i in inputs)
 
 
-def _go_together(one: Placed, other: Placed, target: Target) -> bool:
+def _go_together(one: PlannedKernel, other: PlannedKernel, target: Target) -> bool:
     """A launch has one block size, one limit on registers and one amount of shared memory."""
     tilings = one.tiling, other.tiling
-    if any(tiling.team != 1 or tiling.stagger or tiling.tabled for tiling in tilings):
+    if any(tiling.team != 1 or tiling.stagger or tiling.shared_table for tiling in tilings):
         return False
     narrow, wide = sorted(tilings, key=lambda tiling: tiling.threads)
     widened = replace(narrow, least_threads=wide.threads)
     if narrow.threads < wide.threads and widened.scratch_limit > target.shared_per_block(1):
         return False
-    if len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.lanes) for t in tilings}) == 1:
+    if (
+        len({(t.family, t.threads, t.blocks_per_sm, t.depth, t.main.packs, t.vector_width) for t in tilings})
+        == 1
+    ):
         return True
     fewer, more = sorted(tiling.blocks_per_sm for tiling in tilings)
     is_plain = all(
-        t.stage.inner and t.reduces_in_registers and not t.spread(Spread.PERSISTENT) for t in tilings
+        t.stage.block_reductions and t.reduces_in_registers and not t.spread(Spread.PERSISTENT)
+        for t in tilings
     )
     if is_plain and one.tiling.threads == other.tiling.threads and more < 2 * fewer:
         return True
-    return all(kernel.cost.microseconds < BRIEF_US and not kernel.tiling.held for kernel in (one, other))
+    return all(
+        kernel.cost.microseconds < BRIEF_US and not kernel.tiling.prefetched for kernel in (one, other)
+    )

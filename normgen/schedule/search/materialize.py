@@ -16,12 +16,14 @@ from normgen.schedule.loop_ir.tiling import Tiling
 from normgen.schedule.target import Target
 
 
-def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[Stage, dict[Node, Node]]:
+def materialize_results(
+    stage: Stage, pending: list[Write], recomputes: bool
+) -> tuple[Stage, dict[Node, Node]]:
     """Adds a write for each finished value that the pending writes need, and gives the loads of those.
 
     With `recomputes`, they find a thread's own reductions again instead.
     """
-    space, finished = stage.space, {*stage.inner, *(() if recomputes else stage.own)}
+    space, finished = stage.space, {*stage.block_reductions, *(() if recomputes else stage.thread_reductions)}
     loads: dict[Node, Node] = {}
     results = []
     for value in _worth_storing(stage, pending, finished):
@@ -36,7 +38,7 @@ def with_results(stage: Stage, pending: list[Write], recomputes: bool) -> tuple[
 
 def _worth_storing(stage: Stage, pending: list[Write], finished: set[Reduce]) -> list[Node]:
     """The last values of their size that come from the reductions, so that no element redoes them."""
-    ends, roots = {*finished, *stage.side}, operands_of(pending)
+    ends, roots = {*finished, *stage.partial_reductions}, operands_of(pending)
     unwritten = {write.tensor for write in (*stage.writes, *pending)}  # such as a saved statistic
     nodes = walk(roots, stop=ends.__contains__)
     known: dict[Node, int] = {}  # with the elements of the largest reduction behind it
@@ -63,7 +65,7 @@ def _worth_storing(stage: Stage, pending: list[Write], finished: set[Reduce]) ->
 
 
 class _Shares(Parts):
-    """The partial results that blocks leave of one side reduction."""
+    """The partial results that blocks leave of one partial reduction."""
 
     def __init__(self, tiling: Tiling, reduce: Reduce, parts: list[str], partials: dict[Node, Write]) -> None:
         self._tiling, self._parts, self._partials = tiling, parts, partials
@@ -90,15 +92,15 @@ class _Shares(Parts):
         return self._tiling.space.size_node(reduce.over)
 
 
-def hand_over(
+def materialize_partials(
     tiling: Tiling, loads: dict[Node, Node], pending: list[Write], target: Target
 ) -> tuple[Tiling, list[Write]]:
     """Gives the tiling its partial results, and the pending writes as later kernels compute them."""
     space, loads = tiling.space, dict(loads)
     part_dims: dict[IntExpr, str] = {}
     partials: dict[Node, Write] = {}
-    needed = set(walk(operands_of(pending), stop={*loads, *tiling.stage.side}.__contains__))
-    for reduce in filter(needed.__contains__, tiling.stage.side):
+    needed = set(walk(operands_of(pending), stop={*loads, *tiling.stage.partial_reductions}.__contains__))
+    for reduce in filter(needed.__contains__, tiling.stage.partial_reductions):
         count = product(count for _, count in tiling.partial_runs(reduce))
         if count != 1 and count not in part_dims:
             part_dims[count] = space.add_dim(PART, count, space.estimate(count, target.sms))
@@ -112,7 +114,7 @@ def hand_over(
 
 def _write_table_directly(tiling: Tiling, pending: list[Write]) -> tuple[Tiling, list[Write]]:
     """A scatter that is summed in shared memory needs no temporary, if that would only be copied."""
-    scatter, space = tiling.tabled, tiling.space
+    scatter, space = tiling.shared_table, tiling.space
     if not isinstance(scatter, Write):
         return tiling, pending
     total = space.buffers[scatter.tensor]
@@ -129,4 +131,6 @@ def _write_table_directly(tiling: Tiling, pending: list[Write]) -> tuple[Tiling,
     direct = replace(scatter, tensor=users[0].tensor)
     writes = tuple(direct if write is scatter else write for write in tiling.stage.writes)
     stage = replace(tiling.stage, writes=writes)
-    return replace(tiling, stage=stage, tabled=direct), [write for write in pending if write is not users[0]]
+    return replace(tiling, stage=stage, shared_table=direct), [
+        write for write in pending if write is not users[0]
+    ]

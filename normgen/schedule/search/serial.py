@@ -37,7 +37,7 @@ def serial_options(
     groups += _shared(space, domain, nodes)
     # The loop over a bucket ends at its destination's count.
     groups = [g for g in groups if all(space.filled[d].count.axes <= domain for d in g & space.filled.keys())]
-    short = [*groups, *_picked(domain, nodes), *_narrow(space, domain, nodes, sinks)]
+    short = [*groups, *_indexed(domain, nodes), *_narrow(space, domain, nodes, sinks)]
     short = list(dict.fromkeys(group for group in short if _unrolls(space, group)))[:_MOST_GROUPS]
     looped = list(dict.fromkeys(group for group in groups if _rolls(space, group)))[:_MOST_GROUPS]
     unions = (NO_AXES.union(*some) for count in range(len(short) + 1) for some in combinations(short, count))
@@ -81,13 +81,13 @@ def _shared(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
     ]
 
 
-def _picked(domain: Axes, nodes: list[Node]) -> list[Axes]:
-    """Those that are picked at places which unrolling makes constant."""
+def _indexed(domain: Axes, nodes: list[Node]) -> list[Axes]:
+    """Those that are gathered at places which unrolling makes constant."""
     lookups = (node for node in nodes if isinstance(node, Lookup) and node.axes <= domain)
     return [
-        frozenset(n.picked)
+        frozenset(n.indexed)
         for n in lookups
-        if all(p.axes <= set(n.picked) and is_static(p) for p in n.positions)
+        if all(p.axes <= set(n.indexed) and is_static(p) for p in n.positions)
     ]
 
 

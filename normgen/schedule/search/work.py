@@ -14,7 +14,7 @@ from normgen.schedule.search.serial import serial_options
 
 LONGEST_RANKED = 1 << 16  # elements, up to which a row's places are never found a kernel at a time
 
-_MOST_SLABS = 3  # whose unions are tried
+_MOST_GROUPS = 3  # whose unions are tried
 MOST_SINKS = 128  # writes, or reductions across threads, in a kernel; NVRTC takes quadratic time over them
 
 
@@ -24,12 +24,14 @@ class Choice(NamedTuple):
     domain: Axes  # with the serial dims
     unrolled: Axes = NO_AXES
     rolled: Axes = NO_AXES
-    slab: Axes = NO_AXES
-    nested: bool = False  # reductions within the slab are finished too
-    sides: Axes | None = None  # only reductions that cross these dims ride along; None: none does
+    reduced_dims: Axes = NO_AXES
+    nested: bool = False  # reductions within the reduction group are finished too
+    partials_cross: Axes | None = None  # what every partial reduction crosses; None: it has none
 
 
-class Work:
+class PendingWork:
+    """The sinks that no kernel has taken yet, and what each of them waits for."""
+
     def __init__(self, space: Space, pending: list[Write]) -> None:
         self.space, self.nodes = space, walk(operands_of(pending))
         unwritten = {write.tensor for write in pending}
@@ -61,11 +63,11 @@ class Work:
         seen = set()
         for domain in self._domains():
             ready = [s for s in self.open if not self.needs[s] and domain_of(s) == domain]
-            if apart := tuple(sink for sink in ready if isinstance(sink, Write) and sink.apart):
-                yield Choice(domain), Stage(self.space, domain, (), (), apart)
+            if own_kernel := tuple(sink for sink in ready if isinstance(sink, Write) and sink.own_kernel):
+                yield Choice(domain), Stage(self.space, domain, (), (), own_kernel)
                 return
-            mending = (sink for sink in ready if isinstance(sink, Write) and sink.mends)
-            if write := next(mending, None):
+            fixups = (sink for sink in ready if isinstance(sink, Write) and sink.overflow_fixup)
+            if write := next(fixups, None):
                 yield Choice(domain), Stage(self.space, domain, (), (), (write,))
                 return
             if scans := [sink for sink in ready if isinstance(sink, Write) and sink.scans]:
@@ -75,7 +77,18 @@ class Work:
             for unrolled, rolled in serial_options(self.space, domain, self.open, self.nodes):
                 for choice in self._choices(Choice(domain | unrolled | rolled, unrolled, rolled)):
                     stage = self._stage(choice)
-                    if stage and (key := (stage.inner, stage.side, stage.writes, choice[:3])) not in seen:
+                    if (
+                        stage
+                        and (
+                            key := (
+                                stage.block_reductions,
+                                stage.partial_reductions,
+                                stage.writes,
+                                choice[:3],
+                            )
+                        )
+                        not in seen
+                    ):
                         seen.add(key)
                         yield choice, stage
 
@@ -114,13 +127,15 @@ class Work:
         ]
         reduces.sort(key=lambda reduce: not self._spreads_back(reduce, base.domain))
         overs = list(dict.fromkeys(reduce.over - serial for reduce in reduces))
-        leading = overs[:_MOST_SLABS]
+        leading = overs[:_MOST_GROUPS]
         unions = [one | other for one, other in combinations(leading, 2)]
-        for slab in dict.fromkeys([*leading, *unions, NO_AXES]):
-            outside = [over for over in leading if over != slab]
-            for nested in (True, False) if any(over < slab for over in overs) else (False,):
-                for sides in (NO_AXES, *(outside if len(outside) > 1 else ()), None):
-                    yield base._replace(slab=slab, nested=nested, sides=sides)
+        for reduced_dims in dict.fromkeys([*leading, *unions, NO_AXES]):
+            outside = [over for over in leading if over != reduced_dims]
+            for nested in (True, False) if any(over < reduced_dims for over in overs) else (False,):
+                for partials_cross in (NO_AXES, *(outside if len(outside) > 1 else ()), None):
+                    yield base._replace(
+                        reduced_dims=reduced_dims, nested=nested, partials_cross=partials_cross
+                    )
 
     def _inside(self, choice: Choice) -> list[Sink]:
         return [sink for sink in self.open if domain_of(sink) <= choice.domain]
@@ -140,36 +155,57 @@ class Work:
         serial, rolled = choice.unrolled | choice.rolled, choice.rolled
         domain = choice.domain - serial
         finished: set[Reduce] = set()
-        inner: list[Reduce] = []
-        side: list[Reduce] = []
+        block_reductions: list[Reduce] = []
+        partial_reductions: list[Reduce] = []
         writes: list[Write] = []
-        own: list[Reduce] = []
+        thread_reductions: list[Reduce] = []
         for sink in self._inside(choice):
             if not self.needs[sink] <= finished:
                 continue
             if isinstance(sink, Write):
                 fits = sink.is_plain or sink.domain == choice.domain or sink.overwrites or sink.in_runs
-                if fits and not (sink.apart or sink.mends or sink.scans or _is_full(writes, domain)):
+                if fits and not (
+                    sink.own_kernel or sink.overflow_fixup or sink.scans or _is_full(writes, domain)
+                ):
                     writes.append(sink)
                 continue
             crossed = sink.over - serial
-            if crossed and _is_full([*inner, *side], domain):
+            if crossed and _is_full([*block_reductions, *partial_reductions], domain):
                 continue
             if sink.over & rolled and not rolled <= sink.over:
                 continue
-            if not crossed or crossed == choice.slab or (choice.nested and crossed < choice.slab):
+            if (
+                not crossed
+                or crossed == choice.reduced_dims
+                or (choice.nested and crossed < choice.reduced_dims)
+            ):
                 finished.add(sink)
-                (inner if crossed else own).append(sink)
-            elif choice.sides is not None and crossed >= choice.sides and self._may_leave_parts(sink):
-                side.append(sink)
+                (block_reductions if crossed else thread_reductions).append(sink)
+            elif (
+                choice.partials_cross is not None
+                and crossed >= choice.partials_cross
+                and self._may_leave_parts(sink)
+            ):
+                partial_reductions.append(sink)
         # Only threads that wait for no other can go along runs, and atomics on one place would queue.
-        if inner or side or not any(write.in_runs and write.domain >= domain for write in writes):
+        if (
+            block_reductions
+            or partial_reductions
+            or not any(write.in_runs and write.domain >= domain for write in writes)
+        ):
             writes = [write for write in writes if not write.in_runs]
         stage = Stage(
-            self.space, domain, tuple(inner), tuple(side), tuple(writes), choice.unrolled, rolled, tuple(own)
+            self.space,
+            domain,
+            tuple(block_reductions),
+            tuple(partial_reductions),
+            tuple(writes),
+            choice.unrolled,
+            rolled,
+            tuple(thread_reductions),
         )
-        covers = any(domain_of(sink) >= domain for sink in (*own, *stage.sinks))
-        return stage if covers and stage.slab == choice.slab else None
+        covers = any(domain_of(sink) >= domain for sink in (*thread_reductions, *stage.sinks))
+        return stage if covers and stage.reduced_dims == choice.reduced_dims else None
 
 
 def _is_full(sinks: Sequence[Sink], domain: Axes) -> bool:

@@ -6,7 +6,7 @@ from normgen.binding.jobs import Job
 from normgen.codegen.text import Names
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.op import Op, is_group
-from normgen.tools.export.views import Parameter, Pointer
+from normgen.tools.export.views import CParameter, Pointer
 
 Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has any number
 
@@ -41,17 +41,17 @@ class Interface:
         }
         self.keywords |= {p.name: self.sizes[p.name, 0] for p in op.parameters if p.name in job.extents}
 
-    def parameters(self) -> list[Parameter]:
+    def parameters(self) -> list[CParameter]:
         """The tensors, the sizes and the keywords."""
         keywords = [
-            Parameter(
+            CParameter(
                 "double" if parameter.kind is Kind.REAL else "int64_t",
                 self.keywords[parameter.name],
                 "" if parameter.default is None else f"the spec's default is {parameter.default}",
             )
             for parameter in self._keywords
         ]
-        sizes = [Parameter("int64_t", name) for name in self.sizes.values()]
+        sizes = [CParameter("int64_t", name) for name in self.sizes.values()]
         return [*map(self._tensor_parameter, self.tensors), *sizes, *keywords]
 
     def pointer(self, tensor: str) -> Pointer:
@@ -74,7 +74,7 @@ class Interface:
     def names_of(self, extents: Iterable[Extent]) -> list[str]:
         return [self.sizes[extent] for extent in extents]
 
-    def _tensor_parameter(self, tensor: str) -> Parameter:
+    def _tensor_parameter(self, tensor: str) -> CParameter:
         dtype = self._job.views[tensor].dtype
         constness = "" if tensor in self._job.program.stores else "const "
         layout = "".join(f"[{name}]" for name in self.names_of(self.memory_order(tensor)))
@@ -82,4 +82,4 @@ class Interface:
         note = f"{dtype}{layout}" + "".join(f", and the gradient of `{name}` too" for name in twins)
         note += ", two to a byte" * dtype.is_packed
         note += ", which holds the old state" * (tensor in self._job.program.puts)
-        return Parameter(f"{constness}{_ELEMENT_TYPES.get(dtype, 'void')}*", self.tensors[tensor], note)
+        return CParameter(f"{constness}{_ELEMENT_TYPES.get(dtype, 'void')}*", self.tensors[tensor], note)

@@ -13,13 +13,13 @@ from normgen.tools.builds import Unit, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
 from normgen.tools.export.interface import Interface
 from normgen.tools.export.plans import plan_view
-from normgen.tools.export.views import InPlace, LauncherView, Parameter, Pointer
+from normgen.tools.export.views import CParameter, InPlace, LauncherView, Pointer
 
-_BAD_INDEX = Parameter("int64_t*", "bad_index", "[2]: set to an index outside its axis, and that size + 1")
+_BAD_INDEX = CParameter("int64_t*", "bad_index", "[2]: set to an index outside its axis, and that size + 1")
 _LAST_PARAMETERS = [
-    Parameter("void*", "workspace", "aligned to 256 bytes; may be null if none is needed"),
-    Parameter("size_t", "workspace_bytes"),
-    Parameter("normgen_stream", "stream"),
+    CParameter("void*", "workspace", "aligned to 256 bytes; may be null if none is needed"),
+    CParameter("size_t", "workspace_bytes"),
+    CParameter("normgen_stream", "stream"),
 ]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Parameter:
+class CParameter:
     type: str
     name: str
     note: str = ""
@@ -49,7 +49,7 @@ class LauncherView:
     pass_name: str
     calls: list[str]  # as `build` lines have them
     archs: list[int]
-    parameters: list[Parameter]
+    parameters: list[CParameter]
     sizes: list[str]
     probabilities: list[str]  # the parameters that must lie from 0 to 1
     pointers: list[Pointer]  # all but the workspace
