@@ -39,7 +39,7 @@ def plans_of(row: Row) -> dict[str, Planned]:
     definition = inspection.definition_in(untuned)
 
     def plan_for(job: Job) -> Plan:
-        return definition.plan_for_target(job, H100)
+        return definition.plan(job, H100)
 
     jobs = jobs_of(row).items()
     return {

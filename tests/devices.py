@@ -88,7 +88,7 @@ class Emulator(KernelHost):
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        self.device.backwards = False
+        self.device.backwards, self.device.most_resident = False, None
         yield
 
     def vary_timing(self) -> None:

@@ -73,7 +73,7 @@ def _figures(programs: Programs, call: ExampleCall, usage: Usage, target: Target
     return {
         name: figures_of(
             job,
-            lambda job: definition.plan_for_target(job, target),
+            lambda job: definition.plan(job, target),
             target,
             usage.in_place if name == FORWARD else frozenset(),
         )
@@ -171,7 +171,6 @@ def _dim(dim: Dim) -> str:
 
 def _resources(launch: Launch, binary: nvrtc.Binary | None) -> str:
     facts = [f"{_amount(launch.blocks, 'block')} of {launch.threads} threads"]
-    facts += ["cooperative"] if launch.cooperative else []
     facts += [f"{launch.shared_bytes:,} bytes of dynamic shared memory"] if launch.shared_bytes else []
     if binary is None or binary.registers is None:
         return ", ".join([*facts, "registers unknown without NVRTC"])

@@ -16,7 +16,6 @@ from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.search.launches import share_launches
 from normgen.schedule.search.partial_plan import PartialPlan
 
-_MESSAGE_BYTES = 8
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
@@ -32,8 +31,7 @@ def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
         kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
         wide = pattern.wide or any(_outgrows_its_tensors(tiling.stage) for tiling in launch)
         written.append(write_kernel(kernel_name, space, launch, wide))
-        if written[-1].messages:
-            zeroed[written[-1].mailboxes] = times(launch[0].blocks, 2 * written[-1].messages * _MESSAGE_BYTES)
+        zeroed |= written[-1].mailboxes
 
     # What must start as zeros comes first, so that one launch covers it.
     offsets: dict[str, IntExpr] = {}
@@ -55,14 +53,7 @@ def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
         )
         steps.append(replace(kernel.launch, arguments=arguments))
     moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in partial.kernels)])
-    fewest_sms = max((tiling.fewest_sms for tiling in tilings), default=1)
-    return Plan(
-        pattern,
-        tuple(steps),
-        Cost(len(steps), moved, end, partial.microseconds),
-        in_place(tilings),
-        fewest_sms,
-    )
+    return Plan(pattern, tuple(steps), Cost(len(steps), moved, end, partial.microseconds), in_place(tilings))
 
 
 @cache
@@ -74,7 +65,7 @@ def _clear(count: IntExpr) -> Launch:
     vectors = floor_div(count, VECTOR_BYTES)
     blocks = least(ceil_div(vectors, _CLEARING_THREADS), times(SMS, 4))
     arguments = Address(WORKSPACE), Number(vectors, "q")
-    return Launch(clearing_kernel(), blocks, _CLEARING_THREADS, 0, arguments, False, "Zeroes the workspace")
+    return Launch(clearing_kernel(), blocks, _CLEARING_THREADS, 0, arguments, "Zeroes the workspace")
 
 
 def _outgrows_its_tensors(stage: Stage) -> bool:

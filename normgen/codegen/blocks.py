@@ -55,12 +55,20 @@ class Blocks:
         return self.block if self.tiling.team == 1 else f"{self.block} / {self.team_size}"
 
     def rank(self, scope: Scope) -> str:
-        text = "0" if self.tiling.team == 1 else f"{self.block} % {self.team_size}"
+        if self.tiling.synchronizes_grid:
+            text = "team.rank"
+        else:
+            text = "0" if self.tiling.team == 1 else f"{self.block} % {self.team_size}"
         return self.define(scope, ("rank",), "rank", NO_LOOPS, text)
 
     def worker(self, scope: Scope) -> str:
         text = self._team_number() + (f" % {self.workers}" if self.tiling.spread(Spread.GRID) else "")
         return self.define(scope, ("worker",), "worker", NO_LOOPS, "0" if self.tiling.workers == 1 else text)
+
+    def first_tile(self, scope: Scope) -> str:
+        if self.tiling.synchronizes_grid and self.tiling.workers != self.tiling.count(Spread.PERSISTENT):
+            return self.define(scope, ("first tile",), "first_tile", NO_LOOPS, "team.first_tile()")
+        return self.worker(scope)
 
     def chunk(self, scope: Scope, run: Run) -> str:
         match run.spread:

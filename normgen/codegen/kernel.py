@@ -19,7 +19,7 @@ from normgen.codegen.table import Table
 from normgen.codegen.text import both, comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Load, Reduce
-from normgen.schedule.int_expr import SMS, IntExpr, plus
+from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, least, plus, times
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.in_place import gathers_in_block
 from normgen.schedule.loop_ir.nest import ROLLED, TILE
@@ -28,16 +28,16 @@ from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling
 
 _MBARRIER_BYTES = 8  # as in hardware.cuh
+_MESSAGE_BYTES, _HEADER_MESSAGES = 8, 4  # as in team.cuh
 _MARKS = "$'"  # of the dims that the compiler makes up
 
 
 @dataclass(frozen=True)
 class WrittenKernel:
-    """A launch whose addresses still name buffers, and what its team needs."""
+    """A launch whose addresses still name buffers, and the zeroed memory that its teams need."""
 
     launch: Launch
-    mailboxes: str
-    messages: int  # per block and round
+    mailboxes: dict[str, IntExpr]  # their name and bytes, if there are any
 
 
 def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> WrittenKernel:
@@ -60,7 +60,6 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         constants=signature.constants,
         stages=stages,
     )
-    messages = 0 if first.tiling.clustered else first.merges.messages
     register_capped = view.blocks_per_sm > 1 and not any(
         t.spread(Spread.PERSISTENT) or t.team != 1 for t in tilings
     )
@@ -70,11 +69,23 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         view.threads,
         max(writer.frame.shared_bytes for writer in writers),
         tuple(argument for _, argument in signature.parameters),
-        cooperative=messages > 0,
         schedule="; beside it ".join(stage.summary for stage in stages),
         cluster=first.tiling.cluster,
     )
-    return WrittenKernel(launch, mailboxes, messages)
+    return WrittenKernel(
+        launch, {mailboxes: _mailbox_bytes(first.merges)} if first.tiling.synchronizes_grid else {}
+    )
+
+
+def _mailbox_bytes(merges: Merges) -> IntExpr:
+    """As `Team` in team.cuh lays them out. Teams that come out at one block use none."""
+    tiling = merges.tiling
+    mailbox = plus(times(plus(tiling.team, 1), merges.messages), _HEADER_MESSAGES)
+    mailboxes = times(ceil_div(tiling.count(Spread.PERSISTENT), tiling.workers), merges.team_merges)
+    messages = plus(
+        times(tiling.workers, plus(times(mailboxes, mailbox), _HEADER_MESSAGES)), _HEADER_MESSAGES
+    )
+    return times(times(messages, _MESSAGE_BYTES), least(plus(tiling.team, -1), 1))
 
 
 class _StageWriter:
@@ -110,7 +121,7 @@ class _StageWriter:
 
     def view(self, mailboxes: str) -> StageView:
         tiling, blocks, kernel = self.tiling, self.blocks, self.kernel
-        worker, tile = blocks.worker(kernel) if self.persists else "0", kernel.child(TILE)
+        first_tile, tile = blocks.first_tile(kernel) if self.persists else "0", kernel.child(TILE)
         if self.table is not None:
             self.table.open(kernel)
         if self.stage.is_overflow_fixup:
@@ -144,7 +155,8 @@ class _StageWriter:
             stagger=self._stagger() if tiling.stagger else "",
             persists=self.persists,
             loops_over_tiles=self.loops_over_tiles,
-            worker=worker,
+            in_team=tiling.synchronizes_grid,
+            first_tile=first_tile,
             workers=blocks.workers if self.persists else "1",
             tiles=blocks.tiles if self.loops_over_tiles or prefetch else "",
             steps=blocks.steps if tiling.spread(Spread.STEPS) else "",
@@ -199,8 +211,9 @@ class _StageWriter:
         if tiling.team == 1:
             sms = self.signature.number(SMS, "sms")
             return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
-        first = f"blockIdx.x - {blocks.rank(self.kernel)}"
-        return f"if ({blocks.tiles} > {blocks.workers}) ng::pause(({first}) * {tiling.stagger});"
+        return (
+            f"if ({blocks.tiles} > {blocks.workers}) ng::pause((blockIdx.x - team.rank) * {tiling.stagger});"
+        )
 
     def headers(self) -> list[str]:
         reduces = any(isinstance(node, Reduce) for node in self.stage.nodes)
@@ -232,9 +245,10 @@ class _StageWriter:
             )
         if frame.shared:
             lines += ["ng::SharedMemory shared;", *frame.shared]
-        if merges.messages and not tiling.clustered:
+        if tiling.synchronizes_grid:
             box = self.signature.argument("ng::Message*", "mailboxes", Address(mailboxes))
-            lines.append(f"ng::Team team({box}, {self.blocks.team_size}, {merges.messages});")
+            sizes = f"{self.blocks.team_size}, {merges.messages}, {merges.team_merges}, {self.blocks.tiles}"
+            lines.append(f"ng::Team team({box}, {sizes});")
         return lines
 
 

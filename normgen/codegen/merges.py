@@ -22,9 +22,17 @@ class Merges:
         self.merges = False  # whether any thread does with another
         self.scratch_bytes = 0
         self.messages = 0  # that one block posts to its team at once
+        self.team_merges = 0  # in one tile
+
+    def crosses_team(self, state: State) -> bool:
+        tiling = self.tiling
+        return tiling.blocks_synchronize and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS))
 
     def emit(self, scope: Scope, states: list[State], across_team: bool) -> None:
         """States of one shape are merged together, so that they share their barriers."""
+        is_first = across_team and not self.team_merges and any(map(self.crosses_team, states))
+        if is_first and self.tiling.synchronizes_grid:
+            scope.emit("team.look_at_gate();")
         groups: dict[tuple[Reducer, Axes, Loops], list[State]] = {}
         for state in states:
             groups.setdefault((state.reducer, state.over, self.states.kept(state)), []).append(state)
@@ -41,10 +49,12 @@ class Merges:
         tiling, state, length = self.tiling, states[0], self.states.length(states[0])
         arrays = ", ".join(map(self.states.name, states))
 
-        def call(function: str, shape: list[int], scratch_states: int) -> None:
+        def call(function: str, shape: list[int], scratch_states: int, statement: str = "{};") -> None:
             self.merges = True
             self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
-            scope.emit(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays});")
+            scope.emit(
+                statement.format(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays})")
+            )
 
         stride, count = tiling.active_threads, 1
         for crossed, neighbours in groupby((run for run in tiling.runs if run.threads > 1), state.crosses):
@@ -66,14 +76,15 @@ class Merges:
         if segment > 1:
             assert all(state.crosses(run) for run in tiling.runs[1:] if run.threads > 1)
             call("ng::merge_segments", [first.threads, segment], first.threads * length)
-        if across_team and tiling.team != 1 and state.crosses(*tiling.spread(Spread.TEAM, Spread.STEPS)):
+        if across_team and self.crosses_team(state):
             slots = self._results(stride, count) * length // segment
             self.messages = max(self.messages, self._bytes(states, slots) // 4)
             if tiling.clustered:
                 assert slots == 1, "a cluster's blocks each work on one reduction group"
                 scope.emit(f"cluster.merge({arrays});")
             else:
-                call("team.merge", [stride, count, segment], slots + MAX_TEAM)
+                self.team_merges += 1
+                call("team.merge", [stride, count, segment], slots + MAX_TEAM, "if (!{}) goto job_done;")
 
     def _results(self, stride: int, count: int) -> int:
         return self.tiling.threads // (stride * count) * stride

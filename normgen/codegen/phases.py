@@ -114,8 +114,12 @@ class Phases:
                 rounds[node] += 1
                 phases += [_Phase() for _ in range(len(phases), rounds[node] + 1)]
         earliest = {task: max(rounds[operand] for operand in task.operands) for task in tasks}
+        # A team may repeat all that comes before its last merge.
+        merging = (n for n, phase in enumerate(phases, 1) if any(map(self.merges.crosses_team, phase.states)))
+        final = max(merging, default=0) if self.tiling.synchronizes_grid else 0
         for task in tasks:
-            phases[earliest[task]].tasks.append(task)
+            waits = isinstance(task, Write) and task not in self.tiling.early_writes
+            phases[max(earliest[task], final if waits else 0)].tasks.append(task)
         # Where elements are read again, nothing may overwrite them before the last time.
         for loop in (STEP, TURN):
             opening = [phase for phase in phases if self._opens(scope, phase, loop)]

@@ -59,7 +59,6 @@ class Launch:
     threads: int
     shared_bytes: int  # dynamic; above 48 KB the function must opt in
     arguments: tuple[Argument, ...]
-    cooperative: bool  # blocks wait for each other, so all must be resident
     schedule: str  # in words, for `normgen explain`
     cluster: int = 1  # neighbouring blocks that run together, and reach each other's shared memory
 
@@ -84,7 +83,6 @@ class Plan:
     cost: Cost
     # (stored, loaded) tensors that may be the very same view. Any other pair needs a temporary.
     in_place: frozenset[tuple[str, str]]
-    fewest_sms: int = 1  # a smaller GPU needs a plan that is made for its own count
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

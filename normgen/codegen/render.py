@@ -32,8 +32,9 @@ class StageView:
     end: str  # of its blocks, unless no other stage's follow
     persists: bool
     loops_over_tiles: bool  # otherwise each block has one
+    in_team: bool  # its blocks merge through global memory, and so may do each other's jobs
     # C expressions; `steps` is empty if phases have no loop.
-    worker: str
+    first_tile: str
     workers: str
     tiles: str
     steps: str

@@ -49,6 +49,4 @@ def strided_copies(source: Strided, destination: Strided) -> Iterator[Launch]:
     for turn, offsets in enumerate(product(*([at * stride for at in range(size)] for size, stride in outer))):
         partials_cross = Address(SOURCE, turn * count * piece), Address(DESTINATION, sum(offsets))
         arguments: tuple[Argument, ...] = (*partials_cross, *numbers)
-        yield Launch(
-            strided_copy_kernel(), blocks, _THREADS, 0, arguments, False, "Copies a result into place"
-        )
+        yield Launch(strided_copy_kernel(), blocks, _THREADS, 0, arguments, "Copies a result into place")

@@ -10,7 +10,6 @@ from normgen.errors import DeviceError
 LIBRARY = "libcuda.so.1"
 
 ERROR_OUT_OF_MEMORY = 2
-ERROR_COOPERATIVE_LAUNCH_TOO_LARGE = 720
 DEVICE_CLOCK_KHZ = 13
 DEVICE_SM_COUNT = 16
 DEVICE_INTEGRATED = 18
@@ -20,7 +19,6 @@ DEVICE_L2_BYTES = 38
 DEVICE_MAJOR = 75
 DEVICE_MINOR = 76
 FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
-LAUNCH_COOPERATIVE = 2
 LAUNCH_CLUSTER_DIMENSION = 4
 LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 HOST_PORTABLE = 1
@@ -28,14 +26,6 @@ HOST_MAPPED = 2
 CAPTURE_MODE_RELAXED = 2
 USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
 USER_OBJECT_MOVE = 1
-
-_FIXES = {
-    ERROR_OUT_OF_MEMORY: "; free some arrays, or the cached blocks of their library",
-    ERROR_COOPERATIVE_LAUNCH_TOO_LARGE: (
-        "; the stream has only some of the GPU's SMs, as in a green context or under MPS. "
-        "Set NORMGEN_MAX_SMS to their number before the first call"
-    ),
-}
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -85,7 +75,8 @@ def _explain(driver: ctypes.CDLL, status: int) -> str:
 
 
 def failure(doing: str, status: int) -> DeviceError:
-    return DeviceError(f"{doing} failed: {_explain(library(), status)}{_FIXES.get(status, '')}")
+    fix = "; free some arrays, or the cached blocks of their library" if status == ERROR_OUT_OF_MEMORY else ""
+    return DeviceError(f"{doing} failed: {_explain(library(), status)}{fix}")
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -21,7 +21,6 @@ from normgen.schedule.target import PLAIN_SHARED_BYTES
 
 _EARLY_ARCH = 90
 _EARLY_DRIVER = 12_030  # the first whose graphs can record an early start
-_EARLY_COOPERATIVE_DRIVER = 13_000
 _MAX_BLOCKS = 2**31 - 1
 _PAGE_BYTES, _RECORD_BYTES = 4096, 16
 
@@ -121,20 +120,14 @@ class Gpu(Device):
 
     def _config(self, launch: Launch, blocks: int) -> driver.LaunchConfig:
         wanted: dict[int, tuple[int, ...]] = {}
-        if launch.cooperative:
-            wanted[driver.LAUNCH_COOPERATIVE] = (1,)
         if launch.cluster > 1:
             wanted[driver.LAUNCH_CLUSTER_DIMENSION] = (launch.cluster, 1, 1)
-        if self._starts_early(launch):
+        if self.target.arch >= _EARLY_ARCH and self._driver_version >= _EARLY_DRIVER:
             wanted[driver.LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION] = (1,)
         chosen = [driver.LaunchAttribute(id=id_, value=value) for id_, value in wanted.items()]
         attributes = (driver.LaunchAttribute * len(chosen))(*chosen)
         grid, block = (blocks, 1, 1), (launch.threads, 1, 1)
         return driver.LaunchConfig(grid, block, launch.shared_bytes, None, attributes, len(chosen))
-
-    def _starts_early(self, launch: Launch) -> bool:
-        oldest = _EARLY_COOPERATIVE_DRIVER if launch.cooperative else _EARLY_DRIVER
-        return self.target.arch >= _EARLY_ARCH and self._driver_version >= oldest
 
     def _retry(self, status: int, launch: Launch, arguments: Any) -> None:
         """A thread that has done no CUDA work has no context. Asking only after a failure costs no time."""

@@ -102,7 +102,7 @@ class _Callback:
         # Now, while JAX lowers: loading a module waits for the GPU, which may be waiting in a collective.
         cases = [(device, aligned) for device in self._devices.values() for aligned in self._jobs]
         for device, aligned in cases if definition.cubins.jit else ():
-            device.compile_ahead(definition.plan(self._jobs[aligned], device).kernels)
+            device.compile_ahead(definition.plan(self._jobs[aligned], device.target).kernels)
         self._scripts = {case: self._prepare(*case) for case in cases}
 
     def __call__(self, context: Any, results: Sequence[Any], *operands: Any) -> None:
@@ -127,7 +127,7 @@ class _Callback:
         script(stream, addresses, round_up(address_of(workspace), WORKSPACE_ALIGNMENT), self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
-        plan = self._definition.plan(job, device)
+        plan = self._definition.plan(job, device.target)
         symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
         return evaluate(plan.cost.workspace_bytes, symbols | gpu_symbols(device.sms))

@@ -162,10 +162,7 @@ class Definition:
         with self.lock:
             return backward_job(self.programs, forward, cotangents, sums)
 
-    def plan(self, job: Job, device: Device) -> Plan:
-        return self.plan_for_target(job, device.target)
-
-    def plan_for_target(self, job: Job, target: Target) -> Plan:
+    def plan(self, job: Job, target: Target) -> Plan:
         if entry := self._precompiled_for(job, target.arch):
             pattern, target = entry.pattern, replace(target, profile=entry.profile)
             knobs: Knobs | None = dict(entry.knobs)

@@ -67,4 +67,4 @@ def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: 
     jobs = [forward]
     if wrt is not None:
         jobs.append(with_own_gradients(definition.programs, definition.backward_job(forward)))
-    return [Pass(job, device.target, definition.plan(job, device)) for job in jobs]
+    return [Pass(job, device.target, definition.plan(job, device.target)) for job in jobs]

@@ -56,7 +56,7 @@ class Script:
     def _prepare(self, aliases: Aliases, temporaries: dict[str, View], discarded: list[str]) -> None:
         definition, device, self.scratch_bytes = self._definition, self._device, 0
         job, plan, detours = with_detours(
-            self._job, aliases, lambda of: definition.plan(of, device), temporaries
+            self._job, aliases, lambda of: definition.plan(of, device.target), temporaries
         )
         views = [(name, job.views[name], self._job.views[name]) for name in detours if name not in discarded]
         self._copies = [(name, launch) for name, *sides in views for launch in strided_copies(*sides)]

@@ -34,14 +34,12 @@ class Unit:
     job: Job
     entry: Entry
     exported: bool = False
-    sms: int | None = None  # of a GPU that is too small for the usual plan
 
     @cached_property
     def plan(self) -> Plan:
         entry, target = self.entry, Target.of(self.entry.arch, self.entry.profile)
         if self.exported:  # the user's nvcc may build for an older GPU than the plan's
-            profile = replace(target.profile, sms=self.sms or target.sms)
-            target = replace(target, limits=target.limits._replace(cluster=1), profile=profile)
+            target = replace(target, limits=target.limits._replace(cluster=1))
         return pipeline.build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
 
 

@@ -101,7 +101,7 @@ class GpuWorkbench:
         vectors = max(count // VECTOR_BYTES, 1)
         blocks = -(-vectors // _COPY_THREADS)
         arguments = (Address("from"), Address("to"), Number(vectors, "q"))
-        launch = Launch(self._copy, blocks, _COPY_THREADS, 0, arguments, False, "a plain copy")
+        launch = Launch(self._copy, blocks, _COPY_THREADS, 0, arguments, "a plain copy")
         (function,) = self.device.load([self._copy], Cubins())
         launcher = self.device.launcher(function, launch, blocks)
         source, destination = (self._cupy.cuda.alloc(vectors * VECTOR_BYTES) for _ in range(2))

@@ -34,7 +34,7 @@ inline normgen_status current_gpu(Gpu& gpu) {
     return NORMGEN_CUDA_ERROR;
   }
   gpu.arch = 10 * major + minor;
-#ifdef NORMGEN_MAX_SMS  // for streams that have only some of them
+#ifdef NORMGEN_MAX_SMS  // leaves the others to other work
   static_assert(NORMGEN_MAX_SMS > 0, "NORMGEN_MAX_SMS is a number of SMs");
   gpu.sms = static_cast<int>(least(gpu.sms, NORMGEN_MAX_SMS));
 #endif
@@ -51,7 +51,6 @@ struct Memory {
 // Two places in a list of Memory that may have the same start.
 struct InPlace {
   int written, read;
-  bool allowed = true;
 };
 
 template <int COUNT, class... Pair> normgen_status check_memory(const Memory (&memory)[COUNT], Pair... in_place) {
@@ -62,7 +61,7 @@ template <int COUNT, class... Pair> normgen_status check_memory(const Memory (&m
   for (int one = 0; one < COUNT; one++) {
     for (int other = 0; other < COUNT; other++) {
       if (one == other || !memory[one].written || !memory[one].bytes || !memory[other].bytes) continue;
-      if (start(one) == start(other) && ((in_place.allowed && in_place.written == one && in_place.read == other) || ...)) continue;
+      if (start(one) == start(other) && ((in_place.written == one && in_place.read == other) || ...)) continue;
       if (start(one) < start(other) + memory[other].bytes && start(other) < start(one) + memory[one].bytes) {
         return NORMGEN_OVERLAP;
       }
@@ -79,13 +78,9 @@ struct Address {
   template <class T> operator T*() const { return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + offset); }
 };
 
-// The blocks of a cooperative kernel wait for each other, so all must be resident.
-enum Kind { PLAIN, COOPERATIVE };
-
 struct Grid {
   int64_t blocks;
   int threads, shared_bytes;
-  Kind kind;
 };
 
 // The steps of a plan are gone through twice, first as a dry run, so that a refusal precedes any write.
@@ -109,23 +104,19 @@ class Steps {
       }
       return;
     }
-    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchAttribute attributes[1] = {};
     cudaLaunchConfig_t config = {};
     config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream_;
     config.attrs = attributes;
-    if (grid.kind == COOPERATIVE) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
-      attributes[config.numAttrs++].val.cooperative = 1;
-    }
     // Built with an older -arch, a kernel does not wait for the one before it, and so must not start early.
     // Before driver 12.3, a graph could not record an early start.
     cudaFuncAttributes built = {};
     int driver = 0;
     note(cudaDriverGetVersion(&driver));
-    if (driver >= (grid.kind == PLAIN ? 12030 : 13000)) note(cudaFuncGetAttributes(&built, kernel));
+    if (driver >= 12030) note(cudaFuncGetAttributes(&built, kernel));
     if (built.ptxVersion >= 90) {
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;

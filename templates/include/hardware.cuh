@@ -146,6 +146,15 @@ template <int N> NG_FUNCTION Bytes<4 * N> collect(const Message* from, unsigned 
   return words;
 }
 
+// Counters that blocks share. Each access is atomic, and orders no other.
+NG_FUNCTION Message peek(const Message* at) {
+  Message found;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(found) : "l"(at) : "memory");
+  return found;
+}
+NG_FUNCTION Message fetch_add(Message* at, Message more) { return atomicAdd(at, more); }
+NG_FUNCTION void compare_and_swap(Message* at, Message expected, Message wanted) { atomicCAS(at, expected, wanted); }
+
 // ---- Clusters of blocks, which only plans for sm_90 and later have. ----
 
 // Every thread calls both once. What any did before the first is done for all after the second.

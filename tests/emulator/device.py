@@ -25,6 +25,7 @@ class EmulatedDevice(Device):
     def __init__(self, target: Target = TINY_GPU) -> None:
         self.target, self.sms = target, target.sms
         self.backwards = False  # the order in which blocks and threads run
+        self.most_resident: int | None = None  # blocks of teams, as if other work had the rest of the GPU
         self._kernels: dict[Kernel, EmulatedKernel] = {}
         self._records: list[np.ndarray] = []
 
@@ -40,7 +41,7 @@ class EmulatedDevice(Device):
         formats = "".join("P" if isinstance(each, Address) else each.format for each in launch.arguments)
         if formats != function.formats:
             raise KernelFault(f"{launch.kernel.name} takes `{function.formats}`, and is given `{formats}`")
-        self._check_residency(launch, blocks)
+        fitting = self._fitting_blocks(launch)
 
         def run(stream: int, values: Sequence[int | float]) -> None:
             regions = [
@@ -48,7 +49,10 @@ class EmulatedDevice(Device):
                 for argument, value in zip(launch.arguments, values, strict=True)
                 if isinstance(argument, Address) and (found := allocation_at(int(value)))
             ]
-            options = launch.shared_bytes, launch.cooperative, True, self.backwards, launch.cluster
+            resident = (
+                min(fitting, self.most_resident or fitting) if "ng::Team" in launch.kernel.source else 1
+            )
+            options = launch.shared_bytes, resident, True, self.backwards, launch.cluster
             function.launch(blocks, launch.threads, values, regions, *options)
 
         return run
@@ -62,13 +66,14 @@ class EmulatedDevice(Device):
     def synchronize(self, stream: int | None = None) -> None:
         pass
 
-    def _check_residency(self, launch: Launch, blocks: int) -> None:
+    def _fitting_blocks(self, launch: Launch) -> int:
         by_memory = self.target.shared_bytes // (launch.shared_bytes + _RESERVED_SHARED_BYTES)
         if "ng::TransposedStore<" in launch.kernel.source and launch.shared_bytes <= PLAIN_SHARED_BYTES:
-            by_memory = max(by_memory, 1)  # trades count on what every real GPU has, which the tiny one lacks
+            by_memory = max(by_memory, 1)  # they count on what every real GPU has, which the tiny one lacks
         resident = self.sms * min(by_memory, self.target.limits.threads // launch.threads)
-        if resident < (blocks if launch.cooperative else launch.cluster):
+        if resident < launch.cluster:
             raise KernelFault(
-                f"{launch.kernel.name} launches {blocks} blocks of {launch.threads} threads and "
+                f"{launch.kernel.name} launches blocks of {launch.threads} threads and "
                 f"{launch.shared_bytes} bytes of shared memory, but {self.target} holds {resident}"
             )
+        return resident

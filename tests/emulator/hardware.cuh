@@ -52,7 +52,7 @@ using machine::f16_to_float;
 using machine::shared_memory;
 using machine::sync_block;
 
-inline void pause(int) {}
+inline void pause(int) { machine::pause(); }
 inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
 inline void sync_warp() { machine::shuffle(0, threadIdx.x); }
 inline unsigned shuffle_from(unsigned word, int lane) { return machine::shuffle(word, lane); }
@@ -121,6 +121,12 @@ template <int N> Bytes<4 * N> collect(const Message* from, unsigned round) {
   Bytes<4 * N> words;
   for (int k = 0; k < N; k++) words.word[k] = machine::collect(from + k, round);
   return words;
+}
+
+inline Message peek(const Message* at) { return atomic(at); }
+inline Message fetch_add(Message* at, Message more) { return (atomic(at) += more) - more; }
+inline void compare_and_swap(Message* at, Message expected, Message wanted) {
+  if (atomic(at) == expected) *at = wanted;
 }
 
 inline void init_mbarrier(Mbarrier* mbarrier) { *mbarrier = {}; }

@@ -25,7 +25,7 @@ class _Launch(ctypes.Structure):
         ("blocks", ctypes.c_int),
         ("threads", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
-        ("cooperative", ctypes.c_int),
+        ("resident", ctypes.c_int),
         ("early", ctypes.c_int),
         ("backwards", ctypes.c_int),
         ("cluster", ctypes.c_int),
@@ -60,7 +60,7 @@ class EmulatedKernel:
         arguments: Sequence[int | float],
         regions: Sequence[Region],
         shared_bytes: int = 0,
-        cooperative: bool = False,
+        resident: int = 1,
         early: bool = False,
         backwards: bool = False,
         cluster: int = 1,
@@ -74,7 +74,7 @@ class EmulatedKernel:
             for letter, value in zip(self.formats, arguments, strict=True)
         )
         table = (Region * len(regions))(*regions)
-        shape = (blocks, threads, shared_bytes, cooperative, early, backwards, cluster)
+        shape = (blocks, threads, shared_bytes, resident, early, backwards, cluster)
         fault = _Fault()
         _machine().emulate(
             ctypes.byref(_Launch(self._thread, slots, table, len(table), *shape)), ctypes.byref(fault)

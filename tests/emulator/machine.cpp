@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -23,7 +24,7 @@ struct Launch {
   void (*thread)(long long*);
   long long* arguments;
   const Region* regions;
-  int region_count, blocks, threads, shared_bytes, cooperative, early, backwards, cluster;
+  int region_count, blocks, threads, shared_bytes, resident, early, backwards, cluster;
 };
 struct Fault {
   char message[512];
@@ -32,7 +33,7 @@ struct Fault {
 
 namespace {
 
-constexpr int LANES = 32, POISON = 0xff, SHARED_MARGIN = 4096;
+constexpr int LANES = 32, POISON = 0xff, SHARED_MARGIN = 4096, MOST_IDLE_TICKS = 100;
 
 struct Copy {
   char* to;
@@ -77,6 +78,7 @@ const Launch* launch;
 Fault* fault;
 std::vector<Block> resident;
 unsigned arrived_in_cluster;
+unsigned ticks;  // of a clock that moves only while every thread waits
 Block* block;
 Thread* thread;
 void* scheduler;
@@ -177,19 +179,26 @@ void check_ending(Block& ended) {
       return report("some thread wrote outside the %d bytes of shared memory", launch->shared_bytes);
 }
 
+// A block starts as soon as one of the `resident` places is free, and a cluster once all are.
 void run_grid() {
-  resident = std::vector<Block>(launch->cooperative ? launch->blocks : launch->cluster);
-  for (int first = 0; first < launch->blocks && !failed(); first += resident.size()) {
-    arrived_in_cluster = 0;
-    for (size_t slot = 0; slot < resident.size(); ++slot)
-      start_block(resident[slot], in_order(first + slot, launch->blocks), slot * launch->threads);
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (Block& each : resident)
-        while (!failed() && step_block(each)) moved = true;
+  const int places = std::min(launch->blocks, std::max(launch->resident, launch->cluster));
+  resident = std::vector<Block>(places);
+  for (int started = 0, idle = 0, free = places; !failed();) {
+    for (int place = 0; place < places && started < launch->blocks && (launch->cluster == 1 || free == places); ++place)
+      if (!resident[place].running) start_block(resident[place], in_order(started++, launch->blocks), place * launch->threads);
+    if (free == places) arrived_in_cluster = 0;
+    bool moved = false;
+    free = 0;
+    for (Block& each : resident) {
+      const bool was_running = each.running;
+      while (!failed() && step_block(each)) moved = true;
+      if (was_running && !each.running && !failed()) check_ending(each), idle = 0;
+      free += !each.running;
     }
+    if (free == places && started == launch->blocks) return;
+    if (moved || (++ticks, ++idle < MOST_IDLE_TICKS)) continue;
     for (Block& each : resident)
-      if (!failed()) check_ending(each);
+      if (each.running && !failed()) check_ending(each);
   }
 }
 
@@ -317,10 +326,12 @@ unsigned collect(const unsigned long long* from, unsigned round) {
   check_global(from);
   check_access(from, sizeof *from, ATOMIC);
   const unsigned* halves = reinterpret_cast<const unsigned*>(from);
-  wait_until(halves + 1, round, launch->cooperative ? "collect" : "collect, with no cooperative launch");
+  wait_until(halves + 1, round, "collect");
   if (halves[1] != round) fail("a message of round %u was overwritten, or never zeroed (%#x)", round, halves[1]);
   return halves[0];
 }
+
+void pause() { wait_until(&ticks, ticks + 1, "a pause"); }
 
 void arrive_in_cluster() { ++arrived_in_cluster; }
 

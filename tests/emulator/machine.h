@@ -18,6 +18,7 @@ char* shared_memory();
 void sync_block();
 unsigned shuffle(unsigned word, int lane);
 void await_previous_kernel();
+void pause();
 void copy_async(void* shared, const void* global, int bytes);
 void end_copy_batch();
 void await_copies(int pending);

@@ -38,7 +38,7 @@ def test_a_sum_over_warps_blocks_and_the_grid(backwards):
         for (int k = 0; k < 3; k++) sums[k] = ng::collect<1>((ng::Message*)data + k, 1).word[0];
         data[6 + blockIdx.x] = sums[0] + sums[1] + sums[2];
       }"""
-    assert list(run(body, blocks=3, cooperative=True, backwards=backwards)[6:9]) == [sum(range(192))] * 3
+    assert list(run(body, blocks=3, resident=3, backwards=backwards)[6:9]) == [sum(range(192))] * 3
 
 
 def test_a_copy_lands_only_when_awaited():
@@ -60,7 +60,7 @@ FAULTS = {
     "misaligned 16-byte write": "ng::write<16>(data + 1, {});",
     "race at byte": "ng::write<4>(shared + t, {1}); ng::read<4>(shared + 63 - t);",
     "deadlock in a shuffle": "if (t != 5) ng::shuffle_from(1, 0);",
-    "no cooperative launch": "ng::collect<1>((ng::Message*)data, 1);",
+    "deadlock in collect": "ng::collect<1>((ng::Message*)data, 1);",
     "invalid access": "data[1LL << 50] = 1;",
     "division by zero": "data[0] = t / zero;",
     "outside a local array": "int held[4]; held[t] = 1;",

@@ -11,7 +11,7 @@ struct MockGpu {
   int arch, ptx_version, sms, driver_version;
   void* (*allocate)(size_t bytes);
   int (*launch)(void (*thread)(long long*), long long* slots, int count, int blocks, int threads,
-                int shared_bytes, int cooperative, int early);
+                int shared_bytes, int early);
 };
 __attribute__((used)) inline MockGpu mock_gpu;
 
@@ -19,7 +19,7 @@ enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor, cudaDevAttrMultiProcessorCount };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative = 1, cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 1 };
 using cudaStream_t = struct CUstream_st*;
 
 struct dim3 {
@@ -29,7 +29,7 @@ struct dim3 {
 struct cudaFuncAttributes { int ptxVersion; };
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
-  struct { int cooperative, programmaticStreamSerializationAllowed; } val;
+  struct { int programmaticStreamSerializationAllowed; } val;
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -65,16 +65,12 @@ template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel*, cudaFuncAttrib
 template <class... Parameter>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameter...), Parameter... arguments) {
   if (config->dynamicSmemBytes > allowed_shared_bytes<void(Parameter...)>) return cudaErrorInvalidValue;
-  int cooperative = 0, early = 0;
-  for (const cudaLaunchAttribute* each = config->attrs; each < config->attrs + config->numAttrs; each++) {
-    if (each->id == cudaLaunchAttributeCooperative) cooperative = each->val.cooperative;
-    else early = each->val.programmaticStreamSerializationAllowed;
-  }
+  const int early = config->numAttrs && config->attrs->val.programmaticStreamSerializationAllowed;
   // The first slot leads to the call. The others show the emulator which allocations the kernel may touch.
   auto call = [&] { kernel(arguments...); };
   long long slots[1 + sizeof...(Parameter)] = {reinterpret_cast<long long>(&call)}, *next = slots + 1;
   (__builtin_memcpy(next++, &arguments, sizeof arguments), ...);
   const auto thread = [](long long* given) { (*reinterpret_cast<decltype(call)*>(given[0]))(); };
   return cudaError_t(mock_gpu.launch(thread, slots, 1 + sizeof...(Parameter), config->gridDim.x, config->blockDim.x,
-                                     config->dynamicSmemBytes, cooperative, early));
+                                     config->dynamicSmemBytes, early));
 }

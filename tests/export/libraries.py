@@ -95,12 +95,12 @@ class EmulatedLibrary(Library):
         self._allocations.append(memory.allocate(count))
         return self._allocations[-1].ctypes.data
 
-    def _launch(self, thread, slots, count, blocks, threads, shared_bytes, cooperative, early) -> int:
-        self.steps.append("launch" + " cooperative" * cooperative + " early" * early)
+    def _launch(self, thread, slots, count, blocks, threads, shared_bytes, early) -> int:
+        self.steps.append("launch" + " early" * early)
         spans = filter(None, map(memory.allocation_at, (c_int64 * count).from_address(slots)))
         regions = [launcher.Region(*span, b"an argument") for span in spans]
         table, fault = (launcher.Region * len(regions))(*regions), launcher._Fault()
-        grid = blocks, threads, shared_bytes, cooperative, early, False, 1
+        grid = blocks, threads, shared_bytes, self.gpu.sms, early, False, 1
         launch = launcher._Launch(thread, ctypes.cast(slots, ctypes.c_char_p), table, len(table), *grid)
         self._machine.emulate(ctypes.byref(launch), ctypes.byref(fault))
         if fault.message:

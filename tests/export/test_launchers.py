@@ -5,7 +5,6 @@ import pytest
 from ml_dtypes import bfloat16
 
 import normgen
-from normgen.device.gpu import open_gpu
 from normgen.ir.dtypes import numpy_storage
 from normgen.runtime.inspection import programs_of
 from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, passes
@@ -135,17 +134,17 @@ def test_with_no_build_line_any_size_runs(check, shape):
     check(ANY_SIZE, "centred", [normal(*shape)], {"size_A": shape[0], "size_B": shape[1]})
 
 
-def test_a_gpu_that_is_too_small_for_a_team_gets_another_plan(check, device, library):
+def test_a_team_runs_in_place_on_a_gpu_of_any_size(check, device, library):
     x, teams = normal(2, 50257, dtype=bfloat16), library(TEAMS)
     check(TEAMS, "teams", [x, x[::-1].copy(), x[0].copy()], {"size_N": 2, "size_D": 50257})
-    assert "`h` may be the same pointer as `residual`, with 32 SMs or more." in teams.header
+    assert "`h` may be the same pointer as `residual`." in teams.header
     arrays = {name: device.put(x) for name in ("x", "residual", "weight", "y")}
     pointers = {name: address(array) for name, array in arrays.items()}
     workspace = poisoned(device, 1 << 20)
     rest = {"size_N": 2, "size_D": 50257, "workspace": address(workspace), "workspace_bytes": 1 << 20}
     status = teams.call("teams_forward", **pointers, h=pointers["residual"], **rest, stream=0)
-    sms = teams.gpu.sms if isinstance(device, Emulator) else open_gpu().sms
-    assert status == (OK if sms >= 32 else OVERLAP)
+    assert status == OK
+    assert np.array_equal(device.get(arrays["residual"]), x + x)
 
 
 def test_channels_last_with_state_updated_in_place(check):

@@ -82,7 +82,7 @@ _IN_A_WARP = r"(?s)Row family.*merge_threads<THREADS, 1, \d+>"
 _IN_A_BLOCK = r"(?s)Row family.*merge_threads<THREADS, 1, \d+, 32, "
 _LONG = "Row family|Team family"
 _SOLO = r"Team family(?!.*in teams)"
-_COOPERATIVE = r"Team family.*in teams"
+_MANY_BLOCKS = r"Team family.*in teams"
 
 FORMS = {
     "row in a warp": Form(specs.LAYER_NORM, _rows(1500, 64), _IN_A_WARP, _IN_A_WARP),
@@ -96,14 +96,14 @@ FORMS = {
     "team solo, channels last": Form(
         specs.GROUP_NORM, _images(2, 40, 16, 16, lay_out=channels_last), _SOLO, _SOLO, {"groups": 4}
     ),
-    "team cooperative": Form(
-        specs.BATCH_NORM, _images(6, 3, 128, 128, state=True), _COOPERATIVE, _COOPERATIVE
+    "team of many blocks": Form(
+        specs.BATCH_NORM, _images(6, 3, 128, 128, state=True), _MANY_BLOCKS, _MANY_BLOCKS
     ),
-    "team cooperative, channels last": Form(
+    "team of many blocks, channels last": Form(
         specs.BATCH_NORM,
         _images(3, 64, 48, 48, lay_out=channels_last, state=True),
-        _COOPERATIVE,
-        _COOPERATIVE,
+        _MANY_BLOCKS,
+        _MANY_BLOCKS,
     ),
     "gather along rows": Form(specs.GATHER_LAST, _gather((130, 256), (130, 200), 256), _GATHER, _GATHER),
     "gather across rows": Form(GATHER_ROWS, _gather((20, 64, 64), (20, 70, 64), 64), _GATHER, _GATHER),

@@ -1,11 +1,11 @@
-"""Each form of each family: as this GPU runs it, as sm_75 does, and on a GPU that has other work."""
+"""Each form of each family: as this GPU runs it, and as sm_75 does."""
 
 import re
 
 import pytest
 
 from normgen.codegen.assemble import clearing_kernel
-from normgen.codegen.plan import Kernel, Launch, Number
+from normgen.codegen.plan import Kernel
 from normgen.codegen.render import headers
 from normgen.codegen.text import Names
 from normgen.device import cubins, nvrtc
@@ -15,18 +15,9 @@ from normgen.schedule.target import OLDEST_ARCH, Target
 from normgen.tools.verification import verify, view_of
 from tests.kernels import data
 from tests.kernels.families import FORMS, Form
-from tests.kernels.harness import same_bits
 from tests.runtime.recording import RecordingDevice
 
 EACH_FORM = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
-
-SPIN = Kernel(
-    "spin",
-    """extern "C" __global__ void spin(long long cycles) {
-      for (const long long start = clock64(); clock64() - start < cycles;) {}
-    }""",
-)
-SPINNING = Launch(SPIN, 1, 1024, 32 * 1024, (Number(0, "q"),), cooperative=False, schedule="")
 
 
 def passes_on(arch: int, form: Form):
@@ -107,28 +98,3 @@ def test_the_form_of_sm_75(device, form, monkeypatch):
     monkeypatch.setattr(cubins, "binary", portable)
     verify(form.operator(), form.inputs(), form.keywords, device.put, device.get)
     assert gpu._functions
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in FORMS if re.search("in a (team|cluster)|coop", name)])
-def test_blocks_that_wait_for_each_other_on_a_busy_gpu(device, name):
-    form, gpu, cuda = FORMS[name], open_gpu(), device.cupy.cuda
-    operator, inputs = form.operator(), [device.put(array) for array in form.inputs()]
-
-    def step() -> list:
-        y, pullback = operator.vjp(*inputs, **form.keywords)
-        gradients = pullback(inputs[0])
-        return [y, gradients.x, gradients.weight]
-
-    expected = [device.get(result) for result in step()]
-    # Blocks that each hold 1024 threads for a millisecond or so, on some SMs or on all of them.
-    (function,) = gpu.load([SPIN], cubins.Cubins())
-    others = [gpu.launcher(function, SPINNING, n) for n in (gpu.sms // 2, 2 * gpu.sms - 1, 5 * gpu.sms)]
-    ours, theirs = cuda.Stream(non_blocking=True), cuda.Stream(non_blocking=True)
-    found = []
-    for other in others * 10:
-        other(theirs.ptr, [2_000_000])
-        with ours:
-            found.append(step())
-    for results in found:
-        assert all(same_bits(device.get(one), right) for one, right in zip(results, expected, strict=True))

@@ -16,7 +16,7 @@ from normgen.runtime import inspection
 x = cupy.random.standard_normal((4, 1 << 20), "f")
 expected = x - x.mean(1, keepdims=True)
 centre = normgen.loads("op f(x: [N, D]) -> y { y = x - mean(x, D) }").f
-assert any(step.cooperative for step in inspection.call_pass(centre, x).plan.steps)
+assert any("in teams" in step.schedule for step in inspection.call_pass(centre, x).plan.steps)
 cupy.cuda.runtime.deviceSynchronize()
 
 SMS = DEFAULT_STREAM = NON_BLOCKING = 1
@@ -33,18 +33,10 @@ cupy.testing.assert_allclose(y, expected, atol=1e-5)
 """
 
 
-def run_on_16_sms(setting: str) -> subprocess.CompletedProcess:
-    environment, root = {**os.environ, "NORMGEN_MAX_SMS": setting}, Path(__file__).parents[2]
+@pytest.mark.gpu
+@pytest.mark.parametrize("cap", ["", "16"])
+def test_a_team_runs_on_16_sms_with_or_without_a_cap(cap):
+    environment, root = {**os.environ, "NORMGEN_MAX_SMS": cap}, Path(__file__).parents[2]
     command = [sys.executable, "-c", SCRIPT]
-    return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=120)
-
-
-@pytest.mark.gpu
-def test_a_team_keeps_to_the_sms_that_are_set():
-    done = run_on_16_sms("16")
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.gpu
-def test_without_the_setting_the_error_names_it():
-    assert "Set NORMGEN_MAX_SMS" in run_on_16_sms("").stderr

@@ -126,10 +126,10 @@ def test_a_row_that_leaves_the_last_block_of_its_team_nothing(device, monkeypatc
     Verifier(op, inputs, {}, device.put, device.get).check_call(shared)
 
 
-def test_a_row_s_team_is_resident_whatever_the_tuner_asks(device):
+def test_a_row_s_team_with_more_blocks_to_an_sm_than_fit(device):
     op, inputs = load(LAYER_NORM), (normal((40, 1024), "f64"), normal(1024), normal(1024))
     crowded = inspection.with_knobs(op, {"team": 2, "per_sm": 4, "packs": 1})
-    assert inspection.call_pass(crowded, *map(device.put, inputs)).plan.steps[-1].cooperative
+    assert "in teams" in inspection.call_pass(crowded, *map(device.put, inputs)).plan.steps[-1].schedule
     Verifier(op, inputs, {}, device.put, device.get).check_call(crowded)
 
 

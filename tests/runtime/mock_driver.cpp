@@ -108,7 +108,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
   if (mock_status) return CUresult(mock_status);
   std::ostringstream rest;
   for (const CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
-    if (a->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && a->value.cooperative) rest << "cooperative ";
     if (const auto size = a->value.clusterDim; a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
       rest << "cluster " << size.x * size.y * size.z << ' ';
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && a->value.programmaticStreamSerializationAllowed)

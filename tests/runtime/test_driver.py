@@ -25,7 +25,7 @@ pytest.importorskip("cupy")
 
 PROBE = Kernel("probe", 'extern "C" __global__ void probe(int, float*, float, double, long long) {}')
 ARGUMENTS = (Number(0, "i"), Address("x"), Keyword("a", "f"), Keyword("b", "d"), Number(0, "q"))
-LAUNCH = Launch(PROBE, 0, 256, 1024, ARGUMENTS, cooperative=False, schedule="")
+LAUNCH = Launch(PROBE, 0, 256, 1024, ARGUMENTS, schedule="")
 FAR = 2**46 + 16  # an address or a stream that a 32-bit conversion would cut
 
 
@@ -101,13 +101,6 @@ def test_a_bad_count_of_sms_is_refused(mock, monkeypatch, setting):
         Gpu(0)
 
 
-def test_a_cooperative_launch_that_its_context_cannot_hold_names_the_way_out(mock):
-    launch = launcher(Gpu(0), cooperative=True)
-    mock.set(status=720)
-    with pytest.raises(normgen.DeviceError, match=r"green context.*NORMGEN_MAX_SMS"):
-        launch(0, (1,) * 5)
-
-
 def test_arguments_reach_the_kernel(mock):
     launcher(Gpu(0))(FAR, (-3, FAR + 4, 0.5, -0.25, -(2**40)))
     assert mock.log() == [f"launch {FAR} probe 70000 256 1024 early -3 {FAR + 4} 0.5 -0.25 {-(2**40)}"]
@@ -116,9 +109,8 @@ def test_arguments_reach_the_kernel(mock):
 @pytest.mark.parametrize(
     ("ordinal", "version", "changes", "attributes"),
     [
-        (0, 13000, {"cooperative": True}, "cooperative early"),
-        (0, 12040, {"cooperative": True}, "cooperative"),
-        (1, 13000, {"cooperative": True}, "cooperative"),
+        (0, 13000, {}, "early"),
+        (1, 13000, {"cluster": 2}, "cluster 2"),
         (0, 12030, {"cluster": 4}, "cluster 4 early"),
         (0, 12020, {"cluster": 4}, "cluster 4"),
     ],

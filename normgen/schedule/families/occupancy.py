@@ -96,7 +96,7 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
     per_sm = 1 if tiling.clustered else config.per_sm or per_sm
     while per_sm > 1 and tiling.scratch_limit > target.shared_per_block(per_sm):
-        per_sm -= 1  # or the blocks of a team could not all be resident
+        per_sm -= 1  # or a team would never be resident as a whole
     tiling = replace(tiling, blocks_per_sm=per_sm)
 
     shallowest = 2 if tiling.team != 1 and not (tiling.ragged or tiling.clustered) else 1

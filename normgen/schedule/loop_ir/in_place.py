@@ -1,9 +1,9 @@
 """Which outputs may be the very memory of which inputs."""
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Load, Reduce
-from normgen.schedule.loop_ir.effects import Lookup, Write
-from normgen.schedule.loop_ir.stage import Stage
+from normgen.ir.nodes import Const, Load, Reduce
+from normgen.schedule.loop_ir.effects import InRange, Lookup, Write, operands_of
+from normgen.schedule.loop_ir.stage import Read, Stage
 from normgen.schedule.loop_ir.tiling import Run, Tiling
 
 LONGEST_GATHERED_ROW = 1024  # elements, up to which a block has a whole row at no cost
@@ -75,6 +75,8 @@ def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
         return True
     if stage.reads_back(write):  # it is written while later phases still read the inputs
         return False
+    if _is_read_again(tiling, write, reads):
+        return False
     early = gathers_in_block(tiling)
     if not write.is_plain or not all(
         (isinstance(r, Load) or r in early) and r.axes == write.domain for r in reads
@@ -87,3 +89,12 @@ def _may_overwrite(tiling: Tiling, write: Write, tensor: str) -> bool:
     return not stage.thread_reductions and reads[0] not in walk(
         operand for other in others for operand in other.operands
     )
+
+
+def _is_read_again(tiling: Tiling, write: Write, reads: list[Read]) -> bool:
+    """To some effect, by a block of a team that repeats the work before its last merge."""
+    if not tiling.synchronizes_grid:
+        return False
+    checks = [n for n in tiling.stage.nodes if isinstance(n, InRange) and n.reported is not Const(False)]
+    repeated = walk([*operands_of(tiling.early_writes), *checks])
+    return write in tiling.early_writes or any(read in repeated for read in reads)

@@ -11,7 +11,7 @@ from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.space import Space
-from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.stage import Stage, domain_of
 
 WARP = 32
 MAX_THREADS = 1024
@@ -166,6 +166,23 @@ class Tiling:
         """Whether the blocks of a team wait for each other's partial results."""
         return self.team != 1 and bool(self.stage.block_reductions)
 
+    @property
+    def synchronizes_grid(self) -> bool:
+        """Whether blocks merge through global memory. Their work before the last merge may run twice."""
+        return self.blocks_synchronize and not self.clustered
+
+    @cached_property
+    def early_writes(self) -> list[Write]:
+        """The stores that such a team repeats, since delaying them past its last merge would take a sweep."""
+        stage, stepped = self.stage, self.main.dims
+        if not (self.synchronizes_grid and self.has_steps):
+            return []
+        last = max(map(stage.phase, stage.block_reductions))
+        swept = [sink for sink in stage.sinks if not domain_of(sink).isdisjoint(stepped)]
+        sweeps_again = any(stage.phase(sink) > last for sink in swept)
+        early = (w for w in stage.writes if w.is_plain and w in swept and stage.phase(w) <= last)
+        return [write for write in early if stage.reads_back(write) or not sweeps_again]
+
     def vector_dims(self, run: Run) -> tuple[str, ...]:
         """The dims that change within a vector."""
         if run.vector_width == 1:
@@ -201,13 +218,6 @@ class Tiling:
     @property
     def cluster(self) -> int:
         return self.team if self.clustered and isinstance(self.team, int) else 1
-
-    @property
-    def fewest_sms(self) -> int:
-        """That a GPU must have for the blocks of a team of fixed size to be resident together."""
-        if not isinstance(self.team, int) or not self.blocks_synchronize:
-            return 1
-        return -(-self.team * (self.vector_width if self.keeps_columns else 1) // self.blocks_per_sm)
 
     @cached_property
     def in_a_warp(self) -> list[tuple[Run, int]]:

@@ -1,7 +1,6 @@
 """Sorts an op's plans into launchers: one for each pass, and each set of dtypes and memory orders."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 
 from normgen.binding.programs import Programs
 from normgen.codegen.plan import BAD_INDEX, Address
@@ -35,19 +34,9 @@ def launchers(op: Op, targets: Sequence[Target], names: Names) -> list[LauncherV
             for unit in (unit for target in targets for unit in units(programs, call, target, exported=True)):
                 # A plan for whole vectors can ask more of a fixed size than it has.
                 if unit.entry.pattern.measure(unit.job.geometry) is not None:
-                    passes.setdefault(unit.pass_name, {}).update(dict.fromkeys(_for_any_sms(unit), call))
+                    passes.setdefault(unit.pass_name, {})[unit] = call
         found += [_launcher(op, names.fresh(f"{stem} {name}"), chosen) for name, chosen in passes.items()]
     return found
-
-
-def _for_any_sms(unit: Unit) -> Iterator[Unit]:
-    """Exported code cannot plan again on a smaller GPU, so it brings the plans along."""
-    yield unit
-    sms = unit.plan.fewest_sms
-    while unit.plan.fewest_sms > 1:
-        assert sms > 1, "a plan fits the SMs that it was made for"
-        sms = min(sms, unit.plan.fewest_sms) // 2
-        yield (unit := replace(unit, sms=sms))
 
 
 def _kernel_sets(programs: Programs) -> list[list[ExampleCall]]:
@@ -76,14 +65,10 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
         same_size = first.job.views[one].dtype.size == first.job.views[other].dtype.size
         return same_size and interface.memory_order(one) == interface.memory_order(other)
 
-    # What holds for every usual plan, so that a caller need not know which one runs.
-    pairs = frozenset.intersection(*(unit.plan.in_place for unit in chosen if unit.sms is None))
+    # What holds for every plan, so that a caller need not know which one runs.
+    pairs = frozenset.intersection(*(unit.plan.in_place for unit in chosen))
     in_place = [
-        InPlace(
-            interface.pointer(written),
-            interface.pointer(read),
-            [number for number, unit in enumerate(chosen, 1) if (written, read) not in unit.plan.in_place],
-        )
+        InPlace(interface.pointer(written), interface.pointer(read))
         for written, read in sorted(pairs)
         if read in interface.tensors and lie_alike(written, read)
     ]
@@ -98,7 +83,6 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
         pointers,
         in_place,
         [plan_view(interface, call, unit) for unit, call in chosen.items()],
-        max(unit.plan.fewest_sms for unit in chosen),
     )
 
 

@@ -86,8 +86,6 @@ def _conditions(
         # What the `build` line fixes has passed already, in the example.
         if multiple_of > 1 and not isinstance(symbols[symbol], int):
             conditions.append(f"{to_c(symbols[symbol])} % {multiple_of} == 0")
-    if unit.plan.fewest_sms > 1:
-        conditions.append(f"sms >= {unit.plan.fewest_sms}")
     return list(dict.fromkeys(conditions))
 
 
@@ -104,9 +102,7 @@ class _Writer:
 
     def step(self, step: Launch) -> LaunchView:
         blocks, arguments = self.expression(step.blocks), [self._argument(each) for each in step.arguments]
-        return LaunchView(
-            step.kernel.name, blocks, step.threads, step.shared_bytes, step.cooperative, arguments
-        )
+        return LaunchView(step.kernel.name, blocks, step.threads, step.shared_bytes, arguments)
 
     def _argument(self, argument: Argument) -> str:
         if isinstance(argument, Keyword):

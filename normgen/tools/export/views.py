@@ -21,7 +21,6 @@ class Pointer:
 class InPlace:
     written: Pointer
     read: Pointer
-    unless: list[int]  # the numbers of the plans for small GPUs that do not allow it
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class LaunchView:
     blocks: str
     threads: int
     shared_bytes: int
-    cooperative: bool
     arguments: list[str]
 
 
@@ -55,7 +53,6 @@ class LauncherView:
     pointers: list[Pointer]  # all but the workspace
     in_place: list[InPlace]
     plans: list[PlanView]
-    fewest_sms: int  # for the usual plans
 
 
 @dataclass(frozen=True)

@@ -70,4 +70,4 @@ class CallJobs:
 
     def _start(self, job: Job) -> list[Future[Any]]:
         device = self._device
-        return device.compile_ahead(self._definition.plan(job, device).kernels) if device else []
+        return device.compile_ahead(self._definition.plan(job, device.target).kernels) if device else []
