@@ -53,7 +53,9 @@ def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
         )
         steps.append(replace(kernel.launch, arguments=arguments))
     moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in partial.kernels)])
-    return Plan(pattern, tuple(steps), Cost(len(steps), moved, end, partial.microseconds), in_place(tilings))
+    return Plan(
+        pattern, tuple(steps), Cost(len(steps), moved, end, partial.expected_microseconds), in_place(tilings)
+    )
 
 
 @cache

@@ -1,10 +1,11 @@
-"""Running sums: each step's terms go into an array, which a `Scanner` turns into their sums."""
+"""Scans: each step's terms go into an array, which a `Scanner` turns into their running results."""
 
 from normgen.codegen.naming import name_for
 from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.text import comment
 from normgen.codegen.values import Values
 from normgen.ir.nodes import Scan
+from normgen.ir.scans import SCANS
 from normgen.schedule.loop_ir.nest import ROLLED, iterations
 
 
@@ -30,7 +31,8 @@ class Scans:
             shape = [columns, "THREADS", tiling.thread_stride(tiling.main), tiling.main.threads]
             settings = f"{', '.join(map(str, shape))}, {str(scan.from_the_end).lower()}"
             c_type = self._values.signature.type_of(scan.kind)
-            tile.emit(f"ng::Scanner<{c_type}, {settings}> {self._name(scan, '_scanner')};")
+            operator = f"ng::{SCANS[scan.function].cuda}"
+            tile.emit(f"ng::Scanner<{c_type}, {operator}, {settings}> {self._name(scan, '_scanner')};")
 
     def emit(self, step: Scope) -> None:
         values, places = self._values, list(map(self._frame.flat, (self._across, self._along)))
@@ -41,7 +43,8 @@ class Scans:
             with step.inside(self._across | self._along) as body:
                 term = values.of(body, scan.value, scan.kind)
                 exists = values.places.exists(body, frozenset({scan.axis}), body.loops)
-                body.emit(f"{element} = {term if exists == 'true' else f'{exists} ? ({term}) : 0'};")
+                padding = f"{self._name(scan, '_scanner')}.identity()"
+                body.emit(f"{element} = {term if exists == 'true' else f'{exists} ? ({term}) : {padding}'};")
             step.emit(f"{self._name(scan, '_scanner')}.run(scratch, {name});")
             step.define(scan, element)
 

@@ -15,6 +15,7 @@ HARMLESS_SPILL = 63  # bytes for a thread; past it, a third fewer blocks on an S
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 OLDEST = (12, 1)  # the first with `st.async`, and with 32 KB of arguments
+_FP4_ARCH = 100  # from here, code for exactly one architecture can convert to FP4
 _INSTALL = 'install normgen with its extra for your CUDA version, "normgen[cu12]" or "normgen[cu13]"'
 _loading = new_lock()  # threads that race to load NVRTC leave it without its built-ins
 
@@ -98,9 +99,10 @@ def _compile(kernel: Kernel, headers: Mapping[str, str], arch: int, *options: st
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     # A hit in NVRTC's own cache would skip ptxas, and so its report.
     no_cache = ["--no-cache"] if tuple(nvrtc.getVersion()) >= (12, 9) else []
+    machine = f"sm_{arch}{'a' if arch >= _FP4_ARCH else ''}"
     program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"-arch=sm_{arch}", *options, *no_cache])
+        nvrtc.compileProgram(program, [*OPTIONS, f"-arch={machine}", *options, *no_cache])
         # CuPy drops the last byte, a zero, as if the cubin were text. Tools refuse a file without it.
         return Binary(nvrtc.getCUBIN(program) + b"\0", _log(program))
     except nvrtc.NVRTCError as error:

@@ -32,6 +32,7 @@ from normgen.ir.overflow import length_in_sums
 from normgen.ir.primitives import PRIMITIVES, apply, flat_position, reversed_order
 from normgen.ir.ranking import MOST_PLACES
 from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.scans import SCANS
 
 _REDUCTIONS = tuple(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec)
 _ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
@@ -173,8 +174,9 @@ class Calls:
         _refuse_group(call, axis, call.arguments[1])
         return value, axis
 
-    def _cumsum(self, call: syntax.Call) -> Node:
-        return Scan(*self._along_one(call, "sum along"))
+    def _scan(self, call: syntax.Call) -> Node:
+        function = call.function.text
+        return Scan(function, *self._along_one(call, f"{SCANS[function].verb} along"))
 
     def _extreme_position(self, call: syntax.Call) -> Node:
         value, axis = self._along_one(call, "search along")
@@ -289,7 +291,7 @@ _CHECKS: dict[str, Callable[[Calls, syntax.Call], Node]] = {
     **dict.fromkeys(formulas.OVER_AXES, Calls._over_axes),
     **dict.fromkeys(["argmax", "argmin"], Calls._extreme_position),
     "argtop": Calls._argtop,
-    "cumsum": Calls._cumsum,
+    **dict.fromkeys(SCANS, Calls._scan),
     "size": Calls._size,
     "index": Calls._index,
     "cast": Calls._cast,

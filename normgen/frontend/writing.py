@@ -107,10 +107,10 @@ def _sayable(op: Op, node: Node) -> Node:
             return node.with_operands(spread(node.source, frozenset(node.indexed)), *node.positions)
         case Top() | Scan(from_the_end=False):
             return node.with_operands(spread(node.value, frozenset({node.axis})))
-        case Scan(value, axis):
+        case Scan(function, value, axis):
             mirrored = apply("sub", apply("sub", Size(frozenset({axis})), 1), Index(axis))
             flipped = Gather(spread(value, frozenset({axis})), (axis,), (mirrored,), None)
-            return Gather(Scan(flipped, axis), (axis,), (mirrored,), None)
+            return Gather(Scan(function, flipped, axis), (axis,), (mirrored,), None)
         case Scatter(value, indexed, positions, over) if not over:
             tests = (apply("eq", Index(axis), at) for axis, at in zip(indexed, positions, strict=True))
             return apply("where", reduce(partial(apply, "and"), tests), value, 0.0)

@@ -6,6 +6,7 @@ operation passes on its operands' errors and adds its own.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
 from normgen.ir.ranking import in_doubt
 from normgen.ir.reductions import SUM_ROUNDINGS, reference_of
+from normgen.ir.scans import SCANS
 
 # In f64 the reference rounds as much as the kernel does, so each rounding counts twice.
 _UNIT_ROUNDOFF = {DType.F32: 2.0**-24, DType.F64: 2.0**-52}
@@ -273,7 +275,5 @@ class _Estimator:
         return np.where(strays > 0, np.inf, error)
 
     def _of_scan(self, node: Scan, terms: Approximation) -> np.ndarray:
-        spread = self._evaluator.scan(node, terms.error)
-        if node.kind is not Kind.REAL:
-            return spread
-        return spread + self._rounding(self._evaluator.scan(node, np.abs(terms.value)), SUM_ROUNDINGS)
+        rounding = self._rounding if node.kind is Kind.REAL else lambda *_: NO_ERROR
+        return SCANS[node.function].error(partial(self._evaluator.scan, node), terms, rounding)

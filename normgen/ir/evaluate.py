@@ -43,6 +43,7 @@ from normgen.ir.primitives import PRIMITIVES, operand_kinds
 from normgen.ir.program import Program, Tensor
 from normgen.ir.ranking import best_first
 from normgen.ir.reductions import reference_of
+from normgen.ir.scans import SCANS
 from normgen.ir.segments import Segments
 
 T = TypeVar("T")
@@ -240,8 +241,9 @@ class Evaluator:
         (dimension,), terms = self._dimensions([node.axis]), self._spread(terms, [node.axis])
         flipped = (dimension,) if node.from_the_end else ()
         is_wide = self.program.real is DType.F64 and terms.dtype.kind == "f"
-        sums = np.cumsum(np.flip(terms, flipped), dimension, np.longdouble if is_wide else terms.dtype)
-        return np.flip(sums, flipped).astype(terms.dtype)
+        accumulate = SCANS[node.function].numpy.accumulate
+        results = accumulate(np.flip(terms, flipped), dimension, np.longdouble if is_wide else terms.dtype)
+        return np.flip(results, flipped).astype(terms.dtype)
 
     def by_place(self, node: Top, order: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
         """`order` gives something for each place, along the last dimension of the arrays."""

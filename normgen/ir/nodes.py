@@ -319,8 +319,9 @@ class Top(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
-    """The running sum along an axis, which `value` may lack."""
+    """The running result of an operator of `scans.SCANS` along an axis, which `value` may lack."""
 
+    function: str
     value: Node
     axis: str
     from_the_end: bool = False
@@ -338,7 +339,7 @@ class Scan(Node):
         return (self.value,)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Scan(operands[0], self.axis, self.from_the_end)
+        return Scan(self.function, operands[0], self.axis, self.from_the_end)
 
 
 Placing = Gather | Scatter | Put

@@ -104,7 +104,7 @@ def spell(node: Node, operands: list[Printed], order: Sequence[str]) -> Printed:
         case Reduce():
             return call(node.function, *operands, *listed(node.over))
         case Scan():
-            return call("cumsum_from_the_end" if node.from_the_end else "cumsum", *operands, node.axis)
+            return call(node.function + "_from_the_end" * node.from_the_end, *operands, node.axis)
         case Top():
             return call("argtop" if node.into else "argmax", *operands, node.axis, *filter(None, [node.into]))
         case Gather():

@@ -27,6 +27,7 @@ from normgen.ir.nodes import (
 )
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
 from normgen.ir.reductions import REDUCTIONS
+from normgen.ir.scans import SCANS
 from normgen.ir.segments import at_elements, segment_slopes
 from normgen.passes.finalize import suggest_name
 from normgen.passes.shifts import idle_shifts
@@ -145,8 +146,8 @@ def _pull_back(
             in_segments, at_each = segment_slopes(node)
             spread = Term.of(at_elements(along_slope(gradient, in_segments).node(), node))
             yield value, along_slope(spread, at_each), value.axes | over | axes_among(positions)
-        case Scan(value, axis, from_the_end):
-            yield value, Term.of(Scan(gradient.node(), axis, not from_the_end)), node.axes
+        case Scan(function, value):
+            yield value, Term.of(SCANS[function].gradient(node, gradient.node())), node.axes
         case Load():
             pass
         case _:

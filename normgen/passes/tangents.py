@@ -6,6 +6,7 @@ from dataclasses import replace
 from normgen.ir.graph import Label, Labels, walk
 from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter, unknown_kind
 from normgen.ir.primitives import PRIMITIVES
+from normgen.ir.scans import SCANS
 from normgen.ir.segments import segment_slopes
 from normgen.passes.differentiate import along_slope, carrying_gradient, through_reduction
 from normgen.passes.finalize import suggest_name
@@ -48,5 +49,5 @@ def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Te
             # An empty segment stays as it is.
             return [along_slope(Term.of(total), replace(in_segments, singular=True))]
         case Scan():
-            return [Term.of(node.with_operands(tangent.node()))]
+            return [Term.of(SCANS[node.function].tangent(node, tangent.node()))]
     raise unknown_kind(node)

@@ -55,6 +55,11 @@ class Target:
         return Target(arch, limits_of(arch), profile or usual_profile(arch))
 
     @property
+    def trusts_l2(self) -> bool:
+        """Whether a plan may read much twice. Only on sm_90 has a clock shown that L2 makes that cheap."""
+        return self.arch == 90
+
+    @property
     def sms(self) -> int:
         return self.profile.sms
 

@@ -282,4 +282,14 @@ NG_FUNCTION unsigned floats_to_f8e5m2(float low, float high) {
 }
 #endif
 
+// Only a target such as sm_100a has it. Like the portable form, it saturates and makes 6 of a NaN.
+#if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+#define NG_CONVERTS_FP4
+NG_FUNCTION unsigned floats_to_f4e2m1(float low, float high) {
+  unsigned bits;
+  asm("{.reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair;}" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+#endif
+
 }  // namespace ng

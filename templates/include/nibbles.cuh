@@ -33,7 +33,8 @@ template <int N> struct Pack<f4e2m1, N> {
 template <int ALIGN, bool LAST = false, class V, int N> NG_FUNCTION void store(Nibbles to, const V (&values)[N]) {
   Pack<unsigned char, N / 2> bytes = {};
 #pragma unroll
-  for (int j = N - 1; j >= 0; j--) bytes.word[j / 8] = append_f4e2m1(bytes.word[j / 8], to_float_for_narrowing(values[j]));
+  for (int j = N - 2; j >= 0; j -= 2)
+    bytes.word[j / 8] = append_f4e2m1(bytes.word[j / 8], to_float_for_narrowing(values[j]), to_float_for_narrowing(values[j + 1]));
   bytes.template store<ALIGN / 2, LAST>(to.byte());
 }
 

@@ -93,6 +93,15 @@ NG_FUNCTION unsigned append_f4e2m1(unsigned codes, float v) {
   return (codes << 1 | bits_of(v) >> 31) * 8 + bits_of(code);
 }
 
+// Shifts two codes in, `low` last.
+NG_FUNCTION unsigned append_f4e2m1(unsigned codes, float low, float high) {
+#ifdef NG_CONVERTS_FP4
+  return codes << 8 | floats_to_f4e2m1(low, high);
+#else
+  return append_f4e2m1(append_f4e2m1(codes, high), low);
+#endif
+}
+
 // The bits of two narrow floats, side by side.
 template <class T> NG_FUNCTION unsigned narrow_pair(float low, float high) {
   if constexpr (same<T, f16>) return floats_to_f16(low, high);
@@ -116,7 +125,7 @@ template <class T, class V> NG_FUNCTION T narrow(V v) {
   } else if constexpr (same<T, f8e8m0>) {
     return T{(unsigned char)float_to_f8e8m0(to_float_for_narrowing(v))};
   } else if constexpr (same<T, f4e2m1>) {
-    return T{(unsigned char)append_f4e2m1(0, to_float_for_narrowing(v))};
+    return T{(unsigned char)append_f4e2m1(0, to_float_for_narrowing(v), 0.0f)};
   } else if constexpr (is_real<T> || same<T, bool> || same<V, bool> || same<T, V>) {
     return T(v);
   } else {

@@ -1,5 +1,5 @@
 // The emulator's body for templates/include/hardware.cuh, which says what each function means.
-// NG_CONVERTS_BF16 and NG_CONVERTS_FP8 stay undefined, so the portable conversions are what runs.
+// The macros NG_CONVERTS_... stay undefined, so the portable conversions are what runs.
 #pragma once
 
 #include "machine.h"

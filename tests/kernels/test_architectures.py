@@ -1,11 +1,14 @@
 """NVRTC compiles kernels of every kind for every generation of GPU. No GPU is needed."""
 
+from dataclasses import replace
+
 import pytest
 
 import normgen
 from normgen import pipeline
 from normgen.binding.jobs import backward_job, forward_job
 from normgen.binding.view import View
+from normgen.codegen.render import headers
 from normgen.device import cubins, nvrtc
 from normgen.ir.dtypes import DType
 from normgen.runtime.inspection import programs_of
@@ -16,7 +19,7 @@ from tests.kernels.harness import cases, load
 
 pytest.importorskip("cupy")
 
-ARCHS = [75, 80, 86, 89, 90, 100, 120]
+ARCHS = [75, 80, 86, 88, 89, 90, 100, 110, 120, 121]
 CHANNELS_LAST = (4, 1, 3, 2)  # stands for strides, of which only the order counts
 
 # Between them they use every instruction that has a form of its own on older GPUs.
@@ -45,14 +48,28 @@ SAMPLES = {
 }
 
 
+def skip_unless_known(arch):
+    if arch not in nvrtc._bindings().getSupportedArchs():
+        pytest.skip("this NVRTC is older than the architecture")
+
+
 @cases(
     "sample, arch",
     [(sample, arch) for sample in SAMPLES for arch in (75, 90)]
-    + [("team", 80), ("rows", 86), ("fp8", 89), ("embed", 100), ("long rows", 100), ("team", 120)],
+    + [
+        ("team", 80),
+        ("rows", 86),
+        ("fp8", 89),
+        ("embed", 100),
+        ("long rows", 100),
+        ("team", 120),
+        ("team", 110),
+    ],
     list(SAMPLES),
     ARCHS,
 )
 def test_kernels_compile(sample, arch):
+    skip_unless_known(arch)
     spec, inputs = SAMPLES[sample]
     programs = programs_of(load(spec))
     jobs = [forward_job(programs, inputs, {}, wrt=None if sample == "fp8" else "default")]
@@ -67,3 +84,13 @@ def test_kernels_compile(sample, arch):
 def test_an_unknown_architecture_is_named_beside_the_compiler():
     with pytest.raises(normgen.DeviceError, match=rf"NVRTC {nvrtc.version()} .*sm_999"):
         nvrtc.check_arch(999)
+
+
+@pytest.mark.parametrize("arch, in_hardware", [(90, False), (100, True), (121, True)])
+def test_fp4_is_converted_in_hardware_where_there_is_some(arch, in_hardware):
+    skip_unless_known(121)
+    programs = programs_of(load("op narrow(x: [N, D]) -> y: f4e2m1[N, D] { y = x * 2 }"))
+    job = forward_job(programs, {"x": View.dense(DType.BF16, (512, 4096))}, {})
+    (kernel,) = pipeline.build(job.program, classify(job.program, job.geometry), Target.of(arch)).kernels
+    check = f"#if {'!' * in_hardware}defined(NG_CONVERTS_FP4)\n#error\n#endif\n"
+    assert nvrtc.compile_kernel(replace(kernel, source=kernel.source + check), headers(), arch).cubin

@@ -1,11 +1,15 @@
 """What goes by the order of values or of positions: `argtop` and its kin, and `cumsum`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import normgen
+from normgen.frontend import calls
 from normgen.ir.dtypes import DType
+from normgen.ir.scans import SCANS
 from normgen.runtime.inspection import call_pass
 from normgen.schedule.target import OLDEST_ARCH
 from tests.kernels import data
@@ -153,6 +157,16 @@ def test_running_sums_among_reductions_and_picks(device):
         z = sum(c, T)
     }"""
     check(device, spec, data.normal((6, 100)), data.normal(100))
+
+
+@pytest.mark.parametrize("shape, axis", [((3, 700), 1), ((300, 40), 0), ((1, 70_001), 1)])
+def test_another_scan_is_one_entry_of_the_table(device, monkeypatch, shape, axis):
+    greatest = {"primitive": "maximum", "identity": -np.inf, "cuda": "Greatest", "numpy": np.maximum}
+    monkeypatch.setitem(SCANS, "cummax", replace(SCANS["cumsum"], **greatest))
+    monkeypatch.setitem(calls._CHECKS, "cummax", calls._CHECKS["cumsum"])
+    op = normgen.loads(f"op peak(x: [N, T]) -> y {{ y = cummax(x, {'NT'[axis]}) }}").peak
+    x = data.normal(shape) - 9
+    np.testing.assert_array_equal(device.get(op(device.put(x))), np.maximum.accumulate(x, axis))
 
 
 def test_a_running_sum_in_place(device):

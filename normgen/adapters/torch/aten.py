@@ -165,9 +165,10 @@ class _Lowering:
                 return self._value(in_sums(node))
             case Scatter():
                 return self._scatter(node)
-            case Scan(value, axis, from_the_end):
+            case Scan(function, value, axis, from_the_end):
                 dim, terms = self._axes.index(axis), self._spread(self._value(value, node.kind), [axis])
-                return terms.flip(dim).cumsum(dim).flip(dim) if from_the_end else terms.cumsum(dim)
+                scan = getattr(torch, function)
+                return scan(terms.flip(dim), dim).flip(dim) if from_the_end else scan(terms, dim)
             case Top(value, axis, into):
                 dim = self._axes.index(axis)
                 values = self._spread(

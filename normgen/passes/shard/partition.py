@@ -91,7 +91,7 @@ def obstacle_to_sharding(node: Node, axis: str) -> str | None:
         case Put() if axis in node.indexed or axis in node.domain - node.spans:
             return "has an indexed write whose positions cross"
         case Scan() if axis == node.axis:
-            return "takes a `cumsum` along"
+            return f"takes a `{node.function}` along"
         case Top() if axis in (node.axis, node.into):
             return "takes an `argmax`, `argmin` or `argtop` along"
         case _ if not isinstance(node, Leaf | Map | Cast | Reduce | Placing | Scan | Top):

@@ -12,6 +12,7 @@ from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scan, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role, Tensor
+from normgen.ir.scans import SCANS
 from normgen.passes.shard.header import END, TOTAL, size_in
 from normgen.passes.shard.merges import RANK
 from normgen.passes.simplify import build
@@ -78,7 +79,9 @@ class RankValues:
                 return node
             case Reduce("sum", over=over) | Scatter(over=over, function="sum") if self._axis in over:
                 return self.crossings[whole[node]].local
-            case Reduce("sum", value) | Scan(value):
+            case Reduce("sum", value):
+                return node.with_operands(shares[value])
+            case Scan(function, value) if SCANS[function].is_linear:
                 return node.with_operands(shares[value])
             case Scatter(value, positions=positions, function="sum") | Gather(
                 value, positions=positions, fill=Const(0)

@@ -11,6 +11,7 @@ from normgen.schedule.loop_ir.stage import Read, domain_of
 from normgen.schedule.loop_ir.tiling import WARP
 from normgen.schedule.target import Target
 
+UNTRUSTED_BYTE = 4  # times its time in DRAM
 OVERLAP = 3  # a kernel takes this norm of the times of its resources, which never overlap in full
 
 
@@ -43,7 +44,12 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
     run = sum(count * space.typical(dims.difference(space.filled)) for dims, count in instructions.items())
     per_us = target.sms * WARP * target.profile.instructions_per_cycle * target.profile.cycles_per_us
     times = moved / target.profile.dram_bytes_per_us, run / per_us, target.profile.load_us
-    return target.profile.launch_us + overlapped(times)
+    return target.profile.launch_us + overlapped(times) + traffic_penalty(moved, target)
+
+
+def traffic_penalty(moved_bytes: float, target: Target) -> float:
+    """What the search adds to a time where L2 is not trusted, so that it takes a plan which moves little."""
+    return 0.0 if target.trusts_l2 else UNTRUSTED_BYTE * moved_bytes / target.profile.dram_bytes_per_us
 
 
 def rounds_of(nodes: Iterable[Node]) -> int:

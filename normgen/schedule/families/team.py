@@ -46,10 +46,28 @@ def _applies(stage: Stage) -> bool:
 
 
 def _tilings(stage: Stage, target: Target, config: TeamConfig) -> Iterator[Tiling]:
-    if tiling := _usual(stage, target, config):
-        reads_twice = tiling.main.dims and (tiling.pinned or not tiling.prefetched)
-        leaner = read_back(stage) if reads_twice else None
-        yield (leaner and _usual(leaner, target, config)) or tiling
+    if not (usual := _usual(stage, target, config)):
+        return
+    reads_twice = usual.main.dims and (usual.pinned or not usual.prefetched)
+    leaner = read_back(stage) if reads_twice else None
+    usual = (leaner and _usual(leaner, target, config)) or usual
+    yield usual
+    if config == TeamConfig() and not target.trusts_l2 and _overflows_the_chip(usual, target):
+        yield from _on_chip(usual, target)
+
+
+def _overflows_the_chip(tiling: Tiling, target: Target) -> bool:
+    steps = tiling.space.estimate(ceil_div(tiling.chunks(tiling.main), tiling.team), target.sms)
+    return steps > max(tiling.depth, 1) and bool(read_twice(tiling.stage))
+
+
+def _on_chip(usual: Tiling, target: Target) -> Iterator[Tiling]:
+    """Variants that keep more of each reduction group in shared memory, and so read less of it twice."""
+    lines = (None, COLUMN_LINES[0]) if usual.has_columns else (None,)
+    for (threads, per_sm), line in product(((256, 2), (256, 1), (512, 1)), lines):
+        config = TeamConfig(threads, line=line, per_sm=per_sm, fill=100)
+        if tiling := _tile(usual.stage, target, config):
+            yield tiling
 
 
 def _usual(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:

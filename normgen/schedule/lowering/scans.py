@@ -1,4 +1,4 @@
-"""Running sums. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
+"""Scans. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from normgen.ir.graph import Label, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
 from normgen.ir.primitives import apply
+from normgen.ir.scans import SCANS
 from normgen.passes.simplify import constant
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Lookup, Write
@@ -19,7 +20,7 @@ SCAN_CHUNK = 4096
 
 
 def lower_scan(lowering: Lowering, scan: Scan) -> Node:
-    space, dim = lowering.space, scan.axis
+    space, dim, operator = lowering.space, scan.axis, SCANS[scan.function]
     if dim not in space.dims:
         return scan.value if scan.value.kind is scan.kind else apply("add", scan.value, 0)
     if space.size(scan.axes) == 0:
@@ -28,27 +29,26 @@ def lower_scan(lowering: Lowering, scan: Scan) -> Node:
     if space.dims[dim].typical <= LONGEST_SCAN or space.typical(scan.axes - {dim}) >= FEWEST_SCANNED:
         return _stored(lowering, scan, order)
 
-    # Too few blocks would have work. So chunks are summed side by side, and then their totals.
+    # Too few blocks would have work. So chunks are scanned side by side, and then their totals.
     chunk = space.add_dim(
         "chunk", ceil_div(space.dims[dim].size, SCAN_CHUNK), space.dims[dim].typical // SCAN_CHUNK
     )
     within, place = space.add_dim("within", SCAN_CHUNK, SCAN_CHUNK), order.index(dim)
     at = apply("add", apply("mul", Index(chunk), SCAN_CHUNK), Index(within))
-    terms = apply(
-        "where", in_range(space, at, dim), gather_at(lowering, scan.value, {dim: at}), constant(0, scan.kind)
-    )
-    local = _stored(
-        lowering, Scan(terms, within, scan.from_the_end), (*order[:place], within, chunk, *order[place + 1 :])
-    )
+    identity = constant(operator.identity, scan.kind)
+    terms = apply("where", in_range(space, at, dim), gather_at(lowering, scan.value, {dim: at}), identity)
+    in_chunks = Scan(scan.function, terms, within, scan.from_the_end)
+    local = _stored(lowering, in_chunks, (*order[:place], within, chunk, *order[place + 1 :]))
     totals = gather_at(lowering, local, {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)})
+    of_totals = Scan(scan.function, totals, chunk, scan.from_the_end)
     own, inside = (apply(function, Index(dim), SCAN_CHUNK) for function in ("floor_div", "remainder"))
     before = apply("add", own, 1 if scan.from_the_end else -1)
     carried = gather_at(
-        lowering,
-        _stored(lowering, Scan(totals, chunk, scan.from_the_end), space.memory_order(totals.axes)),
-        {chunk: before},
+        lowering, _stored(lowering, of_totals, space.memory_order(totals.axes)), {chunk: before}
     )
-    return apply("add", carried, gather_at(lowering, local, {chunk: own, within: inside}))
+    if operator.identity != 0:  # which a load outside its buffer gives
+        carried = apply("where", in_range(space, before, chunk), carried, identity)
+    return apply(operator.primitive, carried, gather_at(lowering, local, {chunk: own, within: inside}))
 
 
 def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:
@@ -61,7 +61,7 @@ def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:
 
 
 def finish_in_scans(lowering: Lowering) -> None:
-    """A running sum that only writes of its own size read, element by element, needs no temporary."""
+    """A scan that only writes of its own size read, element by element, needs no temporary."""
     for scan in [write for write in lowering.writes if write.scans]:
         scan = next((write for write in lowering.writes if write.tensor == scan.tensor), scan)
         load = lowering.space.buffers[scan.tensor].load()

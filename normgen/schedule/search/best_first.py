@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 
+from normgen.schedule.costs.bound import UNTRUSTED_BYTE
 from normgen.schedule.families.config import Knobs
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.search.partial_plan import Candidate, Estimate, PartialPlan
@@ -56,8 +57,10 @@ class Search:
         starts = [
             PartialPlan(lowering, self.target, lowering.space, lowering.writes) for lowering in lowerings
         ]
+        # Where traffic has a penalty, a lowering that moves a little less is worth a try.
+        patience = _PATIENCE * self.wanted**2 * (1 if self.target.trusts_l2 else UNTRUSTED_BYTE)
         for start in sorted(starts, key=lambda start: start.estimate):
-            if start.estimate.best * (1 + self._effort / (_PATIENCE * self.wanted**2)) < self._best_cost:
+            if start.estimate.best * (1 + self._effort / patience) < self._best_cost:
                 self._complete(start)
         # A program with many lowerings has many kernels to compile too, which leaves less time.
         while self._skipped and self._effort * max(len(starts) - 1, 1) < _EFFORT * self.wanted:

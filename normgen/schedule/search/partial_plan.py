@@ -8,13 +8,14 @@ from typing import NamedTuple
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
-from normgen.schedule.costs.bound import at_least, rounds_of
+from normgen.schedule.costs.bound import at_least, rounds_of, traffic_penalty
 from normgen.schedule.costs.kernel import KernelCost, cost_of
 from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
 from normgen.schedule.families.config import Knobs
 from normgen.schedule.families.registry import tilings
 from normgen.schedule.families.vectors import vector_width_along
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH
+from normgen.schedule.int_expr import total
 from normgen.schedule.loop_ir.effects import Write, operands_of
 from normgen.schedule.loop_ir.in_place import needs_staging
 from normgen.schedule.loop_ir.space import Space
@@ -64,7 +65,7 @@ class PartialPlan:
     space: Space
     pending: list[Write]
     kernels: tuple[PlannedKernel, ...] = ()
-    microseconds: float = 0.0  # of those
+    microseconds: float = 0.0  # of those, with the search's penalties
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -88,6 +89,15 @@ class PartialPlan:
                     *materialize_results(stage.in_space(self.space.fork()), pending, True),
                     pending,
                 )
+
+    @property
+    def expected_microseconds(self) -> float:
+        """Without the penalty for traffic, which no clock would show."""
+        zeroed = {buffer for kernel in self.kernels for buffer in zeroed_buffers(kernel.tiling)}
+        moved = total(
+            [*map(self.space.bytes_of, zeroed), *(kernel.cost.moved_bytes for kernel in self.kernels)]
+        )
+        return self.microseconds - traffic_penalty(self.space.estimate(moved, self.target.sms), self.target)
 
     @property
     def largest(self) -> list[PlannedKernel]:
@@ -139,6 +149,7 @@ class Candidate:
             kernels = (*before.kernels, PlannedKernel(self.choice, option, tiling, cost))
             time = before.microseconds + _zeroing(tiling, before)
             time += cost.microseconds * _model_error_penalty(tiling, option, cost)
+            time += traffic_penalty(space.estimate(cost.moved_bytes, target.sms), target)
             if not pending:
                 time += excess_bytes(space, [k.tiling for k in kernels], target) / EXCESS_BYTES_PER_US
             yield PartialPlan(before.lowering, target, space, pending, kernels, time)
@@ -172,7 +183,8 @@ def _zeroing(tiling: Tiling, before: PartialPlan) -> float:
     new = [buffer for buffer in zeroed_buffers(tiling) if buffer.name not in earlier]
     size = sum(tiling.space.estimate(tiling.space.bytes_of(buffer), before.target.sms) for buffer in new)
     profile = before.target.profile
-    return size / profile.dram_bytes_per_us + profile.launch_us * bool(new and not earlier)
+    launch = profile.launch_us * bool(new and not earlier)
+    return size / profile.dram_bytes_per_us + launch + traffic_penalty(size, before.target)
 
 
 def _goes_backwards(tiling: Tiling, before: PartialPlan) -> bool:
