@@ -9,12 +9,14 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-from benchmarks import report, results, workers
-from benchmarks.library_rows import LIBRARY_ROWS
-from benchmarks.rows import select
-from benchmarks.second_rows import SECOND_ROWS
-from benchmarks.table import ROWS, SWEEP
-from benchmarks.user_rows import BAG, USER_ROWS
+from benchmarks import report
+from benchmarks.harness import workers
+from benchmarks.reporting import results
+from benchmarks.rows.library import LIBRARY_ROWS
+from benchmarks.rows.row import select
+from benchmarks.rows.second import SECOND_ROWS
+from benchmarks.rows.table import ROWS, SWEEP
+from benchmarks.rows.users import BAG, USER_ROWS
 
 
 def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
@@ -47,8 +49,8 @@ def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
 def main() -> int:
     start = time.monotonic()
     workers.start_server()  # before the imports below, which take seconds
-    from benchmarks.contest import PEER_PATIENCE, Contest
-    from benchmarks.peers import PEERS
+    from benchmarks.harness.contest import PEER_PATIENCE, Contest
+    from benchmarks.peers.libraries import PEERS
 
     parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from benchmarks import gpu
-from benchmarks.library_rows import kv_write
+from benchmarks.harness import gpu
+from benchmarks.rows.library import kv_write
 
 PAGES = {"100 MB": 1536, "20 GB": 307_200}
 SETS = 8

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.training_models import EAGER
-from benchmarks.training_step import DEVICE
+from benchmarks.models.architectures import EAGER
+from benchmarks.models.step import DEVICE
 
 TASK = EAGER["resnet50"]
 BATCH, NEW_BATCH = 32, 64
@@ -100,7 +100,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs a CUDA GPU\n")
 
-    # Not `benchmarks.workers`, whose processes have imported normgen and CuPy. These build their models side
+    # Not `workers`, whose processes have imported normgen and CuPy. These build their models side
     # by side, and wait.
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC and the driver keep a cache of their own
     context = multiprocessing.get_context("spawn")

@@ -12,12 +12,13 @@ import cupy
 import torch
 
 import normgen
-from benchmarks import gpu, report
-from benchmarks.contestants import NORMGEN, Entry, make_call
-from benchmarks.host_time import STACKS, cupy_times, function_times, stack_times
-from benchmarks.rows import BACKWARD, FORWARD, Array, Row, select
-from benchmarks.table import ROWS
-from benchmarks.workers import Failure, Worker, spread
+from benchmarks import report
+from benchmarks.harness import gpu
+from benchmarks.harness.contestants import NORMGEN, Entry, make_call
+from benchmarks.harness.host_time import STACKS, cupy_times, function_times, stack_times
+from benchmarks.harness.workers import Failure, Worker, spread
+from benchmarks.rows.row import BACKWARD, FORWARD, Array, Row, select
+from benchmarks.rows.table import ROWS
 
 TIMEOUT = 60
 

@@ -9,12 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import results, workers
-from benchmarks.plans import H100, plans_of
-from benchmarks.random_rows import random_rows
+from benchmarks.harness import workers
 from benchmarks.report import Table, as_text
-from benchmarks.results import Cells
-from benchmarks.rows import Row
+from benchmarks.reporting import results
+from benchmarks.reporting.results import Cells
+from benchmarks.rows.plans import H100, plans_of
+from benchmarks.rows.random_formulas import random_rows
+from benchmarks.rows.row import Row
 from normgen.tools.costs import Figures
 
 PEER = "compile"
@@ -101,7 +102,7 @@ def verdict(rows: Sequence[Row], cells: Cells, costs: Costs) -> list[str]:
 
 def _time(rows: Sequence[Row], count: int, output: Path) -> Cells:
     workers.start_server()
-    from benchmarks.contest import Contest  # needs PyTorch and CuPy
+    from benchmarks.harness.contest import Contest  # needs PyTorch and CuPy
 
     with output.open("w") as lines:
         contest = Contest(count, TIMEOUT, lines)

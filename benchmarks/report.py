@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.library_rows import LIBRARY_ROWS
-from benchmarks.results import BEST_PEER, Cell, Cells, collect
-from benchmarks.rows import BACKWARD, FORWARD, Row
-from benchmarks.second_rows import SECOND_ROWS
-from benchmarks.table import GROUPS, ROWS, SWEEP
-from benchmarks.user_rows import BAG, USER_ROWS
+from benchmarks.reporting.results import BEST_PEER, Cell, Cells, collect
+from benchmarks.rows.library import LIBRARY_ROWS
+from benchmarks.rows.row import BACKWARD, FORWARD, Row
+from benchmarks.rows.second import SECOND_ROWS
+from benchmarks.rows.table import GROUPS, ROWS, SWEEP
+from benchmarks.rows.users import BAG, USER_ROWS
 
 Table = list[list[str]]  # the first line is the header
 
@@ -221,7 +221,7 @@ def main() -> None:
     gpus = sorted({record["gpu"] for run in runs for record in run if "gpu" in record})
     print(f"Measured on: {', '.join(gpus)}", *blocks, sep="\n\n")
     if options.chart:
-        from benchmarks import chart
+        from benchmarks.reporting import chart
 
         chart.draw(cells, options.chart)
 

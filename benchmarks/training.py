@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import workers
+from benchmarks.harness import workers
 
 EAGER_PATIENCE, COMPILED_PATIENCE = 90, 240
 
@@ -30,9 +30,9 @@ def main() -> int:
     workers.start_server()  # before the imports below, which take seconds
     import torch
 
-    from benchmarks import training_table
-    from benchmarks.training_models import COMPILED, EAGER
-    from benchmarks.training_row import Row
+    from benchmarks.models import table
+    from benchmarks.models.architectures import COMPILED, EAGER
+    from benchmarks.models.row import Row
 
     tasks = COMPILED if options.compiled else EAGER
     models = dict.fromkeys(options.models or tasks)
@@ -50,7 +50,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs a CUDA GPU\n")
     patience = options.patience or (COMPILED_PATIENCE if options.compiled else EAGER_PATIENCE)
-    return 0 if training_table.run(rows, options.seconds, patience, options.profile) else 1
+    return 0 if table.run(rows, options.seconds, patience, options.profile) else 1
 
 
 if __name__ == "__main__":

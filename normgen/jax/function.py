@@ -74,7 +74,7 @@ class _JaxFunction:
         return result, {name: stored[Role.STATE.of(name)] for name in arrays if name in op.updates}
 
     @cached_on_owner
-    def _for_case(self, plain: Definition) -> "_Function":
+    def _for_case(self, plain: Definition) -> "_JaxFunction":
         return _JaxFunction(plain)
 
     def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str]:

@@ -1,6 +1,6 @@
 from benchmarks import report
-from benchmarks.results import BEST_PEER, collect
-from benchmarks.table import ROWS, SWEEP
+from benchmarks.reporting.results import BEST_PEER, collect
+from benchmarks.rows.table import ROWS, SWEEP
 
 ROW = ROWS[0].name
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.formulas import formula_of
-from benchmarks.plans import plans_of
-from benchmarks.rows import BACKWARD
-from benchmarks.second_rows import SECOND_ROWS
+from benchmarks.peers.formulas import formula_of
+from benchmarks.rows.plans import plans_of
+from benchmarks.rows.row import BACKWARD
+from benchmarks.rows.second import SECOND_ROWS
 
 each_row = pytest.mark.parametrize("row", SECOND_ROWS, ids=lambda row: row.name)
 

@@ -5,12 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import training_models, training_row
+from benchmarks.models import architectures
+from benchmarks.models import row as model_row
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 16}
 BUILDERS = {
-    "llama": lambda **settings: training_models._decoder("llama", **_SMALL, **settings),
-    "bert": lambda **settings: training_models._bert(**_SMALL, **settings),
+    "llama": lambda **settings: architectures._decoder("llama", **_SMALL, **settings),
+    "bert": lambda **settings: architectures._bert(**_SMALL, **settings),
 }
 
 
@@ -28,7 +29,7 @@ def test_compiled_attention_gets_no_mask_and_computes_the_same(name):
         return graph
 
     ids = torch.randint(100, (2, 8))
-    compiled = torch.compile(built(training_models._unmasked()), backend=backend)
+    compiled = torch.compile(built(architectures._unmasked()), backend=backend)
     torch.testing.assert_close(compiled(ids).logits, built("sdpa")(ids).logits)
     assert masks == [None]
 
@@ -36,9 +37,9 @@ def test_compiled_attention_gets_no_mask_and_computes_the_same(name):
 def test_the_standard_error_is_the_spread_of_the_median_even_with_a_stall():
     runs = np.random.default_rng(0).normal(1, 0.03, (400, 41))
     runs[:, 0] = 50
-    medians, errors = np.transpose([training_row._median_and_error(list(run)) for run in runs])
+    medians, errors = np.transpose([model_row._median_and_error(list(run)) for run in runs])
     assert errors.mean() == pytest.approx(medians.std(), rel=0.15)
 
 
 def test_every_target_names_a_row():
-    assert all(batch in training_models.EAGER[model].batches for model, batch in training_row.EAGER_TARGETS)
+    assert all(batch in architectures.EAGER[model].batches for model, batch in model_row.EAGER_TARGETS)

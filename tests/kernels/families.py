@@ -123,7 +123,7 @@ FORMS = {
         plain=False,
     ),
     "loop with merges": Form(MIX, _tensors((6, 2100, 512)), "Row family.*for all of L", _ROW, plain=False),
-    "sums": Form(CENTRE, _tensors((1500, 1024), (1024,)), "Sums family", "Sums family", plain=False),
+    "sums": Form(CENTRE, _tensors((1500, 1024), (1024,)), "(Sums|Team) family", "Sums family", plain=False),
     "exponentials of odd width": Form(
         CROSS_ENTROPY,
         lambda: [normal((600, 5001), "bf16"), indices(600, 5001)],

@@ -9,7 +9,7 @@ import random
 import pytest
 
 import normgen
-from benchmarks.random_rows import random_rows
+from benchmarks.rows.random_formulas import random_rows
 from normgen.runtime.inspection import with_knobs
 from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier

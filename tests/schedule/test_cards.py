@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.plans import jobs_of
-from benchmarks.table import ROWS
+from benchmarks.rows.plans import jobs_of
+from benchmarks.rows.table import ROWS
 from normgen import pipeline
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify

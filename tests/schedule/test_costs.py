@@ -5,10 +5,10 @@ from statistics import geometric_mean
 import pytest
 
 import normgen
-from benchmarks.library_rows import LIBRARY_ROWS, kv_write
-from benchmarks.plans import plans_of
-from benchmarks.random_rows import random_rows
-from benchmarks.user_rows import BAG, USER_ROWS
+from benchmarks.rows.library import LIBRARY_ROWS, kv_write
+from benchmarks.rows.plans import plans_of
+from benchmarks.rows.random_formulas import random_rows
+from benchmarks.rows.users import BAG, USER_ROWS
 from tests.kernels.families import BOTH_NORMS
 from tests.schedule.planning import planned, tensor
 

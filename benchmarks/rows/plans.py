@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.rows import BACKWARD, FORWARD, Row
+from benchmarks.rows.row import BACKWARD, FORWARD, Row
 from normgen.binding.jobs import Job
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan

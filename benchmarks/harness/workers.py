@@ -30,7 +30,7 @@ def start_server() -> None:
 def _serve(pipe: Connection) -> None:
     import torch
 
-    from benchmarks import gpu
+    from benchmarks.harness import gpu
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers fill the cores already
     while True:

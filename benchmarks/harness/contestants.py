@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import normgen
-from benchmarks import gpu
-from benchmarks.peers import PEERS
-from benchmarks.rows import FORWARD, Row
+from benchmarks.harness import gpu
+from benchmarks.peers.libraries import PEERS
+from benchmarks.rows.row import FORWARD, Row
 from normgen.pipeline import Knobs
 from normgen.runtime import inspection
 

@@ -1,10 +1,10 @@
-"""The ops of `library_rows.py` as their authors would write them in PyTorch."""
+"""The ops of `rows/library.py` as their authors would write them in PyTorch."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.user_formulas import moe_add_rms, silu_and_mul, softmax
+from benchmarks.peers.user_formulas import moe_add_rms, silu_and_mul, softmax
 
 __all__ = ["silu_and_mul", "softmax"]
 

@@ -6,7 +6,7 @@ from logging.handlers import BufferingHandler
 import torch
 from torch import Tensor, nn
 
-from benchmarks.training_models import Task
+from benchmarks.models.architectures import Task
 
 DEVICE = "cuda"
 COMPILE_THREADS = 4

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from benchmarks.rows import CHANNELS_LAST, Array, Row
+from benchmarks.rows.row import CHANNELS_LAST, Array, Row
 
 
 def _bf16(*shape: int) -> Array:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import library_formulas, user_formulas
-from benchmarks.rows import Row
+from benchmarks.peers import library_formulas, user_formulas
+from benchmarks.rows.row import Row
 
 LAYER_EPS, RMS_EPS, MOMENTUM, GROUPS = 1e-5, 1e-6, 0.1, 32
 

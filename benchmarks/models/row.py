@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.training_models import COMPILED, EAGER
-from benchmarks.training_step import Pair, Step
+from benchmarks.models.architectures import COMPILED, EAGER
+from benchmarks.models.step import Pair, Step
 
 LEAST_SPEEDUP = 1 / 1.01
 EAGER_TARGETS = {

@@ -1,4 +1,4 @@
-"""The ops of `user_ops.norm` and `user_rows.py` as their authors would write them in PyTorch."""
+"""The ops of `rows/user_ops.norm` and `rows/users.py` as their authors would write them in PyTorch."""
 
 import torch
 from torch import Tensor

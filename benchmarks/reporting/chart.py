@@ -7,9 +7,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
-from benchmarks.results import BEST_PEER, Cells
-from benchmarks.rows import BACKWARD, FORWARD
-from benchmarks.table import ROWS
+from benchmarks.reporting.results import BEST_PEER, Cells
+from benchmarks.rows.row import BACKWARD, FORWARD
+from benchmarks.rows.table import ROWS
 
 _TITLES = {FORWARD: "forward", BACKWARD: "backward"}
 _MARKS = {BEST_PEER: ("D", "#c2571a"), "normgen": ("o", "#1769aa")}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.rows import CHANNELS_LAST, Array, Row
+from benchmarks.rows.row import CHANNELS_LAST, Array, Row
 
 
 def _sinkhorn(rounds: int) -> str:

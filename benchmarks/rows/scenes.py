@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from random import Random
 
-from benchmarks.rows import CHANNELS_LAST
+from benchmarks.rows.row import CHANNELS_LAST
 
 Slot = tuple[str, ...]  # the axes at one position of a shape
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import prod
 from random import Random
 
-from benchmarks import scenes
-from benchmarks.rows import Array, Row
-from benchmarks.scenes import Slot
+from benchmarks.rows import scenes
+from benchmarks.rows.row import Array, Row
+from benchmarks.rows.scenes import Slot
 
 _OP = "formula"
 # Each form is in the language, then in PyTorch. `{v}` is a value and `{over}` the axes of a statistic.

@@ -7,9 +7,9 @@ from contextlib import nullcontext, suppress
 
 import torch
 
-from benchmarks import training_row
-from benchmarks.training_row import Result, Row
-from benchmarks.workers import Failure, Worker, stop_all
+from benchmarks.harness.workers import Failure, Worker, stop_all
+from benchmarks.models import row as model_row
+from benchmarks.models.row import Result, Row
 
 CALL_SECONDS = 30
 LARGE_BATCH = 256
@@ -55,7 +55,7 @@ def _prepare(row: Row, worker: Worker, patience: float, start: float) -> str | N
             beside.submit(_fill_cache, row, patience)
         try:
             with _large_turns if row.batch >= LARGE_BATCH and not row.compiled else nullcontext():
-                notes = worker.call(patience, training_row.warm_up, row)
+                notes = worker.call(patience, model_row.warm_up, row)
         except Failure as failure:
             if "out of memory" not in str(failure):
                 print(f"{row}: FAILED, {failure}", flush=True)
@@ -68,14 +68,14 @@ def _prepare(row: Row, worker: Worker, patience: float, start: float) -> str | N
 def _fill_cache(row: Row, patience: float) -> None:
     helper = Worker()
     with suppress(Failure):  # the row's own worker will meet the same fault
-        helper.call(patience, training_row.fill_inductor_cache, row)
+        helper.call(patience, model_row.fill_inductor_cache, row)
     helper.stop()
 
 
 def _time(row: Row, worker: Worker, seconds: float, fault: str | None) -> bool:
     if not fault:
         try:
-            return _show(row, worker.call(CALL_SECONDS + seconds, training_row.compare, row, seconds))
+            return _show(row, worker.call(CALL_SECONDS + seconds, model_row.compare, row, seconds))
         except Failure as failure:
             fault = str(failure)
     print(f"| {row.model} | {row.batch} | | | | | | FAILED: {fault} |", flush=True)
@@ -101,6 +101,6 @@ def _show(row: Row, result: Result) -> bool:
 
 def _profile(row: Row, worker: Worker) -> None:
     try:
-        print(f"\n{worker.call(CALL_SECONDS, training_row.slowest_kernels, row)}", flush=True)
+        print(f"\n{worker.call(CALL_SECONDS, model_row.slowest_kernels, row)}", flush=True)
     except Failure as failure:
         print(f"\n{row}: no profile, {failure}", flush=True)

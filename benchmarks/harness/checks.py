@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks.contestants import as_tuple
-from benchmarks.formulas import formula_of
-from benchmarks.rows import FORWARD, Row
+from benchmarks.harness.contestants import as_tuple
+from benchmarks.peers.formulas import formula_of
+from benchmarks.rows.row import FORWARD, Row
 
 
 @dataclass(frozen=True)

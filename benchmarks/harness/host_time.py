@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import normgen
-from benchmarks import gpu
-from benchmarks.rows import Row
+from benchmarks.harness import gpu
+from benchmarks.rows.row import Row
 from normgen import std
 
 ROUNDS = 41

@@ -1,6 +1,6 @@
 """Double backward passes, as a gradient penalty makes them: for `x`, the weight and the output's gradient."""
 
-from benchmarks.rows import Array, Row
+from benchmarks.rows.row import Array, Row
 
 
 def _row(short: str, op: str, *shape: int, unread: str = "") -> Row:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from benchmarks.rows import CHANNELS_LAST, Array, Row, select
+from benchmarks.rows.row import CHANNELS_LAST, Array, Row, select
 
 
 def _label(short: str, x: Array) -> str:

@@ -8,7 +8,7 @@ import cudnn
 import torch
 from torch import Tensor
 
-from benchmarks.formulas import LAYER_EPS, MOMENTUM, RMS_EPS
+from benchmarks.peers.formulas import LAYER_EPS, MOMENTUM, RMS_EPS
 
 TRAINING = cudnn.norm_forward_phase.TRAINING
 Node = Callable[..., Sequence[Any]]  # adds one operation to a graph and returns its results

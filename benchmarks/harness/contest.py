@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TextIO
 
-from benchmarks import tasks
-from benchmarks.contestants import COPY, NORMGEN, Entry
-from benchmarks.peers import PEERS
-from benchmarks.rows import FORWARD, Row
-from benchmarks.workers import Failure, Worker, spread, stop_all
+from benchmarks.harness import tasks
+from benchmarks.harness.contestants import COPY, NORMGEN, Entry
+from benchmarks.harness.workers import Failure, Worker, spread, stop_all
+from benchmarks.peers.libraries import PEERS
+from benchmarks.rows.row import FORWARD, Row
 
 Job = list[Entry]  # the worker that compiles them also times them
 

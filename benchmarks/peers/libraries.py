@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.formulas import GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula, formula_of
-from benchmarks.rows import BACKWARD, Row
+from benchmarks.peers.formulas import GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula, formula_of
+from benchmarks.rows.row import BACKWARD, Row
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _compile_as_gather(row: Row) -> Formula:
 
 
 def _cudnn(row: Row) -> Formula:
-    from benchmarks.cudnn_norm import BatchNorm, RowNorm
+    from benchmarks.peers.cudnn_norm import BatchNorm, RowNorm
 
     if row.op == "batch_norm":
         return lambda x, *vectors: BatchNorm.apply(x, None, *vectors)

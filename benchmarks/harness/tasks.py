@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from benchmarks import checks, gpu
-from benchmarks.contestants import COPY, NORMGEN, Entry, candidate_knobs, make_call
-from benchmarks.rows import FORWARD, Row
+from benchmarks.harness import checks, gpu
+from benchmarks.harness.contestants import COPY, NORMGEN, Entry, candidate_knobs, make_call
+from benchmarks.rows.row import FORWARD, Row
 
 CANDIDATE_REPLAYS = 5
 QUIET_BYTES, QUIET_TIMES = 400_000_000, 10

@@ -1,0 +1,1 @@
+"""Checks and times contestants, in worker processes."""

@@ -1,0 +1,1 @@
+"""The same ops in PyTorch and in other libraries."""

@@ -1,0 +1,1 @@
+"""What is timed: ops with the shapes and dtypes of their tensors."""
