@@ -14,7 +14,7 @@ from normgen.device.gpu import open_gpu
 from normgen.device.graph_memory import GraphMemory
 from normgen.ir.dtypes import DTYPE_OF_NUMPY, DType
 from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
-from normgen.runtime.code import Code
+from normgen.runtime.code import PythonCode
 
 _LAST_LEGACY_STREAM = 1  # those cannot be captured
 
@@ -41,10 +41,10 @@ class CuPyArrays(ArrayLibrary):
     def storage(self, dtype: DType) -> DType:
         return DType.U8 if dtype.is_code else dtype
 
-    def address_of(self, code: Code, array: str) -> str:
+    def address_of(self, code: PythonCode, array: str) -> str:
         return f"{array}.data.ptr"
 
-    def scratch_line(self, code: Code, count: int, device: Device | None) -> str:
+    def scratch_line(self, code: PythonCode, count: int, device: Device | None) -> str:
         # CuPy's pool knows nothing of graphs: it would hand this memory out again between replays.
         kept, new = code.name(self._graph_memory.get), code.name(cuda.alloc)
         memory = f"{kept}(stream, {count}, {new}) if {code.name(_captures)}(stream) else {new}({count})"
@@ -58,13 +58,13 @@ class CuPyArrays(ArrayLibrary):
             with cuda.using_allocator(allocate) if _would_capture_allocations(stream) else nullcontext():
                 yield
 
-    def stream_expressions(self, code: Code, device: Any) -> tuple[str, str]:
+    def stream_expressions(self, code: PythonCode, device: Any) -> tuple[str, str]:
         elsewhere = f"{code.name(cuda.runtime.getDevice)}() != {device.ordinal}"
         stream = f"(stream := {code.name(cuda.get_current_stream)}({device.ordinal}).ptr)"
         captured = f"{stream} > {_LAST_LEGACY_STREAM} and {code.name(_would_capture_allocations)}(stream)"
         return f"{elsewhere} or {captured}", "stream"
 
-    def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
+    def write_guard(self, code: PythonCode, arrays: Mapping[int, Any]) -> None:
         for place, array in arrays.items():
             name = f"array{place}"
             code.give_up_if(f"type({name}) is not {code.name(type(array))}", f"{name}.shape != {array.shape}")

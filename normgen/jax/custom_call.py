@@ -19,7 +19,7 @@ from normgen.errors import CallError, DeviceError
 from normgen.ir.dtypes import numpy_storage
 from normgen.ir.program import Tensor
 from normgen.runtime.call import evaluate_job
-from normgen.runtime.code import Code
+from normgen.runtime.code import PythonCode
 from normgen.runtime.definition import Definition
 from normgen.runtime.launches import Script
 from normgen.schedule.geometry import VECTOR_BYTES
@@ -134,7 +134,7 @@ class _Callback:
 
     def _prepare(self, device: Device, aligned: bool) -> Callable[..., None]:
         """With `jit=False`, a pass that lacks its kernels is refused only if it runs."""
-        code = Code("stream, addresses, scratch, parameters", len(self._places))
+        code = PythonCode("stream, addresses, scratch, parameters", len(self._places))
         code.unpack("address", len(self._places), "addresses")
         code.unpack("parameter", len(self._parameters), "parameters")
         try:

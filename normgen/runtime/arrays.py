@@ -12,7 +12,7 @@ from normgen.binding.view import View, alignment_of
 from normgen.device.base import Device
 from normgen.ir.dtypes import DType, numpy_storage
 from normgen.runtime import plugins, writes
-from normgen.runtime.code import Code, as_tuple
+from normgen.runtime.code import PythonCode, as_tuple
 from normgen.schedule.geometry import VECTOR_BYTES
 
 
@@ -60,27 +60,27 @@ class ArrayLibrary(ABC):
         """The same memory, of an array on the host."""
         return np.asarray(array)
 
-    def stream_expressions(self, code: Code, device: Device) -> tuple[str, str]:
+    def stream_expressions(self, code: PythonCode, device: Device) -> tuple[str, str]:
         """Whether `switch_to` is needed; and if it is not, the current stream."""
         library, on = code.name(self), code.name(device)
         return f"{library}.switch_to({on})", f"{library}.current_stream({on})"
 
-    def address_of(self, code: Code, array: str) -> str:
+    def address_of(self, code: PythonCode, array: str) -> str:
         return f"{code.name(self.describe)}({array}).address"
 
-    def scratch_line(self, code: Code, count: int, device: Device | None) -> str:
+    def scratch_line(self, code: PythonCode, count: int, device: Device | None) -> str:
         """Points `scratch` at bytes that only the work on `stream` uses, while `owner` lives."""
         allocate = code.name(self.allocator(View.dense(DType.U8, [count]), device))
         return f"scratch = {self.address_of(code, f'(owner := {allocate}())')}"
 
-    def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
+    def write_guard(self, code: PythonCode, arrays: Mapping[int, Any]) -> None:
         """Gives up unless the variables are described as these arrays are, and finds their addresses."""
         for place, array in arrays.items():
             code.give_up_if(f"type(array{place}) is not {code.name(type(array))}")
             code.guard.append(f"address{place}, traits = {code.name(self._traits)}(array{place})")
             code.give_up_if(f"traits != {code.name(self._traits(array)[1])}")
 
-    def write_notice(self, code: Code, views: Mapping[int, View]) -> None:
+    def write_notice(self, code: PythonCode, views: Mapping[int, View]) -> None:
         """Lets a backward pass that still needs the arrays at these places learn that they were written."""
         placed = (f"({code.name(writes.Extent(view))}, address{place})" for place, view in views.items())
         code.body.append(f"{code.name(writes.note)}{as_tuple(placed)}")

@@ -9,10 +9,10 @@ from normgen.binding.jobs import BUNDLE, Job, with_own_gradients
 from normgen.binding.signature import Number
 from normgen.errors import CallError
 from normgen.ir.program import Role
-from normgen.runtime.code import Code
+from normgen.runtime.code import PythonCode
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import examine
 from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
+from normgen.runtime.validate import validate
 
 
 class Backward:
@@ -70,9 +70,9 @@ class Backward:
         slots = [(name, role) for role in names for name in names[role]]
         places = {slots[place]: place for place, array in enumerate(arrays) if array is not None}
         described = ((arrays[at], name, of, of is Role.ACCUMULATOR) for (name, of), at in places.items())
-        views, home = examine(self.op.name, described)
+        views, home = validate(self.op.name, described)
 
-        def write() -> Code:
+        def write() -> PythonCode:
             found = dict(zip(places, views, strict=True))
             kept, cotangents, sums = ({n: found[n, of] for n, of in found if of is role} for role in names)
             given = {role.of(name): place for (name, role), place in places.items()}

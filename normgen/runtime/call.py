@@ -17,16 +17,16 @@ from normgen.ir.dtypes import numpy_storage
 from normgen.ir.evaluate import Patch, evaluate
 from normgen.ir.numerics import packed, unpacked
 from normgen.ir.op import Op
-from normgen.runtime.code import Code, variables
+from normgen.runtime.code import PythonCode, variables
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import Home
+from normgen.runtime.validate import Home
 
 
 @dataclass
-class Call:
+class CallWriter:
     """Writes the body of a fast path: its allocations, launches and results."""
 
-    code: Code
+    code: PythonCode
     definition: Definition
     job: Job
     home: Home
@@ -70,7 +70,7 @@ class Call:
         code.body.append(f"    raise {code.name(DeviceError)}({code.name(message)}) from error")
 
 
-def write_evaluation(call: Call) -> None:
+def write_evaluation(call: CallWriter) -> None:
     """For arrays on the host."""
     call.write_allocations()
     code, names = call.code, [name for name in call.job.program.tensors if name not in call.discarded]

@@ -12,7 +12,7 @@ from typing import Any
 from normgen.errors import CallError
 
 
-class Code:
+class PythonCode:
     """The source of one generated Python function, with the objects that it names."""
 
     def __init__(self, parameters: str, arrays: int) -> None:

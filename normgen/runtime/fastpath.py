@@ -9,13 +9,13 @@ from typing import Any
 
 from normgen.binding.jobs import Job
 from normgen.binding.overlap import Aliases, Overlaps
-from normgen.runtime.call import Call, write_evaluation
-from normgen.runtime.code import Code, or_none, variables
+from normgen.runtime.call import CallWriter, write_evaluation
+from normgen.runtime.code import PythonCode, or_none, variables
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import Home
 from normgen.runtime.launches import write_launches
 from normgen.runtime.memo import remember
 from normgen.runtime.sharded import write_sharded
+from normgen.runtime.validate import Home
 
 Path = Callable[[Sequence[Any], Any], Any]  # takes the arrays, and the keywords or the parameters
 _TRIED_IN_TURN = 8
@@ -43,7 +43,7 @@ class FastPaths:
                 return results
         return None
 
-    def run_checked(self, key: Hashable, write: Callable[[], Code], arrays: Any, others: Any) -> Any:
+    def run_checked(self, key: Hashable, write: Callable[[], PythonCode], arrays: Any, others: Any) -> Any:
         """`key` holds what the checks found."""
         for path in self._by_key.get(key, ()):
             if (results := path(arrays, others)) is not None:
@@ -63,9 +63,9 @@ def _put_first(paths: dict[Hashable, tuple[Path, ...]], key: Hashable, path: Pat
     remember(paths, key, (path, *others)[:_TRIED_IN_TURN])
 
 
-def code_for_lists(arrays: Sequence[Any], parameters: Sequence[Any]) -> Code:
+def code_for_lists(arrays: Sequence[Any], parameters: Sequence[Any]) -> PythonCode:
     """The start of a path that takes arrays like these, and parameters that are checked already."""
-    code = Code("given, parameters", len(arrays))
+    code = PythonCode("given, parameters", len(arrays))
     code.give_up_if(f"len(given) != {len(arrays)}")
     code.unpack("array", len(arrays), "given")
     code.unpack("parameter", len(parameters), "parameters")
@@ -74,14 +74,19 @@ def code_for_lists(arrays: Sequence[Any], parameters: Sequence[Any]) -> Code:
 
 
 def write_call(
-    code: Code, definition: Definition, job: Job, home: Home, given: Mapping[str, int], arrays: Sequence[Any]
-) -> Call:
+    code: PythonCode,
+    definition: Definition,
+    job: Job,
+    home: Home,
+    given: Mapping[str, int],
+    arrays: Sequence[Any],
+) -> CallWriter:
     """The middle of a path: it guards the arrays and runs the job. `given` has each tensor's place."""
     (library, device), present = home, {at: array for at, array in enumerate(arrays) if array is not None}
     library.write_guard(code, present)
     addresses = {place: library.describe(array).address for place, array in present.items()}
     aliases = _guard_overlaps(code, Overlaps(definition.op.name, job.views, given, job.program), addresses)
-    call = Call(code, definition, job, home, dict(given), aliases)
+    call = CallWriter(code, definition, job, home, dict(given), aliases)
     if device is not None:
         must_switch, stream = library.stream_expressions(code, device)
         switched = f"    with {code.name(library.switch_to)}({code.name(device)}): return {code.recursion}"
@@ -101,7 +106,7 @@ def write_call(
     return call
 
 
-def _guard_overlaps(code: Code, overlaps: Overlaps, addresses: Mapping[int, int]) -> Aliases:
+def _guard_overlaps(code: PythonCode, overlaps: Overlaps, addresses: Mapping[int, int]) -> Aliases:
     """As long as no two arrays meet, part or slide along each other, the exact check is spared."""
     aliases, moved = overlaps.aliases(addresses), []
     for place, other, low, high in dict.fromkeys(overlaps.ranges.values()):

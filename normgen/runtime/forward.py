@@ -6,16 +6,16 @@ from typing import Any
 from normgen.binding.signature import INTEGERS, Arguments, Signature
 from normgen.ir.dtypes import Kind
 from normgen.ir.program import Role
-from normgen.runtime.call import Call
-from normgen.runtime.code import Code, or_none, variables
+from normgen.runtime.call import CallWriter
+from normgen.runtime.code import PythonCode, or_none, variables
 from normgen.runtime.definition import Definition, Views
-from normgen.runtime.examiner import examine_arguments
 from normgen.runtime.fastpath import FastPaths, write_call
+from normgen.runtime.validate import validate_arguments
 
-Ending = Callable[[Call, str], None]  # writes a path's last lines, given the expression for the outputs
+Ending = Callable[[CallWriter, str], None]  # writes a path's last lines, given the expression for the outputs
 
 
-def return_outputs(call: Call, outputs: str) -> None:
+def return_outputs(call: CallWriter, outputs: str) -> None:
     call.code.body.append(f"return {outputs}")
 
 
@@ -31,9 +31,9 @@ def run_forward(
 ) -> Any:
     """`arguments` are `inputs` and `keywords`, bound. `layouts` says how new outputs must lie."""
     op, signature, (arrays, parameters, options) = definition.op, definition.signature, arguments
-    views, home = examine_arguments(signature, arrays)
+    views, home = validate_arguments(signature, arrays)
 
-    def write() -> Code:
+    def write() -> PythonCode:
         job = definition.forward_job({**views, **(layouts or {})}, parameters, options, home.library.storage)
         if bundle and home.device is not None and definition.sharding is None:
             job = job.bundled()
@@ -51,9 +51,9 @@ def run_forward(
 
 def _code_for_arguments(
     signature: Signature, inputs: Sequence[Any], keywords: Mapping[str, Any], arguments: Arguments
-) -> Code:
+) -> PythonCode:
     """The start of a path. It knows a usual value at a glance, and puts others to the signature's check."""
-    code, op = Code("inputs, keywords", len(arguments.arrays)), signature.op
+    code, op = PythonCode("inputs, keywords", len(arguments.arrays)), signature.op
     code.give_up_if(f"len(inputs) != {len(inputs)}", f"len(keywords) != {len(keywords)}")
     code.unpack("array", len(inputs), "inputs")
     passed = list(range(len(inputs)))

@@ -12,8 +12,8 @@ from normgen.errors import CallError
 from normgen.ir.op import Op
 from normgen.pipeline import Knobs
 from normgen.runtime.definition import Definition
-from normgen.runtime.examiner import examine_arguments
 from normgen.runtime.operator import Operator
+from normgen.runtime.validate import validate_arguments
 from normgen.schedule.target import Target
 
 
@@ -60,7 +60,7 @@ def vjp_passes(operator: Operator, /, *inputs: Any, wrt: Any = None, **keywords:
 def _passes(definition: Definition, inputs: Any, keywords: dict[str, Any], wrt: Wrt) -> list[Pass]:
     definition = definition.for_call(inputs, keywords)
     arrays, parameters, options = definition.signature.bind(inputs, keywords, wrt)
-    views, (library, device) = examine_arguments(definition.signature, arrays)
+    views, (library, device) = validate_arguments(definition.signature, arrays)
     if device is None:
         raise CallError(f"{definition.op.name}: arrays on the CPU run no kernels")
     forward = definition.forward_job(views, parameters, options, library.storage)

@@ -14,17 +14,17 @@ from normgen.device.base import Device
 from normgen.device.cubins import NotCompiled
 from normgen.errors import CallError
 from normgen.runtime.build_line import missing_build, usual_outputs
-from normgen.runtime.call import Call
-from normgen.runtime.code import Code, as_tuple
+from normgen.runtime.call import CallWriter
+from normgen.runtime.code import PythonCode, as_tuple
 from normgen.runtime.definition import Definition
-from normgen.runtime.detours import with_detours
+from normgen.runtime.staged_outputs import with_staged_outputs
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.loop_ir.tiling import round_up
 
 MOST_ZEROED_BYTES = 4 << 20  # of a call's scratch, for `Definition.take_zeros`
 
 
-def write_launches(call: Call) -> None:
+def write_launches(call: CallWriter) -> None:
     job, device = call.job, call.home.device
     assert device is not None
     script = Script(call.definition, job, device, call.aliases, call.discarded)
@@ -55,10 +55,10 @@ class Script:
 
     def _prepare(self, aliases: Aliases, temporaries: dict[str, View], discarded: list[str]) -> None:
         definition, device, self.scratch_bytes = self._definition, self._device, 0
-        job, plan, detours = with_detours(
+        job, plan, staged = with_staged_outputs(
             self._job, aliases, lambda of: definition.plan(of, device.target), temporaries
         )
-        views = [(name, job.views[name], self._job.views[name]) for name in detours if name not in discarded]
+        views = [(name, job.views[name], self._job.views[name]) for name in staged if name not in discarded]
         self._copies = [(name, launch) for name, *sides in views for launch in strided_copies(*sides)]
         self._steps, measured = plan.steps, plan.pattern.measure(job.geometry)
         assert measured is not None, "a geometry fits the pattern that was chosen for it"
@@ -66,7 +66,7 @@ class Script:
         self._functions = dict(zip(kernels, device.load(kernels, definition.cubins), strict=True))
         filled = [device.clustered_sms(self._functions[s.kernel], s) for s in plan.steps if s.cluster > 1]
         self._symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
-        self._in_scratch = {name: self._reserve(job.views[name].bytes) for name in detours}
+        self._in_scratch = {name: self._reserve(job.views[name].bytes) for name in staged}
         self._in_scratch[WORKSPACE] = self._reserve(evaluate(plan.cost.workspace_bytes, self._symbols))
 
     def skip_clearing(self) -> bool:
@@ -80,7 +80,7 @@ class Script:
             self.scratch_bytes = start + count
         return _plus("scratch", start)
 
-    def write(self, code: Code, places: Mapping[str, int]) -> None:
+    def write(self, code: PythonCode, places: Mapping[str, int]) -> None:
         """The lines need `stream` and `scratch`, besides the call's variables."""
         homes = {name: f"address{place}" for name, place in places.items()}
         homes |= {name: _plus(homes[BUNDLE], at) for name, at in self._job.bundle.items() if BUNDLE in homes}
@@ -91,7 +91,7 @@ class Script:
         for name, launch in self._copies:
             self._write_launch(code, launch, {SOURCE: self._in_scratch[name], DESTINATION: homes[name]})
 
-    def _write_launch(self, code: Code, launch: Launch, bases: Mapping[str, str]) -> None:
+    def _write_launch(self, code: PythonCode, launch: Launch, bases: Mapping[str, str]) -> None:
         def spell(argument: Argument) -> str:
             if isinstance(argument, Keyword):
                 return f"parameter{self._definition.signature.parameters[argument.name]}"

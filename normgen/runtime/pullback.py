@@ -8,7 +8,7 @@ from normgen.errors import CallError
 from normgen.ir.program import Role
 from normgen.runtime import writes
 from normgen.runtime.backward import Backward
-from normgen.runtime.call import Call
+from normgen.runtime.call import CallWriter
 from normgen.runtime.code import as_tuple
 
 
@@ -77,7 +77,7 @@ class Pullback:
         return tuple(accumulate.get(name) for name in wrt)
 
 
-def return_pullback(call: Call, outputs: str) -> None:
+def return_pullback(call: CallWriter, outputs: str) -> None:
     """The ending of a path of `vjp`."""
     code, job, states = call.code, call.job, [state.name for state in call.job.program.stored(Role.STATE)]
     backward = Backward(call.definition, job, shares_arrays=False)

@@ -19,21 +19,21 @@ from normgen.ir.program import Program, Tensor
 from normgen.passes.shard.header import END, HEADERS, TOTAL, header
 from normgen.passes.shard.merges import RANK
 from normgen.passes.shard.partition import Round
-from normgen.runtime.call import Call
+from normgen.runtime.call import CallWriter
 from normgen.runtime.code import variables
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.tiling import round_up
 from normgen.store.cache import digest
 
 
-def write_sharded(call: Call, write: Callable[[Call], None], beside: tuple[int, Any]) -> None:
+def write_sharded(call: CallWriter, write: Callable[[CallWriter], None], beside: tuple[int, Any]) -> None:
     """`write` writes one job. `beside` is the place and the value of any array of the call."""
     _Writer(inner := replace(call, places=dict(call.places)), write).write(*beside)
     call.places |= {name: inner.places[name] for name in call.job.program.stores}
 
 
 class _Writer:
-    def __init__(self, call: Call, write: Callable[[Call], None]) -> None:
+    def __init__(self, call: CallWriter, write: Callable[[CallWriter], None]) -> None:
         job, definition = call.job, call.definition
         assert definition.sharding is not None
         self._call, self._write, (self._axis, self._group) = call, write, definition.sharding

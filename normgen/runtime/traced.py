@@ -13,8 +13,8 @@ from normgen.ir.dtypes import DType
 from normgen.ir.op import Op, Shape, is_group, shape_axes, shape_text
 from normgen.ir.program import Role
 from normgen.passes.specialize import variant
-from normgen.runtime.examiner import examine
 from normgen.runtime.groups import Sharding
+from normgen.runtime.validate import validate
 
 # From the names of an op and an input, and the array, to its view and to something that is equal for
 # arrays that start at the same element.
@@ -23,7 +23,7 @@ Describe = Callable[[str, str, Any], tuple[View, Hashable]]
 
 def describe_array(op: str, name: str, array: Any) -> tuple[View, Hashable]:
     """For an array of a registered library."""
-    (view,), home = examine(op, [(array, name, Role.DECLARED, False)])
+    (view,), home = validate(op, [(array, name, Role.DECLARED, False)])
     return view, home.library.describe(array).address
 
 

@@ -205,7 +205,7 @@ def _can_gather(input: Tensor, dim: int, index: Tensor) -> bool:
         and index.device == input.device
         and max(index.dim(), 1) == rank
         and -rank <= dim < rank
-        and all(axis == dim % rank or picked <= size for axis, (picked, size) in sizes)
+        and all(axis == dim % rank or indexed <= size for axis, (indexed, size) in sizes)
     )
 
 

@@ -115,7 +115,7 @@ FORMS = {
     "general in integers": Form(
         specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, "atomic_max", {"deterministic": True}
     ),
-    "loop over picked rows": Form(
+    "loop over gathered rows": Form(
         BAG,
         lambda: [normal((900, 256), "bf16"), indices((4100, 8), 900), normal((4100, 8), "bf16")],
         "General family.*for all of K",
@@ -141,7 +141,7 @@ FORMS = {
     "shared launch": Form(
         BOTH_NORMS, _tensors((9, 8, 128), (9, 2, 128)), "Beside it", "Beside it", plain=False
     ),
-    "picks within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
+    "gathers within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
     "runs of wide rows": Form(POOLED_NORM, _segmented(3001, 128, 9), "Runs family", "Runs family", {"G": 9}),
     "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
     "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),

@@ -154,7 +154,7 @@ def _balanced(count: int) -> np.ndarray:
 
 
 PERIODIC = {
-    "loop over picked rows": Periodic(
+    "loop over gathered rows": Periodic(
         families.BAG,
         {"ids": indices((3, 2), 900), "gates": (3, 2)},
         "for all of K",
@@ -167,7 +167,7 @@ PERIODIC = {
     ),
     "transposed stores": Periodic(RMS_NORM, {"x": (7, 3)}, "TransposedStore"),
     "shared launch": Periodic(families.BOTH_NORMS, {"q": (3, 8, 128), "k": (3, 2, 128)}, "Beside it"),
-    "picks within a row": Periodic(families.MIRROR, {"x": (3, 96)}, "All of a row"),
+    "gathers within a row": Periodic(families.MIRROR, {"x": (3, 96)}, "All of a row"),
     "running sums along rows": Periodic(families.RUNNING, {"x": (3, 2001, 1)}, "Scan family"),
     "running sums down columns": Periodic(families.RUNNING, {"x": (3, 101, 40)}, "Scan family"),
     "the best of a row": Periodic(families.BEST, {"x": (3, 160)}, "Largest"),

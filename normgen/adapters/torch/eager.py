@@ -13,7 +13,7 @@ from normgen.adapters.torch.tensors import are_plain
 from normgen.ir.program import Role
 from normgen.runtime import plugins
 from normgen.runtime.backward import Backward
-from normgen.runtime.call import Call
+from normgen.runtime.call import CallWriter
 from normgen.runtime.code import as_tuple
 from normgen.runtime.definition import Definition, Views
 from normgen.runtime.fastpath import FastPaths
@@ -43,7 +43,7 @@ def call(
     return plugins.torch.routes.call(definition, inputs, keywords)
 
 
-def _end(tensors: Sequence[Any], call: Call, outputs: str) -> None:
+def _end(tensors: Sequence[Any], call: CallWriter, outputs: str) -> None:
     """Guards all that `with_modes` has read, and tells autograd of the outputs."""
     code, op = call.code, call.definition.op
     code.give_up_if(*private.watched_conditions(code))

@@ -9,7 +9,7 @@ from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from normgen.runtime.code import Code
+from normgen.runtime.code import PythonCode
 
 _C: Any = torch._C
 
@@ -38,7 +38,7 @@ def is_watched() -> bool:
     return bool(_dispatch_modes() or jit_trace() or forward_ad._current_level >= 0)
 
 
-def watched_conditions(code: Code) -> list[str]:
+def watched_conditions(code: PythonCode) -> list[str]:
     """`is_watched`, spelt out."""
     level = f"{code.name(forward_ad)}._current_level >= 0"
     return [f"{code.name(_dispatch_modes)}()", f"{code.name(jit_trace)}()", level]

@@ -18,7 +18,7 @@ from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
 from normgen.ir.dtypes import DTYPE_NAMES, DType, numpy_storage
 from normgen.runtime.arrays import ArrayLibrary, Description, other_alignments, register
-from normgen.runtime.code import Code, variables
+from normgen.runtime.code import PythonCode, variables
 
 TORCH_DTYPE: dict[DType, torch.dtype] = {
     dtype: getattr(torch, dtype.numpy.name + "_x2" * dtype.is_packed) for dtype in DType
@@ -52,15 +52,15 @@ class Tensors(ArrayLibrary):
     def switch_to(self, device: Any) -> AbstractContextManager[Any]:
         return torch.cuda.device(device.ordinal)
 
-    def stream_expressions(self, code: Code, device: Any) -> tuple[str, str]:
+    def stream_expressions(self, code: PythonCode, device: Any) -> tuple[str, str]:
         elsewhere = f"{code.name(private.current_device)}() != {device.ordinal}"
         stream = f"{code.name(private.current_stream)}({device.ordinal})"
         return "False" if torch.cuda.device_count() == 1 else elsewhere, stream
 
-    def address_of(self, code: Code, array: str) -> str:
+    def address_of(self, code: PythonCode, array: str) -> str:
         return f"{array}.data_ptr()"
 
-    def write_guard(self, code: Code, arrays: Mapping[int, Any]) -> None:
+    def write_guard(self, code: PythonCode, arrays: Mapping[int, Any]) -> None:
         firsts: dict[int, int] = {}
         for place, tensor in arrays.items():
             if (first := firsts.setdefault(id(tensor), place)) != place:
@@ -72,7 +72,7 @@ class Tensors(ArrayLibrary):
         # FSDP frees the memory of a tensor, and leaves its shape.
         code.give_up_if(*(f"not address{place}" for place, tensor in arrays.items() if tensor.numel()))
 
-    def write_notice(self, code: Code, views: Mapping[int, View]) -> None:
+    def write_notice(self, code: PythonCode, views: Mapping[int, View]) -> None:
         code.body.append(f"{code.name(private.increment_version)}({variables('array', views)})")
 
     def as_numpy(self, array: torch.Tensor) -> np.ndarray:

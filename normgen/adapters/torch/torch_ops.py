@@ -22,11 +22,11 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.op import Op
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
-from normgen.runtime.code import Code
+from normgen.runtime.code import PythonCode
 from normgen.runtime.definition import Definition, definition_of
-from normgen.runtime.examiner import examine
 from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 from normgen.runtime.memo import remember
+from normgen.runtime.validate import validate
 
 _DTYPES = list(DType)
 _ABSENT = -1
@@ -137,10 +137,10 @@ def _forward(
     if (results := paths.run(tensors, parameters)) is not None or not are_plain(tensors):
         return results
     described = zip(tensors, names.split(), strict=True)
-    found, home = examine(op.name, ((of, name, Role.DECLARED, False) for of, name in described))
+    found, home = validate(op.name, ((of, name, Role.DECLARED, False) for of, name in described))
     views = dict(zip(names.split(), found, strict=True))
 
-    def write() -> Code:
+    def write() -> PythonCode:
         job, code = job_of(definition, views, settings, in_place), code_for_lists(tensors, parameters)
         given = {name: at for at, name in enumerate(views) if in_place or name in definition.signature.inputs}
         for state in job.program.stored(Role.STATE):

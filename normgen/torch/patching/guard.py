@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from normgen.runtime.code import Code, as_tuple
+from normgen.runtime.code import PythonCode, as_tuple
 from normgen.torch.patching.allowed import SINGLETONS, is_constant, is_written_in_c
 from normgen.torch.patching.originals import unpatched
 
@@ -51,7 +51,7 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self._code = Code(f"{ROOT}, args, kwargs", 0)
+        self._code = PythonCode(f"{ROOT}, args, kwargs", 0)
         self._names: dict[int, str] = {}  # by the id of an object
         self._members: dict[int, str] = {}  # by the id of a class
         self.strings: set[str] = set()  # that its lines hold: keys and constants

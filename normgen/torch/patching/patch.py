@@ -11,7 +11,7 @@ from normgen.errors import CallError
 from normgen.torch.patching import layouts, router, speculative_compile
 from normgen.torch.patching.classes import patched_class
 from normgen.torch.patching.originals import set_class, unpatched
-from normgen.torch.patching.probe import BUILT_IN, NotANorm, examine, has_rebound_forward
+from normgen.torch.patching.probe import BUILT_IN, NotANorm, has_rebound_forward, validate
 from normgen.torch.patching.warm_up import call_of, warm_up
 from normgen.torch.report import Report, summary
 from normgen.torch.translation.refusal import Untranslatable
@@ -33,7 +33,7 @@ def patch(model: nn.Module, *, skip: Iterable[str | type] = (), example_inputs: 
     for name, module in model.named_modules():
         kind, nearest = type(module).__name__, module if isinstance(module, layouts.CONVOLUTIONS) else nearest
         try:
-            translation = examine(module)
+            translation = validate(module)
             if any(id(inner) in skipped for inner in module.modules()):
                 raise Untranslatable("it is skipped")
             patched_class(type(module))

@@ -14,7 +14,7 @@ from normgen.binding.jobs import Job
 from normgen.errors import CallError
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition, Views
-from normgen.runtime.examiner import examine_arguments
+from normgen.runtime.validate import validate_arguments
 from normgen.torch.patching import speculative_compile
 
 
@@ -41,7 +41,7 @@ class CallJobs:
     ) -> None:
         signature = definition.signature
         arrays, self._parameters, self._options = with_modes(signature, signature.bind(tensors, keywords))
-        views, (_, self._device) = examine_arguments(signature, arrays)
+        views, (_, self._device) = validate_arguments(signature, arrays)
         self._definition, self._views = definition, {**views, **layouts}
         self._forward = self._job(self._views)
         self._backward = None if self._options.wrt is None else Backward(definition, self._forward)

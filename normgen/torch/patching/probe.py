@@ -50,7 +50,7 @@ def _has_matrix(module: nn.Module) -> bool:
     return not _is_named_so(module) and any(sum(size > 1 for size in shape) > 1 for shape in shapes)
 
 
-def examine(module: nn.Module) -> Translation | None:
+def validate(module: nn.Module) -> Translation | None:
     """A module's translation, or None for one of PyTorch's norms. Raises Untranslatable if it is left."""
     inner, is_named = list(module.modules())[1:], _is_named_so(module)
     has_norm, has_layers = any(map(_is_named_so, inner)), any(map(_has_matrix, inner))

@@ -24,7 +24,7 @@ class Home(NamedTuple):
         return f"a {self.library.name} array on {self.device.name if self.device else 'the CPU'}"
 
 
-def examine(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[list[View], Home]:
+def validate(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[list[View], Home]:
     """Each array comes with the input or output that it is for, its role, and whether it is written."""
     views, homes = [], []
     for array, name, role, written in arrays:
@@ -51,10 +51,10 @@ def examine(op: str, arrays: Iterable[tuple[Any, str, Role, bool]]) -> tuple[lis
     return views, homes[0][1]
 
 
-def examine_arguments(signature: Signature, given: Sequence[Any]) -> tuple[dict[str, View], Home]:
+def validate_arguments(signature: Signature, given: Sequence[Any]) -> tuple[dict[str, View], Home]:
     """Of `Arguments.arrays`."""
     arrays = signature.by_name(given)
     roles = {name: Role.STATE if name in signature.op.updates else Role.DECLARED for name in arrays}
     written = {name: roles[name] is Role.STATE or name not in signature.inputs for name in arrays}
-    views, home = examine(signature.op.name, ((arrays[n], n, roles[n], written[n]) for n in arrays))
+    views, home = validate(signature.op.name, ((arrays[n], n, roles[n], written[n]) for n in arrays))
     return dict(zip(arrays, views, strict=True)), home
