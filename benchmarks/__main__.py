@@ -59,7 +59,7 @@ def main() -> int:
     for prefix in options.rows:
         found = select([prefix], chosen) or select([prefix], [*chain(*others.values())])
         if not found:
-            parser.error(f"no row starts with {prefix!r}; table.py and the files *_rows.py list them")
+            parser.error(f"no row starts with {prefix!r}; the files of benchmarks/rows list them")
         rows += [row for row in found if row not in rows]
     if options.workers < 1:
         parser.error("--workers must be at least 1")

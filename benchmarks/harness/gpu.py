@@ -5,6 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import cupy
 import ml_dtypes
@@ -127,8 +128,12 @@ def set_count(bytes_per_call: int) -> int:
     return min(max(WORKING_SET_BYTES // bytes_per_call, 4), 64)
 
 
-def microseconds(calls: Sequence[Callable[[], object]], replays: int = REPLAYS) -> float:
-    """The median time of one call, when all of them are replayed as a CUDA graph."""
+def microseconds(
+    calls: Sequence[Callable[[], object]],
+    replays: int = REPLAYS,
+    during: Callable[[], AbstractContextManager] = nullcontext,
+) -> float:
+    """The median time of one call, when all of them are replayed as a CUDA graph, inside `during()`."""
     for call in calls:
         call()
     torch.cuda.synchronize()
@@ -139,9 +144,10 @@ def microseconds(calls: Sequence[Callable[[], object]], replays: int = REPLAYS) 
     finally:
         graph.capture_end()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP_REPLAYS + replays)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
+    with during():
+        for mark in marks:
+            graph.replay()
+            mark.record()
     torch.cuda.synchronize()
     spans = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
     return statistics.median(spans[-replays:]) * 1000 / len(results)
