@@ -29,9 +29,11 @@ def holding(sms: int) -> Iterator[None]:
     ]
     released.fill_(1).fill_(0)  # loading a kernel later on would wait for the blocks
     torch.cuda.synchronize()
-    with cupy.cuda.Stream(non_blocking=True):
-        kernel((sms,), (32,), (gpu.as_cupy(released),), shared_mem=shared)
-        yield
+    other = cupy.cuda.Stream(non_blocking=True)
+    other.use()
+    kernel((sms,), (32,), (gpu.as_cupy(released),), shared_mem=shared)
+    gpu.share_stream().use()
+    yield
     released.fill_(1)
 
 

@@ -39,12 +39,23 @@ class Blocks:
         return self.signature.number(self.tiling.workers, "workers")
 
     @property
-    def tiles(self) -> str:
+    def all_tiles(self) -> str:
         return self.signature.number(self.tiling.count(Spread.PERSISTENT), "tiles")
 
     @property
+    def tiles(self) -> str:
+        """The end of the block's loop over them."""
+        return "job.end_tile" if self.tiling.synchronizes_grid else self.all_tiles
+
+    @property
+    def all_steps(self) -> str:
+        """Of one rank in one tile."""
+        steps = ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
+        return self.signature.number(steps if self.tiling.has_steps else 1, "steps")
+
+    @property
     def steps(self) -> str:
-        return self.signature.number(ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team), "steps")
+        return "job.steps" if self.tiling.synchronizes_grid else self.all_steps
 
     @property
     def turn(self) -> str:
@@ -56,7 +67,7 @@ class Blocks:
 
     def rank(self, scope: Scope) -> str:
         if self.tiling.synchronizes_grid:
-            text = "team.rank"
+            text = "job.rank"
         else:
             text = "0" if self.tiling.team == 1 else f"{self.block} % {self.team_size}"
         return self.define(scope, ("rank",), "rank", NO_LOOPS, text)
@@ -67,8 +78,13 @@ class Blocks:
 
     def first_tile(self, scope: Scope) -> str:
         if self.tiling.synchronizes_grid and self.tiling.workers != self.tiling.count(Spread.PERSISTENT):
-            return self.define(scope, ("first tile",), "first_tile", NO_LOOPS, "team.first_tile()")
+            return self.define(scope, ("first tile",), "first_tile", NO_LOOPS, "job.first_tile")
         return self.worker(scope)
+
+    def first_step(self, scope: Scope) -> str:
+        if self.tiling.synchronizes_grid:
+            return self.define(scope, ("first step",), "first_step", NO_LOOPS, "job.first_step")
+        return multiply(self.rank(scope), self.steps)
 
     def chunk(self, scope: Scope, run: Run) -> str:
         match run.spread:
@@ -79,7 +95,7 @@ class Blocks:
             case Spread.STEPS if run.from_the_end:
                 return f"{self.steps} - 1 - step"
             case Spread.STEPS:
-                return add(multiply(self.rank(scope), self.steps), "step")
+                return add(self.first_step(scope), "step")
             case Spread.TURNS:
                 return self.turn
             case Spread.PERSISTENT:
@@ -103,6 +119,11 @@ class Blocks:
     def share(self, scope: Scope, run: Run) -> str:
         """Which part of the run this block works on."""
         return self.rank(scope) if run.spread is Spread.STEPS else self.chunk(scope, run)
+
+    def start(self, scope: Scope, run: Run) -> str:
+        """0 in exactly one of the blocks that share the run."""
+        is_divided = run.spread is Spread.STEPS and self.tiling.synchronizes_grid
+        return self.first_step(scope) if is_divided else self.share(scope, run)
 
     def part(self, scope: Scope, reduce: Reduce) -> str:
         """Which of a partial reduction's partial results is this block's."""

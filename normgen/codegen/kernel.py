@@ -28,7 +28,7 @@ from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling
 
 _MBARRIER_BYTES = 8  # as in hardware.cuh
-_MESSAGE_BYTES, _HEADER_MESSAGES = 8, 4  # as in team.cuh
+_MESSAGE_BYTES, _HEADER_MESSAGES = 8, 4  # as in gate.cuh
 _MARKS = "$'"  # of the dims that the compiler makes up
 
 
@@ -149,13 +149,14 @@ class _StageWriter:
         sweep(epilogue, [self.stores.visitor(write) for write in lasting])
         if self.table is not None:
             self.table.close(epilogue)
+        divisible = "NOT_AT_ALL" if lasting else "BY_TILES" if tiling.partials else "BY_STEPS"
         return StageView(
             summary=describe(tiling),
             end=self.end,
             stagger=self._stagger() if tiling.stagger else "",
             persists=self.persists,
             loops_over_tiles=self.loops_over_tiles,
-            in_team=tiling.synchronizes_grid,
+            divisible=divisible if tiling.synchronizes_grid else "",
             first_tile=first_tile,
             workers=blocks.workers if self.persists else "1",
             tiles=blocks.tiles if self.loops_over_tiles or prefetch else "",
@@ -211,9 +212,8 @@ class _StageWriter:
         if tiling.team == 1:
             sms = self.signature.number(SMS, "sms")
             return f"if (gridDim.x > {sms} && blockIdx.x < {sms}) ng::pause(blockIdx.x * {tiling.stagger});"
-        return (
-            f"if ({blocks.tiles} > {blocks.workers}) ng::pause((blockIdx.x - team.rank) * {tiling.stagger});"
-        )
+        pause = f"ng::pause((blockIdx.x - own_job.rank) * {tiling.stagger});"
+        return f"if ({blocks.all_tiles} > {blocks.workers}) {pause}"
 
     def headers(self) -> list[str]:
         reduces = any(isinstance(node, Reduce) for node in self.stage.nodes)
@@ -247,8 +247,8 @@ class _StageWriter:
             lines += ["ng::SharedMemory shared;", *frame.shared]
         if tiling.synchronizes_grid:
             box = self.signature.argument("ng::Message*", "mailboxes", Address(mailboxes))
-            sizes = f"{self.blocks.team_size}, {merges.messages}, {merges.team_merges}, {self.blocks.tiles}"
-            lines.append(f"ng::Team team({box}, {sizes});")
+            sizes = self.blocks.team_size, self.blocks.all_tiles, self.blocks.all_steps, merges.team_merges
+            lines.append(f"ng::Team team({box}, {', '.join(map(str, sizes))}, {merges.messages});")
         return lines
 
 

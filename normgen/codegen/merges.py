@@ -32,7 +32,7 @@ class Merges:
         """States of one shape are merged together, so that they share their barriers."""
         is_first = across_team and not self.team_merges and any(map(self.crosses_team, states))
         if is_first and self.tiling.synchronizes_grid:
-            scope.emit("team.look_at_gate();")
+            scope.emit("team.look_at_gate(job);")
         groups: dict[tuple[Reducer, Axes, Loops], list[State]] = {}
         for state in states:
             groups.setdefault((state.reducer, state.over, self.states.kept(state)), []).append(state)
@@ -49,11 +49,11 @@ class Merges:
         tiling, state, length = self.tiling, states[0], self.states.length(states[0])
         arrays = ", ".join(map(self.states.name, states))
 
-        def call(function: str, shape: list[int], scratch_states: int, statement: str = "{};") -> None:
+        def call(function: str, shape: list[int], scratch_states: int, statement: str = "{}({});") -> None:
             self.merges = True
             self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
             scope.emit(
-                statement.format(f"{function}<THREADS, {', '.join(map(str, shape))}>(scratch, {arrays})")
+                statement.format(f"{function}<THREADS, {', '.join(map(str, shape))}>", f"scratch, {arrays}")
             )
 
         stride, count = tiling.active_threads, 1
@@ -84,7 +84,7 @@ class Merges:
                 scope.emit(f"cluster.merge({arrays});")
             else:
                 self.team_merges += 1
-                call("team.merge", [stride, count, segment], slots + MAX_TEAM, "if (!{}) goto job_done;")
+                call("team.merge", [stride, count, segment], slots + MAX_TEAM, "if (!{}(job, {})) return;")
 
     def _results(self, stride: int, count: int) -> int:
         return self.tiling.threads // (stride * count) * stride

@@ -216,6 +216,6 @@ class Places:
             elif run in self.tiling.runs:
                 parts = [self.thread(run)]
                 if shared_out.isdisjoint(run.dims):
-                    parts.append(self.blocks.share(scope, run))
+                    parts.append(self.blocks.start(scope, run))
                 conditions += [f"{part} == 0" for part in parts if part != "0"]
         return both(*conditions)

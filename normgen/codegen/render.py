@@ -32,7 +32,7 @@ class StageView:
     end: str  # of its blocks, unless no other stage's follow
     persists: bool
     loops_over_tiles: bool  # otherwise each block has one
-    in_team: bool  # its blocks merge through global memory, and so may do each other's jobs
+    divisible: str  # a `Divisible` of gate.cuh if its blocks may do each other's jobs, or else empty
     # C expressions; `steps` is empty if phases have no loop.
     first_tile: str
     workers: str

@@ -19,6 +19,14 @@ NG_FUNCTION char* shared_memory() {
 
 NG_FUNCTION unsigned shared_address(const void* pointer) { return static_cast<unsigned>(__cvta_generic_to_shared(pointer)); }
 
+// threadIdx.x, read anew, so that what follows from it is not hoisted out of a loop into scarce registers.
+NG_FUNCTION unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 NG_FUNCTION void sync_block() { __syncthreads(); }
 NG_FUNCTION void sync_warp() { __syncwarp(); }
 

@@ -122,7 +122,7 @@ NG_FUNCTION void merge_threads(char* scratch, Arrays&... arrays) {
 // Merges each SEGMENT neighbouring columns.
 template <int THREADS, int ACROSS, int SEGMENT, class... Arrays> NG_FUNCTION void merge_segments(char* scratch, Arrays&... arrays) {
   constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), COLUMNS = ACROSS * N;
-  const int column = threadIdx.x % ACROSS * N;
+  const int column = fresh_thread_index() % ACROSS * N;
   sync_block();
   each_array(scratch, COLUMNS, [&](auto& states, auto* columns) {
 #pragma unroll

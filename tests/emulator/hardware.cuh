@@ -52,6 +52,7 @@ using machine::f16_to_float;
 using machine::shared_memory;
 using machine::sync_block;
 
+inline unsigned fresh_thread_index() { return threadIdx.x; }
 inline void pause(int) { machine::pause(); }
 inline unsigned shuffle_xor(unsigned word, int mask) { return machine::shuffle(word, threadIdx.x ^ mask); }
 inline void sync_warp() { machine::shuffle(0, threadIdx.x); }
