@@ -19,7 +19,7 @@ from normgen.schedule.int_expr import total
 from normgen.schedule.loop_ir.effects import Write, operands_of
 from normgen.schedule.loop_ir.in_place import needs_staging
 from normgen.schedule.loop_ir.space import Space
-from normgen.schedule.loop_ir.stage import Stage
+from normgen.schedule.loop_ir.stage import Stage, domain_of
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.search.materialize import materialize_partials, materialize_results
@@ -166,6 +166,8 @@ def _model_error_penalty(tiling: Tiling, option: int, cost: KernelCost) -> float
         penalty = 1 if stage.thread_reductions else UNUSUAL
     else:
         penalty = UNUSUAL if option else 1
+    if stage.block_reductions and not any(domain_of(r) >= stage.domain for r in stage.block_reductions):
+        penalty *= UNUSUAL  # many tiles repeat each reduction
     ranks = sum(reduce.kind is Kind.INT for reduce in (*stage.block_reductions, *stage.thread_reductions)) > 1
     if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
         penalty *= SPLIT_RANKING_PENALTY
