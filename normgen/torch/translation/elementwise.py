@@ -70,6 +70,8 @@ def _real_clamp(v: Term, low: Term | None, high: Term | None, has_tensors: bool)
             return _between(v, low, high)
         pinched = where(v < low, low, where(v > high, high, v))
         return where(apply("==", low, high), pinched, _between(v, low, high))
+    if has_tensors and high is None:  # under `clamp`, a bound that is infinite would get no gradient
+        return where(v >= low, v, _between(v, low, None))
     clamped = apply("clamp", v, -math.inf if low is None else low, math.inf if high is None else high)
     if has_tensors or not _STOPS_AT_NUMBER:
         return clamped
