@@ -30,11 +30,11 @@ struct Team : Gate {
 
   // Neighbouring threads take neighbouring messages, because every block asks L2 for the same few lines.
   template <int THREADS, class State, class Place>
-  static NG_FUNCTION void receive(const Message* box, int round, State* inbox, int count, Place place_of) {
+  static NG_FUNCTION void receive(unsigned thread, const Message* box, int round, State* inbox, int count, Place place_of) {
     constexpr int N = AT_ONCE<State>;
     sync_block();
 #pragma unroll 1
-    for (unsigned k = fresh_thread_index() * N; k < count * WORDS<State>; k += THREADS * N)
+    for (unsigned k = thread * N; k < count * WORDS<State>; k += THREADS * N)
       write<4 * N>(reinterpret_cast<unsigned*>(inbox) + k, collect<N>(box + place_of(k / WORDS<State>) * WORDS<State> + k % WORDS<State>, round + 1));
     sync_block();
   }
@@ -51,7 +51,7 @@ struct Team : Gate {
     constexpr int SLOTS = RESULTS * N / SEGMENT * ARRAYS, LANES = lanes_per_list(THREADS, SLOTS, 32);
     State* const arrays[] = {first, more...};
     State* const inbox = reinterpret_cast<State*>(scratch);
-    const unsigned thread = fresh_thread_index();
+    const unsigned thread = ARRAYS * N > 2 ? fresh_thread_index() : threadIdx.x;
     const int result = thread / (STRIDE * COUNT) * STRIDE + thread % STRIDE;
     const auto each_state = [&](auto visit) {
 #pragma unroll
@@ -76,15 +76,15 @@ struct Team : Gate {
 #pragma unroll 1
       for (int share = OWN ? job.rank : drawn_share(); share < size && share < SLOTS; share = OWN ? share + members : drawn_share()) {
         const int mine = (SLOTS - share + size - 1) / size;
-        receive<THREADS>(box, round, inbox, mine * size, [&](int k) { return (share + k / size * size) * size + k % size; });
+        receive<THREADS>(thread, box, round, inbox, mine * size, [&](int k) { return (share + k / size * size) * size + k % size; });
         for (int k = thread / 32; k < mine; k += THREADS / 32) {
           const State merged = merge_list<32>(inbox + k * size, size, 1);
           if (thread % 32 == 0) send(box + size * block_messages, round, share + k * size, merged);
         }
       }
-      receive<THREADS>(box + size * block_messages, round, inbox, SLOTS, in_order);
+      receive<THREADS>(thread, box + size * block_messages, round, inbox, SLOTS, in_order);
     } else {
-      receive<THREADS>(box, round, inbox, SLOTS * size, in_order);
+      receive<THREADS>(thread, box, round, inbox, SLOTS * size, in_order);
       for (int base = thread / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
         const int slot = base + thread % 32 / LANES;
         const State merged = merge_list<LANES>(inbox + slot * size, slot < SLOTS ? size : 0, 1);

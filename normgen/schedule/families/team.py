@@ -23,10 +23,12 @@ from normgen.schedule.families.team_layout import (
 from normgen.schedule.families.vectors import suits_ragged
 from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, times
 from normgen.schedule.loop_ir.nest import Nest
+from normgen.schedule.loop_ir.registers import registers_needed
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import MAX_TEAM, WARP, Spread, Tiling
 from normgen.schedule.target import Target
 
+FEW_REGISTERS = 40  # for a thread; ptxas takes a few more unless it is told not to
 LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
 
 
@@ -152,7 +154,12 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
         pinned = bool(depth and chosen(config.pinned, typical_steps > depth))
         workers = least(groups, resident) if stays else groups
         alone = tiling.blocks_per_sm == 1 and not stays
-        return replace(tiling, workers=workers, pinned=pinned, stagger=stagger // 2 if alone else 0)
+        tiling = replace(tiling, workers=workers, pinned=pinned, stagger=stagger // 2 if alone else 0)
+        return (
+            tiling
+            if stays or config.per_sm
+            else _with_one_more_block(tiling, target, depth * prefetched_bytes)
+        )
 
     # Memory idles during a grid-wide reduction, unless other teams are out of step. Where they cannot be,
     # it is cheaper to have half as many, and to read half of each group again from L2.
@@ -173,6 +180,17 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
     return replace(tiling, team=team, workers=teams, stagger=0 if 1 in (team, teams) else stagger)
+
+
+def _with_one_more_block(tiling: Tiling, target: Target, prefetched_bytes: int) -> Tiling:
+    """Caps the registers, where only they could keep one more block off each SM."""
+    fuller = replace(tiling, blocks_per_sm=tiling.blocks_per_sm + 1)
+    fits = (
+        0 < prefetched_bytes <= target.shared_per_block(fuller.blocks_per_sm) - 1024  # for merges
+        and fuller.blocks_per_sm * tiling.threads <= target.limits.threads
+        and registers_needed(Nest(fuller)).total <= fuller.allowed_registers <= FEW_REGISTERS
+    )
+    return fuller if fits else tiling
 
 
 def _candidates(tiling: Tiling) -> list[TeamConfig]:
