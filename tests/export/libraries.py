@@ -14,7 +14,7 @@ OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR, BAD_
 
 _SCALARS = {"double": c_double, "int64_t": c_int64, "size_t": c_size_t}
 _ALLOCATE = CFUNCTYPE(c_void_p, c_size_t)
-_LAUNCH = CFUNCTYPE(c_int, c_void_p, c_void_p, *[c_int] * 6)
+_LAUNCH = CFUNCTYPE(c_int, c_void_p, c_void_p, *[c_int] * 5)
 
 
 def run(*command: object) -> str:
