@@ -60,6 +60,9 @@ def test_a_framework_is_imported_only_where_it_belongs(framework):
     assert places and all(place.startswith(FRAMEWORKS[framework]) for place in places)
 
 
-def test_calls_reach_pytorchs_private_names_through_one_file():
-    paths = [*ROOT.glob("adapters/torch/*.py"), *ROOT.glob("torch/*.py")]
-    assert [path.name for path in paths if "torch._" in path.read_text()] == ["private.py"]
+def test_only_files_named_private_use_pytorchs_private_names():
+    def uses_one(path):
+        imported = (name for name in imports_of(path) if name.startswith("torch."))
+        return any(re.search(r"\btorch(\.\w+)*\._[A-Za-z]", text) for text in (path.read_text(), *imported))
+
+    assert {path.name for path in FILES if uses_one(path)} == {"private.py"}

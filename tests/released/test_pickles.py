@@ -1,16 +1,18 @@
-"""Patched models that earlier commits pickled open whole.
+"""Patched models, ops and exported programs that earlier commits stored open whole.
 
 Commit e039f7f wrote a patched `plain_model()` into `files_of_0_1.zip`, and commit 320254a wrote a patched
-`convolutional_model()` as `patched_model_of_0_2.pt`.
+`convolutional_model()` as `patched_model_of_0_2.pt`, and `files_of_0_2.zip`.
 """
 
 import copy
 import io
+import pickle
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from normgen.torch import unpatch
 from tests.offload.support import DEVICE, offloading, step
@@ -61,3 +63,13 @@ def test_a_pickled_norm_still_follows_its_convolution():
         assert model[1](x).stride() == model[2](x).stride() == x.stride()
         assert model.to(memory_format=torch.contiguous_format)[2](x).is_contiguous()
     assert len(ran) == 3
+
+
+def test_a_pickled_op_and_an_exported_program_of_0_2():
+    with zipfile.ZipFile(HERE / "files_of_0_2.zip") as archive:
+        unit = pickle.loads(archive.read("op.pickle"))
+        program = torch.export.load(io.BytesIO(archive.read("program.pt2"))).module()
+    x, labels = torch.randn(3, 8), torch.tensor([2, 5, 0])
+    torch.testing.assert_close(unit(x), x / (x.norm(dim=1, keepdim=True) + 1e-6))
+    expected = F.cross_entropy(F.rms_norm(x, [8], eps=1e-6), labels, reduction="none")
+    torch.testing.assert_close(program(x, labels), expected)
