@@ -33,7 +33,7 @@ from normgen.passes.finalize import suggest_name
 from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import build, centered_over, simplify
 from normgen.passes.sums import Sums
-from normgen.passes.terms import Factor, Term, add_up, collect
+from normgen.passes.terms import Factor, Product, add_up, collect
 
 # Each sum is much code. So past these, the terms for a broadcast value are added first, and then summed.
 _MOST_SEPARATE_SUMS = 16
@@ -74,11 +74,11 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
             statistics.add(node)
     segments = {node.positions for node in nodes if isinstance(node, Scatter) and node.in_runs}
     sums = Sums()
-    arriving: dict[Node, list[Term]] = defaultdict(list)
+    arriving: dict[Node, list[Product]] = defaultdict(list)
     summed: Counter[Node] = Counter()
-    held_back: dict[Node, dict[Axes, list[Term]]] = {}
+    held_back: dict[Node, dict[Axes, list[Product]]] = {}
 
-    def send(term: Term, spanning: Axes, to: Node, statement: str = "") -> None:
+    def send(term: Product, spanning: Axes, to: Node, statement: str = "") -> None:
         summed[to] += bool(axes := spanning - to.axes)
         if axes and summed[to] > _MOST_SEPARATE_SUMS:
             held_back.setdefault(to, {}).setdefault(axes, []).append(term)
@@ -88,9 +88,9 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
     def release(to: Node) -> None:
         for axes, terms in held_back.pop(to, {}).items():
             terms = collect(terms)
-            deliver(terms[0] if len(terms) == 1 else Term.of(add_up(terms)), axes, to)
+            deliver(terms[0] if len(terms) == 1 else Product.of(add_up(terms)), axes, to)
 
-    def deliver(term: Term, axes: Axes, to: Node, statement: str = "") -> None:
+    def deliver(term: Product, axes: Axes, to: Node, statement: str = "") -> None:
         parts = sums.over(term, axes, guard_empty=to not in statistics)
         arriving[to] += parts
         for factor in (factor for part in parts for factor in part.factors):
@@ -99,7 +99,7 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
 
     for value, cotangent in seeds:
         if value in active:
-            send(Term.of(cotangent), cotangent.axes, value)
+            send(Product.of(cotangent), cotangent.axes, value)
     found: dict[Node, Node] = {}
     for node in reversed(nodes):
         # Terms from both sides of a reduction or a gather may lie in different kernels, so they stay apart.
@@ -124,8 +124,8 @@ def _label(gradient: Node, value: Node, labels: Labels) -> None:
 
 
 def _pull_back(
-    node: Node, gradient: Term, active: set[Node], segments: set[tuple[Node, ...]]
-) -> Iterator[tuple[Node, Term, Axes]]:
+    node: Node, gradient: Product, active: set[Node], segments: set[tuple[Node, ...]]
+) -> Iterator[tuple[Node, Product, Axes]]:
     """For each operand: its share of the gradient, and the axes that the share spans before it is summed."""
     match node:
         case Map(function, operands):
@@ -141,25 +141,25 @@ def _pull_back(
         case Gather(source, indexed, positions):
             over = axes_among(positions) - source.axes.difference(indexed)
             scatter = Scatter(gradient.node(), indexed, positions, over, "sum", False, positions in segments)
-            yield source, Term.of(scatter), source.axes.union(indexed)
+            yield source, Product.of(scatter), source.axes.union(indexed)
         case Scatter(value, _, positions, over):
             in_segments, at_each = segment_slopes(node)
-            spread = Term.of(at_elements(along_slope(gradient, in_segments).node(), node))
+            spread = Product.of(at_elements(along_slope(gradient, in_segments).node(), node))
             yield value, along_slope(spread, at_each), value.axes | over | axes_among(positions)
         case Scan(function, value):
-            yield value, Term.of(SCANS[function].gradient(node, gradient.node())), node.axes
+            yield value, Product.of(SCANS[function].gradient(node, gradient.node())), node.axes
         case Load():
             pass
         case _:
             raise unknown_kind(node)
 
 
-def along_slope(gradient: Term, slope: Slope) -> Term:
+def along_slope(gradient: Product, slope: Slope) -> Product:
     if slope.only_where is not None and (condition := _simplified(slope.only_where)) is not Const(True):
         # Selecting last drops an infinite slope along with the gradient.
         passed = along_slope(gradient, replace(slope, only_where=None))
-        selected = build("where", condition, Term(passed.factors).node(), 0.0)
-        return Term.of(selected).scaled(passed.coefficient)
+        selected = build("where", condition, Product(passed.factors).node(), 0.0)
+        return Product.of(selected).scaled(passed.coefficient)
     for node in slope.factors:
         gradient = gradient.times(*_as_factors(_simplified(node), slope.singular))
     return gradient.times(*map(Factor, slope.then)).scaled(slope.coefficient)
@@ -183,7 +183,7 @@ def _as_factors(node: Node, guarded: bool) -> list[Factor]:
     return [Factor(node, guarded)]
 
 
-def through_reduction(node: Reduce, gradient: Term) -> Term:
+def through_reduction(node: Reduce, gradient: Product) -> Product:
     slope = REDUCTIONS[node.function].gradient
     if slope is None:
         raise ValueError(f"`{node.function}` appears only after differentiation")

@@ -7,7 +7,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Axes, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.primitives import reciprocal
 from normgen.passes.simplify import centered_over, simplify
-from normgen.passes.terms import Factor, Term, add_up, axes_of, collect, unordered
+from normgen.passes.terms import Factor, Product, add_up, axes_of, collect, unordered
 
 # Past these, opening a sum or a product costs more work than it can save.
 _MOST_TERMS = 8
@@ -20,19 +20,19 @@ class Sums:
 
     def __init__(self) -> None:
         self._reductions: dict[tuple[frozenset, Axes], Node] = {}
-        self._terms_of: dict[Node, list[Term]] = {}
+        self._terms_of: dict[Node, list[Product]] = {}
         self._waits: dict[Node, bool] = {}
 
-    def add(self, terms: Sequence[Term]) -> Term:
+    def add(self, terms: Sequence[Product]) -> Product:
         terms = collect(terms)
         if len(terms) == 1:
             return terms[0]
         node = add_up(terms)
         if all(factor.node is not node for term in terms for factor in term.factors):
             self._terms_of.setdefault(node, terms)
-        return Term.of(node)
+        return Product.of(node)
 
-    def over(self, term: Term, axes: Axes, guard_empty: bool) -> list[Term]:
+    def over(self, term: Product, axes: Axes, guard_empty: bool) -> list[Product]:
         """Terms that add up to the sum of `term` over `axes`.
 
         With `guard_empty`, a sum of nothing is 0 even if the statistics pulled out of it are NaN.
@@ -42,7 +42,7 @@ class Sums:
         sums = [self._sum(part, axes, guard_empty) for part in self._independent_parts(term, axes)]
         return [total for total in sums if total is not None]
 
-    def _sum(self, term: Term, axes: Axes, guard_empty: bool) -> Term | None:
+    def _sum(self, term: Product, axes: Axes, guard_empty: bool) -> Product | None:
         inside, outside = _inside_and_outside(term, axes)
         if _cancels(inside, axes):
             return None
@@ -51,7 +51,7 @@ class Sums:
         if inside:
             key = (unordered(inside), varying)
             if key not in self._reductions:
-                self._reductions[key] = Reduce("sum", Term(tuple(inside)).node(), varying)
+                self._reductions[key] = Reduce("sum", Product(tuple(inside)).node(), varying)
                 self._waits[self._reductions[key]] = True
             guarded = bool(outside) and any(factor.guarded for factor in inside)
             totals.append(Factor(self._reductions[key], guarded))
@@ -59,11 +59,13 @@ class Sums:
             totals.append(Factor(Size(axes - varying)))
         if guard_empty:
             outside = [Factor(f.node, f.guarded or not isinstance(f.node, Load | Param)) for f in outside]
-        return Term((), term.coefficient).times(*sorted(totals + outside, key=lambda factor: factor.guarded))
+        return Product((), term.coefficient).times(
+            *sorted(totals + outside, key=lambda factor: factor.guarded)
+        )
 
-    def _independent_parts(self, term: Term, axes: Axes) -> list[Term]:
+    def _independent_parts(self, term: Product, axes: Axes) -> list[Product]:
         """The term multiplied out, if then no part waits for another sum; otherwise the term alone."""
-        parts: list[Term] = []
+        parts: list[Product] = []
         pending = [term]
         for _ in range(2 * _MOST_TERMS):
             part = pending.pop(0)
@@ -73,7 +75,7 @@ class Sums:
             elif len(waiting) == 1 and waiting[0].node in self._terms_of and not waiting[0].guarded:
                 rest = tuple(factor for factor in part.factors if factor != waiting[0])
                 pending += [
-                    Term(inner.factors + rest, inner.coefficient * part.coefficient)
+                    Product(inner.factors + rest, inner.coefficient * part.coefficient)
                     for inner in self._terms_of[waiting[0].node]
                 ]
             else:
@@ -83,7 +85,7 @@ class Sums:
                 return parts if is_few else [term]
         return [term]
 
-    def _new_sums(self, terms: list[Term], axes: Axes) -> int:
+    def _new_sums(self, terms: list[Product], axes: Axes) -> int:
         products = (_inside_and_outside(term, axes)[0] for term in terms)
         keys = {(unordered(p), axes & axes_of(p)) for p in products if p and not _cancels(p, axes)}
         return len(keys - self._reductions.keys())
@@ -95,7 +97,7 @@ class Sums:
         return self._waits[root]
 
 
-def _inside_and_outside(term: Term, axes: Axes) -> tuple[list[Factor], list[Factor]]:
+def _inside_and_outside(term: Product, axes: Axes) -> tuple[list[Factor], list[Factor]]:
     """The factors that change along the axes, and the others."""
     factors = [piece for factor in term.factors for piece in _separate(factor, axes, _DEEPEST_PRODUCT)]
     return [f for f in factors if f.node.axes & axes], [f for f in factors if not f.node.axes & axes]

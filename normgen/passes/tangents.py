@@ -11,13 +11,13 @@ from normgen.ir.segments import segment_slopes
 from normgen.passes.differentiate import along_slope, carrying_gradient, through_reduction
 from normgen.passes.finalize import suggest_name
 from normgen.passes.sums import Sums
-from normgen.passes.terms import Term
+from normgen.passes.terms import Product
 
 
 def tangents(values: Sequence[Node], seeds: Mapping[Node, Node], labels: Labels) -> list[Node]:
     """How each value changes, given how the loads among `seeds` do."""
     active, sums = carrying_gradient(values, seeds), Sums()
-    found = {load: Term.of(seed) for load, seed in seeds.items()}
+    found = {load: Product.of(seed) for load, seed in seeds.items()}
     for node in walk(values):
         if node in active and node not in seeds and (terms := _push_forward(node, found, sums)):
             found[node] = sums.add(terms)
@@ -26,7 +26,7 @@ def tangents(values: Sequence[Node], seeds: Mapping[Node, Node], labels: Labels)
     return [found[value].node() if value in found else Const(0.0) for value in values]
 
 
-def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Term]:
+def _push_forward(node: Node, found: Mapping[Node, Product], sums: Sums) -> list[Product]:
     """Terms that add up to the node's tangent."""
     if isinstance(node, Map):
         derivative = PRIMITIVES[node.function].derivative
@@ -41,13 +41,13 @@ def _push_forward(node: Node, found: Mapping[Node, Term], sums: Sums) -> list[Te
         case Reduce():
             return sums.over(through_reduction(node, tangent), node.over, guard_empty=False)
         case Gather(_, indexed, positions):
-            return [Term.of(Gather(tangent.node(), indexed, positions, Const(0.0)))]
+            return [Product.of(Gather(tangent.node(), indexed, positions, Const(0.0)))]
         case Scatter(_, indexed, positions, over):
             in_segments, at_each = segment_slopes(node)
             terms = along_slope(tangent, at_each).node()
             total = Scatter(terms, indexed, positions, over, "sum", False, node.in_runs)
             # An empty segment stays as it is.
-            return [along_slope(Term.of(total), replace(in_segments, singular=True))]
+            return [along_slope(Product.of(total), replace(in_segments, singular=True))]
         case Scan():
-            return [Term.of(SCANS[node.function].tangent(node, tangent.node()))]
+            return [Product.of(SCANS[node.function].tangent(node, tangent.node()))]
     raise unknown_kind(node)

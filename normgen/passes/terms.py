@@ -30,22 +30,22 @@ def unordered(factors: Iterable[Factor]) -> frozenset[tuple[Factor, int]]:
 
 
 @dataclass(frozen=True)
-class Term:
+class Product:
     factors: tuple[Factor, ...]
     coefficient: float = 1.0
 
     @staticmethod
-    def of(node: Node) -> Term:
-        return Term((Factor(node),))
+    def of(node: Node) -> Product:
+        return Product((Factor(node),))
 
     @property
     def axes(self) -> Axes:
         return axes_of(self.factors)
 
-    def scaled(self, by: float) -> Term:
-        return Term(self.factors, self.coefficient * by)
+    def scaled(self, by: float) -> Product:
+        return Product(self.factors, self.coefficient * by)
 
-    def times(self, *factors: Factor) -> Term:
+    def times(self, *factors: Factor) -> Product:
         term = self
         for factor in factors:
             # Coefficients multiply in f64, and must not leave the range of f32 by doing so.
@@ -54,9 +54,9 @@ class Term:
                 continue
             # A guard that is settled at its own size need not be tested again for each element later.
             settled = factor.guarded and factor.node.axes == term.axes and bool(term.factors)
-            term = Term((*term.factors, factor), term.coefficient)
+            term = Product((*term.factors, factor), term.coefficient)
             if settled or len(term.factors) > _MOST_FACTORS:
-                term = Term((Factor(Term(term.factors).node()),), term.coefficient)
+                term = Product((Factor(Product(term.factors).node()),), term.coefficient)
         return term
 
     def node(self) -> Node:
@@ -91,19 +91,21 @@ def _chain(factors: Sequence[Factor]) -> Factor:
     return Factor(node, any(factor.guarded for factor in factors))
 
 
-def collect(terms: Iterable[Term]) -> list[Term]:
+def collect(terms: Iterable[Product]) -> list[Product]:
     """Adds up the terms that differ only in their coefficient."""
-    like: dict[frozenset, Term] = {}
+    like: dict[frozenset, Product] = {}
     for term in terms:
         earlier = like.get(key := unordered(term.factors))
-        like[key] = term if earlier is None else Term(earlier.factors, earlier.coefficient + term.coefficient)
+        like[key] = (
+            term if earlier is None else Product(earlier.factors, earlier.coefficient + term.coefficient)
+        )
     return list(like.values())
 
 
-def add_up(terms: Sequence[Term]) -> Node:
+def add_up(terms: Sequence[Product]) -> Node:
     """The sum, smallest terms first, and with `d * a + d * b` as `d * (a + b)` where only `d` is large."""
     whole = NO_AXES.union(*(term.axes for term in terms))
-    alike: dict[object, tuple[list[Factor], list[Term]]] = {}
+    alike: dict[object, tuple[list[Factor], list[Product]]] = {}
     for number, term in enumerate(terms):
         large = [factor for factor in term.factors if factor.node.axes == whole]
         shareable = large and not any(factor.guarded for factor in term.factors)
@@ -114,8 +116,8 @@ def add_up(terms: Sequence[Term]) -> Node:
         if len(members) == 1:
             nodes.append(members[0].node())
         else:
-            rests = [Term(tuple(f for f in m.factors if f not in large), m.coefficient) for m in members]
-            nodes.append(Term(tuple(large)).times(Factor(_added([rest.node() for rest in rests]))).node())
+            rests = [Product(tuple(f for f in m.factors if f not in large), m.coefficient) for m in members]
+            nodes.append(Product(tuple(large)).times(Factor(_added([rest.node() for rest in rests]))).node())
     return _added(nodes)
 
 

@@ -101,7 +101,7 @@ def test_a_batch_is_one_launch(kernels, monkeypatch):
     op = normgen.loads(std.rms_norm.__doc__).rms_norm
 
     def counting(call):
-        plan = call.definition.plan(call.job, call.home.device)
+        plan = call.definition.plan(call.job, call.home.device.target)
         call.code.body.append(f"{call.code.name(launches.extend)}({call.code.name(plan.steps)})")
         write(call)
 

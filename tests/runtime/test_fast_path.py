@@ -76,7 +76,7 @@ def test_a_call_that_newer_ones_have_crowded_out_is_not_written_again(monkeypatc
     embed, table = with_knobs(ops.embed), numbers(5, 4)
     for count in range(20):
         embed(table, np.zeros(count, int))
-    monkeypatch.setattr("normgen.runtime.code.Code.define", None)
+    monkeypatch.setattr("normgen.runtime.code.PythonCode.define", None)
     assert [len(embed(table, np.zeros(count, int))) for count in range(20)] == list(range(20))
 
 

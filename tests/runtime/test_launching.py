@@ -29,7 +29,7 @@ class Planner:
         self.knobs.append(knobs)
         count = product(dim.size for dim in pattern.dims)
         arguments = (*map(Address, program.tensors), Number(count, "q"), *self.extra)
-        launch = Launch(Kernel(program.name, ""), times(SMS, 2), 128, 0, arguments, False, "")
+        launch = Launch(Kernel(program.name, ""), times(SMS, 2), 128, 0, arguments, "")
         return Plan(pattern, (launch,), Cost(1, 0, self.workspace_bytes, 0.0), self.in_place)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from normgen.torch.translation.assumptions import family
-from normgen.torch.translation.runs import Code, Example
+from normgen.torch.translation.runs import TensorFacts, TracedCode
 from tests.offload.support import DEVICE
 from tests.translation.programs import STEPS, Maker, random_program
 from tests.translation.support import (
@@ -93,7 +93,11 @@ def test_the_programs_use_every_rule():
         program, shape, dtype = random_program(seed)
         inputs = program.inputs(Maker(0), shape, dtype)[0]
         with noting_rules() as used:
-            if Code(program, "program", inputs).run([Example.of("x", each) for each in inputs]).case.text:
+            if (
+                TracedCode(program, "program", inputs)
+                .run([TensorFacts.of("x", each) for each in inputs])
+                .case.text
+            ):
                 missing -= used
         if not missing:
             break

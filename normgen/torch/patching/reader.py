@@ -25,7 +25,7 @@ from normgen.torch.patching.introspection import Introspection
 from normgen.torch.patching.namespace_proxies import ClassProxy, NamespaceProxy
 from normgen.torch.patching.object_proxies import ModuleProxy, ObjectProxy
 from normgen.torch.patching.proxy import FunctionProxy, MissingAttribute, Proxy, Taken
-from normgen.torch.translation.recorder import Input, Recorder, is_recordable
+from normgen.torch.translation.recorder import Recorder, TracedInput, is_recordable
 from normgen.torch.translation.refusal import Untranslatable
 
 PLAIN = Tensor, nn.Parameter
@@ -37,7 +37,7 @@ class Reader:
     def __init__(self, recorder: Recorder) -> None:
         self.guard, self._recorder = Guard(), recorder
         self.proxies: list[Proxy] = []
-        self.tensors: dict[Input, Taken] = {}
+        self.tensors: dict[TracedInput, Taken] = {}
         self._by_real: dict[int, Taken] = {}
         self._paths: dict[int, str] = {}  # by which each was first reached
         self._by_given: dict[int, Taken] = {}

@@ -45,7 +45,7 @@ class Recording:
 
 
 @dataclass
-class Call:
+class OperatorCall:
     recording: Recording
     name: str
     arguments: dict[str, Any]  # with a Value for each tensor, in the order of the schema
@@ -160,7 +160,7 @@ class Call:
         return parameters[-1]
 
 
-Translate = Callable[[Call], Value | Sequence[Value]]
+Translate = Callable[[OperatorCall], Value | Sequence[Value]]
 Translator = TypeVar("Translator", bound=Translate)
 
 

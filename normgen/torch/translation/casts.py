@@ -8,7 +8,7 @@ import torch
 
 from normgen.torch.translation import private
 from normgen.torch.translation.assumptions import INTEGERS, REALS
-from normgen.torch.translation.calls import Call, rule
+from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, index, term, times, where
 
@@ -39,7 +39,7 @@ def truth(value: Value) -> Term:
     return value.term if value.dtype is torch.bool else apply("!=", value.term, 0)
 
 
-def converted(call: Call, value: Value) -> Term:
+def converted(call: OperatorCall, value: Value) -> Term:
     """The value in the dtype of the call's result."""
     dtype, assume, v = call.dtype, call.assume, value.term
     assume.dtype(call.promotion)
@@ -64,7 +64,7 @@ def converted(call: Call, value: Value) -> Term:
     return cast(v, dtype, call.promotion)
 
 
-def _in_a_byte(call: Call, v: Term) -> Term:
+def _in_a_byte(call: OperatorCall, v: Term) -> Term:
     """The language saturates. PyTorch may give NaN or an infinity, by the format and by its release."""
     dtype = call.dtype
     if dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
@@ -92,7 +92,7 @@ def _is_within(v: Term, limit: float) -> bool:
     return v.head == "clamp" and all(of.head == "number" and abs(of.detail) <= limit for of in v.operands[1:])
 
 
-def rounded_number(call: Call, number: float, dtype: torch.dtype, promotion: Promotion) -> Term:
+def rounded_number(call: OperatorCall, number: float, dtype: torch.dtype, promotion: Promotion) -> Term:
     """A number as a real dtype holds it, for where its last bits show."""
     if math.isnan(number) or all(_rounded(number, each) == number for each in (*REALS, dtype)):
         return term(float(number))
@@ -118,7 +118,7 @@ def common_dtype(operands: list[Any]) -> torch.dtype:
     )
 
 
-def filling(call: Call, filler: Any) -> Term:
+def filling(call: OperatorCall, filler: Any) -> Term:
     """A number, a size or a tensor with no dimensions, in the dtype of the call's result."""
     if isinstance(filler, int | float) and call.dtype.is_floating_point:
         return rounded_number(call, filler, call.dtype, call.promotion)
@@ -132,20 +132,20 @@ def filling(call: Call, filler: Any) -> Term:
 
 
 @rule("to", "_to_copy", "type_as")
-def _cast(call: Call) -> Value:
+def _cast(call: OperatorCall) -> Value:
     if call.promotion == call.first.promotion and call.recording.rounds:
         return call.first
     return Value(converted(call, call.first), call.first.dims, call.dtype)
 
 
 @rule("copy")
-def _copy(call: Call) -> Value:
+def _copy(call: OperatorCall) -> Value:
     return Value(converted(call, call["src"]), call.sizes.fit(call["src"].dims, call.first.dims), call.dtype)
 
 
 @rule("zeros", "ones", "full", "scalar_tensor", "zeros_like", "ones_like", "full_like")
 @rule("new_zeros", "new_ones", "new_full", "zero", "fill")
-def _constant(call: Call) -> Value:
+def _constant(call: OperatorCall) -> Value:
     given = [call[name] for name in ("fill_value", "value", "s") if name in call.arguments]
     sizes, filler = call.sizes, filling(call, given[0] if given else int("ones" in call.name))
     if "size" not in call.arguments:
@@ -155,7 +155,7 @@ def _constant(call: Call) -> Value:
 
 
 @rule("arange")
-def _arange(call: Call) -> Value:
+def _arange(call: OperatorCall) -> Value:
     start, end, step = call.arguments.get("start", 0), call["end"], call.arguments.get("step", 1)
     if not all(isinstance(number, int | torch.SymInt) for number in (start, end, step)):
         raise Untranslatable("its bounds are not integers")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from normgen.torch.translation import private
-from normgen.torch.translation.calls import Call, decompose, rule
+from normgen.torch.translation.calls import OperatorCall, decompose, rule
 from normgen.torch.translation.casts import (
     as_integer,
     common_dtype,
@@ -170,12 +170,12 @@ _OVERFLOWING = {
 _LOGIC = {"and": "and", "or": "or", "xor": "!=", "not": "not"}
 
 
-def _dims(call: Call) -> tuple[Dim, ...]:
+def _dims(call: OperatorCall) -> tuple[Dim, ...]:
     dims = call.sizes.broadcast([each.dims for each in call.operands])
     return call.sizes.fit(dims, call.first.dims) if call.in_place else dims
 
 
-def _operands(call: Call, dtype: torch.dtype) -> list[Any]:
+def _operands(call: OperatorCall, dtype: torch.dtype) -> list[Any]:
     """Each is taken in the operator's dtype first, even if that is narrower."""
 
     def operand(argument: Any) -> Any:
@@ -198,14 +198,14 @@ def _operands(call: Call, dtype: torch.dtype) -> list[Any]:
 
 
 @rule(*_ON_REALS | _ON_INTEGERS, promotes=True)
-def _formula(call: Call) -> Value:
+def _formula(call: OperatorCall) -> Value:
     if call.dtype is torch.bool and call.name.startswith("bitwise"):
         return _logic(call)
     return _computed(call, _ON_REALS.get(call.name), _ON_INTEGERS.get(call.name))
 
 
 @rule("clamp", "clamp_min", "clamp_max", promotes=True)
-def _clamp(call: Call) -> Value:
+def _clamp(call: OperatorCall) -> Value:
     def with_bounds(formula: Formula) -> Formula:
         skipped = [None] * (call.name == "clamp_max")
         return lambda v, *bounds: formula(v, *[*skipped, *bounds, None][:2])
@@ -214,7 +214,7 @@ def _clamp(call: Call) -> Value:
     return _computed(call, with_bounds(on_reals), with_bounds(_between))
 
 
-def _computed(call: Call, on_reals: Formula | None, on_integers: Formula | None) -> Value:
+def _computed(call: OperatorCall, on_reals: Formula | None, on_integers: Formula | None) -> Value:
     name = call.name
     common = common_dtype([of for key, of in call.arguments.items() if key != "alpha"])
     if not call.dtype.is_floating_point:
@@ -232,7 +232,7 @@ def _computed(call: Call, on_reals: Formula | None, on_integers: Formula | None)
 
 
 @rule("softplus")
-def _softplus(call: Call) -> Value:
+def _softplus(call: OperatorCall) -> Value:
     v, beta, threshold = map(call.term, call.arguments.values())
     smooth = apply("softplus", scaled := times(v, beta))
     call.assume.dtype(call.promotion, among=[torch.float64])
@@ -242,7 +242,7 @@ def _softplus(call: Call) -> Value:
 
 
 @rule("masked_fill")
-def _masked_fill(call: Call) -> Value:
+def _masked_fill(call: OperatorCall) -> Value:
     value = call["value"]
     is_real = isinstance(value, int | float) and call.dtype.is_floating_point
     filler = term(float(value)) if is_real else filling(call, value)
@@ -250,7 +250,7 @@ def _masked_fill(call: Call) -> Value:
 
 
 @rule("isnan", "isinf", "isfinite")
-def _classify(call: Call) -> Value:
+def _classify(call: OperatorCall) -> Value:
     v, magnitude = call.first.term, apply("abs", call.first.term)
     tests = {
         "isnan": apply("!=", v, v),
@@ -260,13 +260,13 @@ def _classify(call: Call) -> Value:
     return call.result(tests[call.name], call.first.dims)
 
 
-def _condition(call: Call, test: Term) -> Value:
+def _condition(call: OperatorCall, test: Term) -> Value:
     """In place, it is stored in the operand's dtype."""
     return Value(converted(call, Value(test, (), torch.bool)), _dims(call), call.dtype)
 
 
 @rule(*_COMPARISONS)
-def _compare(call: Call) -> Value:
+def _compare(call: OperatorCall) -> Value:
     common = common_dtype(list(call.arguments.values()))
     operands = _operands(call, common)
     if common.is_floating_point:
@@ -276,7 +276,7 @@ def _compare(call: Call) -> Value:
 
 
 @rule(*(f"logical_{name}" for name in _LOGIC))
-def _logic(call: Call) -> Value:
+def _logic(call: OperatorCall) -> Value:
     if call.dtype.is_floating_point:
         raise Untranslatable("it overwrites reals, whose gradient PyTorch then passes on unchanged")
     operands = [truth(of) if isinstance(of, Value) else bool(of) for of in call.arguments.values()]
@@ -284,7 +284,7 @@ def _logic(call: Call) -> Value:
 
 
 @rule("prelu")
-def _prelu(call: Call) -> Value:
+def _prelu(call: OperatorCall) -> Value:
     v, weight = call.first, call["weight"]
     along_channels = (*weight.dims, *[()] * (len(v.dims) - 2)) if any(weight.dims) else ()
     dims = call.sizes.fit(along_channels, v.dims)
@@ -292,17 +292,17 @@ def _prelu(call: Call) -> Value:
 
 
 @rule("clone", "contiguous", "alias", "lift_fresh")
-def _same(call: Call) -> Value:
+def _same(call: OperatorCall) -> Value:
     return call.first
 
 
 @rule("detach")
-def _detach(call: Call) -> Value:
+def _detach(call: OperatorCall) -> Value:
     return call.first.detached()
 
 
 @rule("dropout")
-def _dropout(call: Call) -> Value:
+def _dropout(call: OperatorCall) -> Value:
     if not call["train"] or call["p"] == 0:
         return call.first
     call.recording.is_random = True

@@ -7,7 +7,7 @@ from functools import reduce as fold
 import torch
 
 from normgen.torch.translation.assumptions import Assumptions
-from normgen.torch.translation.calls import Call, rule
+from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import wrapped
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, flat
@@ -49,12 +49,12 @@ def _as_vector(ids: Value) -> Value:
 
 
 @rule("index_select")
-def _index_select(call: Call) -> Value:
+def _index_select(call: OperatorCall) -> Value:
     return _looked_up(call.first, call.place(call["dim"]), _as_vector(call["index"]), call["index"].term)
 
 
 @rule("embedding")
-def _embedding(call: Call) -> Value:
+def _embedding(call: OperatorCall) -> Value:
     ids = call["indices"]
     if call["scale_grad_by_freq"] or call["sparse"]:
         raise Untranslatable("its gradient is scaled or sparse")
@@ -64,7 +64,7 @@ def _embedding(call: Call) -> Value:
     return rows._replace(term=where(apply("==", ids.term, padding), apply("detach", rows.term), rows.term))
 
 
-def _sole_index(call: Call) -> tuple[int, Value, Term]:
+def _sole_index(call: OperatorCall) -> tuple[int, Value, Term]:
     """Its place among the dimensions, the index, and its positions counted from the start."""
     given = [(place, ids) for place, ids in enumerate(call["indices"]) if ids is not None]
     if len(given) != 1:
@@ -74,11 +74,13 @@ def _sole_index(call: Call) -> tuple[int, Value, Term]:
 
 
 @rule("index")
-def _index(call: Call) -> Value:
+def _index(call: OperatorCall) -> Value:
     return _looked_up(call.first, *_sole_index(call))
 
 
-def _corner(call: Call, whole: Sequence[Dim], part: Sequence[Dim], skipped: int | None = None) -> Positions:
+def _corner(
+    call: OperatorCall, whole: Sequence[Dim], part: Sequence[Dim], skipped: int | None = None
+) -> Positions:
     """Where an index lies in a tensor that may be larger, along the dimensions in which it is."""
     sizes, positions = call.sizes, {}
     if len(whole) != len(part):
@@ -95,7 +97,7 @@ def _corner(call: Call, whole: Sequence[Dim], part: Sequence[Dim], skipped: int 
 
 
 @rule("gather")
-def _gather(call: Call) -> Value:
+def _gather(call: OperatorCall) -> Value:
     if call["sparse_grad"]:
         raise Untranslatable("its gradient is sparse")
     table, ids, place = call.first, call["index"], call.place(call["dim"])
@@ -104,13 +106,13 @@ def _gather(call: Call) -> Value:
 
 
 @rule("take_along_dim")
-def _take_along(call: Call) -> Value:
+def _take_along(call: OperatorCall) -> Value:
     if call["dim"] is None:
         raise Untranslatable("it has no `dim`")
     table, ids, place = call.first, call["indices"], call.place(call["dim"])
     dims = call.sizes.broadcast([value.with_dims(place, ()).dims for value in (table, ids)])
-    picked = gather(table.term, {table.dims[place]: _from_start(ids.term, table.dims[place])})
-    return Value(picked, dims, table.dtype).with_dims(place, ids.dims[place])
+    indexed = gather(table.term, {table.dims[place]: _from_start(ids.term, table.dims[place])})
+    return Value(indexed, dims, table.dtype).with_dims(place, ids.dims[place])
 
 
 def _by_segment(function: str, values: Term, over: Dim, positions: Positions, nothing: int) -> Term:
@@ -126,14 +128,14 @@ def _by_segment(function: str, values: Term, over: Dim, positions: Positions, no
     return where(fold(partial(apply, "and"), tests), values, nothing)
 
 
-def _plus_segments(call: Call, added: Term, over: Dim, positions: Positions) -> Value:
+def _plus_segments(call: OperatorCall, added: Term, over: Dim, positions: Positions) -> Value:
     base, total = call.first, _by_segment("sum", added, over, positions, 0)
     total = total if base.term.equals(0) else base.term + total
     return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), base.dims)
 
 
 @rule("index_add")
-def _index_add(call: Call) -> Value:
+def _index_add(call: OperatorCall) -> Value:
     base, ids, source, place = call.first, _as_vector(call["index"]), call["source"], call.place(call["dim"])
     over = call.sizes.match(source.dims, base.with_dims(place, *ids.dims).dims)[place]
     added = times(source.term, call.term(call["alpha"]))
@@ -141,7 +143,7 @@ def _index_add(call: Call) -> Value:
 
 
 @rule("scatter_add")
-def _scatter_add(call: Call) -> Value:
+def _scatter_add(call: OperatorCall) -> Value:
     base, ids, source, place = call.first, call["index"], call["src"], call.place(call["dim"])
     added = gather(source.term, _corner(call, source.dims, ids.dims))
     positions = _corner(call, base.dims, ids.dims, place) | {base.dims[place]: ids.term}
@@ -151,7 +153,7 @@ def _scatter_add(call: Call) -> Value:
 
 
 @rule("index_copy", "index_put")
-def _put(call: Call) -> Value:
+def _put(call: OperatorCall) -> Value:
     """Its term is no expression: it can only be written back to an input.
 
     The term's detail has the old value, and the whole new one for an input that no longer holds its own.

@@ -69,7 +69,7 @@ def group(sizes: Sizes, inputs: Sequence[Shape], outputs: Sequence[Shape], terms
     fixed = {axis for shape in shapes for dim in shape if len(dim) > 1 for axis in dim}
     fixed |= {axis for axes in smaller if len(axes) == 1 or axes in reductions for axis in axes}
     for term in terms:
-        fixed.update(flat(term.picked), leaves(term.over) if term.head in ("index", *ALONG_ONE_AXIS) else ())
+        fixed.update(flat(term.indexed), leaves(term.over) if term.head in ("index", *ALONG_ONE_AXIS) else ())
     lists = [flat(shape) for shape in shapes] + [leaves(term.over) for term in terms]
 
     def company(dim: Dim) -> Any:

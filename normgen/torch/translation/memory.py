@@ -18,7 +18,7 @@ Note = Callable[[], Any]  # records an assumption, or refuses
 
 
 @dataclass(eq=False)
-class Input:
+class TracedInput:
     name: str
     fake: Tensor
     value: Value
@@ -28,7 +28,7 @@ class Input:
 
 class Memory:
     def __init__(self, recording: Recording) -> None:
-        self.inputs: list[Input] = []
+        self.inputs: list[TracedInput] = []
         self.history: list[Value] = []  # every value there has been
         self._recording = recording
         self._values: dict[int, tuple[Tensor, Value | None]] = {}  # by id; None once it is overwritten
@@ -61,7 +61,7 @@ class Memory:
             note()
         return value
 
-    def input_of(self, tensor: Tensor) -> Input | None:
+    def input_of(self, tensor: Tensor) -> TracedInput | None:
         return next((given for given in self.inputs if storage(given.fake) == storage(tensor)), None)
 
     def are_new(self, tensors: Sequence[Tensor]) -> bool:
@@ -91,13 +91,13 @@ class Memory:
             may_stay = is_statistic and given.update is None
             value = self._update(given, tensor, value, stops)
             # The op would skip a whole write that reduces over nothing.
-            if not (may_stay or (value.term.head == "put" and value.term.picked)):
+            if not (may_stay or (value.term.head == "put" and value.term.indexed)):
                 self._recording.sizes.need_elements(reduced_axes(value.term))
         elif stops:
             raise Untranslatable("it overwrites a result behind autograd's back")
         self.bind(tensor, value)
 
-    def _update(self, given: Input, tensor: Tensor, value: Value, stops: bool) -> Value:
+    def _update(self, given: TracedInput, tensor: Tensor, value: Value, stops: bool) -> Value:
         assume, place = self._recording.assume, self.inputs.index(given)
         if given.requires_grad:
             assume.flags.add((place, "requires_grad"))

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from normgen.torch.translation.calls import Call, decompose, rule
+from normgen.torch.translation.calls import OperatorCall, decompose, rule
 from normgen.torch.translation.casts import converted
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, Size, flat
@@ -17,7 +17,7 @@ _END = 2**62  # a slice that stops beyond this has no end
 decompose("swapaxes", "swapdims", "moveaxis", "broadcast_to", "concat", "concatenate")
 
 
-def _regrouped(call: Call, axes: Dim, shape: Sequence[Any]) -> tuple[Dim, ...]:
+def _regrouped(call: OperatorCall, axes: Dim, shape: Sequence[Any]) -> tuple[Dim, ...]:
     sizes = call.sizes
     wanted = [sizes.from_code(number) for number in shape]
     known = [None if size == -1 else sizes.length(size) for size in wanted]
@@ -26,7 +26,7 @@ def _regrouped(call: Call, axes: Dim, shape: Sequence[Any]) -> tuple[Dim, ...]:
 
 
 @rule("view", "reshape", "_unsafe_view")
-def _view(call: Call) -> Value:
+def _view(call: OperatorCall) -> Value:
     if "dtype" in call.arguments:
         raise Untranslatable("it reads a tensor's bits as another dtype")
     shape = call["size"] if "size" in call.arguments else call["shape"]
@@ -34,30 +34,30 @@ def _view(call: Call) -> Value:
 
 
 @rule("view_as", "reshape_as")
-def _view_as(call: Call) -> Value:
+def _view_as(call: OperatorCall) -> Value:
     sizes = [call.sizes.of(dim) for dim in call["other"].dims]
     return call.first._replace(dims=call.sizes.regroup(flat(call.first.dims), sizes))
 
 
 @rule("unflatten")
-def _unflatten(call: Call) -> Value:
+def _unflatten(call: OperatorCall) -> Value:
     place = call.place(call["dim"])
     return call.first.with_dims(place, *_regrouped(call, call.first.dims[place], call["sizes"]))
 
 
 @rule("flatten")
-def _flatten(call: Call) -> Value:
+def _flatten(call: OperatorCall) -> Value:
     start, end = call.place(call["start_dim"]), call.place(call["end_dim"]) + 1
     return call.first.with_dims(start, flat(call.first.dims[start:end]), count=end - start)
 
 
 @rule("unsqueeze")
-def _unsqueeze(call: Call) -> Value:
+def _unsqueeze(call: OperatorCall) -> Value:
     return call.first.with_dims(call.place(call["dim"], len(call.first.dims) + 1), (), count=0)
 
 
 @rule("squeeze")
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: OperatorCall) -> Value:
     dims, named = call.first.dims, call.get("dim")
     places = (
         range(len(dims))
@@ -72,7 +72,7 @@ def _squeeze(call: Call) -> Value:
 
 
 @rule("permute", "transpose", "movedim", "t", "numpy_T", "mT")
-def _permute(call: Call) -> Value:
+def _permute(call: OperatorCall) -> Value:
     dims = call.first.dims
     # The operator itself says where each dimension goes.
     marked = torch.empty(list(range(2, 2 + len(dims))), device="meta")
@@ -81,7 +81,7 @@ def _permute(call: Call) -> Value:
 
 
 @rule("expand")
-def _expand(call: Call) -> Value:
+def _expand(call: OperatorCall) -> Value:
     sizes, dims = call.sizes, list[Dim]()
     own = [*[()] * (len(call["size"]) - len(call.first.dims)), *call.first.dims]
     for dim, wanted in zip(own, map(sizes.from_code, call["size"]), strict=True):
@@ -91,12 +91,12 @@ def _expand(call: Call) -> Value:
 
 
 @rule("expand_as")
-def _expand_as(call: Call) -> Value:
+def _expand_as(call: OperatorCall) -> Value:
     return call.first._replace(dims=call.sizes.fit(call.first.dims, call["other"].dims))
 
 
 @rule("repeat")
-def _repeat(call: Call) -> Value:
+def _repeat(call: OperatorCall) -> Value:
     sizes = call.sizes
     own = [*[()] * (len(call["repeats"]) - len(call.first.dims)), *call.first.dims]
     copies = [sizes.new_dim(sizes.length(sizes.from_code(count))) for count in call["repeats"]]
@@ -104,7 +104,7 @@ def _repeat(call: Call) -> Value:
 
 
 @rule("repeat_interleave")
-def _repeat_interleave(call: Call) -> Value:
+def _repeat_interleave(call: OperatorCall) -> Value:
     if isinstance(call["repeats"], Value) or call["dim"] is None:
         raise Untranslatable("it has no `dim`, or its counts are a tensor")
     sizes, place = call.sizes, call.place(call["dim"])
@@ -116,7 +116,7 @@ def _at(value: Value, dim: Dim, positions: Any) -> Value:
     return value._replace(term=gather(value.term, {dim: term(positions)}))
 
 
-def _piece(call: Call, value: Value, place: int, start: Size, length: Size, step: int = 1) -> Value:
+def _piece(call: OperatorCall, value: Value, place: int, start: Size, length: Size, step: int = 1) -> Value:
     """`length` elements, `step` apart. An even share of a dimension makes it two factors."""
     sizes, dim = call.sizes, value.dims[place]
     whole, length = sizes.of(dim), sizes.length(length)
@@ -142,7 +142,7 @@ def _piece(call: Call, value: Value, place: int, start: Size, length: Size, step
     return _at(value, dim, positions).with_dims(place, kept)
 
 
-def _bound(call: Call, number: Any, whole: Size) -> Size:
+def _bound(call: OperatorCall, number: Any, whole: Size) -> Size:
     """A position that may count from the end."""
     if isinstance(number, Value):
         raise Untranslatable("it takes a position from a tensor's value")
@@ -153,7 +153,7 @@ def _bound(call: Call, number: Any, whole: Size) -> Size:
 
 
 @rule("slice")
-def _slice(call: Call) -> Value:
+def _slice(call: OperatorCall) -> Value:
     sizes, place, step = call.sizes, call.place(call["dim"]), int(call["step"])
     whole = sizes.of(call.first.dims[place])
     is_open = call["end"] is None or (isinstance(call["end"], int) and call["end"] > _END)
@@ -170,14 +170,14 @@ def _slice(call: Call) -> Value:
 
 
 @rule("narrow")
-def _narrow(call: Call) -> Value:
+def _narrow(call: OperatorCall) -> Value:
     place = call.place(call["dim"])
     start = _bound(call, call["start"], call.sizes.of(call.first.dims[place]))
     return _piece(call, call.first, place, start, call.sizes.from_code(call["length"]))
 
 
 @rule("select")
-def _select(call: Call) -> Value:
+def _select(call: OperatorCall) -> Value:
     place = call.place(call["dim"])
     whole = call.sizes.of(dim := call.first.dims[place])
     position = _bound(call, call["index"], whole)
@@ -186,13 +186,13 @@ def _select(call: Call) -> Value:
 
 
 @rule("unbind")
-def _unbind(call: Call) -> list[Value]:
+def _unbind(call: OperatorCall) -> list[Value]:
     dim = call.first.dims[place := call.place(call["dim"])]
     count = call.sizes.pin(call.sizes.of(dim))
     return [_at(call.first, dim, at).with_dims(place) for at in range(count)]
 
 
-def _pieces(call: Call, lengths: Sequence[Size]) -> list[Value]:
+def _pieces(call: OperatorCall, lengths: Sequence[Size]) -> list[Value]:
     place = call.place(call["dim"])
     call.sizes.equate(sum(lengths), call.sizes.of(call.first.dims[place]))
     return [
@@ -201,7 +201,7 @@ def _pieces(call: Call, lengths: Sequence[Size]) -> list[Value]:
 
 
 @rule("chunk", "split", "split_with_sizes")
-def _split(call: Call) -> list[Value]:
+def _split(call: OperatorCall) -> list[Value]:
     sizes, asked = call.sizes, list(call.arguments.values())[1]
     if isinstance(asked, list | tuple):
         return _pieces(call, [sizes.from_code(length) for length in asked])
@@ -216,14 +216,14 @@ def _split(call: Call) -> list[Value]:
 
 
 @rule("glu")
-def _glu(call: Call) -> Value:
+def _glu(call: OperatorCall) -> Value:
     whole = call.sizes.of(call.first.dims[call.place(call["dim"])])
     value, gate = _pieces(call, [call.sizes.quotient(whole, sympy.Integer(2))] * 2)
     return call.result(value.term * apply("sigmoid", gate.term), value.dims)
 
 
 @rule("cat", "stack", promotes=True)
-def _join(call: Call) -> Value:
+def _join(call: OperatorCall) -> Value:
     sizes, values, stacks = call.sizes, list(call["tensors"]), call.name == "stack"
     place = call.place(call["dim"], len(values[0].dims) + stacks)
     values = [value.with_dims(place, (), count=0) for value in values] if stacks else values
@@ -252,7 +252,7 @@ def _join(call: Call) -> Value:
 
 
 @rule("flip", "roll")
-def _reorder(call: Call) -> Value:
+def _reorder(call: OperatorCall) -> Value:
     if not call["dims"]:
         raise Untranslatable("it has no `dims`")
     moved = call.first

@@ -11,7 +11,7 @@ from torch import Tensor
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.torch.translation import elementwise, indexing, movement, private, statistics  # noqa: F401
 from normgen.torch.translation.assumptions import INTEGERS
-from normgen.torch.translation.calls import DECOMPOSED, RULES, Call, Recording
+from normgen.torch.translation.calls import DECOMPOSED, RULES, OperatorCall, Recording
 from normgen.torch.translation.memory import Memory, storage
 from normgen.torch.translation.private import tree_leaves, tree_map, tree_map_only
 from normgen.torch.translation.refusal import Refuse, Untranslatable
@@ -95,7 +95,7 @@ class Operators(private.TorchDispatchMode):
         if not (is_view or all(map(torch.is_floating_point, results))):  # integers wrap at their own width
             self._recording.assume.dtypes_of(value for value in values if value.dtype in INTEGERS)
         with private.without_dispatch_modes():
-            call = Call(self._recording, name, arguments, values, results[0].dtype, in_place)
+            call = OperatorCall(self._recording, name, arguments, values, results[0].dtype, in_place)
             found = RULES[name].translate(call)
         self._memory.history += call.also_has
         self._describe(name, named, results[0], in_place, is_view)
@@ -123,7 +123,7 @@ class Operators(private.TorchDispatchMode):
         serials = tree_map_only(Tensor, lambda of: f"tensor {self._memory.serial(of)}", _at_examples(named))
         self.log.append(f"{name} {list(serials.values())} {in_place} {torch.is_grad_enabled()}")
 
-    def _note_sharing(self, call: Call, source: Any, result: Tensor) -> None:
+    def _note_sharing(self, call: OperatorCall, source: Any, result: Tensor) -> None:
         """For the operators that give an alias or a copy, depending on their operand."""
         assume, may_share = self._recording.assume, partial(self._memory.may_share, source, result)
         if call.name in ("reshape", "reshape_as", "flatten", "contiguous") or (

@@ -12,7 +12,7 @@ from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.torch.translation import frames, private
 from normgen.torch.translation.calls import Recording
 from normgen.torch.translation.functions import Functions
-from normgen.torch.translation.memory import Input, Memory
+from normgen.torch.translation.memory import Memory, TracedInput
 from normgen.torch.translation.operators import Operators
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import flat
@@ -63,7 +63,9 @@ class Recorder:
             fake = private.fake_of(self._operators.fakes, like, device or example.device, is_parameter)
             dims, own = tuple(map(self.recording.sizes.input_dim, fake.shape)), frozenset({len(self.inputs)})
             loaded = Term("input", axes=flat(dims), detail=fake.dtype, promotion=own, name=name)
-            self.inputs.append(Input(name, fake, Value(loaded, dims, fake.dtype, own), example.requires_grad))
+            self.inputs.append(
+                TracedInput(name, fake, Value(loaded, dims, fake.dtype, own), example.requires_grad)
+            )
             self.recording.assume.input_dtypes.append(fake.dtype)
         self._memory.bind(fake, self.inputs[-1].value)
         return fake

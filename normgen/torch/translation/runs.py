@@ -29,7 +29,7 @@ from normgen.torch.translation.writer import write
 _sqrt = math.sqrt
 
 
-class Example(NamedTuple):
+class TensorFacts(NamedTuple):
     """All that code can learn of a tensor."""
 
     view: View
@@ -40,13 +40,15 @@ class Example(NamedTuple):
     is_cuda: bool  # what the code is told, which need not be true of `device`
 
     @staticmethod
-    def of(name: str, tensor: Tensor) -> "Example":
+    def of(name: str, tensor: Tensor) -> "TensorFacts":
         check_recordable(name, tensor)
         view = View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tensor.stride())
         is_parameter = isinstance(tensor, nn.Parameter)
-        return Example(view, tensor.dtype, tensor.device, tensor.requires_grad, is_parameter, tensor.is_cuda)
+        return TensorFacts(
+            view, tensor.dtype, tensor.device, tensor.requires_grad, is_parameter, tensor.is_cuda
+        )
 
-    def resized(self, shape: Sequence[int]) -> "Example":
+    def resized(self, shape: Sequence[int]) -> "TensorFacts":
         like = self.view.strides if len(shape) == len(self.view.shape) else None
         is_same = tuple(shape) == self.view.shape
         return self if is_same else self._replace(view=View.dense(self.view.dtype, shape, like))
@@ -57,14 +59,14 @@ class Example(NamedTuple):
         return nn.Parameter(meta, requires_grad) if self.is_parameter else meta.requires_grad_(requires_grad)
 
 
-class Run(NamedTuple):
+class TraceRun(NamedTuple):
     case: Case
     recorder: Recorder
     error: Exception | None = None  # that the code raised
 
 
 @dataclass(frozen=True)
-class Code:
+class TracedCode:
     """A function or module, with the arguments that it is traced on."""
 
     callee: Callable[..., Any]
@@ -77,7 +79,7 @@ class Code:
         named = zip(self._parameter_names(), self.arguments, strict=False)
         return [*((name, value) for name, value in named if isinstance(value, Tensor)), *self._owned()]
 
-    def run(self, examples: Sequence[Example]) -> Run:
+    def run(self, examples: Sequence[TensorFacts]) -> TraceRun:
         """The code gets its sizes as symbols, unless it does something else with those than with ints."""
         run = self._run(examples, symbols=True)
         if not run.recorder.recording.sizes.were_read:
@@ -85,7 +87,7 @@ class Code:
         plain = self._run(examples, symbols=False)
         return run if plain.recorder.log == run.recorder.log and not run.error else plain
 
-    def _run(self, examples: Sequence[Example], symbols: bool) -> Run:
+    def _run(self, examples: Sequence[TensorFacts], symbols: bool) -> TraceRun:
         """A refusal is a case too: it holds for all calls that come as far in the code."""
         first = examples[0]
         told = torch.device("cuda:0" if first.is_cuda else "cpu")
@@ -105,9 +107,9 @@ class Code:
             dtypes=[(_stored(of), _stored(allowed)) for of, allowed in (*dtypes, *assume.dtypes)],
             flags=[(place, name, getattr(examples[place], name)) for place, name in sorted(assume.flags)],
         )
-        return Run(case, recorder, cause)
+        return TraceRun(case, recorder, cause)
 
-    def _translate(self, recorder: Recorder, examples: Sequence[Example]) -> Case:
+    def _translate(self, recorder: Recorder, examples: Sequence[TensorFacts]) -> Case:
         pairs = zip(self.tensors(), examples, strict=True)
         fakes = iter([recorder.input(name, each.tensor(), each.device) for (name, _), each in pairs])
         arguments = tuple(next(fakes) if isinstance(each, Tensor) else each for each in self.arguments)

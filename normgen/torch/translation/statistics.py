@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sympy
 import torch
 
-from normgen.torch.translation.calls import Call, rule
+from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import converted, truth, wrapped
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, flat
@@ -26,16 +26,16 @@ from normgen.torch.translation.terms import (
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "logsumexp": "logsumexp"}
 
 
-def _operand(call: Call) -> Term:
+def _operand(call: OperatorCall) -> Term:
     return call.first.term if call.get("dtype") is None else converted(call, call.first)
 
 
-def _total(call: Call, total: Term, dims: Sequence[Dim]) -> Value:
+def _total(call: OperatorCall, total: Term, dims: Sequence[Dim]) -> Value:
     return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), dims)
 
 
 @rule(*_REDUCTIONS)
-def _reduction(call: Call) -> Value:
+def _reduction(call: OperatorCall) -> Value:
     axes, dims = call.reduced()
     if call.name in ("amax", "amin"):
         call.sizes.need_elements(axes)
@@ -44,7 +44,7 @@ def _reduction(call: Call) -> Value:
 
 
 @rule("any", "all")
-def _quantifier(call: Call) -> Value:
+def _quantifier(call: OperatorCall) -> Value:
     axes, dims = ((), call.first.dims) if call.get("dim") == [] else call.reduced()
     return Value(
         reduce("max" if call.name == "any" else "min", truth(call.first), axes) > 0, dims, call.dtype
@@ -52,7 +52,7 @@ def _quantifier(call: Call) -> Value:
 
 
 @rule("var", "std", "var_mean", "std_mean")
-def _variance(call: Call) -> Value | list[Value]:
+def _variance(call: OperatorCall) -> Value | list[Value]:
     (axes, dims), operand = call.reduced(), _operand(call)
     correction = call.arguments.get("correction", call.get("unbiased"))
     correction = call.term(1 if correction is None else correction + 0)
@@ -67,7 +67,7 @@ def _variance(call: Call) -> Value | list[Value]:
 
 
 @rule("linalg_vector_norm", "norm", "linalg_norm", "frobenius_norm")
-def _length(call: Call) -> Value:
+def _length(call: OperatorCall) -> Value:
     (axes, dims), operand = call.reduced(), _operand(call)
     order = call.arguments.get("ord", call.get("p"))
     if call.name == "linalg_norm" and order not in (None, "fro") and len(call["dim"] or call.first.dims) != 1:
@@ -85,7 +85,7 @@ def _length(call: Call) -> Value:
 
 
 @rule("cosine_similarity", promotes=True)
-def _cosine(call: Call) -> Value:
+def _cosine(call: OperatorCall) -> Value:
     dims = list(call.sizes.broadcast([call["x1"].dims, call["x2"].dims]))
     if not all(each.dims for each in call.operands):  # here one with no dimensions promotes the other too
         call.assume.dtypes_of(call.operands)
@@ -107,20 +107,20 @@ def _whole(v: Term, axes: Dim) -> Term:
 
 
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum")
-def _along(call: Call) -> Value:
+def _along(call: OperatorCall) -> Value:
     axes, _ = call.reduced()
     operand = _whole(_operand(call), axes)
     return _total(call, Term(call.name.lstrip("_"), (operand,), operand.axes, axes), call.first.dims)
 
 
 @rule("argmax", "argmin")
-def _position(call: Call) -> Value:
+def _position(call: OperatorCall) -> Value:
     axes, dims = call.reduced()
     return Value(reduce("arg" + call.name[-3:], _whole(call.first.term, axes), axes), dims, torch.int64)
 
 
 @rule("max", "min")
-def _extreme(call: Call) -> Value | Sequence[Value]:
+def _extreme(call: OperatorCall) -> Value | Sequence[Value]:
     axes, dims = call.reduced()
     call.sizes.need_elements(axes)
     if "dim" not in call.arguments:
@@ -132,7 +132,7 @@ def _extreme(call: Call) -> Value | Sequence[Value]:
 
 
 @rule("topk")
-def _top(call: Call) -> list[Value]:
+def _top(call: OperatorCall) -> list[Value]:
     (axes, _), sizes, dims = call.reduced(), call.sizes, list(call.first.dims)
     places = dims[call.place(call["dim"])] = sizes.new_dim(
         sizes.length(sizes.pin(sizes.from_code(call["k"])))
@@ -158,7 +158,7 @@ def _top(call: Call) -> list[Value]:
     return [Value(values, tuple(dims), call.dtype), Value(positions, tuple(dims), torch.int64)]
 
 
-def _affine(call: Call, unit: Term, dims: tuple[Dim, ...]) -> Value:
+def _affine(call: OperatorCall, unit: Term, dims: tuple[Dim, ...]) -> Value:
     """`dims` are those of the weight and the other vectors."""
     call.recording.norms.add(call.name)
     for name in ("weight", "bias", "running_mean", "running_var"):
@@ -168,29 +168,29 @@ def _affine(call: Call, unit: Term, dims: tuple[Dim, ...]) -> Value:
     return call.result(scaled if call.get("bias") is None else scaled + call["bias"].term, call.first.dims)
 
 
-def _moments(call: Call, axes: Dim) -> tuple[Term, Term]:
+def _moments(call: OperatorCall, axes: Dim) -> tuple[Term, Term]:
     v = spread(call.first.term, axes)
     return reduce("mean", v, axes), reduce("var", v, axes)
 
 
-def _standardised(call: Call, mean: Term, variance: Term) -> Term:
+def _standardised(call: OperatorCall, mean: Term, variance: Term) -> Term:
     return (call.first.term - mean) * apply("rsqrt", variance + call.parameter("eps", call["eps"]))
 
 
-def _spatial(call: Call) -> Dim:
+def _spatial(call: OperatorCall) -> Dim:
     for axis in (axes := flat(call.first.dims[2:])):
         axis.is_spatial = True
     return axes
 
 
 @rule("layer_norm")
-def _layer_norm(call: Call) -> Value:
+def _layer_norm(call: OperatorCall) -> Value:
     dims = call.first.dims[-len(call["normalized_shape"]) :]
     return _affine(call, _standardised(call, *_moments(call, flat(dims))), dims)
 
 
 @rule("rms_norm")
-def _rms_norm(call: Call) -> Value:
+def _rms_norm(call: OperatorCall) -> Value:
     dims, v, eps = call.first.dims[-len(call["normalized_shape"]) :], call.first.term, call["eps"]
     if eps is None:
         call.assume.dtype(call.first.promotion, among=[torch.float64])
@@ -201,7 +201,7 @@ def _rms_norm(call: Call) -> Value:
 
 
 @rule("group_norm")
-def _group_norm(call: Call) -> Value:
+def _group_norm(call: OperatorCall) -> Value:
     sizes, channels = call.sizes, call.first.dims[1]
     groups = sizes.from_code(call["num_groups"])
     _, members = sizes.regroup(channels, [groups, sizes.quotient(sizes.of(channels), groups)])
@@ -209,7 +209,7 @@ def _group_norm(call: Call) -> Value:
 
 
 @rule("batch_norm", "instance_norm")
-def _channel_norm(call: Call) -> Value:
+def _channel_norm(call: OperatorCall) -> Value:
     batch, channels = call.first.dims[:2]
     running, spatial = (call["running_mean"], call["running_var"]), _spatial(call)
     if not (call.get("training") or call.get("use_input_stats")):
@@ -228,7 +228,7 @@ def _channel_norm(call: Call) -> Value:
 
 
 @rule("local_response_norm")
-def _local_response_norm(call: Call) -> Value:
+def _local_response_norm(call: OperatorCall) -> Value:
     if not call.dtype.is_floating_point or len(call.first.dims) < 3:
         raise Untranslatable("it takes integers, or fewer than three dimensions")
     v, channels = call.first.term, call.first.dims[1]

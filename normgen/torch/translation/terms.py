@@ -9,15 +9,6 @@ import torch
 
 from normgen.torch.translation.sizes import Dim, flat, leaves
 
-PRECEDENCE = {
-    operator: level
-    for level, operators in enumerate(
-        ["or", "and", "not", "< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %", "negate ~", "**"]
-    )
-    for operator in operators.split()
-}
-
-
 # The dtype that PyTorch promotes these to. An int stands for the dtype of the input at that position.
 Promotion = frozenset[int | torch.dtype]
 
@@ -34,7 +25,7 @@ class Term:
     operands: tuple["Term", ...] = ()
     axes: Dim = ()  # that its value varies along
     over: Dim = ()  # the axes that a function takes after its operands
-    picked: tuple[Dim, ...] = ()  # one for each of the last operands, which are positions
+    indexed: tuple[Dim, ...] = ()  # one for each of the last operands, which are positions
     detail: Any = None  # a number; the dtype of a cast; the constant after `else`
     promotion: Promotion = frozenset()  # how the dtype of an input or a cast follows from the inputs'
     name: str = field(default="", repr=False)  # a suggestion
@@ -44,7 +35,7 @@ class Term:
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
 
     def __neg__(self) -> "Term":
-        return term(-self.detail) if self.head == "number" else apply("negate", self)
+        return term(-self.detail) if self.head == "number" else apply("-", self)
 
     def equals(self, number: float) -> bool:
         return self.head == "number" and self.detail == number
@@ -108,7 +99,7 @@ def within(operand: Term, axes: Dim) -> tuple[Dim, Dim]:
 
 
 def spread(operand: Term, axes: Dim) -> Term:
-    """The same value with all these axes, which the language demands of one that is picked from."""
+    """The same value with all these axes, which the language demands of one that is gathered from."""
     for axis in within(operand, axes)[1]:
         operand = where(index((axis,)) >= 0, operand, operand)
     return operand
@@ -131,11 +122,11 @@ def reduce(function: str, operand: Term, axes: Dim) -> Term:
 def pick(head: str, operand: Term, positions: dict[Dim, Term], over: Dim = (), otherwise: Any = None) -> Term:
     """A gather, or else a reduction into segments."""
     spanned = [axis for position in positions.values() for axis in position.axes]
-    picked = [axis for dim in positions for axis in dim]
+    indexed = [axis for dim in positions for axis in dim]
     if head == "gather":
-        axes = (*_without(operand.axes, tuple(picked)), *spanned)
+        axes = (*_without(operand.axes, tuple(indexed)), *spanned)
     else:
-        axes = (*_without(operand.axes, over), *picked)
+        axes = (*_without(operand.axes, over), *indexed)
     return Term(head, (operand, *positions.values()), axes, over, tuple(positions), otherwise)
 
 

@@ -14,7 +14,7 @@ from normgen.runtime.inspection import definition_in
 from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator, restore
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.runs import Code, Example
+from normgen.torch.translation.runs import TensorFacts, TracedCode
 from normgen.torch.translation.variants import ANY_SIZE, all_cases, extents_of, views_of
 from normgen.torch.translation.writer import Spec
 
@@ -34,7 +34,7 @@ def trace(function_or_module: Callable[..., Any], /, *arguments: Any) -> Operato
         r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.replace("<lambda>", "traced")
     ).lower()
     try:
-        return _traced(Code(function_or_module, name, arguments))
+        return _traced(TracedCode(function_or_module, name, arguments))
     except Untranslatable as reason:
         raise Untranslatable(f"cannot trace `{name}`: {reason}") from reason.__cause__
 
@@ -52,8 +52,8 @@ def _load(text: str) -> Operator:
     return ops[next(iter(ops))]
 
 
-def _traced(code: Code) -> Operator:
-    examples = [Example.of(name, tensor) for name, tensor in code.tensors()]
+def _traced(code: TracedCode) -> Operator:
+    examples = [TensorFacts.of(name, tensor) for name, tensor in code.tensors()]
     run = code.run(examples)
     if run.case.refusal:
         raise Untranslatable(run.case.refusal) from run.error
@@ -69,7 +69,7 @@ def _traced(code: Code) -> Operator:
     return restore(op.text, True, "", encode(all_cases(code, examples, run.case, op)))
 
 
-def _widened(example: Example, first: Example) -> Example:
+def _widened(example: TensorFacts, first: TensorFacts) -> TensorFacts:
     """Only a tensor that has all of the first one's leading dimensions shares its sizes of one."""
     shape, leading = example.view.shape, first.view.shape
     shared = len(leading) if shape == leading else len(leading) - 1
@@ -78,7 +78,7 @@ def _widened(example: Example, first: Example) -> Example:
     return example.resized([ANY_SIZE if size == 1 and at < shared else size for at, size in enumerate(shape)])
 
 
-def _serves(case: Case, examples: Sequence[Example]) -> bool:
+def _serves(case: Case, examples: Sequence[TensorFacts]) -> bool:
     """Whether the case's op takes tensors of the examples' sizes and strides."""
     if case.refusal:
         return False

@@ -12,7 +12,7 @@ from normgen.binding.shapes import Extents, bind_axes, dimensions
 from normgen.binding.view import View
 from normgen.ir.op import Op
 from normgen.torch.translation.assumptions import INTEGERS, REALS, family
-from normgen.torch.translation.runs import Code, Example
+from normgen.torch.translation.runs import TensorFacts, TracedCode
 
 ANY_SIZE = 3
 # A run takes a few milliseconds. Calls that are left over raise, and the likeliest come first.
@@ -25,10 +25,10 @@ _MOVED_ONLY = (
     torch.float8_e5m2,
 )  # for a table that is only gathered
 
-Examples = Sequence[Example]
+Examples = Sequence[TensorFacts]
 
 
-def all_cases(code: Code, examples: Examples, first: Case, op: Op) -> list[Case]:
+def all_cases(code: TracedCode, examples: Examples, first: Case, op: Op) -> list[Case]:
     """`first` is the case of the examples, and `op` its translation."""
     cases = _at_these_shapes(code, examples, first, op, _MOST_RUNS)
     for number, other in enumerate(_other_ranks(examples, op)):
@@ -58,7 +58,7 @@ def _other_ranks(examples: Examples, op: Op) -> Iterator[Examples]:
             yield [example.resized(shape) for example, shape in zip(examples, shapes, strict=True)]
 
 
-def _at_these_shapes(code: Code, examples: Examples, first: Case, op: Op, most: int) -> list[Case]:
+def _at_these_shapes(code: TracedCode, examples: Examples, first: Case, op: Op, most: int) -> list[Case]:
     cases, flags = [first], None
     # A run may look at a new attribute, which gives more candidates.
     while flags != (flags := sorted({(place, name) for case in cases for place, name, _ in case.flags})):

@@ -1,7 +1,6 @@
 """Writes a recording as the text of an op."""
 
 import keyword
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,15 +12,16 @@ import torch
 
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.binding.signature import OPTIONS
+from normgen.ir import notation
+from normgen.ir.notation import INFIX, PREFIX, Printed, call
 from normgen.torch.translation import layout
 from normgen.torch.translation.assumptions import REALS
-from normgen.torch.translation.memory import Input
+from normgen.torch.translation.memory import TracedInput
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Axis, Dim, flat, leaves
-from normgen.torch.translation.terms import PRECEDENCE, Term, Value, in_order, reduced_axes
+from normgen.torch.translation.terms import Term, Value, in_order, reduced_axes
 
-_ATOM = max(PRECEDENCE.values()) + 1
 _LONGEST_NAME, _LONGEST_INLINED = 60, 70
 _NOUNS = {"mean": "mean", "var": "variance", "sum": "total", "l2": "length", "gather": "picked"}
 
@@ -30,7 +30,7 @@ _NOUNS = {"mean": "mean", "var": "variance", "sum": "total", "l2": "length", "ga
 class Spec:
     name: str
     text: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[TracedInput, ...]
     names: tuple[str, ...]  # of the inputs, in the text
     keywords: dict[str, float]  # that a call must give
     has_root: bool
@@ -72,7 +72,7 @@ class _Writer:
         if len({given.fake.device for given in self._inputs}) > 1:
             raise Untranslatable("its tensors are on several devices")
         self._taken = {*OPTIONS, *keyword.kwlist, "inf", "wrt"}
-        self._texts: dict[Term, tuple[str, int]] = {}
+        self._texts: dict[Term, Printed] = {}
         self._axis_names: dict[Axis, str] = {}
 
     def spec(self, name: str) -> Spec:
@@ -116,7 +116,7 @@ class _Writer:
         return name
 
     def _declare(self, term: Term) -> str:
-        self._texts[term] = (name := self._fresh(term.name)), _ATOM
+        self._texts[term] = Printed(name := self._fresh(term.name))
         return name
 
     def _sizing_parameters(self) -> list[str]:
@@ -167,47 +167,39 @@ class _Writer:
                 inner = term.operands[0] if term.head == "cast" else term
                 name = defines.get(term) or self._fresh(term.name or _NOUNS.get(inner.head, "v"))
                 lines.append(f"{name} = {text}")
-                self._texts[term] = name, _ATOM
+                self._texts[term] = Printed(name)
         lines += [
             f"{n} = {self._text(t)}" for n, t in zip(outputs, stored, strict=False) if defines.get(t) != n
         ]
         for given, term in zip(self._updates, stored[len(outputs) :], strict=True):
-            place = f"[{self._positions(term)}]" if term.head == "put" and term.picked else ""
+            place = f"[{self._positions(term)}]" if term.head == "put" and term.indexed else ""
             new = term.operands[0] if term.head == "put" else term
             lines.append(f"{self._text(given.value.term)}{place} <- {self._text(new)}")
         return lines
 
-    def _text(self, term: Term, at_least: int = 0) -> str:
-        text, precedence = self._texts[term]
-        return text if precedence >= at_least else f"({text})"
+    def _text(self, term: Term) -> str:
+        return self._texts[term].text
 
-    def _expression(self, term: Term) -> tuple[str, int]:
-        head, operands = term.head, term.operands
+    def _expression(self, term: Term) -> Printed:
+        head, operands = term.head, [self._texts[operand] for operand in term.operands]
         if head == "number":
-            return repr(term.detail), _ATOM if math.copysign(1, term.detail) > 0 else PRECEDENCE["negate"]
+            return notation.number(term.detail)
         if head == "cast":
             return self._cast(term)
         if head == "index":
             return self._index(leaves(term.over))
         if head == "gather":
             otherwise = "" if term.detail is None else f" else {term.detail}"
-            return f"{self._text(operands[0], _ATOM)}[{self._positions(term)}{otherwise}]", _ATOM
-        if head in PRECEDENCE:
-            level = PRECEDENCE[head]
-            if len(operands) == 1:
-                return {"negate": "-", "not": "not ", "~": "~"}[head] + self._text(
-                    operands[0], level + 1
-                ), level
-            chains = head != "**" and level != PRECEDENCE["<"]
-            left, right = self._text(operands[0], level + (not chains)), self._text(operands[1], level + 1)
-            return f"{left} {head} {right}", level
+            return notation.subscript(operands[0], [self._positions(term) + otherwise])
+        if head in INFIX or head in PREFIX:
+            return notation.operation(head, *operands)
         if head in layout.ALONG_ONE_AXIS and len(leaves(term.over)) != 1 + (head == "argtop"):
             raise Untranslatable(f"`{head}` runs along a dimension that is split or merged")
-        values = operands[: len(operands) - len(term.picked)]
-        arguments = [*map(self._text, values), self._list(term.over), self._positions(term)]
-        return f"{head}({', '.join(filter(None, arguments))})", _ATOM
+        values = operands[: len(operands) - len(term.indexed)]
+        arguments = [*map(str, values), self._list(term.over), self._positions(term)]
+        return call(head, *filter(None, arguments))
 
-    def _cast(self, term: Term) -> tuple[str, int]:
+    def _cast(self, term: Term) -> Printed:
         (operand,), dtype = term.operands, term.detail
         if dtype in (self._real, torch.float64):
             return self._texts[operand]
@@ -217,24 +209,24 @@ class _Writer:
             self._assume.dtype(term.promotion)
             self._assume.dtype(like.value.promotion if like else frozenset())
         if like is None:
-            return f"{DTYPE_OF_TORCH[dtype]}({self._text(operand)})", _ATOM
-        return f"cast({self._text(operand)}, {self._text(like.value.term)})", _ATOM
+            return call(DTYPE_OF_TORCH[dtype], self._text(operand))
+        return call("cast", self._text(operand), self._text(like.value.term))
 
-    def _index(self, factors: Dim) -> tuple[str, int]:
+    def _index(self, factors: Dim) -> Printed:
         steps = [f" * size({self._list(factors[at + 1 :])})" for at in range(len(factors) - 1)]
         parts = [
             f"index({self._list([axis])}){step}" for axis, step in zip(factors, [*steps, ""], strict=True)
         ]
-        return " + ".join(parts), _ATOM if len(parts) == 1 else PRECEDENCE["+"]
+        return Printed(parts[0]) if len(parts) == 1 else Printed(" + ".join(parts), INFIX["+"])
 
     def _positions(self, term: Term) -> str:
         pairs = []
         for dim, position in zip(
-            term.picked, term.operands[len(term.operands) - len(term.picked) :], strict=True
+            term.indexed, term.operands[len(term.operands) - len(term.indexed) :], strict=True
         ):
             factors = leaves(dim)
             for at, axis in enumerate(factors):
-                text = self._text(position, 0 if len(factors) == 1 else PRECEDENCE["*"])
+                text = self._texts[position].binding(0 if len(factors) == 1 else INFIX["*"])
                 text += f" // size({self._list(factors[at + 1 :])})" * (at + 1 < len(factors))
                 pairs.append(f"{self._list([axis])} = {text}" + f" % size({self._list([axis])})" * (at > 0))
         return ", ".join(pairs)
