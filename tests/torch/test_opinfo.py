@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normgen.torch
 from tests.kernels.harness import cases
+from tests.opinfo import all_infos
 from tests.torch.places import forget_calls
 
 NAMES = ["layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "gather"]
@@ -17,10 +18,7 @@ SHARES = 3  # of each function's samples, so that several processes can compile 
 @cache
 def _info(name):
     pytest.importorskip("expecttest")
-    with torch.backends.__allow_nonbracketed_mutation():  # or the import locks those flags for later tests
-        from torch.testing._internal.common_methods_invocations import op_db
-
-    return next(info for info in op_db if info.name in (name, f"nn.functional.{name}"))
+    return next(info for info in all_infos() if info.name in (name, f"nn.functional.{name}"))
 
 
 def _results(function, sample, convert):

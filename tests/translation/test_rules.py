@@ -3,7 +3,6 @@
 import operator
 import random
 from collections import Counter
-from functools import cache
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from normgen.torch.translation.assumptions import family
+from tests.opinfo import all_infos
 from tests.translation.support import (
     AGREED,
     ALL_RULES,
@@ -84,13 +84,6 @@ BORROWED = {
     "type_as": ("mul", lambda x, y: x.type_as(y) + y.type_as(x > 0)),
     "zero": ("zero_", in_place("zero_")),
 }
-
-
-@cache
-def all_infos():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return op_db
 
 
 def subjects(rule):
