@@ -16,7 +16,7 @@ from normgen.ir.verify import verify
 from normgen.passes import differentiate
 from normgen.passes.shard.partition import partition
 from normgen.passes.tangents import tangents
-from normgen.passes.terms import Term
+from normgen.passes.terms import Product
 from normgen.schedule.lowering import lower
 
 
@@ -41,7 +41,7 @@ PROGRAM = Program("new", ("N",), TENSORS, {"y": NODE})
 CALL = PROGRAM, {"a": np.ones(2), "b": np.ones(2)}, {"N": 2}, {}
 PASSES = {
     "gradients": lambda: differentiate.gradients([(NODE, Y)], [B], {}),
-    "pull back": lambda: list(differentiate._pull_back(NODE, Term.of(Y), {A, B}, set())),
+    "pull back": lambda: list(differentiate._pull_back(NODE, Product.of(Y), {A, B}, set())),
     "tangents": lambda: tangents([NODE], {B: Y}, {}),
     "evaluate": lambda: evaluate(*CALL),
     "bounds": lambda: expected(*CALL),

@@ -25,7 +25,7 @@ def test_elementwise_functions(device):
         np.testing.assert_array_equal(results, list(ELEMENTWISE.values()))
 
 
-def test_a_clamped_position_picks_its_own_row(device):
+def test_a_clamped_position_gathers_its_own_row(device):
     table = np.zeros(17_000_004, np.uint8)
     table[17_000_001] = 7
     spec = "op pick(t: u8[V], i: int[N]) -> y: u8[N] { y = t[V = i64(clamp(i, 0, size(V) - 1))] }"

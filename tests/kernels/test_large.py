@@ -170,9 +170,9 @@ PERIODIC = {
     "gathers within a row": Periodic(families.MIRROR, {"x": (3, 96)}, "All of a row"),
     "running sums along rows": Periodic(families.RUNNING, {"x": (3, 2001, 1)}, "Scan family"),
     "running sums down columns": Periodic(families.RUNNING, {"x": (3, 101, 40)}, "Scan family"),
-    "the best of a row": Periodic(families.BEST, {"x": (3, 160)}, "Largest"),
+    "the best of a row": Periodic(families.BEST, {"x": (3, 160)}, "Max<ng::i64>"),
     "windows": Periodic(BLUR, {"x": (3, 56, 56)}, "General family"),
-    "picks along two axes": Periodic(
+    "gathers along two axes": Periodic(
         WARP, {"x": (3, 256, 256), "i": indices((3, 999), 256), "j": indices((3, 999), 256)}, "scatter"
     ),
 }

@@ -150,7 +150,7 @@ def test_the_gradient_of_a_running_sum_runs_from_the_end():
     np.testing.assert_allclose(load(running("T")).vjp(dy)[1](dy).x, dy[:, ::-1].cumsum(1)[:, ::-1])
 
 
-def test_running_sums_among_reductions_and_picks(device):
+def test_running_sums_among_reductions_and_gathers(device):
     spec = """op f(x: [N, T], w: [T]) -> (y, z: [N]) {
         c = cumsum(softmax(x, T), T)
         y = where(c < 0.9, cumsum(c * w, T), c[T = index(T) - 1 else 0]) + cumsum(x, N)

@@ -85,7 +85,7 @@ def test_two_segments_of_twenty_million(device):
     test_long_segments_have_the_error_of_a_plain_mean(device, 40_000_000, 1, is_sorted=True)
 
 
-def test_the_gradient_of_a_row_that_is_picked_very_often(device):
+def test_the_gradient_of_a_row_that_is_gathered_very_often(device):
     ids = np.arange(600_000) % 20
     _, pullback = std.embedding.vjp(device.put(data.normal((20, 1))), device.put(ids))
     gradient = pullback(device.put(np.full((len(ids), 1), 0.1, np.float32))).table

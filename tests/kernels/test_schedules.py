@@ -155,7 +155,7 @@ def test_a_gradient_that_is_read_back_in_place_of_its_inputs(device, lay_out):
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(pinned)
 
 
-def test_nothing_is_read_back_where_a_slab_is_one_element(device):
+def test_nothing_is_read_back_where_a_group_is_one_element(device):
     spec = """op both(x: [B, C], w: [B, C]) -> (y, z) {
         z = x * w
         y = z / (sqrt(sum(z * z, C)) + 1)
@@ -163,7 +163,7 @@ def test_nothing_is_read_back_where_a_slab_is_one_element(device):
     check(device, spec, normal((300, 1)), normal((300, 1)))
 
 
-def test_a_sum_over_part_of_a_slab_whose_pieces_lie_side_by_side(device):
+def test_a_sum_over_part_of_a_group_whose_pieces_lie_side_by_side(device):
     spec = """op shares(x: [(G K), A], G = 3) -> (total: [(G K)], y: [(G K), A]) {
         y = x / (l2(x, A, G) + 0.5)
         total = sum(y, A)
@@ -182,7 +182,7 @@ def test_a_team_whose_states_need_most_of_an_sm_s_shared_memory(device):
 
 
 @cases("pinned, fill", [(0, 300), (1, 300)], [0, 1], [100, 150, 300])
-def test_three_sweeps_over_a_slab_that_is_held_in_part(device, pinned, fill):
+def test_three_sweeps_over_a_group_that_is_held_in_part(device, pinned, fill):
     op = normgen.loads(
         "op softmax(x: [..., D]) -> y { e = exp(x - detach(max(x, D))); y = e / sum(e, D) }"
     ).softmax

@@ -89,7 +89,7 @@ def test_a_norm_of_4_bit_blocks(device, lay_out, block):
     check(device, spec, pairs, data.normal((12, 8)), data.normal(8 * block))
 
 
-def test_picks_and_indexed_writes_of_halves(device):
+def test_gathers_and_indexed_writes_of_halves(device):
     spec = """op f(v: [N, J], at: int[N, J], x: f4e2m1[N, D]) -> y: f32[N, J] {
         y = x[D = at]
         x[D = at] <- v

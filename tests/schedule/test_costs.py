@@ -63,14 +63,14 @@ def test_a_reduction_inside_another_stage_passes_no_memory(name):
         "x[D = index(D) + 1 else 0][T = index(T) - 1 else 0]",
     ],
 )
-def test_a_pick_whose_sources_can_be_told_has_a_gradient_without_atomics(pick):
+def test_a_gather_whose_sources_can_be_told_has_a_gradient_without_atomics(pick):
     op = only_op(f"op f(x: [T, D], label: int[T]) -> y: [T, D] {{ y = x + {pick} }}")
     _, backward = planned(op, x=tensor(8192, 1024), label=tensor(8192, dtype="i64"))
     assert not any("scatter.cuh" in kernel.source for kernel in backward.plan.kernels)
     assert backward.workspace_bytes < 8192 * 1024 // 4
 
 
-def test_picks_along_two_axes_scatter_as_one():
+def test_gathers_along_two_axes_scatter_as_one():
     op = only_op("op f(x: [H, W, C], i: int[N], j: int[N]) -> y: [N, C] { y = x[H = i][W = j] }")
     x, ids = tensor(256, 256, 64, dtype="f32"), tensor(50_000, dtype="i64")
     forward, backward = planned(op, x=x, i=ids, j=ids)
@@ -88,7 +88,7 @@ def test_picks_along_two_axes_scatter_as_one():
         ("[T, H, F]", "F = size(F) - 1 - index(F)"),
     ],
 )
-def test_a_pick_within_a_short_row_runs_in_place(x, partner, width, tokens):
+def test_a_gather_within_a_short_row_runs_in_place(x, partner, width, tokens):
     op = only_op(f"op f(cos: [T, F], x: {x}) -> y: like(x) {{ y = x * cos + x[{partner}] }}")
     forward, _ = planned(
         op, cos=tensor(tokens, width // 2 if "P" in x else width), x=tensor(tokens, 8, width)
@@ -96,7 +96,7 @@ def test_a_pick_within_a_short_row_runs_in_place(x, partner, width, tokens):
     assert ("y", "x") in forward.plan.in_place
 
 
-def test_picked_rows_are_read_along_memory_where_no_other_tensor_has_their_axes():
+def test_gathered_rows_are_read_along_memory_where_no_other_tensor_has_their_axes():
     op = only_op("op f(table: [V, D], ids: int[T, K]) -> y: [T, K] { y = l2(table[V = ids], D) }")
     forward, _ = planned(op, table=tensor(30_000, 768), ids=tensor(200, 50, dtype="i64"))
     assert forward.families == ["row"] and "for all of" not in forward.launches[0].schedule
