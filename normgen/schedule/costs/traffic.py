@@ -12,6 +12,8 @@ from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.loop_ir.stage import Read
 
+_BESIDE_STREAMS = 2  # times the room in L2 for a table, since the kernel's other tensors pass through too
+
 
 @dataclass(frozen=True)
 class Flow:
@@ -86,7 +88,7 @@ def _at_random(counts: LoopCounts, buffer: Buffer, access: Lookup | Write, volum
     bursts = counts.typical(volume) * max(
         1, counts.profile.dram_burst_bytes / max(min(strides.values()), item)
     )
-    missed = 0 if counts.tiling.sliced else _miss_rate(counts, span)
+    missed = 0 if counts.tiling.sliced else _miss_rate(counts, span * _BESIDE_STREAMS)
     return max(min(bursts, counts.typical(space.bytes_of(buffer))), bursts * missed)
 
 

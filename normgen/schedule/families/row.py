@@ -17,7 +17,7 @@ from normgen.schedule.families.occupancy import (
     registers_per_element,
 )
 from normgen.schedule.families.vectors import suits_ragged, vector_width_along
-from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.nest import Nest
 from normgen.schedule.loop_ir.registers import registers_needed
 from normgen.schedule.loop_ir.stage import Stage
@@ -35,6 +35,7 @@ from normgen.schedule.loop_ir.tiling import (
     power_of_two_above,
     round_up,
 )
+from normgen.schedule.profiles.profile import H100
 from normgen.schedule.target import Target
 
 CLUSTER_SHARE = 1280  # vectors; a longer row is better split, and a much shorter share is bound by latency
@@ -75,10 +76,23 @@ def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling
         # Each place of an `argtop` takes a merge, which is shorter among fewer threads.
         longer = (replace(config, packs=usual.main.packs * times) for times in (2, 4))
         yield from filter(None, (_tile(stage, target, each) for each in longer))
+    if config == RowConfig() and target.profile.bytes_in_flight > H100.bytes_in_flight:
+        yield from _with_larger_tiles(usual, target)
     # Persistent blocks load a row's weights, and work out what follows from them, only once.
     has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
     if has_weights and not usual.spread(Spread.PERSISTENT):
         yield from filter(None, [_tile(stage, target, replace(config, depth=config.depth or 2))])
+
+
+def _with_larger_tiles(usual: Tiling, target: Target) -> Iterator[Tiling]:
+    """The usual sizes suit an H100. Where memory feeds an SM faster, each merge must serve more bytes."""
+    if usual.clustered:
+        config = RowConfig(cluster=usual.cluster // 2)
+    elif usual.team == 1 and (usual.spread(Spread.PERSISTENT) or usual.has_columns):
+        config = RowConfig(usual.threads, 2 * usual.main.packs, vector_width=MAX_VECTOR_WIDTH)
+    else:
+        return
+    yield from filter(None, [_tile(usual.stage, target, config)])
 
 
 def _with_fewer_packs(usual: Tiling, target: Target, config: RowConfig) -> Tiling | None:
