@@ -19,7 +19,7 @@ from normgen.schedule.int_expr import total
 from normgen.schedule.loop_ir.effects import Write, operands_of
 from normgen.schedule.loop_ir.in_place import needs_staging
 from normgen.schedule.loop_ir.space import Space
-from normgen.schedule.loop_ir.stage import Stage, domain_of
+from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.search.materialize import materialize_partials, materialize_results
@@ -30,7 +30,6 @@ PER_ROUND = 0.2  # untiled work is taken for this share slower than its bytes, f
 SHORT_VECTORS = 1.2  # and this much slower again if its vectors are a quarter of the longest, or less
 UNUSUAL = 1.03  # a tiling other than a family's usual one must promise this much more, for the model's errors
 PER_REGISTER = 0.0002  # and this too with unrolled dims, whose registers are the hardest to foresee
-REPEATED_REDUCTION = 1.1  # the price of a small reduction that each of many tiles does again
 STAGING_PENALTY = (
     1.15  # the price of a tiling with which a call in place, such as a rotary one, needs a temporary
 )
@@ -167,8 +166,6 @@ def _model_error_penalty(tiling: Tiling, option: int, cost: KernelCost) -> float
         penalty = 1 if stage.thread_reductions else UNUSUAL
     else:
         penalty = UNUSUAL if option else 1
-    if stage.block_reductions and not any(domain_of(r) >= stage.domain for r in stage.block_reductions):
-        penalty *= REPEATED_REDUCTION
     ranks = sum(reduce.kind is Kind.INT for reduce in (*stage.block_reductions, *stage.thread_reductions)) > 1
     if ranks and any(stage.space.buffers[write.tensor].temporary for write in stage.writes):
         penalty *= SPLIT_RANKING_PENALTY
