@@ -77,11 +77,11 @@ class _JaxFunction:
     def _for_case(self, plain: Definition) -> "_JaxFunction":
         return _JaxFunction(plain)
 
-    def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str]:
+    def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str, int]:
         """JAX writes no array in place, so no two inputs count as sharing memory."""
         self._check_arrays({name: array})
         view = self._view(name, array)
-        return replace(view, dtype=DTYPE_OF_NUMPY[jax.dtypes.canonicalize_dtype(array.dtype)]), name
+        return replace(view, dtype=DTYPE_OF_NUMPY[jax.dtypes.canonicalize_dtype(array.dtype)]), name, 0
 
     def _check_keywords(self, keywords: Mapping[str, Any]) -> None:
         op = self._op

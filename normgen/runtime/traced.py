@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from normgen import frontend
 from normgen.binding.cases import Case, decode, promoted
+from normgen.binding.overlap import share_bytes
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
@@ -16,21 +17,31 @@ from normgen.passes.specialize import variant
 from normgen.runtime.groups import Sharding
 from normgen.runtime.validate import validate
 
-# From the names of an op and an input, and the array, to its view and to something that is equal for
-# arrays that start at the same element.
-Describe = Callable[[str, str, Any], tuple[View, Hashable]]
+# Takes the names of an op and an input, and the array. Gives its view, its memory, and its first byte there.
+Describe = Callable[[str, str, Any], tuple[View, Hashable, int]]
 
 
-def describe_array(op: str, name: str, array: Any) -> tuple[View, Hashable]:
+def describe_array(op: str, name: str, array: Any) -> tuple[View, Hashable, int]:
     """For an array of a registered library."""
     (view,), home = validate(op, [(array, name, Role.DECLARED, False)])
-    return view, home.library.describe(array).address
+    return view, None, home.library.describe(array).address
 
 
 class _Argument(NamedTuple):
     array: Any
     view: View
-    start: Hashable
+    memory: Hashable
+    start: int
+
+    def overlaps(self, other: "_Argument") -> bool:
+        if self.memory != other.memory or not (self.view.bytes and other.view.bytes):
+            return False
+        return share_bytes(_known(self.view), _known(other.view), int(self.start - other.start))
+
+
+def _known(view: View) -> View:
+    """A graph guards the values of sizes that were symbols."""
+    return replace(view, shape=tuple(map(int, view.shape)), strides=tuple(map(int, view.strides)))
 
 
 class Traced:
@@ -52,8 +63,8 @@ class Traced:
         for each, array in zip(op.inputs, chain(inputs, repeat(None)), strict=False):
             if (array := keywords.get(each.name) if array is None else array) is None:
                 raise CallError(f"{op.name}: the input `{each.name}` is required")
-            view, start = describe(op.name, each.name, array)
-            arguments[each.name] = _Argument(array, _of_all_ranks(view, each.shape, sharding), start)
+            view, memory, start = describe(op.name, each.name, array)
+            arguments[each.name] = _Argument(array, _of_all_ranks(view, each.shape, sharding), memory, start)
         case = self._choose(arguments)
         if case.text not in self._parsed:
             (self._parsed[case.text],) = frontend.check(case.text, "<string>").values()
@@ -63,7 +74,7 @@ class Traced:
         return self._with_output_dtypes(plain, case, arguments, keywords)
 
     def _choose(self, arguments: Mapping[str, _Argument]) -> Case:
-        arrays, views, _ = zip(*arguments.values(), strict=True)
+        arrays, views, *_ = zip(*arguments.values(), strict=True)
         ranks, dtypes = [len(view.shape) for view in views], [view.dtype for view in views]
         call = ", ".join(f"{name}: {each.view}" for name, each in arguments.items())
         for case in self._cases:
@@ -81,7 +92,7 @@ class Traced:
             raise self._not_traced(f"it gives what the code does only if `{condition}`, unlike ({call})")
         names = list(arguments)
         for written, read in ((names[written], names[read]) for written, read in case.apart):
-            if arguments[written].start == arguments[read].start and arguments[written].view.bytes:
+            if arguments[written].overlaps(arguments[read]):
                 raise CallError(
                     f"{self._op.name}: the traced code overwrites `{written}` and then reads `{read}`, "
                     "and they share memory; pass a copy"

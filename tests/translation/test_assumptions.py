@@ -234,6 +234,20 @@ def test_an_input_that_is_read_after_a_write_must_be_apart():
         op(x, x.view(3))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_refuses_such_inputs_where_they_overlap_in_part(dynamic):
+    op = trace(lambda x, y: x.mul_(2) + y, normal(3, 4), normal(3, 4))
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda both, at: op(both[:3], both[at : at + 3]), backend="aot_eager", dynamic=dynamic
+    )
+    both = normal(6, 4)
+    expected = 2 * both[:3] + both[3:]
+    torch.testing.assert_close(compiled(both, 3), expected)
+    with pytest.raises(Exception, match="share memory"):
+        compiled(both, 1)
+
+
 def test_a_total_over_nothing_is_not_silently_left_unwritten():
     with pytest.raises(normgen.CallError, match="only if"):
         trace(lambda x, total: total.copy_(x.sum(0)), normal(2, 3), normal(3))(normal(0, 3), normal(3))

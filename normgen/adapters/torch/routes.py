@@ -40,11 +40,11 @@ def call(called: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) ->
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _describe(op: str, name: str, tensor: Any) -> tuple[View, Hashable]:
+def _describe(op: str, name: str, tensor: Any) -> tuple[View, Hashable, int]:
     """Sizes that are symbols stay so, and the graph guards the conditions on them."""
     check_tensors(op, {f"`{name}`": tensor})
     view = View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tensor.stride())
-    return view, (id(private.base_of(tensor)), tensor.storage_offset())
+    return view, id(private.base_of(tensor)), tensor.storage_offset() * tensor.element_size()
 
 
 def _route(called: Definition, bound: Bound, tensors: list[Any]) -> Sequence[torch.Tensor]:
