@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from normgen.torch.compiling.nodes import EXAMPLE, example, is_real, name_of, only_user
-from normgen.torch.compiling.private import tree_leaves
+from normgen.torch.private import tree_leaves
 
 _IN_PLACE_OPERATORS = {
     name for name in vars(operator) if name.startswith("i") and name[1:] in vars(operator)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from normgen.torch.compiling.private import LINALG, FakeTensor, tree_leaves
+from normgen.torch.compiling.private import LINALG
+from normgen.torch.private import FakeTensor, tree_leaves
 from normgen.torch.translation.refusal import Untranslatable
 
 EXAMPLE = "example_value"

@@ -4,14 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
-
-__all__ = ["FakeTensor", "tree_leaves", "tree_map"]
 
 LINALG = vars(torch._C)["_linalg"]  # the home of `torch.linalg`'s functions
-without_dispatch_modes = _disable_current_modes
 
 
 def register_backend(backend: Callable[..., Any], name: str) -> None:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, g
 from torch.fx.node import map_arg
 
 from normgen.torch.compiling.nodes import CASTS, EXAMPLE, example, hint, is_real, name_of, tensor_operands
-from normgen.torch.compiling.private import tree_map, without_dispatch_modes
+from normgen.torch.private import tree_map, without_dispatch_modes
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.trace import operator_of

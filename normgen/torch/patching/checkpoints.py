@@ -20,6 +20,7 @@ from normgen.torch.patching.dry_run import Computation, doubles_of
 from normgen.torch.patching.originals import is_patched, set_class, unpatched
 from normgen.torch.patching.patched_op import PatchedOp
 from normgen.torch.patching.translation import Translation
+from normgen.torch.private import tree_leaves
 
 _MARGIN = 8  # over the tolerance for samples, since a model's own values may amplify rounding
 
@@ -109,7 +110,7 @@ def _replay_beside_original(
     with saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
         result = unpatched(type(module)).forward(module, *args, **kwargs)
     with private.without_modes():
-        outputs, expected = private.tree_leaves(ours), private.tree_leaves(result)
+        outputs, expected = tree_leaves(ours), tree_leaves(result)
         tolerance, _ = tolerances({tensor.dtype for tensor in (*tensors, *outputs)})
         if not (is_unchanged or are_close(outputs, expected, _MARGIN * tolerance)):
             raise _changed(module)

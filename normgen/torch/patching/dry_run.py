@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from normgen.torch.patching import private
 from normgen.torch.patching.originals import unpatched
+from normgen.torch.private import tree_leaves, tree_map_only
 
 Computation = Callable[[Sequence[Tensor]], Any]  # takes the operands
 Cotangents = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # takes the outputs
@@ -40,7 +41,7 @@ class Original:
 
     def __call__(self, doubles: Sequence[Tensor]) -> Any:
         substitution = _Substitution(self._operands, doubles, self.dtypes)
-        args, kwargs = private.tree_map_only(Tensor, substitution.double, self._arguments)
+        args, kwargs = tree_map_only(Tensor, substitution.double, self._arguments)
         with substitution:
             return unpatched(type(self._module)).forward(self._module, *args, **kwargs)
 
@@ -64,9 +65,9 @@ class _Substitution(TorchFunctionMode):
         return self._doubles[id(tensor)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = private.tree_map_only(Tensor, self.double, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self.double, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        for tensor in filter(torch.is_tensor, private.tree_leaves(result)):
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self._own.add(id(tensor))
             self._dtypes.add(tensor.dtype)
         return result

@@ -1,4 +1,4 @@
-"""What `patch` needs of PyTorch's private names, besides those of the adapter."""
+"""The private names of PyTorch that only `patch` needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+from normgen.torch.private import without_dispatch_modes, without_torch_function
 
 _C: Any = torch._C
 _Hook = Callable[..., Any]
@@ -31,12 +29,12 @@ OPERATOR_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 traceable_assert = torch._assert
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 
-without_dispatch_modes, without_top_function_mode = _disable_current_modes, _pop_mode_temporarily
+without_top_function_mode = _pop_mode_temporarily
 
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    with _disable_current_modes(), _C.DisableTorchFunction():
+    with without_dispatch_modes(), without_torch_function():
         yield
 
 
@@ -47,10 +45,6 @@ def is_default_device_only() -> bool:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
-
-
-def arguments_of(operator: Any) -> list[Any]:
-    return operator._schema.arguments
 
 
 def _code_of_pack_hook(hooks: Any, *closure: str) -> CodeType | None:

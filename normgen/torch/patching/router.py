@@ -31,6 +31,7 @@ from normgen.torch.patching.originals import unpatched
 from normgen.torch.patching.precompile import Deferred, preparation
 from normgen.torch.patching.reader import PLAIN
 from normgen.torch.patching.translation import Translation, translate
+from normgen.torch.private import without_dispatch_modes
 
 Route = Callable[[nn.Module, Sequence[Any], dict[str, Any]], Any]  # gives None for the original to run
 _APPROVERS_KEPT = 64  # for each class
@@ -97,7 +98,7 @@ def choose(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     if has_function_mode():
         return None
     if preparation.deferred is not None and is_watched():  # by the mode that undoes the example's writes
-        with private.without_dispatch_modes():
+        with without_dispatch_modes():
             return None if is_watched() else choose(module, args, kwargs)
     x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if x is None or type(x) not in PLAIN or is_watched() or transforms_are_active():

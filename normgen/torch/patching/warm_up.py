@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from normgen.adapters.torch.tensors import is_plain
 from normgen.device.cubins import awaited
 from normgen.errors import CallError
-from normgen.torch.patching.private import TorchDispatchMode, arguments_of, tree_leaves
 from normgen.torch.patching.router import only_preparing
+from normgen.torch.private import TorchDispatchMode, arguments_of, tree_leaves
 
 
 def call_of(model: nn.Module, example_inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:

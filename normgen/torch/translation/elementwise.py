@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from normgen.torch.translation import private
+from normgen.torch.private import tree_leaves, without_dispatch_modes
 from normgen.torch.translation.calls import OperatorCall, decompose, rule
 from normgen.torch.translation.casts import (
     as_integer,
@@ -50,10 +50,10 @@ def _integer_power(base: Term, exponent: Term) -> Term:
 
 def _slope_at_bound(as_tensor: bool) -> float:
     """Of `clamp`, for a value that equals a bound. Releases of PyTorch differ."""
-    with private.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
+    with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones((), device="cpu", requires_grad=True)
         node: Any = x.clamp(min=x.detach() if as_tensor else 1.0).grad_fn
-        return private.tree_leaves(node(x.detach()))[0].item()
+        return tree_leaves(node(x.detach()))[0].item()
 
 
 _STOPS_AT_NUMBER, _SHARES_WITH_TENSOR = _slope_at_bound(False) == 0, _slope_at_bound(True) == 0.5

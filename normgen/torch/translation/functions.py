@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from normgen.torch.private import tree_leaves, tree_map_only
 from normgen.torch.translation.calls import Recording
 from normgen.torch.translation.memory import Memory
 from normgen.torch.translation.operators import Operators
-from normgen.torch.translation.private import tree_leaves, tree_map_only
 from normgen.torch.translation.refusal import Refuse, Untranslatable
 from normgen.torch.translation.sizes import flat
 from normgen.torch.translation.subscripts import subscript

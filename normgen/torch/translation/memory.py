@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from normgen.torch.translation import private
+from normgen.torch.private import without_torch_function
 from normgen.torch.translation.calls import Recording
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.terms import Term, Value, cast, reduced_axes
@@ -137,7 +137,7 @@ class Memory:
 
 
 def storage(tensor: Tensor) -> StorageWeakRef:
-    with private.without_torch_function():
+    with without_torch_function():
         return StorageWeakRef(tensor.untyped_storage())
 
 

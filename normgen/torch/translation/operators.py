@@ -9,18 +9,25 @@ import torch
 from torch import Tensor
 
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
+from normgen.torch.private import (
+    TorchDispatchMode,
+    arguments_of,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    without_dispatch_modes,
+)
 from normgen.torch.translation import elementwise, indexing, movement, private, statistics  # noqa: F401
 from normgen.torch.translation.assumptions import INTEGERS
 from normgen.torch.translation.calls import DECOMPOSED, RULES, OperatorCall, Recording
 from normgen.torch.translation.memory import Memory, storage
-from normgen.torch.translation.private import tree_leaves, tree_map, tree_map_only
 from normgen.torch.translation.refusal import Refuse, Untranslatable
 from normgen.torch.translation.terms import Value, term
 
 aten = torch.ops.aten
 
 
-class Operators(private.TorchDispatchMode):
+class Operators(TorchDispatchMode):
     def __init__(self, recording: Recording, memory: Memory, refuse: Refuse) -> None:
         super().__init__()
         self.fakes = private.FakeTensorMode()
@@ -34,14 +41,14 @@ class Operators(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.overloadpacket in (aten.promote_types, aten.result_type):
             return func(*args, **kwargs)
-        spelt, schema = func.overloadpacket.__name__, private.schema_of(func)
+        spelt, declared = func.overloadpacket.__name__, arguments_of(func)
         name = spelt if spelt.endswith("__") else spelt.removesuffix("_")
         if func is aten.lift_fresh.default and args[0].numel() == 1:
             return self._constant(args[0])
         try:
             if name in ("item", "_local_scalar_dense", "is_nonzero"):
                 raise Untranslatable("it reads a tensor's value in Python")
-            is_known = func.namespace == "aten" and not any(each.is_out for each in schema.arguments)
+            is_known = func.namespace == "aten" and not any(each.is_out for each in declared)
             if is_known and not DECOMPOSED.isdisjoint((name, func.__name__)):
                 return self._decompose(name, func, args, kwargs)
             if not is_known or name not in RULES:
@@ -50,7 +57,7 @@ class Operators(private.TorchDispatchMode):
                 raise Untranslatable("it changes a tensor's shape in place")
             if not private.is_forward_grad_enabled():
                 raise Untranslatable("it runs in an `autograd.Function`, which has a gradient of its own")
-            named = {each.name: each.default_value for each in schema.arguments}
+            named = {each.name: each.default_value for each in declared}
             named |= dict(zip(named, args, strict=False)) | kwargs
             examples = _at_examples((args, kwargs))
             in_place = name != spelt or name.startswith("__i")
@@ -60,7 +67,7 @@ class Operators(private.TorchDispatchMode):
 
     def _constant(self, real: Tensor) -> Tensor:
         """`torch.tensor(2.5)`, or a number that a function has made a tensor."""
-        with private.without_dispatch_modes():
+        with without_dispatch_modes():
             number = real.item()
         self._recording.assume.dtypes_of(self.dtype_donors)
         fake = aten.lift_fresh.default(real)
@@ -94,7 +101,7 @@ class Operators(private.TorchDispatchMode):
         is_view = not in_place and isinstance(first, Tensor) and storage(first) == storage(results[0])
         if not (is_view or all(map(torch.is_floating_point, results))):  # integers wrap at their own width
             self._recording.assume.dtypes_of(value for value in values if value.dtype in INTEGERS)
-        with private.without_dispatch_modes():
+        with without_dispatch_modes():
             call = OperatorCall(self._recording, name, arguments, values, results[0].dtype, in_place)
             found = RULES[name].translate(call)
         self._memory.history += call.also_has
@@ -156,5 +163,5 @@ def _at_examples(arguments: Any) -> Any:
 
 @contextmanager
 def _only(mode: private.FakeTensorMode) -> Iterator[None]:
-    with private.without_dispatch_modes(), mode:
+    with without_dispatch_modes(), mode:
         yield

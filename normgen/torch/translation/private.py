@@ -9,27 +9,12 @@ from torch._dynamo.source import LocalSource
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.numbers import int_oo
 
-__all__ = [
-    "FakeTensorMode",
-    "FloorDiv",
-    "LocalSource",
-    "Mod",
-    "PythonMod",
-    "TorchDispatchMode",
-    "int_oo",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-]
+__all__ = ["FakeTensorMode", "FloorDiv", "LocalSource", "Mod", "PythonMod", "int_oo"]
 
 # Contexts.
-without_dispatch_modes = _disable_current_modes
-without_torch_function = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
 set_forward_grad = torch.autograd.forward_ad._set_fwd_grad_enabled
 
@@ -52,10 +37,6 @@ def showing_device_to(kind: type) -> AbstractContextManager[Any]:
         return getter.__get__(fake)
 
     return mock.patch.object(FakeTensor, "device", property(device, own.fset))
-
-
-def schema_of(operator: Any) -> Any:
-    return operator._schema
 
 
 def common_dtype(*operands: Any) -> torch.dtype:

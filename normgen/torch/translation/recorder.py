@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
+from normgen.torch.private import without_dispatch_modes, without_torch_function
 from normgen.torch.translation import frames, private
 from normgen.torch.translation.calls import Recording
 from normgen.torch.translation.functions import Functions
@@ -56,7 +57,7 @@ class Recorder:
 
     def input(self, name: str, example: Tensor, device: torch.device | None = None) -> Tensor:
         """A fake that is like the example, but perhaps for its device."""
-        with private.without_dispatch_modes(), private.without_torch_function(), torch.inference_mode(False):
+        with without_dispatch_modes(), without_torch_function(), torch.inference_mode(False):
             check_recordable(name, example)
             like = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
             is_parameter = isinstance(example, torch.nn.Parameter)
@@ -77,7 +78,7 @@ class Recorder:
             logger.addFilter(silence)  # fake tensors log a traceback for every error
             stack.callback(logger.removeFilter, silence)
             for context in (
-                private.without_dispatch_modes(),
+                without_dispatch_modes(),
                 private.set_forward_grad(True),
                 private.below_autograd(),
                 self._operators.fakes,

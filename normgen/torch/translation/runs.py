@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.binding.cases import Case
 from normgen.binding.view import View
+from normgen.torch.private import tree_leaves
 from normgen.torch.translation.assumptions import family
 from normgen.torch.translation.conditions import conditions
 from normgen.torch.translation.functions import Functions
 from normgen.torch.translation.layout import is_implied
-from normgen.torch.translation.private import showing_device_to, tree_leaves
+from normgen.torch.translation.private import showing_device_to
 from normgen.torch.translation.recorder import Recorder, check_recordable
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.terms import Promotion, Value, reduced_axes
