@@ -3,7 +3,7 @@
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Map, Node
+from normgen.ir.nodes import Node, is_map
 from normgen.schedule.loop_ir.nest import Loops
 
 
@@ -17,7 +17,7 @@ def split_product(value: Node, values: Values, moving: Loops) -> tuple[Node | No
         return values.product(left, right) if left and right else left or right
 
     def is_factor(node: Node) -> bool:
-        product = isinstance(node, Map) and node.function == "mul" and node.kind is Kind.REAL
+        product = is_map(node, "mul") and node.kind is Kind.REAL
         return not (product and varies(node))
 
     parts: dict[Node, tuple[Node | None, Node | None]] = {}

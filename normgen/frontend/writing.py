@@ -20,6 +20,7 @@ from normgen.ir.nodes import (
     Size,
     Top,
     axes_among,
+    is_map,
 )
 from normgen.ir.notation import Printed, call
 from normgen.ir.op import Input, Op, Output, Parameter, is_group, shape_axes, shape_text
@@ -149,7 +150,7 @@ def _along(op: Op, axis: str) -> Node:
 
 def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
     """A mask depends on how many come before it, so those that the op has lost get a stand-in."""
-    calls = (node for node in walk(values) if isinstance(node, Map) and node.function == "dropout")
+    calls = (node for node in walk(values) if is_map(node, "dropout"))
     found: dict[Node, Node] = {mask.operands[3]: mask for mask in calls}
     masks: list[Node] = []
     while found:

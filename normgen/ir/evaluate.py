@@ -261,7 +261,7 @@ class Evaluator:
     def caller_dtype(self, stored: Tensor) -> np.dtype:
         """The dtype of a stored tensor, or the one that its bits came in as."""
         node = self.program.stores[stored.name]
-        while isinstance(node, Gather) or (isinstance(node, Map) and node.function == "where"):
+        while isinstance(node, Gather) or is_map(node, "where"):
             node = node.source if isinstance(node, Gather) else node.operands[1]
         if isinstance(node, Load) and self.program.tensors[node.tensor].dtype is stored.dtype:
             given = np.asarray(self.arrays[node.tensor]).dtype

@@ -23,6 +23,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     axes_among,
+    is_map,
     unknown_kind,
 )
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
@@ -194,7 +195,7 @@ def without_reports(roots: Iterable[Node], labels: Labels) -> dict[Node, Node]:
     """Gives each gather the fill that it implies, and drops checks: the forward pass has reported faults."""
 
     def rule(node: Node) -> Node:
-        if isinstance(node, Map) and node.function == "require":
+        if is_map(node, "require"):
             return node.operands[0]
         if isinstance(node, Scatter):
             return Scatter(

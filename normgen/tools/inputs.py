@@ -12,7 +12,7 @@ from normgen.binding.view import View
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Placing, Put, Reduce, Scatter, Top
+from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Placing, Put, Reduce, Scatter, Top, is_map
 from normgen.ir.numerics import unpacked
 from normgen.ir.op import Input
 from normgen.ir.primitives import PRIMITIVES, Typing
@@ -190,7 +190,7 @@ def _unsquared_factors(product: Node) -> list[Node]:
     """The factors that occur an odd number of times, and so decide the sign."""
 
     def is_factor(node: Node) -> bool:
-        return not (isinstance(node, Map) and node.function == "mul")
+        return not is_map(node, "mul")
 
     counts = Counter({product: 1})
     for node in reversed(walk([product], stop=is_factor)):
