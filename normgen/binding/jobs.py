@@ -6,10 +6,10 @@ from functools import cached_property
 from math import prod
 from typing import Literal
 
+from normgen.binding.orders import declared_strides
 from normgen.binding.packing import HOW_TO_PACK, check_even, with_pairs_apart
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.shapes import (
-    Extents,
     axis_strides,
     bind_axes,
     dimension_strides,
@@ -24,6 +24,7 @@ from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.op import Input, Op, Output, Shape, shape_axes
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.ranking import MOST_PLACES
+from normgen.ir.sizes import Extents
 from normgen.passes.specialize import Variant, variant
 from normgen.passes.state import reduced_axes
 from normgen.schedule.geometry import VECTOR_BYTES, Geometry
@@ -126,16 +127,18 @@ def forward_job(
     program = programs[recipe]
     for axis in program.axes:
         if axis not in extents:
-            holders = " or ".join(f"`{i.name}`" for i in op.inputs if axis in shape_axes(i.shape))
+            missing = op.sizes.sources(axis) - extents.keys()
+            holders = " or ".join(
+                f"`{i.name}`" for i in op.inputs if not missing.isdisjoint(shape_axes(i.shape))
+            )
             raise CallError(f"{op.name}: nothing gives the size of `{axis}`; pass {holders}")
     _check_places(op.name, program, extents)
-    if declared_axes := {parameter.name for parameter in op.parameters if parameter.declares_axis}:
+    if declared_axes := {each.name for each in op.parameters if each.declares_axis}.union(op.sizes.derived):
         _check_windows(op.name, program, extents, declared_axes)
     lean = recipe if wrt is None or saves_all else programs.leaner(recipe, extents)
     if lean.recomputes and may_recompute(lean, extents):
         recipe, program = lean, programs[lean]
 
-    orders = [axis_strides(shapes[name], views[name], extents) for name in views]
     declared_shapes = {output.name: _shape_of(op, output, shapes) for output in op.outputs}
     for name in program.stores:
         tensor = program.tensors[name]
@@ -147,7 +150,7 @@ def forward_job(
         shapes[name] = shape = declared_shapes.get(name, tuple((axis,) for axis in tensor.axes))
         if dtype.is_packed:
             check_even(op.name, name, dimensions(shape, extents))
-        views[name] = dense_view(dtype, shape, extents, orders)
+        views[name] = new_view(op, name, dtype, shapes, views, extents)
         if name in outs:
             if (outs[name].dtype, outs[name].shape) != (storage(dtype), views[name].shape):
                 needed = replace(views[name], dtype=storage(dtype))
@@ -203,6 +206,19 @@ def with_own_gradients(programs: Programs, backward: Job) -> Job:
     """The same pass, storing each gradient even if it equals another."""
     recipe = replace(backward.recipe, shared=(), repeated=tuple(name for name, _ in backward.recipe.shared))
     return replace(backward, recipe=recipe, program=programs[recipe])
+
+
+def new_view(
+    op: Op, name: str, dtype: DType, shapes: Mapping[str, Shape], views: Mapping[str, View], extents: Extents
+) -> View:
+    """A new array for a tensor that a call stores, in the order that it declares or that an input has."""
+    shape, order = shapes[name], next((each.order for each in op.outputs if each.name == name), None)
+    if order is None:
+        given = (each.name for each in op.inputs if each.name in views)
+        return dense_view(dtype, shape, extents, (axis_strides(shapes[n], views[n], extents) for n in given))
+    return View.holding(
+        dtype, dimensions(shape, extents), declared_strides(op, name, order, shape, views, extents)
+    )
 
 
 def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from normgen.binding.shapes import Extents
 from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.op import Op
 from normgen.ir.program import Program, Role
+from normgen.ir.sizes import Extents
 from normgen.passes import save
 from normgen.passes.programs import Training, forward, training
 from normgen.passes.shard.partition import Partition, partition
@@ -70,7 +70,7 @@ class Programs:
 
     def partition(self, recipe: Recipe, axis: str) -> Partition:
         if (recipe, axis) not in self._partitions:
-            self._partitions.setdefault((recipe, axis), partition(self[recipe], axis))
+            self._partitions.setdefault((recipe, axis), partition(self[recipe], axis, self.op.sizes))
         return self._partitions[recipe, axis]
 
     def default_wrt(self, variant: Variant) -> tuple[str, ...]:

@@ -6,9 +6,9 @@ from operator import length_hint
 
 from normgen.binding.view import View
 from normgen.errors import CallError
-from normgen.ir.op import Input, Op, Shape, Slot, is_group, shape_axes, shape_text, slot_text
-
-Extents = dict[str, tuple[int, ...]]  # one size for an axis, zero or more for a group
+from normgen.ir.nodes import factors_text
+from normgen.ir.op import Input, Op, Shape, Slot, is_group, shape_axes, shape_text
+from normgen.ir.sizes import Extents, SizeFault
 
 
 def _is_group(slot: Slot) -> bool:
@@ -51,11 +51,20 @@ def bind_axes(op: Op, inputs: Mapping[str, View], sizes: Mapping[str, int]) -> E
                 )
             else:
                 origins.setdefault(slot[0], origin)
+    _apply_rules(op, extents)
     while splits:
         # Those with the fewest unknown factors first; an empty axis says least about its factors.
         splits.sort(key=lambda split: (len(set(split[0]) - extents.keys()), split[1] == 0))
         _solve_split(op, *splits.pop(0), extents)
+        _apply_rules(op, extents)
     return extents
+
+
+def _apply_rules(op: Op, extents: Extents) -> None:
+    try:
+        op.sizes.apply(extents)
+    except SizeFault as fault:
+        raise CallError(f"{op.name}: {fault}") from None
 
 
 def _deal(op: Op, declared: Shape, shape: tuple[int, ...], origin: str) -> list[tuple[Slot, tuple[int, ...]]]:
@@ -75,14 +84,14 @@ def _solve_split(op: Op, slot: Slot, size: int, origin: str, extents: Extents) -
     known = prod(extents[axis][0] for axis in slot if axis in extents)
     if len(unknown) > 1:
         raise CallError(
-            f"{op.name}: cannot split `{slot_text(slot)}` in {origin}; "
+            f"{op.name}: cannot split `{factors_text(slot)}` in {origin}; "
             f"pass an input that gives the size of {' or '.join(f'`{axis}`' for axis in unknown)}"
         )
     rest = size // known if unknown and known else 1
     if known * rest != size:
         factors = ", ".join(f"{axis} = {extents[axis][0]}" for axis in slot if axis in extents)
         fault = "is no multiple of" if unknown else "is not the product of"
-        raise CallError(f"{op.name}: `{slot_text(slot)}` is {size} in {origin}, which {fault} {factors}")
+        raise CallError(f"{op.name}: `{factors_text(slot)}` is {size} in {origin}, which {fault} {factors}")
     extents.update((axis, (rest,)) for axis in unknown)
 
 

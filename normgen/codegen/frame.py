@@ -7,7 +7,7 @@ from normgen.codegen.plan import Address, Argument, Keyword, Number
 from normgen.codegen.scope import Counter
 from normgen.codegen.text import C_TYPES, Names, add, multiply
 from normgen.ir.dtypes import DType, Kind
-from normgen.schedule.int_expr import IntExpr
+from normgen.schedule.int_expr import IntExpr, times
 from normgen.schedule.loop_ir.nest import ROLLED, Loop, Loops, Nest
 from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.loop_ir.tiling import Run, Spread, Tiling, round_up
@@ -41,7 +41,8 @@ class KernelSignature:
 
     def pointer(self, buffer: Buffer, written: bool = False) -> str:
         c_type = f"{'' if written else 'const '}{C_TYPES[buffer.dtype]}*"
-        name = self.argument(c_type, f"{buffer.name}_ptr", Address(buffer.name))
+        address = Address(buffer.base or buffer.name, times(buffer.offset, buffer.dtype.size))
+        name = self.argument(c_type, f"{buffer.name}_ptr", address)
         return f"ng::Nibbles({name})" if buffer.dtype.is_packed else name
 
     def keyword(self, name: str, kind: Kind) -> str:

@@ -31,22 +31,30 @@ class Scans:
             shape = [columns, "THREADS", tiling.thread_stride(tiling.main), tiling.main.threads]
             settings = f"{', '.join(map(str, shape))}, {str(scan.from_the_end).lower()}"
             c_type = self._values.signature.type_of(scan.kind)
-            operator = f"ng::{SCANS[scan.function].cuda}"
-            tile.emit(f"ng::Scanner<{c_type}, {operator}, {settings}> {self._name(scan, '_scanner')};")
+            scanner = (
+                f"Recurrence<{c_type}"
+                if scan.factor
+                else f"Scanner<{c_type}, ng::{SCANS[scan.function].cuda}"
+            )
+            tile.emit(f"ng::{scanner}, {settings}> {self._name(scan, '_scanner')};")
 
     def emit(self, step: Scope) -> None:
         values, places = self._values, list(map(self._frame.flat, (self._across, self._along)))
         for scan in self._scans:
-            name, element = self._name(scan), self._name(scan) + _subscripts(places, "name")
+            arrays = [self._name(scan, suffix) for suffix in ("", "_factors")[: len(scan.operands)]]
+            scanner, c_type = self._name(scan, "_scanner"), values.signature.type_of(scan.kind)
             step.emit(*map(comment, filter(None, [values.label(scan).statement])))
-            step.emit(f"{values.signature.type_of(scan.kind)} {name}{_subscripts(places, 'bound')};")
+            step.emit(*(f"{c_type} {array}{_subscripts(places, 'bound')};" for array in arrays))
             with step.inside(self._across | self._along) as body:
-                term = values.of(body, scan.value, scan.kind)
-                exists = values.places.exists(body, frozenset({scan.axis}), body.loops)
-                padding = f"{self._name(scan, '_scanner')}.identity()"
-                body.emit(f"{element} = {term if exists == 'true' else f'{exists} ? ({term}) : {padding}'};")
-            step.emit(f"{self._name(scan, '_scanner')}.run(scratch, {name});")
-            step.define(scan, element)
+                for array, operand, padding in zip(
+                    arrays, scan.operands, (f"{scanner}.identity()", 1), strict=False
+                ):
+                    term = values.of(body, operand, scan.kind)
+                    exists = values.places.exists(body, frozenset({scan.axis}), body.loops)
+                    term = term if exists == "true" else f"{exists} ? ({term}) : {padding}"
+                    body.emit(f"{array}{_subscripts(places, 'name')} = {term};")
+            step.emit(f"{scanner}.run(scratch, {', '.join(arrays)});")
+            step.define(scan, arrays[0] + _subscripts(places, "name"))
 
 
 def _subscripts(places: list[Counter], part: str) -> str:

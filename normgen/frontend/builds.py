@@ -6,7 +6,9 @@ from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, sugge
 from normgen.frontend import syntax
 from normgen.frontend.spellings import dtype_of, integer_of, number_of
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text, slot_text
+from normgen.ir.nodes import factors_text
+from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text
+from normgen.ir.sizes import SizeFault
 
 Sizes = tuple[int | None, ...]
 
@@ -115,13 +117,27 @@ def _check_sizes(build: Build, op: Op, places: dict[str, Span]) -> None:
     for _ in splits:  # a factor that one split gives may settle another
         for slot, (size, place) in splits.items():
             _divide(slot, size, known, place)
+            _follow(op, known, place)
+    for place in list(places.values())[:1]:
+        _follow(op, known, place)
+
+
+def _follow(op: Op, known: dict[Slot, Sizes], place: Span) -> None:
+    """Adds the derived sizes."""
+    whole = {slot[0]: sizes for slot, sizes in known.items() if len(slot) == 1 and None not in sizes}
+    extents = {axis: tuple(size or 0 for size in sizes) for axis, sizes in whole.items()}
+    try:
+        op.sizes.apply(extents)
+    except SizeFault as fault:
+        raise Mistake(Code.BAD_BUILD, str(fault), place, "change the sizes, or write `?`") from None
+    known.update(((axis,), sizes) for axis, sizes in extents.items())
 
 
 def _agreed(slot: Slot, earlier: Sizes, sizes: Sizes, place: Span) -> Sizes:
     pairs = list(zip(earlier, sizes, strict=False))
     if len(earlier) != len(sizes) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
         here, there = (_sizes_text(found) for found in (sizes, earlier))
-        message = f"`{slot_text(slot)}` is {here} here, but must be {there}"
+        message = f"`{factors_text(slot)}` is {here} here, but must be {there}"
         raise Mistake(Code.BAD_BUILD, message, place, "give each axis one size throughout the call, or `?`")
     return tuple(new if old is None else old for old, new in pairs)
 
@@ -139,7 +155,7 @@ def _divide(slot: Slot, size: int, known: dict[Slot, Sizes], place: Span) -> Non
         given = " and ".join(f"`{axis}` = {found}" for axis, found in factors.items())
         fix = f"make it {'a multiple of ' * bool(unknown)}{product}, or change the factors"
         raise Mistake(
-            Code.BAD_BUILD, f"{size} does not split as `{slot_text(slot)}` with {given}", place, fix
+            Code.BAD_BUILD, f"{size} does not split as `{factors_text(slot)}` with {given}", place, fix
         )
     if len(unknown) == 1 and product:
         known[unknown[0],] = (size // product,)

@@ -4,19 +4,22 @@ from collections.abc import Callable, Iterable, Sequence
 from math import nan
 from typing import NamedTuple, Protocol
 
-from normgen.diagnostics import Code, Mistake, suggestion
+from normgen.diagnostics import Code, Mistake, Span, suggestion
 from normgen.frontend import formulas, syntax
 from normgen.frontend.elsewhere import INSTEAD, is_well_known
 from normgen.frontend.scope import AlreadyReported, SymbolTable, declaring
+from normgen.frontend.sizes import WITH_SUMS, sum_of
 from normgen.frontend.spellings import find_dtype
 from normgen.ir.checks import Check
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import (
     Axes,
+    AxisSum,
     Cast,
+    Concat,
     Const,
+    Factors,
     Gather,
-    Index,
     Load,
     Node,
     Param,
@@ -24,8 +27,10 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     axes_among,
+    factors_text,
 )
 from normgen.ir.op import is_group
 from normgen.ir.overflow import length_in_sums
@@ -36,7 +41,12 @@ from normgen.ir.scans import SCANS
 
 _REDUCTIONS = tuple(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec)
 _ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
-_ARGUMENT_NAMES = {"where": "condition, a, b", "clamp": "v, low, high", "leaky_relu": "v, slope"}
+_ARGUMENT_NAMES = {
+    "where": "condition, a, b",
+    "clamp": "v, low, high",
+    "leaky_relu": "v, slope",
+    "atan2": "y, x",
+}
 _KEYWORDS_ELSEWHERE = {
     **dict.fromkeys(["dim", "axis"], "name the axes after the value, as in `{}(v, D)`"),
     **dict.fromkeys(["keepdim", "keepdims"], "remove it; values broadcast by the names of their axes"),
@@ -78,7 +88,7 @@ class Calls:
 
     def __init__(self, scope: SymbolTable, arguments: ArgumentChecker, functions: Iterable[str]) -> None:
         self._scope, self._given, self._functions = scope, arguments, functions
-        self._dropouts = 0
+        self._draws = 0
         self.probabilities: list[Node] = []
 
     def value(self, call: syntax.Call) -> Node:
@@ -136,7 +146,9 @@ class Calls:
 
     def _check_keywords(self, call: syntax.Call) -> None:
         function, signature = call.function.text, self._scope.signature
-        for name, _, _ in call.keywords:
+        for name in (
+            () if function in WITH_SUMS else (name for each in call.keywords for name in each.name.factors)
+        ):
             if function in _REDUCTIONS and name.text in (*signature.axes, *signature.parameters):
                 continue
             if name.text in _KEYWORDS_ELSEWHERE and function not in _ELEMENTWISE:
@@ -152,7 +164,8 @@ class Calls:
     def _segments(self, call: syntax.Call, value: Node, over: Axes) -> Subscripts:
         places = self._given.places(call.keywords)
         axes = value.axes or over | axes_among(places.positions)
-        for (name, at, _), position in zip(call.keywords, places.positions, strict=True):
+        written = ((name, at) for factors, at, _ in call.keywords for name in factors.factors)
+        for (name, at), position in zip(written, places.positions, strict=True):
             if name.text in axes - over:
                 fix = "reduce over it too, or declare another axis for the segments"
                 raise Mistake(Code.BAD_ARGUMENTS, f"this value has `{name.text}` already", name.span, fix)
@@ -168,23 +181,63 @@ class Calls:
     def _over_axes(self, call: syntax.Call) -> Node:
         return formulas.OVER_AXES[call.function.text](*self._value_and_axes(call, "reduce over"))
 
-    def _along_one(self, call: syntax.Call, action: str, usage: str = "v, D") -> tuple[Node, str]:
+    def _along_one(self, call: syntax.Call, action: str, usage: str = "v, D") -> tuple[Node, Factors]:
         _check_count(call, usage.count(",") + 1, usage)
-        value, (axis,) = self._value_and_axes(call._replace(arguments=call.arguments[:2]), action, usage)
-        _refuse_group(call, axis, call.arguments[1])
-        return value, axis
+        value, _ = self._value_and_axes(call._replace(arguments=call.arguments[:2]), action, usage)
+        return value, self._factors(call, call.arguments[1])
+
+    def _factors(self, call: syntax.Call, argument: syntax.Expression, fix: str = "name the axis") -> Factors:
+        """Of what has to be one axis."""
+        names = self._axes((argument,), fix)
+        for name in names:
+            _refuse_group(call, name.text, argument)
+        return tuple(name.text for name in names)
+
+    def _as_one(self, factors: Factors, span: Span, *values: Node) -> tuple[str, list[Node]]:
+        """One axis for the factors, and the values along that."""
+        if len(factors) == 1:
+            return factors[0], list(values)
+        joined = self._scope.joined(factors, span)
+        return joined.terms[0][0], [self._part(value, joined, 0) for value in values]
+
+    def _part(self, value: Node, axis_sum: AxisSum, place: int) -> Node:
+        part = Split(value, axis_sum, place)
+        self._scope.add_replaced(part.axes, axis_sum.whole, part.term)
+        return part
+
+    def _scanned(self, call: syntax.Call, factors: Factors, *operands: Node) -> Node:
+        axis, (value, *factor) = self._as_one(factors, call.span, *operands)
+        scan = Scan(call.function.text, value, axis, False, *factor)
+        return scan if len(factors) == 1 else self._part(scan, AxisSum((axis,), (factors,)), 0)
 
     def _scan(self, call: syntax.Call) -> Node:
-        function = call.function.text
-        return Scan(function, *self._along_one(call, f"{SCANS[function].verb} along"))
+        value, factors = self._along_one(call, f"{SCANS[call.function.text].verb} along")
+        return self._scanned(call, factors, value)
+
+    def _linear_scan(self, call: syntax.Call) -> Node:
+        _check_count(call, 3, "a, b, T")
+        factor, term = map(formulas.as_real, self._given.values(call.arguments[:2]))
+        factors, step = self._factors(call, call.arguments[2]), apply("add", factor, term)
+        for axis in factors:
+            self._scope.axis_of(step, syntax.Name(axis, call.arguments[2].span), "scan along")
+        self._scope.add_replaced(step.axes, factors, factors)
+        return self._scanned(call, factors, term, factor)
+
+    def _searched(self, call: syntax.Call, usage: str = "v, D") -> tuple[Node, str]:
+        value, factors = self._along_one(call, "search along", usage)
+        axis, (value,) = self._as_one(factors, call.span, value)
+        return value, axis
 
     def _extreme_position(self, call: syntax.Call) -> Node:
-        value, axis = self._along_one(call, "search along")
+        value, axis = self._searched(call)
         return Top(reversed_order(value) if call.function.text == "argmin" else value, axis, None)
 
     def _argtop(self, call: syntax.Call) -> Node:
-        value, axis = self._along_one(call, "search along", "v, D, K")
-        (into,) = self._axes(call.arguments[2:], "declare an axis for the places, as in `K: axis = 8`")
+        value, axis = self._searched(call, "v, D, K")
+        fix = "declare an axis for the places, as in `K: axis = 8`"
+        into, *others = self._axes(call.arguments[2:], fix)
+        if others:
+            raise Mistake(Code.BAD_ARGUMENTS, "the places lie along one axis, not factors", into.span, fix)
         _refuse_group(call, into.text, into)
         if into.text in value.axes:
             fix = "declare another axis for the places, as in `K: axis = 8`"
@@ -198,7 +251,8 @@ class Calls:
 
     def _axes(self, arguments: tuple[syntax.Expression, ...], fix: str) -> list[syntax.Name]:
         axes: dict[str, syntax.Name] = {}
-        for argument in arguments:
+        named = (each.factors if isinstance(each, syntax.Name) else (each,) for each in arguments)
+        for argument in (argument for factors in named for argument in factors):
             if not isinstance(argument, syntax.Name) or (
                 argument.text in self._scope.values and argument.text not in self._scope.signature.axes
             ):
@@ -220,9 +274,51 @@ class Calls:
 
     def _index(self, call: syntax.Call) -> Node:
         _check_count(call, 1, "D")
-        (axis,) = self._axes(call.arguments, "name the axis, as in `index(D)`")
-        _refuse_group(call, axis.text, axis)
-        return Index(axis.text)
+        return flat_position(self._factors(call, call.arguments[0], "name the axis, as in `index(D)`"))
+
+    def _sum_of(self, call: syntax.Call) -> AxisSum:
+        written = sum_of(call)
+        for name in written.names:
+            self._scope.axis(name)
+        return written.checked
+
+    def parts(self, call: syntax.Call) -> list[Node]:
+        """Of a `split`."""
+        axis_sum = self._sum_of(call)
+        _check_count(call, 1, WITH_SUMS["split"])
+        value = self._given.value(call.arguments[0])
+        for name in call.keywords[0].name.factors:
+            self._scope.axis_of(value, name, "split along")
+        self._refuse_others(value, axis_sum.whole, axis_sum, call.arguments[0])
+        return [self._part(value, axis_sum, place) for place in range(len(axis_sum.terms))]
+
+    def _split(self, call: syntax.Call) -> Node:
+        first, *others = self.parts(call)
+        if others:
+            fix = "receive each in a name of its own, as in `a, b = split(v, D = F + U)`"
+            raise Mistake(Code.BAD_ARGUMENTS, f"this gives {len(others) + 1} values, not 1", call.span, fix)
+        return first
+
+    def _concat(self, call: syntax.Call) -> Node:
+        axis_sum, parts = self._sum_of(call), self._given.values(call.arguments)
+        if len(parts) != len(axis_sum.terms):
+            message = f"`concat` has {len(parts)} parts, and its sum has {len(axis_sum.terms)} terms"
+            raise Mistake(Code.BAD_ARGUMENTS, message, call.span, f"write `concat({WITH_SUMS['concat']})`")
+        for part, term, argument in zip(parts, axis_sum.terms, call.arguments, strict=True):
+            self._refuse_others(part, term, axis_sum, argument)
+        joined = Concat(tuple(parts), axis_sum)
+        widest = max(range(len(parts)), key=lambda place: len(parts[place].axes))
+        self._scope.add_replaced(joined.axes, axis_sum.terms[widest], axis_sum.whole)
+        return joined
+
+    def _refuse_others(self, value: Node, own: Factors, axis_sum: AxisSum, where: syntax.Expression) -> None:
+        """Of the axes in a sum, a value may have only those of its own term, or of the whole."""
+        if others := value.axes.difference(own) & axis_sum.axes:
+            message = f"this value has {self._scope.describe(others)}, which `{axis_sum}` has elsewhere"
+            fix = (
+                f"it stands for `{factors_text(own)}`; check the order of the terms, or declare another axis"
+            )
+            raise Mistake(Code.BAD_ARGUMENTS, message, where.span, fix)
 
     def _cast(self, call: syntax.Call) -> Node:
         _check_count(call, 2, "v, x")
@@ -242,13 +338,7 @@ class Calls:
         if isinstance(p, Const) and not 0 <= p.value <= 1:
             fix = "give the share to drop, from 0 to 1"
             raise Mistake(Code.BAD_DROPOUT, f"{p.value} is not a probability", call.arguments[1].span, fix)
-        if not self._is_seed(seed):
-            message = "a seed must be an `int` parameter with no default, or an `int[]` tensor"
-            fix = "declare `seed: int` in the signature, and pass a new one at each call"
-            raise Mistake(Code.BAD_DROPOUT, message, call.arguments[2].span, fix)
-        key = apply("random_key", seed, self._dropouts)
-        self._dropouts += 1
-        position = flat_position(self._scope.order(value.axes))
+        draw = self._draw(seed, call.arguments[2], value.axes)
         # Finite at `p = 1`, so that the gradient there is 0 and not 0 times infinity.
         scale = apply("where", apply("lt", p, 1.0), apply("div", 1.0, apply("sub", 1.0, p)), 0.0)
         if not isinstance(p, Const):
@@ -257,8 +347,25 @@ class Calls:
             if not isinstance(p, Param):  # which the host tests before any launch
                 valid = Check.PROBABILITY.of(valid)
             p, scale = apply("where", valid, p, 0.0), apply("where", valid, scale, nan)
-        kept = apply("ge", apply("uniform", key, position), p)
+        kept = apply("ge", draw, p)
         return apply("where", kept, apply("mul", value, scale), 0.0)
+
+    def _uniform(self, call: syntax.Call) -> Node:
+        fix = "write `uniform(seed, N, D)`"
+        if not call.arguments:
+            raise Mistake(Code.BAD_ARGUMENTS, "`uniform` takes a seed and axes", call.span, fix)
+        axes = frozenset(axis.text for axis in self._axes(call.arguments[1:], fix))
+        return self._draw(self._given.value(call.arguments[0]), call.arguments[0], axes)
+
+    def _draw(self, seed: Node, where: syntax.Expression, axes: Axes) -> Node:
+        """A real in [0, 1) for each position, unlike those of the op's other draws."""
+        if not self._is_seed(seed):
+            message = "a seed must be an `int` parameter with no default, or an `int[]` tensor"
+            fix = "declare `seed: int` in the signature, and pass a new one at each call"
+            raise Mistake(Code.BAD_DROPOUT, message, where.span, fix)
+        key = apply("random_key", seed, self._draws)
+        self._draws += 1
+        return apply("uniform", key, flat_position(self._scope.order(axes)))
 
     def _is_seed(self, seed: Node) -> bool:
         signature = self._scope.signature
@@ -292,10 +399,14 @@ _CHECKS: dict[str, Callable[[Calls, syntax.Call], Node]] = {
     **dict.fromkeys(["argmax", "argmin"], Calls._extreme_position),
     "argtop": Calls._argtop,
     **dict.fromkeys(SCANS, Calls._scan),
+    "linear_scan": Calls._linear_scan,
+    "split": Calls._split,
+    "concat": Calls._concat,
     "size": Calls._size,
     "index": Calls._index,
     "cast": Calls._cast,
     "dropout": Calls._dropout,
+    "uniform": Calls._uniform,
 }
 BUILT_INS = tuple(_CHECKS)
 

@@ -1,6 +1,7 @@
 """Checks expressions and turns them into IR nodes."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import reduce
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span
@@ -15,6 +16,7 @@ from normgen.ir.nodes import Const, Gather, Load, Node, Param
 from normgen.ir.notation import INFIX
 from normgen.ir.op import is_group
 from normgen.ir.primitives import FOR_OPERATOR, apply
+from normgen.ir.sums_of_axes import positions_among
 
 # The operators of integers, with what to write for reals.
 _ON_INTEGERS = {
@@ -58,6 +60,15 @@ class Expressions:
         except _TooDeep:
             self._diagnostics.add(too_deep(expression.span))
             return None
+
+    def parts_of(self, call: syntax.Call) -> list[Node] | None:
+        """The same for a statement that receives the parts of a `split`."""
+        with self._diagnostics.collecting(), suppress(AlreadyReported):
+            try:
+                return self.calls.parts(call)
+            except _TooDeep:
+                raise too_deep(call.span) from None
+        return None
 
     def places_of(self, keywords: Sequence[syntax.Keyword]) -> Subscripts:
         """Those of a statement's target."""
@@ -135,15 +146,18 @@ class Expressions:
     def places(self, keywords: Sequence[syntax.Keyword]) -> Subscripts:
         """Of `A = i, B = j else ...`."""
         found: dict[str, Node] = {}
-        for (name, value, otherwise), position in zip(
-            keywords, self.values(k.value for k in keywords), strict=True
-        ):
-            if self._scope.axis(name) in found:
-                raise Mistake(Code.DUPLICATE, f"`{name.text}` is named twice", name.span, "remove one")
-            if is_group(name.text):
-                fix = "give that axis its own name in the signature"
-                raise Mistake(Code.BAD_ARGUMENTS, "a position is along one axis, not a group", name.span, fix)
-            if otherwise is not None and len(found) < len(keywords) - 1:
+        for keyword, position in zip(keywords, self.values(k.value for k in keywords), strict=True):
+            name, value, otherwise = keyword
+            for factor in name.factors:
+                if self._scope.axis(factor) in found:
+                    raise Mistake(Code.DUPLICATE, f"`{factor.text}` is named twice", name.span, "remove one")
+                if is_group(factor.text):
+                    fix = "give that axis its own name in the signature"
+                    raise Mistake(
+                        Code.BAD_ARGUMENTS, "a position is along one axis, not a group", name.span, fix
+                    )
+                found[factor.text] = position
+            if otherwise is not None and keyword is not keywords[-1]:
                 fix = "it holds for them all, as in `v[H = i, W = j else 0]`"
                 raise Mistake(Code.SYNTAX, "`else` comes after the last position", otherwise.span, fix)
             if position.kind is Kind.REAL:
@@ -151,7 +165,9 @@ class Expressions:
                 raise Mistake(
                     Code.BAD_INDEX, "an index must be an integer", value.span, fix, "this is a real"
                 )
-            found[name.text] = apply("add", position, 0) if position.kind is Kind.BOOL else position
+            position = apply("add", position, 0) if position.kind is Kind.BOOL else position
+            factors = tuple(factor.text for factor in name.factors)
+            found.update(zip(factors, positions_among(factors, position), strict=True))
         return Subscripts(tuple(found), tuple(found.values()), keywords[-1].otherwise)
 
     def _gather(self, subscript: syntax.Subscript) -> Node:
@@ -161,8 +177,8 @@ class Expressions:
             self.values(place.value for place in subscript.places)
             raise
         places = self.places(subscript.places)
-        for place in subscript.places:
-            self._scope.axis_of(source, place.name, "gather along")
+        for name in (name for place in subscript.places for name in place.name.factors):
+            self._scope.axis_of(source, name, "gather along")
         fill = None if places.otherwise is None else Const(number_of(places.otherwise))
         if fill is not None and fill.kind is Kind.REAL:
             source = as_real(source)

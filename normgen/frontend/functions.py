@@ -13,8 +13,9 @@ from normgen.frontend.calls import is_built_in, unknown_function
 from normgen.frontend.limits import MAX_FILE_SIZE, MAX_USED_FILES
 from normgen.frontend.parse import parse
 from normgen.frontend.signature import check_not_constant
+from normgen.frontend.sizes import sums_in
 from normgen.frontend.source import read_spec
-from normgen.frontend.spellings import number_of
+from normgen.frontend.spellings import CONSTANTS, number_of
 from normgen.resources import STD_FUNCTIONS
 
 
@@ -135,8 +136,9 @@ def _check(function: syntax.Function, visible: Functions, diagnostics: Diagnosti
             _check_formal(formal, function.formals[:place])
     starred = {f"*{formal.name.text}" for formal in function.formals if formal.takes_axes}
     for line in function.body:
-        for name in _names_read(line, visible, diagnostics):
-            if name.text not in known | starred and function.is_whole:
+        known |= {name.text for written in sums_in([line], visible) for name in written.names}
+        for name in (name for read in _names_read(line, visible, diagnostics) for name in read.factors):
+            if name.text not in known | starred | CONSTANTS.keys() and function.is_whole:
                 otherwise = "a function sees only its parameters; pass it as one"
                 fix = suggestion(name.text, known, otherwise)
                 diagnostics.add(Mistake(Code.UNKNOWN_NAME, f"unknown name `{name.text}`", name.span, fix))

@@ -14,6 +14,8 @@ from normgen.frontend.expressions import too_deep
 from normgen.frontend.functions import CheckedFunction, Functions
 from normgen.frontend.limits import MAX_CALL_DEPTH, MAX_EXPANSION, MAX_NESTING, MAX_TOKEN_LENGTH, MAX_TOKENS
 from normgen.frontend.scope import AlreadyReported
+from normgen.frontend.sizes import sum_of, sums_in
+from normgen.frontend.spellings import CONSTANTS
 from normgen.frontend.syntax import Expression, Keyword, Name, Number
 from normgen.frontend.unparse import statement_text
 
@@ -47,7 +49,8 @@ class Inliner:
 
     def calls_one(self, statement: syntax.Statement) -> bool:
         calls = (part for part in syntax.parts_of(statement) if isinstance(part, syntax.Call))
-        return len(statement.targets) > 1 or any(call.function.text in self.functions for call in calls)
+        receives_several = len(statement.targets) > 1 and not _is_split(statement.value, self.functions)
+        return receives_several or any(call.function.text in self.functions for call in calls)
 
 
 class _Expansion:
@@ -57,6 +60,9 @@ class _Expansion:
         entries = op.header.entries + op.header.outputs
         slots = [slot for entry in entries if entry.type.shape for slot in entry.type.shape.slots]
         self._declared = {name.text for name in [*(e.name for e in op.header.entries), *sum(slots, ())]}
+        self._declared |= {
+            name.text for each in sums_in(op.statements, inliner.functions) for name in each.names
+        }
         self._taken = self._declared | op.unparsed | {entry.name.text for entry in entries}
         self._assigned = op.unparsed.union(name.text for each in op.statements for name in each.targets)
         self._taken |= self._assigned
@@ -85,14 +91,17 @@ class _Expansion:
     def _emit(self, statement: syntax.Statement) -> None:
         self._statements.append(statement._replace(text=statement_text(statement)))
 
-    def _named(self, hint: Name, value: Expression) -> Name:
+    def _fresh(self, hint: Name) -> Name:
         name, stem = hint.text, hint.text[: MAX_TOKEN_LENGTH - 10]
         while name in self._taken:
             self._numbers[stem] += 1
             name = f"{stem}_{self._numbers[stem] + 1}"
         self._taken.add(name)
-        self._emit(syntax.Statement((Name(name, hint.span),), False, value))
         return Name(name, hint.span)
+
+    def _named(self, hint: Name, value: Expression) -> Name:
+        self._emit(syntax.Statement((name := self._fresh(hint),), False, value))
+        return name
 
     def _statement(self, statement: syntax.Statement, frame: _Frame) -> None:
         targets, value = statement.targets, statement.value
@@ -100,6 +109,15 @@ class _Expansion:
             places = tuple(self._place(place, frame) for place in statement.places)
             target = self._name(targets[0], frame, "an input")
             self._emit(syntax.Statement((target,), True, self._one(value, frame), places))
+            return
+        if isinstance(value, syntax.Call) and _is_split(value, frame.functions):
+            call = self._built_in(value, frame)
+            if frame.bound is not None:
+                targets = tuple(self._fresh(Name(name.text, frame.at(name.span))) for name in targets)
+                frame.bound.update(
+                    (old.text, (new,)) for old, new in zip(statement.targets, targets, strict=True)
+                )
+            self._emit(syntax.Statement(targets, False, call))
             return
         values = self._several(value, frame)
         if len(values) != len(targets):
@@ -133,10 +151,12 @@ class _Expansion:
         self._nesting += 1
         try:
             match expression:
-                case Name() if frame.bound is not None:
-                    return [
-                        each._replace(span=span) for each in frame.bound[expression.text.removeprefix("*")]
-                    ]
+                case Name() if frame.bound is not None and len(expression.factors) > 1:
+                    axes = (_axis(axis) for name in expression.factors for axis in self._several(name, frame))
+                    return [Name(f"({' '.join(each.text for axis in axes for each in axis.factors)})", span)]
+                case Name(text) if frame.bound is not None:
+                    bound = frame.bound.get(text.removeprefix("*")) or [Number(CONSTANTS[text], span)]
+                    return [each._replace(span=span) for each in bound]
                 case Name() | Number():
                     return [expression._replace(span=span)]
                 case syntax.Unary(operator, operand):
@@ -151,12 +171,23 @@ class _Expansion:
                     ]
                 case syntax.Call(name) if name.text in frame.functions:
                     return self._call(frame.functions[name.text], expression, frame)
-                case syntax.Call(name, _, keywords):
-                    arguments = tuple(self._arguments(expression, frame))
-                    places = tuple([self._place(keyword, frame) for keyword in keywords])
-                    return [syntax.Call(Name(name.text, frame.at(name.span)), arguments, places, span)]
+                case syntax.Call() if _is_split(expression, frame.functions):
+                    call = self._built_in(expression, frame)
+                    parts = tuple(self._fresh(Name("part", span)) for _ in sum_of(call).terms)
+                    self._emit(syntax.Statement(parts, False, call))
+                    return list(parts)
+                case syntax.Call():
+                    return [self._built_in(expression, frame)]
         finally:
             self._nesting -= 1
+
+    def _built_in(self, call: syntax.Call, frame: _Frame) -> syntax.Call:
+        function, arguments = (
+            Name(call.function.text, frame.at(call.function.span)),
+            self._arguments(call, frame),
+        )
+        places = tuple([self._place(keyword, frame) for keyword in call.keywords])
+        return syntax.Call(function, tuple(arguments), places, frame.at(call.span))
 
     def _one(self, expression: Expression, frame: _Frame) -> Expression:
         values = self._several(expression, frame)
@@ -195,9 +226,11 @@ class _Expansion:
         if caller.depth == MAX_CALL_DEPTH:
             message = f"these calls nest deeper than the limit of {MAX_CALL_DEPTH}"
             raise Mistake(Code.LIMIT, message, caller.at(call.span), "write some of them out")
-        frame = _Frame(
-            function.sees, self._bind(definition, call, caller), caller.at(call.span), caller.depth + 1
-        )
+        bound = self._bind(definition, call, caller)
+        for name in (name for written in sums_in(definition.body, function.sees) for name in written.names):
+            if name.text not in bound:  # an axis of the function's own, which the sum gives its size
+                bound[name.text] = (self._fresh(name),)
+        frame = _Frame(function.sees, bound, caller.at(call.span), caller.depth + 1)
         results = []
         for line in definition.body:
             if isinstance(line, syntax.Statement):
@@ -248,8 +281,9 @@ class _Expansion:
 
     def _argument(self, formal: Name, value: Expression, caller: _Frame) -> Name | Number:
         hint = Name(formal.text, value.span)
-        if caller.bound is None and isinstance(value, Name) and value.text not in self._declared:
-            if value.text not in self._assigned | {"inf"}:
+        is_one = isinstance(value, Name) and len(value.factors) == 1
+        if caller.bound is None and is_one and isinstance(value, Name) and value.text not in self._declared:
+            if value.text not in self._assigned | {"inf", *CONSTANTS}:
                 fix = suggestion(value.text, self._declared, "assign it first, or add it to the signature")
                 raise Mistake(Code.UNKNOWN_NAME, f"unknown name `{value.text}`", value.span, fix)
             return self._named(hint, value)  # so that it is refused here, even if nothing reads it
@@ -259,6 +293,10 @@ class _Expansion:
 def too_large(span: Span) -> Mistake:
     message = f"with its calls expanded, this op is over the limit of {MAX_TOKENS:,} tokens"
     return Mistake(Code.LIMIT, message, span, "split it into smaller ops")
+
+
+def _is_split(value: Expression, functions: Functions) -> bool:
+    return isinstance(value, syntax.Call) and value.function.text == "split" and "split" not in functions
 
 
 def _is_large(value: Expression) -> bool:

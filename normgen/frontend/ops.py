@@ -8,11 +8,13 @@ from normgen.diagnostics import Code, Diagnostics, Mistake, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.expressions import Expressions
 from normgen.frontend.limits import MAX_CHAIN
+from normgen.frontend.orders import check_order
 from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, depths, walk
-from normgen.ir.nodes import Cast, Gather, Load, Node, Put, Reduce, Scan, Scatter, Top
+from normgen.ir.nodes import Cast, Gather, Load, Node, Put
 from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
+from normgen.ir.verify import crossed_axes
 
 
 def check_op(declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str]) -> Op | None:
@@ -31,7 +33,7 @@ class _Body:
     def __init__(self, declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str]) -> None:
         self._declaration = declaration
         self._diagnostics = diagnostics
-        self._signature = check_signature(declaration.header, diagnostics)
+        self._signature = check_signature(declaration, diagnostics)
         self._scope = SymbolTable(declaration, self._signature)
         self._expressions = Expressions(self._scope, diagnostics, functions)
         self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
@@ -41,6 +43,9 @@ class _Body:
     def check(self) -> Op:
         header, statements = self._declaration.header, self._declaration.statements
         for statement in statements:
+            if len(statement.targets) > 1:
+                self._split(statement)
+                continue
             value = self._expressions.value_of(statement.value)
             with self._diagnostics.collecting(), suppress(AlreadyReported):
                 if statement.is_update:
@@ -48,7 +53,7 @@ class _Body:
                 else:
                     self._assign(statement.targets[0], value)
             if value is not None:
-                self._label(value, statement)
+                self._label(value, statement.targets[0], statement)
         if not (header.outputs or self._declaration.unparsed or any(line.is_update for line in statements)):
             message = f"`{header.name.text}` has no output, and writes no state"
             self._diagnostics.add(
@@ -67,7 +72,25 @@ class _Body:
             self._labels,
             text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
             probabilities=tuple(self._expressions.calls.probabilities),
+            sizes=self._signature.sizes,
         )
+
+    def _split(self, statement: syntax.Statement) -> None:
+        """Any other statement with several targets called a function, and has been expanded."""
+        assert isinstance(statement.value, syntax.Call)
+        parts, count = self._expressions.parts_of(statement.value), len(statement.targets)
+        if parts is not None and len(parts) != count:
+            message, fix = (
+                f"this gives {len(parts)} values, not {count}",
+                "receive one for each term of the sum",
+            )
+            self._diagnostics.add(Mistake(Code.BAD_ARGUMENTS, message, statement.value.span, fix))
+            parts = None
+        for place, target in enumerate(statement.targets):
+            with self._diagnostics.collecting():
+                self._assign(target, parts[place] if parts else None)
+            if parts:
+                self._label(parts[place], target, statement)
 
     def _assign(self, target: syntax.Name, value: Node | None) -> None:
         name = target.text
@@ -75,7 +98,7 @@ class _Body:
         if name in self._signature.inputs:
             fix = f"give the new value its own name, or overwrite the input with `{name} <- value`"
             raise Mistake(Code.DUPLICATE, f"`{name}` is an input and cannot be assigned", target.span, fix)
-        if name in self._signature.parameters or name in self._targets:
+        if name in self._scope.values or name in self._targets:
             fix = "each name has one value; give the new one its own name"
             raise Mistake(Code.DUPLICATE, f"`{name}` already has a value", target.span, fix)
         self._targets[name] = target
@@ -102,8 +125,8 @@ class _Body:
 
     def _put(self, state: Load, statement: syntax.Statement, value: Node | None) -> Put:
         places = self._expressions.places_of(statement.places)
-        for place in statement.places:
-            self._scope.axis_of(state, place.name, "write along")
+        for name in (name for place in statement.places for name in place.name.factors):
+            self._scope.axis_of(state, name, "write along")
         reported = places.are_reported()
         if value is None:
             raise AlreadyReported
@@ -131,12 +154,12 @@ class _Body:
             f"it would have {self._scope.describe(value.axes)}",
         )
 
-    def _label(self, value: Node, statement: syntax.Statement) -> None:
+    def _label(self, value: Node, target: syntax.Name, statement: syntax.Statement) -> None:
         for node in walk([value], stop=self._labels.__contains__):
             if node.operands:
                 self._labels.setdefault(node, Label("", statement.text))
         if not isinstance(value, Load | Put) and not self._labels.get(value, Label()).name:
-            self._labels[value] = Label(statement.targets[0].text, statement.text)
+            self._labels[value] = Label(target.text, statement.text)
 
     def _output(self, declared: DeclaredOutput) -> Output:
         name = declared.name.text
@@ -150,7 +173,8 @@ class _Body:
         self._check_is_held(value)
         shape = self._inferred_shape(declared.name, value) if declared.shape is None else declared.shape
         self._check_fits(value, shape, self._targets[name])
-        return Output(name, shape, declared.dtype, value)
+        order = declared.order and check_order(declared.order, shape, self._signature.inputs)
+        return Output(name, shape, declared.dtype, value, order=order)
 
     def _inferred_shape(self, name: syntax.Name, value: Node) -> Shape:
         for tensor in self._signature.inputs.values():
@@ -180,7 +204,7 @@ class _Body:
 
 def _check_chains(op: Op, name: syntax.Name) -> None:
     nodes = walk(op.values)
-    lengths = depths(nodes, lambda node: isinstance(node, Reduce | Gather | Scatter | Scan | Top))
+    lengths = depths(nodes, lambda node: bool(crossed_axes(node)) and not isinstance(node, Put))
     if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
         message = f"this op has a chain of {longest} reductions and gathers, over the limit of {MAX_CHAIN}"
         raise Mistake(Code.LIMIT, message, name.span, "split it into smaller ops")

@@ -1,9 +1,11 @@
 """What an op's body can see: its values, its axes and the tensors that those lie in."""
 
-from normgen.diagnostics import Code, Mistake, listing, suggestion
+from normgen.diagnostics import Code, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
+from normgen.frontend.limits import MAX_AXES, MAX_TOKEN_LENGTH
 from normgen.frontend.signature import DeclaredSignature
-from normgen.ir.nodes import Axes, Node, Param, Size
+from normgen.frontend.spellings import CONSTANTS
+from normgen.ir.nodes import Axes, AxisSum, Const, Factors, Node, Param, Size
 from normgen.ir.op import Input, is_group, shape_axes
 
 
@@ -20,12 +22,14 @@ class SymbolTable:
         for name, parameter in signature.parameters.items():
             is_size = name in signature.axes
             self.values[name] = Size(frozenset({name})) if is_size else Param(name, parameter.kind)
+        self.values |= {name.text: Size(frozenset({name.text})) for name in signature.defaults}
         # Names whose definition has a mistake. Reading one is no further mistake.
         self.faulty = ({entry.name.text for entry in op.header.entries} | op.unparsed) - self.values.keys()
-        self._assigned = {line.targets[0].text for line in op.statements if not line.is_update}
+        self._assigned = {name.text for line in op.statements if not line.is_update for name in line.targets}
         shapes = [tensor.shape for tensor in signature.inputs.values()]
         shapes += [output.shape for output in signature.outputs.values() if output.shape is not None]
         self._holders = dict.fromkeys(shape_axes(shape) for shape in shapes)
+        self._joined: dict[Factors, str] = {}
         self._orders: dict[Axes, tuple[str, ...]] = {}
 
     def value(self, name: syntax.Name) -> Node:
@@ -33,6 +37,11 @@ class SymbolTable:
             return self.values[name.text]
         if name.text in self.faulty:
             raise AlreadyReported
+        if name.text in CONSTANTS and name.text not in (*self._assigned, *self.signature.axes):
+            return Const(CONSTANTS[name.text])
+        if len(name.factors) > 1:
+            fix = "put an operator between values; only a function that takes an axis takes factors"
+            raise Mistake(Code.SYNTAX, f"`{name.text}` is factors of an axis, not a value", name.span, fix)
         self.faulty.add(name.text)
         if name.text in self._assigned:
             message, fix = f"`{name.text}` is read before it is assigned", "assign it on an earlier line"
@@ -75,6 +84,21 @@ class SymbolTable:
             )
         return name.text
 
+    def joined(self, names: Factors, span: Span) -> AxisSum:
+        """Makes up an axis that goes through the factors, for a function that needs a single one."""
+        signature = self.signature
+        if names not in self._joined:
+            if len(signature.axes) == MAX_AXES:
+                message = f"with one for these factors, this op is over the limit of {MAX_AXES} axes"
+                raise Mistake(Code.LIMIT, message, span, "split it into smaller ops")
+            axis = "_".join(names)[: MAX_TOKEN_LENGTH // 2]
+            while axis in (*signature.axes, *self.values, *self._assigned):
+                axis += "_"
+            self._joined[names] = axis
+            signature.axes += (axis,)
+            signature.sizes.derived[axis] = Size(frozenset(names))
+        return AxisSum(names, ((self._joined[names],),))
+
     def add_placed(self, source: Axes, replaced: dict[str, Axes]) -> None:
         """A result that has other axes in place of some of its source's."""
         kept = source.difference(replaced)
@@ -82,6 +106,12 @@ class SymbolTable:
             self.order(replaced[axis] - kept) if axis in replaced else [axis] for axis in self.order(source)
         )
         self._holders[tuple(dict.fromkeys(axis for some in axes for axis in some))] = None
+
+    def add_replaced(self, result: Axes, old: Factors, new: Factors) -> None:
+        """A result that has the axes `new` where its source has `old`."""
+        source = self.order(result.difference(new).union(old))
+        axes = [axis for each in source for axis in (new if each in old else [each])]
+        self._holders[tuple(dict.fromkeys([*axes, *new]))] = None
 
     def is_held(self, axes: Axes) -> bool:
         """Whether a tensor, or the result of a gather, has them all."""

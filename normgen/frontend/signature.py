@@ -8,9 +8,13 @@ import numpy as np
 from normgen.diagnostics import Code, Diagnostics, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.frontend.limits import MAX_AXES, MAX_SIGNATURE
+from normgen.frontend.orders import ORDERS
+from normgen.frontend.sizes import WrittenSum, size_expression, size_rules, sums_in
 from normgen.frontend.spellings import dtype_of, integer_of, means_any_integer, number_of
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.op import Input, Parameter, Shape, is_group, shape_axes, slot_text
+from normgen.ir.nodes import Node
+from normgen.ir.op import Input, Parameter, Shape, is_group, shape_axes
+from normgen.ir.sizes import SizeRules
 
 _CALL_KEYWORDS = ("out", "out_dtype", "wrt", "deterministic", "sharded")
 
@@ -20,6 +24,7 @@ class DeclaredOutput:
     name: syntax.Name
     shape: Shape | None  # None until its value is known
     dtype: DType | str | None
+    order: syntax.Order | None
 
 
 @dataclass
@@ -30,6 +35,8 @@ class DeclaredSignature:
     inputs: dict[str, Input] = field(default_factory=dict)
     parameters: dict[str, Parameter] = field(default_factory=dict)
     outputs: dict[str, DeclaredOutput] = field(default_factory=dict)
+    defaults: dict[syntax.Name, Node] = field(default_factory=dict)  # of the derived axes
+    sizes: SizeRules = field(default_factory=SizeRules)
     is_whole: bool = True  # nothing is missing because of a mistake
 
     def in_order(self, axes: frozenset[str]) -> tuple[str, ...]:
@@ -47,11 +54,20 @@ def check_not_constant(name: syntax.Name) -> None:
         raise Mistake(Code.RESERVED_NAME, "`inf` is a constant", name.span, "choose another name")
 
 
-def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> DeclaredSignature:
+def check_signature(op: syntax.Op, diagnostics: Diagnostics) -> DeclaredSignature:
     """Reports each mistake and leaves its entry out. Raises one only for a signature over the limits."""
+    header, sums = op.header, sums_in(op.statements)
     entries = header.entries + header.outputs
     mentions = [axis for entry in entries for slot in _slots(entry) for axis in slot]
     mentions += [entry.name for entry in header.entries if _declares_axis(entry)]
+    values = {
+        name.text
+        for name in (
+            *(each.name for each in entries),
+            *(name for line in op.statements for name in line.targets),
+        )
+    }
+    mentions += [name for written in sums for name in written.names if name.text not in values]
     signature = DeclaredSignature(tuple(dict.fromkeys(axis.text for axis in mentions)))
     for count, limit, what in (
         (len(entries), MAX_SIGNATURE, "inputs, parameters and outputs"),
@@ -66,7 +82,12 @@ def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> Declared
     for entry in header.entries:
         with diagnostics.collecting():
             _claim(entry.name, taken, is_argument=True)
-            if entry.type.shape is None and entry.type.like is None:
+            if _declares_axis(entry) and not (
+                entry.default is None or isinstance(entry.default, syntax.Number)
+            ):
+                named = {each.name.text for each in header.entries if not _slots(each)} & set(signature.axes)
+                signature.defaults[entry.name] = size_expression(entry.default, signature.axes, named)
+            elif entry.type.shape is None and entry.type.like is None:
                 signature.parameters[entry.name.text] = _parameter(entry, signature.axes)
             else:
                 signature.inputs[entry.name.text] = _input(entry)
@@ -80,7 +101,8 @@ def check_signature(header: syntax.Header, diagnostics: Diagnostics) -> Declared
     if signature.is_whole:
         with diagnostics.collecting():
             _check_callable(header, signature)
-            _check_sizes_are_known(header, signature)
+            sums = [each for each in sums if each.checked.axes.issubset(signature.axes)]
+            signature.sizes = _check_sizes_are_known(header, signature, sums)
     return signature
 
 
@@ -154,7 +176,7 @@ def _input(entry: syntax.Entry) -> Input:
     return Input(name, _shape(entry.type.shape), dtype, _default(entry.default, name, stored))
 
 
-def _default(literal: syntax.Literal, name: str, dtype: DType) -> int | float:
+def _default(literal: syntax.Expression, name: str, dtype: DType) -> int | float:
     if dtype.kind is Kind.REAL:
         return float(number_of(literal))
     value = integer_of(literal, name)
@@ -172,8 +194,11 @@ def _output(entry: syntax.Entry, signature: DeclaredSignature) -> DeclaredOutput
     shape = None if entry.type.shape is None else _shape(entry.type.shape)
     if entry.type.like is not None:
         model = signature.input_named(entry.type.like, Code.UNKNOWN_NAME, "`like` copies from an input")
-        return DeclaredOutput(entry.name, model.shape if shape is None else shape, model.name)
-    return DeclaredOutput(entry.name, shape, None if entry.type.dtype is None else dtype_of(entry.type.dtype))
+        return DeclaredOutput(entry.name, model.shape if shape is None else shape, model.name, entry.order)
+    if (dtype := entry.type.dtype) is not None and dtype.text in ORDERS:
+        fix = f"write it after the shape, as in `{entry.name.text}: [N, C, H, W] {ORDERS[dtype.text]}`"
+        raise Mistake(Code.BAD_DTYPE, f"`{dtype.text}` is a memory order, not a dtype", dtype.span, fix)
+    return DeclaredOutput(entry.name, shape, dtype and dtype_of(dtype), entry.order)
 
 
 def _check_callable(header: syntax.Header, signature: DeclaredSignature) -> None:
@@ -190,22 +215,13 @@ def _check_callable(header: syntax.Header, signature: DeclaredSignature) -> None
                 raise Mistake(Code.BAD_DTYPE, f"`{name}` needs a dtype", output.name.span, fix, note)
 
 
-def _check_sizes_are_known(header: syntax.Header, signature: DeclaredSignature) -> None:
+def _check_sizes_are_known(
+    header: syntax.Header, signature: DeclaredSignature, sums: list[WrittenSum]
+) -> SizeRules:
     known = set(signature.parameters)
-    unsolved = [slot for entry in header.entries for slot in _slots(entry)]
-    while solvable := [slot for slot in unsolved if sum(axis.text not in known for axis in slot) < 2]:
-        known.update(axis.text for slot in solvable for axis in slot)
-        unsolved = [slot for slot in unsolved if slot not in solvable]
-    if unsolved:
-        unknown = [axis for axis in unsolved[0] if axis.text not in known]
-        split = slot_text(tuple(axis.text for axis in unsolved[0]))
-        raise Mistake(
-            Code.UNKNOWN_SIZE,
-            f"the sizes in `{split}` cannot be worked out",
-            unknown[0].span.to(unknown[-1].span),
-            f"add a parameter such as `{unknown[0].text} = 32`, or an input that has one of these axes",
-            "all factors but one must be known",
-        )
+    rules = size_rules(
+        known, [slot for entry in header.entries for slot in _slots(entry)], signature.defaults, sums
+    )
     for axis in (axis for entry in header.outputs for slot in _slots(entry) for axis in slot):
         if axis.text not in known:
             of_inputs = [name for tensor in signature.inputs.values() for name in shape_axes(tensor.shape)]
@@ -214,3 +230,4 @@ def _check_sizes_are_known(header: syntax.Header, signature: DeclaredSignature) 
             )
             message = f"nothing gives `{axis.text}` a size"
             raise Mistake(Code.UNKNOWN_SIZE, message, axis.span, suggestion(axis.text, of_inputs, fix))
+    return rules

@@ -1,8 +1,12 @@
 """Dtypes and numbers, as a spec writes them."""
 
+import math
+
 from normgen.diagnostics import Code, Mistake, listing, suggestion
 from normgen.frontend import syntax
 from normgen.ir.dtypes import DType
+
+CONSTANTS = {"pi": math.pi}  # a name of the spec's own hides one
 
 _NAMES = {dtype.value: dtype for dtype in DType}
 _NUMPY_NAMES = {dtype.numpy.name: dtype for dtype in DType}
@@ -36,14 +40,15 @@ def dtype_of(name: syntax.Name) -> DType:
     return dtype
 
 
-def number_of(literal: syntax.Literal) -> int | float:
-    if isinstance(literal, syntax.Name):
-        message = f"expected a number, found `{literal.text}`"
+def number_of(literal: syntax.Expression) -> int | float:
+    if not isinstance(literal, syntax.Number):
+        found = f"`{literal.text}`" if isinstance(literal, syntax.Name) else "a formula"
+        message = f"expected a number, found {found}"
         raise Mistake(Code.BAD_NUMBER, message, literal.span, "write a constant, such as `0` or `1e-6`")
     return literal.value
 
 
-def integer_of(literal: syntax.Literal, name: str, is_size: bool = False) -> int:
+def integer_of(literal: syntax.Expression, name: str, is_size: bool = False) -> int:
     value = number_of(literal)
     if not isinstance(value, int):
         fix = "write it with no point or exponent"

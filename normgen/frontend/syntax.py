@@ -9,10 +9,15 @@ from normgen.diagnostics import Span
 
 
 class Name(NamedTuple):
-    """A name, or a group of axes (`...`, `*name`)."""
+    """A name, a group of axes (`...`, `*name`), or factors that count as one axis (`(G K)`)."""
 
     text: str
     span: Span
+
+    @property
+    def factors(self) -> tuple[Name, ...]:
+        """Just itself, unless it has several."""
+        return tuple(Name(text, self.span) for text in self.text.strip("()").split())
 
 
 class Number(NamedTuple):
@@ -60,7 +65,7 @@ Literal = Name | Number
 
 
 class Statement(NamedTuple):
-    targets: tuple[Name, ...]  # several only for a function's values
+    targets: tuple[Name, ...]  # several for the values of a function or a `split`
     is_update: bool
     value: Expression
     places: tuple[Keyword, ...] = ()  # of an update
@@ -100,12 +105,21 @@ class Type(NamedTuple):
     shape: Shape | None = None
 
 
+class Order(NamedTuple):
+    """The memory order of an output."""
+
+    word: Name
+    slots: tuple[tuple[Name, ...], ...]
+    span: Span
+
+
 class Entry(NamedTuple):
     """An input, a parameter or an output."""
 
     name: Name
     type: Type
-    default: Literal | None
+    default: Expression | None
+    order: Order | None = None
 
 
 class Header(NamedTuple):

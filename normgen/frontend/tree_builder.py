@@ -30,6 +30,17 @@ def _number(token: Token) -> Number:
     return Number(value, span(token))
 
 
+def _as_literal(default: Expression) -> Expression:
+    """Where only a number can stand, it may have a plus sign, and `inf` any letter case."""
+    match default:
+        case Name(text, whole) if text.lower() == "inf":
+            return Number(math.inf, whole)
+        case syntax.Unary("+" | "-" as sign, Name() | Number() as operand, whole):
+            if isinstance(number := _as_literal(operand), Number):
+                return Number(-number.value if sign == "-" else number.value, whole)
+    return default
+
+
 def _slot(slot: Token | Name | list[Name]) -> tuple[Name, ...]:
     if isinstance(slot, list):
         return tuple(slot)
@@ -74,8 +85,17 @@ class TreeBuilder(Transformer):
 
     outputs = entries
 
-    def entry(self, name: Token, declared: syntax.Type | None, default: Literal | None) -> syntax.Entry:
-        return syntax.Entry(_name(name), declared or syntax.Type(), default)
+    def entry(self, name: Token, declared: syntax.Type | None, default: Expression | None) -> syntax.Entry:
+        return syntax.Entry(_name(name), declared or syntax.Type(), default and _as_literal(default))
+
+    def output(
+        self, name: Token, declared: syntax.Type | None, order: syntax.Order | None, default: Literal | None
+    ) -> syntax.Entry:
+        return syntax.Entry(_name(name), declared or syntax.Type(), default, order)
+
+    def order(self, word: Token, *parts: Any) -> syntax.Order:
+        slots = () if parts[0] is None else tuple(map(_slot, parts[1:-1]))
+        return syntax.Order(_name(word), slots, span(word).to(span(parts[-1] or word)))
 
     def type(self, dtype: Token | Name, shape: syntax.Shape | None) -> syntax.Type:
         if isinstance(dtype, Name):
@@ -88,6 +108,7 @@ class TreeBuilder(Transformer):
     def like(self, word: Token, tensor: Token) -> Name:
         if word != "like":
             fix = f"write `like({tensor})`, or a shape in square brackets"
+            fix = "a memory order comes after the shape" if word.endswith("order") else fix
             raise Mistake(Code.SYNTAX, f"expected `like`, found `{word}`", span(word), fix)
         return _name(tensor)
 
@@ -172,8 +193,11 @@ class TreeBuilder(Transformer):
             _name(function), parts[:count], parts[count:-1], span(function).to(span(parts[-1]))
         )
 
-    def keyword(self, name: Token, value: Expression, otherwise: Literal | None) -> syntax.Keyword:
-        return syntax.Keyword(_name(name), value, otherwise)
+    def factors(self, *tokens: Token) -> Name:
+        return Name(f"({' '.join(tokens[1:-1])})", span(tokens[0]).to(span(tokens[-1])))
+
+    def keyword(self, name: Token | Name, value: Expression, otherwise: Literal | None) -> syntax.Keyword:
+        return syntax.Keyword(name if isinstance(name, Name) else _name(name), value, otherwise)
 
     def subscript(self, source: Expression, *parts: Any) -> syntax.Subscript:
         return syntax.Subscript(source, parts[:-1], source.span.to(span(parts[-1])))

@@ -4,20 +4,24 @@ from collections.abc import Iterable
 from functools import partial, reduce
 from math import isnan
 
+from normgen.errors import CallError
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import (
+    NO_AXES,
     Axes,
     Cast,
     Const,
     Gather,
     Index,
+    Load,
     Map,
     Node,
     Reduce,
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     axes_among,
     is_map,
@@ -45,10 +49,10 @@ def write_op(op: Op) -> tuple[str, set[str]]:
     """The declaration of an op with no state, and the `FUNCTIONS` that it calls."""
     labels = dict(op.labels)
     new = rewrite(op.values, partial(_sayable, op), labels)
-    masks = _masks(op, new.values())
+    draws = _draws(new.values())
     stores = {output.name: new[output.value] for output in op.outputs}
     names = [*op.axes, *op.shapes, *(each.name for each in op.parameters)]
-    stores = {_unused(f"dropped{number + 1}", names): mask for number, mask in enumerate(masks)} | stores
+    stores = {_unused(f"draw{number + 1}", names): draw for number, draw in enumerate(draws)} | stores
     lines = statements(stores, labels, [*names, *stores], partial(_spell, op))
     called = {node.function for node in walk(stores.values()) if isinstance(node, Map)}
     return "\n".join([*_header(op), *(f"    {line}" for line in lines), "}"]), called & FUNCTIONS.keys()
@@ -58,6 +62,7 @@ def _header(op: Op) -> list[str]:
     added = len((op.origin or op).inputs)
     entries = [*map(_input, op.inputs[:added]), *(_parameter(op, each) for each in op.parameters)]
     entries += map(_input, op.inputs[added:])
+    entries += (f"{axis}: axis = {_size(op, size)}" for axis, size in op.sizes.derived.items())
     outputs = [_output(op, each) for each in op.outputs]
     returned = outputs[0] if len(outputs) == 1 else "(" + ",\n".join(outputs) + ")"
     words = (",\n".join(entries) + f") -> {returned} {{").splitlines()  # between which a line may break
@@ -81,15 +86,23 @@ def _parameter(op: Op, declared: Parameter) -> str:
     return f"{declared.name}{kind}{_default(declared.default)}"
 
 
+def _size(op: Op, size: Node) -> Printed:
+    printed: dict[Node, Printed] = {}
+    for node in walk([size]):
+        printed[node] = _spell(op, node, [printed[operand] for operand in node.operands])
+    return printed[size] if size.operands or not isinstance(size, Const) else Printed(f"{printed[size]} + 0")
+
+
 def _default(value: float | None) -> str:
     return "" if value is None else f" = {value!r}".removesuffix(".0")
 
 
 def _output(op: Op, declared: Output) -> str:
     if not isinstance(declared.dtype, str):
-        return f"{declared.name}: {declared.dtype or ''}{shape_text(declared.shape)}"
+        return f"{declared.name}: {declared.dtype or ''}{declared.layout_text}"
     is_alike = any((each.name, each.shape) == (declared.dtype, declared.shape) for each in op.inputs)
-    return f"{declared.name}: like({declared.dtype}){'' if is_alike else shape_text(declared.shape)}"
+    layout = "" if is_alike and not declared.order else declared.layout_text
+    return f"{declared.name}: like({declared.dtype}){layout}"
 
 
 def _unused(name: str, taken: list[str]) -> str:
@@ -106,12 +119,17 @@ def _sayable(op: Op, node: Node) -> Node:
             return node.with_operands(spread(node.value, node.over))
         case Gather():
             return node.with_operands(spread(node.source, frozenset(node.indexed)), *node.positions)
+        case Scan(axis=axis) if is_group(axis):
+            raise CallError(f"{op.name}: no spec can say the derivative of a `prod` over the group `{axis}`")
         case Top() | Scan(from_the_end=False):
-            return node.with_operands(spread(node.value, frozenset({node.axis})))
-        case Scan(function, value, axis):
+            return node.with_operands(spread(node.value, frozenset({node.axis})), *node.operands[1:])
+        case Scan(function, _, axis):
             mirrored = apply("sub", apply("sub", Size(frozenset({axis})), 1), Index(axis))
-            flipped = Gather(spread(value, frozenset({axis})), (axis,), (mirrored,), None)
-            return Gather(Scan(function, flipped, axis), (axis,), (mirrored,), None)
+            along = (spread(operand, frozenset({axis})) for operand in node.operands)
+            value, *factor = (Gather(operand, (axis,), (mirrored,), None) for operand in along)
+            return Gather(Scan(function, value, axis, False, *factor), (axis,), (mirrored,), None)
+        case Split(value, axis_sum):
+            return node.with_operands(spread(value, frozenset(axis_sum.whole)))
         case Scatter(value, indexed, positions, over) if not over:
             tests = (apply("eq", Index(axis), at) for axis, at in zip(indexed, positions, strict=True))
             return apply("where", reduce(partial(apply, "and"), tests), value, 0.0)
@@ -120,15 +138,10 @@ def _sayable(op: Op, node: Node) -> Node:
             return Scatter(
                 whole, indexed, positions, over, function.replace("count", "sum"), node.reported, True
             )
-        case Map("ge", (Map("uniform", (key, position)), p)):
-            ones = spread(Const(1.0), position.axes)
-            return apply("ne", Map("dropout", (ones, _unguarded(p), *key.operands), Kind.REAL), 0.0)
+        case Map("uniform", (Map(_, (seed, number)), position)):
+            axes = ", ".join(axis for axis in op.axes if axis in position.axes)
+            return Map("uniform", (seed, number, Load(axes, position.axes, Kind.INT)), Kind.REAL)
     return node
-
-
-def _unguarded(p: Node) -> Node:
-    """`dropout` guards a probability that is no constant by itself."""
-    return p if isinstance(p, Const) else p.operands[1]
 
 
 def _spread(op: Op, value: Node, axes: Axes) -> Node:
@@ -148,15 +161,16 @@ def _along(op: Op, axis: str) -> Node:
     return Reduce("sum", holder, others) if (others := holder.axes - {axis}) else holder
 
 
-def _masks(op: Op, values: Iterable[Node]) -> list[Node]:
-    """A mask depends on how many come before it, so those that the op has lost get a stand-in."""
-    calls = (node for node in walk(values) if is_map(node, "dropout"))
-    found: dict[Node, Node] = {mask.operands[3]: mask for mask in calls}
-    masks: list[Node] = []
+def _draws(values: Iterable[Node]) -> list[Node]:
+    """A draw depends on how many come before it, so those that the op has lost get a stand-in."""
+    found = {node.operands[1]: node for node in walk(values) if is_map(node, "uniform")}
+    draws: list[Node] = []
     while found:
-        number, seed = Const(len(masks)), next(iter(found.values())).operands[2]
-        masks.append(found.pop(number, Map("dropout", (Const(1.0), Const(0.0), seed, number), Kind.REAL)))
-    return masks
+        number, seed = Const(len(draws)), next(iter(found.values())).operands[0]
+        draws.append(
+            found.pop(number, Map("uniform", (seed, number, Load("", NO_AXES, Kind.INT)), Kind.REAL))
+        )
+    return draws
 
 
 def _spell(op: Op, node: Node, operands: list[Printed]) -> Printed:
@@ -169,8 +183,8 @@ def _spell(op: Op, node: Node, operands: list[Printed]) -> Printed:
             return Printed("1")
         case Cast(_, to) if not isinstance(to, DType):
             return call("cast", operands[0], to)
-        case Map("dropout"):
-            return call("dropout", *operands[:3])
+        case Map("uniform"):
+            return call("uniform", operands[0], *filter(None, [operands[2].text]))
         case Map("spread"):
             return call("spread", *operands)
     return spell(node, operands, op.axes)

@@ -37,6 +37,11 @@ class Along:
         wide = np.longdouble if self.real is DType.F64 else np.float64
         return np.asarray(self._spread(terms).sum(self.dimensions, wide, keepdims=True), np.float64)
 
+    def product(self, factors: np.ndarray) -> np.ndarray:
+        factors = self._spread(factors)
+        wide = factors.dtype if factors.dtype.kind == "i" else np.longdouble
+        return factors.prod(self.dimensions, wide, keepdims=True).astype(factors.dtype)
+
     def average(self, terms: np.ndarray) -> np.ndarray:
         """0 of nothing."""
         return self.total(terms) / max(self.count, 1)

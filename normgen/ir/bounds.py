@@ -17,6 +17,7 @@ from normgen.ir.evaluate import Evaluator, as_stored, compute_cast, run
 from normgen.ir.nodes import (
     Axes,
     Cast,
+    Concat,
     Const,
     Gather,
     Index,
@@ -29,6 +30,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     unknown_kind,
 )
@@ -132,6 +134,10 @@ def _patched(
     return Approximation(value, error)
 
 
+def _unbounded(error: np.ndarray) -> np.ndarray:
+    return np.where(error > 0, np.inf, 0.0)
+
+
 def _cast_error(dtype: DType, operand: Approximation) -> np.ndarray:
     if not operand.error.any():
         return NO_ERROR
@@ -171,6 +177,7 @@ class _Estimator:
             case Reduce() if node.kind is Kind.INT:
                 along = self._evaluator.along(node.over)
                 error = along.total(operands[0].error) if operands[0].error.any() else NO_ERROR
+                error = _unbounded(error) if node.function == "prod" else error
             case Reduce():
                 error = self._of_reduction(node, value, self._convert(operands[0], Kind.REAL))
             case Gather():
@@ -178,7 +185,10 @@ class _Estimator:
             case Scatter():
                 error = self._of_scatter(node, value, *operands)
             case Scan():
-                error = self._of_scan(node, operands[0])
+                error = self._of_scan(node, [self._convert(operand, node.kind) for operand in operands])
+            case Split() | Concat():
+                errors = [self._convert(operand, node.kind).error for operand in operands]
+                error = self._evaluator.rearranged(node, errors)
             case Top() if operands[0].error.any():
                 doubts = self._evaluator.by_place(
                     node, lambda *each: in_doubt(Approximation(*each)), *operands[0]
@@ -269,11 +279,13 @@ class _Estimator:
         segments = self._evaluator.segments(node, [at.value for at in positions])
         if node.kind is Kind.INT:
             error = segments.total(terms.error)
+            error = _unbounded(error) if node.function == "prod" else error
         else:
             error = segments.error(node.function, result, self._convert(terms, Kind.REAL), self._rounding)
         strays = self._evaluator.along(node.over).total(sum((at.error for at in positions), NO_ERROR))
         return np.where(strays > 0, np.inf, error)
 
-    def _of_scan(self, node: Scan, terms: Approximation) -> np.ndarray:
+    def _of_scan(self, node: Scan, operands: Sequence[Approximation]) -> np.ndarray:
         rounding = self._rounding if node.kind is Kind.REAL else lambda *_: NO_ERROR
-        return SCANS[node.function].error(partial(self._evaluator.scan, node), terms, rounding)
+        run, steps = partial(self._evaluator.scan, node), self._evaluator.steps(node)
+        return SCANS[node.function].error(run, steps, operands, rounding)

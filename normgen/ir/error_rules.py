@@ -76,6 +76,20 @@ def of_wave(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -
     return np.minimum(error * np.sqrt(np.abs(1 - result * result)) + error * error / 2, 2.0)
 
 
+def of_tangent(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
+    """It may be anything where a pole lies within the error."""
+    ((angle, error),) = operands
+    may_cross = (error > 0) & (np.abs(np.cos(angle)) <= error)
+    return np.where(may_cross, np.inf, at_corners(form, result, operands))
+
+
+def of_angle(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
+    """For `atan2`, which jumps where the first operand passes 0 and the second is not positive."""
+    y, x = operands
+    may_jump = (may_be_zero(y) & (x.value <= x.error)) | (may_be_zero(x) & (y.value == 0))
+    return np.where(may_jump, 2 * np.pi, at_corners(form, result, operands))
+
+
 def of_comparison(form: Form, result: np.ndarray, operands: Sequence[Approximation]) -> np.ndarray:
     a, b = operands
     return may_be_zero(Approximation(a.value - b.value, a.error + b.error)).astype(np.float64)

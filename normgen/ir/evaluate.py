@@ -21,7 +21,9 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Axes,
     Cast,
+    Concat,
     Const,
+    Factors,
     Gather,
     Index,
     Load,
@@ -34,6 +36,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     is_map,
     unknown_kind,
@@ -185,12 +188,14 @@ class Evaluator:
                     node.function, operands[0].astype(WORKING[node.kind])
                 )
             case Scan():
-                return self.scan(node, operands[0].astype(WORKING[node.kind]))
+                return self.scan(node, *(operand.astype(WORKING[node.kind]) for operand in operands))
+            case Split() | Concat():
+                return self.rearranged(node, [operand.astype(WORKING[node.kind]) for operand in operands])
             case Top():
                 return self.by_place(node, best_first, operands[0])
         raise unknown_kind(node)
 
-    def count(self, axes: Axes) -> int:
+    def count(self, axes: Iterable[str]) -> int:
         return prod(self.sizes[axis] for axis in axes)
 
     def along(self, axes: Axes) -> Along:
@@ -237,13 +242,44 @@ class Evaluator:
         places, valid, *arrays = np.broadcast_arrays(places, self._all_in_range(node, positions), *arrays)
         return places[valid], [array[valid] for array in arrays]
 
-    def scan(self, node: Scan, terms: np.ndarray) -> np.ndarray:
-        (dimension,), terms = self._dimensions([node.axis]), self._spread(terms, [node.axis])
-        flipped = (dimension,) if node.from_the_end else ()
-        is_wide = self.program.real is DType.F64 and terms.dtype.kind == "f"
-        accumulate = SCANS[node.function].numpy.accumulate
-        results = accumulate(np.flip(terms, flipped), dimension, np.longdouble if is_wide else terms.dtype)
-        return np.flip(results, flipped).astype(terms.dtype)
+    def scan(self, node: Scan, *operands: np.ndarray) -> np.ndarray:
+        (dimension,), dtype = self._dimensions([node.axis]), np.result_type(*operands)
+        wide = np.longdouble if self.program.real is DType.F64 and dtype.kind == "f" else dtype
+        order = slice(None, None, -1 if node.from_the_end else 1)
+        along = (np.moveaxis(self._spread(each, [node.axis]), dimension, 0) for each in operands)
+        results = SCANS[node.function].numpy(*(each[order].astype(wide) for each in along))
+        return np.moveaxis(results[order], 0, dimension).astype(dtype)
+
+    def steps(self, node: Scan) -> np.ndarray:
+        """How many terms each of its results has."""
+        positions = self._positions(node.axis)
+        return self.sizes[node.axis] - positions if node.from_the_end else positions + 1
+
+    def rearranged(self, node: Split | Concat, operands: Sequence[np.ndarray]) -> np.ndarray:
+        whole, terms = node.sum.whole, node.sum.terms
+        if isinstance(node, Split):
+            start, size = sum(map(self.count, terms[: node.place])), self.count(node.term)
+            return self._unflattened(
+                self._flattened(operands[0], whole)[..., start : start + size], node.term
+            )
+        parts = list(map(self._flattened, operands, terms))
+        others = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        parts = [np.broadcast_to(part, (*others, part.shape[-1])) for part in parts]
+        return self._unflattened(np.concatenate(parts, -1), whole)
+
+    def _flattened(self, value: np.ndarray, factors: Factors) -> np.ndarray:
+        """With one more dimension, the last, in place of the factors."""
+        rank, value = len(self.program.axes), self._spread(value, factors)[..., *[None] * len(factors)]
+        for place, dimension in enumerate(self._dimensions(factors)):
+            value = value.swapaxes(dimension, rank + place)
+        return value.reshape(*value.shape[:rank], self.count(factors))
+
+    def _unflattened(self, value: np.ndarray, factors: Factors) -> np.ndarray:
+        rank = len(self.program.axes)
+        value = value.reshape([*value.shape[:rank], *(self.sizes[axis] for axis in factors)])
+        for place, dimension in enumerate(self._dimensions(factors)):
+            value = value.swapaxes(dimension, rank + place)
+        return value.reshape(value.shape[:rank])
 
     def by_place(self, node: Top, order: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
         """`order` gives something for each place, along the last dimension of the arrays."""

@@ -7,6 +7,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Cast, Gather, Map, Node, Reduce, Scan, Scatter, Top, is_map
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.ir.reductions import selects
+from normgen.ir.scans import SCANS
 
 
 def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
@@ -16,6 +17,7 @@ def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
     for node in reversed(walk(value for value, _ in stores)):
         # The bits of a sum depend on its order, so pinning its terms would settle nothing.
         passes_on = not isinstance(node, Reduce | Scatter | Scan) or selects(node)
+        passes_on |= isinstance(node, Scan) and SCANS[node.function].selects
         if is_step(node) or (node in found and passes_on):
             found.update(node.operands)
         elif isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.SELECT:

@@ -17,6 +17,7 @@ from normgen.ir.dtypes import DType, Kind
 
 Axes = frozenset[str]
 NO_AXES: Axes = frozenset()
+Factors = tuple[str, ...]  # axes that are counted through as one, outermost first; none is a size of one
 
 
 @cache
@@ -174,7 +175,8 @@ class Cast(Node):
 
 
 def _kind_of_reduction(function: str, value: Node) -> Kind:
-    return Kind.INT if function in ("sum", "max", "min") and value.kind is not Kind.REAL else Kind.REAL
+    keeps_integers = function in ("sum", "prod", "max", "min")
+    return Kind.INT if keeps_integers and value.kind is not Kind.REAL else Kind.REAL
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -213,6 +215,7 @@ class Gather(Node):
     indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     fill: Const | None
+    trusted: bool = False  # no result uses what a bad position gives, so kernels need not select the fill
 
     @cached_property
     def axes(self) -> Axes:
@@ -227,7 +230,7 @@ class Gather(Node):
         return (self.source, *self.positions)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Gather(operands[0], self.indexed, operands[1:], self.fill)
+        return Gather(operands[0], self.indexed, operands[1:], self.fill, self.trusted)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -241,7 +244,7 @@ class Scatter(Node):
     indexed: tuple[str, ...]
     positions: tuple[Node, ...]
     over: Axes
-    function: str = "sum"  # or "count", "mean", "var", "max" or "min"
+    function: str = "sum"  # or "count", "mean", "var", "prod", "max" or "min"
     reported: bool = False  # a bad position is
     in_runs: bool = False  # neighbours mostly have one position, as sorted segments do
 
@@ -325,21 +328,94 @@ class Scan(Node):
     value: Node
     axis: str
     from_the_end: bool = False
+    factor: Node | None = None  # of a `linear_scan`: what each step multiplies the result before it by
 
     @cached_property
     def axes(self) -> Axes:
-        return self.value.axes | {self.axis}
+        return axes_among(self.operands) | {self.axis}
 
     @cached_property
     def kind(self) -> Kind:
-        return Kind.REAL if self.value.kind is Kind.REAL else Kind.INT
+        return Kind.REAL if self.value.kind is Kind.REAL or self.factor else Kind.INT
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.value,) if self.factor is None else (self.value, self.factor)
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Scan(self.function, operands[0], self.axis, self.from_the_end, *operands[1:])
+
+
+def factors_text(factors: Factors) -> str:
+    return f"({' '.join(factors)})" if len(factors) > 1 else factors[0] if factors else "1"
+
+
+@dataclass(frozen=True)
+class AxisSum:
+    """`D = F + F + U`: the terms lie one after another along the whole."""
+
+    whole: Factors
+    terms: tuple[Factors, ...]
+
+    @cached_property
+    def axes(self) -> Axes:
+        return NO_AXES.union(self.whole, *self.terms)
+
+    def __str__(self) -> str:
+        return f"{factors_text(self.whole)} = {' + '.join(map(factors_text, self.terms))}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split(Node):
+    """The part of `value` that one term of a sum covers, with the term's axes in place of the whole's."""
+
+    value: Node
+    sum: AxisSum
+    place: int
+
+    @property
+    def term(self) -> Factors:
+        return self.sum.terms[self.place]
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self.value.axes.difference(self.sum.whole).union(self.term)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return self.value.kind
 
     @property
     def operands(self) -> tuple[Node, ...]:
         return (self.value,)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Scan(self.function, operands[0], self.axis, self.from_the_end)
+        return Split(operands[0], self.sum, self.place)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concat(Node):
+    """One part for each term of a sum, joined along the whole. A part is broadcast along axes it lacks."""
+
+    parts: tuple[Node, ...]
+    sum: AxisSum
+
+    @cached_property
+    def axes(self) -> Axes:
+        pairs = zip(self.parts, self.sum.terms, strict=True)
+        return NO_AXES.union(self.sum.whole, *(part.axes.difference(term) for part, term in pairs))
+
+    @cached_property
+    def kind(self) -> Kind:
+        kinds = {part.kind for part in self.parts}
+        return next(kind for kind in (Kind.REAL, Kind.INT, Kind.BOOL) if kind in kinds)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_operands(self, *operands: Node) -> Node:
+        return Concat(operands, self.sum)
 
 
 Placing = Gather | Scatter | Put

@@ -6,7 +6,8 @@ from typing import Literal
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import Labels, walk
-from normgen.ir.nodes import Load, Node, Param, Put, is_map
+from normgen.ir.nodes import Load, Node, Param, Put, factors_text, is_map
+from normgen.ir.sizes import SizeRules
 
 # One position of a shape: `()` is `1`, `("D",)` an axis, `("G", "K")` a split axis, `("...",)` or
 # `("*name",)` a group.
@@ -22,12 +23,8 @@ def shape_axes(shape: Shape) -> tuple[str, ...]:
     return tuple(axis for slot in shape for axis in slot)
 
 
-def slot_text(slot: Slot) -> str:
-    return f"({' '.join(slot)})" if len(slot) > 1 else slot[0] if slot else "1"
-
-
 def shape_text(shape: Shape) -> str:
-    return f"[{', '.join(map(slot_text, shape))}]"
+    return f"[{', '.join(map(factors_text, shape))}]"
 
 
 @dataclass(frozen=True)
@@ -59,12 +56,30 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class MemoryOrder:
+    """How an output declares that it lies in memory."""
+
+    kind: Literal["order", "contiguous", "channels_last", "like_order"]
+    names: tuple[str, ...] = ()  # the axes of an `order`, outermost first, or the input of a `like_order`
+    batch_dims: int = 0  # that `vmap` has put in front of the declared shape, which lie outermost
+
+    def __str__(self) -> str:
+        return f"{self.kind}({', '.join(self.names)})" if self.kind.endswith("order") else self.kind
+
+
+@dataclass(frozen=True)
 class Output:
     name: str
     shape: Shape
     dtype: DType | str | None  # a dtype, the input that it is `like`, or None for the default dtype
     value: Node
     is_copy: bool = False  # of an input or another output; backward reads it in place of that one
+    order: MemoryOrder | None = None  # None: like the first input that has its axes
+
+    @property
+    def layout_text(self) -> str:
+        """Its shape and its memory order, as a signature has them."""
+        return shape_text(self.shape) + (f" {self.order}" if self.order else "")
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,7 @@ class Op:
     probabilities: tuple[Node, ...] = ()  # the `p` of each `dropout` that is no constant
     origin: "Op | None" = None  # the op of a spec that this one is derived from
     is_derivative: bool = False
+    sizes: SizeRules = field(default_factory=SizeRules)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -110,11 +126,8 @@ class Op:
     def axes(self) -> tuple[str, ...]:
         """Every axis, in the order that the tensors first name it, and then those of no tensor."""
         declared = [parameter.name for parameter in self.parameters if parameter.declares_axis]
-        return tuple(
-            dict.fromkeys(
-                [*(axis for shape in self.shapes.values() for axis in shape_axes(shape)), *declared]
-            )
-        )
+        of_tensors = (axis for shape in self.shapes.values() for axis in shape_axes(shape))
+        return tuple(dict.fromkeys([*of_tensors, *declared, *self.sizes.derived]))
 
     @property
     def values(self) -> list[Node]:
@@ -129,7 +142,7 @@ class Op:
 
     @cached_property
     def seeds(self) -> frozenset[str]:
-        """The inputs and parameters that seed a `dropout`."""
+        """The inputs and parameters that seed a `dropout` or a `uniform`."""
         seeds = [node.operands[0] for node in walk(self.values) if is_map(node, "random_key")]
         tensors = frozenset(seed.tensor for seed in seeds if isinstance(seed, Load))
         return tensors.union(seed.name for seed in seeds if isinstance(seed, Param))

@@ -152,8 +152,23 @@ def _leaky_slopes(y: Node, x: Node, slope: Node) -> tuple[Slope, Slope]:
     return _times(apply("where", is_positive, 1.0, slope)), _unless(is_positive, x)
 
 
+def _square(x: Node) -> Node:
+    return apply("mul", x, x)
+
+
 def _one_minus_square(x: Node) -> Node:
-    return apply("sub", 1.0, apply("mul", x, x))
+    return apply("sub", 1.0, _square(x))
+
+
+def _angle_slopes(angle: Node, y: Node, x: Node) -> tuple[Slope, Slope]:
+    """0 at the origin, as in PyTorch. The point is scaled first, so that no square leaves the range."""
+    unit = apply("detach", apply("maximum", apply("abs", x), apply("abs", y)))
+    is_origin = apply("eq", unit, 0.0)
+    unit = apply("where", is_origin, 1.0, unit)
+    across, up = apply("div", x, unit), apply("div", y, unit)
+    radius = apply("where", is_origin, 1.0, apply("add", _square(across), _square(up)))
+    share = reciprocal(apply("mul", radius, unit))
+    return _times(across, share), _times(up, share, by=-1.0)
 
 
 def _bell(x: Node, rate: float) -> Node:
@@ -191,7 +206,7 @@ _LOGIC, _HASH, _WAVE = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash), Erro
 
 _EXACT, _REAL, _INT, _COMPARE = Typing.EXACT, Typing.REAL, Typing.INT, Typing.COMPARE
 _ROOT, _QUOTIENT = ErrorRule(rules.of_root, 8, correctly_rounded=True), ErrorRule(rules.of_quotient, 8)
-_KEEPS_ERROR = ErrorRule(rules.of_sum)
+_KEEPS_ERROR, _POLES = ErrorRule(rules.of_sum), ErrorRule(rules.of_tangent, 8)
 _OF_POSITIVE: dict[str, Any] = {"needs_positive": True, "never_negative": True}
 
 # Each has its name, NumPy form, error rule, instructions, and slope from the result y and the operand x.
@@ -225,6 +240,8 @@ _UNARY: dict[str, Primitive] = {
     **_unary("expm1", np.expm1, _SMOOTH, 20, lambda y, x: _times(apply("exp", x))),
     **_unary("sin", np.sin, _WAVE, 24, lambda y, x: _times(apply("cos", x))),
     **_unary("cos", np.cos, _WAVE, 24, lambda y, x: _times(apply("sin", x), by=-1.0)),
+    **_unary("tan", np.tan, _POLES, 30, lambda y, x: _times(apply("add", _square(y), 1.0))),
+    **_unary("atan", np.arctan, _SMOOTH, 24, lambda y, x: _times(reciprocal(apply("add", _square(x), 1.0)))),
     **_unary("sign", numerics.sign, _SELECTS, 3, None, _EXACT),
     **_unary(
         "sigmoid",
@@ -330,6 +347,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **_function("minimum", 2, _EXACT, np.minimum, _SELECTS, _extreme_slopes("gt")),
     **_function("clamp", 3, _EXACT, numerics.clamp, _SELECTS, _clamp_slopes),
     **_UNARY,
+    **_function("atan2", 2, _REAL, np.arctan2, ErrorRule(rules.of_angle, 8), _angle_slopes, instructions=40),
     **_function(
         "leaky_relu",
         2,
@@ -375,7 +393,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "scale": Primitive(2, _REAL, "{0} * {1}", np.multiply, rules.MULTIPLIES, instructions=0),
     # A condition, and the `Check` that fails where it is false.
     "require": Primitive(2, Typing.LOGIC, "{0}", np.logical_and, _LOGIC),
-    # Dropout's mask: a key from (seed, which dropout), then a real in [0, 1) from (key, position).
+    # Random numbers: a key from (seed, which draw of the op), then a real in [0, 1) from (key, position).
     "random_key": Primitive(2, _INT, Helper("random_key"), numerics.random_key, _HASH),
     "uniform": Primitive(
         2,

@@ -8,6 +8,7 @@ from normgen.ir import notation
 from normgen.ir.graph import Labels, walk
 from normgen.ir.nodes import (
     Cast,
+    Concat,
     Const,
     Gather,
     Index,
@@ -21,6 +22,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     unknown_kind,
 )
@@ -53,14 +55,29 @@ def statements(
     numbers: Counter[str] = Counter()
     printed: dict[Node, Printed] = {}
     lines = []
+
+    def named(node: Node) -> Printed:
+        label = labels[node].name if node in labels else ""
+        return Printed(stored_as.get(node) or _fresh(label, taken, numbers))
+
     for node in nodes:
+        if node in printed:
+            continue
         printed[node] = speller(node, [printed[operand] for operand in node.operands])
+        if isinstance(node, Split):  # one statement gives all the parts
+            text, parts = (
+                printed[node].text,
+                [Split(node.value, node.sum, n) for n in range(len(node.sum.terms))],
+            )
+            printed |= {part: named(part) for part in parts}
+            lines.append(f"{', '.join(printed[part].text for part in parts)} = {text}")
+            continue
         text, label = printed[node].text, labels[node].name if node in labels else ""
         alone = (
             uses[node] > 1 or isinstance(node, Reduce | Scatter | Scan | Top) or len(text) > _LONGEST_INLINE
         )
         if node.operands and (node in stored_as or label or alone):
-            printed[node] = Printed(stored_as.get(node) or _fresh(label, taken, numbers))
+            printed[node] = named(node)
             lines.append(f"{printed[node]} = {text}")
     return lines + [
         f"{name} = {printed[node]}" for name, node in stores.items() if printed[node].text != name
@@ -104,7 +121,9 @@ def spell(node: Node, operands: list[Printed], order: Sequence[str]) -> Printed:
         case Reduce():
             return call(node.function, *operands, *listed(node.over))
         case Scan():
-            return call(node.function + "_from_the_end" * node.from_the_end, *operands, node.axis)
+            return call(node.function + "_from_the_end" * node.from_the_end, *operands[::-1], node.axis)
+        case Split() | Concat():
+            return call(type(node).__name__.lower(), *operands, node.sum)
         case Top():
             return call("argtop" if node.into else "argmax", *operands, node.axis, *filter(None, [node.into]))
         case Gather():

@@ -35,10 +35,10 @@ class Reducer:
 
 
 SUM = Reducer("Sum", 1, 1)
-_MAX, _MIN = Reducer("Max", 1, 1), Reducer("Min", 1, 2)
+_PRODUCT, _MAX, _MIN = Reducer("Product", 1, 1), Reducer("Max", 1, 1), Reducer("Min", 1, 2)
 _ON_INTEGERS = {
     reducer: Reducer(reducer.name, 2, instructions, kind=Kind.INT)
-    for reducer, instructions in ((SUM, 2), (_MAX, 4), (_MIN, 4))
+    for reducer, instructions in ((SUM, 2), (_PRODUCT, 4), (_MAX, 4), (_MIN, 4))
 }
 _LENGTH = Reducer("Length", 2, 2, in_chunks=True)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
@@ -81,6 +81,27 @@ def _of_variance(along: Along, result: np.ndarray, operand: Approximation, round
 
 def _of_length(along: Along, result: np.ndarray, operand: Approximation, rounding: Rounding) -> np.ndarray:
     return along.length(operand.error) + rounding(result, SUM_ROUNDINGS / 2 + 8)
+
+
+def of_product(
+    multiply: Callable[[np.ndarray], np.ndarray],
+    count: float | np.ndarray,
+    operand: Approximation,
+    rounding: Rounding,
+) -> np.ndarray:
+    """The error of a product of `count` factors, each of which adds a rounding."""
+    magnitude = multiply(np.abs(operand.value))
+    return distance(multiply(np.abs(operand.value) + operand.error), magnitude) + rounding(
+        magnitude, 2 * count
+    )
+
+
+def product_slope(value: Node, reduced: Callable[[str, Node], Node]) -> Slope:
+    """The product of all other elements. `reduced` gives each element a reduction over its group."""
+    is_zero = apply("eq", value, 0.0)
+    others, zeros = apply("where", is_zero, 1.0, value), apply("where", is_zero, 1.0, 0.0)
+    is_every_zero = apply("eq", reduced("sum", zeros), zeros)
+    return Slope((apply("div", reduced("prod", others), others),), only_where=is_every_zero)
 
 
 def _length_slope(node: Reduce) -> Slope:
@@ -137,6 +158,13 @@ REDUCTIONS: dict[str, Reduction] = {
         parts.variance,
         Reference(Along.variance, _of_variance),
         _variance_slope,
+    ),
+    "prod": Reduction(
+        _PRODUCT,
+        "{state}.result",
+        parts.alike,
+        Reference(Along.product, lambda along, _, *rest: of_product(along.product, along.count, *rest), 1.0),
+        lambda node: product_slope(node.value, lambda function, value: Reduce(function, value, node.over)),
     ),
     "max": _extreme(_MAX, Along.greatest, -inf),
     "min": _extreme(_MIN, Along.least, inf),

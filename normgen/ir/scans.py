@@ -1,44 +1,141 @@
-"""The table of scans: for each, its associative operator in CUDA and NumPy, its error and its derivatives."""
+"""The table of scans: for each, its operator in CUDA, its NumPy form, its error and its slopes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
-from normgen.ir.error_rules import Approximation
-from normgen.ir.nodes import Node, Scan
+from normgen.ir.dtypes import Kind
+from normgen.ir.error_rules import Approximation, distance
+from normgen.ir.nodes import Const, Gather, Index, Node, Scan
+from normgen.ir.primitives import Slope, apply
 from normgen.ir.reductions import SUM_ROUNDINGS, Rounding
 
-Accumulate = Callable[[np.ndarray], np.ndarray]  # the scan itself, along its axis
+Run = Callable[..., np.ndarray]  # the scan itself, of an array for each operand
+# (the scan, how many terms each result has, the operands) -> how far a kernel's results can be off.
+ErrorOf = Callable[[Run, np.ndarray, Sequence[Approximation], Rounding], np.ndarray]
+# How a result changes with the one before it, where None is one for one, and with each of its operands.
+Slopes = tuple[Node | None, tuple[Slope, ...]]
 
 
 @dataclass(frozen=True)
 class ScanOperator:
-    """All that the compiler knows of one scan. PyTorch has a method of the same name."""
+    """All that the compiler knows of one scan."""
 
     verb: str  # for messages
-    primitive: str  # that combines two results
+    primitive: str  # that combines an earlier result with a later one
     identity: float
-    cuda: str  # a struct of templates/include/reducers.cuh, with the same operator and identity
-    numpy: np.ufunc
-    error: Callable[[Accumulate, Approximation, Rounding], np.ndarray]  # how far a kernel's reals can be off
-    tangent: Callable[[Scan, Node], Node]  # of the result, from that of the operand
-    gradient: Callable[[Scan, Node], Node]  # of the operand, from that of the result
+    cuda: str  # a struct of templates/include/reducers.cuh or scan.cuh, with the same operator and identity
+    numpy: Run  # along the first dimension
+    error: ErrorOf
+    slopes: Callable[[Scan], Slopes]
     is_linear: bool = False
+    selects: bool = False  # each result is one of the elements
+
+
+def identity_of(scan: Scan) -> Const:
+    """Among integers, the least and the greatest stand for the infinities."""
+    identity = SCANS[scan.function].identity
+    return Const(float(identity) if scan.kind is Kind.REAL else int(max(-(2**63), min(identity, 2**63 - 1))))
+
+
+def neighbour(value: Node, scan: Scan, steps: int, fill: Const) -> Node:
+    """The value so many steps further on, in the direction of the scan."""
+    at = apply("add", Index(scan.axis), -steps if scan.from_the_end else steps)
+    return Gather(value, (scan.axis,), (at,), fill)
+
+
+def carried(scan: Scan, carry: Node | None, terms: Node, backwards: bool = False) -> Node:
+    """Adds up the terms along the scan, and at each step multiplies the total so far by `carry`."""
+    if carry is None:
+        return Scan("cumsum", terms, scan.axis, scan.from_the_end != backwards)
+    if backwards and scan.axis in carry.axes:
+        carry = neighbour(carry, scan, 1, Const(0.0))
+    return Scan("linear_scan", terms, scan.axis, scan.from_the_end != backwards, carry)
+
+
+def _previous(scan: Scan) -> Node:
+    return neighbour(scan, scan, -1, identity_of(scan))
+
+
+def _of_sums(
+    run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
+) -> np.ndarray:
+    (terms,) = operands
+    return run(terms.error) + rounding(run(np.abs(terms.value)), SUM_ROUNDINGS)
+
+
+def _passed_on(run: Run, operands: Sequence[Approximation]) -> tuple[np.ndarray, np.ndarray]:
+    """The scan of the magnitudes, and how much the operands' errors can add to it."""
+    sizes = [np.abs(operand.value.astype(np.float64)) for operand in operands]
+    larger = (size + operand.error for size, operand in zip(sizes, operands, strict=True))
+    magnitude = run(*sizes)
+    return magnitude, distance(run(*larger), magnitude)
+
+
+def _of_products(
+    run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
+) -> np.ndarray:
+    magnitude, spread = _passed_on(run, operands)
+    return spread + rounding(magnitude, 2 * steps)
+
+
+def _of_recurrence(
+    run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
+) -> np.ndarray:
+    """Each step rounds, and later steps carry that on as they do any term."""
+    magnitude, spread = _passed_on(run, operands)
+    return spread + run(rounding(magnitude, 4), np.abs(operands[1].value))
+
+
+def _of_extremes(
+    run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
+) -> np.ndarray:
+    ((value, error),) = operands
+    return np.maximum(distance(run(value - error), run(value)), distance(run(value + error), run(value)))
+
+
+def _extreme(verb: str, primitive: str, identity: float, cuda: str, wins: str) -> ScanOperator:
+    """As in PyTorch, the last of equal elements takes the gradient."""
+
+    def slopes(scan: Scan) -> Slopes:
+        is_new = apply("or", apply(wins, scan.value, _previous(scan)), apply("ne", scan.value, scan.value))
+        return apply("where", is_new, 0.0, 1.0), (Slope(only_where=is_new),)
+
+    run = getattr(np, primitive).accumulate
+    return ScanOperator(verb, primitive, identity, cuda, run, _of_extremes, slopes, selects=True)
+
+
+def _recurrence(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    results = np.array(np.broadcast_arrays(terms, factors)[0])
+    for step in range(len(results)):
+        results[step] += factors[step] * (results[step - 1] if step else 0)
+    return results
 
 
 SCANS: dict[str, ScanOperator] = {
     "cumsum": ScanOperator(
-        verb="sum",
-        primitive="add",
-        identity=0,
-        cuda="Plus",
-        numpy=np.add,
-        error=lambda scan, terms, rounding: (
-            scan(terms.error) + rounding(scan(np.abs(terms.value)), SUM_ROUNDINGS)
-        ),
-        tangent=lambda scan, tangent: scan.with_operands(tangent),
-        gradient=lambda scan, gradient: Scan("cumsum", gradient, scan.axis, not scan.from_the_end),
-        is_linear=True,
+        "sum", "add", 0, "Plus", np.add.accumulate, _of_sums, lambda _: (None, (Slope(),)), is_linear=True
+    ),
+    "cumprod": ScanOperator(
+        "multiply",
+        "mul",
+        1,
+        "Times",
+        np.multiply.accumulate,
+        _of_products,
+        lambda scan: (scan.value, (Slope((_previous(scan),)),)),
+    ),
+    "cummax": _extreme("take maxima", "maximum", -inf, "Greatest", "ge"),
+    "cummin": _extreme("take minima", "minimum", inf, "Least", "le"),
+    "linear_scan": ScanOperator(
+        "scan",
+        "add",
+        0,
+        "Compose",
+        _recurrence,
+        _of_recurrence,
+        lambda scan: (scan.factor, (Slope(), Slope((_previous(scan),)))),
     ),
 }

@@ -1,7 +1,7 @@
 """Reductions into computed positions: their NumPy forms, their errors and their gradients."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
@@ -10,7 +10,7 @@ from normgen.ir.along import greatest_of, least_of
 from normgen.ir.error_rules import NO_ERROR, Approximation, distance
 from normgen.ir.nodes import Const, Gather, Node, Scatter
 from normgen.ir.primitives import Slope, apply, reciprocal
-from normgen.ir.reductions import SUM_ROUNDINGS, Rounding
+from normgen.ir.reductions import SUM_ROUNDINGS, Rounding, of_product, product_slope
 
 # A kernel takes a variance about the mean of a sample, which has about one in so many of the rows.
 SAMPLED_EVERY = 16
@@ -43,6 +43,8 @@ class Segments:
                 return self.total(values)
             case "count":
                 return self.count
+            case "prod":
+                return self._combined(np.multiply, 1, values)
             case "max":
                 return self.greatest(values)
             case "min":
@@ -65,6 +67,8 @@ class Segments:
             case "sum" | "mean":
                 whole = self.total(error) + rounding(self.total(np.abs(value)), chain)
                 return whole if function == "sum" else whole / count
+            case "prod":
+                return of_product(partial(self.reduced, "prod"), count, operand, rounding)
             case "count":
                 return rounding(result, 1.0) if result.max(initial=0) > 2**24 else NO_ERROR
             case "max" | "min":
@@ -110,6 +114,10 @@ def segment_slopes(segment: Scatter) -> tuple[Slope, Slope]:
         case "var":
             centered = apply("sub", segment.value, at_elements(sibling("mean", segment), segment))
             return Slope((share,), 2.0), Slope((centered,), singular=True)
+        case "prod":
+            return Slope(), product_slope(
+                segment.value, lambda function, value: at_elements(sibling(function, segment, value), segment)
+            )
         case "max" | "min":
             is_tied = apply("eq", segment.value, at_elements(segment, segment))
             ties = sibling("sum", segment, apply("where", is_tied, 1.0, 0.0))

@@ -6,8 +6,10 @@ from normgen.diagnostics import listing
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
+    NO_AXES,
     Axes,
     Cast,
+    Concat,
     Const,
     Gather,
     Index,
@@ -21,6 +23,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     axes_among,
     unknown_kind,
@@ -52,8 +55,30 @@ def mentioned_axes(node: Node) -> Axes:
             return node.axes | node.domain
         case Top():
             return node.axes | {node.axis}
+        case Split() | Concat():
+            return node.axes | node.sum.axes
         case Load() | Param() | Const() | Index() | Map() | Cast() | Scan():
             return node.axes
+    raise unknown_kind(node)
+
+
+def crossed_axes(node: Node) -> Axes:
+    """Those along which it combines or moves elements."""
+    match node:
+        case Reduce():
+            return node.over
+        case Gather() | Put():
+            return frozenset(node.indexed)
+        case Scatter():
+            return node.over.union(node.indexed)
+        case Top():
+            return frozenset(filter(None, [node.axis, node.into]))
+        case Scan():
+            return frozenset({node.axis})
+        case Split() | Concat():
+            return node.sum.axes
+        case Load() | Param() | Const() | Size() | Index() | Map() | Cast():
+            return NO_AXES
     raise unknown_kind(node)
 
 

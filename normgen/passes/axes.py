@@ -6,6 +6,7 @@ from normgen.ir.nodes import (
     NO_AXES,
     Axes,
     Cast,
+    Concat,
     Gather,
     Leaf,
     Map,
@@ -13,6 +14,7 @@ from normgen.ir.nodes import (
     Reduce,
     Scan,
     Scatter,
+    Split,
     Top,
     axes_among,
     unknown_kind,
@@ -22,7 +24,7 @@ from normgen.ir.op import Op, Shape, is_group, shape_axes
 
 def batch_axes(op: Op) -> Axes:
     """The axes that no reduction or gather crosses."""
-    return frozenset(op.axes).difference(*_crossed(op.origin or op))
+    return frozenset(op.axes).difference(*_crossed(op.origin or op), op.sizes.axes)
 
 
 def model_axes(op: Op) -> Axes:
@@ -47,7 +49,11 @@ def model_axes(op: Op) -> Axes:
         axes |= (last | reduced | gathered) - leading
     declared = {parameter.name: parameter.default for parameter in op.parameters if parameter.declares_axis}
     axes = (axes - (lengths - factors - reduced)) | declared.keys()
-    return frozenset(axis for axis in axes if not is_group(axis) and declared.get(axis, 0) is not None)
+    for axis_sum in op.sizes.sums:  # the parts of a width are widths
+        if all(op.sizes.sources(axis) <= axes for axis in axis_sum.whole):
+            axes |= axis_sum.axes
+    fixed = {axis for axis in axes if not is_group(axis) and declared.get(axis, 0) is not None}
+    return frozenset(axis for axis in op.axes if op.sizes.sources(axis) <= fixed)
 
 
 def _rank(shape: Shape) -> tuple[int, bool]:
@@ -74,6 +80,6 @@ def _crossed(op: Op) -> tuple[Axes, Axes, Axes]:
             case Put():
                 lengths |= frozenset(node.indexed[:1])
                 gathered |= frozenset(node.indexed[1:])
-            case _ if not isinstance(node, Leaf | Map | Cast):
+            case _ if not isinstance(node, Leaf | Map | Cast | Split | Concat):
                 raise unknown_kind(node)
     return reduced, gathered, lengths

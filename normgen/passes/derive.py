@@ -13,9 +13,10 @@ from normgen.errors import CallError
 from normgen.ir import graph
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import Labels, rewrite
-from normgen.ir.nodes import Load, Node, Param, Put, is_map
+from normgen.ir.nodes import Load, Node, Param, Put, Reduce, Scatter, is_map
 from normgen.ir.op import Input, Op, Output
 from normgen.ir.primitives import apply
+from normgen.ir.products import as_last_of_scans, is_real_product, over_all_elements
 from normgen.passes.differentiate import carrying_gradient, gradients
 from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import simplify
@@ -104,16 +105,18 @@ def batched(op: Op, inputs: Names) -> Op:
         if isinstance(value, Put) and name in wider:
             value = Put(value.value, value.indexed, value.positions, value.spans | {axis}, value.reported)
         updates[name] = value
-    outputs = tuple(
-        replace(each, shape=((axis,), *each.shape)) if axis in each.value.axes else each
-        for each in new.outputs
-    )
+    outputs = tuple(_with_first_axis(each, axis) if axis in each.value.axes else each for each in new.outputs)
     all_inputs = tuple(wider.get(each.name, each) for each in op.inputs)
     return replace(new, inputs=all_inputs, outputs=outputs, updates=updates)
 
 
+def _with_first_axis(output: Output, axis: str) -> Output:
+    order = output.order and replace(output.order, batch_dims=output.order.batch_dims + 1)
+    return replace(output, shape=((axis,), *output.shape), order=order)
+
+
 def reseeded(op: Op) -> Op:
-    """It takes one more integer with no axes, which changes the mask of every `dropout`."""
+    """It takes one more integer with no axes, which changes every `dropout` and `uniform`."""
     stream, labels = Input(_Names(op).fresh("stream"), (), "int"), dict(op.labels)
 
     def rule(node: Node) -> Node:
@@ -155,7 +158,7 @@ _STEPS: dict[str, Callable[..., Op]] = {
 def _formula(op: Op) -> tuple[dict[str, Node], Labels]:
     """The outputs in the form that is differentiated. A shift that is idle now is so at every order."""
     labels = dict(op.labels)
-    simple = rewrite((output.value for output in op.outputs), simplify, labels)
+    simple = rewrite((output.value for output in op.outputs), _smooth_everywhere, labels)
     values = {output.name: simple[output.value] for output in op.outputs}
     if not (idle := idle_shifts(list(values.values()))):
         return values, labels
@@ -167,6 +170,13 @@ def _formula(op: Op) -> tuple[dict[str, Node], Labels]:
         if node in labels:
             labels.setdefault(fixed[node], labels[node])
     return {name: fixed[value] for name, value in values.items()}, labels
+
+
+def _smooth_everywhere(node: Node) -> Node:
+    """A product's own slope divides by its elements, so at a zero it is right only to first order."""
+    if not (isinstance(node, Reduce | Scatter) and is_real_product(node)):
+        return simplify(node)
+    return as_last_of_scans(over_all_elements(node) if isinstance(node, Scatter) else node)
 
 
 def _substituted(op: Op, replacements: dict[Node, Load]) -> Op:

@@ -11,7 +11,9 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Label, Labels, rewrite, walk
 from normgen.ir.nodes import (
     Axes,
+    AxisSum,
     Cast,
+    Concat,
     Const,
     Gather,
     Leaf,
@@ -22,13 +24,14 @@ from normgen.ir.nodes import (
     Reduce,
     Scan,
     Scatter,
+    Split,
     axes_among,
     is_map,
     unknown_kind,
 )
 from normgen.ir.primitives import PRIMITIVES, Slope, reciprocal
 from normgen.ir.reductions import REDUCTIONS
-from normgen.ir.scans import SCANS
+from normgen.ir.scans import SCANS, carried
 from normgen.ir.segments import at_elements, segment_slopes
 from normgen.passes.finalize import suggest_name
 from normgen.passes.shifts import idle_shifts
@@ -38,6 +41,7 @@ from normgen.passes.terms import Factor, Product, add_up, collect
 
 # Each sum is much code. So past these, the terms for a broadcast value are added first, and then summed.
 _MOST_SEPARATE_SUMS = 16
+_MOVING = Reduce | Gather | Scatter | Scan | Split | Concat
 
 
 def carrying_gradient(
@@ -56,8 +60,10 @@ def carrying_gradient(
 
 
 def _differentiable_operands(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Leaf | Cast | Reduce | Gather | Scatter | Scan | Put):
+    if isinstance(node, Leaf | Cast | Reduce | Gather | Scatter | Put):
         return node.operands[:1]
+    if isinstance(node, Scan | Split | Concat):
+        return node.operands
     if not isinstance(node, Map):
         raise unknown_kind(node)
     derivative = PRIMITIVES[node.function].derivative
@@ -104,17 +110,34 @@ def gradients(seeds: Sequence[tuple[Node, Load]], wrt: Sequence[Load], labels: L
     found: dict[Node, Node] = {}
     for node in reversed(nodes):
         # Terms from both sides of a reduction or a gather may lie in different kernels, so they stay apart.
-        for to in [*held_back] if isinstance(node, Reduce | Gather | Scatter | Scan) else [node]:
+        for to in [*held_back] if isinstance(node, _MOVING) else [node]:
             release(to)
         if not arriving[node]:
             continue
-        gradient = sums.add(arriving.pop(node))
+        gradient = sums.add(_joined(arriving.pop(node)))
         _label(gradient.node(), node, labels)
         if isinstance(node, Load):
             found[node] = gradient.node()
         for operand, term, spanning in _pull_back(node, gradient, active, segments):
             send(term, spanning, operand, labels.get(node, Label()).statement)
     return [found.get(load, Const(0.0)) for load in wrt]
+
+
+def _joined(terms: list[Product]) -> list[Product]:
+    """The gradients of the parts of one `split` become one `concat`, with no zeros to add."""
+    parts: dict[AxisSum, list[list[Product]]] = {}
+    others = []
+    for term in terms:
+        if len(term.factors) == 1 and isinstance(padded := term.factors[0].node, Concat):
+            found = parts.setdefault(padded.sum, [[] for _ in padded.parts])
+            for place, part in enumerate(padded.parts):
+                found[place] += [] if part is Const(0.0) else [Product.of(part).scaled(term.coefficient)]
+        else:
+            others.append(term)
+    for axis_sum, found in parts.items():
+        totals = tuple(add_up(each) if each else Const(0.0) for each in found)
+        others.append(Product.of(simplify(Concat(totals, axis_sum))))
+    return others
 
 
 def _label(gradient: Node, value: Node, labels: Labels) -> None:
@@ -147,8 +170,20 @@ def _pull_back(
             in_segments, at_each = segment_slopes(node)
             spread = Product.of(at_elements(along_slope(gradient, in_segments).node(), node))
             yield value, along_slope(spread, at_each), value.axes | over | axes_among(positions)
-        case Scan(function, value):
-            yield value, Product.of(SCANS[function].gradient(node, gradient.node())), node.axes
+        case Scan(function):
+            carry, slopes = SCANS[function].slopes(node)
+            total = Product.of(carried(node, carry, gradient.node(), backwards=True))
+            for operand, slope in zip(node.operands, slopes, strict=True):
+                if operand in active:
+                    yield operand, along_slope(total, slope), node.axes
+        case Split(value, axis_sum, place):
+            padded = tuple(gradient.node() if n == place else Const(0.0) for n in range(len(axis_sum.terms)))
+            yield value, Product.of(simplify(Concat(padded, axis_sum))), value.axes.union(axis_sum.whole)
+        case Concat(parts, axis_sum):
+            for place, part in enumerate(parts):
+                if part in active:
+                    share = simplify(Split(gradient.node(), axis_sum, place))
+                    yield part, Product.of(share), Split(node, axis_sum, place).axes
         case Load():
             pass
         case _:

@@ -10,6 +10,7 @@ from normgen.ir.nodes import (
     NO_AXES,
     Axes,
     Cast,
+    Concat,
     Const,
     Gather,
     Load,
@@ -20,6 +21,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     is_map,
 )
@@ -48,7 +50,7 @@ def statistics(
         elif isinstance(node, Scatter) and node.function in ("mean", "var"):
             available |= {sibling("count", node), sibling("mean", node)}
     homes = {frozenset(tensor.axes) for tensor in tensors}
-    homes |= {node.axes for node in available if isinstance(node, Gather | Scatter)}
+    homes |= {node.axes for node in available if isinstance(node, Gather | Scatter | Split | Concat)}
 
     def is_saved(node: Node) -> bool:
         if node not in available:
@@ -136,10 +138,9 @@ def outputs_to_read(
         else:
             known = {*saved, *reads}
             spared = _loaded(backward, known) - _loaded(backward, {*known, value})
-            if (
-                sum(tensors[load.tensor].dtype.size for load in spared if not load.axes < value.axes)
-                > output.dtype.size
-            ):
+            size = sum(tensors[load.tensor].dtype.size for load in spared if not load.axes < value.axes)
+            spares_a_scan = isinstance(value, Scan) and value in walk(backward, stop=known.__contains__)
+            if size > output.dtype.size or spares_a_scan:
                 reads[value] = output.load()
     return reads
 

@@ -7,7 +7,22 @@ import numpy as np
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import compute_cast, compute_map
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Cast, Const, Gather, Index, Load, Map, Node, Reduce, Size, is_map
+from normgen.ir.nodes import (
+    Axes,
+    AxisSum,
+    Cast,
+    Concat,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Reduce,
+    Size,
+    Split,
+    is_map,
+)
 from normgen.ir.primitives import apply, operand_kinds
 from normgen.passes.log_sums import logarithm_last
 
@@ -85,6 +100,31 @@ def simplify(node: Node) -> Node:
             return _variance(square, over) or node
         case Gather(source, indexed, positions) if positions == tuple(map(Index, indexed)):
             return source
+        case Split(value, axis_sum) if value.axes.isdisjoint(axis_sum.whole):
+            return value
+        case Split(Concat(parts, joined), axis_sum, place) if (
+            joined == axis_sum and parts[place].kind is node.kind
+        ):
+            return parts[place]
+        case Split(Split(value, inner), AxisSum(whole, (term,))) if inner == AxisSum(term, (whole,)):
+            return value
+        case Concat():
+            return _simplify_concat(node)
+    return node
+
+
+def _simplify_concat(node: Concat) -> Node:
+    first, whole, terms = node.parts[0], node.sum.whole, node.sum.terms
+    if first.kind is not node.kind:
+        return node
+    if set(node.parts) == {first} and first.axes.isdisjoint(node.sum.axes):
+        return first
+    if isinstance(first, Split) and node.parts == tuple(
+        Split(first.value, node.sum, n) for n in range(len(terms))
+    ):
+        return first.value
+    if len(terms) == 1:  # it only renames axes
+        return simplify(Split(first, AxisSum(terms[0], (whole,)), 0))
     return node
 
 

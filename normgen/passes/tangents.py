@@ -4,9 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter, unknown_kind
+from normgen.ir.nodes import (
+    Cast,
+    Concat,
+    Const,
+    Gather,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Split,
+    unknown_kind,
+)
 from normgen.ir.primitives import PRIMITIVES
-from normgen.ir.scans import SCANS
+from normgen.ir.scans import SCANS, carried
 from normgen.ir.segments import segment_slopes
 from normgen.passes.differentiate import along_slope, carrying_gradient, through_reduction
 from normgen.passes.finalize import suggest_name
@@ -33,6 +45,17 @@ def _push_forward(node: Node, found: Mapping[Node, Product], sums: Sums) -> list
         assert derivative is not None
         pairs = zip(node.arguments, derivative(node, *node.arguments), strict=True)
         return [along_slope(found[operand], slope) for operand, slope in pairs if slope and operand in found]
+    if found.keys().isdisjoint(node.operands):
+        return []
+    if isinstance(node, Scan):
+        carry, slopes = SCANS[node.function].slopes(node)
+        steps = [
+            along_slope(found[o], slope) for o, slope in zip(node.operands, slopes, strict=True) if o in found
+        ]
+        return [Product.of(carried(node, carry, sums.add(steps).node()))]
+    if isinstance(node, Split | Concat):
+        parts = (found[operand].node() if operand in found else Const(0.0) for operand in node.operands)
+        return [Product.of(node.with_operands(*parts))]
     if (tangent := found.get(node.operands[0])) is None:
         return []
     match node:
@@ -48,6 +71,4 @@ def _push_forward(node: Node, found: Mapping[Node, Product], sums: Sums) -> list
             total = Scatter(terms, indexed, positions, over, "sum", False, node.in_runs)
             # An empty segment stays as it is.
             return [along_slope(Product.of(total), replace(in_segments, singular=True))]
-        case Scan():
-            return [Product.of(SCANS[node.function].tangent(node, tangent.node()))]
     raise unknown_kind(node)

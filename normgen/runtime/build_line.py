@@ -1,6 +1,6 @@
 """What a `build` line covers, and what `jit=False` says of a call that is not compiled."""
 
-from normgen.binding.jobs import Job, dense_view
+from normgen.binding.jobs import Job, new_view
 from normgen.binding.view import View
 from normgen.ir.op import Op
 from normgen.ir.program import Role
@@ -10,10 +10,10 @@ from normgen.runtime.definition import Definition
 
 def usual_outputs(op: Op, job: Job) -> dict[str, View]:
     """How the outputs would lie without `out=`, where that differs."""
-    given = [declared.name for declared in op.inputs if declared.name in job.views]
-    orders = [job.strides_by_axis(name) for name in given]
     names = [output.name for output in op.outputs if output.name in job.program.stores]
-    usual = {name: dense_view(job.views[name].dtype, job.shapes[name], job.extents, orders) for name in names}
+    usual = {
+        name: new_view(op, name, job.views[name].dtype, job.shapes, job.views, job.extents) for name in names
+    }
     return {name: view for name, view in usual.items() if not job.views[name].is_like(view)}
 
 

@@ -15,7 +15,6 @@ import normgen
 from normgen import caching, frontend, pipeline
 from normgen.binding.jobs import Job, Storage, backward_job, forward_job
 from normgen.binding.programs import Programs, Recipe
-from normgen.binding.shapes import Extents
 from normgen.binding.signature import Number, Options, Signature
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
@@ -25,6 +24,7 @@ from normgen.device.faults import Record
 from normgen.errors import CallError
 from normgen.forks import new_lock
 from normgen.ir.op import Op
+from normgen.ir.sizes import Extents
 from normgen.passes.derive import Step, derived
 from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding

@@ -11,7 +11,7 @@ from normgen.binding.overlap import share_bytes
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
-from normgen.ir.op import Op, Shape, is_group, shape_axes, shape_text
+from normgen.ir.op import Op, Shape, is_group, shape_axes
 from normgen.ir.program import Role
 from normgen.passes.specialize import variant
 from normgen.runtime.groups import Sharding
@@ -123,7 +123,7 @@ class Traced:
         if wanted == [dtype for _, dtype in variant(plain, dtypes).outputs]:
             return plain.text
         pairs = zip(plain.outputs, wanted, strict=True)
-        outputs = ", ".join(f"{each.name}: {dtype or ''}{shape_text(each.shape)}" for each, dtype in pairs)
+        outputs = ", ".join(f"{each.name}: {dtype or ''}{each.layout_text}" for each, dtype in pairs)
         header, _, body = plain.text.partition("\n")  # a traced op's header is one line
         return f"{header.partition(' -> ')[0]} -> ({outputs}) {{\n{body}"
 

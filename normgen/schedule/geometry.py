@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 VECTOR_BYTES = 16
-SCAN_ITEM_BYTES = 8  # of shared memory, for each running sum of a thread
 MAX_VECTOR_WIDTH = 8  # of a vector; more elements of one byte would crowd the registers once they are widened
 
 

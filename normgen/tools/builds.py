@@ -9,11 +9,11 @@ from normgen import pipeline
 from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients
 from normgen.binding.overlap import Aliases
 from normgen.binding.programs import Programs, Recipe
-from normgen.binding.shapes import Extents
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
 from normgen.ir.dtypes import DType
 from normgen.ir.op import Op
+from normgen.ir.sizes import Extents
 from normgen.passes.axes import model_axes
 from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator

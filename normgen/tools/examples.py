@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from normgen.binding.shapes import Extents, dimensions
+from normgen.binding.shapes import dimensions
 from normgen.binding.view import View
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.evaluate import evaluate
@@ -12,6 +12,8 @@ from normgen.ir.nodes import Const, Index, Map, Param, Put, Size, Top
 from normgen.ir.op import Build, Example, Input, Op, Shape, Slot, is_group, shape_axes
 from normgen.ir.program import Program, Tensor
 from normgen.ir.ranking import MOST_PLACES
+from normgen.ir.sizes import Extents
+from normgen.tools.stand_ins import fitted
 
 _Partial = dict[str, tuple[int | None, ...]]
 
@@ -44,10 +46,11 @@ class ExampleCall:
     def extents(self) -> Extents:
         """The sizes, with a stand-in for each `?`."""
         needed = self._for_rankings()
-        return {
+        extents = {
             axis: tuple(needed.get(axis, _STAND_IN_SIZE) if size is None else size for size in sizes)
             for axis, sizes in self.sizes.items()
         }
+        return fitted(self.op.sizes, extents, self.unknown)
 
     @property
     def keywords(self) -> dict[str, int | float]:
@@ -87,18 +90,19 @@ class ExampleCall:
             place: needed.get(place[0], 2 if place[0] in tensors else _STAND_IN_SIZE) for place in places
         }
         fixed = {axis for axis, size in needed.items() if size <= _PLACES}
-        places = [place for place in places if place[0] not in fixed]
+        places = [place for place in places if place[0] not in fixed.union(self.op.sizes.derived)]
 
         def extents() -> Extents:
-            return {
+            picked = {
                 axis: tuple(chosen[axis, at] if size is None else size for at, size in enumerate(sizes))
                 for axis, sizes in self.sizes.items()
             }
+            return fitted(self.op.sizes, picked, self.unknown)
 
         while places:  # double each in turn, the last first, until none has room
             place = places.pop()
             counts = [prod(dimensions(shape, extents())) for shape in shapes if place[0] in shape_axes(shape)]
-            if 0 < 2 * max(counts, default=0) <= elements:
+            if 0 < 2 * max(counts, default=0) <= elements and chosen[place] < elements:
                 chosen[place] *= 2
                 places.insert(0, place)
         if ragged:
@@ -162,7 +166,7 @@ def compiled_calls(op: Op) -> list[ExampleCall]:
     if op.builds:
         return calls
     declared = {parameter.name for parameter in op.parameters if parameter.declares_axis}
-    free = [axis for axis in op.axes if axis not in declared]
+    free = [axis for axis in op.axes if not op.sizes.sources(axis) <= declared]
     keywords = {name: value for name, value in calls[0].parameters.items() if name not in free}
     return [replace(calls[0], sizes=calls[0].sizes | dict.fromkeys(free, (None,)), parameters=keywords)]
 
@@ -188,7 +192,7 @@ def resolve(op: Op, build: Build) -> ExampleCall:
             elif slot and given[0] is not None:
                 splits.append((slot, given[0]))
     sizes = {axis: sizes.get(axis, (None,)) for axis in op.axes}
-    _solve_splits(splits, sizes)
+    _solve_splits(op, splits, sizes)
     return ExampleCall(op, dtypes, sizes, _channels_last(op, examples), parameters)
 
 
@@ -224,13 +228,22 @@ def _by_slot(shape: Shape, sizes: tuple[int | None, ...] | None) -> list[tuple[S
     return pairs
 
 
-def _solve_splits(splits: list[tuple[Slot, int]], sizes: _Partial) -> None:
+def _follow(op: Op, sizes: _Partial) -> None:
+    """Finds the derived sizes that the others settle."""
+    known = {axis: tuple(size or 0 for size in of) for axis, of in sizes.items() if None not in of}
+    for axis, size in op.sizes.due(known):
+        sizes[axis] = known[axis] = (size,)
+
+
+def _solve_splits(op: Op, splits: list[tuple[Slot, int]], sizes: _Partial) -> None:
     """Finds the missing factor of each split axis. One answer may supply a factor of the next."""
+    _follow(op, sizes)
     for slot, total in splits * len(splits):
         missing = [axis for axis in slot if sizes[axis] == (None,)]
         known = prod(size for axis in slot for size in sizes[axis] if size is not None)
         if len(missing) == 1 and known:
             sizes[missing[0]] = (total // known,)
+            _follow(op, sizes)
 
 
 def _channels_last(op: Op, examples: dict[str, Example]) -> frozenset[str]:

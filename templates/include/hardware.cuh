@@ -114,6 +114,21 @@ NG_FUNCTION void atomic_max(long long* to, long long v) {
   atomicMax(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(v));
 }
 
+template <class Bits, class T> NG_FUNCTION void multiply_by_swaps(T* to, T v) {
+  union Cell {
+    T value;
+    Bits bits;
+  } seen = {T(1)}, wanted;
+  for (;;) {
+    wanted.value = seen.value * v;
+    const Bits found = atomicCAS(reinterpret_cast<Bits*>(to), seen.bits, wanted.bits);
+    if (found == seen.bits) return;
+    seen.bits = found;
+  }
+}
+NG_FUNCTION void atomic_multiply(float* to, float v) { multiply_by_swaps<unsigned>(to, v); }
+template <class T> NG_FUNCTION void atomic_multiply(T* to, T v) { multiply_by_swaps<unsigned long long>(to, v); }
+
 // The bits of a byte that `mask` has. The rest of its aligned word is written back as it is.
 NG_FUNCTION void atomic_set_bits(unsigned char* to, unsigned mask, unsigned bits) {
   const int before = reinterpret_cast<unsigned long long>(to) % 4;

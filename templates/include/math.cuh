@@ -16,6 +16,8 @@ NG_FROM_LIBRARY(log1p, log1p)
 NG_FROM_LIBRARY(expm1, expm1)
 NG_FROM_LIBRARY(sin, sin)
 NG_FROM_LIBRARY(cos, cos)
+NG_FROM_LIBRARY(tan, tan)
+NG_FROM_LIBRARY(atan, atan)
 NG_FROM_LIBRARY(tanh, tanh)
 NG_FROM_LIBRARY(erf, erf)
 NG_FROM_LIBRARY(erfc, erfc)
@@ -25,6 +27,8 @@ NG_FROM_LIBRARY(floor, floor)
 NG_FROM_LIBRARY(ceil, ceil)
 #undef NG_FROM_LIBRARY
 
+NG_FUNCTION float atan2(float y, float x) { return ::atan2f(y, x); }
+NG_FUNCTION double atan2(double y, double x) { return ::atan2(y, x); }
 NG_FUNCTION float pow(float base, float exponent) { return ::powf(base, exponent); }
 NG_FUNCTION double pow(double base, double exponent) { return ::pow(base, exponent); }
 template <class T> NG_FUNCTION T unfused_sub(T a, T b) { return unfused_add(a, -b); }
@@ -133,7 +137,7 @@ template <class T> NG_FUNCTION T of_rank(i64 rank) {
   else return bit_cast<double>(bits);
 }
 
-// ---- Dropout's random bits: a function of the seed and the position alone. ----
+// ---- Random bits: a function of the seed and the position alone. ----
 
 NG_FUNCTION i64 random_key(i64 seed, i64 which) {
   unsigned long long z = seed + (which + 1) * 0x9E3779B97F4A7C15ull;

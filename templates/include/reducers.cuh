@@ -16,6 +16,13 @@ struct Plus {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return a + b; }
   template <class T> static NG_FUNCTION T identity() { return 0; }
 };
+struct Times {
+  template <class T> NG_FUNCTION T operator()(T a, T b) const {
+    if constexpr (is_real<T>) return a * b;
+    else return T((unsigned long long)a * b);
+  }
+  template <class T> static NG_FUNCTION T identity() { return 1; }
+};
 struct Greatest {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return maximum(a, b); }
   template <class T> static NG_FUNCTION T identity() {
@@ -49,6 +56,7 @@ template <class T, class Combine> struct Fold {
   }
 };
 template <class T> using Sum = Fold<T, Plus>;
+template <class T> using Product = Fold<T, Times>;
 template <class T> using Max = Fold<T, Greatest>;
 template <class T> using Min = Fold<T, Least>;
 

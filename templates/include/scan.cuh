@@ -23,15 +23,30 @@ template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUN
   static NG_FUNCTION int turn(int k, int n) { return FROM_THE_END ? n - 1 - k : k; }
 
   template <int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N]) {
+    T totals[COLUMNS];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+#pragma unroll
+      for (int k = 1; k < N; k++) prepend(terms[c][turn(k - 1, N)], terms[c][turn(k, N)]);
+      totals[c] = terms[c][turn(N - 1, N)];
+    }
+    find_starts(scratch, totals);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+#pragma unroll
+      for (int k = 0; k < N; k++) prepend(totals[c], terms[c][k]);
+    }
+  }
+
+  // Replaces the total of a thread's own terms with the result of all that come before them.
+  NG_FUNCTION void find_starts(char* scratch, T (&totals)[COLUMNS]) {
     const int member = threadIdx.x / STRIDE % COUNT, mine = turn(member % IN_WARP, IN_WARP);
     const int first_lane = threadIdx.x % 32 - member % IN_WARP * STRIDE;
     const auto from = [&](T v, int other) { return shuffle<false>(v, first_lane + turn(other, IN_WARP) * STRIDE); };
     T before[COLUMNS], whole[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
-#pragma unroll
-      for (int k = 1; k < N; k++) prepend(terms[c][turn(k - 1, N)], terms[c][turn(k, N)]);
-      T total = terms[c][turn(N - 1, N)];
+      T total = totals[c];
       before[c] = identity();
       if constexpr (IN_WARP > 1) {
 #pragma unroll
@@ -48,9 +63,8 @@ template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUN
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
       if constexpr (COMPENSATES) before[c] += lost[c], whole[c] += lost[c];
-      const T start = Combine()(carry[c], before[c]), next = Combine()(carry[c], whole[c]);
-#pragma unroll
-      for (int k = 0; k < N; k++) prepend(start, terms[c][k]);
+      const T next = Combine()(carry[c], whole[c]);
+      totals[c] = Combine()(carry[c], before[c]);
       if constexpr (COMPENSATES) lost[c] = finite_or_zero(whole[c] - (next - carry[c]));
       carry[c] = next;
     }
@@ -74,6 +88,53 @@ template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUN
         total = Combine()(total, load_state(parts + c * THREADS + k * STRIDE));
       }
       whole[c] = total;
+    }
+  }
+};
+
+// Some steps of a recurrence as one: h becomes factor * h + term.
+template <class T> struct alignas(2 * sizeof(T)) Step {
+  T factor, term;
+};
+
+// A product of factors may overflow where no result does, so here infinity times zero is zero.
+struct Compose {
+  template <class T> static NG_FUNCTION T times(T a, T b) {
+    const T product = a * b;
+    return product != product && a == a && b == b ? 0 : product;
+  }
+  template <class T> NG_FUNCTION Step<T> operator()(Step<T> first, Step<T> then) const {
+    return {times(first.factor, then.factor), times(first.term, then.factor) + then.term};
+  }
+  template <class S> static NG_FUNCTION S identity() { return {1, 0}; }
+};
+
+// h[t] = factors[t] * h[t - 1] + terms[t]. A thread finds what comes before its steps, and then takes them in turn.
+template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_THE_END> struct Recurrence {
+  using Steps = Scanner<Step<T>, Compose, COLUMNS, THREADS, STRIDE, COUNT, FROM_THE_END>;
+  Steps steps;
+
+  static NG_FUNCTION T identity() { return 0; }
+
+  template <int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N], const T (&factors)[COLUMNS][N]) {
+    Step<T> totals[COLUMNS];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      const T first = factors[c][Steps::turn(0, N)];
+      Step<T> own = {first, first != first ? first : terms[c][Steps::turn(0, N)]};
+#pragma unroll
+      for (int k = 1; k < N; k++) {
+        const T factor = factors[c][Steps::turn(k, N)];
+        own = {factor == 0 ? 0 : own.factor * factor, factor * own.term + terms[c][Steps::turn(k, N)]};
+      }
+      totals[c] = own;
+    }
+    steps.find_starts(scratch, totals);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      T h = totals[c].term;
+#pragma unroll
+      for (int k = 0; k < N; k++) h = terms[c][Steps::turn(k, N)] += factors[c][Steps::turn(k, N)] * h;
     }
   }
 };

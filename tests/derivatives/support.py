@@ -11,7 +11,7 @@ from normgen.passes.derive import with_gradients
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
 from tests import constructs
-from tests.kernels.random_constructs import random_full_case
+from tests.kernels.random_constructs import random_case_with_parts, random_full_case
 from tests.kernels.random_ops import random_case
 from tests.std.cases import CASES, as_tensor, as_tuple
 from tests.torch.helpers import bound
@@ -37,7 +37,7 @@ def example(name):
 
 
 def random_example(seed):
-    case = (random_full_case if seed % 3 else random_case)(seed)
+    case = (random_case, random_full_case, random_case_with_parts)[seed % 3](seed)
     return normgen.loads(case.spec).fuzzed, list(case.inputs.values()), case.keywords
 
 

@@ -23,6 +23,7 @@ NG_UNARY(sqrt) NG_UNARY(exp) NG_UNARY(exp2) NG_UNARY(expm1) NG_UNARY(log) NG_UNA
 NG_UNARY(tanh) NG_UNARY(erf) NG_UNARY(erfc) NG_UNARY(fabs) NG_UNARY(floor) NG_UNARY(ceil) NG_UNARY(trunc)
 NG_UNARY(rint) NG_UNARY(nearbyint) NG_UNARY(round) NG_UNARY(sin) NG_UNARY(cos)
 NG_BINARY(pow) NG_BINARY(fmax) NG_BINARY(fmin) NG_BINARY(copysign) NG_BINARY(fmod) NG_BINARY(nextafter)
+NG_UNARY(tan) NG_UNARY(atan) NG_BINARY(atan2)
 #undef NG_UNARY
 #undef NG_BINARY
 extern "C" {
@@ -105,6 +106,7 @@ inline void atomic_max(int* to, int v) {
 inline void atomic_max(long long* to, long long v) {
   if ((unsigned long long)atomic(to) < (unsigned long long)v) *to = v;
 }
+template <class T> void atomic_multiply(T* to, T v) { atomic(to) *= v; }
 inline void atomic_set_bits(unsigned char* to, unsigned mask, unsigned bits) { *to = (atomic(to) & ~mask) | bits; }
 inline void atomic_add4(float* to, float a, float b, float c, float d) {
   machine::check_global(to);

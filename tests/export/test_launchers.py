@@ -184,6 +184,13 @@ CONSTRUCT_SIZES = {
     "pixels": {"H": 5, "W": 4, "P": 20},
     "pack": {"N": 5, "B": 4, "K": 4},
     "unpack": {"N": 5, "B": 4, "K": 4},
+    "turned": {"N": 5, "D": 12, "F": 4},
+    "joined": {"S": 5, "D": 8, "T": 10},
+    "shrunk": {"N": 5, "H": 12, "P": 3},
+    "grouped": {"N": 5, "G": 3, "E": 4, "K": 2},
+    "products": {"N": 5, "T": 6, "G": 3},
+    "recurrent": {"N": 5, "T": 12},
+    "angles": {"N": 5, "T": 12},
 }
 
 

@@ -53,7 +53,7 @@ def test_each_code_reads_as_its_fixture(code):
         ("y = sum(x, D, G = 0)", "E012", "G", "`G: axis`"),
         ("y = rms(x, D)", "E013", "rms", "`use std`"),
         ("y = pow(x, 2)", "E013", "pow", "**"),
-        ("y = tan(x)", "E013", "tan", "write `sin(v) / cos(v)`"),
+        ("y = log10(x)", "E013", "log10", "write `log(v) / log(10)`"),
         ("y = median(x, D)", "E013", "median", "there is no built-in `median`"),
         ("y = erfcx(x)", "E013", "erfcx", "there is no built-in `erfcx`"),
         ("y = selu(x)", "E013", "selu", "there is no built-in `selu`"),

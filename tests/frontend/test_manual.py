@@ -24,7 +24,7 @@ def test_the_examples_check():
     examples = "\n".join(re.findall(r"```norm\n(.*?)```", MANUAL, re.DOTALL))
     ops = frontend.check(examples)
     assert list(ops) == re.findall(r"^(?:op|norm|gather) (\w+)", examples, re.MULTILINE)
-    assert len(ops) + sum(len(op.builds) for op in ops.values()) == 18
+    assert len(ops) + sum(len(op.builds) for op in ops.values()) == 21
 
 
 def test_every_function_and_dtype_is_listed():

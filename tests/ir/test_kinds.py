@@ -12,6 +12,7 @@ from normgen.ir.evaluate import evaluate
 from normgen.ir.nodes import Node
 from normgen.ir.printer import show
 from normgen.ir.program import Program, Tensor
+from normgen.ir.sizes import SizeRules
 from normgen.ir.verify import verify
 from normgen.passes import differentiate
 from normgen.passes.shard.partition import partition
@@ -47,7 +48,7 @@ PASSES = {
     "bounds": lambda: expected(*CALL),
     "print": lambda: show(PROGRAM),
     "verify": lambda: verify(PROGRAM),
-    "shard": lambda: partition(PROGRAM, "N"),
+    "shard": lambda: partition(PROGRAM, "N", SizeRules()),
     "lower": lambda: lower._lower_node(SimpleNamespace(space=None), NODE, frozenset()),
 }
 

@@ -1,4 +1,4 @@
-"""Random ops with functions, segments, windows, orders, running sums and indexed writes too."""
+"""Random ops with functions, segments, windows, rankings, scans, parts and indexed writes too."""
 
 import numpy as np
 
@@ -28,6 +28,17 @@ _ALONG_ONE += ["{0}[{1} = index({1}) ^ 1 else 0]", "{0}[{1} = (index({1}) + 5) %
 _ALONG_ONE += ["{0} + {0}[{1} = index({1}) // 2]", "{0} * ((index({1}) << 2 | 1) & 7)"]
 _ALONG_ONE += ["{0} - {0}[{1} = argmax({0}, {1})]", "where(index({1}) == argmin({0}, {1}), 0.5, {0})"]
 _REDUCTIONS = ["sum", "mean", "var", "max", "min", "l2"]
+_SCANS = [
+    "cumprod(1 + tanh({0}) / size({1}), {1})",
+    "cummax({0}, {1})",
+    "{0} - cummin({0} * 3, {1})",
+    "linear_scan(sigmoid({0}), {0}, {1})",
+    "linear_scan(-0.75, {0}, {1})",
+    "linear_scan(tanh({0}), 1, {1})",
+    "{0} * prod(1 + sin({0}) / size({1}), {1})",
+    "{0} + cumsum(cummax(index({1}) % 5, {1}) * cumprod(1 - 2 * (index({1}) % 3 == 1), {1}), {1}) % 3",
+    "atan2({0}, cos({0}) + 1.5) + tan(atan({0}) / 2) * index({1})",
+]
 
 
 class _FullWriter(Writer):
@@ -124,6 +135,88 @@ class _FullWriter(Writer):
         self._function(value)
 
 
+class _PartsWriter(_FullWriter):
+    """A writer of its own, so that the seeds of the others keep their ops."""
+
+    def steps(self):
+        added = [self._split, self._split, self._pad, self._pool, self._scan, self._scan, self._as_one]
+        return [*super().steps(), *added * 6]
+
+    def _new_axis(self, size: int) -> str:
+        self.sizes[axis := f"A{len(self.sizes)}"] = (size,)
+        return axis
+
+    def _slots_of(self, axes: frozenset[str]) -> list[tuple[str, ...]]:
+        return super()._slots_of(axes) + [(axis,) for axis in sorted(axes) if axis[1:].isdigit()]
+
+    def _terms(self, size: int) -> list[str]:
+        """Declared axes and ones, and then one whose size follows from the sum."""
+        unit = self.random.choice([unit for unit in (1, 2, 8, 8, 8) if size % unit == 0])
+        terms, left = [], size
+        for _ in range(self.random.randint(1, 2)):
+            repeats = self.random.choice([1, 1, 2])
+            length = self.random.randint(0, left // repeats // unit) * unit
+            if length:
+                self._declare(axis := self._new_axis(length), length)
+                terms += ["1" if length == 1 else axis] * repeats
+                left -= length * repeats
+        terms.insert(self.random.randint(0, len(terms)), self._new_axis(left))
+        return terms
+
+    def _split(self, value: Value) -> None:
+        if len(self.sizes) > 16 or not (axis := self._one_axis(value)):
+            return self._function(value)
+        terms = self._terms(self.sizes[axis][0])
+        names = [f"{value.name}_{len(self.statements)}_{place}" for place in range(len(terms))]
+        self.statements.append(f"{', '.join(names)} = split({value.name}, {axis} = {' + '.join(terms)})")
+        parts = []
+        for term, name in zip(terms, names, strict=True):
+            twin = self.random.choice([each for of, each in zip(terms, names, strict=True) if of == term])
+            forms = [name, f"-{twin}", f"{name} * tanh({twin})", "0.5"]
+            parts.append(self.random.choice(forms + [f"{name} - sum({twin}, {term}) / 8"] * (term != "1")))
+        parts[0] += f" + {names[0]}"
+        self._assign(f"concat({', '.join(parts)}, {axis} = {' + '.join(terms)})", value.axes)
+        if terms[-1] != "1" and self.random.random() < 0.3:
+            self._assign(f"{self.values[-1].name} + sum({names[-1]}, {terms[-1]})", value.axes)
+
+    def _pad(self, value: Value) -> None:
+        if len(self.sizes) > 16 or not (axis := self._one_axis(value)):
+            return self._function(value)
+        (size,), extra = self.sizes[axis], self.random.choice([1, 3, 8])
+        self._declare(padding := self._new_axis(extra), extra)
+        other, term, length = self.random.choice([("0", padding, extra), (f"cos({value.name})", axis, size)])
+        whole = self._new_axis(size + length)
+        self.homes.append(value.axes - {axis} | {whole})
+        self._assign(f"concat({other}, {value.name}, {whole} = {term} + {axis})", self.homes[-1])
+
+    def _pool(self, value: Value) -> None:
+        if len(self.sizes) > 16 or not (axis := self._one_axis(value)):
+            return self._function(value)
+        width = self.random.choice([1, 2, 3])
+        self._declare(window := self._new_axis(width), width)
+        places = self._new_axis(-(-self.sizes[axis][0] // 2))
+        self.parameters.append(f"{places}: axis = (size({axis}) + 1) // 2")
+        self.homes.append(value.axes - {axis} | {places})
+        near = f"{value.name}[{axis} = 2 * index({places}) + index({window}) else 0]"
+        self._assign(f"{self.random.choice(['mean', 'sum'])}({near}, {window})", self.homes[-1])
+
+    def _scan(self, value: Value) -> None:
+        if not (axis := self._one_axis(value)):
+            return self._function(value)
+        self._assign(self.random.choice(_SCANS).format(value.name, axis), value.axes)
+
+    def _as_one(self, value: Value) -> None:
+        if len(named := sorted(value.axes - {"..."})) < 2 or len(self.sizes) > 16:
+            return self._scan(value)
+        form = self.random.choice(_ALONG_ONE + _SCANS)
+        self._assign(form.format(value.name, f"({' '.join(self.random.sample(named, 2))})"), value.axes)
+
+
 def random_full_case(seed: int) -> Case:
     data.reseed(seed)
     return _FullWriter(seed).case()
+
+
+def random_case_with_parts(seed: int) -> Case:
+    data.reseed(seed)
+    return _PartsWriter(seed).case()

@@ -15,7 +15,7 @@ from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier
 from tests.kernels import data
 from tests.kernels.harness import cases, insist
-from tests.kernels.random_constructs import random_full_case
+from tests.kernels.random_constructs import random_case_with_parts, random_full_case
 from tests.kernels.random_ops import random_case
 
 FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
@@ -34,7 +34,7 @@ def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data
 
 
 @cases("seed", SEEDS[:4], SEEDS)
-@pytest.mark.parametrize("make", [random_case, random_full_case])
+@pytest.mark.parametrize("make", [random_case, random_full_case, random_case_with_parts])
 def test_a_random_op(device, monkeypatch, make, seed):
     case = make(seed)
     try:

@@ -9,6 +9,7 @@ import pytest
 import normgen
 from normgen import std
 from normgen.ir.nodes import Load
+from normgen.ir.sizes import SizeRules
 from normgen.passes.shard.partition import partition
 from normgen.runtime.inspection import programs_of
 from tests.constructs import OPS
@@ -55,7 +56,7 @@ def test_kernels_match_the_unsharded_op(device, name):
 def test_what_ranks_have_in_common_is_only_copied_by_kernels_that_differ(name):
     """An empty shard's kernel may fuse another multiply-add than a full one's."""
     case = CASES[name]
-    last = partition(case.case.forward, case.axis).last
+    last = partition(case.case.forward, case.axis, SizeRules()).last
     values = [value for name, value in last.stores.items() if case.axis not in last.tensors[name].axes]
     assert values and all(isinstance(value, Load) for value in values)
 

@@ -45,6 +45,28 @@ def unpack(q, scale, weight):
     return torch.tensor(values, device=q.device).flatten(1) * scale.float().repeat_interleave(4, 1) * weight
 
 
+def turned(x, angle):
+    pairs = torch.complex(x[:, :4], x[:, 4:8]) * torch.polar(torch.ones_like(angle), angle)
+    return torch.cat([pairs.real, pairs.imag, x[:, 8:]], 1)
+
+
+def joined(text, image, weight):
+    return F.rms_norm(torch.cat([text, text.new_ones(1, 8), image]), [8], weight, 1e-6)
+
+
+def products(x, batch, G):
+    segments = torch.stack([torch.where(batch[:, None] == each, x, 1).prod(0) for each in range(G)])
+    ramp = torch.arange(6, device=x.device) / 8
+    return x.cumprod(1) + (x + ramp).cummax(1).values * (x - ramp).cummin(1).values + x.prod(0), segments
+
+
+def recurrent(gate, x):
+    states = [0]
+    for step in range(x.shape[1]):
+        states.append(gate[:, step].sigmoid() * states[-1] + x[:, step])
+    return torch.stack(states[1:], 1)
+
+
 FORMULAS = {
     "store": store,
     "exchange": exchange,
@@ -55,6 +77,13 @@ FORMULAS = {
     "pixels": lambda image, at: F.pad(image.flatten(), (0, len(image)))[at],
     "pack": pack,
     "unpack": unpack,
+    "turned": turned,
+    "joined": joined,
+    "shrunk": lambda x: F.max_pool1d(x, 3, 2),
+    "grouped": lambda x: (x.mT.flatten(1).cumsum(1).view(-1, 4, 3).mT, x.flatten(1).topk(2).values),
+    "products": products,
+    "recurrent": recurrent,
+    "angles": lambda x, seed: torch.atan2(x, x * x - 1) + (x.atan() / 2).tan() * torch.pi + 1,
 }
 
 

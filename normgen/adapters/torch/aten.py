@@ -1,14 +1,17 @@
 """A call as PyTorch's own operators, for exporters that must not see a custom one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from math import inf, nan, prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normgen.adapters.torch import private
 from normgen.adapters.torch.aten_functions import FUNCTIONS, rounded
+from normgen.adapters.torch.aten_scans import scan
 from normgen.adapters.torch.derived import Bound
 from normgen.adapters.torch.symbols import for_pytorch
 from normgen.adapters.torch.tensors import TORCH_DTYPE, view_of
@@ -18,6 +21,7 @@ from normgen.ir.dtypes import DType, Kind, holder_of
 from normgen.ir.graph import rewrite, walk
 from normgen.ir.nodes import (
     Cast,
+    Concat,
     Const,
     Gather,
     Index,
@@ -31,6 +35,7 @@ from normgen.ir.nodes import (
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     axes_among,
     unknown_kind,
@@ -40,6 +45,7 @@ from normgen.ir.primitives import all_inside, apply, operand_kinds
 from normgen.ir.program import Role
 from normgen.ir.reductions import over_nothing, selects
 from normgen.ir.segments import in_sums
+from normgen.ir.sums_of_axes import as_gathers
 from normgen.passes.specialize import Specialized, specialize
 from normgen.passes.state import kept_if_empty
 
@@ -49,7 +55,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "max": torch.amax,
     "min": torch.amin,
 }
-_SEGMENTS = {"sum": "sum", "count": "sum", "max": "amax", "min": "amin"}
+_SEGMENTS = {"sum": "sum", "count": "sum", "prod": "prod", "max": "amax", "min": "amin"}
 _ANY_COUNT = 2**24  # stands for a size that is a symbol
 
 
@@ -157,6 +163,11 @@ class _Lowering:
             case Reduce("l2", value, over):
                 real = apply("mul", value, 1.0)
                 return self._value(length_in_sums(real, lambda name, v: Reduce(name, v, over), lambda v: v))
+            case Reduce("prod", value, over):
+                factors = self._spread(self._value(value, node.kind), over)
+                return reduce(
+                    lambda each, dim: each.prod(dim, True), map(self._axes.index, sorted(over)), factors
+                )
             case Reduce(function, value, over):
                 return self._reduced(function, self._value(value, node.kind), over)
             case Gather():
@@ -165,10 +176,13 @@ class _Lowering:
                 return self._value(in_sums(node))
             case Scatter():
                 return self._scatter(node)
-            case Scan(function, value, axis, from_the_end):
-                dim, terms = self._axes.index(axis), self._spread(self._value(value, node.kind), [axis])
-                scan = getattr(torch, function)
-                return scan(terms.flip(dim), dim).flip(dim) if from_the_end else scan(terms, dim)
+            case Scan(function, _, axis, from_the_end):
+                dim, turned = self._axes.index(axis), [self._axes.index(axis)] * from_the_end
+                along = [self._spread(self._value(each, node.kind), [axis]) for each in node.operands]
+                scanned = scan(function, dim, *(each.flip(turned) if turned else each for each in along))
+                return scanned.flip(turned) if turned else scanned
+            case Split() | Concat():
+                return self._value(as_gathers(node))
             case Top(value, axis, into):
                 dim = self._axes.index(axis)
                 values = self._spread(
@@ -207,6 +221,8 @@ class _Lowering:
         ]
         columns = self._ordered(node.source.axes.difference(rows))
         row, valid = self._row(node, rows)
+        if node.fill and statically_known_true(self._count(rows) == 0):
+            return self._spread(self._scalar(node.fill.value, node.kind), node.axes)
         # The runtime refuses a row past the end.
         elsewhere = self._scalar(0 if node.fill else self._count(rows), Kind.INT)
         flat_rows = self._as_matrix(torch.where(valid, row, elsewhere), placing, ()).reshape(-1)

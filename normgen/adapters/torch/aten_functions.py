@@ -12,7 +12,7 @@ from normgen.adapters.torch.tensors import TORCH_DTYPE
 from normgen.ir.dtypes import FLOATS, DType, Kind
 
 _SAME_NAME = """add sub mul neg div pow lt le gt ge eq ne where maximum minimum detach rsqrt sqrt exp
-exp2 log log2 tanh erf abs round floor ceil sin cos""".split()  # noqa: SIM905
+exp2 log log2 tanh erf abs round floor ceil sin cos tan atan""".split()  # noqa: SIM905
 _LOW_HALF = 2**32 - 1
 _TAIL, _TAIL_TERMS = 1.5, 48  # from where `erfc` is a continued fraction, and its depth
 
@@ -66,6 +66,14 @@ def _erfc(x: Tensor) -> Tensor:
     for term in range(_TAIL_TERMS, 0, -1):
         fraction = far + term / 2 / fraction
     return torch.where(x > _TAIL, torch.exp(-far * far) / (fraction * math.sqrt(math.pi)), 1 - x.erf())
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporter's own form gives 0 for NaN, and loses the sign of a zero."""
+    is_alike = x.abs() == y.abs()  # also two zeros, and two infinities
+    angle = torch.where(is_alike, (y != 0).to(y.dtype), y.abs() / torch.where(is_alike, 1.0, x.abs())).atan()
+    angle = torch.where((x < 0) | (1 / x < 0), math.pi - angle, angle)
+    return torch.where((y < 0) | (1 / y < 0), -angle, angle)
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -128,6 +136,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "log1p": _log1p,
     "expm1": _expm1,
     "erfc": _erfc,
+    "atan2": _atan2,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "scale": torch.mul,

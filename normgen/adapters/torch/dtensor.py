@@ -13,7 +13,7 @@ from normgen.adapters.torch.derived import Bound
 from normgen.adapters.torch.distributed import on_named_group
 from normgen.adapters.torch.local import Distribution, FromLocal, ToLocal, placed
 from normgen.adapters.torch.tensors import are_plain, view_of
-from normgen.binding.shapes import Extents, bind_axes, dimensions
+from normgen.binding.shapes import bind_axes, dimensions
 from normgen.binding.signature import Arguments, Number, Options
 from normgen.binding.view import View
 from normgen.caching import cached_on_owner
@@ -21,6 +21,7 @@ from normgen.errors import CallError
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Index, Reduce, Scatter, Size
 from normgen.ir.op import Op, Shape, is_group
+from normgen.ir.sizes import Extents
 from normgen.passes.shard.partition import obstacle_to_sharding
 from normgen.runtime.backward import Backward
 from normgen.runtime.definition import Definition
@@ -156,7 +157,7 @@ def _can_split(op: Op, split: _Split, is_even: bool) -> bool:
     slots = [slot for shape in op.shapes.values() for slot in shape if axis in slot]
     must_be_even = any(len(slot) > 1 for slot in slots) or any(each.name == axis for each in op.parameters)
     return not (
-        any(obstacle_to_sharding(node, axis) for node in nodes)
+        obstacle_to_sharding(nodes, op.sizes, axis)
         or any(slot[0] != axis for slot in slots)
         or (must_be_even and not is_even)
         or (split.place and Index(axis) in nodes)

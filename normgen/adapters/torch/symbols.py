@@ -25,6 +25,10 @@ class Unknown:
     def __init__(self, symbol: torch.SymInt) -> None:
         self.symbol = symbol
 
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __sub__ = _arithmetic(operator.sub)
+    __rsub__ = _arithmetic(lambda right, left: left - right)
+    __rmod__ = _arithmetic(lambda right, left: left % right)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __floordiv__ = _arithmetic(operator.floordiv)
     __rfloordiv__ = _arithmetic(lambda right, left: left // right)

@@ -36,6 +36,6 @@ def merged(local: Node, exchange: Exchange, real: DType) -> Node:
     shards = _Shards(exchange, real)
     if isinstance(local, Reduce):
         return REDUCTIONS[local.function].merge(local, shards)
-    if isinstance(local, Scatter) and selects(local):
+    if isinstance(local, Scatter) and (selects(local) or local.function == "prod"):
         return Reduce(local.function, exchange(local), shards.axes)
     return shards.total(exchange(local))

@@ -11,6 +11,7 @@ from normgen.ir.nodes import (
     NO_AXES,
     Axes,
     Cast,
+    Concat,
     Gather,
     Leaf,
     Load,
@@ -21,12 +22,14 @@ from normgen.ir.nodes import (
     Reduce,
     Scan,
     Scatter,
+    Split,
     Top,
     unknown_kind,
 )
 from normgen.ir.primitives import PRIMITIVES, Typing
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.segments import in_sums
+from normgen.ir.sizes import SizeRules
 from normgen.ir.verify import mentioned_axes, verify
 from normgen.passes.save import may_drift
 from normgen.passes.shard.header import AGREED, END, HEADERS, TOTAL, agreement
@@ -60,13 +63,12 @@ class Partition:
         return [program for r in self.rounds for program in (r.local, r.merge) if program] + [self.last]
 
 
-def partition(program: Program, axis: str) -> Partition:
-    for node in walk(program.stores.values()):
-        if obstacle := obstacle_to_sharding(node, axis):
-            raise CallError(
-                f"{program.name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
-                "shard another axis, or collect this one on each rank first"
-            )
+def partition(program: Program, axis: str, rules: SizeRules) -> Partition:
+    if obstacle := obstacle_to_sharding(walk(program.stores.values()), rules, axis):
+        raise CallError(
+            f"{program.name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
+            "shard another axis, or collect this one on each rank first"
+        )
 
     def mergeable(node: Node) -> Node:
         crosses = isinstance(node, Scatter) and axis in node.over
@@ -82,7 +84,13 @@ def partition(program: Program, axis: str) -> Partition:
     return _Partitioner(dataclasses.replace(program, stores=stores, labels=labels), axis).partition()
 
 
-def obstacle_to_sharding(node: Node, axis: str) -> str | None:
+def obstacle_to_sharding(nodes: Iterable[Node], rules: SizeRules, axis: str) -> str | None:
+    """What the op does with the axis that a rank could not do with its shard."""
+    in_nodes = filter(None, (_obstacle(node, axis) for node in nodes))
+    return next(in_nodes, "has a derived size or a sum of sizes with" if axis in rules.axes else None)
+
+
+def _obstacle(node: Node, axis: str) -> str | None:
     match node:
         case Gather() if axis in node.indexed:
             return "gathers along"
@@ -94,7 +102,9 @@ def obstacle_to_sharding(node: Node, axis: str) -> str | None:
             return f"takes a `{node.function}` along"
         case Top() if axis in (node.axis, node.into):
             return "takes an `argmax`, `argmin` or `argtop` along"
-        case _ if not isinstance(node, Leaf | Map | Cast | Reduce | Placing | Scan | Top):
+        case Split() | Concat() if axis in node.sum.axes:
+            return "takes a `split` or `concat` along"
+        case _ if not isinstance(node, Leaf | Map | Cast | Reduce | Placing | Scan | Top | Split | Concat):
             raise unknown_kind(node)
     return None
 

@@ -9,7 +9,21 @@ from dataclasses import dataclass
 
 from normgen.ir.dtypes import holder_of
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import Const, Gather, Index, Load, Map, Node, Param, Reduce, Scan, Scatter, Size
+from normgen.ir.nodes import (
+    Concat,
+    Const,
+    Gather,
+    Index,
+    Load,
+    Map,
+    Node,
+    Param,
+    Reduce,
+    Scan,
+    Scatter,
+    Size,
+    Split,
+)
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.scans import SCANS
@@ -83,6 +97,8 @@ class RankValues:
                 return node.with_operands(shares[value])
             case Scan(function, value) if SCANS[function].is_linear:
                 return node.with_operands(shares[value])
+            case Split() | Concat():
+                return node.with_operands(*(shares[operand] for operand in node.operands))
             case Scatter(value, positions=positions, function="sum") | Gather(
                 value, positions=positions, fill=Const(0)
             ):

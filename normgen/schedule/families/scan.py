@@ -7,7 +7,6 @@ from itertools import product
 from normgen.schedule.families.config import Config
 from normgen.schedule.families.family import Family
 from normgen.schedule.families.vectors import BUSY_THREADS, GENERAL_THREADS, dims_around, vector_width_along
-from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch, Tiling, power_of_two_above
 from normgen.schedule.target import Target
@@ -41,7 +40,7 @@ def _tilings(stage: Stage, target: Target, config: ScanConfig) -> Iterator[Tilin
     across, vectors = runs[0].threads if runs else 1, -(-space.dims[dim].typical // vector_width)
     packs = min(config.packs or SCAN_PACKS[vector_width < 4], vectors)
     most = config.threads or min(SCAN_THREADS[strips < target.sms * across * 4], target.limits.threads)
-    while most * SCAN_ITEM_BYTES * (runs[0].vector_width if runs else 1) > target.shared_per_block(1):
+    while most * stage.scan_state_bytes * (runs[0].vector_width if runs else 1) > target.shared_per_block(1):
         most //= 2
     down = min(max(most // across, 1), power_of_two_above(-(-vectors // packs)))
     if columns:

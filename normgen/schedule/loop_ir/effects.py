@@ -68,7 +68,7 @@ class Write:
     domain: Axes
     indexed: tuple[str, ...] = ()
     positions: tuple[Node, ...] = ()
-    combine: Literal["store", "add", "max"] = "store"  # "max" takes integers for unsigned
+    combine: Literal["store", "add", "multiply", "max"] = "store"  # "max" takes integers for unsigned
     zeroed: bool = False  # the buffer must hold zeros beforehand
     own_kernel: bool = (
         False  # shares a kernel only with writes like it, so that each operand is computed once

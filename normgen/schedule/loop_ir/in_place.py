@@ -20,7 +20,8 @@ def in_place(tilings: list[Tiling]) -> frozenset[tuple[str, str]]:
             for tensor, last in () if tiling.space.buffers[write.tensor].temporary else last_reader.items():
                 pair = write.tensor, tensor
                 safe[pair] = safe.get(pair, True) and last <= number and _may_overwrite(tiling, write, tensor)
-    return frozenset(pair for pair, holds in safe.items() if holds)
+    sliced = {name for t in tilings for b in t.space.buffers.values() if b.base for name in (b.name, b.base)}
+    return frozenset(pair for pair, holds in safe.items() if holds and sliced.isdisjoint(pair))
 
 
 def _gathers_within_rows(stage: Stage) -> list[Lookup]:

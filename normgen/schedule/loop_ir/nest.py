@@ -109,7 +109,7 @@ class Nest:
         loops = self.owning(target.domain) if isinstance(target, Write) else self.of(target.axes)
         scalar = Access(buffer, loops, (), buffer.dtype.size)
         is_atomic = (
-            target.combine == "max" and not target.in_runs
+            target.combine in ("multiply", "max") and not target.in_runs
             if isinstance(target, Write)
             else isinstance(target, Lookup) and target.counts
         )

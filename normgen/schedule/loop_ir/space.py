@@ -37,6 +37,8 @@ class Buffer:
     temporary: bool = False
     rarely_touched: bool = False  # most calls touch little of it or none
     role: Role = Role.DECLARED
+    base: str = ""  # the tensor of the call that it is a slice of
+    offset: IntExpr = 0  # in that, in elements
 
     @cached_property
     def dims(self) -> Axes:
@@ -112,11 +114,8 @@ class Space:
     def divisor(self, expression: IntExpr) -> int:
         """A number known to divide the expression."""
         if isinstance(expression, Operation):
-            return (
-                self.divisor(expression.left) * self.divisor(expression.right)
-                if expression.function == "*"
-                else 1
-            )
+            left, right = self.divisor(expression.left), self.divisor(expression.right)
+            return {"*": left * right, "+": gcd(left, right)}.get(expression.function, 1)
         return expression if isinstance(expression, int) else self.multiples.get(expression, 1)
 
     def is_dense(self, buffer: Buffer, dims: tuple[str, ...]) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
+from normgen.ir.dtypes import DType
 from normgen.ir.graph import depths, walk
-from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce, Scan
 from normgen.ir.primitives import PRIMITIVES
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
@@ -71,6 +72,12 @@ class Stage:
     @property
     def scans(self) -> tuple[str, bool] | None:
         return next((write.scans for write in self.writes), None)
+
+    @cached_property
+    def scan_state_bytes(self) -> int:
+        """Of shared memory, for each running result of a thread. A recurrence has two reals."""
+        has_factors = any(isinstance(node, Scan) and node.factor for node in self.nodes)
+        return 2 * self.space.real.size if has_factors else DType.I64.size
 
     @cached_property
     def adds_in_runs(self) -> bool:

@@ -7,7 +7,6 @@ from math import prod
 
 from normgen.ir.nodes import Load, Reduce
 from normgen.ir.reductions import reducer_of
-from normgen.schedule.geometry import SCAN_ITEM_BYTES
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.space import Space
@@ -237,7 +236,7 @@ class Tiling:
         """The shared memory of running sums, or the most that merges need: two arrays of states at once."""
         if self.stage.scans:
             columns = prod(run.vector_width for run in self.all_runs if run is not self.main)
-            return self.threads * columns * SCAN_ITEM_BYTES
+            return self.threads * columns * self.stage.scan_state_bytes
         sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.block_reductions}
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))

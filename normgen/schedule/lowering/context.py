@@ -14,6 +14,7 @@ class LoweringOption(Flag):
     """Choices that only the cost of a whole plan can settle."""
 
     PLAIN = 0
+    SLICED = auto()  # each part of a `concat` is stored and reduced by itself
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
     DIRECT = auto()  # a scatter adds into its output
     SPARSE = auto()  # it does so even where each destination could ask its few sources

@@ -1,5 +1,6 @@
 """The dims that kernels count in: axes that go together are one, and rows of odd width come in periods."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import gcd
 
@@ -19,6 +20,7 @@ from normgen.ir.nodes import (
     Top,
     axes_among,
 )
+from normgen.ir.op import is_group
 from normgen.ir.program import Program
 from normgen.ir.reductions import selects
 from normgen.passes.simplify import ungathered
@@ -26,12 +28,19 @@ from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, floor_div, substitute, times
 from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.lowering.context import LoweringOption, LoweringOptions
+from normgen.schedule.lowering.slices import Slice
 from normgen.schedule.pattern import Dim, Pattern
 
 UNKNOWN_STRIDE = 1 << 16  # elements, for a stride that is an argument
 
 
-def space_of(program: Program, pattern: Pattern, nodes: list[Node], options: LoweringOptions) -> Space:
+def space_of(
+    program: Program,
+    pattern: Pattern,
+    slices: Mapping[str, Slice],
+    nodes: list[Node],
+    options: LoweringOptions,
+) -> Space:
     dims = {dim.name: dim for dim in (*pattern.dims, *pattern.refined) if dim.size != 1}
     symbols = {dim.size: dims[dim.name] for dim in pattern.dims if isinstance(dim.size, str)}
     fixed = {symbol: dim.size for symbol, dim in symbols.items() if isinstance(dim.size, int)}
@@ -47,13 +56,18 @@ def space_of(program: Program, pattern: Pattern, nodes: list[Node], options: Low
         multiples[symbol], typicals[symbol] = multiple_of, UNKNOWN_STRIDE
     for axis in _gathered_along(nodes):
         if any(dim.axis == axis != dim.name for dim in dims.values()):
+            what = "every array's dimensions" if is_group(axis) else "the bytes of a 4-bit array"
             raise CallError(
-                f"{program.name}: it gathers or sums along `{axis}`, so the bytes of a 4-bit array must be "
-                "neighbours along it; pass a contiguous copy"
+                f"{program.name}: it gathers or sums along `{axis}`, so {what} must be neighbours along it; "
+                "pass a contiguous copy"
             )
     space = Space(
         dims, buffers, program.real, {}, pattern.deterministic, _finds_extremes(nodes), multiples, typicals
     )
+    for name in slices.keys() & buffers.keys():
+        buffer, offset = buffers[name], substitute(slices[name].offset, fixed)
+        alignment = gcd(buffer.alignment, space.divisor(offset) * buffer.dtype.size)
+        buffers[name] = replace(buffer, alignment=alignment, base=slices[name].base, offset=offset)
     if all(dim.size != 0 for dim in dims.values()):
         _join_neighbours(space, nodes)
         _split_into_periods(space, nodes, options)

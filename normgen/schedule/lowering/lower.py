@@ -42,6 +42,7 @@ from normgen.schedule.lowering.gather import gather_at, in_range
 from normgen.schedule.lowering.hoisting import hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
+from normgen.schedule.lowering.parts import without_parts
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
 from normgen.schedule.lowering.saved import read_saved
@@ -68,7 +69,9 @@ def lowerings(program: Program, pattern: Pattern) -> Iterator[Lowering]:
 
 
 def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowering:
-    options, labels = LoweringOptions(chosen), dict(program.labels)
+    options = LoweringOptions(chosen)
+    program, pattern, slices = without_parts(program, pattern, options)
+    labels = dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {
         name: value
@@ -82,9 +85,8 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
     atomic = in_atomics(stores.values(), labels, count, pattern.deterministic)
     joined = join_scatters(atomic.values(), labels, count)
     stores = {name: joined[atomic[value]] for name, value in stores.items()}
-    lowering = Lowering(
-        space_of(program, pattern, walk([*program.stores.values(), *atomic.values()]), options), options
-    )
+    nodes = walk([*program.stores.values(), *atomic.values()])
+    lowering = Lowering(space_of(program, pattern, slices, nodes, options), options)
     space, band = lowering.space, bands(stores.values(), lambda axes: count(axes) <= MOST_UNROLLED)
     lowered: dict[Node, Node] = {}
     regular = {at for node in band if isinstance(node, Gather | Scatter) for at in node.positions}
@@ -131,13 +133,15 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
             return space.size_node(dims_of(node.of))
         case Index():
             return flat_position(space.ordered(dims_of(node.axes - empty)))
+        case Map("where", (Const(holds), a, b)) if a.kind is b.kind is node.kind:
+            return a if holds else b
         case Reduce() if node.over & empty:
             return over_nothing(node)
         case Reduce():
             return Reduce(node.function, node.value, dims_of(node.over))
         case Map("require", (holds, Const(check))):
             return InRange(apply("where", holds, 0, -1), Const(check - 1), Const(True))
-        case Map(gives=Kind.INT) if all(isinstance(operand, Const) for operand in node.operands):
+        case Map(gives=Kind.INT | Kind.BOOL) if all(isinstance(operand, Const) for operand in node.operands):
             return simplify(node)  # of sizes that are compiled in
         case Gather():
             return _lower_gather(lowering, node, empty)
@@ -167,7 +171,11 @@ def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:
     if not empty.isdisjoint(places):
         return apply("where", valid, fill, fill)
     indexed = gather_at(lowering, gather.source, places)
-    if valid is Const(True) or (gather.fill is Const(0.0) and _is_zero_outside(space, indexed, places)):
+    if (
+        gather.trusted
+        or valid is Const(True)
+        or (gather.fill is Const(0.0) and _is_zero_outside(space, indexed, places))
+    ):
         return indexed
     return apply("where", valid, indexed, fill)
 

@@ -1,13 +1,14 @@
 """Scans. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
 
 from dataclasses import replace
+from functools import partial, reduce
 
 from normgen.ir.dtypes import holder_of
 from normgen.ir.graph import Label, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
 from normgen.ir.primitives import apply
-from normgen.ir.scans import SCANS
+from normgen.ir.scans import SCANS, identity_of
 from normgen.passes.simplify import constant
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Lookup, Write
@@ -35,12 +36,20 @@ def lower_scan(lowering: Lowering, scan: Scan) -> Node:
     )
     within, place = space.add_dim("within", SCAN_CHUNK, SCAN_CHUNK), order.index(dim)
     at = apply("add", apply("mul", Index(chunk), SCAN_CHUNK), Index(within))
-    identity = constant(operator.identity, scan.kind)
-    terms = apply("where", in_range(space, at, dim), gather_at(lowering, scan.value, {dim: at}), identity)
-    in_chunks = Scan(scan.function, terms, within, scan.from_the_end)
-    local = _stored(lowering, in_chunks, (*order[:place], within, chunk, *order[place + 1 :]))
-    totals = gather_at(lowering, local, {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)})
-    of_totals = Scan(scan.function, totals, chunk, scan.from_the_end)
+    exists, identity = in_range(space, at, dim), identity_of(scan)
+    terms, *factors = (
+        apply("where", exists, gather_at(lowering, operand, {dim: at}), padding)
+        for operand, padding in zip(scan.operands, (identity, Const(1.0)), strict=False)
+    )
+    by_chunk = (*order[:place], within, chunk, *order[place + 1 :])
+    local = [_stored(lowering, Scan(scan.function, terms, within, scan.from_the_end, *factors), by_chunk)]
+    # A recurrence carries what came before a chunk through the product of the factors since.
+    local += [
+        _stored(lowering, Scan("cumprod", each, within, scan.from_the_end), by_chunk) for each in factors
+    ]
+    end = {within: Const(0 if scan.from_the_end else SCAN_CHUNK - 1)}
+    totals, *factors = (gather_at(lowering, each, end) for each in local)
+    of_totals = Scan(scan.function, totals, chunk, scan.from_the_end, *factors)
     own, inside = (apply(function, Index(dim), SCAN_CHUNK) for function in ("floor_div", "remainder"))
     before = apply("add", own, 1 if scan.from_the_end else -1)
     carried = gather_at(
@@ -48,13 +57,15 @@ def lower_scan(lowering: Lowering, scan: Scan) -> Node:
     )
     if operator.identity != 0:  # which a load outside its buffer gives
         carried = apply("where", in_range(space, before, chunk), carried, identity)
-    return apply(operator.primitive, carried, gather_at(lowering, local, {chunk: own, within: inside}))
+    result, *factors = (gather_at(lowering, each, {chunk: own, within: inside}) for each in local)
+    return apply(operator.primitive, reduce(partial(apply, "mul_or_zero"), factors, carried), result)
 
 
 def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:
     space = lowering.space
+    name = space.labels.get(scan, Label()).name or "running"
     buffer = space.add_temporary(
-        space.labels.get(scan, Label()).name or "running", holder_of(scan.kind, space.real), order
+        name, holder_of(scan.kind, space.real), (dim for dim in order if dim in scan.axes)
     )
     lowering.writes.append(Write(buffer.name, scan, buffer.dims, scans=(scan.axis, scan.from_the_end)))
     return buffer.load()

@@ -4,7 +4,7 @@ from functools import partial
 from math import inf
 from typing import Literal
 
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import DType, Kind, holder_of
 from normgen.ir.nodes import Cast, Index, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.reductions import over_nothing
@@ -35,13 +35,15 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         else:  # an axis of size one has no dim to drop bad indices for us
             value = apply("where", in_range(space, position, axis), value, over_nothing(scatter))
     if not places:
-        return Reduce("max" if scatter.function == "max" else "sum", value, scatter.over)
+        return Reduce("sum" if scatter.function == "count" else scatter.function, value, scatter.over)
     original, function, in_runs = scatter, scatter.function, scatter.in_runs
     scatter = Scatter(value, tuple(places), tuple(places.values()), scatter.over, function, False, in_runs)
     if in_runs:
         space.in_runs.update(original.positions, scatter.positions)
     if function == "max":
         return _greatest(lowering, scatter)
+    if function == "prod":
+        return _product(lowering, scatter)
     if not in_runs and (gathered := without_scatter(lowering, scatter)) is not None:
         return gathered
     if function == "count":
@@ -89,6 +91,18 @@ def last_member(lowering: Lowering, segment: Scatter, row: str) -> Node:
     """The last position along `row` that goes to each segment, and 0 where none does."""
     members = Scatter(Index(row), segment.indexed, segment.positions, frozenset({row}), "max", False, True)
     return _combine(lowering, members, "member", DType.I64, Index(row), "max")
+
+
+def _product(lowering: Lowering, scatter: Scatter) -> Load:
+    space, domain = lowering.space, scatter.axes.difference(scatter.indexed) | scatter.over
+    total = space.add_temporary(
+        "product", holder_of(scatter.kind, space.real), space.memory_order(scatter.axes)
+    )
+    lowering.writes.append(Write(total.name, over_nothing(scatter), total.dims))
+    lowering.writes.append(
+        Write(total.name, scatter.value, domain, scatter.indexed, scatter.positions, "multiply")
+    )
+    return total.load()
 
 
 def _greatest(lowering: Lowering, scatter: Scatter) -> Node:

@@ -8,6 +8,7 @@ from normgen.ir.graph import Labels, rewrite, walk
 from normgen.ir.nodes import Axes, Const, Index, Node, Reduce, Scatter, Size, axes_among
 from normgen.ir.overflow import scaled_down
 from normgen.ir.primitives import apply, reversed_order
+from normgen.ir.products import is_real_product, over_all_elements
 from normgen.ir.segments import SAMPLED_EVERY, in_sums, moments_about, sibling
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.lowering.context import Lowering
@@ -27,6 +28,8 @@ def in_atomics(roots: Iterable[Node], labels: Labels, count: Count, deterministi
     paired = {_places(node) for node in walk(roots) if isinstance(node, Scatter) and node.function == "var"}
 
     def in_parts(node: Node) -> Node:
+        if deterministic and isinstance(node, Scatter) and is_real_product(node):
+            return over_all_elements(node)
         if not isinstance(node, Scatter) or node.function not in ("mean", "var"):
             return node
         has_variance = node.function == "var" or _places(node) in paired

@@ -58,7 +58,8 @@ def _conflict(later: Tiling, earlier: Tiling) -> bool:
         return True
     inputs = [space.buffers[read.tensor] for read in earlier.stage.reads]
     outputs = [space.buffers[name] for name in _written(later)]
-    return any(o.dims == i.dims and not (o.temporary or i.temporary) for o in outputs for i in inputs)
+    whole = [[b.dims for b in buffers if not (b.temporary or b.base)] for buffers in (outputs, inputs)]
+    return not set(whole[0]).isdisjoint(whole[1])
 
 
 def _go_together(one: PlannedKernel, other: PlannedKernel, target: Target) -> bool:

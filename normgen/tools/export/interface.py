@@ -5,7 +5,11 @@ from collections.abc import Iterable
 from normgen.binding.jobs import Job
 from normgen.codegen.text import Names
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.op import Op, is_group
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Const, Map, Node, Size
+from normgen.ir.op import Op, is_group, shape_axes
+from normgen.ir.sizes import sources_of
+from normgen.ir.sums_of_axes import size_of, total_size
 from normgen.tools.export.views import CParameter, Pointer
 
 Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has any number
@@ -13,7 +17,8 @@ Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has
 # What op.cu.j2 and the headers of C and CUDA use. A parameter with such a name would hide it.
 _TAKEN = """workspace workspace_bytes stream bad_index bytes choice status memory steps sms gpu ceil_div least
 most fewer_than current_gpu check_memory Address Choice Gpu InPlace Memory Steps normgen_status normgen_stream
-size_t int8_t uint8_t int16_t int32_t int64_t stdin stdout stderr ng I complex imaginary noreturn"""
+size_t int8_t uint8_t int16_t int32_t int64_t stdin stdout stderr ng I complex imaginary noreturn
+floor_div floor_mod"""
 
 _ELEMENT_TYPES = {
     DType.F64: "double",
@@ -24,6 +29,17 @@ _ELEMENT_TYPES = {
     DType.I8: "int8_t",
     DType.U8: "uint8_t",
     DType.BOOL: "bool",
+}
+
+_SIZE_FUNCTIONS = {
+    "add": "({} + {})",
+    "sub": "({} - {})",
+    "mul": "({} * {})",
+    "neg": "(-{})",
+    "floor_div": "floor_div({}, {})",
+    "remainder": "floor_mod({}, {})",
+    "maximum": "most({}, {})",
+    "minimum": "least({}, {})",
 }
 
 
@@ -39,6 +55,23 @@ class Interface:
             for axis in op.axes
             for at in range(len(job.extents.get(axis, ())))
         }
+        of_inputs = {axis for each in op.inputs for axis in shape_axes(each.shape)}
+        known = {
+            axis: size for axis, size in op.sizes.derived.items() if sources_of(size) <= job.extents.keys()
+        }
+        # The launcher works out the derived sizes, and only checks those that an input has too.
+        self.derived = {
+            self.sizes[axis, 0]: self._c(size) for axis, size in known.items() if axis not in of_inputs
+        }
+        self.rules = [
+            f"{self.sizes[axis, 0]} == {self._c(known[axis])}" for axis in known if axis in of_inputs
+        ]
+        self.rules += [
+            f"{self._c(size_of(each.whole))} == {self._c(total_size(each.terms))}"
+            for each in op.sizes.sums
+            if each.axes <= job.extents.keys()
+        ]
+        self.given_sizes = [name for name in self.sizes.values() if name not in self.derived]
         self.keywords |= {p.name: self.sizes[p.name, 0] for p in op.parameters if p.name in job.extents}
 
     def parameters(self) -> list[CParameter]:
@@ -51,7 +84,7 @@ class Interface:
             )
             for parameter in self._keywords
         ]
-        sizes = [CParameter("int64_t", name) for name in self.sizes.values()]
+        sizes = [CParameter("int64_t", name) for name in self.given_sizes]
         return [*map(self._tensor_parameter, self.tensors), *sizes, *keywords]
 
     def pointer(self, tensor: str) -> Pointer:
@@ -73,6 +106,19 @@ class Interface:
 
     def names_of(self, extents: Iterable[Extent]) -> list[str]:
         return [self.sizes[extent] for extent in extents]
+
+    def _c(self, size: Node) -> str:
+        texts: dict[Node, str] = {}
+        for node in walk([size]):
+            if isinstance(node, Map):
+                texts[node] = _SIZE_FUNCTIONS[node.function].format(*(texts[each] for each in node.operands))
+            elif isinstance(node, Size):
+                names = [name for (axis, _), name in self.sizes.items() if axis in node.of]
+                texts[node] = names[0] if len(names) == 1 else f"({' * '.join(names) or 1})"
+            else:
+                assert isinstance(node, Const)
+                texts[node] = f"{node.value}LL" if node.value >= 0 else f"({node.value}LL)"
+        return texts[size]
 
     def _tensor_parameter(self, tensor: str) -> CParameter:
         dtype = self._job.views[tensor].dtype

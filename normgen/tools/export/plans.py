@@ -86,7 +86,7 @@ def _conditions(
         # What the `build` line fixes has passed already, in the example.
         if multiple_of > 1 and not isinstance(symbols[symbol], int):
             conditions.append(f"{to_c(symbols[symbol])} % {multiple_of} == 0")
-    return list(dict.fromkeys(conditions))
+    return list(dict.fromkeys(conditions + interface.rules))
 
 
 class _Writer:

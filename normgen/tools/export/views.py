@@ -49,6 +49,7 @@ class LauncherView:
     archs: list[int]
     parameters: list[CParameter]
     sizes: list[str]
+    derived: dict[str, str]  # the sizes that follow from those
     probabilities: list[str]  # the parameters that must lie from 0 to 1
     pointers: list[Pointer]  # all but the workspace
     in_place: list[InPlace]
