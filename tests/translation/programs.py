@@ -126,6 +126,109 @@ def running(norm, v, s, **keywords):
     return norm(v, mean, variance, s.along(v, 1), s.along(v, 1), **keywords)
 
 
+def image(v, rank):
+    """With a batch, channels, and this many other dimensions."""
+    return v[(None,) * (rank + 2 - v.dim())] if v.dim() <= rank + 2 else v.flatten(0, v.dim() - rank - 2)
+
+
+def in_ranks(step, ranks=(1, 2, 3)):
+    return [lambda v, s, rank=rank: step(image(v, rank), s, rank) for rank in ranks]
+
+
+def max_pooled(v, s, rank):
+    pool, settings = getattr(F, f"max_pool{rank}d"), (s.k, 1 + s.a % 3, s.b % 2, 1 + (s.n == 3))
+    return pool(v, *settings, ceil_mode=s.flag) + pool(v, *settings, ceil_mode=s.flag, return_indices=True)[1]
+
+
+def average_pooled(v, s, rank):
+    kernel = [min(s.k, 2 if rank < 3 else 1)] * (rank - 1) + [s.k]
+    return getattr(F, f"avg_pool{rank}d")(
+        v, kernel, 1 + s.a % 3, [0] * (rank - 1) + [s.b % 2], s.flag, s.n > 1
+    )
+
+
+def convolved(v, s, rank):
+    weight = s.take(lambda new: new([v.shape[1] * (1 + s.flag), 1, *[2] * (rank - 1), s.k], v.dtype))
+    padding = "same" if s.n == 1 else 1 + s.b % 2
+    return getattr(F, f"conv{rank}d")(v, weight, s.along(weight, 0), 1 + (s.n == 3), padding, 1, v.shape[1])
+
+
+def resized(*modes):
+    def step(v, s, rank):
+        mode = modes[(rank - 1) % len(modes)]
+        corners = {} if "nearest" in mode else {"align_corners": s.flag}
+        how = {"size": s.k + 3} if s.n > 3 else {"scale_factor": s.k if s.n > 0 else 1.5}
+        return F.interpolate(v, mode=mode, **how, **corners)
+
+    return step
+
+
+def sampled(v, s, rank):
+    grid = s.take(lambda new: new([v.shape[0], *[3] * rank, rank], v.dtype))
+    mode, padding = ("bilinear", "nearest", "bicubic")[s.a % 3], ("zeros", "border", "reflection")[s.b % 3]
+    return F.grid_sample(v, grid, mode, padding, s.flag)
+
+
+def reduction_of(s):
+    return ("none", "mean", "sum")[s.k - 2]
+
+
+def loss(function, first=lambda v: v, second=lambda v: v):
+    return lambda v, s: function(first(v), second(s.state(v)), reduction=reduction_of(s)) + v.sum(0, True)
+
+
+def classified(function, **keywords):
+    def step(v, s):
+        labels = s.take(lambda new: new.positions([v.shape[0], *v.shape[2:]], v.shape[1]))
+        weight = s.state(v, 1).abs() if s.flag else None
+        return function(v, labels, weight=weight, reduction=reduction_of(s), **keywords).unsqueeze(0)
+
+    return step
+
+
+def filled_in(v, s):
+    """Writes into slices of a new tensor."""
+    out = (torch.empty_like(v), v.new_empty(v.shape), torch.empty(v.shape, device=v.device))[s.k - 2]
+    cut(out, s.a, 0, None, 2).copy_(cut(v, s.a, 0, None, 2) * 2)
+    out[(slice(None),) * (s.a % v.dim()) + (slice(1, None, 2),)] = s.c
+    return out
+
+
+def patched(v, s):
+    out = v.clone()
+    earlier = out.transpose(s.a, s.b)
+    cut(out, s.a, 1, s.k + 1).mul_(3)
+    out[..., -1] += v[..., 0]
+    out[0, s.k - 2 :] = s.c
+    return out + earlier.transpose(s.a, s.b)
+
+
+def set_at(v, s):
+    out = v.clone()
+    out[v > 0] = s.c
+    out[s.ids(v, 0, negative=True)] = s.k
+    return out
+
+
+def rotated(v, s):
+    pairs = torch.view_as_complex(torch.stack([v, s.like(v)], -1))
+    turned = pairs * torch.polar(s.like(v).abs(), s.like(v)) + torch.complex(v, v).resolve_conj()
+    return torch.view_as_real(turned.transpose(s.a, s.b)).flatten(-2) if s.flag else turned.real - turned.imag
+
+
+def drawn(v, s):
+    """Nothing that it gives depends on the numbers."""
+    new = torch.ones_like(v)
+    draws = [torch.rand_like(v), torch.randn_like(v), new.clone().uniform_(), new.clone().normal_()]
+    draws += [torch.rand(v.shape, device=v.device), torch.randn(v.shape, device=v.device)]
+    return v * (sum(draws) + new.clone().exponential_() < 99) * torch.bernoulli(new)
+
+
+def reduced_into(v, s):
+    function = ("sum", "mean", "amax", "amin", "prod")[s.n % 5]
+    return s.like(v).round().scatter_reduce(s.a, s.index(v, s.a), v.round(), function, include_self=s.flag)
+
+
 def unary(function):
     return lambda v, s: function(v)
 
@@ -287,7 +390,76 @@ STEPS = [
     lambda v, s: v.gather(s.a, s.index(v, s.a)),
     lambda v, s: v.gather(s.a, (v > 0).sum(s.a, keepdim=True).clamp(max=1)),
     lambda v, s: v.take_along_dim(s.index(v, s.a), s.a),
-    *(segments, scattered, stored, put, rewritten),
+    lambda v, s: v[s.ids(v, 0), ..., s.ids(v, -1, negative=True)],
+    lambda v, s: v.scatter(s.a, s.index(v, s.a), s.c if s.flag else s.like(v)),
+    lambda v, s: v.index_fill(s.a, s.ids(v, s.a), s.c),
+    lambda v, s: v.index_put([s.ids(v, 0)], v.sum(0), accumulate=s.flag),
+    lambda v, s: s.wider(v, s.a).index_reduce(s.a, s.slots(v, s.a), v, ("mean", "amax")[s.flag]),
+    lambda v, s: F.one_hot(v.argmax(s.a), v.shape[s.a]),
+    lambda v, s: torch.histc(v.detach().round(), 4, -2, 2),
+    *(segments, scattered, stored, put, rewritten, filled_in, patched, set_at, reduced_into),
+    # Two dimensions of one tensor against each other, and shapes that cut across others.
+    lambda v, s: v[..., None] - v[..., None, :],
+    lambda v, s: (corner := v[..., : s.k, : s.k]) * corner.mT,
+    lambda v, s: v.transpose(s.a, s.b).reshape(v.shape) + v,
+    lambda v, s: (
+        sum(torch.broadcast_tensors(v, s.other(v))) + torch.meshgrid(v.flatten(1)[0], indexing="ij")[0][0]
+    ),
+    lambda v, s: v.tril(s.k - 3) - v.triu(s.k - 2) + torch.eye(*v.shape[-2:], device=v.device),
+    lambda v, s: v * torch.linspace(-1, s.k, v.shape[-1], device=v.device),
+    lambda v, s: v[..., None] * torch.tensor([1, s.k, -2], device=v.device),
+    # Joins and padding.
+    lambda v, s: torch.cat([cut(v, s.a, s.k, None), s.wider(v, s.a), cut(v, s.a, s.k)], s.a),
+    lambda v, s: (
+        torch.hstack([v, v]) if s.flag else torch.vstack(torch.atleast_2d(v, v.tile(2, *[1] * (v.dim() - 1))))
+    ),
+    lambda v, s: v.diff(1 + s.flag, s.a),
+    lambda v, s: F.pad(v, (s.k, s.k - 3, 0, s.flag + 0), value=s.c),
+    lambda v, s: aten.constant_pad_nd(v, [0, -v.shape[-1] % s.k]),
+    lambda v, s: F.pad(image(v, 2), (1, s.k - 1, 0, 1), ("reflect", "replicate", "circular")[s.a % 3]),
+    lambda v, s: F.pixel_shuffle(F.channel_shuffle(F.pixel_unshuffle(image(v, 2), 2), 2), 2),
+    # Windows.
+    *(*in_ranks(max_pooled), *in_ranks(average_pooled), *in_ranks(convolved), *in_ranks(sampled, (2, 3))),
+    *in_ranks(lambda v, s, rank: getattr(F, f"adaptive_avg_pool{rank}d")(v, s.k - 1)),
+    *in_ranks(lambda v, s, rank: getattr(F, f"adaptive_max_pool{rank}d")(v, s.k - 1)),
+    *(*in_ranks(resized("nearest")), *in_ranks(resized("nearest-exact"))),
+    *(*in_ranks(resized("linear", "bilinear", "trilinear")), *in_ranks(resized("bicubic"), (2,))),
+    lambda v, s: v.unfold(s.a, s.k, 1 + s.flag),
+    lambda v, s: F.unfold(image(v, 2), 2, 1 + s.flag, 1, s.k - 1),
+    # Products.
+    lambda v, s: v @ v.mT if s.flag else F.linear(v, s.like(v).flatten(0, -2)),
+    lambda v, s: (rows := v.flatten(0, -2)).mv(rows[0]) * rows[0].dot(rows[-1]) + rows.mm(rows.T),
+    lambda v, s: (
+        (batch := image(v, 1)).bmm(batch.mT) + F.linear(batch, batch[0], batch[0, :, 0]) + batch @ batch.mT
+    ),
+    lambda v, s: torch.einsum("...ij,...j->...i" if s.flag else "...ij,...k", v, s.like(v)[..., 0, :]),
+    lambda v, s: torch.outer(s.along(v, 0), v.flatten(1)[0]),
+    # Losses.
+    *map(loss, functions("mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss")),
+    *map(loss, [F.binary_cross_entropy_with_logits, F.poisson_nll_loss, F.multilabel_soft_margin_loss]),
+    loss(F.binary_cross_entropy, torch.sigmoid, torch.sigmoid),
+    loss(F.kl_div, second=torch.relu),
+    loss(F.hinge_embedding_loss, second=torch.sign),
+    lambda v, s: F.margin_ranking_loss(v, s.like(v), s.state(v).sign(), 0.5, reduction="none"),
+    lambda v, s: F.gaussian_nll_loss(v, s.like(v), s.like(v).abs(), s.flag, 0.1, "none"),
+    lambda v, s: F.cosine_embedding_loss(v, s.like(v), s.state(v, 0).sign(), reduction="none"),
+    lambda v, s: F.triplet_margin_loss(v, s.like(v), s.like(v), swap=s.flag, reduction="none"),
+    lambda v, s: F.cross_entropy(v, s.like(v).softmax(1), reduction="none", label_smoothing=0.1 * s.flag),
+    lambda v, s: F.multilabel_margin_loss(v, s.index(v, 1) - 1, reduction="none"),
+    classified(F.cross_entropy, ignore_index=1),
+    classified(F.cross_entropy, ignore_index=0, label_smoothing=0.2),
+    classified(F.nll_loss, ignore_index=1),
+    classified(F.multi_margin_loss),
+    # More functions.
+    *map(unary, functions("tan atan sinh cosh asinh atanh asin acos rad2deg deg2rad logit nan_to_num")),
+    *map(unary, functions("softshrink hardshrink atleast_1d")),
+    *map(binary, functions("atan2 xlogy logaddexp fmod")),
+    lambda v, s: v.div(s.n, rounding_mode="floor" if s.flag else "trunc"),
+    lambda v, s: v.prod(s.a, s.flag),
+    lambda v, s: v.cumprod(s.a),
+    lambda v, s: v.cummax(s.a)[s.flag] + v.cummin(s.b)[s.flag],
+    lambda v, s: F.dropout2d(image(v, 2), 1.0, s.flag),
+    *(rotated, drawn),
 ]
 
 

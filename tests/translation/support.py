@@ -5,6 +5,7 @@ The code runs on the CPU, and the op on the device under test. They may differ b
 
 import math
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -13,8 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normgen
 from normgen.torch.translation.assumptions import INTEGERS, REALS
-from normgen.torch.translation.calls import DECOMPOSED, RULES
+from normgen.torch.translation.calls import COMPLEX_RULES, DECOMPOSED, RULES
 from normgen.torch.translation.operators import Operators
+from normgen.torch.translation.structure import as_reals
 
 aten = torch.ops.aten
 ALL_RULES = sorted({*RULES, *DECOMPOSED})
@@ -42,6 +44,7 @@ _MOST_NOISY_RUNS = 64
 _DIVIDING = ("div", "mean", "native_", "_softmax")  # a kernel's reciprocal may miss even an exact quotient
 # Where one of these gives NaN, PyTorch's slope is some finite number, which differs between its own kernels.
 _NO_SLOPE_AT_NAN = ("clamp", "hard", "max.default", "min.default", "linalg_vector_norm", "norm", "var", "std")
+_NO_SLOPE_AT_NAN += ("cumprod", "prod")
 
 
 @contextmanager
@@ -57,7 +60,12 @@ def noting_rules():
         return decompose(self, name, func, *arguments)
 
     rules = {name: rule._replace(translate=noting(name, rule.translate)) for name, rule in RULES.items()}
-    with mock.patch.dict(RULES, rules), mock.patch.object(Operators, "_decompose", decomposing):
+    complex_rules = {name: noting(name, translate) for name, translate in COMPLEX_RULES.items()}
+    with (
+        mock.patch.dict(RULES, rules),
+        mock.patch.dict(COMPLEX_RULES, complex_rules),
+        mock.patch.object(Operators, "_decompose", decomposing),
+    ):
         yield used
 
 
@@ -99,8 +107,8 @@ def outcome(function, tensors, device="cpu", mode=None, differentiates=True):
     """The results and the inputs afterwards, and then the gradients."""
     inputs = [copy_of(tensor, device) for tensor in tensors]
     with mode or nullcontext():
-        results = [each for each in tree_leaves(function(*inputs)) if each is not None]
-    values = [each.detach().to("cpu", copy=True) for each in (*results, *inputs)]
+        results = [as_reals(each) for each in tree_leaves(function(*inputs)) if each is not None]
+    values = [as_reals(each.detach()).to("cpu", copy=True) for each in (*results, *inputs)]
     leaves = [new for new, old in zip(inputs, tensors, strict=True) if old.requires_grad and differentiates]
     generator = torch.Generator().manual_seed(1)
     cotangents = [
@@ -108,18 +116,19 @@ def outcome(function, tensors, device="cpu", mode=None, differentiates=True):
     ]
     pairs = [(y, cotangent) for y, cotangent in zip(results, cotangents, strict=True) if y.requires_grad]
     if not (pairs and leaves):
-        return values, [torch.zeros_like(leaf, device="cpu") for leaf in leaves]
+        return values, [torch.zeros_like(as_reals(leaf), device="cpu") for leaf in leaves]
     outputs, cotangents = zip(*pairs, strict=True)
     if mode:
         mode.is_forward = False
     with mode or nullcontext():
         gradients = torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
-    return values, [gradient.detach().cpu() for gradient in gradients]
+    return values, [as_reals(gradient.detach()).cpu() for gradient in gradients]
 
 
 def verdict(op, code, tensors, device="cpu"):
     """AGREED or REFUSED; or UNDEFINED if the code raises, or PyTorch does not say what it gives."""
-    differentiates = True
+    differentiates, text = True, op.__doc__
+    op = partial(op, seed=1) if "seed: int" in text else op
     try:
         try:
             expected = outcome(code, tensors)
@@ -135,7 +144,8 @@ def verdict(op, code, tensors, device="cpu"):
     if expected is None:
         return UNDEFINED
     ours, theirs = tree_leaves(actual), tree_leaves(expected)
-    assert [(of.dtype, of.shape) for of in ours] == [(of.dtype, of.shape) for of in theirs]
+    kinds = [[(of.dtype, of.shape) for of in each] for each in (ours, theirs)]
+    assert kinds[0] == kinds[1], f"{kinds}\n{text}"
     spreads = [0.0] * len(ours)
     if not _first_difference(ours, theirs, spreads, len(expected[0])):
         return AGREED
@@ -152,7 +162,7 @@ def verdict(op, code, tensors, device="cpu"):
         spreads = [_distance(*pair).clamp(min=of) for of, *pair in zip(spreads, noisy, theirs, strict=False)]
         if not (difference := _first_difference(ours, theirs, spreads, len(expected[0]))):
             return AGREED
-    raise AssertionError(f"{difference}\n{op.__doc__}\ninputs: {tensors}")
+    raise AssertionError(f"{difference}\n{text}\ninputs: {tensors}")
 
 
 def _distance(first, second):
@@ -177,6 +187,15 @@ def _first_difference(ours, theirs, spreads, values):
             kind = "value" if place < values else "gradient"
             where = is_wrong.nonzero()[:4].tolist()
             return f"{kind} {place} has {actual[is_wrong][:4]} for {expected[is_wrong][:4]} at {where}"
+    return None
+
+
+def _written_places(packet, args, kwargs):
+    """How often a write at positions hits each element."""
+    if packet in (aten.scatter, aten.scatter_) and torch.is_tensor(args[3]) and "reduce" not in kwargs:
+        return torch.zeros(args[0].shape).scatter_add(args[1], args[2], torch.ones(args[2].shape))
+    if packet in (aten.index_put, aten.index_put_) and not any(args[3:]):
+        return aten.index_put(torch.zeros(args[0].shape), args[1], torch.ones(()), True)
     return None
 
 
@@ -207,6 +226,9 @@ class _RoundingNoise(TorchDispatchMode):
             if not result.is_floating_point() or func.overloadpacket is aten.where:
                 return result
             args = reals = tree_map_only(torch.Tensor, lambda of: of.to(result.dtype), args)
+        if func.overloadpacket is aten.linspace and (points := func(*args, **kwargs)).numel():
+            errors = self._moved(torch.ones(points.shape), torch.finfo(points.dtype).eps) - 1
+            return (points + errors * points.abs().max()).to(points.dtype)
         if is_exact or not reals or "empty" in func.__name__ or "like" in func.__name__:
             return self._noting_large_integers(args, func(*args, **kwargs))
         precise, moved = (tree_leaves(self._in_f64(func, args, kwargs, moves)) for moves in (False, True))
@@ -224,6 +246,10 @@ class _RoundingNoise(TorchDispatchMode):
                 self.is_undefined |= bool(is_lost.any())
                 if self.is_forward and func.__name__.startswith(_NO_SLOPE_AT_NAN):
                     self.gradients_are_undefined |= bool(own.isnan().any())
+                if func.overloadpacket is aten.xlogy:  # its slope skips a logarithm that gets no gradient
+                    self.gradients_are_undefined |= not own.isfinite().all()
+                if func.overloadpacket is aten.soft_margin_loss:  # it overflows on the way
+                    self.is_undefined |= bool(own.isinf().any())
                 is_rounded = (
                     (own != exact) | (exact * 2**20 % 1 != 0) if own.dtype is torch.float64 else own != exact
                 )
@@ -268,8 +294,19 @@ class _RoundingNoise(TorchDispatchMode):
                 self.is_undefined |= not (tensors[-1].double().abs() < 2**31).all()
         if any(word in func.__name__ for word in ("_norm", "var", "std")):  # NaN or inf, by the algorithm
             self.is_undefined |= any(of.isinf().any() for of in tensors)
+        # PyTorch's kernels differ in which zeros they multiply by these.
+        factors = {
+            aten.convolution: args[1:2],
+            aten.grid_sampler_2d: args[1:2],
+            aten.grid_sampler_3d: args[1:2],
+        }
+        factors = tensors if any(of.is_complex() for of in tensors) else factors.get(packet, ())
+        self.is_undefined |= not all(of.isfinite().all() for of in factors)
         if packet is aten.hardsigmoid and args[0].dtype is torch.float64:  # its slope is an f32 constant
             self.gradients_are_undefined = True
+        if (places := _written_places(packet, args, kwargs)) is not None:
+            # Of several values for one place PyTorch may keep any, and it gives a gradient to all.
+            self.gradients_are_undefined |= bool((places > 1).any())
         if packet is aten.topk:  # and PyTorch the order of equal values
             ordered = (
                 args[0].sort(args[2] if len(args) > 2 else -1)[0].movedim(args[2] if len(args) > 2 else -1, 0)

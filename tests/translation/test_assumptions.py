@@ -126,12 +126,12 @@ def test_bytes_as_an_index_are_a_mask():
         op(normal(3), tensor([0, 1, 1], torch.uint8))
 
 
-def partial_rotary(x, cos):
-    return torch.cat([x[..., :8] * cos, x[..., 8:]], -1)
+def scaled_by_width(x, cos):
+    return x[..., :8] * cos * math.log(x.shape[-1])
 
 
 def test_a_keyword_does_not_lift_a_size_that_the_code_has_fixed():
-    op = trace(partial_rotary, normal(3, 16), normal(8))
+    op = trace(scaled_by_width, normal(3, 16), normal(8))
     sizes = [name for name, each in op.__signature__.parameters.items() if each.default == 16]
     assert sizes
     for count in range(len(sizes) + 1):

@@ -51,6 +51,37 @@ def put_at(x, dim, index, source):
     aten.index_put_(x, [None] * (dim % max(x.dim(), 1)) + [index], source)
 
 
+def on_pairs(function):
+    """Real samples become complex ones."""
+    return lambda x, y, **_: function(
+        torch.complex(x, x * 2 + 1), torch.view_as_complex(torch.stack([y, -y], -1))
+    )
+
+
+def bounded(draw, low, high):
+    """Only the range of random numbers can be compared. `test_values.py` has their distributions."""
+    return lambda x, *_, **__: x * (((values := draw(x)) >= low) & (values < high))
+
+
+def depthwise(convolution, rank):
+    """Few of PyTorch's samples are."""
+
+    def convolve(x, weight, bias=None, **keywords):
+        return convolution(x, weight[:, :1], bias, **keywords | {"groups": x.shape[-rank - 1]})
+
+    return convolve
+
+
+def overwritten(make):
+    return lambda x, *_, **__: make(x).copy_(x)
+
+
+INTERPOLATIONS = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in (1, 2, 3)},
+    **{"upsample_linear1d": "linear", "upsample_bilinear2d": "bilinear"},
+    **{"upsample_trilinear3d": "trilinear", "upsample_bicubic2d": "bicubic"},
+}
 # The rules that have no `OpInfo` of their own name: whose samples they take, and what they do with one.
 BORROWED = {
     **{f"__{name}__": (f"bitwise_{name}", getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},
@@ -82,6 +113,38 @@ BORROWED = {
     "slice": ("narrow", lambda x, dim, start, length: aten.slice(x, dim, start, start + length)),
     "topk": ("topk", top_values),
     "type_as": ("mul", lambda x, y: x.type_as(y) + y.type_as(x > 0)),
+    **{rule: (f"nn.functional.interpolate.{mode}", F.interpolate) for rule, mode in INTERPOLATIONS.items()},
+    **{
+        f"max_pool{n}d_with_indices": (f"nn.functional.max_pool{n}d", getattr(F, f"max_pool{n}d"))
+        for n in "123"
+    },
+    "cross_entropy_loss": ("nn.functional.cross_entropy", F.cross_entropy),
+    "nll_loss_nd": ("nn.functional.nll_loss", F.nll_loss),
+    "grid_sampler": ("nn.functional.grid_sample", F.grid_sample),
+    "im2col": ("nn.functional.unfold", F.unfold),
+    **{f"conv{n}d": (f"nn.functional.conv{n}d", depthwise(getattr(F, f"conv{n}d"), int(n))) for n in "123"},
+    "empty": ("clone", overwritten(lambda x: torch.empty(x.shape, dtype=x.dtype))),
+    "empty_like": ("clone", overwritten(torch.empty_like)),
+    "new_empty": ("clone", overwritten(lambda x: x.new_empty(x.shape))),
+    "view_as_complex": ("mul", on_pairs(torch.mul)),
+    "view_as_real": ("mul", on_pairs(lambda x, y: torch.view_as_real(x * y * 0.5j - y))),
+    "real": ("mul", on_pairs(lambda x, y: (x + y).real)),
+    "imag": ("mul", on_pairs(lambda x, y: (x * 2 - y).imag)),
+    "rand": ("clone", bounded(lambda x: torch.rand(x.shape, dtype=x.dtype), 0, 1)),
+    "rand_like": ("clone", bounded(torch.rand_like, 0, 1)),
+    "uniform": ("clone", bounded(lambda x: torch.empty_like(x).uniform_(-3, -2), -3, -1.9)),
+    "randn": ("clone", bounded(lambda x: torch.randn(x.shape, dtype=x.dtype), -9, 9)),
+    "randn_like": ("clone", bounded(torch.randn_like, -9, 9)),
+    "normal": ("clone", bounded(lambda x: torch.empty_like(x).normal_(20, 2), 2, 38)),
+    "exponential": ("clone", bounded(lambda x: torch.empty_like(x).exponential_(2), 0, 20)),
+    "bernoulli": (
+        "clone",
+        lambda x, **_: torch.bernoulli((x > 0).float()) * torch.ones_like(x).bernoulli_(1),
+    ),
+    "feature_dropout": (
+        "nn.functional.dropout2d",
+        lambda x, p=0.5, training=True: F.dropout2d(x, 1, training),
+    ),
     "zero": ("zero_", in_place("zero_")),
 }
 
@@ -90,7 +153,7 @@ def subjects(rule):
     """Pairs of an `OpInfo`, and the function to call on its samples."""
     if rule in BORROWED:
         name, function = BORROWED[rule]
-        return [(next(info for info in all_infos() if info.name == name), function)]
+        return [(next(info for info in all_infos() if name in (info.name, info.full_name)), function)]
     names = (rule, f"nn.functional.{rule}", rule.replace("linalg_", "linalg."))
     own = [(info, info.op) for info in all_infos() if info.name in names]
     return own + [(info, of.op) for info in all_infos() for of in info.aliases if of.name in names]
@@ -179,9 +242,8 @@ def assert_checked(verdicts):
 @pytest.mark.parametrize("rule", ALL_RULES)
 def test_a_rule_on_a_few_samples(rule):
     narrow = random.Random(rule).choice
-    assert_checked(
-        check(rule, [torch.float32, narrow(DTYPES[:2]), narrow([torch.int32, torch.int8, torch.uint8])], 1)
-    )
+    dtypes = [torch.float32, narrow(DTYPES[:2]), narrow([torch.int32, torch.int8, torch.uint8])]
+    assert_checked(check(rule, dtypes, 1) or check(rule, [torch.int64], 1))
 
 
 @pytest.mark.thorough

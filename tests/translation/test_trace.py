@@ -191,8 +191,9 @@ def test_a_branch_on_a_size_of_one_is_never_generalised():
     assert trace(code, row)(row).sum() == 8
     with pytest.raises(normgen.CallError):
         trace(code, row)(rows)
-    with pytest.raises(normgen.Error, match="only for some sizes"):
-        trace(code, rows)
+    assert trace(code, rows)(rows.repeat(2, 1)).sum() == 48
+    with pytest.raises(normgen.CallError, match="only if"):
+        trace(code, rows)(row)
 
 
 class Tracker(nn.Module):
@@ -270,26 +271,26 @@ def caught(x):
 
 def through_a_view(x):
     y = x * 2
-    y.t().mul_(2)
+    y.flatten().mul_(2)
     return y
 
 
-OUTSIDE = torch.ones(8, device=DEVICE)
+OUTSIDE = torch.ones(20, device=DEVICE)
 
 
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: x @ x.T, r"(?s)`matmul`.*test_trace.py, line \d+: \(lambda x: x @ x.T"),
-        (lambda x: x.median(-1).values, "`median`"),
+        (lambda x: x @ x.T, r"(?s)`matmul`: it is a large.*test_trace.py, line \d+: \(lambda x: x @ x.T"),
+        (lambda x: F.conv2d(x[None], x[None, None]), "`conv2d`: it is a large"),
+        (lambda x: x.median(-1).values, "`median`: the language has no sorting"),
+        (lambda x: x.lgamma(), "`lgamma`: the language has no such special function"),
+        (lambda x: x.nonzero(), "`nonzero`: the size of its result depends on the data"),
+        (lambda x: F.one_hot(x.long()), "without `num_classes`, the size of its result depends on the data"),
+        (lambda x: x.nansum(), "`nansum`: the translator has no rule for it, though the language may"),
         (lambda x: x if x.sum() > 0 else -x, "value in Python"),
         (lambda x: x[x > 0], "by a mask"),
-        (lambda x: x + x.T, "two dimensions of one tensor"),
         (lambda x: x * OUTSIDE, "neither passed"),
-        (
-            lambda x: x.sin() if x.shape[0] == 5 else x.cos(),
-            r"(?s)only for some sizes.*test_trace.py, line \d+",
-        ),
         (lambda x: x * x.stride(0), "`stride`"),
         (lambda x: x.double().sin(), "float64"),
         (lambda x: (x * 2, 3), "not a tensor"),
@@ -300,7 +301,7 @@ OUTSIDE = torch.ones(8, device=DEVICE)
 )
 def test_what_the_language_cannot_say_is_named(function, message):
     with pytest.raises(normgen.Error, match=message):
-        trace(function, torch.randn(8, 8, device=DEVICE))
+        trace(function, torch.randn(20, 20, device=DEVICE))
 
 
 def test_names_stay_names():

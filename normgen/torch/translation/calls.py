@@ -2,32 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
-import sympy
 import torch
 
 from normgen.torch.translation.assumptions import Assumptions, family
 from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.size_terms import size_term
 from normgen.torch.translation.sizes import Dim, Sizes, flat
-from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, size, term, times, within
-
-_SIZE_FUNCTIONS = {
-    "Add": "+",
-    "Mul": "*",
-    "FloorDiv": "//",
-    "CleanDiv": "//",
-    "Mod": "%",
-    "PythonMod": "%",
-    "IntTrueDiv": "/",
-    "FloatTrueDiv": "/",
-    "Pow": "**",
-    "FloatPow": "**",
-    "OpaqueUnaryFn_sqrt": "sqrt",
-    "Max": "maximum",
-    "Min": "minimum",
-}
+from normgen.torch.translation.terms import Promotion, Term, Value, cast, reduce, term, within
 
 
 @dataclass
@@ -35,13 +18,29 @@ class Recording:
     """What the rules of one translation share."""
 
     rounds: bool  # each operator's result, as eager PyTorch does; else only casts round
+    takes_products: bool = False  # short matrix products and depthwise convolutions
     sizes: Sizes = field(default_factory=Sizes)
+    history: list[Value] = field(default_factory=list)  # every value so far; the axes of each stay distinct
+    partitions: list[tuple[Dim, tuple[Dim, ...]]] = field(
+        default_factory=list
+    )  # dimensions, with their parts
+    pair: Dim = ()  # along which the terms of complex tensors hold their real and imaginary parts
     assume: Assumptions = field(default_factory=Assumptions)
     parameters: list[Term] = field(default_factory=list)  # a value of None is the seed
     norms: set[str] = field(default_factory=set)  # the names of PyTorch's norm operators that ran
     uses_running_stats: bool = False
     uses_default_dtype: bool = False
     is_random: bool = False
+
+
+class Lens(NamedTuple):
+    """How the term of a view follows from that of its base, and the base's from a write to the view."""
+
+    read: Callable[[Term], Term]
+    write: Callable[[Term, Term], Term]  # takes the base's old term and the view's new one
+
+
+SAME_ELEMENTS = Lens(lambda base: base, lambda _, new: new)
 
 
 @dataclass
@@ -53,7 +52,7 @@ class OperatorCall:
     dtype: torch.dtype  # of the first result
     in_place: bool
     written: dict[str, Value] = field(default_factory=dict)  # arguments that it changes besides
-    also_has: list[Value] = field(default_factory=list)  # shapes of no tensor, whose axes must stay distinct
+    lenses: list[Lens] = field(default_factory=list)  # of its results, if they are views that can be written
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -101,6 +100,19 @@ class OperatorCall:
             cast(computed, self.dtype, self.promotion) if rounds else computed, tuple(dims), self.dtype
         )
 
+    def view(self, dims: Sequence[Dim], lens: Lens = SAME_ELEMENTS) -> Value:
+        """The next result, which is a view of the first operand."""
+        self.lenses.append(lens)
+        return self.first._replace(term=lens.read(self.first.term), dims=tuple(dims))
+
+    def keep_apart(self, *dims: Dim) -> None:
+        """No tensor has all these dimensions, but a term does."""
+        self.recording.history.append(Value(term(0), dims, torch.bool))
+
+    def reduce(self, function: str, operand: Term, axes: Dim) -> Term:
+        self.sizes.need_elements(within(operand, axes)[1])  # `reduce` takes one element for all of them
+        return reduce(function, operand, axes)
+
     def place(self, dim: int, rank: int | None = None) -> int:
         if not (rank := len(self.first.dims) if rank is None else rank):
             raise Untranslatable("its operand has no dimensions")
@@ -130,25 +142,7 @@ class OperatorCall:
         return term(operand)
 
     def size_term(self, expression: Any) -> Term:
-        if expression.is_number:
-            return term(int(expression) if expression.is_Integer else float(expression))
-        if isinstance(expression, sympy.Symbol):
-            return size((self.sizes.axes[expression],))
-        if expression.is_Mul and (divisor := expression.as_numer_denom()[1]) != 1:
-            head = (
-                "/" if expression.has(sympy.Float) else "//"
-            )  # only `Sizes` writes a fraction, and it is whole
-            return apply(head, self.size_term(expression * divisor), self.size_term(divisor))
-        operands, name = list(map(self.size_term, expression.args)), type(expression).__name__
-        if name == "ToFloat":
-            return operands[0]
-        if name in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
-            return reduce(times, operands[:1] * int(expression.args[1]))  # `**` would give a real
-        if name not in _SIZE_FUNCTIONS:
-            return self.size_term(self.sizes.pin(expression))
-        if len(operands) == 1:
-            return apply(_SIZE_FUNCTIONS[name], *operands)
-        return reduce(lambda left, right: apply(_SIZE_FUNCTIONS[name], left, right), operands)
+        return size_term(expression, self.sizes, self.sizes.axes)
 
     def parameter(self, name: str, value: float | None) -> Term:
         """A number that can change without a new kernel."""
@@ -167,16 +161,18 @@ Translator = TypeVar("Translator", bound=Translate)
 class Rule(NamedTuple):
     translate: Translate
     promotes: bool  # all its operands to the result's dtype; else that follows the first one, or `dtype=`
+    broadcasts: bool  # its operands against each other
 
 
 # By the operator's name, without the underscore of one that works in place.
 RULES: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Translate] = {}  # for those of them that may take or give complex tensors
 DECOMPOSED: set[str] = set()  # such names, or those of overloads
 
 
-def rule(*names: str, promotes: bool = False) -> Callable[[Translator], Translator]:
+def rule(*names: str, promotes: bool = False, broadcasts: bool = False) -> Callable[[Translator], Translator]:
     def register(function: Translator) -> Translator:
-        RULES.update(dict.fromkeys(names, Rule(function, promotes)))
+        RULES.update(dict.fromkeys(names, Rule(function, promotes, broadcasts)))
         return function
 
     return register

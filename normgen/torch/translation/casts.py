@@ -1,4 +1,4 @@
-"""Conversions between dtypes as PyTorch makes them, and the rules that only convert or fill."""
+"""Conversions between dtypes as PyTorch makes them, and the rules that only convert."""
 
 import math
 from functools import cache
@@ -10,7 +10,7 @@ from normgen.torch.translation import private
 from normgen.torch.translation.assumptions import INTEGERS, REALS
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, index, term, times, where
+from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, term, where
 
 
 def truncated(v: Term) -> Term:
@@ -138,35 +138,6 @@ def _cast(call: OperatorCall) -> Value:
     return Value(converted(call, call.first), call.first.dims, call.dtype)
 
 
-@rule("copy")
+@rule("copy", broadcasts=True)
 def _copy(call: OperatorCall) -> Value:
     return Value(converted(call, call["src"]), call.sizes.fit(call["src"].dims, call.first.dims), call.dtype)
-
-
-@rule("zeros", "ones", "full", "scalar_tensor", "zeros_like", "ones_like", "full_like")
-@rule("new_zeros", "new_ones", "new_full", "zero", "fill")
-def _constant(call: OperatorCall) -> Value:
-    given = [call[name] for name in ("fill_value", "value", "s") if name in call.arguments]
-    sizes, filler = call.sizes, filling(call, given[0] if given else int("ones" in call.name))
-    if "size" not in call.arguments:
-        return Value(filler, call.first.dims if "self" in call.arguments else (), call.dtype)
-    dims = (sizes.new_dim(sizes.length(sizes.from_code(size))) for size in call["size"])
-    return Value(filler, tuple(dims), call.dtype)
-
-
-@rule("arange")
-def _arange(call: OperatorCall) -> Value:
-    start, end, step = call.arguments.get("start", 0), call["end"], call.arguments.get("step", 1)
-    if not all(isinstance(number, int | torch.SymInt) for number in (start, end, step)):
-        raise Untranslatable("its bounds are not integers")
-    sizes = call.sizes
-    first, stride = sizes.from_code(start), sizes.from_code(step)
-    span = sizes.from_code(end) - first
-    if sizes.example(span) % sizes.example(stride):
-        count = -(-sizes.pin(span) // sizes.pin(stride))
-    else:
-        count = sizes.quotient(span, stride)
-    dim = sizes.new_dim(sizes.length(count))
-    positions = times(index(dim), call.size_term(stride))
-    whole = Value(positions if first == 0 else positions + call.size_term(first), (dim,), torch.int64)
-    return Value(converted(call, whole), (dim,), call.dtype)

@@ -58,9 +58,9 @@ def _python(expression: Any, spelt: dict[sympy.Symbol, str]) -> str:
         return spelt[expression]
     if getattr(expression, "is_Integer", False):
         return f"({expression})"
-    if getattr(expression, "is_Mul", False) and (divisor := expression.as_numer_denom()[1]) != 1:
+    if isinstance(expression, sympy.Mul | sympy.Add) and (fraction := expression.as_numer_denom())[1] != 1:
         # Another condition makes it whole.
-        return f"({_python(expression * divisor, spelt)} // {_python(divisor, spelt)})"
+        return f"({_python(fraction[0], spelt)} // {_python(fraction[1], spelt)})"
     symbol = _OPERATORS[type(expression).__name__]
     return f"({f' {symbol} '.join(_python(operand, spelt) for operand in expression.args)})"
 

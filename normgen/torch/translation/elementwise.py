@@ -20,10 +20,10 @@ from normgen.torch.translation.casts import (
     wrapped,
 )
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.sizes import Dim, flat
-from normgen.torch.translation.terms import Term, Value, apply, cast, spread, term, times, where
+from normgen.torch.translation.sizes import Dim
+from normgen.torch.translation.terms import Term, Value, all_of, apply, cast, term, times, where
 
-_SAME_NAME = "rsqrt sqrt exp exp2 expm1 log log2 log1p sin cos tanh erf erfc floor ceil sigmoid silu"
+_SAME_NAME = "rsqrt sqrt exp exp2 expm1 log log2 log1p sin cos tan tanh atan erf erfc floor ceil sigmoid silu"
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LARGEST_INTEGER_POWER = 8
 
@@ -43,7 +43,7 @@ def _power(base: Term, exponent: Term) -> Term:
 def _integer_power(base: Term, exponent: Term) -> Term:
     if exponent.head != "number" or not 0 <= exponent.detail <= _LARGEST_INTEGER_POWER:
         raise Untranslatable(
-            f"it raises an integer to other than a constant from 0 to {_LARGEST_INTEGER_POWER}"
+            f"the language raises an integer only to a constant from 0 to {_LARGEST_INTEGER_POWER}"
         )
     return reduce(times, [base] * exponent.detail) if exponent.detail else term(1)
 
@@ -76,7 +76,7 @@ def _real_clamp(v: Term, low: Term | None, high: Term | None, has_tensors: bool)
     if has_tensors or not _STOPS_AT_NUMBER:
         return clamped
     tests = [*([] if low is None else [v > low]), *([] if high is None else [v < high])]
-    return where(reduce(partial(apply, "and"), tests), v, apply("detach", clamped))
+    return where(all_of(tests), v, apply("detach", clamped))
 
 
 def _relu(v: Term) -> Term:
@@ -107,13 +107,66 @@ def _lerp(start: Term, end: Term, weight: Term) -> Term:
 
 def _divide(v: Term, other: Term, rounding: str | None = None) -> Term:
     if rounding is not None:
-        raise Untranslatable("it rounds a quotient; `floor` of the quotient, or `//` on integers, translates")
+        raise Untranslatable("the translator rounds only a quotient of integers; `floor(a / b)` translates")
     return v / other
+
+
+def _whole_quotient(v: Term, other: Term, rounding: str) -> Term:
+    floor = apply("//", v, other)
+    return floor if rounding == "floor" else where(floor < 0, floor + apply("!=", floor * other, v), floor)
+
+
+def _hyperbolic(v: Term, sign: int) -> Term:
+    """`sinh` for a sign of -1, and `cosh` for 1. Neither overflows before its result does."""
+    half = apply("exp", apply("abs", v) / 2)
+    large = half / 2 * half * (apply("sign", v) if sign < 0 else 1)
+    is_small = apply("abs", v) < 20
+    small = where(is_small, v, 0)
+    function = "expm1" if sign < 0 else "exp"
+    return where(is_small, (apply(function, small) + sign * apply(function, -small)) / 2, large)
+
+
+def _asinh(v: Term) -> Term:
+    side = where(v < 0, -1, 1)  # `abs` and `sign` would have no slope at 0
+    is_small = v * side < 1e8
+    small, large = where(is_small, v * side, 0), where(is_small, 1, v * side)
+    near = apply("log1p", small + small * small / (1 + apply("sqrt", 1 + small * small)))
+    return side * where(is_small, near, apply("log", large) + math.log(2))
+
+
+def _angle(y: Term, x: Term) -> Term:
+    """It has no slope at the origin, nor infinitely far from it."""
+    distance = apply("maximum", apply("abs", x), apply("abs", y))
+    has_slope = apply("and", distance > 0, distance < math.inf)
+    return apply("atan2", *(where(has_slope, each, apply("detach", each)) for each in (y, x)))
+
+
+def _other_leg(v: Term) -> Term:
+    """Of a right triangle whose hypotenuse is 1."""
+    return apply("sqrt", (1 - v) * (1 + v))
+
+
+def _xlogy(v: Term, other: Term) -> Term:
+    """Where the result is 0 by definition, PyTorch still has a slope if the logarithm is finite."""
+    is_regular = apply("and", other > 0, other < math.inf)
+    is_zero = all_of([apply("==", v, 0), apply("==", other, other), apply("not", is_regular)])
+    return v * apply("log", where(is_zero, 1, other))
+
+
+def _logit(v: Term, eps: Term | None) -> Term:
+    v = v if eps is None else where(v < eps, eps, where(v > 1 - eps, 1 - eps, v))
+    return apply("log", v / (1 - v))
+
+
+def _logaddexp(v: Term, other: Term) -> Term:
+    larger = apply("maximum", v, other)
+    is_tied = apply("and", apply("==", v, other), apply("==", apply("abs", v), math.inf))
+    return larger + where(is_tied, 0, apply("softplus", -apply("abs", v - other)))
 
 
 def _round(v: Term, decimals: Term | None = None) -> Term:
     if decimals is not None and not decimals.equals(0):
-        raise Untranslatable("it rounds to decimals")
+        raise Untranslatable("the translator has no rule for `decimals`")
     return apply("round", v)
 
 
@@ -149,11 +202,27 @@ _ON_REALS: Formulas = _ON_BOTH | {
     "gelu": lambda v, approximate: apply({"none": "gelu", "tanh": "gelu_tanh"}[approximate], v),
     "mish": lambda v: v * apply("tanh", apply("softplus", v)),
     "log_sigmoid": lambda v: -apply("softplus", -v),
+    "softshrink": lambda v, width: where(apply("abs", v) <= width, 0, v - apply("sign", v) * width),
+    "hardshrink": lambda v, width: where(apply("abs", v) <= width, 0, v),
+    "sinh": partial(_hyperbolic, sign=-1),
+    "cosh": partial(_hyperbolic, sign=1),
+    "asinh": _asinh,
+    "atanh": lambda v: (apply("log1p", v) - apply("log1p", -v)) / 2,
+    "atan2": _angle,
+    "asin": lambda v: apply("atan2", v, _other_leg(v)),
+    "acos": lambda v: apply("atan2", _other_leg(v), v),
+    "rad2deg": lambda v: v * (180 / math.pi),
+    "deg2rad": lambda v: v * (math.pi / 180),
+    "xlogy": _xlogy,
+    "logit": _logit,
+    "logaddexp": _logaddexp,
 }
 _ON_INTEGERS: Formulas = _ON_BOTH | {
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), lambda v: v),
     "pow": _integer_power,
     "floor_divide": partial(apply, "//"),
+    "div": _whole_quotient,
+    "fmod": lambda v, other: v - _whole_quotient(v, other, "trunc") * other,
     "remainder": partial(apply, "%"),
     **dict.fromkeys(("__lshift__", "__ilshift__"), partial(apply, "<<")),
     **dict.fromkeys(("__rshift__", "__irshift__"), partial(apply, ">>")),
@@ -164,7 +233,7 @@ _ON_INTEGERS: Formulas = _ON_BOTH | {
 }
 # Those whose result may not fit the dtype of their operands.
 _OVERFLOWING = {
-    *("add", "sub", "rsub", "mul", "neg", "abs", "pow", "addcmul", "floor_divide"),
+    *("add", "sub", "rsub", "mul", "neg", "abs", "pow", "addcmul", "floor_divide", "div"),
     *("__lshift__", "__ilshift__", "bitwise_not"),
 }
 _LOGIC = {"and": "and", "or": "or", "xor": "!=", "not": "not"}
@@ -197,14 +266,14 @@ def _operands(call: OperatorCall, dtype: torch.dtype) -> list[Any]:
     return list(map(operand, call.arguments.values()))
 
 
-@rule(*_ON_REALS | _ON_INTEGERS, promotes=True)
+@rule(*_ON_REALS | _ON_INTEGERS, promotes=True, broadcasts=True)
 def _formula(call: OperatorCall) -> Value:
     if call.dtype is torch.bool and call.name.startswith("bitwise"):
         return _logic(call)
     return _computed(call, _ON_REALS.get(call.name), _ON_INTEGERS.get(call.name))
 
 
-@rule("clamp", "clamp_min", "clamp_max", promotes=True)
+@rule("clamp", "clamp_min", "clamp_max", promotes=True, broadcasts=True)
 def _clamp(call: OperatorCall) -> Value:
     def with_bounds(formula: Formula) -> Formula:
         skipped = [None] * (call.name == "clamp_max")
@@ -219,12 +288,12 @@ def _computed(call: OperatorCall, on_reals: Formula | None, on_integers: Formula
     common = common_dtype([of for key, of in call.arguments.items() if key != "alpha"])
     if not call.dtype.is_floating_point:
         if on_integers is None or common.is_floating_point:
-            raise Untranslatable(f"it computes in {call.dtype}")
+            raise Untranslatable(f"the translator has no rule for it in {call.dtype}")
         result = on_integers(*_operands(call, common))
         fits = common is call.dtype and name not in _OVERFLOWING
         return call.result(result if fits else wrapped(result, call.dtype), _dims(call))
     if on_reals is None:
-        raise Untranslatable("the language has it for integers only")
+        raise Untranslatable("the translator has a rule for it only on integers")
     first, *others = _operands(call, common if common.is_floating_point else call.dtype)
     if not any(each.dtype.is_floating_point for each in call.operands) and name != "where":
         first = first * 1.0  # or the language might compute in integers
@@ -241,7 +310,7 @@ def _softplus(call: OperatorCall) -> Value:
     return call.result(where(scaled > threshold, v, smooth / beta), call.first.dims)
 
 
-@rule("masked_fill")
+@rule("masked_fill", broadcasts=True)
 def _masked_fill(call: OperatorCall) -> Value:
     value = call["value"]
     is_real = isinstance(value, int | float) and call.dtype.is_floating_point
@@ -260,12 +329,28 @@ def _classify(call: OperatorCall) -> Value:
     return call.result(tests[call.name], call.first.dims)
 
 
+@rule("nan_to_num")
+def _nan_to_num(call: OperatorCall) -> Value:
+    v = call.first.term
+    if not call.dtype.is_floating_point:
+        return call.first
+    if None in (call["posinf"], call["neginf"]):
+        call.assume.dtype(call.promotion)
+    largest = torch.finfo(call.dtype).max
+    nan, high, low = (
+        filling(call, default if call[name] is None else call[name])
+        for name, default in (("nan", 0.0), ("posinf", largest), ("neginf", -largest))
+    )
+    replaced = where(v > 0, high, where(v < 0, low, nan))
+    return call.first._replace(term=where(apply("abs", v) < math.inf, v, replaced))
+
+
 def _condition(call: OperatorCall, test: Term) -> Value:
     """In place, it is stored in the operand's dtype."""
     return Value(converted(call, Value(test, (), torch.bool)), _dims(call), call.dtype)
 
 
-@rule(*_COMPARISONS)
+@rule(*_COMPARISONS, broadcasts=True)
 def _compare(call: OperatorCall) -> Value:
     common = common_dtype(list(call.arguments.values()))
     operands = _operands(call, common)
@@ -275,7 +360,7 @@ def _compare(call: OperatorCall) -> Value:
     return _condition(call, apply(_COMPARISONS[call.name], *operands))
 
 
-@rule(*(f"logical_{name}" for name in _LOGIC))
+@rule(*(f"logical_{name}" for name in _LOGIC), broadcasts=True)
 def _logic(call: OperatorCall) -> Value:
     if call.dtype.is_floating_point:
         raise Untranslatable("it overwrites reals, whose gradient PyTorch then passes on unchanged")
@@ -291,7 +376,7 @@ def _prelu(call: OperatorCall) -> Value:
     return call.result(apply("leaky_relu", v.term, weight.term), dims)
 
 
-@rule("clone", "contiguous", "alias", "lift_fresh")
+@rule("clone", "contiguous", "alias", "lift_fresh", "resolve_conj")
 def _same(call: OperatorCall) -> Value:
     return call.first
 
@@ -299,12 +384,3 @@ def _same(call: OperatorCall) -> Value:
 @rule("detach")
 def _detach(call: OperatorCall) -> Value:
     return call.first.detached()
-
-
-@rule("dropout")
-def _dropout(call: OperatorCall) -> Value:
-    if not call["train"] or call["p"] == 0:
-        return call.first
-    call.recording.is_random = True
-    v = spread(call.first.term, flat(call.first.dims))  # each element has its own draw
-    return call.result(apply("dropout", v, call["p"], call.parameter("seed", None)), call.first.dims)

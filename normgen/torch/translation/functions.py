@@ -1,7 +1,8 @@
 """Sees each function of PyTorch that the code calls, and so all that it learns about its tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from normgen.torch.private import tree_leaves, tree_map_only
 from normgen.torch.translation.calls import Recording
+from normgen.torch.translation.losses import gaussian_nll_loss
 from normgen.torch.translation.memory import Memory
 from normgen.torch.translation.operators import Operators
 from normgen.torch.translation.refusal import Refuse, Untranslatable
 from normgen.torch.translation.sizes import flat
-from normgen.torch.translation.subscripts import subscript
+from normgen.torch.translation.subscripts import assign, subscript
 from normgen.torch.translation.terms import Value
 
 # What code may learn about a tensor besides its sizes. A translation is for one set of answers.
@@ -24,7 +26,7 @@ _ABOUT_DEVICE = {"device", "is_cuda", "is_cpu", "type", "cpu", "cuda"}
 _QUESTIONS = {
     *(_ABOUT_DTYPE | _ABOUT_DEVICE),
     *("layout", "ndim", "dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous"),
-    *("is_meta", "is_sparse", "is_nested", "is_quantized", "__setitem__"),
+    *("is_meta", "is_sparse", "is_nested", "is_quantized"),
 }
 _NAMED_CASTS = {"double", "float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"}
 # Functions in Python that read sizes where the recorder cannot see it, but only to check them.
@@ -62,9 +64,7 @@ class Functions(TorchFunctionMode):
             if name == "requires_grad":
                 return self._requires_grad(args[0])
             if name in ("requires_grad_", "register_hook", "retain_grad", "__set__", "as_subclass"):
-                raise Untranslatable("the language has nothing like it")
-            if name == "__setitem__" and not isinstance(args[1], Tensor):
-                raise Untranslatable("it writes into a slice")
+                raise Untranslatable("it changes how PyTorch treats a tensor, which no op can")
             return self._call(name, func, args, kwargs)
         except Untranslatable as reason:
             raise self._refuse(f"`{name}`: {reason}") from None
@@ -102,13 +102,16 @@ class Functions(TorchFunctionMode):
         if func is F.local_response_norm:
             named = dict(zip(("input", "size"), args, strict=False)) | kwargs
             return self._operators.record(name, named, lambda: named["input"].new_empty(named["input"].shape))
+        if (watched := _watched(name, func, kwargs)) is not None:
+            with self:
+                return watched(*args, **kwargs)
         try:
             result = subscript(*args) if name == "__getitem__" else func(*args, **kwargs)
         except Exception:  # it may take other dtypes
             assume.dtypes_of(values)
             raise
         if values and name not in _QUESTIONS and not all(map(torch.is_tensor, tree_leaves(result))):
-            raise Untranslatable("the language has nothing like it")
+            raise Untranslatable("it gives Python something of a tensor that no op can")
         if name == "is_contiguous":
             assume.layout(bool(result))
         elif name == "contiguous" and result is args[0]:  # no operator has run
@@ -152,6 +155,38 @@ class Functions(TorchFunctionMode):
             else:
                 self.branches[sizes.from_env(guard.expr)] = guard.sloc.framework_loc
         self._seen_guards = len(guards)
+
+
+def _watched(name: str, func: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """Python code that does the function's work, and that is traced like the user's own."""
+    if name == "__setitem__":
+        return assign
+    if isinstance(kwargs.get("out"), Tensor):
+        return partial(_into, func)
+    if func is F.gaussian_nll_loss:
+        return gaussian_nll_loss
+    is_functional = isinstance(func, FunctionType) and func.__module__ == F.__name__
+    return _unwrapped(func) if is_functional and func not in (F.embedding, *_ONLY_CHECK_SIZES) else None
+
+
+def _into(func: Any, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    result = func(*args, **kwargs)
+    if (result.shape, result.dtype) != (out.shape, out.dtype):
+        raise Untranslatable("the translator has no rule for an `out=` of another shape or dtype")
+    return out.copy_(result)
+
+
+@cache
+def _unwrapped(func: FunctionType) -> FunctionType:
+    """A copy that runs its body under a function mode, where the original would hand over the whole call."""
+    never = {name: lambda *_: False for name in func.__globals__ if name.startswith("has_torch_function")}
+    inner = (
+        cell.cell_contents for cell in func.__closure__ or ()
+    )  # as in `max_pool2d`, which picks one of two
+    cells = tuple(CellType(_unwrapped(each) if isinstance(each, FunctionType) else each) for each in inner)
+    copy = FunctionType(func.__code__, func.__globals__ | never, None, func.__defaults__, cells)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
 
 
 def _reads_sizes(func: Any, kwargs: dict[str, Any]) -> bool:

@@ -8,11 +8,12 @@ import sympy
 
 from normgen.torch.translation.private import Mod, PythonMod
 from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.size_terms import is_derivable
 from normgen.torch.translation.sizes import Axis, Dim, Sizes, flat, leaves
 from normgen.torch.translation.terms import Term, Value
 
 Shape = Sequence[Dim]
-ALONG_ONE_AXIS = ("cumsum", "argmax", "argmin", "argtop")
+ALONG_ONE_AXIS = ("cumsum", "cumprod", "cummax", "cummin", "argmax", "argmin", "argtop")
 
 
 def settle(
@@ -23,13 +24,13 @@ def settle(
     terms: Iterable[Term],
     branches: Iterable[Any],
 ) -> None:
-    """Afterwards each axis that is `used` takes its size from the inputs, or has a constant one."""
+    """Afterwards each axis that is `used` has a size that is constant, or follows from the inputs'."""
     for condition in branches:
         if condition.is_Equality and len(condition.free_symbols) == 1 and not condition.has(Mod, PythonMod):
             sizes.pin(condition.lhs - condition.rhs)
     together = [value.dims for value in values]
-    spans = [*map(flat, together), *(term.axes for term in terms)]  # a window is in a term, but in no tensor
-    for axis in leaves(used):
+    spans = [*map(flat, together), *map(_span, terms)]  # a window is in a term, but in no tensor
+    for axis in dict.fromkeys(leaves(used)):
         declared = flat(dim for shape in inputs for dim in shape)
         for twin in () if axis in declared else declared:
             if sizes.of([twin]) == sizes.of([axis]) and not any(
@@ -38,38 +39,65 @@ def settle(
                 sizes.unify((twin,), (axis,))
                 break
     if any(len(set(flat(dims))) < len(flat(dims)) for dims in together):
-        raise Untranslatable("it pairs two dimensions of one tensor with each other, as `x + x.T` does")
+        raise Untranslatable("the translator cannot pair these two dimensions of one tensor with each other")
     dims = [leaves(dim) for shape in inputs for dim in shape]
     while unsized := _unsized(sizes, dims, used):
         sizes.pin(sizes.of(unsized[:1]))
 
 
+def _span(term: Term) -> Dim:
+    """Axes that must stay distinct."""
+    own = [each.axes for each in term.operands] if term.parts else []
+    return flat([term.axes, term.whole, *term.parts, *own])
+
+
 def _unsized(sizes: Sizes, dims: Sequence[Dim], used: Dim) -> Dim:
-    pending = [axis for axis in dict.fromkeys(flat([*dims, used])) if not sizes.of([axis]).is_number]
+    declared = flat(dims)
+    pending = [axis for axis in dict.fromkeys(declared) if not sizes.of([axis]).is_number]
     while found := [rest[0] for dim in dims if len(rest := [axis for axis in dim if axis in pending]) == 1]:
         pending = [axis for axis in pending if axis not in found]
-    return tuple(pending)
+
+    def follows(axis: Axis) -> bool:
+        size, axes = in_axes(sizes.of([axis]), sizes)
+        return is_derivable(size) and all(axes[symbol] in declared for symbol in size.free_symbols)
+
+    return (*pending, *(axis for axis in leaves(used) if axis not in declared and not follows(axis)))
+
+
+def in_axes(expression: Any, sizes: Sizes, if_empty: bool = True) -> tuple[Any, dict[sympy.Symbol, Axis]]:
+    """With a symbol for each factor of the inputs' dimensions, and the axes that those stand for."""
+    sign, axes, dims = {"nonnegative" if if_empty else "positive": True}, {}, {}
+    numbers = {axis: number for number, axis in enumerate(leaves(sizes.axes.values()))}
+    for symbol in expression.free_symbols:
+        dims[symbol] = sympy.S.One
+        for axis in leaves([sizes.axes[symbol]]):
+            axes[own := sympy.Symbol(f"axis{numbers[axis]}", integer=True, **sign)] = axis
+            dims[symbol] *= size if (size := sizes.of([axis])).is_number else own
+    return expression.xreplace(dims), axes
 
 
 def is_implied(condition: Any, sizes: Sizes, if_empty: bool = True) -> bool:
     """Whether every call that fits the op's signature meets it, or every such call with no empty axis."""
-    sign = {"nonnegative" if if_empty else "positive": True}
-    free = {axis: sympy.Dummy(integer=True, **sign) for axis in leaves(sizes.axes.values())}
-    known = {axis: size if (size := sizes.of([axis])).is_number else symbol for axis, symbol in free.items()}
-    dims = {symbol: sympy.prod(map(known.get, leaves([axis]))) for symbol, axis in sizes.axes.items()}
-    return condition.xreplace(dims) == sympy.true
+    return in_axes(sympy.sympify(condition), sizes, if_empty)[0] == sympy.true
 
 
-def group(sizes: Sizes, inputs: Sequence[Shape], outputs: Sequence[Shape], terms: Sequence[Term]) -> Dim:
-    """The run of dimensions that is best left open. The compiler takes a group for no width of the model."""
+def group(
+    sizes: Sizes, inputs: Sequence[Shape], outputs: Sequence[Shape], terms: Sequence[Term], named: Dim
+) -> Dim:
+    """The run of dimensions that is best left open. The compiler takes a group for no width of the model.
+
+    The axes that are `named` cannot be in it.
+    """
     shapes = [[leaves(dim) for dim in shape] for shape in (*inputs, *outputs)]
     widest = max(shapes[: len(inputs)], key=lambda shape: len(flat(shape)))
     smaller = [flat(shape) for shape in shapes[: len(inputs)] if 0 < len(flat(shape)) < len(flat(widest))]
     reductions = [leaves(term.over) for term in terms if term.operands]
     fixed = {axis for shape in shapes for dim in shape if len(dim) > 1 for axis in dim}
+    fixed |= set(named)
     fixed |= {axis for axes in smaller if len(axes) == 1 or axes in reductions for axis in axes}
     for term in terms:
-        fixed.update(flat(term.indexed), leaves(term.over) if term.head in ("index", *ALONG_ONE_AXIS) else ())
+        fixed.update(flat([*term.indexed, term.whole, *term.parts]))
+        fixed.update(leaves(term.over) if term.head in ("index", *ALONG_ONE_AXIS) else ())
     lists = [flat(shape) for shape in shapes] + [leaves(term.over) for term in terms]
 
     def company(dim: Dim) -> Any:
@@ -90,6 +118,16 @@ def _holds(shape: list[Dim], run: list[Dim]) -> bool:
     return any(shape[start:end] == run for start, end in combinations(range(len(shape) + 1), 2))
 
 
+def is_resized(output: Shape, first: Shape, inputs: Sequence[Shape]) -> bool:
+    """Whether it is the first input with other sizes in some places, as after pooling, and like no input."""
+    if len(output) != len(first) or any(set(flat(output)) == set(flat(shape)) for shape in inputs):
+        return False
+    places = {axis: place for place, dim in enumerate(first) for axis in leaves(dim)}
+    own = [(place, axis) for place, dim in enumerate(output) for axis in leaves(dim)]
+    has_new = not set(flat(output)) <= set(flat(map(flat, inputs)))
+    return has_new and len(first) > 2 and all(places.get(axis, place) == place for place, axis in own)
+
+
 def suggested_name(axis: Axis, shapes: Sequence[Shape]) -> str:
     """Letters, the best first."""
     for shape in shapes:
@@ -100,4 +138,4 @@ def suggested_name(axis: Axis, shapes: Sequence[Shape]) -> str:
                 if place == 0 and len(shape) > 1:
                     return "NMV"
                 return "DEF" if place == len(shape) - 1 else "CHWAB"
-    return "KPQ"
+    return axis.letters

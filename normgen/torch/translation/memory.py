@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from normgen.torch.private import without_torch_function
-from normgen.torch.translation.calls import Recording
+from normgen.torch.translation.calls import Lens, Recording
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.terms import Term, Value, cast, reduced_axes
+from normgen.torch.translation.terms import Term, Value, cast, has_gradient, reduced_axes
 
 Note = Callable[[], Any]  # records an assumption, or refuses
 
@@ -29,16 +29,19 @@ class TracedInput:
 class Memory:
     def __init__(self, recording: Recording) -> None:
         self.inputs: list[TracedInput] = []
-        self.history: list[Value] = []  # every value there has been
         self._recording = recording
         self._values: dict[int, tuple[Tensor, Value | None]] = {}  # by id; None once it is overwritten
+        self._bases: dict[int, tuple[int, Lens]] = {}  # of views, by id, in the order of their making
         self._on_read: dict[StorageWeakRef, list[Note]] = defaultdict(list)
         self._on_write: dict[StorageWeakRef, list[Note]] = defaultdict(list)
         self._might_be: dict[StorageWeakRef, list[tuple[StorageWeakRef, Note]]] = defaultdict(list)
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         self._values[id(tensor)] = tensor, value
-        self.history.append(value)
+        self._recording.history.append(value)
+
+    def note_view(self, view: Tensor, base: Tensor, lens: Lens) -> None:
+        self._bases[id(view)] = id(base), lens
 
     def known(self, variable: Any) -> Value | None:
         return self._values.get(id(variable), (None, None))[1]
@@ -52,7 +55,9 @@ class Memory:
         if id(tensor) not in self._values:
             raise Untranslatable("it reads a tensor that is neither passed to it nor its module's")
         if (value := self.known(tensor)) is None:
-            raise Untranslatable("it reads a tensor that was overwritten through a view")
+            raise Untranslatable(
+                "the translator cannot follow a write through a view such as `reshape` gives"
+            )
         return value
 
     def read(self, tensor: Tensor) -> Value:
@@ -77,25 +82,41 @@ class Memory:
         if first != second:
             self._might_be[first].append((second, note))
             self._might_be[second].append((first, note))
-        elif source is result or self.input_of(source):  # any other alias is unreadable after a write
+        elif source is result or self.input_of(source):  # any other such alias is unreadable after a write
             self._on_write[first].append(note)
 
     def overwrite(self, tensor: Tensor, value: Value, stops: bool, is_statistic: bool = False) -> None:
         """`stops` if autograd does not see the write. A norm's statistic stays if the batch is empty."""
         written, given = storage(tensor), self.input_of(tensor)
         self._note_write(written)
-        for key, (other, _) in self._values.items():
-            if storage(other) == written:
-                self._values[key] = other, None
+        aliases = {key: old for key, (other, old) in self._values.items() if storage(other) == written}
+        for key in aliases:
+            self._values[key] = self._values[key][0], None
         if given is not None:
             may_stay = is_statistic and given.update is None
             value = self._update(given, tensor, value, stops)
             # The op would skip a whole write that reduces over nothing.
             if not (may_stay or (value.term.head == "put" and value.term.indexed)):
                 self._recording.sizes.need_elements(reduced_axes(value.term))
-        elif stops:
+        elif stops and any(old is None or has_gradient(old.term) for old in aliases.values()):
             raise Untranslatable("it overwrites a result behind autograd's back")
+        else:
+            value = without_put(value).detached() if stops else without_put(value)
+            self._write_through(id(tensor), value.term, aliases)
         self.bind(tensor, value)
+
+    def _write_through(self, key: int, new: Term, aliases: dict[int, Value | None]) -> None:
+        """Gives new values to the bases of a view, and to their views. Any other alias stays unreadable."""
+        terms = {key: new}
+        while key in self._bases and (old := aliases[self._bases[key][0]]) is not None:
+            key, lens = self._bases[key]
+            terms[key] = new = lens.write(old.term, new)
+        for view, (base, lens) in self._bases.items():
+            if base in terms and view not in terms:
+                terms[view] = lens.read(terms[base])
+        for key, new in terms.items():
+            if (old := aliases[key]) is not None:
+                self._values[key] = self._values[key][0], old._replace(term=new)
 
     def _update(self, given: TracedInput, tensor: Tensor, value: Value, stops: bool) -> Value:
         assume, place = self._recording.assume, self.inputs.index(given)
@@ -134,6 +155,11 @@ class Memory:
                     # The caller reads an input afterwards.
                     for each in self._on_read.pop(there) if there in inputs else ():
                         each()
+
+
+def without_put(value: Value) -> Value:
+    """A write at positions as an expression, for a tensor that is no input."""
+    return value._replace(term=value.term.detail[1]) if value.term.head == "put" else value
 
 
 def storage(tensor: Tensor) -> StorageWeakRef:

@@ -1,4 +1,4 @@
-"""Rules for views, slices and joins."""
+"""Rules that give a tensor's elements another shape or order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,43 +6,58 @@ from typing import Any
 import sympy
 import torch
 
+from normgen.torch.translation.broadcasting import aligned
 from normgen.torch.translation.calls import OperatorCall, decompose, rule
-from normgen.torch.translation.casts import converted
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.sizes import Dim, Size, flat
-from normgen.torch.translation.terms import Value, apply, gather, index, size, term, where
+from normgen.torch.translation.sizes import Dim, Size, flat, ratio
+from normgen.torch.translation.terms import Value, apply, gather, index, size
 
-_END = 2**62  # a slice that stops beyond this has no end
-
-decompose("swapaxes", "swapdims", "moveaxis", "broadcast_to", "concat", "concatenate")
+decompose("swapaxes", "swapdims", "moveaxis", "broadcast_to", "tile")
 
 
-def _regrouped(call: OperatorCall, axes: Dim, shape: Sequence[Any]) -> tuple[Dim, ...]:
+def _lengths(call: OperatorCall, axes: Dim, shape: Sequence[Any]) -> list[Size]:
     sizes = call.sizes
     wanted = [sizes.from_code(number) for number in shape]
     known = [None if size == -1 else sizes.length(size) for size in wanted]
-    rest = sizes.of(axes) / sympy.prod(size for size in known if size is not None)
-    return sizes.regroup(axes, [rest if size is None else size for size in known])
+    rest = ratio(sizes.of(axes), sympy.prod(size for size in known if size is not None))
+    return [rest if size is None else size for size in known]
+
+
+def _reshaped(call: OperatorCall, lengths: Sequence[Size], place: int, count: int) -> Value:
+    """The first operand, with dimensions of these lengths for `count` of its own."""
+    sizes, value = call.sizes, call.first
+    old = list(value.dims[place : place + count])
+    try:
+        return call.view(value.with_dims(place, *sizes.regroup(flat(old), lengths), count=count).dims)
+    except Untranslatable:  # the new dimensions cut across the old ones
+        lengths = [sizes.quotient(sizes.now(length), sympy.S.One) for length in lengths]
+    while old and lengths and sizes.of(old[0]) == lengths[0]:
+        old, lengths, place = old[1:], lengths[1:], place + 1
+    while old and lengths and sizes.of(old[-1]) == lengths[-1]:
+        old, lengths = old[:-1], lengths[:-1]
+    new = [sizes.derived_dim(length, "KPQ") for length in lengths]
+    sizes.equate(sizes.of(flat(old)), sizes.of(flat(new)))
+    moved = gather(value.term, {flat(old): index(flat(new))})
+    return value._replace(term=moved).with_dims(place, *new, count=len(old))
 
 
 @rule("view", "reshape", "_unsafe_view")
 def _view(call: OperatorCall) -> Value:
     if "dtype" in call.arguments:
-        raise Untranslatable("it reads a tensor's bits as another dtype")
-    shape = call["size"] if "size" in call.arguments else call["shape"]
-    return call.first._replace(dims=_regrouped(call, flat(call.first.dims), shape))
+        raise Untranslatable("the language cannot read a tensor's bits as another dtype")
+    shape, dims = call["size"] if "size" in call.arguments else call["shape"], call.first.dims
+    return _reshaped(call, _lengths(call, flat(dims), shape), 0, len(dims))
 
 
 @rule("view_as", "reshape_as")
 def _view_as(call: OperatorCall) -> Value:
-    sizes = [call.sizes.of(dim) for dim in call["other"].dims]
-    return call.first._replace(dims=call.sizes.regroup(flat(call.first.dims), sizes))
+    return _reshaped(call, [call.sizes.of(dim) for dim in call["other"].dims], 0, len(call.first.dims))
 
 
 @rule("unflatten")
 def _unflatten(call: OperatorCall) -> Value:
     place = call.place(call["dim"])
-    return call.first.with_dims(place, *_regrouped(call, call.first.dims[place], call["sizes"]))
+    return _reshaped(call, _lengths(call, call.first.dims[place], call["sizes"]), place, 1)
 
 
 @rule("flatten")
@@ -53,7 +68,9 @@ def _flatten(call: OperatorCall) -> Value:
 
 @rule("unsqueeze")
 def _unsqueeze(call: OperatorCall) -> Value:
-    return call.first.with_dims(call.place(call["dim"], len(call.first.dims) + 1), (), count=0)
+    return call.view(
+        call.first.with_dims(call.place(call["dim"], len(call.first.dims) + 1), (), count=0).dims
+    )
 
 
 @rule("squeeze")
@@ -68,7 +85,7 @@ def _squeeze(call: OperatorCall) -> Value:
     call.sizes.bounds += [sympy.Ne(call.sizes.of(dims[place]), 1) for place in places if dims[place]]
     if any(dims[place] for place in dropped):
         raise Untranslatable("it drops a dimension whose size is one only in the example")
-    return call.first._replace(dims=tuple(dim for place, dim in enumerate(dims) if place not in dropped))
+    return call.view([dim for place, dim in enumerate(dims) if place not in dropped])
 
 
 @rule("permute", "transpose", "movedim", "t", "numpy_T", "mT")
@@ -77,7 +94,7 @@ def _permute(call: OperatorCall) -> Value:
     # The operator itself says where each dimension goes.
     marked = torch.empty(list(range(2, 2 + len(dims))), device="meta")
     moved = getattr(torch.ops.aten, call.name)(marked, *list(call.arguments.values())[1:])
-    return call.first._replace(dims=tuple(dims[mark - 2] for mark in moved.shape))
+    return call.view([dims[mark - 2] for mark in moved.shape])
 
 
 @rule("expand")
@@ -90,9 +107,56 @@ def _expand(call: OperatorCall) -> Value:
     return call.first._replace(dims=tuple(dims))
 
 
-@rule("expand_as")
+@rule("expand_as", broadcasts=True)
 def _expand_as(call: OperatorCall) -> Value:
     return call.first._replace(dims=call.sizes.fit(call.first.dims, call["other"].dims))
+
+
+@rule("broadcast_tensors", broadcasts=True)
+def _broadcast(call: OperatorCall) -> list[Value]:
+    dims = call.sizes.broadcast([each.dims for each in call.operands])
+    return [each._replace(dims=dims) for each in call.operands]
+
+
+@rule("meshgrid")
+def _meshgrid(call: OperatorCall) -> list[Value]:
+    places = list(range(count := len(call.operands)))
+    if call.get("indexing") == "xy":
+        places[:2] = places[1::-1]
+    vectors = [
+        each._replace(dims=(flat(each.dims), *[()] * (count - 1 - place)))
+        for each, place in zip(call.operands, places, strict=True)
+    ]
+    vectors = aligned(call.recording, vectors)
+    dims = call.sizes.broadcast([each.dims for each in vectors])
+    return [each._replace(dims=dims) for each in vectors]
+
+
+@rule("pixel_shuffle")
+def _pixel_shuffle(call: OperatorCall) -> Value:
+    *batch, channels, height, width = call.first.dims
+    factor = sympy.Integer(call["upscale_factor"])
+    kept = call.sizes.quotient(call.sizes.of(channels), factor**2)
+    channels, rows, columns = call.sizes.regroup(channels, [kept, factor, factor])
+    return call.first._replace(dims=(*batch, channels, (*height, *rows), (*width, *columns)))
+
+
+@rule("pixel_unshuffle")
+def _pixel_unshuffle(call: OperatorCall) -> Value:
+    *batch, channels, height, width = call.first.dims
+    sizes, factor = call.sizes, sympy.Integer(call["downscale_factor"])
+    sizes.need_elements(flat(call.first.dims))  # PyTorch leaves an empty tensor its shape
+    height, rows = sizes.regroup(height, [sizes.quotient(sizes.of(height), factor), factor])
+    width, columns = sizes.regroup(width, [sizes.quotient(sizes.of(width), factor), factor])
+    return call.first._replace(dims=(*batch, (*channels, *rows, *columns), height, width))
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(call: OperatorCall) -> Value:
+    sizes, channels = call.sizes, call.first.dims[1]
+    count = sizes.from_code(call["groups"])
+    groups, members = sizes.regroup(channels, [count, sizes.quotient(sizes.of(channels), count)])
+    return call.first.with_dims(1, (*members, *groups))
 
 
 @rule("repeat")
@@ -105,160 +169,24 @@ def _repeat(call: OperatorCall) -> Value:
 
 @rule("repeat_interleave")
 def _repeat_interleave(call: OperatorCall) -> Value:
-    if isinstance(call["repeats"], Value) or call["dim"] is None:
-        raise Untranslatable("it has no `dim`, or its counts are a tensor")
-    sizes, place = call.sizes, call.place(call["dim"])
+    if isinstance(call["repeats"], Value):
+        raise Untranslatable("the translator has no rule for counts that are a tensor")
+    sizes, value = call.sizes, call.first
+    value = value._replace(dims=(flat(value.dims),)) if call["dim"] is None else value
+    place = call.place(call["dim"] or 0, len(value.dims))
     copies = sizes.new_dim(sizes.length(sizes.from_code(call["repeats"])))
-    return call.first.with_dims(place, (*call.first.dims[place], *copies))
-
-
-def _at(value: Value, dim: Dim, positions: Any) -> Value:
-    return value._replace(term=gather(value.term, {dim: term(positions)}))
-
-
-def _piece(call: OperatorCall, value: Value, place: int, start: Size, length: Size, step: int = 1) -> Value:
-    """`length` elements, `step` apart. An even share of a dimension makes it two factors."""
-    sizes, dim = call.sizes, value.dims[place]
-    whole, length = sizes.of(dim), sizes.length(length)
-    if length == whole and step == 1:
-        sizes.bounds.append(sympy.Eq(start, 0))
-        return value
-    if sizes.example(length) == 1:  # such a piece is there to be broadcast
-        length = sizes.pin(length)
-        start, whole = sizes.now(start), sizes.now(whole)
-    shares = whole / length
-    if step == 1 and shares.is_Integer and (start / length).is_Integer:
-        share, kept = sizes.regroup(dim, [shares, length])
-        return _at(value, share, int(start / length)).with_dims(place, kept)
-    if shares == step and start.is_Integer:
-        kept, share = sizes.regroup(dim, [length, shares])
-        return _at(value, share, int(start)).with_dims(place, kept)
-    kept, call.assume.has_slices = sizes.new_dim(length), True
-    sizes.bounds += [start >= 0, start + (length - 1) * step < whole]
-    positions = index(kept) if step == 1 else index(kept) * step
-    positions = (
-        positions if start == 0 else positions + call.size_term(start) if kept else call.size_term(start)
-    )
-    return _at(value, dim, positions).with_dims(place, kept)
-
-
-def _bound(call: OperatorCall, number: Any, whole: Size) -> Size:
-    """A position that may count from the end."""
-    if isinstance(number, Value):
-        raise Untranslatable("it takes a position from a tensor's value")
-    bound = call.sizes.from_code(number)
-    from_end = call.sizes.example(bound) < 0
-    call.sizes.bounds.append(bound < 0 if from_end else bound >= 0)
-    return bound + whole if from_end else bound
-
-
-@rule("slice")
-def _slice(call: OperatorCall) -> Value:
-    sizes, place, step = call.sizes, call.place(call["dim"]), int(call["step"])
-    whole = sizes.of(call.first.dims[place])
-    is_open = call["end"] is None or (isinstance(call["end"], int) and call["end"] > _END)
-    start = _bound(call, 0 if call["start"] is None else call["start"], whole)
-    end = whole if is_open else _bound(call, call["end"], whole)
-    if sizes.example(start) < 0 or sizes.example(end) > sizes.example(whole):
-        start, end = max(sizes.pin(start), sympy.S.Zero), min(sizes.pin(end), sizes.pin(whole))
-        whole = end
-    if end == whole and start.is_Integer and start < step and not sizes.example(whole) % step:
-        length = sizes.quotient(whole, sympy.Integer(step))
-    else:
-        length = end - start if step == 1 else -(-sizes.pin(end - start) // step)
-    return _piece(call, call.first, place, start, length, step)
-
-
-@rule("narrow")
-def _narrow(call: OperatorCall) -> Value:
-    place = call.place(call["dim"])
-    start = _bound(call, call["start"], call.sizes.of(call.first.dims[place]))
-    return _piece(call, call.first, place, start, call.sizes.from_code(call["length"]))
-
-
-@rule("select")
-def _select(call: OperatorCall) -> Value:
-    place = call.place(call["dim"])
-    whole = call.sizes.of(dim := call.first.dims[place])
-    position = _bound(call, call["index"], whole)
-    call.sizes.bounds += [position >= 0, position < whole]
-    return _at(call.first, dim, call.size_term(position)).with_dims(place)
-
-
-@rule("unbind")
-def _unbind(call: OperatorCall) -> list[Value]:
-    dim = call.first.dims[place := call.place(call["dim"])]
-    count = call.sizes.pin(call.sizes.of(dim))
-    return [_at(call.first, dim, at).with_dims(place) for at in range(count)]
-
-
-def _pieces(call: OperatorCall, lengths: Sequence[Size]) -> list[Value]:
-    place = call.place(call["dim"])
-    call.sizes.equate(sum(lengths), call.sizes.of(call.first.dims[place]))
-    return [
-        _piece(call, call.first, place, sum(lengths[:at], sympy.S.Zero), of) for at, of in enumerate(lengths)
-    ]
-
-
-@rule("chunk", "split", "split_with_sizes")
-def _split(call: OperatorCall) -> list[Value]:
-    sizes, asked = call.sizes, list(call.arguments.values())[1]
-    if isinstance(asked, list | tuple):
-        return _pieces(call, [sizes.from_code(length) for length in asked])
-    whole, asked = sizes.of(call.first.dims[call.place(call["dim"])]), sizes.from_code(asked)
-    if sizes.example(whole) % sizes.example(asked):
-        whole, asked = sizes.pin(whole), sizes.pin(asked)
-        length = -(-whole // asked) if call.name == "chunk" else asked
-        return _pieces(call, [min(length, whole - start) for start in range(0, whole, length)])
-    sizes.bounds.append(whole > 0)  # an empty dimension has another count of pieces
-    count = sizes.pin(asked if call.name == "chunk" else sizes.quotient(whole, asked))
-    return _pieces(call, [sizes.quotient(whole, count)] * int(count))
-
-
-@rule("glu")
-def _glu(call: OperatorCall) -> Value:
-    whole = call.sizes.of(call.first.dims[call.place(call["dim"])])
-    value, gate = _pieces(call, [call.sizes.quotient(whole, sympy.Integer(2))] * 2)
-    return call.result(value.term * apply("sigmoid", gate.term), value.dims)
-
-
-@rule("cat", "stack", promotes=True)
-def _join(call: OperatorCall) -> Value:
-    sizes, values, stacks = call.sizes, list(call["tensors"]), call.name == "stack"
-    place = call.place(call["dim"], len(values[0].dims) + stacks)
-    values = [value.with_dims(place, (), count=0) for value in values] if stacks else values
-    # Promotion among reals or among integers changes no value.
-    is_real = call.dtype.is_floating_point
-    terms = [of.term if of.dtype.is_floating_point == is_real else converted(call, of) for of in values]
-    lengths = [sizes.of(value.dims[place]) for value in values]
-    if len(set(map(sizes.example, lengths))) == 1:
-        dims = sizes.match(*(value.dims for value in values))
-        share = sizes.new_dim(sympy.Integer(len(values)))
-        tests, joined = [apply("==", index(share), at) for at in range(len(values))], (*share, *dims[place])
-    else:
-        dims = sizes.match(*(value.with_dims(place, ()).dims for value in values))
-        ends = [int(sizes.pin(sum(lengths[: at + 1]))) for at in range(len(values))]
-        joined = sizes.new_dim(sympy.Integer(ends[-1]))
-        tests = [index(joined) < end for end in ends]
-        positions = [index(joined), *(index(joined) - end for end in ends[:-1])]
-        terms = [
-            gather(of, {value.dims[place]: at}, 0)
-            for of, value, at in zip(terms, values, positions, strict=True)
-        ]
-    chosen = terms[-1]
-    for test, each in reversed(list(zip(tests, terms[:-1], strict=False))):
-        chosen = where(test, each, chosen)
-    return Value(chosen, dims, call.dtype).with_dims(place, joined)
+    return value.with_dims(place, (*value.dims[place], *copies))
 
 
 @rule("flip", "roll")
 def _reorder(call: OperatorCall) -> Value:
     if not call["dims"]:
-        raise Untranslatable("it has no `dims`")
-    moved = call.first
+        raise Untranslatable("the translator has no rule for it without `dims`")
+    moved = call.first.term
     for number, dim in enumerate(call.first.dims[call.place(place)] for place in call["dims"]):
         if call.name == "flip":
-            moved = _at(moved, dim, size(dim) - 1 - index(dim))
+            positions = size(dim) - 1 - index(dim)
         else:
-            moved = _at(moved, dim, apply("%", index(dim) - call.term(call["shifts"][number]), size(dim)))
-    return moved
+            positions = apply("%", index(dim) - call.term(call["shifts"][number]), size(dim))
+        moved = gather(moved, {dim: positions})
+    return call.first._replace(term=moved)

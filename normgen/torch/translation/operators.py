@@ -10,6 +10,7 @@ from torch import Tensor
 
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.torch.private import (
+    FakeTensor,
     TorchDispatchMode,
     arguments_of,
     tree_leaves,
@@ -17,14 +18,26 @@ from normgen.torch.private import (
     tree_map_only,
     without_dispatch_modes,
 )
-from normgen.torch.translation import elementwise, indexing, movement, private, statistics  # noqa: F401
+from normgen.torch.translation import indexing, private, rules, scatters  # noqa: F401
 from normgen.torch.translation.assumptions import INTEGERS
-from normgen.torch.translation.calls import DECOMPOSED, RULES, OperatorCall, Recording
-from normgen.torch.translation.memory import Memory, storage
-from normgen.torch.translation.refusal import Refuse, Untranslatable
-from normgen.torch.translation.terms import Value, term
+from normgen.torch.translation.broadcasting import aligned
+from normgen.torch.translation.calls import (
+    COMPLEX_RULES,
+    DECOMPOSED,
+    RULES,
+    OperatorCall,
+    Recording,
+    Translate,
+)
+from normgen.torch.translation.constants import literal
+from normgen.torch.translation.memory import Memory, storage, without_put
+from normgen.torch.translation.refusal import SIZE_FROM_DATA, Refuse, Untranslatable, why_no_rule
+from normgen.torch.translation.sizes import flat
+from normgen.torch.translation.terms import Value, reads_tensor
 
 aten = torch.ops.aten
+_EACH_ITS_OWN_DTYPE = ("broadcast_tensors",)
+_MAY_COPY = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
 class Operators(TorchDispatchMode):
@@ -43,16 +56,16 @@ class Operators(TorchDispatchMode):
             return func(*args, **kwargs)
         spelt, declared = func.overloadpacket.__name__, arguments_of(func)
         name = spelt if spelt.endswith("__") else spelt.removesuffix("_")
-        if func is aten.lift_fresh.default and args[0].numel() == 1:
-            return self._constant(args[0])
         try:
+            if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+                return self._constant(args[0])
             if name in ("item", "_local_scalar_dense", "is_nonzero"):
-                raise Untranslatable("it reads a tensor's value in Python")
+                raise Untranslatable("it reads a tensor's value in Python, which no op can")
             is_known = func.namespace == "aten" and not any(each.is_out for each in declared)
             if is_known and not DECOMPOSED.isdisjoint((name, func.__name__)):
                 return self._decompose(name, func, args, kwargs)
             if not is_known or name not in RULES:
-                raise Untranslatable("the language has nothing like it")
+                raise Untranslatable(why_no_rule(name, func))
             if torch.Tag.inplace_view in func.tags and name != "detach":
                 raise Untranslatable("it changes a tensor's shape in place")
             if not private.is_forward_grad_enabled():
@@ -64,15 +77,17 @@ class Operators(TorchDispatchMode):
             return self.record(name, named, lambda: func(*examples[0], **examples[1]), in_place)
         except Untranslatable as reason:
             raise self._refuse(f"`{spelt}`: {reason}") from None
+        except private.DynamicOutputShapeException:
+            raise self._refuse(f"`{spelt}`: {SIZE_FROM_DATA}") from None
 
     def _constant(self, real: Tensor) -> Tensor:
-        """`torch.tensor(2.5)`, or a number that a function has made a tensor."""
+        """`torch.tensor([1, 2, 1])`, or a number that a function has made a tensor."""
         with without_dispatch_modes():
-            number = real.item()
+            value, numbers = literal(self._recording.sizes, real), real.tolist()
         self._recording.assume.dtypes_of(self.dtype_donors)
         fake = aten.lift_fresh.default(real)
-        self._memory.bind(fake, Value(term(number), ((),) * fake.dim(), fake.dtype, frozenset({fake.dtype})))
-        self.log.append(repr(number))
+        self._memory.bind(fake, value)
+        self.log.append(repr(numbers))
         return fake
 
     def _decompose(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -85,36 +100,46 @@ class Operators(TorchDispatchMode):
 
     def record(self, name: str, named: dict[str, Any], run: Callable[[], Any], in_place: bool = False) -> Any:
         arguments = {key: tree_map(self._argument, argument) for key, argument in named.items()}
-        values = [of for each in arguments.values() for of in (each if isinstance(each, list) else [each])]
-        values = [each for each in values if isinstance(each, Value)]
+        values = _values_among(arguments)
         if named.get("dtype") is not None:
             self._recording.assume.dtypes_of(self.dtype_donors)
         if name in ("index", "index_put"):  # before a fake tensor fails on a mask
-            indexing.refuse_masks(arguments["indices"], self._recording.assume)
+            indexing.refuse_masks(arguments, self._recording.assume)
+        if name == "one_hot":
+            scatters.refuse_open_count(arguments)
+        if name != "cat" and any(self._recording.sizes.of(flat(value.dims)) == 0 for value in values):
+            raise Untranslatable("the translator takes an empty tensor only in `cat`")
         first = next(iter(named.values()))
         with _only(self.fakes):
             results = tree_leaves(result := run())
-            if results[0].dtype not in DTYPE_OF_TORCH:
-                raise Untranslatable(f"the language has no {results[0].dtype}")
-            if isinstance(first, Tensor) and first.device != results[0].device and values[0].term.axes:
-                raise Untranslatable("it moves a tensor to another device")
+            if isinstance(first, Tensor) and first.device != results[0].device and _is_stored(values[0]):
+                raise Untranslatable("it moves a tensor to another device, which no op can")
+        translate = _rule_for(name, values, results[0].dtype)
         is_view = not in_place and isinstance(first, Tensor) and storage(first) == storage(results[0])
         if not (is_view or all(map(torch.is_floating_point, results))):  # integers wrap at their own width
             self._recording.assume.dtypes_of(value for value in values if value.dtype in INTEGERS)
+        if RULES[name].broadcasts:
+            values = aligned(self._recording, values)
+            arguments = _with_values(arguments, iter(values))
         with without_dispatch_modes():
             call = OperatorCall(self._recording, name, arguments, values, results[0].dtype, in_place)
-            found = RULES[name].translate(call)
-        self._memory.history += call.also_has
+            found = translate(call)
         self._describe(name, named, results[0], in_place, is_view)
         stops = self._differentiates and not torch.is_grad_enabled()
         for key, value in call.written.items():
             self._memory.overwrite(named[key], value, stops=True, is_statistic=True)
         for tensor, value in zip(results, [found] if isinstance(found, Value) else found, strict=True):
-            value = value._replace(promotion=call.promotion_to(tensor.dtype))
+            promotion = value.promotion if name in _EACH_ITS_OWN_DTYPE else call.promotion_to(tensor.dtype)
+            value = value._replace(promotion=promotion)
             if in_place and name != "detach":
                 self._memory.overwrite(tensor, value, stops)
             else:
+                value = without_put(value)
                 self._memory.bind(tensor, value.detached() if stops and tensor is not first else value)
+        if is_view and not stops and name not in _MAY_COPY:
+            for view, lens in zip(results, call.lenses, strict=False):
+                if view is not first:
+                    self._memory.note_view(view, first, lens)
         if not in_place:
             self._note_sharing(call, first, results[0])
         return result
@@ -133,7 +158,7 @@ class Operators(TorchDispatchMode):
     def _note_sharing(self, call: OperatorCall, source: Any, result: Tensor) -> None:
         """For the operators that give an alias or a copy, depending on their operand."""
         assume, may_share = self._recording.assume, partial(self._memory.may_share, source, result)
-        if call.name in ("reshape", "reshape_as", "flatten", "contiguous") or (
+        if call.name in _MAY_COPY or (
             call.name == "to" and call.get("memory_format") not in (None, torch.preserve_format)
         ):
             may_share(partial(assume.layout, storage(source) == storage(result)))
@@ -149,8 +174,37 @@ class Operators(TorchDispatchMode):
         if not isinstance(argument, Tensor):
             return argument
         if (value := self._memory.read(argument)).term.head == "put":
-            raise Untranslatable("it reads a tensor after a write at positions")
+            raise Untranslatable("the translator cannot read an input after a write at positions")
         return value
+
+
+def _values_among(arguments: dict[str, Any]) -> list[Value]:
+    members = (of for each in arguments.values() for of in (each if isinstance(each, list) else [each]))
+    return [each for each in members if isinstance(each, Value)]
+
+
+def _with_values(arguments: dict[str, Any], values: Iterator[Value]) -> dict[str, Any]:
+    def replaced(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(replaced, argument))
+        return next(values) if isinstance(argument, Value) else argument
+
+    return {key: replaced(argument) for key, argument in arguments.items()}
+
+
+def _is_stored(value: Value) -> bool:
+    """Whether it is more than a number, or a formula of positions."""
+    return bool(value.term.axes) and reads_tensor(value.term)
+
+
+def _rule_for(name: str, operands: Sequence[Value], dtype: torch.dtype) -> Translate:
+    if dtype not in (*DTYPE_OF_TORCH, torch.complex64, torch.complex128):
+        raise Untranslatable(f"the language has no {dtype}")
+    if not (dtype.is_complex or any(each.dtype.is_complex for each in operands)):
+        return RULES[name].translate
+    if name not in COMPLEX_RULES:
+        raise Untranslatable("the translator has no rule for it on complex numbers")
+    return COMPLEX_RULES[name]
 
 
 def _refuse_selection() -> None:

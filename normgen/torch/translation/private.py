@@ -7,12 +7,20 @@ from unittest import mock
 import torch
 from torch._dynamo.source import LocalSource
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._sympy.functions import CeilToInt, FloorDiv, FloorToInt, IntTrueDiv, Mod, PythonMod
 from torch.utils._sympy.numbers import int_oo
 
-__all__ = ["FakeTensorMode", "FloorDiv", "LocalSource", "Mod", "PythonMod", "int_oo"]
+__all__ = ["CeilToInt", "FloorDiv", "FloorToInt", "IntTrueDiv", "Mod", "PythonMod", "int_oo"]
+__all__ += [
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "LocalSource",
+    "keystr",
+    "tree_flatten_with_path",
+]
 
 # Contexts.
 below_autograd = torch._C._AutoDispatchBelowAutograd

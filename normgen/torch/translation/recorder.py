@@ -38,19 +38,21 @@ class Recorder:
         names: bool = False,
         symbols: bool = True,
         device: torch.device | None = None,
+        products: bool = False,
     ) -> None:
         """With `names`, terms are named after the code's variables.
 
         Without `symbols`, the code gets each size as an int, and so fixes it. `device` is the one that the
-        code is told its tensors are on, if not their own.
+        code is told its tensors are on, if not their own. With `products`, short matrix products and
+        depthwise convolutions translate too.
         """
-        self.recording = Recording(rounds)
+        self.recording = Recording(rounds, products)
         self._memory = Memory(self.recording)
         self._operators = Operators(self.recording, self._memory, self.refuse)
         self._functions = Functions(
             self.recording, self._memory, self._operators, self.refuse, self._name_variables, symbols, device
         )
-        self.inputs, self.shapes = self._memory.inputs, self._memory.history
+        self.inputs, self.shapes = self._memory.inputs, self.recording.history
         self.operators, self.log = self._operators.names, self._operators.log
         self.branches = self._functions.branches
         self._names, self._refusal = names, ""

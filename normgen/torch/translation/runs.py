@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.binding.cases import Case
 from normgen.binding.view import View
-from normgen.torch.private import tree_leaves
+from normgen.torch.private import tree_leaves, tree_map_only, without_torch_function
 from normgen.torch.translation.assumptions import family
 from normgen.torch.translation.conditions import conditions
 from normgen.torch.translation.functions import Functions
-from normgen.torch.translation.layout import is_implied
 from normgen.torch.translation.private import showing_device_to
 from normgen.torch.translation.recorder import Recorder, check_recordable
 from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.structure import as_reals, holds_tensor, members
 from normgen.torch.translation.terms import Promotion, Value, reduced_axes
 from normgen.torch.translation.writer import write
 
@@ -64,6 +64,7 @@ class TraceRun(NamedTuple):
     case: Case
     recorder: Recorder
     error: Exception | None = None  # that the code raised
+    complex_results: tuple[int, ...] = ()  # their places
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,17 @@ class TracedCode:
     rounds: bool = True  # as in `Recording`
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        """The op's inputs, with their names in the code."""
-        named = zip(self._parameter_names(), self.arguments, strict=False)
-        return [*((name, value) for name, value in named if isinstance(value, Tensor)), *self._owned()]
+        """The op's inputs, with their names in the code. It takes a complex one as pairs of reals."""
+        return [(name, as_reals(tensor)) for name, tensor in (*self.given(), *self.owned())]
+
+    def given(self) -> list[tuple[str, Tensor]]:
+        """The tensors in the arguments."""
+        return [
+            (name + path, member)
+            for name, argument in zip(self._parameter_names(), self.arguments, strict=False)
+            for path, member in members(argument).items()
+            if isinstance(member, Tensor)
+        ]
 
     def run(self, examples: Sequence[TensorFacts]) -> TraceRun:
         """The code gets its sizes as symbols, unless it does something else with those than with ints."""
@@ -90,13 +99,13 @@ class TracedCode:
 
     def _run(self, examples: Sequence[TensorFacts], symbols: bool) -> TraceRun:
         """A refusal is a case too: it holds for all calls that come as far in the code."""
-        first = examples[0]
+        first, pairs = examples[0], tuple[int, ...]()
         told = torch.device("cuda:0" if first.is_cuda else "cpu")
         with torch.inference_mode(False), torch.enable_grad():
             device = None if told.type == first.device.type else told
-            recorder, cause = Recorder(self.rounds, True, symbols, device), None
+            recorder, cause = Recorder(self.rounds, True, symbols, device, products=True), None
             try:
-                found = self._translate(recorder, examples)
+                found, pairs = self._translate(recorder, examples)
             except Untranslatable as reason:
                 found = Case((), (), (), refusal=str(reason))
             except Exception as error:
@@ -108,31 +117,23 @@ class TracedCode:
             dtypes=[(_stored(of), _stored(allowed)) for of, allowed in (*dtypes, *assume.dtypes)],
             flags=[(place, name, getattr(examples[place], name)) for place, name in sorted(assume.flags)],
         )
-        return TraceRun(case, recorder, cause)
+        return TraceRun(case, recorder, cause, pairs)
 
-    def _translate(self, recorder: Recorder, examples: Sequence[TensorFacts]) -> Case:
+    def _translate(self, recorder: Recorder, examples: Sequence[TensorFacts]) -> tuple[Case, tuple[int, ...]]:
+        """Also gives the places of the complex results."""
         pairs = zip(self.tensors(), examples, strict=True)
-        fakes = iter([recorder.input(name, each.tensor(), each.device) for (name, _), each in pairs])
-        arguments = tuple(next(fakes) if isinstance(each, Tensor) else each for each in self.arguments)
-        state = {path: next(fakes) for path, _ in self._owned()}
+        fakes = [recorder.input(name, each.tensor(), each.device) for (name, _), each in pairs]
         with _functions_of_sizes(), showing_device_to(Functions), _attributes_restored(self.callee):
-            if isinstance(self.callee, nn.Module):
-                result = recorder.run(partial(torch.func.functional_call, self.callee, state, arguments))
-            else:
-                result = recorder.run(partial(self.callee, *arguments))
-        for given in recorder.inputs[len(recorder.inputs) - len(state) :]:
-            if state[given.name] is not given.fake:  # `self.mean = ...`
-                given.update = _replacement(recorder, given.value, state[given.name])
-        results = [] if result is None else tree_leaves(result)
-        if not all(isinstance(each, Tensor) for each in results):
-            raise Untranslatable("it returns something that is not a tensor")
+            results, replaced = recorder.run(partial(self._call, fakes))
+            if not all(isinstance(each, Tensor) for each in results):
+                raise Untranslatable("it returns something that is not a tensor")
+            complex_results = tuple(place for place, each in enumerate(results) if each.is_complex())
+            results = recorder.run(lambda: list(map(as_reals, results)))
+        for place, tensor in replaced.items():
+            recorder.inputs[place].update = _replacement(recorder, recorder.inputs[place].value, tensor)
         values = list(map(recorder.value, results))
         spec = write(recorder, self.name, values, for_people=True)
-        for condition, test in recorder.branches.items():
-            if not is_implied(condition, recorder.recording.sizes, if_empty=False):
-                place = f", by a test at\n  {test.filename}, line {test.lineno}" if test else ""
-                raise Untranslatable(f"it holds only for some sizes{place}")
-        return Case(
+        case = Case(
             (),
             (),
             (),
@@ -141,8 +142,30 @@ class TracedCode:
             conditions=conditions(recorder, spec.names),
             apart=sorted(recorder.recording.assume.apart),
         )
+        return case, complex_results
 
-    def _owned(self) -> list[tuple[str, Tensor]]:
+    def _call(self, fakes: Sequence[Tensor]) -> tuple[list[Any], dict[int, Any]]:
+        """The results, and by its place among the inputs what `self.mean = ...` has put for a buffer."""
+        with without_torch_function():
+            pairs = zip(fakes, [of.is_complex() for _, of in (*self.given(), *self.owned())], strict=True)
+        tensors = iter([torch.view_as_complex(fake) if is_complex else fake for fake, is_complex in pairs])
+        arguments = tuple(
+            tree_map_only(Tensor, lambda _: next(tensors), each) if holds_tensor(each) else each
+            for each in self.arguments
+        )
+        before = {path: next(tensors) for path, _ in self.owned()}
+        state, contents = dict(before), _identities(arguments)
+        if isinstance(self.callee, nn.Module):
+            result = torch.func.functional_call(self.callee, state, arguments)
+        else:
+            result = self.callee(*arguments)
+        if _identities(arguments) != contents:
+            raise Untranslatable("it changes a list or dictionary that it is given, which no op can")
+        places = enumerate(before, len(fakes) - len(before))
+        replaced = {place: state[path] for place, path in places if state[path] is not before[path]}
+        return [] if result is None else tree_leaves(result), replaced
+
+    def owned(self) -> list[tuple[str, Tensor]]:
         module = self.callee
         return [*module.named_parameters(), *module.named_buffers()] if isinstance(module, nn.Module) else []
 
@@ -154,6 +177,11 @@ class TracedCode:
             parameters = []
         names = [of.name for of in parameters if of.kind in (of.POSITIONAL_ONLY, of.POSITIONAL_OR_KEYWORD)]
         return names + ["x"] * len(self.arguments)
+
+
+def _identities(arguments: Sequence[Any]) -> list[dict[str, int]]:
+    """Of all that is in the arguments."""
+    return [{path: id(of) for path, of in members(each).items()} for each in arguments]
 
 
 def _replacement(recorder: Recorder, old: Value, tensor: Any) -> Value:

@@ -11,10 +11,18 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from normgen.torch.translation.private import FloorDiv, LocalSource, Mod, int_oo
+from normgen.torch.translation.private import (
+    CeilToInt,
+    FloorDiv,
+    FloorToInt,
+    IntTrueDiv,
+    LocalSource,
+    Mod,
+    int_oo,
+)
 from normgen.torch.translation.refusal import Untranslatable
 
-Size = Any  # a SymPy product of symbols and a fraction
+Size = Any  # a SymPy expression of the inputs' sizes; conditions make any fraction in it whole
 
 
 @dataclass(eq=False)
@@ -22,6 +30,7 @@ class Axis:
     size: Size
     parts: tuple["Axis", ...] = ()  # its factors, or the one axis that it has turned out to be
     is_spatial: bool = False  # a norm over channels has taken it for a side of an image
+    letters: str = "KPQ"  # to name it by, if no input has it
 
 
 Dim = tuple[Axis, ...]  # outermost first; none if its size is one
@@ -35,6 +44,30 @@ def flat(dims: Iterable[Dim]) -> Dim:
     return leaves(axis for dim in dims for axis in dim)
 
 
+def ratio(size: Size, divisor: Size) -> Size:
+    """In lowest terms."""
+    return sympy.cancel(found) if (found := size / divisor).has(sympy.Add) else found
+
+
+def floor_divided(size: Size, divisor: Size) -> Size:
+    top, bottom = sympy.sympify(size).as_numer_denom()
+    over, under = sympy.sympify(divisor).as_numer_denom()
+    return FloorDiv(sympy.expand(top * under), sympy.expand(bottom * over))
+
+
+def _as_floor_divisions(size: Size) -> Size:
+    """`math.ceil(a / b)` and `math.floor(a / b)`."""
+
+    def is_rounded(each: Any) -> bool:
+        return isinstance(each, CeilToInt | FloorToInt) and isinstance(each.args[0], IntTrueDiv)
+
+    def divided(each: Any) -> Size:
+        top, bottom = each.args[0].args
+        return -FloorDiv(-top, bottom) if isinstance(each, CeilToInt) else FloorDiv(top, bottom)
+
+    return size.replace(is_rounded, divided)
+
+
 class Sizes:
     def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)  # which notes the branches that the code takes on sizes
@@ -44,6 +77,7 @@ class Sizes:
         self.bounds: list[Any] = []  # conditions that a signature cannot state, such as that a slice fits
         self._examples: dict[sympy.Symbol, sympy.Integer] = {}
         self._known: dict[sympy.Symbol, Size] = {}
+        self._rounded: set[Size] = set()  # quotients that need not be exact, whatever they are in the example
 
     @property
     def were_read(self) -> bool:
@@ -57,15 +91,25 @@ class Sizes:
         self._examples[symbol], self.axes[symbol] = sympy.Integer(example), Axis(symbol)
         return (self.axes[symbol],)
 
-    def new_dim(self, size: Size) -> Dim:
-        return () if size == 1 else (Axis(size),)
+    def new_dim(self, size: Size, letters: str = "KPQ") -> Dim:
+        return () if size == 1 else (Axis(sympy.sympify(size), letters=letters),)
+
+    def derived_dim(self, size: Size, letters: str) -> Dim:
+        """For a size that an operator works out. One that is 1 in the example must stay so, to broadcast."""
+        size = self.length(sympy.sympify(size))
+        self._rounded |= size.atoms(FloorDiv)
+        if self.example(size) == 1:
+            self.equate(size, sympy.S.One)
+            return ()
+        return self.new_dim(size, letters)
 
     def of(self, axes: Iterable[Axis]) -> Size:
         return self.now(sympy.prod((axis.size for axis in leaves(axes)), sympy.S.One))
 
     def now(self, size: Size) -> Size:
         """In the fewest symbols, by the equalities that are known."""
-        return size.xreplace(self._known)
+        size = sympy.sympify(size).xreplace(self._known)
+        return sympy.expand(size) if size.has(sympy.Add) else size
 
     def example(self, size: Size) -> Any:
         return sympy.sympify(size).xreplace(self._examples)
@@ -84,17 +128,28 @@ class Sizes:
         return self.env.create_symintnode(whole.xreplace(self._in_env), hint=int(self.example(size)))
 
     def from_env(self, expression: Any) -> Any:
+        return _as_floor_divisions(self._renamed(expression))
+
+    def _renamed(self, expression: Any) -> Any:
         return expression.xreplace({theirs: ours for ours, theirs in self._in_env.items()})
 
-    def from_code(self, number: Any) -> Size:
-        size = self.from_env(number.node.expr) if isinstance(number, torch.SymInt) else sympy.Integer(number)
-        return self.now(size.replace(FloorDiv, self.quotient))
+    def from_code(self, number: Any, exact: bool = True) -> Size:
+        """With `exact`, a quotient that has no remainder in the example is required to stay so."""
+        if not isinstance(number, torch.SymInt):
+            return sympy.Integer(number)
+
+        def divided(size: Size, divisor: Size) -> Size:
+            rounded = floor_divided(size, divisor)
+            return rounded if rounded in self._rounded else self.quotient(size, divisor)
+
+        size = self._renamed(number.node.expr)
+        return self.now(_as_floor_divisions(size.replace(FloorDiv, divided) if exact else size))
 
     def quotient(self, size: Size, divisor: Size) -> Size:
         """Rounded down. One that is exact in the example is required to stay so."""
         if self.example(size) % self.example(divisor):
-            return self.pin(size) // self.pin(divisor)
-        if not (quotient := size / divisor).is_integer:
+            return floor_divided(size, divisor)
+        if not (quotient := ratio(size, divisor)).is_integer:
             self.conditions.append(sympy.Eq(Mod(*quotient.as_numer_denom()), 0))
         return quotient
 
@@ -103,11 +158,9 @@ class Sizes:
         size = self.now(size)
         if self.example(size) < 1:
             raise Untranslatable("it gives an empty tensor")
-        return (
-            size
-            if all(power.as_base_exp()[0].is_Atom for power in size.as_ordered_factors())
-            else self.pin(size)
-        )
+        if not size.is_nonnegative:
+            self.bounds.append(size >= 0)
+        return size
 
     def need_elements(self, axes: Iterable[Axis]) -> None:
         self.bounds += [self.of([axis]) > 0 for axis in leaves(axes)]
@@ -120,11 +173,16 @@ class Sizes:
     def equate(self, first: Size, second: Size) -> None:
         if self.example(first) != self.example(second):
             raise Untranslatable("it pairs dimensions of different sizes")
-        if (ratio := self.now(first / second)) == 1:
+        first, second = self.now(first), self.now(second)
+        if first == second:
             return
-        self.conditions.append(sympy.Eq(*ratio.as_numer_denom()))
-        for symbol in sorted(ratio.free_symbols, key=list(self.axes).index, reverse=True):
-            for value in (symbol / ratio, symbol * ratio):
+        if self.example(first) == 0:
+            self.conditions.append(sympy.Eq((first - second).as_numer_denom()[0], 0))
+            return
+        factor = ratio(first, second)
+        self.conditions.append(sympy.Eq(*factor.as_numer_denom()))
+        for symbol in sorted(factor.free_symbols, key=list(self.axes).index, reverse=True):
+            for value in (symbol / factor, symbol * factor):
                 if symbol not in value.free_symbols and value.as_numer_denom()[1].is_number:
                     self._known = {key: of.xreplace({symbol: value}) for key, of in self._known.items()}
                     self._known[symbol] = value
@@ -188,7 +246,7 @@ class Sizes:
     def _take(self, pending: list[Axis], size: Size) -> Dim:
         taken = []
         while (size := self.now(size)) != 1 and pending:
-            rest = size / self.of(pending[:1])
+            rest = ratio(size, self.of(pending[:1]))
             if self.example(rest) < 1 or (self.example(rest) == 1 and size.is_number and rest != 1):
                 pending[:1] = self._split(pending[0], size)
                 rest = sympy.S.One
@@ -205,7 +263,8 @@ class Sizes:
     def _split(self, axis: Axis, outer: Size) -> Dim:
         if self.example(axis.size) % self.example(outer):
             raise Untranslatable("its new dimensions cut across the old ones")
-        axis.parts = Axis(self.quotient(outer, sympy.S.One)), Axis(self.quotient(self.of([axis]), outer))
+        factors = self.quotient(outer, sympy.S.One), self.quotient(self.of([axis]), outer)
+        axis.parts = tuple(map(Axis, factors))
         return axis.parts
 
     def _join(self, axis: Axis, parts: Dim) -> None:

@@ -16,14 +16,20 @@ from normgen.torch.translation.terms import (
     apply,
     gather,
     index,
-    pick,
     reduce,
     size,
     spread,
     where,
 )
 
-_REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "logsumexp": "logsumexp"}
+_REDUCTIONS = {
+    "sum": "sum",
+    "mean": "mean",
+    "amax": "max",
+    "amin": "min",
+    "logsumexp": "logsumexp",
+    "prod": "prod",
+}
 
 
 def _operand(call: OperatorCall) -> Term:
@@ -39,8 +45,9 @@ def _reduction(call: OperatorCall) -> Value:
     axes, dims = call.reduced()
     if call.name in ("amax", "amin"):
         call.sizes.need_elements(axes)
-    reduced = reduce(_REDUCTIONS[call.name], _operand(call), axes)
-    return _total(call, reduced, dims) if call.name == "sum" else call.result(reduced, dims)
+    operand = spread(_operand(call), axes) if call.name == "prod" else _operand(call)
+    reduced = reduce(_REDUCTIONS[call.name], operand, axes)
+    return _total(call, reduced, dims) if call.name in ("sum", "prod") else call.result(reduced, dims)
 
 
 @rule("any", "all")
@@ -71,7 +78,7 @@ def _length(call: OperatorCall) -> Value:
     (axes, dims), operand = call.reduced(), _operand(call)
     order = call.arguments.get("ord", call.get("p"))
     if call.name == "linalg_norm" and order not in (None, "fro") and len(call["dim"] or call.first.dims) != 1:
-        raise Untranslatable("it is a norm of matrices")
+        raise Untranslatable("the translator has no rule for this norm of matrices")
     if order in (None, 2, "fro"):
         return call.result(reduce("l2", operand, axes), dims)
     magnitude = apply("abs", operand)
@@ -79,17 +86,17 @@ def _length(call: OperatorCall) -> Value:
         call.sizes.need_elements(axes if order != 1 else ())
         return call.result(reduce(function, magnitude, axes), dims)
     if not (isinstance(order, int | float) and order > 1):
-        raise Untranslatable(f"its order is {order}")
+        raise Untranslatable(f"the translator has no rule for the order {order}")
     total = reduce("sum", magnitude**order, axes)
     return call.result(apply("where", apply("==", total, 0), 0, total ** (1 / order)), dims)
 
 
-@rule("cosine_similarity", promotes=True)
+@rule("cosine_similarity", promotes=True, broadcasts=True)
 def _cosine(call: OperatorCall) -> Value:
     dims = list(call.sizes.broadcast([call["x1"].dims, call["x2"].dims]))
     if not all(each.dims for each in call.operands):  # here one with no dimensions promotes the other too
         call.assume.dtypes_of(call.operands)
-    call.also_has.append(call.first._replace(dims=tuple(dims)))
+    call.keep_apart(*dims)
     axes = dims.pop(call.place(call["dim"], len(dims)))
 
     def unit(v: Term) -> Term:
@@ -102,15 +109,26 @@ def _cosine(call: OperatorCall) -> Value:
 
 def _whole(v: Term, axes: Dim) -> Term:
     if not axes:
-        raise Untranslatable("it runs along a dimension of size one")
+        raise Untranslatable("the translator has no rule for it along a dimension of size one")
     return spread(v, axes)
 
 
-@rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum")
+@rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod")
 def _along(call: OperatorCall) -> Value:
     axes, _ = call.reduced()
     operand = _whole(_operand(call), axes)
     return _total(call, Term(call.name.lstrip("_"), (operand,), operand.axes, axes), call.first.dims)
+
+
+@rule("cummax", "cummin")
+def _running_extreme(call: OperatorCall) -> list[Value]:
+    """Of equal values, and of NaNs, the latest counts and gets the gradient."""
+    axes, _ = call.reduced()
+    v = _whole(call.first.term, axes)
+    is_record = apply("or", apply("==", v, Term(call.name, (v,), v.axes, axes)), apply("!=", v, v))
+    positions = Term("cummax", (where(is_record, index(axes), 0),), v.axes, axes)
+    values = gather(v, {axes: positions})
+    return [call.first._replace(term=values), Value(positions, call.first.dims, torch.int64)]
 
 
 @rule("argmax", "argmin")
@@ -137,7 +155,7 @@ def _top(call: OperatorCall) -> list[Value]:
     places = dims[call.place(call["dim"])] = sizes.new_dim(
         sizes.length(sizes.pin(sizes.from_code(call["k"])))
     )
-    call.also_has.append(call.first.with_dims(0, places, count=0))
+    call.keep_apart(places, *call.first.dims)
     v = _whole(call.first.term, axes)
 
     def best(key: Term) -> Term:
@@ -225,16 +243,3 @@ def _channel_norm(call: OperatorCall) -> Value:
             new = new if call.name == "batch_norm" else reduce("mean", new, batch)
             call.written[name] = old._replace(term=(1 - momentum) * old.term + momentum * new)
     return _affine(call, _standardised(call, mean, variance), (channels,))
-
-
-@rule("local_response_norm")
-def _local_response_norm(call: OperatorCall) -> Value:
-    if not call.dtype.is_floating_point or len(call.first.dims) < 3:
-        raise Untranslatable("it takes integers, or fewer than three dimensions")
-    v, channels = call.first.term, call.first.dims[1]
-    window = call.sizes.new_dim(call.sizes.from_code(call["size"]))
-    positions = index(channels) + index(window) - call["size"] // 2
-    near = pick("gather", _whole(v, channels) * v, {channels: positions}, otherwise=0)
-    return call.result(
-        v / (reduce("mean", near, window) * call["alpha"] + call["k"]) ** call["beta"], call.first.dims
-    )

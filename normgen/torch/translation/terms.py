@@ -1,7 +1,8 @@
 """The expressions of a spec while it is being recorded. Their axes may yet be split, and have no names."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from normgen.torch.translation.sizes import Dim, flat, leaves
 
 # The dtype that PyTorch promotes these to. An int stands for the dtype of the input at that position.
 Promotion = frozenset[int | torch.dtype]
+_WITHOUT_GRADIENT = {"detach", "argmax", "argmin", "argtop", "<", "<=", ">", ">=", "==", "!="}
 
 
 def _operator(symbol: str, swapped: bool = False) -> Callable[[Any, Any], "Term"]:
@@ -19,13 +21,18 @@ def _operator(symbol: str, swapped: bool = False) -> Callable[[Any, Any], "Term"
 
 @dataclass(eq=False)
 class Term:
-    """`head` is an operator or function, or one of input, parameter, number, cast, gather and put."""
+    """`head` is an operator or function, or one of input, parameter, number, cast, gather and put.
+
+    The operands of a `concat` lie along its `parts`. A `split` is the part whose number is `detail`.
+    """
 
     head: str
     operands: tuple["Term", ...] = ()
     axes: Dim = ()  # that its value varies along
     over: Dim = ()  # the axes that a function takes after its operands
     indexed: tuple[Dim, ...] = ()  # one for each of the last operands, which are positions
+    whole: Dim = ()  # that is as long as all the parts
+    parts: tuple[Dim, ...] = ()
     detail: Any = None  # a number; the dtype of a cast; the constant after `else`
     promotion: Promotion = frozenset()  # how the dtype of an input or a cast follows from the inputs'
     name: str = field(default="", repr=False)  # a suggestion
@@ -37,7 +44,7 @@ class Term:
     def __neg__(self) -> "Term":
         return term(-self.detail) if self.head == "number" else apply("-", self)
 
-    def equals(self, number: float) -> bool:
+    def equals(self, number: float | None) -> bool:
         return self.head == "number" and self.detail == number
 
 
@@ -50,8 +57,9 @@ class Value(NamedTuple):
     promotion: Promotion = frozenset()  # how that follows from the inputs' dtypes; the recorder fills it in
 
     def detached(self) -> "Value":
-        has_gradient = self.dtype.is_floating_point and self.term.head not in ("detach", "number")
-        return self._replace(term=apply("detach", self.term)) if has_gradient else self
+        is_real = self.dtype.is_floating_point or self.dtype.is_complex
+        is_done = not is_real or self.term.head in ("detach", "number")
+        return self if is_done else self._replace(term=apply("detach", self.term))
 
     def with_dims(self, place: int, *dims: Dim, count: int = 1) -> "Value":
         """With these in place of `count` dimensions."""
@@ -127,13 +135,93 @@ def pick(head: str, operand: Term, positions: dict[Dim, Term], over: Dim = (), o
         axes = (*_without(operand.axes, tuple(indexed)), *spanned)
     else:
         axes = (*_without(operand.axes, over), *indexed)
-    return Term(head, (operand, *positions.values()), axes, over, tuple(positions), otherwise)
+    return Term(head, (operand, *positions.values()), axes, over, tuple(positions), detail=otherwise)
 
 
 def gather(operand: Term, positions: dict[Dim, Term], otherwise: Any = None) -> Term:
     """Along a dimension that the operand is constant on, any position will do."""
     needed = {dim: at for dim, at in positions.items() if within(operand, dim)[0]}
     return pick("gather", spread(operand, flat(needed)), needed, otherwise=otherwise) if needed else operand
+
+
+def gather_or(operand: Term, positions: Sequence[tuple[Dim, Term]], otherwise: float | None) -> Term:
+    """A gather that has all the axes of its positions, and gives `otherwise` outside any dimension."""
+    along = {dim: at for dim, at in positions if dim}
+    found = pick("gather", spread(operand, flat(along)), along, otherwise=otherwise) if along else operand
+    tests = [apply("==", at, 0) for dim, at in positions if not (dim or at.equals(0))]
+    return where(all_of(tests), found, otherwise or 0) if tests else found
+
+
+def element(operand: Term, dim: Dim, position: Any) -> Term:
+    """A gather at one position, which sees through what was stacked along that dimension."""
+    position = term(position)
+    while position.head == "number" and (chosen := _stacked_at(operand, dim)) is not None:
+        operand = operand.operands[1 if chosen == position.detail else 2]
+    return gather(operand, {dim: position})
+
+
+def with_element(operand: Term, dim: Dim, position: Any, new: Term) -> Term:
+    """The same, but for `new` at one position."""
+    if not dim:
+        return new
+    if term(position).equals(_stacked_at(operand, dim)):
+        operand = operand.operands[2]
+    return where(apply("==", index(dim), position), new, operand)
+
+
+def stacked(operands: Sequence[Term], dim: Dim) -> Term:
+    chosen = operands[-1]
+    for position in reversed(range(len(operands) - 1)):
+        chosen = where(apply("==", index(dim), position), operands[position], chosen)
+    return chosen
+
+
+def _stacked_at(operand: Term, dim: Dim) -> Any:
+    """The constant `c` in `where(index(dim) == c, ...)`, or None."""
+    if operand.head != "where" or operand.operands[0].head != "==":
+        return None
+    left, right = operand.operands[0].operands
+    is_test = left.head == "index" and leaves(left.over) == leaves(dim) and right.head == "number"
+    return right.detail if is_test else None
+
+
+def split(operand: Term, whole: Dim, parts: Sequence[Dim], number: int) -> Term:
+    if not within(operand, whole)[0]:
+        return operand
+    if operand.head == "concat" and leaves(operand.whole) == leaves(whole) and operand.parts == tuple(parts):
+        return operand.operands[number]
+    axes = (*_without(operand.axes, whole), *parts[number])
+    return Term("split", (spread(operand, whole),), axes, whole=whole, parts=tuple(parts), detail=number)
+
+
+def concat(operands: Sequence[Term], whole: Dim, parts: Sequence[Dim]) -> Term:
+    others = (axis for each, part in zip(operands, parts, strict=True) for axis in _without(each.axes, part))
+    return Term("concat", tuple(operands), (*dict.fromkeys(others), *whole), whole=whole, parts=tuple(parts))
+
+
+def all_of(conditions: Iterable[Term]) -> Term:
+    return functools.reduce(lambda left, right: apply("and", left, right), conditions)
+
+
+def plus(operand: Term, addend: Any) -> Term:
+    addend = term(addend)
+    if addend.head == "number" and addend.detail < 0:
+        return operand - -addend
+    return operand if addend.equals(0) else addend if operand.equals(0) else operand + addend
+
+
+def reads_tensor(root: Term) -> bool:
+    return any(each.head == "input" for each in in_order([root]))
+
+
+def has_gradient(root: Term) -> bool:
+    """False only if none can flow from it to an input."""
+    flows: set[Term] = set()
+    for each in in_order([root]):
+        is_source = each.head == "input" and each.detail.is_floating_point
+        if is_source or (each.head not in _WITHOUT_GRADIENT and not flows.isdisjoint(each.operands)):
+            flows.add(each)
+    return root in flows
 
 
 def in_order(roots: Iterable[Term]) -> list[Term]:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
-
 from normgen.binding.cases import Case, encode
 from normgen.errors import CallError, SpecError
 from normgen.runtime.inspection import definition_in
@@ -15,6 +13,7 @@ from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator, restore
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.runs import TensorFacts, TracedCode
+from normgen.torch.translation.structure import structured
 from normgen.torch.translation.variants import ANY_SIZE, all_cases, extents_of, views_of
 from normgen.torch.translation.writer import Spec
 
@@ -22,19 +21,20 @@ from normgen.torch.translation.writer import Spec
 def trace(function_or_module: Callable[..., Any], /, *arguments: Any) -> Operator:
     """The op that computes what this PyTorch code does. Its `__doc__` is its spec.
 
-    Its inputs are the tensors among the arguments, then a module's parameters and buffers. A call gives what
+    Its inputs are the tensors in the arguments, then a module's parameters and buffers. A call gives what
     the code would give, or raises `CallError`.
     """
     if not callable(function_or_module):
         raise CallError(f"`trace` takes a function or a module, not {type(function_or_module).__name__}")
-    if not any(isinstance(argument, Tensor) for argument in arguments):
-        raise CallError("`trace` needs example tensors, as in `trace(function, x, weight)`")
     name = getattr(function_or_module, "__name__", type(function_or_module).__name__)
     name = re.sub(
         r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name.replace("<lambda>", "traced")
     ).lower()
+    code = TracedCode(function_or_module, name, arguments)
+    if not code.tensors():
+        raise CallError("`trace` needs example tensors, as in `trace(function, x, weight)`")
     try:
-        return _traced(TracedCode(function_or_module, name, arguments))
+        return _traced(code)
     except Untranslatable as reason:
         raise Untranslatable(f"cannot trace `{name}`: {reason}") from reason.__cause__
 
@@ -59,14 +59,15 @@ def _traced(code: TracedCode) -> Operator:
         raise Untranslatable(run.case.refusal) from run.error
     _load(run.case.text)
     # A batch of one is a batch all the same, wherever the code treats a larger one alike.
-    count = sum(isinstance(argument, Tensor) for argument in code.arguments)
+    count = len(code.given())
     widened = [_widened(each, examples[0]) for each in examples[:count]] + examples[count:]
     if widened != examples and _serves((wide := code.run(widened)).case, examples):
         examples, run = widened, wide
     if not any(value.dtype.is_floating_point and value.dtype.itemsize < 4 for value in run.recorder.shapes):
         code = replace(code, rounds=False)  # a formula with no roundings has none in other dtypes
     op = definition_in(_load(run.case.text)).op
-    return restore(op.text, True, "", encode(all_cases(code, examples, run.case, op)))
+    traced = restore(op.text, True, "", encode(all_cases(code, examples, run.case, op)))
+    return structured(traced, code.arguments, [tensor for _, tensor in code.owned()], run.complex_results)
 
 
 def _widened(example: TensorFacts, first: TensorFacts) -> TensorFacts:

@@ -19,8 +19,9 @@ from normgen.torch.translation.assumptions import REALS
 from normgen.torch.translation.memory import TracedInput
 from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.size_terms import size_term
 from normgen.torch.translation.sizes import Axis, Dim, flat, leaves
-from normgen.torch.translation.terms import Term, Value, in_order, reduced_axes
+from normgen.torch.translation.terms import Term, Value, in_order, reads_tensor, reduced_axes
 
 _LONGEST_NAME, _LONGEST_INLINED = 60, 70
 _NOUNS = {"mean": "mean", "var": "variance", "sum": "total", "l2": "length", "gather": "picked"}
@@ -49,19 +50,25 @@ class _Writer:
         self._updates = {given: given.update for given in recorder.inputs if given.update}
         self._roots = [value.term for value in (*results, *self._updates.values())]
         self._terms = in_order(self._roots)
-        sized = {axis for term in self._terms if term.head == "size" for axis in leaves(term.over)}
+        sized = flat(term.over for term in self._terms if term.head == "size")
         self._inputs = [
             given
             for given in recorder.inputs
             if for_people or given.value.term in self._terms or given.update
         ]
         if not self._inputs or any(value.term.head == "put" for value in results):
-            raise Untranslatable("it reads no tensor, or returns one that it has written at positions")
+            raise Untranslatable("it reads no tensor, or returns an input that it has written at positions")
+        if any(value.dtype.is_complex or self._sizes.of(flat(value.dims)) == 0 for value in results):
+            raise Untranslatable("a result is complex or empty")
         self._shapes = [given.value.dims for given in self._inputs]
-        used = flat([tuple(sized), *(term.axes for term in self._terms), *(flat(of.dims) for of in results)])
+        inner = (dim for term in self._terms for dim in (term.axes, *term.parts))
+        used = flat([sized, *inner, *(flat(of.dims) for of in results)])
         layout.settle(self._sizes, self._shapes, used, recorder.shapes, self._terms, recorder.branches)
         self._axes = dict.fromkeys(flat([*map(flat, self._shapes), used]))
-        self._group = layout.group(self._sizes, self._shapes, [value.dims for value in results], self._terms)
+        self._defaults = self._axis_defaults()
+        named = flat([tuple(self._defaults), *(each.over for each in in_order(self._defaults.values()))])
+        outputs = [value.dims for value in results]
+        self._group = layout.group(self._sizes, self._shapes, outputs, self._terms, named)
         dtypes = [given.value.dtype for given in self._inputs]
         self._real = torch.float64 if torch.float64 in dtypes else torch.float32
         wide = [value for value in recorder.shapes if torch.float64 in value.promotion]
@@ -74,6 +81,15 @@ class _Writer:
         self._taken = {*OPTIONS, *keyword.kwlist, "inf", "wrt"}
         self._texts: dict[Term, Printed] = {}
         self._axis_names: dict[Axis, str] = {}
+
+    def _axis_defaults(self) -> dict[Axis, Term]:
+        """The sizes of the axes that the inputs do not give."""
+        declared, defaults = flat(map(flat, self._shapes)), {}
+        for axis in self._axes:
+            if (size := self._sizes.of([axis])).is_number or axis not in declared:
+                formula, axes = layout.in_axes(size, self._sizes)
+                defaults[axis] = size_term(formula, self._sizes, axes)
+        return defaults
 
     def spec(self, name: str) -> Spec:
         names = [self._declare(given.value.term) for given in self._inputs]
@@ -95,7 +111,7 @@ class _Writer:
         ]
         outputs = [self._fresh(wish or "y") for wish in wishes]
         body = self._statements(outputs)
-        declared = [self._output(*pair) for pair in zip(outputs, self._results, strict=True)]
+        declared = list(map(self._output, outputs, self._results))
         is_bare = len(declared) == 1 and ":" not in declared[0]
         returns = f" -> {declared[0]}" if is_bare else f" -> ({', '.join(declared)})" if declared else ""
         name = _identifier(name) or "traced"
@@ -121,23 +137,28 @@ class _Writer:
 
     def _sizing_parameters(self) -> list[str]:
         declared = flat(map(flat, self._shapes))
+        for term in in_order(self._defaults.values()):
+            self._texts[term] = self._expression(term)
         return [
-            f"{name}{'' if axis in declared else ': axis'} = {size}"
-            for axis, name in self._axis_names.items()
-            if (size := self._sizes.of([axis])).is_number
+            f"{self._axis_names[axis]}{'' if axis in declared else ': axis'} = {self._text(default)}"
+            for axis, default in self._defaults.items()
         ]
 
     def _list(self, axes: Iterable[Axis], separator: str = ", ") -> str:
         return separator.join(dict.fromkeys(self._axis_names[axis] for axis in leaves(axes)))
 
+    def _as_one(self, dim: Dim) -> str:
+        return f"({self._list(dim, ' ')})" if len(leaves(dim)) > 1 else self._list(dim) or "1"
+
     def _shape(self, dims: Sequence[Dim]) -> str:
-        slots = [leaves(dim) for dim in dims if not (dim and leaves(dim)[0] in self._group[1:])]
-        texts = [f"({self._list(slot, ' ')})" if len(slot) > 1 else self._list(slot) or "1" for slot in slots]
-        return f"[{', '.join(texts)}]"
+        slots = (dim for dim in dims if not (dim and leaves(dim)[0] in self._group[1:]))
+        return f"[{', '.join(map(self._as_one, slots))}]"
 
     def _output(self, name: str, value: Value) -> str:
         first, shape = self._inputs[0].value, self._shape(value.dims)
         is_usual = shape == self._shape(first.dims) and set(leaves(value.term.axes)) == set(flat(first.dims))
+        if self._for_people and layout.is_resized(value.dims, first.dims, self._shapes):
+            shape += f" like_order({self._text(first.term)})"
         reals = [given.value.dtype for given in self._inputs if given.value.dtype.is_floating_point]
         dtype = (
             "" if reals[:1] == [value.dtype] and value.dtype in REALS else str(DTYPE_OF_TORCH[value.dtype])
@@ -160,6 +181,9 @@ class _Writer:
         for term in terms:
             if term in self._texts or term.head == "put":
                 continue
+            if term.head == "split" and self._only_part(term) is None:
+                lines.append(self._split(term, terms, defines))
+                continue
             self._texts[term] = text, _ = self._expression(term)
             is_new = term.operands and not text.isidentifier()
             is_long = len(text) > _LONGEST_INLINED and not (uses[term] == 1 and term in stored)
@@ -177,6 +201,30 @@ class _Writer:
             lines.append(f"{self._text(given.value.term)}{place} <- {self._text(new)}")
         return lines
 
+    def _split(self, first: Term, terms: Sequence[Term], defines: dict[Term, str]) -> str:
+        """One statement for all the parts of this operand."""
+
+        def key(term: Term) -> Any:
+            return term.head, term.operands, leaves(term.whole), list(map(leaves, term.parts))
+
+        names = []
+        for number in range(len(first.parts)):
+            alike = [term for term in terms if key(term) == key(first) and term.detail == number]
+            wish = next((term.name for term in alike if term.name), "part" if alike else "unused")
+            names.append(next((defines[term] for term in alike if term in defines), "") or self._fresh(wish))
+            self._texts |= dict.fromkeys(alike, Printed(names[-1]))
+            for term in alike:
+                if defines.get(term) != names[-1]:
+                    defines.pop(term, None)
+        return f"{', '.join(names)} = {call('split', self._text(first.operands[0]), self._sum(first))}"
+
+    def _sum(self, term: Term) -> str:
+        return f"{self._as_one(term.whole)} = {' + '.join(map(self._as_one, term.parts))}"
+
+    def _only_part(self, term: Term) -> int | None:
+        """The number of the part that has turned out to be the whole, which leaves the others empty."""
+        return next((at for at, part in enumerate(term.parts) if leaves(part) == leaves(term.whole)), None)
+
     def _text(self, term: Term) -> str:
         return self._texts[term].text
 
@@ -187,14 +235,19 @@ class _Writer:
         if head == "cast":
             return self._cast(term)
         if head == "index":
-            return self._index(leaves(term.over))
+            return call(head, self._as_one(term.over))
+        if term.parts and (only := self._only_part(term)) is not None:
+            return operands[only if head == "concat" else 0]
+        if head == "concat":
+            return call(head, *operands, self._sum(term))
         if head == "gather":
-            otherwise = "" if term.detail is None else f" else {term.detail}"
-            return notation.subscript(operands[0], [self._positions(term) + otherwise])
+            return notation.subscript(operands[0], [self._positions(term)])
         if head in INFIX or head in PREFIX:
             return notation.operation(head, *operands)
-        if head in layout.ALONG_ONE_AXIS and len(leaves(term.over)) != 1 + (head == "argtop"):
-            raise Untranslatable(f"`{head}` runs along a dimension that is split or merged")
+        if head == "argtop":
+            return call(head, *operands, self._as_one(term.over[:-1]), self._as_one(term.over[-1:]))
+        if head in layout.ALONG_ONE_AXIS:
+            return call(head, *operands, self._as_one(term.over))
         values = operands[: len(operands) - len(term.indexed)]
         arguments = [*map(str, values), self._list(term.over), self._positions(term)]
         return call(head, *filter(None, arguments))
@@ -212,28 +265,16 @@ class _Writer:
             return call(DTYPE_OF_TORCH[dtype], self._text(operand))
         return call("cast", self._text(operand), self._text(like.value.term))
 
-    def _index(self, factors: Dim) -> Printed:
-        steps = [f" * size({self._list(factors[at + 1 :])})" for at in range(len(factors) - 1)]
-        parts = [
-            f"index({self._list([axis])}){step}" for axis, step in zip(factors, [*steps, ""], strict=True)
-        ]
-        return Printed(parts[0]) if len(parts) == 1 else Printed(" + ".join(parts), INFIX["+"])
-
     def _positions(self, term: Term) -> str:
-        pairs = []
-        for dim, position in zip(
-            term.indexed, term.operands[len(term.operands) - len(term.indexed) :], strict=True
-        ):
-            factors = leaves(dim)
-            for at, axis in enumerate(factors):
-                text = self._texts[position].binding(0 if len(factors) == 1 else INFIX["*"])
-                text += f" // size({self._list(factors[at + 1 :])})" * (at + 1 < len(factors))
-                pairs.append(f"{self._list([axis])} = {text}" + f" % size({self._list([axis])})" * (at > 0))
-        return ", ".join(pairs)
+        pairs, positions = [], term.operands[len(term.operands) - len(term.indexed) :]
+        for dim, position in zip(term.indexed, positions, strict=True):
+            pairs.append(f"{self._as_one(dim)} = {self._text(position)}")
+        otherwise = "" if term.detail is None or term.head == "put" else f" else {term.detail}"
+        return ", ".join(pairs) + otherwise if pairs else ""
 
 
 def _is_constant(term: Term) -> bool:
-    return not term.axes and all(each.head != "input" for each in in_order([term]))
+    return not term.axes and not reads_tensor(term)
 
 
 def _rounds_to(value: Value) -> bool:

@@ -1,0 +1,312 @@
+"""Rules that cut a dimension into pieces, join pieces, or pad."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import sympy
+import torch
+
+from normgen.torch.translation.assumptions import REALS
+from normgen.torch.translation.broadcasting import aligned
+from normgen.torch.translation.calls import SAME_ELEMENTS, Lens, OperatorCall, decompose, rule
+from normgen.torch.translation.casts import converted, filling
+from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.sizes import Dim, Size, floor_divided, leaves, ratio
+from normgen.torch.translation.terms import (
+    Term,
+    Value,
+    all_of,
+    apply,
+    concat,
+    element,
+    gather,
+    index,
+    plus,
+    size,
+    split,
+    stacked,
+    term,
+    where,
+    with_element,
+)
+
+_END = 2**62  # a slice that stops beyond this has no end
+Piece = tuple[Dim, Lens]
+
+decompose("concat", "concatenate", "hstack", "vstack", "atleast_1d", "atleast_2d")
+
+
+def _element(dim: Dim, position: Any) -> Lens:
+    return Lens(
+        lambda base: element(base, dim, position), lambda old, new: with_element(old, dim, position, new)
+    )
+
+
+def _partition(call: OperatorCall, dim: Dim, start: Size, length: Size) -> tuple[tuple[Dim, ...], int]:
+    """Parts of the dimension, and which of them is the piece. Pieces that fit together share them."""
+    sizes = call.sizes
+    for whole, parts in call.recording.partitions:
+        lengths = list(map(sizes.of, parts)) if leaves(whole) == leaves(dim) else []
+        pieces = list(zip(map(sizes.now, accumulate([0, *lengths])), lengths, strict=False))
+        if (start, length) in pieces:
+            return parts, pieces.index((start, length))
+    lengths = [start, length, sizes.now(sizes.of(dim) - start - length)]
+    parts = tuple(sizes.new_dim(of, "FEG" if at == 1 else "URS") for at, of in enumerate(lengths) if of != 0)
+    call.recording.partitions.append((dim, parts))
+    return parts, int(start != 0)
+
+
+def _run(call: OperatorCall, dim: Dim, start: Size, length: Size) -> Piece:
+    parts, number = _partition(call, dim, start, length)
+
+    def write(old: Term, new: Term) -> Term:
+        operands = [new if at == number else split(old, dim, parts, at) for at in range(len(parts))]
+        return concat(operands, dim, parts)
+
+    return parts[number], Lens(lambda base: split(base, dim, parts, number), write)
+
+
+def _strided(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int) -> Piece:
+    kept, first = call.sizes.derived_dim(length, "FEG"), call.size_term(start)
+
+    def write(old: Term, new: Term) -> Term:
+        offset = plus(index(dim), -first)
+        is_hit = all_of([offset >= 0, offset < size(kept) * step, apply("==", apply("%", offset, step), 0)])
+        return where(is_hit, gather(new, {kept: apply("//", offset, step)}, 0), old)
+
+    return kept, Lens(lambda base: gather(base, {dim: plus(index(kept) * step, first)}), write)
+
+
+def _piece(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int = 1) -> Piece:
+    """`length` elements, `step` apart. An even share of a dimension makes it two factors."""
+    sizes = call.sizes
+    if sizes.example(length) <= 0:  # only `cat` takes such a piece, and drops it
+        sizes.bounds.append(length <= 0)
+        return sizes.new_dim(0), Lens(lambda base: term(0), lambda old, new: old)
+    if sizes.example(length) == 1:  # such a piece is there to be broadcast
+        sizes.equate(length, sympy.S.One)
+        length, step = sympy.S.One, 1
+    whole, start, length = sizes.of(dim), sizes.now(start), sizes.length(length)
+    if length == whole and step == 1:
+        sizes.bounds.append(sympy.Eq(start, 0))
+        return dim, SAME_ELEMENTS
+    shares, number = ratio(whole, length), ratio(start, length)
+    with suppress(Untranslatable):  # it has other factors already
+        if step == 1 and shares.is_Integer and number.is_Integer:
+            share, kept = sizes.regroup(dim, [shares, length])
+            return kept, _element(share, int(number))
+        if shares == step and start.is_Integer:
+            kept, share = sizes.regroup(dim, [length, shares])
+            return kept, _element(share, int(start))
+    call.assume.has_slices = True
+    sizes.bounds += [start >= 0, start + (length - 1) * step < whole]
+    if length == 1:
+        return (), _element(dim, call.size_term(start))
+    return _run(call, dim, start, length) if step == 1 else _strided(call, dim, start, length, step)
+
+
+def piece(call: OperatorCall, value: Value, place: int, start: Size, length: Size) -> Value:
+    kept, lens = _piece(call, value.dims[place], sympy.sympify(start), length)
+    return value._replace(term=lens.read(value.term)).with_dims(place, kept)
+
+
+def _view_of_piece(call: OperatorCall, start: Size, length: Size, step: int = 1) -> Value:
+    place = call.place(call["dim"])
+    kept, lens = _piece(call, call.first.dims[place], start, length, step)
+    return call.view(call.first.with_dims(place, kept).dims, lens)
+
+
+def _bound(call: OperatorCall, number: Any, whole: Size) -> Size:
+    """A position that may count from the end."""
+    if isinstance(number, Value):
+        raise Untranslatable("the translator has no rule for a position that is a tensor")
+    bound = call.sizes.from_code(number)
+    from_end = call.sizes.example(bound) < 0
+    call.sizes.bounds.append(bound < 0 if from_end else bound >= 0)
+    return bound + whole if from_end else bound
+
+
+def _clipped(call: OperatorCall, number: Any, whole: Size) -> Size:
+    """A bound of a slice. One that lies outside the dimension in the example must go on doing so."""
+    sizes, bound = call.sizes, _bound(call, number, whole)
+    if sizes.example(bound) < 0:
+        sizes.bounds.append(bound <= 0)
+        return sympy.S.Zero
+    if sizes.example(bound) > sizes.example(whole):
+        sizes.bounds.append(bound >= whole)
+        return whole
+    sizes.bounds += [bound >= 0, bound <= whole]
+    return bound
+
+
+@rule("slice")
+def _slice(call: OperatorCall) -> Value:
+    sizes, step = call.sizes, int(call["step"])
+    whole = sizes.of(call.first.dims[call.place(call["dim"])])
+    is_open = call["end"] is None or (isinstance(call["end"], int) and call["end"] > _END)
+    start = _clipped(call, 0 if call["start"] is None else call["start"], whole)
+    end = whole if is_open else _clipped(call, call["end"], whole)
+    if end == whole and start.is_Integer and start < step and not sizes.example(whole) % step:
+        length = sizes.quotient(whole, sympy.Integer(step))
+    else:
+        length = end - start if step == 1 else floor_divided(end - start + step - 1, step)
+    return _view_of_piece(call, start, length, step)
+
+
+@rule("narrow")
+def _narrow(call: OperatorCall) -> Value:
+    start = _bound(call, call["start"], call.sizes.of(call.first.dims[call.place(call["dim"])]))
+    return _view_of_piece(call, start, call.sizes.from_code(call["length"]))
+
+
+@rule("select")
+def _select(call: OperatorCall) -> Value:
+    place = call.place(call["dim"])
+    whole = call.sizes.of(dim := call.first.dims[place])
+    position = _bound(call, call["index"], whole)
+    call.sizes.bounds += [position >= 0, position < whole]
+    return call.view(call.first.with_dims(place).dims, _element(dim, call.size_term(position)))
+
+
+@rule("unbind")
+def _unbind(call: OperatorCall) -> list[Value]:
+    dim = call.first.dims[place := call.place(call["dim"])]
+    count = call.sizes.pin(call.sizes.of(dim))
+    return [call.view(call.first.with_dims(place).dims, _element(dim, at)) for at in range(count)]
+
+
+def _pieces(call: OperatorCall, lengths: Sequence[Size]) -> list[Value]:
+    sizes, dim = call.sizes, call.first.dims[call.place(call["dim"])]
+    sizes.equate(sum(lengths), sizes.of(dim))
+    if len(set(lengths)) > 1:
+        parts = tuple(sizes.new_dim(length, "FEG") for length in lengths if length != 0)
+        call.recording.partitions.append((dim, parts))
+    starts = accumulate([sympy.S.Zero, *lengths])
+    return [_view_of_piece(call, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+@rule("chunk", "split", "split_with_sizes")
+def _split(call: OperatorCall) -> list[Value]:
+    sizes, asked = call.sizes, list(call.arguments.values())[1]
+    if isinstance(asked, list | tuple):
+        return _pieces(call, [sizes.from_code(length) for length in asked])
+    whole, asked = sizes.of(call.first.dims[call.place(call["dim"])]), sizes.from_code(asked)
+    if sizes.example(whole) % sizes.example(asked):
+        length = floor_divided(whole + asked - 1, asked) if call.name == "chunk" else asked
+        full = int((sizes.example(whole) - 1) // sizes.example(length))
+        rest = whole - full * length
+        sizes.bounds += [rest > 0, rest <= length]  # or there is another count of pieces
+        return _pieces(call, [length] * full + [rest])
+    sizes.bounds.append(whole > 0)  # an empty dimension has another count of pieces
+    count = sizes.pin(asked if call.name == "chunk" else sizes.quotient(whole, asked))
+    return _pieces(call, [sizes.quotient(whole, count)] * int(count))
+
+
+@rule("glu")
+def _glu(call: OperatorCall) -> Value:
+    whole = call.sizes.of(call.first.dims[call.place(call["dim"])])
+    value, gate = _pieces(call, [call.sizes.quotient(whole, sympy.Integer(2))] * 2)
+    return call.result(value.term * apply("sigmoid", gate.term), value.dims)
+
+
+def _concatenated(call: OperatorCall, terms: Sequence[Term], parts: Sequence[Dim]) -> tuple[Term, Dim]:
+    whole = call.sizes.derived_dim(sum(map(call.sizes.of, parts)), "LM")
+    if not whole:  # all other parts are empty, and stay so
+        return next(each for each, part in zip(terms, parts, strict=True) if not part), whole
+    call.recording.partitions.append((whole, tuple(parts)))
+    return concat(terms, whole, parts), whole
+
+
+def joined(call: OperatorCall, values: Sequence[Value], place: int) -> Value:
+    """Pieces that are sure to be equally long become two factors, like the even shares of a dimension."""
+    sizes = call.sizes
+    values = [value for value in values if sizes.of(value.dims[place]) != 0]
+    if len({sizes.of(value.dims[place]) for value in values}) == 1:
+        values = aligned(call.recording, values)
+        dims, share = sizes.match(*(value.dims for value in values)), sizes.new_dim(len(values))
+        chosen = stacked([value.term for value in values], share)
+        return Value(chosen, dims, call.dtype).with_dims(place, (*share, *dims[place]))
+    # Each has its own dimension in front, while the others are aligned with the first one's.
+    rest = values[0].with_dims(place)
+    moved = [each.with_dims(place).with_dims(0, each.dims[place], count=0) for each in values]
+    moved = [aligned(call.recording, [rest, each])[1] for each in moved]
+    dims = sizes.match(*(each.dims[1:] for each in moved))
+    chosen, whole = _concatenated(call, [each.term for each in moved], [each.dims[0] for each in moved])
+    return Value(chosen, dims, call.dtype).with_dims(place, whole, count=0)
+
+
+@rule("cat", "stack", promotes=True)
+def _join(call: OperatorCall) -> Value:
+    values, stacks = list(call["tensors"]), call.name == "stack"
+    place = call.place(call["dim"], len(values[0].dims) + stacks)
+    values = [value.with_dims(place, (), count=0) for value in values] if stacks else values
+    # Promotion among reals or among integers changes no value.
+    is_real = call.dtype.is_floating_point
+    values = [
+        of if of.dtype.is_floating_point == is_real else of._replace(term=converted(call, of))
+        for of in values
+    ]
+    return joined(call, values, place)
+
+
+@rule("diff")
+def _difference(call: OperatorCall) -> Value:
+    if call["prepend"] or call["append"] or call.dtype not in (torch.int64, *REALS):
+        raise Untranslatable("the translator has no rule for `prepend`, `append` or narrow integers")
+    value, place = call.first, call.place(call["dim"])
+    for _ in range(call["n"]):
+        length = call.sizes.length(call.sizes.of(value.dims[place]) - 1)
+        later, earlier = aligned(call.recording, [piece(call, value, place, at, length) for at in (1, 0)])
+        value = call.result(later.term - earlier.term, later.dims)
+    return value
+
+
+def _filled_around(call: OperatorCall, value: Value, place: int, before: Size, after: Size) -> Value:
+    """A negative amount crops."""
+    sizes, filler = call.sizes, filling(call, 0 if call["value"] is None else call["value"])
+    amounts = [before, after]
+    crops = [-amount if sizes.example(amount) < 0 else 0 for amount in amounts]
+    sizes.bounds += [
+        amount <= 0 if crop else amount >= 0 for amount, crop in zip(amounts, crops, strict=True)
+    ]
+    if any(crops):
+        value = piece(call, value, place, crops[0], sizes.length(sizes.of(value.dims[place]) - sum(crops)))
+    before, after = (
+        [(filler, sizes.new_dim(amount, "URS"))] if amount != 0 and not crop else []
+        for amount, crop in zip(amounts, crops, strict=True)
+    )
+    if not (before or after):
+        return value
+    padded, whole = _concatenated(call, *zip(*before, (value.term, value.dims[place]), *after, strict=True))
+    return value._replace(term=padded).with_dims(place, whole)
+
+
+def _extended(call: OperatorCall, value: Value, place: int, before: Size, after: Size) -> Value:
+    sizes, dim, mode = call.sizes, value.dims[place], call["mode"]
+    length = sizes.of(dim)
+    whole = sizes.derived_dim(length + before + after, "LM")
+    position, last = plus(index(whole), -call.size_term(before)), call.size_term(length - 1)
+    sizes.need_elements(dim)
+    if mode == "reflect":
+        sizes.bounds += [before < length, after < length]
+        position = last - apply("abs", last - apply("abs", position))
+    elif mode == "replicate":
+        position = apply("clamp", position, 0, last)
+    else:
+        if min(sizes.example(before), sizes.example(after)) < 0:
+            raise Untranslatable("the translator has no rule for circular padding that crops")
+        sizes.bounds += [before >= 0, after >= 0]
+        position = apply("%", position, size(dim))
+    return value._replace(term=gather(value.term, {dim: position})).with_dims(place, whole)
+
+
+@rule("pad", "constant_pad_nd")
+def _pad(call: OperatorCall) -> Value:
+    amounts = [call.sizes.from_code(amount, exact=False) for amount in call["pad"]]
+    value, padded = call.first, _filled_around if call.get("mode") in (None, "constant") else _extended
+    for number, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        if before != 0 or after != 0:
+            value = padded(call, value, call.place(-1 - number), before, after)
+    return value

@@ -1,0 +1,250 @@
+"""Rules for what slides a window: pooling, depthwise convolutions and `unfold`."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce as fold
+from typing import Any, NamedTuple
+
+import torch
+
+from normgen.torch.translation.broadcasting import aligned, onto
+from normgen.torch.translation.calls import OperatorCall, rule
+from normgen.torch.translation.refusal import LARGE_PRODUCT, Untranslatable
+from normgen.torch.translation.sizes import Dim, flat, floor_divided, ratio
+from normgen.torch.translation.terms import (
+    Term,
+    Value,
+    all_of,
+    apply,
+    gather,
+    gather_or,
+    has_gradient,
+    index,
+    plus,
+    reduce,
+    size,
+    spread,
+    term,
+    times,
+    where,
+)
+
+_MOST_TAPS = 49
+
+
+class _Window(NamedTuple):
+    """Along one dimension."""
+
+    dim: Dim
+    places: Dim  # where it stands
+    taps: Dim
+    start: Term  # its first position, which lies before the dimension where that is padded
+    dilation: int = 1
+    before: int = 0  # the padding
+    overhangs: bool = False  # some taps may lie outside the dimension
+    length: Term | None = None  # if it varies, so that not all taps count
+
+    def position(self, tap: Term) -> Term:
+        return plus(self.start, times(tap, self.dilation)) if self.taps else self.start
+
+
+def _per_dimension(call: OperatorCall, name: str, count: int, default: Any = None) -> list[Any]:
+    given = call.get(name) or default
+    given = list(given) if isinstance(given, list | tuple) else [given]
+    return given * count if len(given) == 1 else given
+
+
+def _sliding(
+    call: OperatorCall, dim: Dim, taps: Dim, stride: int, padding: tuple[int, int], dilation: int = 1
+) -> _Window:
+    sizes, (before, after) = call.sizes, padding
+    length, span = sizes.of(dim), dilation * (sizes.of(taps) - 1) + 1
+    slack = before + after - span
+    if call.get("ceil_mode"):  # the last window may overhang, but it starts before the end
+        slack = min(slack + stride - 1, before - 1)
+    count = floor_divided(length + slack, stride) + 1
+    sizes.bounds += [length > 0, count > 0]
+    places = dim if sizes.now(count) == length else sizes.derived_dim(count, "IJK")
+    start = plus(times(index(places), stride), -before) if places else term(-before)
+    return _Window(dim, places, taps, start, dilation, before, bool(before or after or call.get("ceil_mode")))
+
+
+def _adaptive(call: OperatorCall, dim: Dim, wanted: Any) -> _Window:
+    sizes = call.sizes
+    length, count = sizes.of(dim), sizes.length(sizes.from_code(wanted))
+    sizes.bounds += [length > 0, count > 0]
+    if count == 1:
+        return _Window((), (), dim, term(0))
+    places = sizes.derived_dim(count, "IJK")
+    if (step := ratio(length, count)).is_Integer:
+        return _Window(dim, places, sizes.new_dim(step, "PQR"), times(index(places), int(step)))
+    start = apply("//", index(places) * size(dim), size(places))
+    end = apply("//", (index(places) + 1) * size(dim) + size(places) - 1, size(places))
+    taps = sizes.derived_dim(floor_divided(length + count - 1, count) + 1, "PQR")
+    return _Window(dim, places, taps, start, overhangs=True, length=end - start)
+
+
+def _pooling_windows(call: OperatorCall) -> list[_Window]:
+    if not call.dtype.is_floating_point:
+        raise Untranslatable("the translator has no rule for it on integers")
+    count = int(call.name.partition("pool")[2][0])
+    dims = call.first.dims[-count:]
+    if call.name.startswith("adaptive"):
+        wanted = _per_dimension(call, "output_size", count)
+        return [_adaptive(call, *pair) for pair in zip(dims, wanted, strict=True)]
+    settings = zip(
+        dims,
+        _per_dimension(call, "kernel_size", count),
+        _per_dimension(call, "stride", count, call["kernel_size"]),
+        _per_dimension(call, "padding", count, 0),
+        _per_dimension(call, "dilation", count, 1),
+        strict=True,
+    )
+    return [
+        _sliding(call, dim, call.sizes.new_dim(kernel, "PQR"), stride, (padding, padding), dilation)
+        for dim, kernel, stride, padding, dilation in settings
+    ]
+
+
+def _near(call: OperatorCall, windows: Sequence[_Window], outside: float) -> Term:
+    """The first operand's elements in each window."""
+    moving = [each for each in windows if each.dim or each.overhangs]
+    positions = [(each.dim, each.position(index(each.taps))) for each in moving]
+    near = gather_or(call.first.term, positions, outside if any(of.overhangs for of in windows) else None)
+    counted = [index(each.taps) < each.length for each in windows if each.length is not None]
+    near = where(all_of(counted), near, outside) if counted else near
+    return spread(near, _taps(windows))
+
+
+def _taps(windows: Sequence[_Window]) -> Dim:
+    return flat(each.taps for each in windows)
+
+
+def _pooled_dims(call: OperatorCall, windows: Sequence[_Window]) -> tuple[Dim, ...]:
+    dims = (*call.first.dims[: -len(windows)], *(each.places for each in windows))
+    call.keep_apart(*dims, _taps(windows))
+    return dims
+
+
+def _divisor(call: OperatorCall, window: _Window) -> Term:
+    if window.length is not None or not window.overhangs:
+        return size(window.taps) if window.length is None else window.length
+    end = window.start + size(window.taps)
+    if call["count_include_pad"]:
+        return apply("minimum", end, plus(size(window.dim), window.before)) - window.start
+    return apply("minimum", end, size(window.dim)) - apply("maximum", window.start, 0)
+
+
+@rule(*(f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)))
+def _average_pool(call: OperatorCall) -> Value:
+    windows = _pooling_windows(call)
+    near, dims = _near(call, windows, 0), _pooled_dims(call, windows)
+    counts_all = call.get("count_include_pad") and not call["ceil_mode"]
+    if call.get("divisor_override"):
+        return call.result(reduce("sum", near, _taps(windows)) / call["divisor_override"], dims)
+    if counts_all or not any(each.overhangs for each in windows):
+        return call.result(reduce("mean", near, _taps(windows)), dims)
+    divisor = fold(times, (_divisor(call, each) for each in windows))
+    return call.result(reduce("sum", near, _taps(windows)) / divisor, dims)
+
+
+def _chosen_tap(near: Term, windows: Sequence[_Window]) -> Term:
+    """PyTorch takes the last NaN, or else the first of the greatest elements, and never padding."""
+    if not (taps := _taps(windows)):
+        return term(0)
+    last_nan = reduce("max", where(apply("!=", near, near), index(taps), -1), taps)
+    chosen = where(last_nan >= 0, last_nan, reduce("argmax", near, taps))
+    first = term(0)
+    for each in windows:
+        outside = apply("minimum", each.start, 0)
+        skipped = -(apply("//", outside, each.dilation) if each.dilation > 1 else outside)
+        first = plus(first if first.equals(0) else first * size(each.taps), skipped if each.before else 0)
+    return chosen if first.equals(0) else apply("maximum", chosen, first)
+
+
+@rule(*(f"max_pool{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_with_indices")))
+@rule(*(f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)))
+def _max_pool(call: OperatorCall) -> Value | list[Value]:
+    windows = _pooling_windows(call)
+    for each in (each for each in windows if each.dilation > 1):  # or a window might hold only padding
+        call.sizes.bounds.append(call.sizes.of(each.dim) >= each.dilation)
+        if call.sizes.example(call.sizes.of(each.dim)) < each.dilation:
+            raise Untranslatable("its dilation is longer than a dimension")
+    near, dims, taps = _near(call, windows, -math.inf), _pooled_dims(call, windows), _taps(windows)
+    chosen = _chosen_tap(near, windows)
+    greatest = gather(near, {taps: chosen}) if has_gradient(near) else reduce("max", near, taps)
+    values = Value(greatest, dims, call.dtype)
+    if call.name.endswith("d") and not call.name.startswith("adaptive"):
+        return values
+    position = term(0)
+    for at, (dim, each) in enumerate(zip(call.first.dims[-len(windows) :], windows, strict=True)):
+        tap = apply("%", apply("//", chosen, size(_taps(windows[at + 1 :]))), size(each.taps))
+        position = plus(position * size(dim), each.position(tap))
+    return [values, Value(position, dims, torch.int64)]
+
+
+@rule("conv1d", "conv2d", "conv3d", promotes=True)
+def _depthwise_convolution(call: OperatorCall) -> Value:
+    sizes, x, weight, count = call.sizes, call.first, call["weight"], int(call.name[4])
+    channels, kernel = x.dims[-count - 1], weight.dims[2:]
+    is_short = not weight.dims[1] and sizes.example(sizes.of(flat(kernel))) <= _MOST_TAPS
+    if not (is_short and call.recording.takes_products and call.dtype.is_floating_point):
+        raise Untranslatable(
+            f"{LARGE_PRODUCT}; `trace` takes depthwise kernels of up to {_MOST_TAPS} elements"
+        )
+    sizes.equate(sizes.of(channels), sizes.from_code(call["groups"]))
+    sizes.pin(sizes.of(flat(kernel)))
+    copies = sizes.new_dim(sizes.pin(ratio(sizes.of(weight.dims[0]), sizes.of(channels))))
+    filters = (*channels, *copies)
+    x = x.with_dims(len(x.dims) - count - 1, filters).with_dims(len(x.dims), *[()] * count, count=0)
+    _, weight = aligned(call.recording, [x, weight.with_dims(1, *[()] * count)])
+    sizes.match([filters], weight.dims[:1])
+    windows, is_named = [], isinstance(call["padding"], str)
+    for dim, taps, stride, padding, dilation in zip(
+        call.first.dims[-count:],
+        weight.dims[-count:],
+        map(int, _per_dimension(call, "stride", count, 1)),
+        [0] * count if is_named else map(int, _per_dimension(call, "padding", count, 0)),
+        map(int, _per_dimension(call, "dilation", count, 1)),
+        strict=True,
+    ):
+        total = dilation * int(sizes.of(taps) - 1) if call["padding"] == "same" else 2 * padding
+        windows.append(_sliding(call, dim, taps, stride, (total // 2, total - total // 2), dilation))
+    result = reduce("sum", _near(call, windows, 0) * weight.term, _taps(windows))
+    if call["bias"] is not None:
+        result = result + onto(call.recording, call["bias"], [filters]).term
+    dims = _pooled_dims(call, windows)
+    return call.result(result, (*dims[: -count - 1], filters, *dims[-count:]))
+
+
+@rule("unfold")
+def _unfold(call: OperatorCall) -> Value:
+    place, taps = call.place(call["dimension"]), call.sizes.derived_dim(call["size"], "PQR")
+    window = _sliding(call, call.first.dims[place], taps, call["step"], (0, 0))
+    dims = (*call.first.with_dims(place, window.places).dims, taps)
+    return Value(_near(call, [window], 0), dims, call.dtype)
+
+
+@rule("im2col")
+def _patches(call: OperatorCall) -> Value:
+    *batch, channels, height, width = call.first.dims
+    settings = (_per_dimension(call, name, 2) for name in ("kernel_size", "stride", "padding", "dilation"))
+    windows = [
+        _sliding(call, dim, call.sizes.new_dim(kernel, "PQR"), stride, (padding, padding), dilation)
+        for dim, kernel, stride, padding, dilation in zip((height, width), *settings, strict=True)
+    ]
+    dims = (*batch, (*channels, *_taps(windows)), flat(each.places for each in windows))
+    near = _near(call, windows, 0)
+    return Value(apply("!=", near, 0) if call.dtype is torch.bool else near, dims, call.dtype)
+
+
+@rule("local_response_norm")
+def _local_response_norm(call: OperatorCall) -> Value:
+    if not call.dtype.is_floating_point or len(call.first.dims) < 3:
+        raise Untranslatable("it takes integers, or fewer than three dimensions")
+    v, channels = call.first.term, call.first.dims[1]
+    window = call.sizes.new_dim(call.sizes.from_code(call["size"]))
+    near = gather_or(v * v, [(channels, index(channels) + index(window) - call["size"] // 2)], 0)
+    return call.result(
+        v / (reduce("mean", near, window) * call["alpha"] + call["k"]) ** call["beta"], call.first.dims
+    )

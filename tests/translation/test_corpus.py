@@ -1,0 +1,92 @@
+"""`trace` on real code. Each entry agrees with PyTorch at two sizes, unless it is listed as left."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import normgen
+from normgen.torch import trace
+from tests.offload.support import DEVICE
+from tests.translation.corpus import CORPUS, NAMED, SIZES
+from tests.translation.support import AGREED, copy_of, verdict
+
+# Those that `trace` refuses, or whose op refuses the second size, with a part of the message.
+LEFT = {
+    "loss_jev.JevForDecisionLoss": "value in Python",
+    "gpse.cosim_col_sep": "value in Python",
+    "visnet.VecLayerNorm": "value in Python",
+    "kimi_k25.Kimi_K25VisionPositionEmbeddings": "depends on the data",
+    "_scatter.scatter_argmax": "depends on the data",
+    "nemotron_h_omni.compute_retention_mask": "no sorting",
+    "transformer_hidream_image.HiDreamImageEmbedND": "float64",
+    "sam3.window_partition": "not a tensor",
+    "transformer_kandinsky_s2v.KandinskyS2VRoPE3D": "neither passed",
+    "_segment.segment_logsumexp": "counts that are a tensor",
+}
+QUICK = [*NAMED, *CORPUS[len(NAMED) :: 12]]
+
+
+def name_of(entry):
+    module, _, name = entry.path.partition(":")
+    return f"{module.rpartition('.')[2].removeprefix('modeling_')}.{name.rpartition('.')[2]}"
+
+
+def has_tensor(argument):
+    return any(map(torch.is_tensor, tree_leaves(argument)))
+
+
+def check(callee, entry):
+    """Raises `normgen.Error` if it is left."""
+    is_module = isinstance(callee, nn.Module)
+    owned = dict([*callee.named_parameters(), *callee.named_buffers()]) if is_module else {}
+    examples = tree_map_only(torch.Tensor, lambda of: copy_of(of, DEVICE), entry.at(SIZES[0]))
+    op = trace(copy.deepcopy(callee).to(DEVICE) if is_module else callee, *examples)
+    for sizes in SIZES:
+        arguments = entry.at(sizes)
+
+        def filled(tensors, arguments=arguments):
+            rest = iter(tensors)
+            return tree_map_only(torch.Tensor, lambda _: next(rest), arguments), list(rest)
+
+        def code(*tensors):
+            given, state = filled(tensors)
+            given = tuple("cpu" if isinstance(of, str) and of == "cuda:0" else of for of in given)
+            if is_module:
+                return torch.func.functional_call(callee, dict(zip(owned, state, strict=True)), given)
+            return callee(*given)
+
+        def call(*tensors):
+            given, state = filled(tensors)
+            return op(*filter(has_tensor, given), *state)
+
+        call.__doc__ = op.__doc__
+        tensors = [*filter(torch.is_tensor, tree_leaves(arguments)), *owned.values()]
+        call(*(copy_of(tensor, DEVICE) for tensor in tensors))
+        assert verdict(call, code, tensors, DEVICE) == AGREED
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "entry",
+    [pytest.param(of, id=name_of(of), marks=() if of in QUICK else pytest.mark.thorough) for of in CORPUS],
+)
+def test_real_code_agrees_at_two_sizes(entry):
+    torch.manual_seed(0)
+    try:
+        callee = entry.load()
+    except (ImportError, AttributeError):
+        pytest.skip(f"the installed version has no {entry.path}")
+    if (reason := LEFT.get(name_of(entry))) is None:
+        check(callee, entry)
+    else:
+        with pytest.raises(normgen.Error, match=reason):
+            check(callee, entry)
+
+
+def test_nine_in_ten_are_taken():
+    names = set(map(name_of, CORPUS))
+    assert len(names) == len(CORPUS) >= 100
+    assert LEFT.keys() <= names - set(map(name_of, NAMED)) and len(LEFT) <= len(CORPUS) / 10
