@@ -1,4 +1,4 @@
-"""Stand-ins for PyTorch's norm functions, norm modules and `gather`, and two ways to offload a model's."""
+"""Stand-ins for PyTorch's norm functions, norm modules and `gather`, and two ways to offload a model."""
 
 import normgen.adapters.torch.routes  # noqa: F401  (a loaded graph needs the registered ops)
 from normgen.torch.compiling.backend import backend

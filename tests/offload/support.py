@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normgen.torch import patch
-from normgen.torch.compiling.rewrite import rewrite
 from normgen.torch.patching import profitability, router
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -106,16 +105,3 @@ def assert_same_step(original, patched, *inputs, tolerance=None, is_ours=True):
     assert_same(actual, expected, tolerance)
     assert actual[0].stride() == expected[0].stride()
     return actual[0], expected[0]
-
-
-class Rewriter:
-    """The backend with AOTAutograd but not Inductor, which takes too long for many cases."""
-
-    def __init__(self, everywhere=False):
-        self.everywhere, self.swapped, self.left = everywhere, [], []
-
-    def __call__(self, graph, inputs):
-        report = rewrite(graph, self.everywhere)
-        self.swapped += report.swapped.values()
-        self.left += report.left.values()
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

@@ -1,4 +1,5 @@
-import logging
+"""The backend finds regions, and gives what the plain code gives."""
+
 import runpy
 import tomllib
 from contextlib import nullcontext
@@ -9,16 +10,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
+import normgen
 import normgen.torch
-from normgen.runtime.fastpath import FastPaths
+from normgen.store import results
+from normgen.torch.compiling import boundaries, replay
 from tests.devices import can_emulate
-from tests.offload.support import DEVICE, Rewriter, assert_same, random, randomised, step
+from tests.offload.compiling import EVERYWHERE, check, check_module, compiled, logged
+from tests.offload.support import DEVICE, assert_same, random, step
 from tests.torch.places import emulated
 
 ROOT = Path(__file__).parents[2]
-ROW, IMAGE, VECTOR = (3, 5, 8), (3, 8, 4, 5), (8,)
+ROW, IMAGE, VECTOR, MATRIX = (3, 5, 8), (3, 8, 4, 5), (8,), (8, 8)
 
 
 def llama(x, w):
@@ -117,181 +120,319 @@ def instance_norm_relu(x, b):
     return F.instance_norm(x, weight=b if x.is_cuda else None, bias=b).relu()
 
 
-MATCHED = {
-    "layer": (lambda x, w, b: F.layer_norm(x, (8,), w, b, 0.1), [ROW, VECTOR, VECTOR], ["layer norm"]),
-    "two axes": (lambda x, w: torch.layer_norm(x, (5, 8), w), [ROW, (5, 8)], ["layer norm"]),
-    "post-norm": (lambda x, r: F.layer_norm(x + r, (8,)), [ROW, ROW], ["add + layer norm"]),
-    "rms": (lambda x, w: F.silu(F.rms_norm(x, (8,), w)), [ROW, VECTOR], ["RMS norm + silu"]),
-    "pre-norm": (pre_norm, [ROW, ROW, VECTOR], ["add + RMS norm"]),
-    "one token": (pre_norm, [(1, 1, 8), (1, 1, 8), VECTOR], ["add + RMS norm"]),
-    "gemma": (lambda x, w: llama(x, 1.0 + w.float()), [ROW, VECTOR], ["RMS norm"]),
-    "by hand": (channels_first_by_hand, [IMAGE, VECTOR, VECTOR], ["layer norm"]),
-    "permuted": (permuted, [IMAGE, VECTOR, VECTOR], ["layer norm + gelu_tanh"]),
-    "group": (lambda x, w: F.silu(F.group_norm(x, 4, w)), [IMAGE, VECTOR], ["group norm + silu"]),
-    "instance": (instance_norm_relu, [IMAGE, VECTOR], ["instance norm + relu"]),
-    "resnet": (resnet_end, [IMAGE, IMAGE, VECTOR, VECTOR], ["batch norm + add + relu", "batch norm"]),
-    "checkpoint": (lambda *a: checkpoint(llama, *a, use_reentrant=False), [ROW, VECTOR], ["RMS norm"]),
-    "viewed": (viewed, [ROW, VECTOR, VECTOR], ["layer norm"]),
-    "stacked": (lambda x, w: llama(llama(x, w), w), [ROW, VECTOR], ["RMS norm", "RMS norm"]),
-    "leaky": (lambda x: F.leaky_relu(F.instance_norm(x), 0.2, True), [IMAGE], ["instance norm + leaky_relu"]),
-    "modulated": (modulated, [ROW, (3, 16)], ["layer norm + scale and shift"]),
-    "film": (film, [IMAGE, VECTOR, (3, 8, 1, 1)], ["group norm + scale and shift + silu"]),
-    "per head": (per_head, [ROW, (4,)], ["RMS norm"]),
-    "normalize": (
-        lambda x, w: F.normalize(x, dim=1) * 8**0.5 * w[:, None, None],
-        [IMAGE, VECTOR],
-        ["L2 norm"],
-    ),
-    "response": (response, [IMAGE, (5,)], ["L2 norm"]),
-    "unbiased": (lambda x: (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 1e-6), [ROW], ["layer norm"]),
-    "both moments": (both_moments, [IMAGE], ["layer norm"]),
-    "detached": (lambda x: x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True)), [ROW], ["RMS norm"]),
-    # In the rest, a neighbour must stay out of the op.
-    "broadcast sum": (lambda x, r: F.group_norm(x + r, 2), [IMAGE, (8, 1, 1)], ["group norm"]),
-    "scaled sum": (lambda x, r: F.group_norm(x.add(r, alpha=2), 2), [IMAGE, IMAGE], ["group norm"]),
-    "sum read early": (sum_read_early, [ROW, ROW, VECTOR], ["RMS norm"]),
-    "norm read twice": (norm_read_twice, [ROW], ["layer norm"]),
-    "relu as a statement": (relu_as_a_statement, [IMAGE], ["group norm"]),
-    "sum into a view": (sum_into_a_view, [ROW, ROW], ["layer norm"]),
-    "operand overwritten": (operand_overwritten, [IMAGE, IMAGE], ["group norm"]),
-    "gradient mode changes": (relu_without_gradient, [IMAGE, IMAGE], ["group norm"]),
+def gated(x, up, down):
+    return x + F.linear(F.silu(F.linear(x, up)) * F.linear(x, down), down)
+
+
+def attention(x, w, b):
+    q, k, v = F.linear(x, w, b).view(*x.shape[:2], 3, 2, 4).permute(2, 0, 3, 1, 4).unbind()
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2) + x
+
+
+def scaled_query(x, w, b):
+    q, k, v = F.linear(x, w, b).chunk(3, -1)
+    return ((q * 0.3) @ k.mT).softmax(-1) @ v
+
+
+def three_readers(x, w, a, b):
+    y = llama(x, w)
+    return F.linear(y, a) * F.linear(y, b) + F.linear(y, a.T)
+
+
+def late_gate(x, a, b):
+    gate = F.silu(F.linear(x, a))
+    return gate * F.linear(F.linear(x, b), a).sin()
+
+
+def cut_across(x):
+    return (x.exp().view(3, 40).view(3, 8, 5) + 1).cos().transpose(0, 1).reshape(6, 20) * 2
+
+
+def ranked(x):
+    values, places = (x * 2).topk(3)
+    return values.softmax(-1) + places
+
+
+# With the count of ops.
+CASES = {
+    "layer": (lambda x, w, b: F.layer_norm(x, (8,), w, b, 0.1), [ROW, VECTOR, VECTOR], 1),
+    "two axes": (lambda x, w: torch.layer_norm(x, (5, 8), w), [ROW, (5, 8)], 1),
+    "pre-norm": (pre_norm, [ROW, ROW, VECTOR], 1),
+    "one token": (pre_norm, [(1, 1, 8), (1, 1, 8), VECTOR], 1),
+    "by hand": (channels_first_by_hand, [IMAGE, VECTOR, VECTOR], 1),
+    "permuted": (permuted, [IMAGE, VECTOR, VECTOR], 1),
+    "instance": (instance_norm_relu, [IMAGE, VECTOR], 1),
+    "resnet": (resnet_end, [IMAGE, IMAGE, VECTOR, VECTOR], 1),
+    "viewed": (viewed, [ROW, VECTOR, VECTOR], 1),
+    "modulated": (modulated, [ROW, (3, 16)], 1),
+    "film": (film, [IMAGE, VECTOR, (3, 8, 1, 1)], 1),
+    "per head": (per_head, [ROW, (4,)], 1),
+    "response": (response, [IMAGE, (5,)], 1),
+    "both moments": (both_moments, [IMAGE], 1),
+    "sum read early": (sum_read_early, [ROW, ROW, VECTOR], 1),
+    "norm read twice": (norm_read_twice, [ROW], 1),
+    "relu as a statement": (relu_as_a_statement, [IMAGE], 1),
+    "operand overwritten": (operand_overwritten, [IMAGE, IMAGE], 1),
+    "cut across": (cut_across, [ROW], 1),
+    "ranked": (ranked, [ROW], 1),
+    "gated": (gated, [ROW, MATRIX, MATRIX], 2),
+    "three readers": (three_readers, [ROW, VECTOR, MATRIX, MATRIX], 2),
+    "late gate": (late_gate, [ROW, MATRIX, MATRIX], 1),
+    "attention": (attention, [ROW, (24, 8), (24,)], 2),
+    "scaled query": (scaled_query, [ROW, (24, 8), (24,)], 2),
+    "sum into a view": (sum_into_a_view, [ROW, ROW], 2),
+    "gradient mode changes": (relu_without_gradient, [IMAGE, IMAGE], 3),
 }
 
 
-def check(function, inputs, tolerance=None, everywhere=False, **options):
-    rewriter = Rewriter(everywhere)
-    actual = step(torch.compile(function, backend=rewriter, fullgraph=True, **options), inputs)
-    expected = step(function, inputs)
-    assert_same(actual, expected, tolerance)
-    assert actual[0].is_contiguous() == expected[0].is_contiguous()
-    return rewriter
+@pytest.fixture(autouse=True)
+def _any_size_is_large(monkeypatch):
+    monkeypatch.setattr(boundaries, "LARGE", 0)
 
 
-@pytest.mark.parametrize("case", MATCHED)
-def test_norms_are_found(case):
-    function, shapes, expected = MATCHED[case]
-    assert check(function, [random(*shape) for shape in shapes], everywhere=True).swapped == expected
+@pytest.mark.parametrize("case", CASES)
+def test_all_between_products_is_ops(case):
+    function, shapes, count = CASES[case]
+    assert len(check(function, [random(*shape) for shape in shapes], 1e-4).ops) == count
 
 
-@pytest.mark.parametrize("case", ["pre-norm", "by hand", "permuted", "resnet"])
-def test_the_kernels_of_found_norms(case):
+@pytest.mark.parametrize("case", ["pre-norm", "resnet", "attention", "scaled query", "three readers"])
+def test_the_kernels(case):
     if DEVICE == "cpu" and not can_emulate():
         pytest.skip("needs a GPU, or g++ on x86-64 Linux for the emulator")
-    function, shapes, expected = MATCHED[case]
+    function, shapes, count = CASES[case]
     with emulated() if DEVICE == "cpu" else nullcontext():
-        assert check(function, [random(*shape) for shape in shapes]).swapped == expected
+        assert len(check(function, [random(*shape) for shape in shapes], 1e-4).ops) == count
 
 
-@pytest.mark.parametrize("case", ["pre-norm", "permuted", "group", "per head", "modulated"])
-def test_dynamic_shapes_in_bf16(case):
-    function, shapes, expected = MATCHED[case]
-    inputs = [random(*shape, dtype=torch.bfloat16) for shape in shapes]
-    assert check(function, inputs, dynamic=True).swapped == expected
+class _Nodes(set):
+    """It holds the result too, without which a function's node is invalid."""
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6),
-        lambda x: x.T * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
-        lambda x: x / x.abs().sum(-1, keepdim=True),
-        lambda x: x.pow(2).mean(-1, keepdim=True).sqrt(),
-        lambda x: x * torch.rsqrt(x.double().pow(2).mean(-1, keepdim=True)),
-    ],
-)
-def test_lookalikes_are_left(function):
-    assert check(function, [random(8, 8)], everywhere=True).swapped == []
+def nodes_behind(tensor):
+    found, pending = _Nodes(), [tensor.grad_fn]
+    found.tensor = tensor
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return found
 
 
-@pytest.mark.parametrize(
-    "function, reason",
-    [
-        (lambda x, r: F.layer_norm(F.dropout(x, 1.0) + r, (8,)), "before it"),
-        (lambda x, r: F.layer_norm(x * r, (8,)), "before it"),
-        (lambda x, r: F.layer_norm(x, (8,)) * r, "after it"),
-        (lambda x, r: F.batch_norm(x, r[0, :, 0].detach(), r[1, :, 0].detach().exp()), "evaluation"),
-    ],
-)
-def test_inductor_keeps_what_it_fuses_better(function, reason):
-    rewriter = check(function, [random(*ROW), random(*ROW)])
-    assert not rewriter.swapped and reason in rewriter.left[0]
+def test_each_reader_hands_its_gradient_to_the_op():
+    function, shapes, _ = CASES["three readers"]
+    nodes = nodes_behind(compiled(function)(*(random(*of) for of in shapes)))
+    edges = [edge for node in nodes for edge in node.next_functions]
+    into_ops = [edge for edge in edges if "Differentiable" in type(edge[0]).__name__]
+    assert len(into_ops) == len(set(into_ops)) == 3
 
 
-@pytest.mark.parametrize("norm", [lambda t: F.layer_norm(t, (8,)), lambda t: llama(t, 2.0)])
-def test_a_widened_copy_that_is_overwritten_is_not_read_from_its_origin(norm):
-    def function(x):
-        t = x.float()
-        t.add_(3)
-        return norm(t)
-
-    check(function, [random(*ROW, dtype=torch.bfloat16)], everywhere=True)
-
-
-def test_a_widened_input_is_read_as_it_is():
-    def function(x, r):
-        return F.silu(F.group_norm((x + r).float(), 2).type(x.dtype))
-
-    inputs = [random(*IMAGE, dtype=torch.bfloat16) for _ in range(2)]
-    assert check(function, inputs).swapped == ["add + group norm + silu"]
+def test_one_op_gathers_the_gradients_of_views_and_sums_the_bias():
+    function, shapes, _ = CASES["attention"]
+    inputs = [random(*shape) for shape in shapes]
+    nodes = nodes_behind(compiled(function)(*inputs))
+    assert not any("Unbind" in node.name() for node in nodes)
+    (giver,) = (
+        of for of in nodes for edge, _ in of.next_functions if getattr(edge, "variable", 0) is inputs[2]
+    )
+    assert "Differentiable" in giver.name()
 
 
-def check_module(make, x, backend, **options):
-    original, twin = randomised(make()), make().to(DEVICE)
-    twin.load_state_dict(original.state_dict())
-    compiled = torch.compile(twin, backend=backend, fullgraph=True, **options)
-    assert_same(step(compiled, [x], twin.parameters()), step(original, [x], original.parameters()), 2e-4)
-    torch.testing.assert_close(twin.state_dict(), original.state_dict())
-    return compiled
+def test_an_infinite_bias_stays_so():
+    x, w, b = random(*ROW), random(*MATRIX), random(*VECTOR)
+    b.data[2] = -torch.inf
+    check(lambda x, w, b: F.linear(x, w, b).softmax(-1), [x, w * 0.1, b], 1e-4)
+
+
+def test_a_refused_operator_splits_its_region_and_the_log_says_why():
+    log = check(lambda x: torch.special.bessel_j0((x * 2).sin().detach()).exp() + x, [random(*ROW)])
+    assert len(log.ops) == 2 and len(log.left) == 1 and "bessel_j0" in log.left[0]
+
+
+def test_nodes_that_do_not_translate_together_are_divided():
+    log = check(lambda x: ((x * 2).sin().double().cos() + 1).float().exp(), [random(*ROW)], 1e-4)
+    assert log.ops == ["mul_sin", "cos_add_exp"] and "float64" in log.left[0]
+
+
+def test_a_long_chain_is_divided():
+    def function(x, *others):
+        for other in others:
+            x = x * 0.5 + other
+        return x
+
+    assert 1 < len(check(function, [random(2, 3) for _ in range(70)]).ops) < 5
+
+
+def test_a_result_needs_a_gradient_only_if_it_did():
+    function = compiled(lambda x, c: ((scale := c.exp() + 1) * x, scale))
+    assert [y.requires_grad for y in function(random(*ROW), random(*ROW).detach())] == [True, False]
+
+
+@pytest.mark.parametrize("case", ["pre-norm", "permuted", "per head", "modulated", "attention", "gated"])
+def test_one_graph_serves_all_sizes(case):
+    function, shapes, count = CASES[case]
+    with logged() as log:
+        ours = compiled(function, dynamic=True)
+        for batch in (3, 7, 2):
+            inputs = [random(*((batch, *of[1:]) if of[0] == 3 else of)) for of in shapes]
+            assert_same(step(ours, inputs), step(function, inputs), 1e-4)
+    assert len(log.reports) == 1 and log.ops and len(log.ops) <= count
+
+
+def test_a_size_or_number_that_varies_is_not_fixed():
+    def function(x, y, start, scale):
+        joined = torch.cat([x.exp(), y * scale], 1)
+        return (joined + torch.arange(start, start + joined.shape[1], device=x.device)[:, None]).sin()
+
+    with logged() as log:
+        ours = compiled(function)
+        for length in range(2, 8):
+            inputs = [random(3, length, 8), random(3, 9, 8), length * 3, length / 7]
+            assert_same(step(ours, inputs), step(function, inputs), 2e-3)
+    assert len(log.reports) <= 3
+
+
+def test_an_empty_batch():
+    ours, w = compiled(pre_norm), random(*VECTOR)
+    assert ours(random(0, 5, 8), random(0, 5, 8), w)[0].shape == (0, 5, 8)
 
 
 def convolutional(layout):
-    layers = nn.Conv2d(8, 72, 1, bias=False), nn.BatchNorm2d(72), nn.ReLU(inplace=True), nn.Conv2d(72, 4, 3)
-    return nn.Sequential(*layers).to(memory_format=layout)
+    layers = nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.Conv2d(16, 4, 3)
+    return nn.Sequential(*layers, nn.GELU(), nn.BatchNorm2d(4)).to(memory_format=layout)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_running_statistics_are_updated(dynamic):
-    rewriter, x = Rewriter(), random(*IMAGE).contiguous(memory_format=torch.channels_last)
-    check_module(lambda: convolutional(torch.channels_last), x, rewriter, dynamic=dynamic)
-    assert set(rewriter.swapped) == {"batch norm + relu"}  # Dynamo may trace twice, to fix a float
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_running_statistics_are_updated(layout, dynamic):
+    x = random(*IMAGE).contiguous(memory_format=layout)
+    log = check_module(convolutional(layout), x, dynamic=dynamic)
+    assert log.ops[-2:] == ["batch_norm_relu", "add_gelu_batch_norm"]
 
 
-def test_a_layout_that_inductor_would_copy_is_left():
-    rewriter = Rewriter()
-    check_module(lambda: convolutional(torch.contiguous_format), random(*IMAGE), rewriter)
-    assert not rewriter.swapped and "channels-last" in rewriter.left[0]
+class Viewer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.second(self.first(x).relu())
+        last = self.third(hidden.tanh())
+        diagonal = last.as_strided((3, 4), (160, 6))
+        return last, hidden.view(3, -1).sort().values, diagonal * 2, self.first(x).view(3, -1)
+
+
+def test_convolutions_run_channels_last_where_nothing_shows_it():
+    layouts, module = [], Viewer()
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.conv2d:
+                layouts.append(args[0].is_contiguous())
+            return func(*args, **(kwargs or {}))
+
+    def watched(graph, inputs):
+        run = normgen.torch.backend(graph, inputs, options=EVERYWHERE)
+        return lambda *tensors: run_under(Watcher(), run, tensors)
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        check_module(
+            module, random(*IMAGE), tolerance=1e-2, compile=lambda of: torch.compile(of, backend=watched)
+        )
+    assert layouts.count(False) >= 2
+
+
+def run_under(mode, function, tensors):
+    with mode:
+        return function(*tensors)
 
 
 def test_autocast():
     def block(x, r, w, matrix):
         with torch.autocast(DEVICE, torch.bfloat16):
             h = r + F.linear(x, matrix)
-            return F.linear(F.layer_norm(h, (8,), w), matrix), F.layer_norm(F.linear(h, matrix), (8,), w)
+            with torch.autocast(DEVICE, enabled=False):
+                exact = F.linear(h, matrix).sin()
+            return F.linear(F.layer_norm(h, (8,), w), matrix), F.layer_norm(F.linear(h, matrix), (8,)), exact
 
-    inputs = [random(*shape) for shape in (ROW, ROW, VECTOR, (8, 8))]
-    assert check(block, inputs, 2**-5).swapped == ["add + layer norm", "layer norm"]
-
-
-def test_the_backend_by_name_with_inductor(caplog, monkeypatch):
-    x = random(*IMAGE).contiguous(memory_format=torch.channels_last)
-    with caplog.at_level(logging.INFO, "normgen.torch"):
-        model = check_module(lambda: convolutional(torch.channels_last), x, "normgen")
-    passes, run = [], FastPaths.run
-    monkeypatch.setattr(FastPaths, "run", lambda paths, *call: passes.append(paths) or run(paths, *call))
-    step(model, [x])
-    assert "swapped 1 x batch norm + relu" in caplog.text
-    assert len(set(passes)) == 2  # forward and backward
+    assert check(block, [random(*shape) for shape in (ROW, ROW, VECTOR, MATRIX)], 2**-3).ops
 
 
-def test_the_example(monkeypatch, capsys, caplog):
-    without_inductor = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(
-        "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: without_inductor(graph, inputs)
+def test_autocast_casts_the_weights_together():
+    module = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        check_module(module, random(*ROW), tolerance=2**-4)
+        nodes = nodes_behind(compiled(module)(random(*ROW).detach()))
+    names = [node.name() for node in nodes]
+    assert names.count("_CastEachBackward") == 1 and "ToCopyBackward0" not in names
+
+
+def test_a_second_process_needs_no_translation(monkeypatch):
+    function, shapes, count = CASES["gated"]
+    check(function, [random(*shape) for shape in shapes], 1e-4)
+    torch.compiler.reset()
+    monkeypatch.setattr(results, "_in_memory", {})
+    monkeypatch.setattr(replay.Replay, "run", lambda self: pytest.fail("it translates again"))
+    assert len(check(function, [random(*shape) for shape in shapes], 1e-4).ops) == count
+
+
+def test_specs_are_written(tmp_path):
+    options = EVERYWHERE | {"normgen.specs": tmp_path / "regions"}
+    model = torch.compile(
+        convolutional(torch.channels_last).to(DEVICE), backend="normgen", options=options, dynamic=False
     )
-    with caplog.at_level(logging.INFO, "normgen.torch"):
+    for batch in (3, 4):
+        model(random(batch, 8, 4, 5).contiguous(memory_format=torch.channels_last))
+    first, second = sorted((tmp_path / "regions").glob("*.norm"))
+    assert list(normgen.load(first)) == ["add_gelu_batch_norm"] and list(normgen.load(second)) == [
+        "batch_norm_relu"
+    ]
+    assert second.read_text().count("build ") == 2 and "f32[4, 16, 4, 5] channels_last" in second.read_text()
+
+
+@pytest.mark.parametrize("options", [{"normgen.everywere": True}, {"normgen.specs": True}])
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(Exception, match=next(iter(options))):
+        torch.compile(torch.sin, backend="normgen", options=options)(random(*ROW))
+
+
+def test_an_option_of_inductor_puts_it_around_the_ops():
+    def compile(module):
+        return torch.compile(module, backend="normgen", options=EVERYWHERE | {"epilogue_fusion": False})
+
+    x = random(*IMAGE).contiguous(memory_format=torch.channels_last)
+    log = check_module(convolutional(torch.channels_last), x, compile=compile)
+    assert log.ops == ["batch_norm_relu", "add_gelu_batch_norm"] and "Inductor compiles" in log.text
+
+
+@pytest.fixture
+def _without_inductor(monkeypatch):
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs)
+    )
+
+
+@pytest.mark.usefixtures("_without_inductor")
+def test_a_graph_that_needs_inductor_gets_it():
+    def function(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.exp() * 2,)) + 1
+
+    log = check(function, [random(*ROW)], 1e-3)
+    assert "because it has `cond`" in log.text and log.ops
+    with logged() as log:
+        torch.compile(llama, backend="normgen")(random(*ROW).cpu(), random(*VECTOR).cpu())
+    assert "because it is not on a GPU" in log.text and not log.ops
+
+
+@pytest.mark.usefixtures("_without_inductor")
+def test_the_example(capsys):
+    with logged() as log:
         runpy.run_path(str(ROOT / "examples" / "offload.py"))
     assert "swapped 1 x GroupNorm" in capsys.readouterr().out
-    assert "swapped 1 x group norm + silu" in caplog.text
+    assert (
+        any("group_norm_silu" in title for title in log.ops) if DEVICE == "cuda" else "Inductor" in log.text
+    )
 
 
 def test_the_entry_point_names_the_backend():

@@ -9,7 +9,8 @@ from transformers import AutoModel
 
 from normgen.torch import patch
 from tests.kernels.harness import cases
-from tests.offload.support import DEVICE, Rewriter, offloading, randomised, step
+from tests.offload.compiling import compiled, logged
+from tests.offload.support import DEVICE, offloading, randomised, step
 
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 2000}
 CONFIGS = {
@@ -63,18 +64,11 @@ def test_patched_models_give_the_same_outputs_and_gradients(name):
     torch.testing.assert_close(dict(model.named_buffers()), expected_buffers)
 
 
-@pytest.mark.parametrize(
-    "name, fused",
-    [
-        (BERT, {"add + layer norm": 4}),
-        (GPT2, {"layer norm": 1, "add + layer norm": 4}),
-        (LLAMA, {"RMS norm": 1, "add + RMS norm": 4}),
-        (RESNET, {"batch norm + relu": 7, "batch norm + add + relu": 3, "batch norm": 2}),
-    ],
-)
-def test_compiled_models_give_the_same_outputs_and_gradients(name, fused):
-    model, rewriter = small(name), Rewriter()
+@pytest.mark.parametrize("name", CONFIGS)
+def test_compiled_models_give_the_same_outputs_and_gradients(name):
+    model = small(name)
     x = prepare(name, model)
-    actual = model_step(torch.compile(model, backend=rewriter), model, x)
+    with logged() as log:
+        actual = model_step(compiled(model, fullgraph=False), model, x)
     assert_same_results(actual, model_step(model, model, x))
-    assert {kind: rewriter.swapped.count(kind) for kind in rewriter.swapped} == fused
+    assert sum("norm" in title or "rsqrt" in title for title in log.ops) >= 5

@@ -17,9 +17,9 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import normgen
 from normgen.torch import patch, unpatch
+from tests.offload.compiling import compiled, logged
 from tests.offload.support import (
     DEVICE,
-    Rewriter,
     assert_same,
     assert_same_step,
     pair,
@@ -308,11 +308,12 @@ def test_the_report_groups_modules():
 @pytest.mark.parametrize("last", [nn.LayerNorm, Doubled])
 def test_a_patched_model_compiles_as_one_graph(last):
     original = randomised(nn.Sequential(LlamaRMSNorm(8), nn.Linear(8, 8), last(8)))
-    patched, rewriter, x = copy.deepcopy(original), Rewriter(), random(3, 8)
+    patched, x = copy.deepcopy(original), random(3, 8)
     patch(patched)
-    compiled = torch.compile(patched, backend=rewriter, fullgraph=True)
-    assert_same(step(compiled, [x], patched.parameters()), step(original, [x], original.parameters()))
-    assert rewriter.swapped == ["RMS norm", "layer norm"]
+    with logged() as log:
+        actual = step(compiled(patched), [x], patched.parameters())
+    assert_same(actual, step(original, [x], original.parameters()))
+    assert len(log.ops) == 2
 
 
 def blocks():

@@ -38,12 +38,12 @@ def call(
             arguments = with_modes(plain.signature, arguments)
             # A checkpoint must get the same tensors again, even if it recomputes through the dispatcher.
             bundle = private.saved_tensor_hooks(True) is None
-            ending = partial(_end, arguments.arrays)
+            ending = partial(end_with_autograd, arguments.arrays)
             return run_forward(plain, paths, inputs, keywords, arguments, ending, bundle, layouts)
     return plugins.torch.routes.call(definition, inputs, keywords)
 
 
-def _end(tensors: Sequence[Any], call: CallWriter, outputs: str) -> None:
+def end_with_autograd(tensors: Sequence[Any], call: CallWriter, outputs: str) -> None:
     """Guards all that `with_modes` has read, and tells autograd of the outputs."""
     code, op = call.code, call.definition.op
     code.give_up_if(*private.watched_conditions(code))

@@ -1,1 +1,1 @@
-"""The `torch.compile` backend: finds the norms in a graph from Dynamo and runs them as ops."""
+"""The `torch.compile` backend: runs the work between a graph's matrix products as ops."""

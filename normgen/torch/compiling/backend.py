@@ -1,16 +1,29 @@
 """The `torch.compile` backend."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
 
+from normgen.adapters.torch.routes import call_by_handle
+from normgen.errors import CallError
+from normgen.runtime.definition import definition_of
+from normgen.runtime.operator import Operator
 from normgen.torch.compiling import private
-from normgen.torch.compiling.rewrite import rewrite
+from normgen.torch.compiling.modes import Modes, modes_of
+from normgen.torch.compiling.nodes import name_of, tensors_of
+from normgen.torch.compiling.rewrite import Settings, rewrite
+from normgen.torch.private import FakeTensor
+from normgen.torch.report import Report
 
 _log = logging.getLogger("normgen.torch")
+_CHECKPOINT = "tag_activation_checkpoint"
+_FAST_WITHOUT_INDUCTOR = {_CHECKPOINT, "autograd_function_apply", "triton_kernel_wrapper_mutation"}
 
 
 def backend(
@@ -20,16 +33,96 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Runs the graph's norms as normgen ops and compiles the rest with Inductor.
+    """Runs the work between the graph's matrix products, convolutions and attention as normgen ops.
 
-    `mode` and `options` are Inductor's, but for `options={"normgen.everywhere": True}`, which offloads
-    even the norms that Inductor is expected to run faster.
+    `options={"normgen.specs": folder}` writes their specs, and `{"normgen.everywhere": True}` takes even
+    regions that are too small to pay or on the CPU. With a `mode` or any other option, which are Inductor's,
+    Inductor compiles the graph around the ops.
     """
-    settings = {**private.inductor_options(mode or "default"), **(options or {})}
-    everywhere = settings.pop("normgen.everywhere", False)
-    with private.inductor_config().patch(settings):
-        _log.info("%s", rewrite(graph, everywhere))
-    return private.compile_with_inductor(graph, example_inputs, settings)
+    others = dict(options or {})
+    everywhere, folder = others.pop("normgen.everywhere", False), others.pop("normgen.specs", None)
+    if unknown := [name for name in others if name.startswith("normgen.")]:
+        raise CallError(
+            f"the backend has no option `{unknown[0]}`, but `normgen.everywhere` and `normgen.specs`"
+        )
+    if not isinstance(folder, str | os.PathLike | None):
+        raise CallError(f"`normgen.specs` takes the path of a folder, not {folder!r}")
+    has_mode = mode not in (None, "default")
+    reason = (
+        "it has a mode or an option of Inductor's"
+        if has_mode or others
+        else _needs_inductor(graph, everywhere)
+    )
+    if everywhere or _is_on_gpu(graph):
+        settings = Settings(bool(everywhere), bool(reason), None if folder is None else Path(folder))
+        _log.info("%s", _rewrite_all(graph, settings, Modes.current()))
+    if not reason:
+        return graph.forward
+    _log.info("Inductor compiles the graph around normgen's ops, because %s", reason)
+    return private.compile_with_inductor(
+        graph, example_inputs, private.inductor_options(mode or "default") | others
+    )
+
+
+def _all_nodes(module: GraphModule) -> list[Node]:
+    return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
+
+
+def _is_on_gpu(module: GraphModule) -> bool:
+    return any(tensor.is_cuda for node in _all_nodes(module) for tensor in tensors_of(node))
+
+
+def _needs_inductor(module: GraphModule, everywhere: bool) -> str:
+    """Why the graph is only fast under Inductor, if it is."""
+    if not (everywhere or _is_on_gpu(module)):
+        return "it is not on a GPU"
+    if any(isinstance(of, GraphModule) and private.checkpoints_selectively(of) for of in module.modules()):
+        return "it has a selective checkpoint"
+    for node in _all_nodes(module):
+        name = getattr(node.target, "__name__", "")
+        if isinstance(node.target, private.HigherOrderOperator) and name not in _FAST_WITHOUT_INDUCTOR:
+            return f"it has `{name}`"
+        if name_of(node).startswith("_foreach"):
+            return "it works on lists of tensors, as an optimizer does"
+        if subclasses := {type(tensor) for tensor in tensors_of(node)} - {FakeTensor}:
+            return f"it has a {subclasses.pop().__name__}"
+    return ""
+
+
+def _rewrite_all(module: GraphModule, settings: Settings, modes: Modes) -> Report:
+    """The graph, and the bodies of its checkpoints."""
+    report = rewrite(module, settings, modes)
+    done = set[str]()
+    for node in list(module.graph.nodes):
+        if isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ == _CHECKPOINT:
+            name, body = node.args[0].target, getattr(module, node.args[0].target)
+            if name not in done:
+                done.add(name)
+                inner = _rewrite_all(body, settings, modes_of(node))
+                report.swapped.update({f"{name}.{key}": text for key, text in inner.swapped.items()})
+                report.left.update({f"{name}.{key}": text for key, text in inner.left.items()})
+            if not settings.for_inductor:  # the node only tags its body for AOTAutograd
+                node.target, node.kwargs = _checkpointed, _checkpoint_keywords(node)
+        elif node.target is call_by_handle and not settings.for_inductor and not node.args[2].get("sharded"):
+            operator, (_, inputs, keywords) = Operator(definition_of(node.args[0])), node.args
+            node.target, node.args, node.kwargs = _named(operator), tuple(inputs), dict(keywords)
+    module.recompile()
+    return report
+
+
+def _checkpoint_keywords(node: Node) -> dict[str, Any]:
+    return {name: value for name, value in node.kwargs.items() if name not in ("use_reentrant", "context_fn")}
+
+
+def _checkpointed(body: GraphModule, *args: Any, **keywords: Any) -> Any:
+    return checkpoint(body.forward, *args, use_reentrant=False, **keywords)
+
+
+def _named(operator: Operator) -> Callable[..., Any]:
+    def call_op(*inputs: Any, **keywords: Any) -> Any:
+        return operator(*inputs, **keywords)
+
+    return call_op
 
 
 # An installed normgen is found through its entry point, and PyTorch refuses to register a name twice.

@@ -1,70 +1,185 @@
-"""Which memory the nodes of a graph overwrite, and so whether some of them can run as one, later."""
+"""Which memory the nodes of a graph share and overwrite, and the order that they must keep for it."""
 
-import operator
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
-from torch.fx import Node
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import Tensor
+from torch.fx import Graph, Node
 
-from normgen.torch.compiling.nodes import EXAMPLE, example, is_real, name_of, only_user
-from normgen.torch.private import tree_leaves
+from normgen.torch.compiling import private
+from normgen.torch.compiling.modes import modes_of
+from normgen.torch.compiling.nodes import (
+    EXAMPLE,
+    Step,
+    count,
+    example,
+    function_of,
+    is_part,
+    memory_order,
+    meta_like,
+    name_of,
+    path_of,
+    tensor_operands,
+    tensors_of,
+)
+from normgen.torch.compiling.traits import TRAITS, Kind, Traits, kind_of, traits_of, written_by
+from normgen.torch.private import FakeTensor
+from normgen.torch.translation.memory import storage
 
-_IN_PLACE_OPERATORS = {
-    name for name in vars(operator) if name.startswith("i") and name[1:] in vars(operator)
-} | {"iand", "ior", "setitem"}
-_RESHAPES_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_"}
-
-
-def storages(nodes: Iterable[Node]) -> set[StorageWeakRef]:
-    values = tree_leaves([node.meta.get(EXAMPLE) for node in nodes])
-    tensors = [value for value in values if isinstance(value, torch.Tensor) and value.layout == torch.strided]
-    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
-
-
-def is_temporary(node: Node) -> bool:
-    """Whether one node alone can see this node's memory."""
-    is_new = node.op.startswith("call_") and not storages([node]) & storages(node.all_input_nodes)
-    return is_new and only_user(node) is not None
-
-
-def reshapes_in_place(node: Node) -> bool:
-    """Such a node changes the example of its operand, which then misleads about earlier nodes."""
-    return name_of(node) in _RESHAPES_IN_PLACE
-
-
-def _written(node: Node) -> list[Node]:
-    name, operands = name_of(node), node.all_input_nodes
-    if not node.op.startswith("call_"):
-        return []
-    if not name or "out" in node.kwargs or name.startswith("_foreach"):
-        return operands
-    if name in ("batch_norm", "instance_norm"):
-        return [
-            operand for operand in operands[1:] if is_real(operand) and not example(operand).requires_grad
-        ]
-    # The functions with an `inplace` flag return their operand when it is set.
-    flagged = any(flag is True for flag in (*node.args, *node.kwargs.values()))
-    returns_operand = flagged and operands and node.meta.get(EXAMPLE) is operands[0].meta.get(EXAMPLE)
-    return operands[:1] if name in _IN_PLACE_OPERATORS or name.endswith("_") or returns_operand else []
+MEMORY = "normgen.memory"
+Memory = frozenset[Hashable]
+_RESHAPES_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("resize_", "resize_as_", "as_strided_", "set_"),
+}
+_MOST_SLICES = 8
+_ANY_INPUT = "any input"  # Dynamo does not guard which inputs overlap
 
 
-def can_merge(members: set[Node], reads: list[Node], state: Iterable[Node], saved: list[Node]) -> bool:
-    """Whether `members` may all run where the last one is.
+def note_memory(graph: Graph) -> None:
+    """Tensors that share memory in the examples get the same name for it."""
+    for node in graph.nodes:
+        dense = (of for of in tensors_of(node) if type(of) is FakeTensor and of.layout is torch.strided)
+        node.meta[MEMORY] = frozenset(map(storage, dense))
+    # A node that changes a shape in place changes the example too, which then misleads about earlier nodes.
+    reshaping = [node for node in graph.nodes if name_of(node) in _RESHAPES_IN_PLACE]
+    misleading = memory_of(operand for node in reshaping for operand in node.all_input_nodes[:1])
+    for node in graph.nodes if misleading else ():
+        if node.op.startswith("call") and misleading & memory_of([node, *node.all_input_nodes]):
+            node.meta[TRAITS] = Traits(Kind.FOREIGN, "one of its tensors changes its shape in place")
+    _join_copies(graph)
 
-    They read `reads` and overwrite `state`, and the backward pass will read `saved`.
-    """
-    read, overwritten, kept = storages([*reads, *members]), storages(state), storages(saved)
-    node, last = min(members), max(members)
-    while node is not last:
-        if node not in members:
-            changes_mode = node.op.startswith("call_") and not storages([node, *node.all_input_nodes])
-            if changes_mode and not isinstance(node.meta.get(EXAMPLE), torch.SymInt | torch.SymFloat):
-                return False
-            if storages(_written(node)) & read or storages(node.all_input_nodes) & overwritten:
-                return False
-        node = node.next
-    while kept and (node := node.next).op != "output":
-        if name_of(node) and storages(_written(node)) & kept:
+
+def _join_copies(graph: Graph) -> None:
+    """Where a node returns its operand, and only its example is a copy."""
+    names: dict[Hashable, Hashable] = {}
+    for node in graph.nodes:
+        if traits_of(node).returns_operand:
+            names |= zip(node.meta[MEMORY], memory_of(tensor_operands(node)[:1]), strict=True)
+        node.meta[MEMORY] = frozenset(names.get(memory, memory) for memory in node.meta[MEMORY])
+
+
+def memory_of(nodes: Iterable[Node]) -> Memory:
+    return frozenset().union(*(node.meta[MEMORY] for node in nodes))
+
+
+def is_view(node: Node) -> bool:
+    """Whether it only gives another view of its first operand's memory, or picks one of its tensors."""
+    if is_part(node):
+        return True
+    operands, own = tensor_operands(node), memory_of([node])
+    is_known = kind_of(node) in (Kind.FUSIBLE, Kind.OPAQUE) and not traits_of(node).written
+    return is_known and bool(operands and own) and own <= memory_of(operands[:1])
+
+
+def written_memory(nodes: Iterable[Node]) -> Memory:
+    return memory_of(operand for node in nodes for operand in written_by(node))
+
+
+def visible_memory(graph: Graph) -> Memory:
+    """That which the caller gets, or which some node overwrites."""
+    return written_memory(graph.nodes) | memory_of(graph.output_node().all_input_nodes)
+
+
+def remove_writes(graph: Graph) -> None:
+    """A write in place to a temporary becomes a new tensor, where no other view of it is read afterwards."""
+    holders = defaultdict[Hashable, list[Node]](list)
+    for node in graph.nodes:
+        for memory in memory_of([node]):
+            holders[memory].append(node)
+    for node in graph.nodes:
+        if traits_of(node).overwrites_whole or _fills_a_slice(node):
+            target = tensor_operands(node)[0]
+            (memory,) = memory_of([target])
+            earlier = [holder for holder in holders[memory] if holder < node]
+            if _is_private(node, earlier) and _write_to_copy(node):
+                target.replace_all_uses_with(node, node.__lt__)
+                later = holders[fresh := object()] = [node, *holders[memory][len(earlier) :]]
+                holders[memory] = earlier
+                for holder in later:
+                    holder.meta[MEMORY] = frozenset({fresh})
+
+
+def _fills_a_slice(node: Node) -> bool:
+    """Whether it writes so much of a tensor that a copy of the whole costs little more."""
+    if name_of(node) != "setitem" or traits_of(node).written != (0,) or not isinstance(node.args[2], Node):
+        return False
+    target: Any = node.args[0]
+    value = node.args[2]
+    return tensor_operands(node) == [target, value] and count(value) * _MOST_SLICES >= count(target)
+
+
+def _is_private(writer: Node, holders: list[Node]) -> bool:
+    """Whether only the writer's own operand would show the write. `holders` have that memory before it."""
+    target, known = tensor_operands(writer)[0], (Kind.FUSIBLE, Kind.PRODUCT, Kind.OPAQUE)
+    tensor = meta_like(example(target))
+    if (
+        not holders
+        or writer.args[0] is not target
+        or not tensor.permute(memory_order(tensor)).is_contiguous()
+    ):
+        return False
+    if example(target).requires_grad and not modes_of(writer).grad:
+        return False
+    for holder in holders:
+        source = tensor_operands(holder)[0] if is_part(holder) else holder
+        if kind_of(source) not in known or len(memory_of([holder])) > 1:
+            return False
+        if any(kind_of(user) is Kind.FOREIGN for user in holder.users if user < writer):
+            return False
+        if holder is not target and any(user > writer for user in holder.users):
             return False
     return True
+
+
+def _write_to_copy(node: Node) -> bool:
+    """Whether the node was changed, which it is if an op can then do it."""
+    before, write = (node.op, node.target, dict(node.meta)), function_of(node)
+    node.meta[EXAMPLE] = example(tensor_operands(node)[0])
+    del node.meta[TRAITS]
+
+    def on_copy(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        write(copy := target.clone(), *args, **kwargs)
+        return copy
+
+    node.op, node.target = "call_function", Step(f"on_copy.{path_of(node)}", on_copy)
+    if kind_of(node) is not Kind.FUSIBLE or "out" in node.kwargs:
+        node.op, node.target, node.meta = before
+        return False
+    return True
+
+
+def effect_edges(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, those that must run before it because one of the two writes what the other uses."""
+    inputs = [node for node in nodes[0].graph.find_nodes(op="placeholder") if not private.is_static(node)]
+    unguarded = memory_of(inputs)
+
+    def names(operands: Iterable[Node]) -> set[Hashable]:
+        return {_ANY_INPUT if memory in unguarded else memory for memory in memory_of(operands)}
+
+    edges: dict[Node, list[Node]] = {}
+    writer: dict[Hashable, Node] = {}
+    readers = defaultdict[Hashable, list[Node]](list)
+    for node in nodes:
+        read = names(node.all_input_nodes)
+        edges[node] = [writer[memory] for memory in read if memory in writer]
+        for memory in read:
+            readers[memory].append(node)
+        for memory in names(written_by(node)):
+            edges[node] += [reader for reader in readers.pop(memory) if reader is not node]
+            writer[memory] = node
+    return edges
+
+
+def segments(graph: Graph) -> list[tuple[list[Node], Node]]:
+    """The runs of nodes whose effects are known, each with the foreign node or the output that ends it."""
+    found, nodes = [], list[Node]()
+    for node in graph.nodes:
+        if kind_of(node) is Kind.FOREIGN:
+            found += [(nodes, node)] if nodes else []
+            nodes = []
+        elif node.op != "placeholder":
+            nodes.append(node)
+    return found

@@ -1,141 +1,167 @@
-"""Finds the nodes of a graph that make up a norm, by their shapes and how they hang together."""
+"""Finds the regions of a graph. It asks the translator what an op can do, and knows no pattern."""
 
-import heapq
-from dataclasses import dataclass
-from typing import Any
+import logging
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch.fx import Node
 
-from normgen.torch.compiling.nodes import (
-    CASTS,
-    VIEWS,
-    cast_operand,
-    count,
-    example,
-    is_real,
-    name_of,
-    tensor_operands,
-    tensor_users,
-    widenings,
-)
+from normgen.errors import SpecError
+from normgen.store.results import remembered
+from normgen.torch.compiling.boundaries import LARGE, Region, region_of
+from normgen.torch.compiling.definitions import checked
+from normgen.torch.compiling.effects import Memory, is_view, memory_of
+from normgen.torch.compiling.modes import needs_gradient
+from normgen.torch.compiling.nodes import count, is_part, tensors_of
+from normgen.torch.compiling.phases import connected, deferrable, groups
+from normgen.torch.compiling.replay import Formula, Replay
+from normgen.torch.compiling.titles import title_of
+from normgen.torch.compiling.traits import Kind, kind_of, traits_of
+from normgen.torch.translation.refusal import Untranslatable
 
-BUILT_IN = {
-    "layer_norm",
-    "rms_norm",
-    "group_norm",
-    "instance_norm",
-    "batch_norm",
-    "normalize",
-    "local_response_norm",
-}
-_LENGTHS = {"std", "std_mean", "norm", "linalg_vector_norm", "linalg_norm"}
-_STATISTICS = {"mean", "sum", "var", "var_mean", *_LENGTHS}
-_ARITHMETIC = {
-    *("add", "sub", "rsub", "mul", "div", "truediv", "neg", "addcmul", "addcdiv", "reciprocal", "abs"),
-    *("square", "pow", "sqrt", "rsqrt", "clamp", "clamp_min", "maximum", "detach", "expand_as"),
-}
-_SIMPLE = {*_STATISTICS, *_ARITHMETIC, *CASTS, *VIEWS}
+_log = logging.getLogger("normgen.torch")
+_FEW_NODES = 3  # of PyTorch's take the host as long as one op
+_MOST_NODES = 256  # that compute. The time to plan a formula grows faster than its length.
+_MOST_READERS = 6  # of one value, whose gradients a backward pass adds itself
 
 
 @dataclass(frozen=True)
-class Region:
-    """How `end` follows from `source` and from smaller tensors, such as a weight or a sample's scale."""
-
-    seed: Node  # the built-in norm, or the first statistic
-    source: Node
-    end: Node
-    members: frozenset[Node]
+class Refusal:
+    reason: str
+    done: int | None  # how many members ran before it, unless all did
 
 
-def regions_at(seed: Node) -> list[Region]:
-    """The longest first. None if the node starts no norm."""
-    operand = next(iter(tensor_operands(seed)), None)
-    if name_of(seed) not in BUILT_IN | _STATISTICS or operand is None or not is_real(operand):
-        return []
-    way_in = widenings(operand) if name_of(seed) in BUILT_IN else _way_in(operand)
-    source = tensor_operands(way_in[-1])[0] if way_in else operand
-    ancestors: dict[Node, frozenset[Node]] = {source: frozenset()}
-    pending, found = sorted(source.users), list[Region]()
-    while pending:
-        node = heapq.heappop(pending)
-        starts_another = found and name_of(node) in _STATISTICS
-        if node in ancestors or starts_another or not (node is seed or _follows(node, ancestors)):
-            continue
-        members = ancestors[node] = frozenset({node}).union(
-            *(ancestors.get(of, ()) for of in tensor_operands(node))
-        )
-        for user in node.users:
-            heapq.heappush(pending, user)
-        if seed in members and _is_a_norm(source, node, members, way_in):
-            found.append(Region(seed, source, node, members | _adjustments(members, source)))
-    return found[::-1]
+@dataclass
+class RegionFinder:
+    """Finds and translates the regions of one graph."""
+
+    visible: Memory
+    everywhere: bool  # take regions on the CPU too, and those that are too small to pay
+    owns_gradients: bool  # ops may give views, and add the gradients of a value's readers
+    left: dict[Node, str] = field(default_factory=dict)  # with the reason
+    _symbolic: dict[str, Formula | Refusal] = field(default_factory=dict)
+
+    def find(self, nodes: Sequence[Node], effects: Mapping[Node, list[Node]]) -> list[Region]:
+        """In one segment."""
+        taken = set(filter(self._takes, nodes))
+        found = groups(nodes, taken, effects)
+        readers = {node: group[0] for group in found for node in group if not is_view(node)}
+        return [region for group in found for region in self._settle(group, readers)]
+
+    def _takes(self, node: Node) -> bool:
+        on_gpu = all(tensor.is_cuda for tensor in tensors_of(node))
+        on_cpu = all(tensor.is_cpu for tensor in tensors_of(node))
+        return kind_of(node) is Kind.FUSIBLE and count(node) > 0 and (on_gpu or (on_cpu and self.everywhere))
+
+    def _settle(self, nodes: Sequence[Node], readers: Mapping[Node, Node]) -> list[Region]:
+        """A node that the translator refuses among the others splits their region, and does not lose it."""
+        region = region_of(nodes, self.visible, self.owns_gradients)
+        if region is None or not region.subgraph.inputs:
+            return []
+        if not (self.everywhere or region.size >= LARGE or len(region.computing) >= _FEW_NODES):
+            self.left |= dict.fromkeys(region.computing, "it is too small to pay")
+            return []
+        if len(region.computing) > _MOST_NODES:
+            culprit, reason = region.computing[_MOST_NODES], "it is too long"
+            early = [node for node in nodes if node < culprit]
+        else:
+            region = self._with_repeats(region, readers)
+            if isinstance(found := self._translate(region), Formula):
+                return [replace(region, formula=found)]
+            culprit, reason = self._culprit(region, found), found.reason
+            late = _descendants(culprit, nodes)
+            early = [node for node in nodes if node not in late]
+        _log.debug("a region is divided at `%s`, because %s", culprit.name, reason)
+        parts = self._parts(nodes, early, culprit, reason)
+        return [
+            region for part in parts for group in connected(part) for region in self._settle(group, readers)
+        ]
+
+    def _parts(
+        self, nodes: Sequence[Node], early: list[Node], culprit: Node, reason: str
+    ) -> list[list[Node]]:
+        late = sorted(set(nodes).difference(early))
+        if is_view(culprit) or not early:
+            if not is_view(culprit):
+                self.left[culprit] = reason
+            kept = [of for of in late if of is not culprit and not (is_part(of) and of.args[0] is culprit)]
+            return [early, kept]
+        # Casts and views go with their readers, so that no widened copy is stored.
+        light = [node for node in early if is_view(node) or traits_of(node).operators == ("to",)]
+        moved = {
+            node for nodes in deferrable(early, set(nodes), set(early).difference(light)) for node in nodes
+        }
+        if len(moved) == len(early):
+            moved.clear()
+        return [[node for node in early if node not in moved], sorted([*moved, *late])]
+
+    def _culprit(self, region: Region, refusal: Refusal) -> Node:
+        """The first member with which the translation fails."""
+        members = region.members
+
+        def fails_through(place: int) -> bool:
+            start = region_of(members[: place + 1], self.visible, gives_views=False)
+            return (
+                start is not None
+                and bool(start.subgraph.inputs)
+                and isinstance(self._translate(start), Refusal)
+            )
+
+        place = refusal.done
+        if place is None:
+            place = bisect_left(range(len(members) - 1), True, key=fails_through)
+        return members[place].all_input_nodes[0] if is_part(members[place]) else members[place]
+
+    def _with_repeats(self, region: Region, readers: Mapping[Node, Node]) -> Region:
+        if not self.owns_gradients:
+            return region
+        repeated = []
+        for node in (*region.stored, *region.views):
+            if needs_gradient(node) and not memory_of([node]) & self.visible:
+                others = {
+                    readers.get(user, user) for user in node.users if user not in region.subgraph.members
+                }
+                repeated += [node] * (min(len(others), _MOST_READERS) - 1)
+        return replace(region, repeated=repeated)
+
+    def _translate(self, region: Region) -> Formula | Refusal:
+        subgraph = region.subgraph
+        outputs = [(subgraph.places[of.node], of.has_gradient, of.is_stored) for of in region.outputs]
+        key = f"{subgraph.key} {outputs}"
+        if not subgraph.is_symbolic:
+            return remembered("translations", key, partial(_translated, region))
+        if key not in self._symbolic:  # its guards belong to this graph
+            self._symbolic[key] = _translated(region)
+        return self._symbolic[key]
 
 
-def _way_in(node: Node) -> list[Node]:
-    """The squares, views and widenings before a statistic, from it backwards."""
-    operands = tensor_operands(node)
-    is_square = name_of(node) in ("square", "pow", "abs", "detach") or (
-        name_of(node) == "mul" and node.args[0] is node.args[-1]
-    )
-    if (
-        len(operands) == 1
-        and is_real(operands[0])
-        and (is_square or widenings(node) or name_of(node) in VIEWS)
-    ):
-        return [node, *_way_in(operands[0])]
-    return []
+def _translated(region: Region) -> Formula | Refusal:
+    replay = Replay(region.subgraph, region.outputs)
+    try:
+        replay.run()
+    except Untranslatable as reason:
+        return Refusal(str(reason).splitlines()[0], len(replay.done))
+    try:
+        formula = replay.formula(title_of(region.members))
+        _check(formula.text)
+        replay.guard_sizes()
+    except Untranslatable as reason:
+        return Refusal(" ".join(str(reason).splitlines()[:2]), None)
+    return formula
 
 
-def _follows(node: Node, inside: dict[Node, Any]) -> bool:
-    operands = tensor_operands(node)
-    if name_of(node) == "getitem":  # of a pair of statistics
-        return isinstance(node.args[0], Node) and name_of(node.args[0]).endswith("_mean")
-    if (
-        name_of(node) not in _SIMPLE
-        or "out" in node.kwargs
-        or not (is_real(node) or name_of(node).endswith("_mean"))
-    ):
-        return False
-    if name_of(node) in CASTS:
-        return cast_operand(node) in inside
-    if name_of(node).endswith("_as"):
-        return operands[0] in inside
-    others = [operand for operand in operands if operand not in inside]
-    if len(others) == len(operands) or not all(map(is_real, others)):
-        return False
-    whole = example(node).dim(), count(next(iter(inside)))
-    return all((example(other).dim(), count(other)) != whole for other in others)
+def _check(text: str) -> None:
+    try:
+        checked(text)
+    except SpecError as error:
+        raise Untranslatable(f"the language refuses its formula: {error}") from None
 
 
-def _is_a_norm(source: Node, end: Node, members: frozenset[Node], way_in: list[Node]) -> bool:
-    if not is_real(end) or name_of(end) in VIEWS or count(end) != count(source):
-        return False
-    # Others may read a widening or view of the source, which then stays too.
-    inner = [
-        node
-        for node in members
-        if node is not end and not (node in way_in and name_of(node) in CASTS | VIEWS)
-    ]
-    is_closed = all(members.issuperset(tensor_users(node)) for node in inner)
-    return is_closed and any(map(_takes_a_root, members))
-
-
-def _takes_a_root(node: Node) -> bool:
-    exponent: Any = node.args[-1] if name_of(node) == "pow" else None
-    return name_of(node) in {*BUILT_IN, *_LENGTHS, "sqrt", "rsqrt"} or (
-        isinstance(exponent, float) and abs(exponent) == 0.5
-    )
-
-
-def _adjustments(members: frozenset[Node], source: Node) -> set[Node]:
-    """Such as `weight.float()` and `1 + scale`, for which Inductor would need a kernel."""
-    found, pending = set(), [operand for node in members for operand in tensor_operands(node)]
-    while pending:
-        node = pending.pop()
-        if node is source or node in members or not is_real(node):
-            continue
-        offsets = name_of(node) == "add" and any(isinstance(operand, int | float) for operand in node.args)
-        if (offsets or cast_operand(node)) and all(map(is_real, tensor_operands(node))):
+def _descendants(first: Node, nodes: Sequence[Node]) -> set[Node]:
+    found = {first}
+    for node in nodes:
+        if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
-            pending += tensor_operands(node)[:1]
     return found

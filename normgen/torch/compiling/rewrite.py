@@ -1,102 +1,191 @@
-"""Replaces the norms of a graph from TorchDynamo with calls of ops."""
+"""Replaces the regions of a graph from Dynamo with calls of ops."""
 
+import heapq
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from normgen.torch.compiling.costs import accepts_any_layout, check_gain
-from normgen.torch.compiling.effects import can_merge, reshapes_in_place
-from normgen.torch.compiling.fusion import Fusion, fusions
-from normgen.torch.compiling.nodes import EXAMPLE, example, memory_order
-from normgen.torch.compiling.regions import Region, regions_at
+from normgen.torch.compiling import batching, effects, private, products, tidying
+from normgen.torch.compiling.boundaries import Region
+from normgen.torch.compiling.effects import is_view, memory_of
+from normgen.torch.compiling.layouts import Layouts
+from normgen.torch.compiling.modes import Modes, note_modes
+from normgen.torch.compiling.nodes import example, name_of, tensors_of
+from normgen.torch.compiling.regions import RegionFinder
+from normgen.torch.compiling.sites import CallSite, call_sites
+from normgen.torch.compiling.specs import write_specs
+from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 from normgen.torch.report import Report
-from normgen.torch.translation.refusal import Untranslatable
+
+_SEEDS = 2**63 - 1
 
 
-def rewrite(module: GraphModule, everywhere: bool = False) -> Report:
-    """Changes the graph in place. With `everywhere`, also where Inductor is expected to be faster."""
-    report, studied = Report(), set[Node]()
-    misleading = any(map(reshapes_in_place, module.graph.nodes))
-    for node in list(module.graph.nodes):
-        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            body = node.args[0].target
-            inner = rewrite(getattr(module, body), everywhere)
-            report.swapped.update({f"{body}.{name}": text for name, text in inner.swapped.items()})
-            report.left.update({f"{body}.{name}": text for name, text in inner.left.items()})
-        elif node.users and node not in studied and (regions := regions_at(node)):
-            studied |= regions[-1].members
-            try:
-                if misleading:
-                    raise Untranslatable("the graph changes a tensor's shape in place")
-                fusion = _choose(regions, everywhere)
-                report.swapped[node.name] = fusion.description
-                _replace(fusion)
-            except Untranslatable as reason:
-                report.left[node.name] = f"norm: {str(reason).splitlines()[0]}"
-    module.graph.lint()
+@dataclass(frozen=True)
+class Settings:
+    """How a graph is to be rewritten."""
+
+    everywhere: bool = False  # take regions on the CPU too, and those that are too small to pay
+    for_inductor: bool = False  # or else the graph runs as it is
+    specs: Path | None = None  # a folder for the regions' specs
+
+
+@dataclass
+class _Segment:
+    """Nodes that may change places, as long as each follows its operands and its `effects`."""
+
+    nodes: list[Node]
+    end: Node
+    effects: Mapping[Node, list[Node]] = field(default_factory=dict)
+
+
+def rewrite(module: GraphModule, settings: Settings, modes: Modes) -> Report:
+    """Changes the graph in place, and starts to compile its kernels. `modes` hold when it begins."""
+    graph = module.graph
+    _prepare(graph, settings, modes)
+    visible = effects.visible_memory(graph)
+    finder = RegionFinder(visible, settings.everywhere, owns_gradients=not settings.for_inductor)
+    segments = [_Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
+    regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
+    layouts, sites = call_sites(graph, regions, visible, finder.left)
+    report = _report(graph, sites, finder.left)
+    if settings.specs is not None:
+        write_specs(settings.specs, sites)
+    _replace(graph, sites, layouts, segments)
+    graph.lint()
     module.recompile()
     return report
 
 
-def _choose(regions: list[Region], everywhere: bool) -> Fusion:
-    refusals = []
-    for fusion in (fusion for region in regions for fusion in fusions(region)):
-        try:
-            if fusion.replay.uses_running_stats:
-                raise Untranslatable(
-                    "in evaluation it is elementwise, and Inductor fuses it with its neighbours"
-                )
-            if not _keeps_effects(fusion):
-                raise Untranslatable("an operand is overwritten, or the gradient mode changes")
-            if not everywhere:
-                check_gain(fusion)
-            fusion.replay.guard_sizes()
-        except Untranslatable as refusal:
-            refusals.append(refusal)
-        else:
-            return fusion
-    raise refusals[0]
+def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
+    tidying.fix_real_numbers(graph)
+    tidying.compute_sizes(graph)
+    note_modes(graph, modes)
+    effects.note_memory(graph)
+    tidying.remove_idle_nodes(graph)
+    effects.remove_writes(graph)
+    visible, written = effects.visible_memory(graph), effects.written_memory(graph.nodes)
+    for nodes, _ in effects.segments(graph):
+        products.split_products(nodes, visible, written)
+    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
+        batching.batch_casts(nodes, written)
+        batching.batch_increments(nodes)
 
 
-def _keeps_effects(fusion: Fusion) -> bool:
-    reads, state = fusion.replay.operands, fusion.replay.state
-    saved = [node for node in (*reads, fusion.region.source) if node not in state]
-    return can_merge(fusion.members, reads, state, saved if example(fusion.result).requires_grad else [])
+def _report(graph: Graph, sites: Sequence[CallSite], left: Mapping[Node, str]) -> Report:
+    """Products, views and nodes without a tensor are nobody's loss."""
+    report = Report({site.region.members[-1].name: site.call.definition.op.name for site in sites})
+    for node in graph.nodes:
+        reason = left.get(node) or (traits_of(node).refusal if kind_of(node) is not Kind.PRODUCT else "")
+        if reason and tensors_of(node) and not is_view(node):
+            report.left[node.name] = (
+                f"{name_of(node) or getattr(node.target, '__name__', node.target)}: {reason}"
+            )
+    return report
 
 
-def _replace(fusion: Fusion) -> None:
-    source, result, graph, replay = fusion.region.source, fusion.result, fusion.result.graph, fusion.replay
-    obsolete = fusion.absorbed | ({source} if fusion.adds_residual else set())
-    replaced = [result, source] if fusion.stream_users else [result]
-    orders = [None if accepts_any_layout(node) else memory_order(example(node)) for node in replaced]
-    with graph.inserting_before(result):
-        call = graph.call_function(_caller(replay.op, replay.spec.keywords, orders), tuple(replay.operands))
-        for place, node in enumerate(replaced):
-            output = graph.call_function(operator.getitem, (call, place))
-            output.meta = dict(node.meta)
-            node.replace_all_uses_with(output, lambda user: user not in obsolete)
-    call.meta = result.meta | {EXAMPLE: tuple(map(example, replaced))}
-    for node in sorted(obsolete, reverse=True):
-        graph.erase_node(node)
+def _replace(graph: Graph, sites: Sequence[CallSite], layouts: Layouts, segments: Sequence[_Segment]) -> None:
+    owners = {node: site.region for site in sites for node in site.region.members}
+    last_writes = _last_writes(graph)
+    overwritten = {site.region: _overwritten(site, last_writes) for site in sites}
+    for mark in [node for node in graph.nodes if products.marks_bias(node) and node in owners]:
+        products.settle_bias(mark, is_taken=True)
+    layouts.apply()
+    calls = {site.region: _insert_call(site, overwritten[site.region]) for site in sites}
+    for site in sites:
+        _hand_over(site.region, calls[site.region], owners, overwritten[site.region])
+    for mark in [node for node in graph.nodes if products.marks_bias(node) and node not in owners]:
+        products.settle_bias(mark, is_taken=False)
+    for node in reversed(graph.nodes):
+        if node in owners and not node.users:
+            graph.erase_node(node)
+    after = defaultdict[Node, list[Node]](list)
+    stand_ins = {node: calls[region] for node, region in owners.items()}
+    for segment in segments:
+        for node, earlier in segment.effects.items():
+            after[stand_ins.get(node, node)] += [stand_ins.get(of, of) for of in earlier]
+    for call in calls.values():
+        for copy in (of for of in call.all_input_nodes if not of.meta and of.target == "clone"):
+            after[copy] = [earlier for earlier in after[call] if earlier is not call]
+    _sort(graph, {segment.end for segment in segments}, after)
 
 
-def _caller(
-    op: Any, keywords: dict[str, float], orders: list[tuple[int, ...] | None]
-) -> Callable[..., tuple[Tensor, ...]]:
-    def call(*operands: Tensor) -> tuple[Tensor, ...]:
-        outputs = op(*operands, **keywords)
-        return tuple(map(_in_order, outputs if len(orders) > 1 else [outputs], orders))
-
-    call.__name__ = f"normgen_{op.__name__}"
-    return call
+def _last_writes(graph: Graph) -> dict[Hashable, Node]:
+    """Of each memory. A norm's writes to its statistics do not count, as they do not for autograd."""
+    writers = [
+        node for node in graph.nodes if not (traits_of(node).statistics or private.only_reads(node.target))
+    ]
+    return {memory: node for node in writers for memory in effects.written_memory([node])}
 
 
-def _in_order(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
-    """An op keeps the layout of its input, but a later `view` may count on the one that PyTorch gave."""
-    if order is None or tensor.permute(order).is_contiguous():
-        return tensor
-    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+def _overwritten(site: CallSite, last_writes: Mapping[Hashable, Node]) -> set[Node]:
+    """The tensors that the op keeps for backward, and that the graph overwrites afterwards."""
+    first = site.region.members[0]
+    return {
+        node
+        for node in site.kept
+        if any(last_writes.get(memory, first) > first for memory in memory_of([node]))
+    }
+
+
+def _insert_call(site: CallSite, overwritten: set[Node]) -> Node:
+    last = site.region.members[-1]
+    graph = last.graph
+    with graph.inserting_before(last):
+        operands = [graph.call_method("clone", (of,)) if of in overwritten else of for of in site.operands]
+        if site.formula.is_random:
+            device = example(site.operands[0]).device
+            operands.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
+        return graph.call_function(site.function, tuple(operands))
+
+
+def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwritten: set[Node]) -> None:
+    """Gives each reader of a value an output of its own, as far as there are enough."""
+    graph, outputs = call.graph, defaultdict[Node, list[Node]](list)
+    with graph.inserting_before(call.next):
+        for place, output in enumerate(region.outputs):
+            part = graph.call_function(operator.getitem, (call, place))
+            is_copied = output.node in overwritten
+            outputs[output.node].append(graph.call_method("clone", (part,)) if is_copied else part)
+    remaining = set[Node]()  # the members that PyTorch still runs
+    for node in reversed(region.members):
+        readers = [user for user in node.users if user not in owners or user in remaining]
+        if node in outputs:
+            for turn, reader in enumerate(sorted(readers)):
+                reader.replace_input_with(node, outputs[node][turn % len(outputs[node])])
+        elif readers:
+            remaining.add(node)
+
+
+def _sort(graph: Graph, ends: set[Node], after: Mapping[Node, list[Node]]) -> None:
+    """Moves nodes behind those that they need, within their segments, and otherwise keeps their order."""
+    nodes = list[Node]()
+    for node in list(graph.nodes):
+        if node in ends:
+            for each in _in_order(nodes, after):
+                node.prepend(each)
+            nodes = []
+        elif node.op != "placeholder":
+            nodes.append(node)
+
+
+def _in_order(nodes: list[Node], after: Mapping[Node, list[Node]]) -> list[Node]:
+    places = {node: place for place, node in enumerate(nodes)}
+    needs = {node: {*node.all_input_nodes, *after.get(node, ())} & places.keys() - {node} for node in nodes}
+    followers = defaultdict[Node, list[Node]](list)
+    for node in nodes:
+        for needed in needs[node]:
+            followers[needed].append(node)
+    ready, done = [places[node] for node in nodes if not needs[node]], []
+    while ready:
+        done.append(node := nodes[heapq.heappop(ready)])
+        for follower in followers[node]:
+            needs[follower].remove(node)
+            if not needs[follower]:
+                heapq.heappush(ready, places[follower])
+    assert len(done) == len(nodes), "regions make no cycle"
+    return done

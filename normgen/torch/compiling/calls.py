@@ -1,0 +1,134 @@
+"""Runs a region's op, with its results in the orders that the graph wants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from normgen.adapters.torch import private
+from normgen.adapters.torch.autograd import with_modes
+from normgen.adapters.torch.eager import end_with_autograd
+from normgen.adapters.torch.tensors import are_plain
+from normgen.binding.jobs import Job
+from normgen.binding.signature import Options
+from normgen.device.base import Device
+from normgen.ir.program import Role
+from normgen.runtime.backward import Backward
+from normgen.runtime.call import CallWriter
+from normgen.runtime.code import PythonCode
+from normgen.runtime.definition import Source, Views
+from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
+from normgen.runtime.operator import Operator, restore
+from normgen.runtime.validate import Home, validate_arguments
+from normgen.torch.compiling.definitions import definition_for
+from normgen.torch.compiling.layouts import Order
+from normgen.torch.compiling.nodes import dense_strides
+from normgen.torch.compiling.replay import Formula
+
+ViewMaker = Callable[..., tuple[Tensor, ...]]
+
+
+class RegionCall:
+    """The op's outputs are the stored ones, then views of inputs, then more names for any of those."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        orders: Sequence[Order],  # of all outputs
+        stored: int,
+        viewed: Sequence[int],  # the inputs that `make_views` takes
+        make_views: ViewMaker | None,
+        repeated: Sequence[int],  # the earlier output that each of the last ones is
+    ) -> None:
+        self.definition = definition_for(formula.text, stored)
+        self._formula, self._orders, self._stored = formula, orders, stored
+        self._viewed, self._make_views, self._repeated = viewed, make_views, repeated
+        self._names = [output.name for output in self.definition.op.outputs]
+        self._paths = FastPaths()
+        self._parameters = self.definition.signature.bind(
+            self.definition.op.inputs, formula.keywords
+        ).parameters
+
+    def function(self) -> Callable[..., tuple[Tensor, ...]]:
+        """What the graph calls."""
+        paths, parameters, call_cold = self._paths, self._parameters, self._call_cold
+
+        def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return paths.latest(tensors, parameters) or call_cold(tensors)
+
+        call.__name__ = call.__qualname__ = f"normgen_{self.definition.op.name}"
+        return call
+
+    def prepare(self, views: Views, options: Options, device: Device | None) -> list[str]:
+        """Starts to compile both passes of a call on such inputs. Gives the tensors that backward reads."""
+        jobs, kept = [forward := self._job(views, options)], []
+        if options.wrt and (backward := Backward(self.definition, forward)).differentiable:
+            jobs.append(backward.job(backward.differentiable))
+            kept = backward.kept
+        for job in jobs:
+            if device is not None and job.program.stores:
+                device.compile_ahead(self.definition.plan(job, device.target).kernels)
+        return kept
+
+    def _job(self, views: Views, options: Options) -> Job:
+        usual = self.definition.forward_job(views, self._parameters, options).views
+        layouts = {
+            name: replace(usual[name], strides=dense_strides(usual[name].shape, order))
+            for name, order in zip(self._names, self._orders, strict=True)
+        }
+        return self.definition.forward_job({**views, **layouts}, self._parameters, options)
+
+    def _call_cold(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if (results := self._paths.run(tensors, self._parameters)) is not None:
+            return results
+        if private.is_watched() or private.transforms_are_active() or not are_plain(tensors):
+            return self._call_in_the_open(tensors)
+        signature = self.definition.signature
+        options = with_modes(signature, signature.bind(tensors, self._formula.keywords)).options
+        views, home = validate_arguments(signature, tensors)
+
+        def write() -> PythonCode:
+            self.prepare(views, options, home.device)  # so that both passes compile side by side
+            return self._write(tensors, self._job(views, options), home)
+
+        return self._paths.run_checked((home, *views.values(), options), write, tensors, self._parameters)
+
+    def _write(self, tensors: Sequence[Tensor], job: Job, home: Home) -> PythonCode:
+        if home.device is not None and private.saved_tensor_hooks(True) is None:
+            job = job.bundled()
+        given = dict(self.definition.signature.inputs)
+        given |= {state.name: given[state.owner] for state in job.program.stored(Role.STATE)}
+        code = code_for_lists(tensors, self._parameters)
+        if job.program.stores:
+            call = write_call(code, self.definition, job, home, given, tensors)
+        else:
+            home.library.write_guard(code, dict(enumerate(tensors)))
+            call = CallWriter(code, self.definition, job, home, given, frozenset())
+        call.places |= {name: next(code.free_places) for name in self._names[self._stored :]}
+        first_repeat = len(self._names) - len(self._repeated)
+        if self._make_views is not None:
+            views = call.arrays(self._names[self._stored : first_repeat])
+            sources = ", ".join(f"array{place}.detach()" for place in self._viewed)
+            code.body.append(
+                f"{views} = map({code.name(Tensor.detach)}, {code.name(self._make_views)}({sources}))"
+            )
+        for name, earlier in zip(self._names[first_repeat:], self._repeated, strict=True):
+            code.body.append(f"array{call.places[name]} = array{call.places[self._names[earlier]]}.detach()")
+        end_with_autograd(tensors, call, call.arrays(self._names))
+        return code
+
+    @cached_property
+    def _operator(self) -> Operator:
+        return restore(*Source(self._formula.text).stored)
+
+    def _call_in_the_open(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """As any op, which tracers, modes and transforms can see. It stores every output."""
+        results = self._operator(*tensors, **self._formula.keywords)
+        return tuple(map(_in_order, results if len(self._names) > 1 else [results], self._orders))
+
+
+def _in_order(tensor: Tensor, order: Order) -> Tensor:
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])

@@ -1,0 +1,315 @@
+"""The backend does all that Dynamo's graph did: aliases, writes, randomness, hooks and higher derivatives."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import normgen
+from normgen.torch.compiling import boundaries
+from tests.offload.compiling import check, check_module, compiled, logged, strides
+from tests.offload.support import DEVICE, assert_same, random, randomised, step
+
+ROW, MATRIX = (3, 5, 8), (8, 8)
+
+
+@pytest.fixture(autouse=True)
+def _any_size_is_large(monkeypatch):
+    monkeypatch.setattr(boundaries, "LARGE", 0)
+
+
+@torch.library.custom_op("normgen_tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def input_written(x, y):
+    before = x.sin() + y
+    x.mul_(2)
+    return before * x.cos()
+
+
+def input_written_through_a_view(x, y):
+    before = x.exp()
+    x[0].zero_()
+    return before + x + y
+
+
+def view_taken_before_a_write(x, y):
+    t = x + y
+    view = t[1]
+    t.relu_()
+    return view * 2
+
+
+def base_read_after_a_write(x, y):
+    t = x * y
+    t[:, 1:3] += 1
+    return t.sin()
+
+
+def slices_written(x, y):
+    t = torch.empty_like(x)
+    t[..., ::2] = x[..., :4] * y[..., 4:]
+    t[..., 1::2] = x[..., 4:].sin()
+    return t + 1
+
+
+def aliased_results(x, y):
+    t = (x * y).transpose(0, 1)
+    return t, t[1], t.expand(2, -1, -1, -1), x, x.view(15, 8), x.clone(), (x + 1).contiguous()
+
+
+def equal_results(x, y):
+    t = x + y
+    return t, t.clone(), t * 1
+
+
+def written_through_idle_dropout(x, y):
+    t = x + y
+    F.dropout(t, 0.5, training=False).view(-1).mul_(2)
+    return t.sin()
+
+
+def written_by_a_library(x, y):
+    t = x + y
+    before = t.sin()
+    double_(t)
+    return before + t.cos()
+
+
+def reshaped_in_place(x, y):
+    t = x[:, :3, :3] * 2
+    before = t + y[:, :3, :3].sin()
+    t.transpose_(0, 1)
+    return before * t.exp()
+
+
+def written_with_out(x, y):
+    t = x.exp()
+    before = t + 1
+    torch.mul(x, y, out=t)
+    return before * t
+
+
+def written_after_a_product(x, y):
+    t = x.exp()
+    product = t @ y.mT
+    t += 1
+    return product.sin(), t * 2
+
+
+WRITERS = [
+    *(input_written, input_written_through_a_view, view_taken_before_a_write, base_read_after_a_write),
+    *(slices_written, aliased_results, equal_results, written_through_idle_dropout, written_by_a_library),
+    *(reshaped_in_place, written_with_out, written_after_a_product),
+]
+
+
+def sharing(tensors):
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [(addresses.index(address), strides(of)) for address, of in zip(addresses, tensors, strict=True)]
+
+
+@pytest.mark.parametrize("function", WRITERS)
+def test_writes_and_aliases(function):
+    def run(callee):
+        torch.manual_seed(0)
+        inputs = [random(*ROW).detach(), random(*ROW).detach()]
+        results = callee(*inputs)
+        return [*inputs, *(results if isinstance(results, tuple) else [results])]
+
+    with logged() as log:
+        actual, expected = run(compiled(function)), run(function)
+    assert_same(actual, expected, 1e-4)
+    assert sharing(actual) == sharing(expected) and log.ops
+
+
+@pytest.mark.parametrize("function", [view_taken_before_a_write, base_read_after_a_write, slices_written])
+def test_gradients_through_writes(function):
+    check(function, [random(*ROW), random(*ROW)], 1e-4)
+
+
+def test_inputs_that_overlap_only_in_a_later_call():
+    def function(x, y, z):
+        before = y.sin()
+        x.add_(1)
+        return before * (z @ z.mT).sum() + y
+
+    ours, z = compiled(function), random(*ROW).detach()
+    ours(random(*ROW).detach(), random(*ROW).detach(), z)
+    x = random(*ROW).detach()
+    twin = x.clone()
+    assert_same([ours(x, x[:], z)], [function(twin, twin[:], z)], 1e-4)
+
+
+def test_what_an_op_keeps_for_backward_may_be_overwritten():
+    def function(x, w):
+        t = x @ w
+        y = F.layer_norm(t * 1.5, (8,))  # PyTorch keeps the product with 1.5, and an op keeps `t`
+        t[0].zero_()
+        return y + t
+
+    check(function, [random(*ROW), random(*MATRIX)], 1e-4)
+
+
+def test_a_norm_that_runs_twice_updates_its_statistics_in_order():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(5, momentum=0.5)
+
+        def forward(self, x):
+            old = self.norm.running_mean.clone()
+            return self.norm(x * 2) + self.norm(x + 3) + (old + self.norm.running_var)[:, None]
+
+    check_module(Twice(), random(*ROW))
+
+
+def test_dropout_follows_the_generator_and_backward_has_its_mask():
+    x, ours = (
+        random(64, 64),
+        compiled(lambda x: F.dropout(x.exp(), 0.25) + F.dropout(x * 0 + 1000, 0.5).detach()),
+    )
+    with logged() as log:
+        torch.manual_seed(1)
+        first, second = ours(x), ours(x)
+    torch.manual_seed(1)
+    assert torch.equal(ours(x), first) and not torch.equal(first, second) and len(log.ops) == 1
+    (gradient,) = torch.autograd.grad(first.sum(), x)
+    assert 0.2 < (gradient == 0).float().mean() < 0.3
+    other = first - gradient
+    assert ((other.abs() < 0.5) | ((other - 2000).abs() < 0.5)).all() and 0.45 < (
+        other > 1
+    ).float().mean() < 0.55
+
+
+def block(x, w):
+    return x + F.dropout(F.gelu(F.layer_norm(x, (8,)) @ w), 0.5) @ w
+
+
+def test_a_checkpoint_keeps_only_its_inputs_and_draws_the_same_masks():
+    def run(function):
+        kept, inputs = [], [random(*ROW), random(*MATRIX)]
+        with torch.autograd.graph.saved_tensors_hooks(lambda of: kept.append(of) or of, lambda of: of):
+            y = function(*inputs)
+        return [y, *torch.autograd.grad(y.sum(), inputs)], sum(tensor.numel() for tensor in kept)
+
+    found = []
+    with logged() as log:
+        for function in (
+            compiled(block),
+            compiled(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False)),
+            lambda *inputs: checkpoint(compiled(block), *inputs, use_reentrant=False),
+        ):
+            torch.manual_seed(0)
+            found.append(run(function))
+    for results, kept in found[1:]:
+        assert_same(results, found[0][0])
+        assert kept <= 3 * 5 * 8 + 8 * 8 < found[0][1]
+    assert len(log.reports[1].swapped) == 3
+
+
+def mlp():
+    layers = nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)
+    return randomised(nn.Sequential(*layers))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.both, self.last = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.norm(x)
+        q, k, v = self.both(y).chunk(3, -1)
+        return ((q @ k.mT).softmax(-1) @ v + self.last(y)).tanh()
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: randomised(Branching())])
+def test_a_gradient_penalty(make):
+    def penalised(model, x):
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    model, x = make(), random(*ROW)
+    assert_same(penalised(compiled(model), x), penalised(model, x), 1e-3)
+
+
+def test_hooks_and_graph_breaks():
+    def run(compile):
+        torch.manual_seed(0)
+        model, seen = mlp(), []
+        model[1].register_forward_hook(lambda module, inputs, y: y * 2)
+        model[3].register_full_backward_hook(lambda module, _, gradients: seen.append(gradients[0]))
+        model[0].bias.register_hook(seen.append)
+
+        def function(x):
+            h = model(x).sin()
+            torch._dynamo.graph_break()
+            h.register_hook(lambda gradient: gradient * 3)
+            return h.cos() + h
+
+        return [*step(compile(function), [random(*ROW)], model.parameters()), *seen]
+
+    assert_same(run(lambda of: compiled(of, fullgraph=False)), run(lambda of: of), 1e-4)
+
+
+def test_a_function_with_its_own_gradient_and_an_op():
+    class Straight(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    def function(x, w):
+        return normgen.std.rms_norm(Straight.apply(x * 3) + x, w, eps=0.5).sin()
+
+    assert len(check(function, [random(*ROW), random(8)], 1e-4).ops) == 3
+
+
+def test_backward_under_a_mode_and_for_some_results():
+    model, x = randomised(Branching()), random(*ROW)
+    y = compiled(model)(x)
+    with FlopCounterMode(display=False):
+        actual = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    batch = torch.autograd.grad(y, x, torch.ones(2, *ROW, device=DEVICE), is_grads_batched=True)
+    assert_same([*actual, batch[0][1]], torch.autograd.grad(model(x).sum(), x) * 2, 1e-4)
+
+
+def test_inference_mode():
+    model, x = mlp(), random(*ROW).detach()
+    with torch.inference_mode(), logged() as log:
+        assert_same([compiled(model)(x)], [model(x)], 1e-4)
+    assert len(log.ops) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_cuda_graphs_draw_new_masks(mode):
+    x, w = random(64, 8).detach(), random(*MATRIX).detach()
+    ours = torch.compile(block, backend="normgen", mode=mode)
+    if mode:
+        results = [ours(x, w).clone() for _ in range(5)]
+    else:
+        ours(x, w)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = ours(x, w)
+        results = [graph.replay() or y.clone() for _ in range(5)]
+    assert not torch.equal(results[-1], results[-2]) and all(of.isfinite().all() for of in results)
+
+
+@pytest.mark.gpu
+def test_reduce_overhead():
+    model = mlp()
+    ours = torch.compile(twin := copy.deepcopy(model), backend="normgen", mode="reduce-overhead")
+    for _ in range(4):
+        x = random(*ROW)
+        assert_same(step(ours, [x], twin.parameters()), step(model, [x], model.parameters()), 1e-4)
