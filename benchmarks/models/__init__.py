@@ -1,1 +1,1 @@
-"""Whole models, and their training steps."""
+"""Whole models: `benchmarks.training` times them under `patch`, and this package under the backend."""

@@ -61,10 +61,10 @@ def _qwen3(layers: int) -> nn.Module:
     return _decoder("qwen3", num_hidden_layers=layers, num_attention_heads=16, **widths)
 
 
-def _llama(**settings: Any) -> nn.Module:
+def _llama() -> nn.Module:
     """Three layers of Llama 3.2 1B."""
     widths = {"hidden_size": 2048, "intermediate_size": 8192}
-    return _decoder("llama", num_hidden_layers=3, num_attention_heads=32, **widths, **settings)
+    return _decoder("llama", num_hidden_layers=3, num_attention_heads=32, **widths)
 
 
 def _decoder(kind: str, **settings: Any) -> nn.Module:
@@ -76,23 +76,10 @@ def _decoder(kind: str, **settings: Any) -> nn.Module:
     return AutoModelForCausalLM.from_config(config).bfloat16()
 
 
-def _bert(**settings: Any) -> nn.Module:
+def _bert() -> nn.Module:
     from transformers import BertConfig, BertForSequenceClassification
 
-    return BertForSequenceClassification(BertConfig(**settings)).bfloat16()
-
-
-def _unmasked() -> str:
-    """The name of PyTorch's attention with no mask but the causal one.
-
-    While it is traced, transformers cannot tell that nothing is padded or packed, so it builds a dense mask,
-    which rules out flash attention. It builds none for an attention whose name it has no mask function for.
-    """
-    from transformers import AttentionInterface
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    AttentionInterface.register("unmasked", sdpa_attention_forward)
-    return "unmasked"
+    return BertForSequenceClassification(BertConfig()).bfloat16()
 
 
 def _next_tokens(batch: int, length: int | None = None) -> tuple[Tensor, ...]:
@@ -166,19 +153,4 @@ EAGER = {
     "llama": Task(_llama, _next_tokens, _predict),
     "bert": Task(_bert, _sentences, _predict),
     "unet": Task(_unet, _noisy_latents, _denoise),
-}
-# One batch each, which fills the GPU.
-COMPILED = {
-    "resnet50": _image_task("resnet50", (192,)),
-    "llama": Task(
-        lambda: _llama(attn_implementation=_unmasked()), partial(_next_tokens, length=1024), _predict, (12,)
-    ),
-    # The backend leaves a norm after a dropout to Inductor.
-    "bert": Task(
-        lambda: _bert(num_hidden_layers=4, hidden_dropout_prob=0.0, attn_implementation=_unmasked()),
-        partial(_sentences, length=512),
-        _predict,
-        (80,),
-    ),
-    "unet": Task(_unet, _noisy_latents, _denoise, (96,)),
 }

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.models.architectures import COMPILED, EAGER
+from benchmarks.models.architectures import EAGER
 from benchmarks.models.step import Pair, Step
 
 LEAST_SPEEDUP = 1 / 1.01
@@ -31,15 +31,13 @@ KERNELS_SHOWN = 14
 class Row(NamedTuple):
     model: str
     batch: int
-    compiled: bool
-    everywhere: bool
 
     def __str__(self) -> str:
         return f"{self.model} at batch {self.batch}"
 
     @property
     def target(self) -> float:
-        return LEAST_SPEEDUP if self.compiled else EAGER_TARGETS.get((self.model, self.batch), LEAST_SPEEDUP)
+        return EAGER_TARGETS.get((self.model, self.batch), LEAST_SPEEDUP)
 
 
 class Times(NamedTuple):
@@ -57,16 +55,14 @@ class Result(NamedTuple):
     error: float
 
 
-_pair = functools.cache(
-    lambda model, compiled, everywhere: Pair((COMPILED if compiled else EAGER)[model], compiled, everywhere)
-)
+_pair = functools.cache(lambda model: Pair(EAGER[model]))
 
 
 @contextmanager
 def _loaded(row: Row) -> Iterator[tuple[Pair, tuple[Tensor, ...]]]:
     """Afterwards the memory of the activations goes back to the other workers, even after an error."""
     try:
-        pair = _pair(row.model, row.compiled, row.everywhere)
+        pair = _pair(row.model)
         yield pair, pair.inputs(row.batch)
     except Exception as error:
         traceback.print_exc(limit=-12)
@@ -89,12 +85,6 @@ def warm_up(row: Row) -> str:
         if plain.is_floating_point():
             return f"loss {plain.item():.4f} plain and {ours.item():.4f} with normgen"
         return f"{(ours == plain).float().mean().item():.0%} of the tokens agree"
-
-
-def fill_inductor_cache(row: Row) -> None:
-    """Compiles the plain side, so that the row's own worker need only load it."""
-    with _loaded(row) as (pair, inputs):
-        pair.plain(inputs)
 
 
 def compare(row: Row, seconds: float) -> Result:

@@ -1,15 +1,11 @@
 """A model's step, without normgen and with it."""
 
-import logging
-from logging.handlers import BufferingHandler
-
 import torch
 from torch import Tensor, nn
 
 from benchmarks.models.architectures import Task
 
 DEVICE = "cuda"
-COMPILE_THREADS = 4
 
 
 class Step:
@@ -37,26 +33,12 @@ def _build(task: Task) -> nn.Module:
 class Pair:
     """A plain model and its twin on normgen. They share a process, since processes differ in speed."""
 
-    def __init__(self, task: Task, compiled: bool, everywhere: bool) -> None:
+    def __init__(self, task: Task) -> None:
         import normgen.torch
 
         # Each is built anew, since the host takes about 1% longer to run a deep copy.
         self.task, self.plain, self.ours = task, Step(task, _build(task)), Step(task, _build(task))
-        self._log = BufferingHandler(capacity=1000)
-        if compiled:
-            self._compile(everywhere)
-        self._patched = [] if compiled else [normgen.torch.patch(self.ours.model)]
-
-    def _compile(self, everywhere: bool) -> None:
-        from torch._inductor import config
-
-        config.compile_threads = COMPILE_THREADS
-        logger = logging.getLogger("normgen.torch")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(self._log)
-        options = {"normgen.everywhere": True} if everywhere else None
-        self.plain.run = torch.compile(self.task.run, backend="inductor")
-        self.ours.run = torch.compile(self.task.run, backend="normgen", options=options)
+        self._report = normgen.torch.patch(self.ours.model)
 
     def inputs(self, batch: int) -> tuple[Tensor, ...]:
         torch.manual_seed(0)
@@ -64,7 +46,5 @@ class Pair:
             return self.task.inputs(batch)
 
     def norms(self) -> tuple[int, int]:
-        """How many were swapped, and how many left. The backend logs a report for each graph."""
-        logged = [value for record in self._log.buffer for value in record.args if hasattr(value, "swapped")]
-        reports = self._patched + logged
-        return sum(len(report.swapped) for report in reports), sum(len(report.left) for report in reports)
+        """How many were swapped, and how many left."""
+        return len(self._report.swapped), len(self._report.left)

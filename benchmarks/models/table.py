@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import torch
 
@@ -30,8 +30,7 @@ def run(rows: list[Row], seconds: float, patience: float, profile: bool) -> bool
         faults = {row: fault for some in threads.map(prepare_all, workers) for row, fault in some.items()}
     prepared = time.perf_counter()
 
-    mode = "compiled" if rows[0].compiled else "eager"
-    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {mode}, milliseconds per step\n")
+    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, milliseconds per step\n")
     print("| model | input | norms swapped | PyTorch | normgen | speed-up | host time of each | target |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     met = sum(_time(row, workers[row.model], seconds, faults[row]) for row in rows)
@@ -50,26 +49,16 @@ def run(rows: list[Row], seconds: float, patience: float, profile: bool) -> bool
 
 def _prepare(row: Row, worker: Worker, patience: float, start: float) -> str | None:
     """Gives the fault that rules the row out, if any."""
-    with ThreadPoolExecutor(1) as beside:
-        if row.compiled:
-            beside.submit(_fill_cache, row, patience)
-        try:
-            with _large_turns if row.batch >= LARGE_BATCH and not row.compiled else nullcontext():
-                notes = worker.call(patience, model_row.warm_up, row)
-        except Failure as failure:
-            if "out of memory" not in str(failure):
-                print(f"{row}: FAILED, {failure}", flush=True)
-                return str(failure)
-            notes = "but out of memory beside the others, so it will warm up alone"
+    try:
+        with _large_turns if row.batch >= LARGE_BATCH else nullcontext():
+            notes = worker.call(patience, model_row.warm_up, row)
+    except Failure as failure:
+        if "out of memory" not in str(failure):
+            print(f"{row}: FAILED, {failure}", flush=True)
+            return str(failure)
+        notes = "but out of memory beside the others, so it will warm up alone"
     print(f"{row}: ready after {time.perf_counter() - start:.0f} s, {notes}", flush=True)
     return None
-
-
-def _fill_cache(row: Row, patience: float) -> None:
-    helper = Worker()
-    with suppress(Failure):  # the row's own worker will meet the same fault
-        helper.call(patience, model_row.fill_inductor_cache, row)
-    helper.stop()
 
 
 def _time(row: Row, worker: Worker, seconds: float, fault: str | None) -> bool:
