@@ -301,6 +301,7 @@ class _RoundingNoise(TorchDispatchMode):
             aten.grid_sampler_3d: args[1:2],
         }
         factors = tensors if any(of.is_complex() for of in tensors) else factors.get(packet, ())
+        factors = args[:1] if "linear" in func.__name__ and "upsample" in func.__name__ else factors
         self.is_undefined |= not all(of.isfinite().all() for of in factors)
         if packet is aten.hardsigmoid and args[0].dtype is torch.float64:  # its slope is an f32 constant
             self.gradients_are_undefined = True

@@ -53,7 +53,7 @@ def _can_unify(recording: Recording, first: Dim, second: Dim, common: Sequence[D
         while ours and theirs and ours[end] is theirs[end]:
             del ours[end], theirs[end]
     if not (ours and theirs):
-        return True
+        return ours == theirs
     example = recording.sizes.example
     cuts = [list(accumulate((example(axis.size) for axis in axes), mul)) for axes in (ours, theirs)]
     if any(larger % smaller for smaller, larger in pairwise(sorted({*cuts[0], *cuts[1]}))):

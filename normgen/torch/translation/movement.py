@@ -1,6 +1,7 @@
 """Rules that give a tensor's elements another shape or order."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import sympy
@@ -23,10 +24,20 @@ def _lengths(call: OperatorCall, axes: Dim, shape: Sequence[Any]) -> list[Size]:
     return [rest if size is None else size for size in known]
 
 
+def _fix_spelt_sizes(call: OperatorCall, dims: Sequence[Dim], lengths: Sequence[Size]) -> None:
+    """A shape that begins with several of the example's sizes as plain numbers is meant for just those."""
+    sizes = call.sizes
+    pairs = zip(map(sizes.of, filter(None, dims)), (of for of in lengths if of != 1), strict=False)
+    spelt = list(takewhile(lambda pair: pair[1] == sizes.example(pair[0]), pairs))
+    for own, number in spelt if len(spelt) > 1 else ():
+        sizes.equate(own, number)
+
+
 def _reshaped(call: OperatorCall, lengths: Sequence[Size], place: int, count: int) -> Value:
     """The first operand, with dimensions of these lengths for `count` of its own."""
     sizes, value = call.sizes, call.first
     old = list(value.dims[place : place + count])
+    _fix_spelt_sizes(call, old, lengths)
     try:
         return call.view(value.with_dims(place, *sizes.regroup(flat(old), lengths), count=count).dims)
     except Untranslatable:  # the new dimensions cut across the old ones

@@ -7,7 +7,7 @@ from normgen.torch.translation.broadcasting import aligned, onto
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import wrapped
 from normgen.torch.translation.refusal import LARGE_PRODUCT, Untranslatable
-from normgen.torch.translation.sizes import Dim, flat
+from normgen.torch.translation.sizes import Axis, Dim
 from normgen.torch.translation.terms import Term, Value, gather, index, times
 
 _LONGEST_SUM = 16
@@ -36,12 +36,19 @@ def _contracted(
     values = aligned(call.recording, [_by_labels(call, *factor, order) for factor in factors])
     dims = call.sizes.broadcast([value.dims for value in values])
     call.keep_apart(*dims)
-    if (summed := flat(dims[len(kept) :])) and len(factors) > 1:
+    terms, summed = [value.term for value in values], tuple[Axis, ...]()
+    for place in range(len(kept), len(dims)):
+        owners = [number for number, value in enumerate(values) if value.dims[place]]
+        if len(owners) == 1:  # as in PyTorch, which shows where the other factor is infinite
+            terms[owners[0]] = call.reduce("sum", terms[owners[0]], dims[place])
+        else:
+            summed += dims[place]
+    if summed:
         length = call.sizes.of(summed)
         if not call.recording.takes_products or call.sizes.example(length) > _LONGEST_SUM:
             raise Untranslatable(f"{LARGE_PRODUCT}; `trace` takes sums of up to {_LONGEST_SUM} terms")
         call.sizes.bounds.append(length <= _LONGEST_SUM)
-    return call.reduce("sum", reduce(times, (value.term for value in values)), summed), dims[: len(kept)]
+    return call.reduce("sum", reduce(times, terms), summed), dims[: len(kept)]
 
 
 def _result(call: OperatorCall, total: Term, dims: Sequence[Dim]) -> Value:

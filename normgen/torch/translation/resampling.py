@@ -71,7 +71,7 @@ def _samples(call: OperatorCall, point: Term, mode: int) -> _Samples:
 
 def _blended(call: OperatorCall, near: Term, samples: Sequence[_Samples], dims: Sequence[Dim]) -> Value:
     call.keep_apart(*dims, taps := flat(each.taps for each in samples))
-    weights = fold(times, (each.weights for each in samples), term(1))
+    weights = fold(times, (each.weights for each in samples))
     return call.result(call.reduce("sum", times(near, weights), taps), dims)
 
 
@@ -94,6 +94,12 @@ def _targets(call: OperatorCall) -> list[tuple[Dim, Size, float | None]]:
     return [(dim, scaled(sizes.of(dim), factor), factor) for dim, factor in zip(dims, factors, strict=True)]
 
 
+def _copies(call: OperatorCall, dim: Dim, length: Size, factor: float | None) -> int:
+    """How many times as long the dimension becomes, or 0 if that is no whole number."""
+    copies = ratio(call.sizes.now(length), call.sizes.of(dim))
+    return int(copies) if copies.is_Integer and factor in (None, int(copies)) else 0
+
+
 def _step(call: OperatorCall, dim: Dim, new: Dim, factor: float | None) -> Term:
     """How far apart the points lie."""
     if factor is None:
@@ -110,9 +116,8 @@ def _step(call: OperatorCall, dim: Dim, new: Dim, factor: float | None) -> Term:
 def _nearest(call: OperatorCall) -> Value:
     sizes, value, positions = call.sizes, call.first, {}
     for place, (dim, length, factor) in enumerate(_targets(call), 2):
-        copies = ratio(sizes.now(length), sizes.of(dim))
-        is_whole = copies.is_Integer and factor in (None, int(copies))
-        if is_whole and ("exact" in call.name or float(np.float32(1 / int(copies))) >= 1 / int(copies)):
+        copies = _copies(call, dim, length, factor)
+        if copies and ("exact" in call.name or float(np.float32(1 / copies)) >= 1 / copies):
             sizes.bounds.append(length < _EXACT_POSITIONS)
             value = value.with_dims(place, (*dim, *sizes.new_dim(copies, "PQR")))
             continue
@@ -125,22 +130,36 @@ def _nearest(call: OperatorCall) -> Value:
     return value._replace(term=gather(value.term, positions))
 
 
+def _between_neighbours(call: OperatorCall, dim: Dim, copies: int) -> tuple[Dim, _Samples]:
+    """For an even number of points on each element. Such positions are a window, and need no scatter."""
+    half, within, taps = (call.sizes.new_dim(count, "PQR") for count in (2, copies // 2, 2))
+    first = index(dim) + index(half) - 1
+    part = (index((*half, *within)) + 0.5) / copies + 0.5 - index(half)
+    part = where(first < 0, 1, where(first < size(dim) - 1, part, 0))
+    return (*dim, *half, *within), _Samples(taps, first + index(taps), stacked([1 - part, part], taps))
+
+
 @rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
 def _interpolated(call: OperatorCall) -> Value:
     if not call.dtype.is_floating_point:
         raise Untranslatable("the translator has no rule for it on integers")
-    dims, samples, positions = list(call.first.dims[:2]), [], {}
-    mode = _CUBIC if "cubic" in call.name else _LINEAR
+    dims, samples, mode = list(call.first.dims[:2]), [], _CUBIC if "cubic" in call.name else _LINEAR
     for dim, length, factor in _targets(call):
-        dims.append(new := call.sizes.derived_dim(length, "IJK"))
-        if call["align_corners"]:
-            point = index(new) * ((size(dim) - 1) / apply("maximum", size(new) - 1, 1))
+        copies = _copies(call, dim, length, factor)
+        if copies and copies % 2 == 0 and mode == _LINEAR and not call["align_corners"]:
+            new, found = _between_neighbours(call, dim, copies)
         else:
-            point = (index(new) + 0.5) * _step(call, dim, new, factor) - 0.5
-            point = apply("maximum", point, 0) if mode == _LINEAR else point
-        samples.append(_samples(call, point, mode))
-        positions[dim] = apply("clamp", samples[-1].positions, 0, size(dim) - 1)
-    return _blended(call, gather(call.first.term, positions), samples, dims)
+            new = call.sizes.derived_dim(length, "IJK")
+            if call["align_corners"]:
+                point = index(new) * ((size(dim) - 1) / apply("maximum", size(new) - 1, 1))
+            else:
+                point = (index(new) + 0.5) * _step(call, dim, new, factor) - 0.5
+            found = _samples(call, apply("maximum", point, 0) if mode == _LINEAR else point, mode)
+            found = found._replace(positions=apply("clamp", found.positions, 0, size(dim) - 1))
+        dims.append(new)
+        samples.append(found)
+    positions = [(dim, each.positions) for dim, each in zip(call.first.dims[2:], samples, strict=True)]
+    return _blended(call, gather_or(call.first.term, positions, 0), samples, dims)
 
 
 def _inside(call: OperatorCall, point: Term, dim: Dim) -> Term:

@@ -20,6 +20,7 @@ from normgen.torch.translation.terms import (
     gather,
     has_gradient,
     index,
+    one_of,
     pick,
     reduce,
     spread,
@@ -29,38 +30,52 @@ from normgen.torch.translation.terms import (
     within,
 )
 
+_MOST_COMPARED = 16
 
-def _by_segment(function: str, values: Term, over: Dim, positions: Positions, nothing: float) -> Term:
-    """For each place, the reduction of the values that go there.
 
-    A place that gets none has `nothing`, or else what the language gives for no elements.
-    """
+def _are_few(call: OperatorCall, over: Dim, positions: Positions) -> bool:
+    """Whether each place had better look at all the values that might go there."""
+    count = call.sizes.of(over)
+    return count.is_number and count <= _MOST_COMPARED and set(flat([over])).isdisjoint(flat(positions))
+
+
+def _by_segment(
+    call: OperatorCall, function: str, values: Term, over: Dim, positions: Positions, neutral: float = 0
+) -> Term:
+    """For each place, the reduction of the values that go there. `neutral` changes no such reduction."""
     positions = {dim: at for dim, at in positions.items() if dim}
-    values = spread(values, flat([over, *(at.axes for at in positions.values())]))
-    if over and positions:
-        return pick(function, values, positions, over)
+    spanned = flat(at.axes for at in positions.values())
     if not positions:
-        return reduce(function, values, over)
-    # The gather reports a position outside the dimension.
-    tests = (apply("==", index(dim), gather(index(dim), {dim: at})) for dim, at in positions.items())
-    return where(all_of(tests), values, nothing)
+        return reduce(function, spread(values, over), over)
+    if _are_few(call, over, positions):
+        call.keep_apart(over, *positions)
+        # The gather reports a position outside the dimension.
+        tests = (apply("==", index(dim), gather(index(dim), {dim: at})) for dim, at in positions.items())
+        return reduce(function, where(all_of(tests), values, neutral), over)
+    if values.head != "number" or not set(flat([over])) <= set(spanned):
+        values = spread(values, (*over, *spanned))
+    return pick(function, values, positions, over)
 
 
-def _overwritten(base: Term, source: Term, over: Dim, positions: Positions) -> Term:
-    """Of several values for one place, the last stays."""
-    last = _by_segment("max", index(over) if within(source, over)[0] else term(0), over, positions, -1)
-    return where(last >= 0, gather(source, {over: last}, 0), base)
+def _overwritten(call: OperatorCall, source: Term, over: Dim, positions: Positions) -> Term:
+    """The first operand, with new values at some places. Of several for one place, the last stays."""
+    base = call.first.term
+    if not within(source, over)[0]:
+        return where(_by_segment(call, "sum", term(1), over, positions) > 0, source, base)
+    last = _by_segment(call, "max", index(over), over, positions, -1)
+    is_sum = _are_few(call, over, positions) and call.dtype.is_floating_point
+    return where(last >= 0, one_of(source, over, last) if is_sum else gather(source, {over: last}, 0), base)
 
 
 def _combined(call: OperatorCall, function: str, source: Term, over: Dim, positions: Positions) -> Value:
     """The first operand after a reduction into it."""
     base, with_base = call.first.term, call.get("include_self") is not False
-    is_real, into = call.dtype.is_floating_point, partial(_by_segment, over=over, positions=positions)
-    count = into("sum", term(1), nothing=0)
+    is_real, into = call.dtype.is_floating_point, partial(_by_segment, call, over=over, positions=positions)
+    count = into("sum", term(1))
     if function == "sum" and base.equals(0):
-        result = into("sum", source, nothing=0)
+        result = into("sum", source)
     elif function in ("sum", "mean"):
-        total = into("sum", source, nothing=0)
+        total = into("sum", source)
         result = base + total if with_base else total
         if function == "mean":
             count_of_all = count + 1 if with_base else apply("maximum", count, 1)
@@ -69,13 +84,14 @@ def _combined(call: OperatorCall, function: str, source: Term, over: Dim, positi
             )
         result = result if with_base else where(count > 0, result, base)
     elif function == "prod":
-        product = into("prod", source, nothing=1)
+        product = into("prod", source, neutral=1)
         result = base * product if with_base else where(count > 0, product, base)
     else:
-        extreme = into(function[1:], source, nothing=0)
+        greatest = math.inf if is_real else torch.iinfo(torch.int64).max
+        extreme = into(function[1:], source, neutral=greatest if function == "amin" else -greatest - 1)
         result = apply(f"{function[1:]}imum", base, extreme) if with_base else extreme
         if is_real and (has_gradient(source) or has_gradient(base)):
-            ties = into("sum", apply("==", source, gather(extreme, positions, 0)), nothing=0)
+            ties = into("sum", apply("==", source, gather(extreme, positions, 0)))
             shared = _shared(extreme, base if with_base else apply("detach", base), 1 / (ties + 1))
             result = where(apply("==", base, extreme), shared, result)
         result = where(count > 0, result, base)
@@ -110,7 +126,7 @@ def _scatter(call: OperatorCall) -> Value:
     pairs = enumerate(zip(base.dims, ids.dims, strict=True))
     over = flat(inner for at, (outer, inner) in pairs if at == place or (outer and outer in positions))
     if call.name == "scatter" and "reduce" not in call.arguments:
-        return base._replace(term=_overwritten(base.term, source, over, positions))
+        return base._replace(term=_overwritten(call, source, over, positions))
     function = call.get("reduce") or "sum"
     function = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}.get(function, function)
     return _combined(call, function, source, over, positions)
@@ -122,9 +138,7 @@ def _fill_rows(call: OperatorCall) -> Value:
     dim = base.dims[call.place(call["dim"])]
     call.keep_apart(*base.with_dims(call.place(call["dim"]), *ids.dims).dims)
     positions = {dim: from_start(ids.term, dim)}
-    return base._replace(
-        term=_overwritten(base.term, filling(call, call["value"]), flat(ids.dims), positions)
-    )
+    return base._replace(term=_overwritten(call, filling(call, call["value"]), flat(ids.dims), positions))
 
 
 @rule("index_copy", "index_put")
@@ -149,7 +163,7 @@ def _put(call: OperatorCall) -> Value:
     new = onto(call.recording, source, dims).term
     if call.get("accumulate"):
         return _combined(call, "sum", new, flat(writers), positions)
-    whole = _overwritten(base.term, new, flat(writers), positions)
+    whole = _overwritten(call, new, flat(writers), positions)
     if () in positions:
         return base._replace(term=whole)
     return base._replace(term=pick("put", new, positions, otherwise=(base.term, whole)))
@@ -171,7 +185,7 @@ def _filled_under_mask(call: OperatorCall) -> Value:
 @rule("one_hot")
 def _one_hot(call: OperatorCall) -> Value:
     classes = call.sizes.new_dim(call.sizes.length(call.sizes.from_code(call["num_classes"])))
-    ones = _by_segment("sum", term(1), (), {classes: call.first.term}, 0)
+    ones = _by_segment(call, "sum", term(1), (), {classes: call.first.term})
     return Value(ones, (*call.first.dims, classes), call.dtype)
 
 

@@ -44,23 +44,26 @@ def _element(dim: Dim, position: Any) -> Lens:
     )
 
 
-def _partition(call: OperatorCall, dim: Dim, start: Size, length: Size) -> tuple[tuple[Dim, ...], int]:
-    """Parts of the dimension, and which of them is the piece. Pieces that fit together share them."""
+def _known_part(call: OperatorCall, dim: Dim, start: Size, length: Size) -> Piece | None:
+    """Pieces that fit together share one partition of their dimension, and so one `split`."""
     sizes = call.sizes
     for whole, parts in call.recording.partitions:
         lengths = list(map(sizes.of, parts)) if leaves(whole) == leaves(dim) else []
         pieces = list(zip(map(sizes.now, accumulate([0, *lengths])), lengths, strict=False))
         if (start, length) in pieces:
-            return parts, pieces.index((start, length))
+            return _part(dim, parts, pieces.index((start, length)))
+    return None
+
+
+def _new_part(call: OperatorCall, dim: Dim, start: Size, length: Size) -> Piece:
+    sizes = call.sizes
     lengths = [start, length, sizes.now(sizes.of(dim) - start - length)]
     parts = tuple(sizes.new_dim(of, "FEG" if at == 1 else "URS") for at, of in enumerate(lengths) if of != 0)
     call.recording.partitions.append((dim, parts))
-    return parts, int(start != 0)
+    return _part(dim, parts, int(start != 0))
 
 
-def _run(call: OperatorCall, dim: Dim, start: Size, length: Size) -> Piece:
-    parts, number = _partition(call, dim, start, length)
-
+def _part(dim: Dim, parts: tuple[Dim, ...], number: int) -> Piece:
     def write(old: Term, new: Term) -> Term:
         operands = [new if at == number else split(old, dim, parts, at) for at in range(len(parts))]
         return concat(operands, dim, parts)
@@ -79,8 +82,21 @@ def _strided(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int)
     return kept, Lens(lambda base: gather(base, {dim: plus(index(kept) * step, first)}), write)
 
 
+def _share(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int) -> Piece | None:
+    """An even share of a dimension makes it two factors, unless it has others already."""
+    shares, number = ratio(call.sizes.of(dim), length), ratio(start, length)
+    with suppress(Untranslatable):
+        if step == 1 and shares.is_Integer and number.is_Integer:
+            share, kept = call.sizes.regroup(dim, [shares, length])
+            return kept, _element(share, int(number))
+        if shares == step and start.is_Integer:
+            kept, share = call.sizes.regroup(dim, [length, shares])
+            return kept, _element(share, int(start))
+    return None
+
+
 def _piece(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int = 1) -> Piece:
-    """`length` elements, `step` apart. An even share of a dimension makes it two factors."""
+    """`length` elements, `step` apart."""
     sizes = call.sizes
     if sizes.example(length) <= 0:  # only `cat` takes such a piece, and drops it
         sizes.bounds.append(length <= 0)
@@ -92,19 +108,14 @@ def _piece(call: OperatorCall, dim: Dim, start: Size, length: Size, step: int = 
     if length == whole and step == 1:
         sizes.bounds.append(sympy.Eq(start, 0))
         return dim, SAME_ELEMENTS
-    shares, number = ratio(whole, length), ratio(start, length)
-    with suppress(Untranslatable):  # it has other factors already
-        if step == 1 and shares.is_Integer and number.is_Integer:
-            share, kept = sizes.regroup(dim, [shares, length])
-            return kept, _element(share, int(number))
-        if shares == step and start.is_Integer:
-            kept, share = sizes.regroup(dim, [length, shares])
-            return kept, _element(share, int(start))
+    found = _known_part(call, dim, start, length) if step == 1 else None
+    if found is None and (found := _share(call, dim, start, length, step)):
+        return found
     call.assume.has_slices = True
     sizes.bounds += [start >= 0, start + (length - 1) * step < whole]
-    if length == 1:
-        return (), _element(dim, call.size_term(start))
-    return _run(call, dim, start, length) if step == 1 else _strided(call, dim, start, length, step)
+    if found or length == 1:
+        return found or ((), _element(dim, call.size_term(start)))
+    return _new_part(call, dim, start, length) if step == 1 else _strided(call, dim, start, length, step)
 
 
 def piece(call: OperatorCall, value: Value, place: int, start: Size, length: Size) -> Value:
@@ -283,9 +294,9 @@ def _filled_around(call: OperatorCall, value: Value, place: int, before: Size, a
     return value._replace(term=padded).with_dims(place, whole)
 
 
-def _extended(call: OperatorCall, value: Value, place: int, before: Size, after: Size) -> Value:
-    sizes, dim, mode = call.sizes, value.dims[place], call["mode"]
-    length = sizes.of(dim)
+def _extended(call: OperatorCall, dim: Dim, before: Size, after: Size) -> tuple[Dim, Term]:
+    """The longer dimension, and where its elements come from."""
+    sizes, mode, length = call.sizes, call["mode"], call.sizes.of(dim)
     whole = sizes.derived_dim(length + before + after, "LM")
     position, last = plus(index(whole), -call.size_term(before)), call.size_term(length - 1)
     sizes.need_elements(dim)
@@ -299,14 +310,18 @@ def _extended(call: OperatorCall, value: Value, place: int, before: Size, after:
             raise Untranslatable("the translator has no rule for circular padding that crops")
         sizes.bounds += [before >= 0, after >= 0]
         position = apply("%", position, size(dim))
-    return value._replace(term=gather(value.term, {dim: position})).with_dims(place, whole)
+    return whole, position
 
 
 @rule("pad", "constant_pad_nd")
 def _pad(call: OperatorCall) -> Value:
     amounts = [call.sizes.from_code(amount, exact=False) for amount in call["pad"]]
-    value, padded = call.first, _filled_around if call.get("mode") in (None, "constant") else _extended
+    value, positions = call.first, {}
     for number, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        if before != 0 or after != 0:
-            value = padded(call, value, call.place(-1 - number), before, after)
-    return value
+        dim = value.dims[place := call.place(-1 - number)]
+        if call.get("mode") in (None, "constant"):
+            value = _filled_around(call, value, place, before, after)
+        elif before != 0 or after != 0:
+            whole, positions[dim] = _extended(call, dim, before, after)
+            value = value.with_dims(place, whole)
+    return value._replace(term=gather(value.term, positions))

@@ -134,7 +134,7 @@ def pick(head: str, operand: Term, positions: dict[Dim, Term], over: Dim = (), o
     if head == "gather":
         axes = (*_without(operand.axes, tuple(indexed)), *spanned)
     else:
-        axes = (*_without(operand.axes, over), *indexed)
+        axes = (*dict.fromkeys(_without((*operand.axes, *spanned), over)), *indexed)
     return Term(head, (operand, *positions.values()), axes, over, tuple(positions), detail=otherwise)
 
 
@@ -158,6 +158,11 @@ def element(operand: Term, dim: Dim, position: Any) -> Term:
     while position.head == "number" and (chosen := _stacked_at(operand, dim)) is not None:
         operand = operand.operands[1 if chosen == position.detail else 2]
     return gather(operand, {dim: position})
+
+
+def one_of(operand: Term, dim: Dim, position: Term) -> Term:
+    """A gather along a short dimension, as a sum. Its gradient needs no scatter."""
+    return reduce("sum", where(apply("==", index(dim), position), operand, 0), dim) if dim else operand
 
 
 def with_element(operand: Term, dim: Dim, position: Any, new: Term) -> Term:

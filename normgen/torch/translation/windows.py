@@ -16,10 +16,10 @@ from normgen.torch.translation.terms import (
     Value,
     all_of,
     apply,
-    gather,
     gather_or,
     has_gradient,
     index,
+    one_of,
     plus,
     reduce,
     size,
@@ -172,7 +172,7 @@ def _max_pool(call: OperatorCall) -> Value | list[Value]:
             raise Untranslatable("its dilation is longer than a dimension")
     near, dims, taps = _near(call, windows, -math.inf), _pooled_dims(call, windows), _taps(windows)
     chosen = _chosen_tap(near, windows)
-    greatest = gather(near, {taps: chosen}) if has_gradient(near) else reduce("max", near, taps)
+    greatest = one_of(near, taps, chosen) if has_gradient(near) else reduce("max", near, taps)
     values = Value(greatest, dims, call.dtype)
     if call.name.endswith("d") and not call.name.startswith("adaptive"):
         return values
