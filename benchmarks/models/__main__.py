@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,13 +75,21 @@ class Run:
     def measure(self) -> None:
         from benchmarks.models import variants
 
-        for worker, model in self._workers.items():
-            try:
-                for variant, figures in worker.call(PATIENCE, variants.measure).items():
-                    self.table[model][variant] |= figures
-            except Failure as failure:
-                print(f"{model}: FAILED, {failure}", flush=True)
+        for worker in self._workers:
+            self._collect(worker, variants.measure)
+        with ThreadPoolExecutor(len(self._workers) + 1) as threads:
+            list(threads.map(lambda worker: self._collect(worker, variants.start_profiler), self._workers))
+        for worker in self._workers:
+            self._collect(worker, variants.profile)
         workers.stop_all(list(self._workers) or [Worker()])
+
+    def _collect(self, worker: Worker, function: Callable[[], Any]) -> None:
+        model = self._workers[worker]
+        try:
+            for variant, figures in (worker.call(PATIENCE, function) or {}).items():
+                self.table[model][variant] |= figures
+        except Failure as failure:
+            print(f"{model}: FAILED, {failure}", flush=True)
 
     def _first_step(self, worker: Worker, model: str, variant: str, is_retry: bool = False) -> Any:
         from benchmarks.models import variants

@@ -8,6 +8,7 @@ import os
 import re
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,6 +65,10 @@ def first_step(name: str, variant: str) -> Figures:
     start = time.perf_counter()
     try:
         result = step(model).item()
+    except Exception as error:
+        traceback.print_exc(limit=-8)
+        traceback.clear_frames(error.__traceback__)  # they hold activations
+        raise
     finally:
         model.zero_grad()
         seconds = time.perf_counter() - start
@@ -82,8 +87,20 @@ def measure() -> dict[str, Figures]:
         host, whole = map(statistics.median, zip(*(times[variant] for times in rounds), strict=True))
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        figures[variant] = {"step_ms": whole, "host_ms": host, **_profile(step)}
-        figures[variant]["step_gb"] = (torch.cuda.max_memory_allocated() - held) / 1e9
+        step()
+        added = torch.cuda.max_memory_allocated() - held
+        figures[variant] = {"step_ms": whole, "host_ms": host, "step_gb": added / 1e9}
+    torch.cuda.empty_cache()
+    return figures
+
+
+def start_profiler() -> None:
+    """Its first use takes seconds. A process launches kernels more slowly ever after."""
+    _profile(lambda: torch.zeros(1, device="cuda"))
+
+
+def profile() -> dict[str, Figures]:
+    figures = {variant: _profile(step) for variant, step in _ready.items()}
     torch.cuda.empty_cache()
     return figures
 

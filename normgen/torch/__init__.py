@@ -3,6 +3,7 @@
 import normgen.adapters.torch.routes  # noqa: F401  (a loaded graph needs the registered ops)
 from normgen.torch.compiling.backend import backend
 from normgen.torch.functional import batch_norm, gather, group_norm, instance_norm, layer_norm, rms_norm
+from normgen.torch.losses import linear_loss
 from normgen.torch.modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -33,6 +34,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear_loss",
     "patch",
     "rms_norm",
     "trace",

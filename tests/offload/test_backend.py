@@ -381,8 +381,8 @@ def test_specs_are_written(tmp_path):
     model = torch.compile(
         convolutional(torch.channels_last).to(DEVICE), backend="normgen", options=options, dynamic=False
     )
-    for batch in (3, 4):
-        model(random(batch, 8, 4, 5).contiguous(memory_format=torch.channels_last))
+    for dtype in (torch.float64, torch.float32):
+        model.to(dtype)(random(4, 8, 4, 5, dtype=dtype).contiguous(memory_format=torch.channels_last))
     first, second = sorted((tmp_path / "regions").glob("*.norm"))
     assert list(normgen.load(first)) == ["add_gelu_batch_norm"] and list(normgen.load(second)) == [
         "batch_norm_relu"

@@ -28,6 +28,7 @@ is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 transforms_are_active = _C._are_functorch_transforms_active
 is_batched = _C._functorch.is_batchedtensor
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether this backward pass may run again
 is_lazy_zero = torch.Tensor._is_zerotensor
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes True, and may give None
 _dispatch_modes, jit_trace = _C._len_torch_dispatch_stack, _C._get_tracing_state

@@ -1,8 +1,10 @@
 """Runs a region's op, with its results in the orders that the graph wants."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -24,26 +26,27 @@ from normgen.runtime.validate import Home, validate_arguments
 from normgen.torch.compiling.definitions import definition_for
 from normgen.torch.compiling.layouts import Order
 from normgen.torch.compiling.nodes import dense_strides
+from normgen.torch.compiling.programs import Savings
 from normgen.torch.compiling.replay import Formula
 
 ViewMaker = Callable[..., tuple[Tensor, ...]]
 
 
 class RegionCall:
-    """The op's outputs are the stored ones, then views of inputs, then more names for any of those."""
+    """The call of one op, for all regions of a graph that are alike."""
 
     def __init__(
         self,
         formula: Formula,
+        savings: Savings,
         orders: Sequence[Order],  # of all outputs
-        stored: int,
-        viewed: Sequence[int],  # the inputs that `make_views` takes
-        make_views: ViewMaker | None,
-        repeated: Sequence[int],  # the earlier output that each of the last ones is
+        viewed: Sequence[int] = (),  # the inputs that `make_views` takes
+        make_views: ViewMaker | None = None,
     ) -> None:
-        self.definition = definition_for(formula.text, stored)
-        self._formula, self._orders, self._stored = formula, orders, stored
-        self._viewed, self._make_views, self._repeated = viewed, make_views, repeated
+        self.definition = definition_for(formula.text, savings)
+        self._formula, self._orders = formula, orders
+        self._stored, self._repeated = savings.stored, savings.repeated
+        self._viewed, self._make_views = viewed, make_views
         self._names = [output.name for output in self.definition.op.outputs]
         self._paths = FastPaths()
         self._parameters = self.definition.signature.bind(
@@ -60,16 +63,16 @@ class RegionCall:
         call.__name__ = call.__qualname__ = f"normgen_{self.definition.op.name}"
         return call
 
-    def prepare(self, views: Views, options: Options, device: Device | None) -> list[str]:
-        """Starts to compile both passes of a call on such inputs. Gives the tensors that backward reads."""
-        jobs, kept = [forward := self._job(views, options)], []
+    def jobs(self, views: Views, options: Options) -> list[Job]:
+        """The passes of a call on such inputs, for gradients that lie as the outputs do."""
+        jobs = [forward := self._job(views, options)]
         if options.wrt and (backward := Backward(self.definition, forward)).differentiable:
             jobs.append(backward.job(backward.differentiable))
-            kept = backward.kept
-        for job in jobs:
-            if device is not None and job.program.stores:
-                device.compile_ahead(self.definition.plan(job, device.target).kernels)
-        return kept
+        return jobs
+
+    def start_compiling(self, jobs: Sequence[Job], device: Device) -> list[Future[Any]]:
+        plans = (self.definition.plan(job, device.target) for job in jobs if job.program.stores)
+        return [future for plan in plans for future in device.compile_ahead(plan.kernels)]
 
     def _job(self, views: Views, options: Options) -> Job:
         usual = self.definition.forward_job(views, self._parameters, options).views
@@ -89,8 +92,10 @@ class RegionCall:
         views, home = validate_arguments(signature, tensors)
 
         def write() -> PythonCode:
-            self.prepare(views, options, home.device)  # so that both passes compile side by side
-            return self._write(tensors, self._job(views, options), home)
+            jobs = self.jobs(views, options)
+            if home.device is not None:  # so that both passes compile side by side
+                self.start_compiling(jobs, home.device)
+            return self._write(tensors, jobs[0], home)
 
         return self._paths.run_checked((home, *views.values(), options), write, tensors, self._parameters)
 

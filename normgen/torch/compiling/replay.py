@@ -132,6 +132,8 @@ class Replay:
             if not dim and not isinstance(size, int) and not size.node.expr.is_number:
                 raise Untranslatable("a size that varies is one in the example")
             self._sizes |= {axis.size: size for axis in dim}
+            if isinstance(size, int):  # so that views split and join axes by their true sizes
+                self._recorder.recording.sizes.pin(self._recorder.recording.sizes.of(dim))
         return fake
 
     def _number(self, value: Any) -> Any:

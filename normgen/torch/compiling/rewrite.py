@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from normgen.torch.compiling import batching, effects, private, products, tidying
+from normgen.torch.compiling import batching, effects, logits, private, products, tidying
 from normgen.torch.compiling.boundaries import Region
 from normgen.torch.compiling.effects import is_view, memory_of
 from normgen.torch.compiling.layouts import Layouts
 from normgen.torch.compiling.modes import Modes, note_modes
 from normgen.torch.compiling.nodes import example, name_of, tensors_of
+from normgen.torch.compiling.progress import Progress
 from normgen.torch.compiling.regions import RegionFinder
 from normgen.torch.compiling.sites import CallSite, call_sites
 from normgen.torch.compiling.specs import write_specs
@@ -43,7 +44,7 @@ class _Segment:
     effects: Mapping[Node, list[Node]] = field(default_factory=dict)
 
 
-def rewrite(module: GraphModule, settings: Settings, modes: Modes) -> Report:
+def rewrite(module: GraphModule, settings: Settings, modes: Modes, progress: Progress) -> Report:
     """Changes the graph in place, and starts to compile its kernels. `modes` hold when it begins."""
     graph = module.graph
     _prepare(graph, settings, modes)
@@ -51,7 +52,7 @@ def rewrite(module: GraphModule, settings: Settings, modes: Modes) -> Report:
     finder = RegionFinder(visible, settings.everywhere, owns_gradients=not settings.for_inductor)
     segments = [_Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
-    layouts, sites = call_sites(graph, regions, visible, finder.left)
+    layouts, sites = call_sites(graph, regions, visible, finder.left, progress)
     report = _report(graph, sites, finder.left)
     if settings.specs is not None:
         write_specs(settings.specs, sites)
@@ -69,6 +70,8 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
     tidying.remove_idle_nodes(graph)
     effects.remove_writes(graph)
     visible, written = effects.visible_memory(graph), effects.written_memory(graph.nodes)
+    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
+        logits.fuse_losses(nodes, written)
     for nodes, _ in effects.segments(graph):
         products.split_products(nodes, visible, written)
     for nodes, _ in () if settings.for_inductor else effects.segments(graph):
@@ -80,6 +83,8 @@ def _report(graph: Graph, sites: Sequence[CallSite], left: Mapping[Node, str]) -
     """Products, views and nodes without a tensor are nobody's loss."""
     report = Report({site.region.members[-1].name: site.call.definition.op.name for site in sites})
     for node in graph.nodes:
+        if getattr(node.target, "__name__", "") == "normgen_linear_loss":
+            report.swapped[node.name] = "linear_loss"
         reason = left.get(node) or (traits_of(node).refusal if kind_of(node) is not Kind.PRODUCT else "")
         if reason and tensors_of(node) and not is_view(node):
             report.left[node.name] = (

@@ -21,6 +21,8 @@ from normgen.torch.compiling.layouts import Layouts
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import example, hint, hints, memory_order, meta_like, tensor_operands
 from normgen.torch.compiling.products import marks_bias
+from normgen.torch.compiling.programs import Savings
+from normgen.torch.compiling.progress import Progress
 from normgen.torch.compiling.replay import Formula
 from normgen.torch.compiling.subgraph import Subgraph
 
@@ -39,7 +41,7 @@ class CallSite:
 
 
 def call_sites(
-    graph: Graph, regions: Sequence[Region], visible: Memory, left: dict[Node, str]
+    graph: Graph, regions: Sequence[Region], visible: Memory, left: dict[Node, str], progress: Progress
 ) -> tuple[Layouts, list[CallSite]]:
     """A region that the compiler refuses goes to `left`, which changes how the others' tensors may lie."""
     while True:
@@ -47,7 +49,7 @@ def call_sites(
         known: dict[Hashable, tuple[RegionCall, Callable[..., Any], list[str]]] = {}
         for region in regions:
             try:
-                sites.append(_site(region, layouts, known))
+                sites.append(_site(region, layouts, known, progress))
             except CallError as error:
                 left |= dict.fromkeys(region.computing, str(error))
         if len(sites) == len(regions):
@@ -55,7 +57,7 @@ def call_sites(
         regions = [site.region for site in sites]
 
 
-def _site(region: Region, layouts: Layouts, known: dict[Any, Any]) -> CallSite:
+def _site(region: Region, layouts: Layouts, known: dict[Any, Any], progress: Progress) -> CallSite:
     """Regions that are alike share their call, and so its fast paths."""
     formula, outputs = region.formula, [output.node for output in region.outputs]
     assert formula is not None
@@ -78,9 +80,10 @@ def _site(region: Region, layouts: Layouts, known: dict[Any, Any]) -> CallSite:
         names = list(call.definition.signature.inputs)
         wrt = tuple(name for name, is_needy in zip(names, needy, strict=False) if is_needy)
         options = Options(wrt or None, deterministic=private.always_deterministic())
-        device = example(operands[0]).device
-        gpu = open_gpu(device.index) if device.type == "cuda" else None
-        known[key] = call, call.function(), call.prepare(dict(zip(names, views, strict=True)), options, gpu)
+        jobs = call.jobs(dict(zip(names, views, strict=True)), options)
+        if (device := example(operands[0]).device).type == "cuda":
+            progress.add(call.start_compiling(jobs, open_gpu(device.index)))
+        known[key] = call, call.function(), [name for job in jobs[1:] for name in job.program.tensors]
     call, function, kept = known[key]
     op = call.definition.op
     nodes = {
@@ -105,9 +108,10 @@ def _call(
     region: Region, formula: Formula, operands: list[Node], orders: list[tuple[int, ...]]
 ) -> RegionCall:
     given = [*region.stored, *region.views]
-    repeated = list(map(given.index, region.repeated))
+    inert = tuple(at for at, operand in enumerate(operands) if _is_inert(operand, region))
+    savings = Savings(len(region.stored), tuple(map(given.index, region.repeated)), inert)
     if not region.views:
-        return RegionCall(formula, orders, len(region.stored), (), None, repeated)
+        return RegionCall(formula, savings, orders)
     chain = set(region.views)
     for node in reversed(region.members):
         if node in chain and is_view(node) and (source := tensor_operands(node)[0]) in region.members:
@@ -115,6 +119,10 @@ def _call(
     viewing = Subgraph(sorted(chain))
     skipped = {node: tensor_operands(node)[0] for node in chain if marks_bias(node)}
     viewed = list(map(operands.index, viewing.inputs))
-    return RegionCall(
-        formula, orders, len(region.stored), viewed, viewing.function(region.views, skipped), repeated
-    )
+    return RegionCall(formula, savings, orders, viewed, viewing.function(region.views, skipped))
+
+
+def _is_inert(operand: Node, region: Region) -> bool:
+    """Whether it is a bias that a linear layer has added already."""
+    readers = [user for user in operand.users if user in region.members]
+    return all(marks_bias(reader) and reader.args[1] is operand for reader in readers)
