@@ -15,6 +15,7 @@ from benchmarks.reporting import results
 from benchmarks.rows.library import LIBRARY_ROWS
 from benchmarks.rows.row import select
 from benchmarks.rows.second import SECOND_ROWS
+from benchmarks.rows.sequences import SEQUENCE_ROWS
 from benchmarks.rows.table import ROWS, SWEEP
 from benchmarks.rows.users import BAG, USER_ROWS
 
@@ -54,7 +55,12 @@ def main() -> int:
 
     parser = _parser(PEERS, PEER_PATIENCE)
     options = parser.parse_args()
-    others = {"sweep": SWEEP, "users": (*USER_ROWS, BAG), "library": LIBRARY_ROWS, "second": SECOND_ROWS}
+    others = {
+        "sweep": SWEEP,
+        "users": (*USER_ROWS, BAG),
+        "library": LIBRARY_ROWS + SEQUENCE_ROWS,
+        "second": SECOND_ROWS,
+    }
     rows, chosen = [], [row for flag in others if getattr(options, flag) for row in others[flag]] or ROWS
     for prefix in options.rows:
         found = select([prefix], chosen) or select([prefix], [*chain(*others.values())])

@@ -11,6 +11,7 @@ from benchmarks.reporting.results import BEST_PEER, Cell, Cells, collect
 from benchmarks.rows.library import LIBRARY_ROWS
 from benchmarks.rows.row import BACKWARD, FORWARD, Row
 from benchmarks.rows.second import SECOND_ROWS
+from benchmarks.rows.sequences import SEQUENCE_ROWS
 from benchmarks.rows.table import GROUPS, ROWS, SWEEP
 from benchmarks.rows.users import BAG, USER_ROWS
 
@@ -63,7 +64,7 @@ def users_table(cells: Cells) -> Table:
 def library_table(cells: Cells) -> Table:
     lines = [
         [label.removeprefix("std "), *_columns(cell)]
-        for label, cell in _labelled(cells, LIBRARY_ROWS).items()
+        for label, cell in _labelled(cells, LIBRARY_ROWS + SEQUENCE_ROWS).items()
     ]
     return [["built-in op, us", *_COLUMNS], *lines]
 
@@ -77,7 +78,9 @@ def losses_table(cells: Cells) -> Table:
     """The cells that a peer wins, the worst first."""
     ratios = [
         (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
-        for label, cell in _labelled(cells, ROWS + USER_ROWS + LIBRARY_ROWS + SECOND_ROWS).items()
+        for label, cell in _labelled(
+            cells, ROWS + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SECOND_ROWS
+        ).items()
     ]
     lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
     return [["cell, us", *_COLUMNS], *lines]
@@ -100,6 +103,7 @@ def means_table(cells: Cells) -> Table:
     lines = [line(f"{name}, {one}", rows, [one]) for name, rows in GROUPS.items() for one in PASSES]
     header = ["geometric mean", *(f"{who} / {to}" for who, to in quotients)]
     wholes = {"the whole table": ROWS, "users' formulas": USER_ROWS, "other built-in ops": LIBRARY_ROWS}
+    wholes["rotaries, losses and scans"] = SEQUENCE_ROWS
     return [header, *lines, *(line(label, rows, PASSES) for label, rows in wholes.items())]
 
 
@@ -141,7 +145,9 @@ def sweep_means_table(cells: Cells) -> Table:
 def candidates_table(cells: Cells) -> Table:
     """Each cell's default schedule, and the three fastest of the others, all from one run."""
     table = [["cell", "us", "/ copy", "knobs"]]
-    for label, cell in _labelled(cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS + SECOND_ROWS).items():
+    for label, cell in _labelled(
+        cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SECOND_ROWS
+    ).items():
         run = next((run for run in reversed(cell.runs) if run.candidates), None)
         if run is None:
             continue

@@ -100,6 +100,8 @@ def _make_many(array: Array, count: int) -> list[Tensor]:
         positions = torch.arange(block.shape[1], device="cuda") // array.strides[array.limit]
         whole = positions % array.shape[array.limit] + torch.randint_like(block, -2, 2)
         block.uniform_(0.1, 0.9).add_(whole)  # away from the kinks at whole numbers
+    elif array.fill == "fraction":
+        block.uniform_(0.05, 0.95)
     else:
         block = block.uniform_(0.5, 1.5) if array.fill == "state" else block.normal_()
     # Not views: those share a version counter, so updating one's running statistics would outdate all.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.peers import library_formulas, user_formulas
+from benchmarks.peers import library_formulas, sequence_formulas, user_formulas
 from benchmarks.rows.row import Row
 
 LAYER_EPS, RMS_EPS, MOMENTUM, GROUPS = 1e-5, 1e-6, 0.1, 32
@@ -131,6 +131,7 @@ def formula_of(row: Row) -> Formula:
         names: dict[str, Any] = {"torch": torch, "functional": functional}
         exec(row.pytorch, names)
         return names[row.op]
-    if row.family == "library":
-        return functools.partial(getattr(library_formulas, row.op), **row.keywords)
+    if row.family in ("library", "sequence"):
+        formulas = library_formulas if row.family == "library" else sequence_formulas
+        return functools.partial(getattr(formulas, row.op), **row.keywords)
     return getattr(user_formulas, row.op) if row.family == "user" else _FORMULAS[row.op]

@@ -30,7 +30,8 @@ class Array:
     dtype: str
     # "normal" is random and takes a gradient, "fixed" takes none; "state" is written; "ids" are uniform below
     # `limit`, also as "sorted_ids" and "distinct_ids"; "even_ids" hit each value below `limit` equally often;
-    # "near" takes a gradient, and is within two of each element's position along the dimension `limit`.
+    # "near" takes a gradient, and is within two of each element's position along the dimension `limit`;
+    # "fraction" takes a gradient, and lies between 0 and 1.
     fill: str = "normal"
     limit: int = 0
     order: tuple[int, ...] = ()  # the dimensions as they lie in memory, outermost first; empty is row-major
@@ -52,7 +53,7 @@ class Array:
 @dataclass(frozen=True)
 class Row:
     name: str
-    family: str = field(compare=False)  # "row", "image", "gather", "user", "library" or "second"
+    family: str = field(compare=False)  # "row", "image", "gather", "user", "library", "sequence" or "second"
     op: str = field(compare=False)
     inputs: Mapping[str, Array] = field(compare=False)  # in the op's order
     outputs: tuple[Array, ...] = field(compare=False)
@@ -86,7 +87,7 @@ class Row:
 
     @property
     def wrt(self) -> tuple[str, ...]:
-        return self.names("normal", "near")
+        return self.names("normal", "near", "fraction")
 
     @property
     def cotangents(self) -> tuple[Array, ...]:

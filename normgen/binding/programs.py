@@ -63,8 +63,14 @@ class Programs:
         cotangents = tuple((name, DType.F32) for name in self.training(recipe).differentiable)
 
         def read(recipe: Recipe) -> set[str]:
-            tensors = self[replace(recipe, cotangents=cotangents)].tensors
-            return {name for name, tensor in tensors.items() if tensor.role is not Role.SAVED}
+            """Not vectors such as a bias, beside larger tensors."""
+            tensors = self[replace(recipe, cotangents=cotangents)].tensors.values()
+            rank = max(len(tensor.axes) for tensor in tensors)
+            return {
+                each.name
+                for each in tensors
+                if each.role is not Role.SAVED and len(each.axes) > min(rank - 1, 1)
+            }
 
         return lean if read(lean) <= read(recipe) else recipe
 

@@ -8,9 +8,11 @@ from normgen.codegen.table import Table
 from normgen.codegen.text import C_TYPES, add, both, guarded, multiply
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import Load, Node
+from normgen.ir.nodes import Index, Load, Node
+from normgen.ir.primitives import apply
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
+from normgen.schedule.loop_ir.positions import with_one_shift
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import Spread
 
@@ -50,9 +52,18 @@ class Loads:
         """The loops over its packs."""
         return self.nest.access(read).loops.difference(self._packed(read), ROLLED)
 
-    def _overlap(self, read: Read) -> int:
-        """How far into a vector the elements of a shifted gather start. It then takes two."""
-        return (self.nest.access(read).shift or 0) % self.tiling.vector_width
+    def _aligned(self, read: Read) -> tuple[int, list[Read]]:
+        """How far into a vector a shifted gather starts, and the two aligned vectors that it then needs."""
+        shift, width = self.nest.access(read).shift or 0, self.tiling.vector_width
+        if not (isinstance(read, Lookup) and (overlap := shift % width)):
+            return 0, [read]
+        dim, vectors = self.tiling.runs[0].dims[0], list[Read]()
+        for start in (shift - overlap, shift - overlap + width):
+            moved = with_one_shift(apply("add", Index(dim), start))
+            pairs = zip(read.indexed, read.positions, strict=True)
+            vector = read.with_operands(*(moved if indexed == dim else at for indexed, at in pairs))
+            vectors.append(vector.plainest())
+        return overlap, vectors
 
     def _element(self, scope: Scope, node: Node) -> str:
         assert isinstance(node, Load | Lookup)
@@ -62,19 +73,23 @@ class Loads:
                 loop = self.nest.vector_loops[self.nest.run_of[dim]]
                 at = f"ng::index_within({self.values.of(scope, position, Kind.INT)}, {counters[loop].bound})"
                 counters[loop] = Counter(at, counters[loop].bound)
-        text = self.ensure(scope, read) + "".join(
-            f"[{counters[loop].name}]" for loop in sorted(self._spread(read))
+        element, (overlap, vectors) = (
+            flattened(counters[loop] for loop in self._packed(read)).name,
+            self._aligned(read),
         )
-        element = flattened(counters[loop] for loop in self._packed(read)).name
-        if overlap := self._overlap(read):
-            text, element = (
-                f"{text}[({element} + {overlap}) / VECTOR_WIDTH]",
-                f"({element} + {overlap}) % VECTOR_WIDTH",
-            )
-        return self.values.as_computed(f"{text}[{element}]", self.frame.space.buffers[read.tensor].dtype)
+        place = "".join(f"[{counters[loop].name}]" for loop in sorted(self._spread(read)))
+        first, *second = (self._packs(scope, vector) + place for vector in vectors)
+        text = (
+            f"ng::across({first}, {second[0]}, {element} + {overlap})" if overlap else f"{first}[{element}]"
+        )
+        return self.values.as_computed(text, self.frame.space.buffers[read.tensor].dtype)
 
-    def ensure(self, scope: Scope, read: Read) -> str:
-        """The name of the packs that hold the read, which are loaded if they are not there yet."""
+    def ensure(self, scope: Scope, read: Read) -> None:
+        """Loads what the read needs, unless it is there already."""
+        for vector in self._aligned(read)[1]:
+            self._packs(scope, vector)
+
+    def _packs(self, scope: Scope, read: Read) -> str:
         return scope.once(
             ("packs", read), self.values.loops(read) & ROLLED, lambda home: self._load(home, read)
         )
@@ -93,9 +108,7 @@ class Loads:
             return name
         pack, place = name + self.frame.subscripts(spread), self.frame.flat(spread).name
         with scope.inside(spread) as body:
-            scope.emit(
-                f"{c_type} {name}{self.frame.dimensions(spread)}{'[2]' * bool(self._overlap(read))} = {{}};"
-            )
+            scope.emit(f"{c_type} {name}{self.frame.dimensions(spread)} = {{}};")
             if prefetched and self.tiling.pinned:
                 direct = self._whole_pack(body, read, pack)
                 body.emit(
@@ -104,8 +117,6 @@ class Loads:
                 )
             elif prefetched:
                 body.emit(f"{pack} = {prefetched}.get(slot, {place});")
-            elif self._overlap(read):
-                body.emit(*(self._whole_pack(body, read, f"{pack}[{half}]", half) for half in range(2)))
             elif access.vector or not (self._packed(read) or self._is_special(read)):
                 body.emit(self._whole_pack(body, read, pack))
             else:
@@ -116,17 +127,14 @@ class Loads:
     def _is_special(self, read: Read) -> bool:
         return isinstance(read, Lookup) and (read.counts or read is self.tiling.shared_table)
 
-    def _address(self, scope: Scope, read: Read, half: int = 0) -> tuple[str, str, str]:
+    def _address(self, scope: Scope, read: Read) -> tuple[str, str, str]:
         """The pointer, the offset, and the condition for touching it."""
         access = self.nest.access(read)
         vector_loops, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
         if access.shift is not None:
-            dim, start = (
-                self.tiling.runs[0].dims[0],
-                access.shift - self._overlap(read) + half * self.tiling.vector_width,
-            )
+            dim = self.tiling.runs[0].dims[0]
             column = f"{self.signature.index}({self.places.coordinate(scope, dim)})"
-            given[dim] = add(column, str(start)).replace("+ -", "- ")
+            given[dim] = add(column, str(access.shift)).replace("+ -", "- ")
         if isinstance(read, Lookup):
             given, valid = indexed_coordinates(self.values, scope, read, given)
         condition = both(self.places.exists(scope, read.axes, vector_loops), valid)
@@ -141,8 +149,8 @@ class Loads:
             return None
         return f"{reduce(multiply, map(self.signature.size, self.tiling.stage.order))} - ({offset})"
 
-    def _whole_pack(self, scope: Scope, read: Read, pack: str, half: int = 0) -> str:
-        pointer, offset, condition = self._address(scope, read, half)
+    def _whole_pack(self, scope: Scope, read: Read, pack: str) -> str:
+        pointer, offset, condition = self._address(scope, read)
         address, alignment = add(pointer, offset), self.nest.access(read).alignment
         if left := self._elements_left(read, offset):
             return guarded(condition, f"{pack}.load_within<{alignment}>({address}, {left});")

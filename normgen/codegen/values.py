@@ -14,10 +14,11 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size, is_map
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size, is_map
 from normgen.ir.notation import INFIX
 from normgen.ir.primitives import PRIMITIVES, Helper, operand_kinds
 from normgen.ir.program import Role
+from normgen.ir.scans import SCANS
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
@@ -63,7 +64,13 @@ class Values:
             if isinstance(node, Reduce) or not self.reduced.isdisjoint(node.operands):
                 self.reduced.add(node)
             saved = isinstance(node, Load) and self.space.buffers[node.tensor].role is Role.SAVED
-            if saved or node in self.reduced or not self._after_statistics.isdisjoint(node.operands):
+            is_running = isinstance(node, Scan) and not SCANS[node.function].selects
+            if (
+                saved
+                or is_running
+                or node in self.reduced
+                or not self._after_statistics.isdisjoint(node.operands)
+            ):
                 self._after_statistics.add(node)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)

@@ -207,6 +207,11 @@ template <class T, int N> struct Pack {
   }
 };
 
+// The j-th element of two packs that follow each other.
+template <class T, int N> NG_FUNCTION auto across(const Pack<T, N>& first, const Pack<T, N>& second, int j) {
+  return j < N ? first[j] : second[j - N];
+}
+
 template <class T, class V, int N> NG_FUNCTION Pack<T, N> pack(const V (&values)[N]) {
   Pack<T, N> packed = {};
   if constexpr (is_narrow<T> && N % 2 == 0) {

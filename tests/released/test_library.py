@@ -48,6 +48,7 @@ def knobs_found(op, release):
 def test_the_ops_that_were_spelt_anew_have_the_same_formulas():
     first = frontend.check(Path(cache.__file__).with_name("library_0_1.norm").read_text())
     del first["moe_combine"]  # which now ignores the gate of a dropped route
+    del first["qk_norm_rotary"]  # which now says its halves with `split`, and is compared with PyTorch
     assert meaning(first) == meaning({name: programs_of(getattr(normgen.std, name)).op for name in first})
 
 

@@ -191,6 +191,36 @@ def cross_entropy(logits, labels):
     return F.cross_entropy(logits.movedim(-1, 1), labels, **options)
 
 
+def soft_capped(logits, labels):
+    return F.cross_entropy((logits / 3).tanh().movedim(-1, 1) * 3, labels, reduction="none", ignore_index=-1)
+
+
+def kl_divergence(student, teacher):
+    logs = ((each / 2).log_softmax(-1) for each in (student, teacher))
+    return F.kl_div(*logs, reduction="none", log_target=True).sum(-1)
+
+
+def interleaved(x, cos, sin):
+    turned = torch.view_as_complex(x[..., :6].unflatten(-1, (3, 2))) * torch.complex(cos, sin)[:, None]
+    return torch.cat([torch.view_as_real(turned).flatten(-2), x[..., 6:]], -1)
+
+
+def causal_conv_silu(x, weight, bias):
+    return F.silu(F.conv1d(F.pad(x, (3, 0)), weight[:, None], bias, groups=len(weight)))
+
+
+def pcen(x, smoothing, gain, bias, power):
+    averages = [x[..., 0]]
+    for frame in x.unbind(2)[1:]:
+        averages.append(torch.lerp(averages[-1], frame, smoothing))
+    level = x / (torch.stack(averages, 2) + EPS) ** gain[:, None]
+    return (level + bias[:, None]) ** power[:, None] - (bias**power)[:, None]
+
+
+def fractions(*shape):
+    return lambda rng: rng.uniform(0.1, 0.9, shape)
+
+
 def bags(rng):
     return np.vstack([rng.integers(7, size=(5, 4)), [2, 2, 2, 2], [2, 5, 2, 5]])
 
@@ -369,6 +399,20 @@ CASES = {
         {"logits": TOKENS, "labels": lambda rng: np.array([[3, -1, 0, 23, 3], [-1, 8, 1, 15, 9]])},
         cross_entropy,
         {"ignore_index": -1, "smoothing": 0.1},
+    ),
+    "soft_capped_cross_entropy": Case(
+        {"logits": TOKENS, "labels": ids(WIDTH, 2, 5, least=-1)}, soft_capped, {"cap": 3, "ignore_index": -1}
+    ),
+    "kl_divergence": Case({"student": TOKENS, "teacher": TOKENS}, kl_divergence, {"temperature": 2}),
+    "partial_rotary": Case(
+        {"x": (2, 5, 4, 16), "cos": (5, 4), "sin": (5, 4)},
+        lambda x, cos, sin: torch.cat([rotary(x[..., :8], cos, sin), x[..., 8:]], -1),
+        {},
+    ),
+    "interleaved_rotary": Case({"x": (2, 5, 4, 12), "cos": (5, 3), "sin": (5, 3)}, interleaved, {}),
+    "causal_conv_silu": Case({"x": (2, 6, 9), "weight": (6, 4), "bias": CHANNELS}, causal_conv_silu, {}),
+    "pcen": Case(
+        {"x": fractions(2, 6, 9)} | dict.fromkeys(["smoothing", "gain", "bias", "power"], fractions(6)), pcen
     ),
     "adaptive_group_norm_silu": Case(
         {"x": PICTURES, "scale": (3, 6), "shift": (3, 6)} | AFFINE, adaptive_group_norm_silu, GROUPED

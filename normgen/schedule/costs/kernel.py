@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from math import log2
+from math import inf, log2
 
 from normgen.ir.graph import depths, walk
 from normgen.schedule.costs.bound import overlapped
@@ -22,6 +22,7 @@ from normgen.schedule.target import Target
 
 BYTES_PER_PIECE = 28  # as if so many more were moved, for each piece of a row that a team takes
 BYTES_PER_ODD_PIECE = 64  # and these too, unless the rows are whole cache lines
+BYTES_PER_GAP = 12  # likewise, for each piece of a slice
 SHORT_COLUMNS = 1.7  # times as long, for a team whose vectors are a quarter of the longest
 SINGLE_ELEMENTS = 1.5  # and for rows that are read two bytes at a time
 CACHED_INSTRUCTIONS = 1750  # of unrolled code; longer code is slow to fetch, and outgrows the registers
@@ -67,10 +68,11 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
     warps_per_sm = max(1.0, counts.blocks / target.sms) * tiling.threads / WARP
     waves = max(1.0, counts.blocks / counts.resident_blocks)
     alone = each * profile.cycles_per_instruction / profile.cycles_per_us
+    slowdown = _for_columns(counts) * _for_single_elements(counts) * _for_slices(counts)
     return KernelCost(
         total(flow.moved for flow in moved),
         touched,
-        memory=through_bus / profile.dram_bytes_per_us * _for_columns(counts) * _for_single_elements(counts),
+        memory=through_bus / profile.dram_bytes_per_us * slowdown,
         caches=_in_caches(counts, warps_per_sm) + _spilling(counts),
         arithmetic=each * warps_per_sm / profile.instructions_per_cycle / profile.cycles_per_us,
         waiting=waves * (alone + _loading(counts) + _merging(counts)),
@@ -100,6 +102,17 @@ def _for_columns(counts: LoopCounts) -> float:
     )
     lost = BYTES_PER_PIECE + BYTES_PER_ODD_PIECE * is_odd
     return short * (1 + lost / (first.width * item))
+
+
+def _for_slices(counts: LoopCounts) -> float:
+    """A slice leaves gaps between its pieces of the rows, which memory fills at another time."""
+    pieces = []
+    for buffer in (stream for stream in counts.stage.streams if stream.base):
+        piece = 1
+        for dim, stride in buffer.strides.items():
+            piece *= counts.space.dims[dim].typical if counts.typical(stride) == piece else 1
+        pieces.append(piece * buffer.dtype.size)
+    return 1 + BYTES_PER_GAP / min(pieces, default=inf)
 
 
 def _for_single_elements(counts: LoopCounts) -> float:

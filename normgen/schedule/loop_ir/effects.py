@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import NO_AXES, Axes, Node
+from normgen.ir.nodes import NO_AXES, Axes, Index, Load, Node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,8 +32,13 @@ class Lookup(Node):
     def operands(self) -> tuple[Node, ...]:
         return self.positions
 
-    def with_operands(self, *operands: Node) -> Node:
+    def with_operands(self, *operands: Node) -> "Lookup":
         return Lookup(self.tensor, self.paired, self.indexed, operands, self.holds, self.counts)
+
+    def plainest(self) -> "Lookup | Load":
+        """A load, if each position is the element's own."""
+        is_own = self.positions == tuple(map(Index, self.indexed)) and not self.counts
+        return Load(self.tensor, self.axes, self.holds) if is_own else self
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,7 +4,8 @@ from itertools import product
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Index, Map, Node, Param, Size
+from normgen.ir.nodes import Const, Index, Map, Node, Param, Size, is_map
+from normgen.ir.primitives import apply
 from normgen.schedule.loop_ir.space import Space
 
 
@@ -16,6 +17,30 @@ def is_regular(position: Node) -> bool:
 def is_static(position: Node) -> bool:
     """Whether it is a constant once the loops over its dims are unrolled."""
     return all(isinstance(node, Map | Index | Const) for node in walk([position]))
+
+
+def with_one_shift(node: Node) -> Node:
+    """`(i + a) - b` as `i + (a - b)`, so that two ways to the same position are one node."""
+    if not (is_map(node, "add", "sub") and all(operand.kind is Kind.INT for operand in node.operands)):
+        return node
+    (start, shift), (other, by) = map(_start_and_shift, node.operands)
+    if other is not None:
+        return node
+    shift += by if is_map(node, "add") else -by
+    if not -(2**62) < shift < 2**62:
+        return node
+    if start is None:
+        return Const(shift)
+    return apply("add" if shift > 0 else "sub", start, abs(shift)) if shift else start
+
+
+def _start_and_shift(position: Node) -> tuple[Node | None, int]:
+    match position:
+        case Const(int(shift)):
+            return None, shift
+        case Map("add" | "sub" as function, (start, Const(int(shift)))) if start.kind is Kind.INT:
+            return start, shift if function == "add" else -shift
+    return position, 0
 
 
 def step_along(position: Node, dim: str) -> int | None:

@@ -32,42 +32,46 @@ from normgen.schedule.pattern import Dim, Layout, Pattern
 
 
 def with_common_factors(program: Program, pattern: Pattern) -> tuple[Program, Pattern]:
+    """A piece is an axis of the sum that has just that size, or else a new one."""
     for members in _related(sums_of(walk(program.stores.values()))):
-        sizes = [dim.size for dim in pattern.dims if dim.axis in members]
-        piece = gcd(*(size if isinstance(size, int) and size else 1 for size in sizes))
-        if piece > 1 and _may_share(program, members):
-            inner = f"{min(members)} piece"
-            program = _program_in_pieces(program, members, inner, piece)
-            pattern = _pattern_in_pieces(pattern, members, inner, piece)
+        sizes = {dim.axis: dim.size for dim in pattern.dims if dim.axis in members}
+        piece = gcd(*(size if isinstance(size, int) and size else 1 for size in sizes.values()))
+        inner = next((axis for axis, size in sizes.items() if size == piece), f"{min(members)} piece")
+        if piece > 1 and _may_share(program, members, inner):
+            return with_common_factors(
+                _program_in_pieces(program, members - {inner}, inner, piece),
+                _pattern_in_pieces(pattern, members - {inner}, inner, piece),
+            )
     return program, pattern
 
 
 def _innermost(axis_sum: AxisSum) -> Axes:
-    return frozenset(factors[-1] for factors in (axis_sum.whole, *axis_sum.terms) if factors)
+    """The last factor of the whole and of each term, unless one is a single position."""
+    sides = (axis_sum.whole, *axis_sum.terms)
+    return frozenset(factors[-1] for factors in sides) if all(sides) else NO_AXES
 
 
 def _related(sums: list[AxisSum]) -> list[Axes]:
     """The sets of axes that sums tie together."""
     found: list[Axes] = []
-    for members in map(_innermost, sums):
+    for members in filter(None, map(_innermost, sums)):
         tied = [other for other in found if other & members]
         found = [*(other for other in found if other not in tied), members.union(*tied)]
     return found
 
 
-def _may_share(program: Program, members: Axes) -> bool:
-    """Whether no value has two of the axes, and only sums and reductions cross them."""
+def _may_share(program: Program, members: Axes, inner: str) -> bool:
+    """Whether no value has two of the axes, and only sums and reductions cross those that are cut."""
+    cut = members - {inner}
     for node in walk(program.stores.values()):
         if isinstance(node, Split | Concat):
-            sides = (node.sum.whole, *node.sum.terms)
-            fits = members.isdisjoint(node.sum.axes) or all(
-                members & set(s) == set(s[-1:]) != set() for s in sides
-            )
-            spanned = node.axes
+            outer = (axis for side in (node.sum.whole, *node.sum.terms) for axis in side[:-1])
+            is_tied = not members.isdisjoint(_innermost(node.sum))
+            fits, spanned = members.isdisjoint(outer) if is_tied else cut.isdisjoint(node.sum.axes), node.axes
         else:
             over = node.over if isinstance(node, Reduce | Scatter) else NO_AXES
             crossed = frozenset(node.indexed) if isinstance(node, Scatter) else crossed_axes(node) - over
-            fits, spanned = members.isdisjoint(crossed), node.axes | over | axes_among(node.operands)
+            fits, spanned = cut.isdisjoint(crossed), node.axes | over | axes_among(node.operands)
         if not fits or len(spanned & members) > 1:
             return False
     return all(len(members.intersection(tensor.axes)) < 2 for tensor in program.tensors.values())
@@ -77,8 +81,20 @@ def _program_in_pieces(program: Program, members: Axes, inner: str, piece: int) 
     def refined(axes: Axes) -> Axes:
         return axes | {inner} if axes & members else axes
 
+    def counted(axis_sum: AxisSum) -> AxisSum:
+        if _innermost(axis_sum).isdisjoint({*members, inner}):
+            return axis_sum
+        whole, *terms = (
+            side[:-1] if side[-1] == inner else side for side in (axis_sum.whole, *axis_sum.terms)
+        )
+        return AxisSum(whole, tuple(terms))
+
     def rule(node: Node) -> Node:
         match node:
+            case Split(value, axis_sum, place):
+                return Split(value, counted(axis_sum), place)
+            case Concat(parts, axis_sum):
+                return Concat(parts, counted(axis_sum))
             case Load(name, axes, kind):
                 return Load(name, refined(axes), kind)
             case Index(axis) if axis in members:
@@ -100,7 +116,13 @@ def _program_in_pieces(program: Program, members: Axes, inner: str, piece: int) 
         for name, each in program.tensors.items()
     }
     stores = {name: new[value] for name, value in program.stores.items()}
-    return replace(program, axes=(*program.axes, inner), tensors=tensors, stores=stores, labels=labels)
+    return replace(
+        program,
+        axes=tuple(dict.fromkeys([*program.axes, inner])),
+        tensors=tensors,
+        stores=stores,
+        labels=labels,
+    )
 
 
 def _pattern_in_pieces(pattern: Pattern, members: Axes, inner: str, piece: int) -> Pattern:
@@ -116,4 +138,5 @@ def _pattern_in_pieces(pattern: Pattern, members: Axes, inner: str, piece: int) 
             strides.append((inner if name in counts else name, stride))
             strides += [(name, times(stride, piece))] if counts.get(name, 1) > 1 else []
         layouts.append(Layout(layout.tensor, tuple(strides), layout.alignment))
-    return replace(pattern, dims=(*dims, fixed(inner, piece)), layouts=tuple(layouts))
+    dims += [] if any(dim.axis == inner for dim in dims) else [fixed(inner, piece)]
+    return replace(pattern, dims=tuple(dims), layouts=tuple(layouts))

@@ -15,6 +15,7 @@ class LoweringOption(Flag):
 
     PLAIN = 0
     SLICED = auto()  # each part of a `concat` is stored and reduced by itself
+    TAPS = auto()  # each position of a short window is a read of its own
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
     DIRECT = auto()  # a scatter adds into its output
     SPARSE = auto()  # it does so even where each destination could ask its few sources

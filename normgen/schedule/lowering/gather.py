@@ -6,7 +6,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, unknown_kind
 from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import InRange, Lookup
-from normgen.schedule.loop_ir.positions import span_of
+from normgen.schedule.loop_ir.positions import span_of, with_one_shift
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 
@@ -71,7 +71,7 @@ def gather_at(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
                     reported = build("and", reported, in_range(space, at[dim], dim))
                 new[node] = InRange(new[node.index], node.size, reported)
             case Map() | Cast() | Reduce() | InRange():
-                new[node] = node.with_operands(*(new[operand] for operand in node.operands))
+                new[node] = with_one_shift(node.with_operands(*(new[operand] for operand in node.operands)))
             case _:
                 raise unknown_kind(node)
         if node in space.labels:
@@ -79,7 +79,9 @@ def gather_at(lowering: Lowering, source: Node, at: Mapping[str, Node]) -> Node:
     return new[source]
 
 
-def _look_up(load: Lookup, at: Mapping[str, Node]) -> Lookup:
+def _look_up(load: Lookup, at: Mapping[str, Node]) -> Node:
     indexed = tuple(dim for dim in at if dim in load.paired)
     positions = load.positions + tuple(at[dim] for dim in indexed)
-    return Lookup(load.tensor, load.paired.difference(indexed), load.indexed + indexed, positions, load.kind)
+    return Lookup(
+        load.tensor, load.paired.difference(indexed), load.indexed + indexed, positions, load.kind
+    ).plainest()

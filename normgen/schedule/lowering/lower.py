@@ -29,7 +29,7 @@ from normgen.ir.program import Program
 from normgen.ir.reductions import over_nothing
 from normgen.passes.simplify import build, constant, simplify
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
-from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.positions import is_regular, with_one_shift
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import MOST_UNROLLED
 from normgen.schedule.lowering.accumulators import share_accumulators
@@ -159,7 +159,7 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
         case Top():
             return lower_top(lowering, node.value, dims_of(frozenset({node.axis})), node.into or "")
         case Map() | Cast() | Const() | Param() | Put():
-            return node
+            return with_one_shift(node)
     raise unknown_kind(node)
 
 
@@ -184,10 +184,14 @@ def _is_zero_outside(space: Space, indexed: Node, places: dict[str, Node]) -> bo
     return (
         isinstance(indexed, Lookup)
         and places.items() <= dict(zip(indexed.indexed, indexed.positions, strict=True)).items()
-        and not any(map(is_regular, places.values()))  # those may gather among registers
+        and not any(_may_be_in_registers(space, *place) for place in places.items())
         and indexed.kind is Kind.REAL
         and space.buffers[indexed.tensor].dtype is not DType.F8E8M0
     )
+
+
+def _may_be_in_registers(space: Space, dim: str, position: Node) -> bool:
+    return is_regular(position) and space.dims[dim].typical <= MOST_UNROLLED
 
 
 def _drop_unread(lowering: Lowering) -> None:

@@ -5,12 +5,13 @@ from functools import partial, reduce
 from itertools import pairwise
 
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import AxisSum, Concat, Index, Load, Node, Put, Reduce, Size, Split
+from normgen.ir.nodes import AxisSum, Concat, Index, Load, Node, Put, Reduce, Scatter, Size, Split
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role
 from normgen.ir.sums_of_axes import size_of
 from normgen.ir.verify import crossed_axes
 from normgen.passes.simplify import simplify
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH
 from normgen.schedule.int_expr import IntExpr, product, same_product, times, total
 from normgen.schedule.pattern import Layout, Pattern
 
@@ -27,10 +28,10 @@ class Slice:
 
 
 class Slicer:
-    """Rewrites one program. Its `program` and `pattern` then have a tensor for each of `slices`."""
+    """Rewrites one program. It adds to `slices` each tensor that it gives its `program` and `pattern`."""
 
-    def __init__(self, program: Program, pattern: Pattern) -> None:
-        self._original, self._pattern = program, pattern
+    def __init__(self, program: Program, pattern: Pattern, slices: dict[str, Slice]) -> None:
+        self._original, self._pattern, self._slices = program, pattern, slices
         self._tensors, self._stores, self._labels = (
             dict(program.tensors),
             dict(program.stores),
@@ -41,7 +42,6 @@ class Slicer:
         # Kernels are ordered by the names of the tensors that they read and overwrite.
         self._whole = {name for each in program.stored(Role.STATE) for name in (each.name, each.owner)}
         self._parts: dict[tuple[AxisSum, int], dict[Node, Node]] = {}
-        self.slices: dict[str, Slice] = {}
 
     @property
     def nodes(self) -> list[Node]:
@@ -81,7 +81,21 @@ class Slicer:
         if len(stores) <= max(_MOST_STORES, len(self._stores)):
             self._stores = stores
 
+    def _scattered_in_parts(self, axis_sum: AxisSum, node: Scatter) -> Node:
+        rest = node.over.difference(axis_sum.whole)
+        if node.function != "sum" or node.in_runs or not (rest | node.axes).isdisjoint(axis_sum.axes):
+            return node
+        results: list[Node] = []
+        for place, term in enumerate(axis_sum.terms):
+            value, *positions = (self._part(operand, axis_sum, place) for operand in node.operands)
+            results.append(
+                Scatter(value, node.indexed, tuple(positions), rest.union(term), "sum", node.reported)
+            )
+        return reduce(partial(apply, "add"), results)
+
     def _reduced_in_parts(self, axis_sum: AxisSum, node: Node) -> Node:
+        if isinstance(node, Scatter) and node.over.issuperset(axis_sum.whole):
+            return self._scattered_in_parts(axis_sum, node)
         if not (
             isinstance(node, Reduce)
             and node.function in _COMBINED_BY
@@ -99,7 +113,10 @@ class Slicer:
             if node.function == "mean":
                 share = apply("div", size_of(term), Size(frozenset(axis_sum.whole)))
                 parts = [apply("mul", part, share) for part in parts]
-            results.append(Reduce(node.function, reduce(combine, parts), rest.union(term)))
+            result, over = reduce(combine, parts), rest.union(term)
+            results.append(
+                Reduce(node.function, result, over) if over or result.kind is not node.kind else result
+            )
         return reduce(combine, results)
 
     def _part(self, root: Node, axis_sum: AxisSum, place: int) -> Node:
@@ -139,9 +156,12 @@ class Slicer:
             for inner, outer in pairwise(whole)
         ):
             return None
-        stride = strides[whole[0]] if whole else 0
+        stride, size = strides[whole[0]] if whole else 0, product(map(self._sizes.__getitem__, whole))
+        is_stream = len(tensor.axes) == max(len(each.axes) for each in self._original.tensors.values())
+        if is_stream and stride == 1 and isinstance(size, int) and size <= MAX_VECTOR_WIDTH:
+            return None  # one vector has all the parts
         start = total(product(map(self._sizes.__getitem__, each)) for each in axis_sum.terms[:place])
-        within = self.slices.get(name, Slice(name, 0))
+        within = self._slices.get(name, Slice(name, 0))
         found = Slice(within.base, total([within.offset, times(start, stride)]))
         steps = []
         for axis in (axis for axis in reversed(term) if self._sizes[axis] != 1):
@@ -150,10 +170,10 @@ class Slicer:
         kept = [(axis, step) for axis, step in strides.items() if axis not in whole]
         at = list(strides).index(whole[0]) if whole else len(kept)
         layout, part = (*kept[:at], *steps, *kept[at:]), f"{name}.{place}"
-        while part in self.slices and (self.slices[part], self._layouts[part].strides) != (found, layout):
+        while part in self._layouts and (self._slices[part], self._layouts[part].strides) != (found, layout):
             part += "'"
         self._tensors[part] = replace(tensor, name=part, axes=(*others, *term))
-        self._layouts[part], self.slices[part] = Layout(part, layout, self._layouts[name].alignment), found
+        self._layouts[part], self._slices[part] = Layout(part, layout, self._layouts[name].alignment), found
         return part
 
 
