@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from normgen.binding.view import View
 from normgen.errors import CallError
 from normgen.ir.op import Op, shape_axes
+from normgen.passes.shard.partition import check_shardable
 from normgen.runtime import plugins
 
 
@@ -63,6 +64,7 @@ def parse_sharding(op: Op, sharded: Any) -> Sharding | None:
         raise CallError(f"{op.name}: `sharded` names {axis!r}, but the axes are {', '.join(op.axes)}")
     if not any(axis in shape_axes(tensor.shape) for tensor in op.inputs):
         raise CallError(f"{op.name}: `{axis}` cannot be sharded, because no input has it")
+    check_shardable(op.name, (), op.sizes, axis)  # before a shard's size can break a rule of sizes
     if isinstance(group, Group):
         return Sharding(axis, group)
     for adapter in plugins.adapters_for(group.__class__):

@@ -1,7 +1,9 @@
 """Sharded calls with threads for ranks: on the reference evaluator, and as kernels."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import normgen
 from normgen import std
 from normgen.ir.nodes import Load
-from normgen.ir.sizes import SizeRules
+from normgen.ir.sizes import SizeFault, SizeRules
 from normgen.passes.shard.partition import partition
 from normgen.runtime.inspection import programs_of
 from tests.constructs import OPS
@@ -77,6 +79,10 @@ REFUSED = {
     "top": {"K"},
     "topk_router": {"K"},
     "running": {"T"},
+    "products": {"T"},
+    "recurrent": {"T"},
+    "grouped": {"K"},
+    "pcen": {"T"},
     "store": {"T"},
     "exchange": {"T"},
     "qk_norm_rotary_kv_write": {"T"},
@@ -86,17 +92,32 @@ EVERY_OP = {name: getattr(std, name) for name in dir(std) if "gather" not in nam
 EVERY_OP |= {name: OPS[name] for name in OPS if name != "unpack"}
 
 
+def sizes_within(rules):
+    """The first sizes that meet the rules."""
+    free = sorted(rules.axes - rules.derived.keys())
+    for chosen in product([2, 4, 6], repeat=len(free)):
+        extents = {axis: (size,) for axis, size in zip(free, chosen, strict=True)}
+        with suppress(SizeFault):
+            rules.apply(extents)
+            return {axis: size for axis, (size,) in extents.items()}
+    raise AssertionError(rules)
+
+
 @cases("name", list(EVERY_OP)[1::3], EVERY_OP)
 def test_every_axis_of_the_library_can_be_sharded_or_is_refused_by_name(name):
     spec = EVERY_OP[name].__doc__
-    axes = programs_of(EVERY_OP[name]).op.axes
-    sizes = {axis: 2 for axis in axes if axis not in SIZES} | {"E": 5}
+    op = programs_of(EVERY_OP[name]).op
+    axes, ruled = op.axes, op.sizes.axes
+    sizes = {axis: 2 for axis in axes if axis not in SIZES} | {"E": 5} | sizes_within(op.sizes)
     sizes |= {"K": 4} if "f4e2m1" in spec else {}
     sizes |= {"S": 512} if name.endswith("_tiled") else {}
     placed = re.findall(r"(?:\[|, )(\w+) = ", spec.partition("{")[2])
     for axis in axes:
-        case = Sharded(spec, axis, (1, 1) if axis == "P" else (3, 1), sizes)
-        if axis in placed or axis in REFUSED.get(name, ()):
+        shards = (1, 1) if axis == "P" else (3, 1)
+        if axis in ruled:
+            shards = (sizes[axis] - 1, 1)
+        case = Sharded(spec, axis, shards, sizes)
+        if axis in placed or axis in ruled or axis in REFUSED.get(name, ()):
             with pytest.raises(normgen.CallError, match=f"`{axis}` cannot be sharded, because"):
                 train(case, World(2, Host))
         else:

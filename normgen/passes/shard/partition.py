@@ -64,11 +64,7 @@ class Partition:
 
 
 def partition(program: Program, axis: str, rules: SizeRules) -> Partition:
-    if obstacle := obstacle_to_sharding(walk(program.stores.values()), rules, axis):
-        raise CallError(
-            f"{program.name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
-            "shard another axis, or collect this one on each rank first"
-        )
+    check_shardable(program.name, walk(program.stores.values()), rules, axis)
 
     def mergeable(node: Node) -> Node:
         crosses = isinstance(node, Scatter) and axis in node.over
@@ -82,6 +78,14 @@ def partition(program: Program, axis: str, rules: SizeRules) -> Partition:
     new = rewrite(program.stores.values(), mergeable, labels)
     stores = {name: new[value] for name, value in program.stores.items()}
     return _Partitioner(dataclasses.replace(program, stores=stores, labels=labels), axis).partition()
+
+
+def check_shardable(name: str, nodes: Iterable[Node], rules: SizeRules, axis: str) -> None:
+    if obstacle := obstacle_to_sharding(nodes, rules, axis):
+        raise CallError(
+            f"{name}: `{axis}` cannot be sharded, because the op {obstacle} it; "
+            "shard another axis, or collect this one on each rank first"
+        )
 
 
 def obstacle_to_sharding(nodes: Iterable[Node], rules: SizeRules, axis: str) -> str | None:
