@@ -19,6 +19,21 @@ def interleaved_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return pairs if turned == x.shape[-1] else torch.cat([pairs, x[..., turned:]], -1)
 
 
+def rotary_by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """With a cosine for each feature that turns, as most language models have it."""
+    turned, rest = x[..., : cos.shape[1]], x[..., cos.shape[1] :]
+    a, b = turned.chunk(2, -1)
+    return torch.cat([turned * cos.unsqueeze(1) + torch.cat([-b, a], -1) * sin.unsqueeze(1), rest], -1)
+
+
+def rotary_by_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[1]
+    cos, sin = (each[:, None, : width // 2].repeat_interleave(2, -1) for each in (cos, sin))
+    turned, rest = x[..., :width], x[..., width:]
+    partners = torch.stack([-turned[..., 1::2], turned[..., 0::2]], -1).flatten(-2)
+    return torch.cat([turned * cos + partners * sin, rest], -1)
+
+
 def joined_rms_norm(text: Tensor, image: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(torch.cat([text, image], 1), weight.shape, weight, 1e-6)
 

@@ -64,6 +64,7 @@ class Row:
     shared_gradients: tuple[str, ...] = field(compare=False, default=())
     spec: str = field(compare=False, default="")  # that declares the op, unless `normgen.std` does
     pytorch: str = field(compare=False, default="")  # source that defines it, unless `formulas.py` does
+    traced: bool = field(compare=False, default=False)  # whether the op comes from `sequence_formulas.py`
 
     @property
     def dtype(self) -> str:
@@ -76,6 +77,8 @@ class Row:
 
     @property
     def operator(self) -> "normgen.Operator":
+        if self.traced:
+            return _traced(self)
         op = getattr(_loads(self.spec) if self.spec else normgen.std, self.op)
         return _derivative(op) if self.is_derivative else op
 
@@ -111,6 +114,20 @@ class Row:
 @cache
 def _loads(spec: str) -> "normgen.Library":
     return normgen.loads(spec)
+
+
+@cache
+def _traced(row: Row) -> "normgen.Operator":
+    import torch
+
+    from benchmarks.peers import sequence_formulas
+    from normgen.torch import trace
+
+    examples = (
+        torch.empty_strided(array.shape, array.strides, dtype=torch.bfloat16, device="meta")
+        for array in row.inputs.values()
+    )
+    return trace(getattr(sequence_formulas, row.op), *examples)
 
 
 @cache

@@ -18,8 +18,13 @@ def _row(size: str, op: str, output: Array, **inputs: Array) -> Row:
     return Row(f"{'' if spec else 'std '}{op} {size}", "sequence", op, inputs, (output,), spec=spec)
 
 
+def _traced(row: Row) -> Row:
+    return replace(row, name=f"traced {row.name.removeprefix('std ')}", spec="", traced=True)
+
+
 def _rotary(op: str, tokens: int, heads: int, width: int, turned: int) -> Row:
-    x, angles = Array((2, tokens, heads, width), "bf16"), Array((tokens, turned // 2), "bf16", "fixed")
+    x = Array((2, tokens, heads, width), "bf16")
+    angles = Array((tokens, turned if op.startswith("rotary_by") else turned // 2), "bf16", "fixed")
     row = _row(f"2x{tokens}x{heads}x{width}, {turned} turned", op, x, x=x, cos=angles, sin=angles)
     return replace(row, unread=("x",))
 
@@ -53,6 +58,11 @@ SEQUENCE_ROWS = (
     _rotary("interleaved_rotary", 8192, 24, 128, 128),
     _joined(4, 512, 4096, 3072),
     _joined(32, 77, 1024, 1536),
+    _traced(_rotary("partial_rotary", 8192, 32, 128, 64)),
+    _traced(_rotary("interleaved_rotary", 8192, 32, 128, 64)),
+    _traced(_rotary("rotary_by_halves", 8192, 16, 256, 64)),
+    _traced(_rotary("rotary_by_pairs", 8192, 32, 128, 64)),
+    _traced(_joined(4, 512, 4096, 3072)),
     _convolution(()),
     _convolution(_FRAMES_OUTSIDE),
     _row(
