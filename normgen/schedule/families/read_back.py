@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from normgen.ir.graph import replace as substitute
-from normgen.ir.nodes import Const, Load, Node
+from normgen.ir.nodes import Cast, Const, Load, Node
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.space import Space
@@ -37,11 +37,12 @@ def _streamed_bytes(stage: Stage, writes: list[Write]) -> int:
 
 
 def _is_exact(space: Space, write: Write) -> bool:
-    """Whether the value only selects among zeros and elements of the output's own dtype."""
+    """Whether the value only selects among zeros and numbers of the output's own dtype."""
     dtype = space.buffers[write.tensor].dtype
 
     def fits(node: Node) -> bool:
         is_stored = isinstance(node, Load) and space.buffers[node.tensor].dtype is dtype
-        return is_stored or (isinstance(node, Const) and node.value == 0)
+        is_rounded = isinstance(node, Cast) and node.to is dtype
+        return is_stored or is_rounded or (isinstance(node, Const) and node.value == 0)
 
     return dtype is space.real or (not dtype.is_code and all(map(fits, choices(write.value))))
