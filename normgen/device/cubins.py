@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cache as once
 from pathlib import Path
+from typing import TypeVar
 
 from normgen.codegen.plan import Kernel
 from normgen.codegen.render import headers
@@ -13,6 +14,7 @@ from normgen.device import nvrtc
 from normgen.device.nvrtc import Binary
 from normgen.store import cache
 
+Result = TypeVar("Result")
 _HEARS_WITHIN_S = 0.1
 
 
@@ -73,7 +75,7 @@ def start(kernel: Kernel, arch: int) -> Future[Binary]:
     return future
 
 
-def awaited(future: Future[Binary]) -> Binary:
+def awaited(future: Future[Result]) -> Result:
     """NVRTC makes waits resume after SIGINT, so one without a timeout would not hear Ctrl-C."""
     while not future.done():
         wait([future], _HEARS_WITHIN_S)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from normgen.adapters.torch import private
 from normgen.adapters.torch.tensors import are_plain
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Load
@@ -18,6 +20,7 @@ from normgen.ir.op import Op, Shape, is_group, shape_axes
 from normgen.ir.verify import mentioned_axes
 from normgen.passes.axes import batch_axes
 from normgen.runtime.inspection import definition_in
+from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator
 
 # Each chunk reads, rounds and writes the weight's whole gradient, so more would cost time and digits.
@@ -55,6 +58,7 @@ def linear_loss(
     return results[0] if len(results) == 1 else results
 
 
+@cached_on_owner
 def row_axis(op: Op) -> str:
     """The axis or group along which the logits are cut. Raises unless the op treats each row by itself."""
     logits = op.inputs[0].shape
@@ -146,7 +150,10 @@ class _InChunks(torch.autograd.Function):
         chunks = _Chunks(loss, tensors, needs)
         count = prod(loss.rows)
         step = max(-(-count // _CHUNKS), _LEAST_ROWS)
-        outputs = [chunks.run(start, min(step, count - start)) for start in range(0, max(count, 1), step)]
+        with torch.autograd.set_multithreading_enabled(
+            False
+        ):  # handing over takes longer than a chunk's launches
+            outputs = [chunks.run(start, min(step, count - start)) for start in range(0, max(count, 1), step)]
         firsts, *others = zip(*outputs, strict=True)
         rest = [
             chunks.joined(of.shape, parts)
@@ -172,13 +179,22 @@ class _InChunks(torch.autograd.Function):
         gradients, in_place = ctx.gradients, not private.keeps_graph() and are_plain([scale])
         if in_place:  # so that autograd can take them as they are
             del ctx.gradients
-        multiply = Tensor.mul_ if in_place else Tensor.mul
         pairs = zip(gradients, tensors, strict=True)
         return (
             None,
             None,
-            *(None if of is None else multiply(of, scale).view_as(given) for of, given in pairs),
+            *(None if of is None else _scaled(of, scale, in_place).view_as(given) for of, given in pairs),
         )
+
+
+def _scaled(gradient: Tensor, scale: Tensor, in_place: bool) -> Tensor:
+    """PyTorch's own product with a tensor of one element takes three times as long."""
+    return _scaling()(gradient, scale, out=gradient) if in_place else gradient * scale
+
+
+@cache
+def _scaling() -> Operator:
+    return loads("op scale_gradient(x: [...], scale: []) -> y { y = x * scale }")["scale_gradient"]
 
 
 class _Chunks:

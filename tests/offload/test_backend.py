@@ -134,6 +134,17 @@ def scaled_query(x, w, b):
     return ((q * 0.3) @ k.mT).softmax(-1) @ v
 
 
+def packed_heads(x, a, b):
+    q, k, v = (F.linear(x, w).view(*x.shape[:2], 1, 8).expand(-1, -1, 2, -1) * 0.3 for w in (a, b, a.T))
+    heads = (each.contiguous().transpose(1, 2).contiguous() for each in (q, k, v))
+    return F.linear(F.scaled_dot_product_attention(*heads).transpose(1, 2).contiguous().view(-1, 8), a)
+
+
+def attention_by_hand(x, w, b):
+    q, k, v = F.linear(x, w, b).view(*x.shape[:2], 3, 2, 4).permute(2, 0, 3, 1, 4).unbind()
+    return (((q * 0.1) @ k.mT).softmax(-1) @ v).transpose(1, 2).reshape(x.shape)
+
+
 def three_readers(x, w, a, b):
     y = llama(x, w)
     return F.linear(y, a) * F.linear(y, b) + F.linear(y, a.T)
@@ -180,6 +191,8 @@ CASES = {
     "late gate": (late_gate, [ROW, MATRIX, MATRIX], 1),
     "attention": (attention, [ROW, (24, 8), (24,)], 2),
     "scaled query": (scaled_query, [ROW, (24, 8), (24,)], 2),
+    "packed heads": (packed_heads, [ROW, MATRIX, MATRIX], 3),
+    "attention by hand": (attention_by_hand, [ROW, (24, 8), (24,)], 3),
     "sum into a view": (sum_into_a_view, [ROW, ROW], 2),
     "gradient mode changes": (relu_without_gradient, [IMAGE, IMAGE], 3),
 }

@@ -15,9 +15,9 @@ from normgen.errors import CallError
 from normgen.runtime.definition import definition_of
 from normgen.runtime.operator import Operator
 from normgen.torch.compiling import private
+from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.modes import Modes, modes_of
 from normgen.torch.compiling.nodes import name_of, tensors_of
-from normgen.torch.compiling.progress import Progress
 from normgen.torch.compiling.rewrite import Settings, rewrite
 from normgen.torch.private import FakeTensor
 from normgen.torch.report import Report
@@ -56,8 +56,8 @@ def backend(
     )
     if everywhere or _is_on_gpu(graph):
         settings = Settings(bool(everywhere), bool(reason), None if folder is None else Path(folder))
-        with Progress() as progress:
-            _log.info("%s", _rewrite_all(graph, settings, Modes.current(), progress))
+        with Compilation() as compilation:
+            _log.info("%s", _rewrite_all(graph, settings, Modes.current(), compilation))
     if not reason:
         return graph.forward
     _log.info("Inductor compiles the graph around normgen's ops, because %s", reason)
@@ -91,16 +91,16 @@ def _needs_inductor(module: GraphModule, everywhere: bool) -> str:
     return ""
 
 
-def _rewrite_all(module: GraphModule, settings: Settings, modes: Modes, progress: Progress) -> Report:
+def _rewrite_all(module: GraphModule, settings: Settings, modes: Modes, compilation: Compilation) -> Report:
     """The graph, and the bodies of its checkpoints."""
-    report = rewrite(module, settings, modes, progress)
+    report = rewrite(module, settings, modes, compilation)
     done = set[str]()
     for node in list(module.graph.nodes):
         if isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ == _CHECKPOINT:
             name, body = node.args[0].target, getattr(module, node.args[0].target)
             if name not in done:
                 done.add(name)
-                inner = _rewrite_all(body, settings, modes_of(node), progress)
+                inner = _rewrite_all(body, settings, modes_of(node), compilation)
                 report.swapped.update({f"{name}.{key}": text for key, text in inner.swapped.items()})
                 report.left.update({f"{name}.{key}": text for key, text in inner.left.items()})
             if not settings.for_inductor:  # the node only tags its body for AOTAutograd

@@ -1,10 +1,8 @@
 """Runs a region's op, with its results in the orders that the graph wants."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +12,6 @@ from normgen.adapters.torch.eager import end_with_autograd
 from normgen.adapters.torch.tensors import are_plain
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Options
-from normgen.device.base import Device
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.call import CallWriter
@@ -53,6 +50,7 @@ class RegionCall:
             self.definition.op.inputs, formula.keywords
         ).parameters
 
+    @cached_property
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
         """What the graph calls."""
         paths, parameters, call_cold = self._paths, self._parameters, self._call_cold
@@ -69,10 +67,6 @@ class RegionCall:
         if options.wrt and (backward := Backward(self.definition, forward)).differentiable:
             jobs.append(backward.job(backward.differentiable))
         return jobs
-
-    def start_compiling(self, jobs: Sequence[Job], device: Device) -> list[Future[Any]]:
-        plans = (self.definition.plan(job, device.target) for job in jobs if job.program.stores)
-        return [future for plan in plans for future in device.compile_ahead(plan.kernels)]
 
     def _job(self, views: Views, options: Options) -> Job:
         usual = self.definition.forward_job(views, self._parameters, options).views
@@ -93,8 +87,9 @@ class RegionCall:
 
         def write() -> PythonCode:
             jobs = self.jobs(views, options)
-            if home.device is not None:  # so that both passes compile side by side
-                self.start_compiling(jobs, home.device)
+            for job in (job for job in jobs if job.program.stores):
+                if home.device is not None:  # so that both passes compile side by side
+                    home.device.compile_ahead(self.definition.plan(job, home.device.target).kernels)
             return self._write(tensors, jobs[0], home)
 
         return self._paths.run_checked((home, *views.values(), options), write, tensors, self._parameters)

@@ -1,11 +1,11 @@
 """The op of a region: some of its outputs are never stored, and its plans are kept on disk."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from normgen import frontend
+from normgen import frontend, pipeline
 from normgen.binding.jobs import Job
 from normgen.binding.shapes import dimensions
 from normgen.binding.signature import Number, Options
@@ -38,13 +38,13 @@ class RegionDefinition(Definition):
             job.views[name] = views.get(name) or View.dense(dtypes[name], dimensions(shape, job.extents))
         return job
 
-    def plan(self, job: Job, target: Target) -> Plan:
+    def plan(self, job: Job, target: Target, build: Callable[..., Plan] = pipeline.build) -> Plan:
         pattern = classify(job.program, job.geometry, job.deterministic)
         knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
         key = json.dumps(
             [self.op.text, self._savings, entries.encode([job.recipe, pattern]), repr(target), knobs]
         )
-        return remembered("plans", key, partial(super().plan, job, target))
+        return remembered("plans", key, partial(build, job.program, pattern, target, knobs or None))
 
 
 @lru_cache(1024)

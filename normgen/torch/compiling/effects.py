@@ -74,6 +74,14 @@ def is_view(node: Node) -> bool:
     return is_known and bool(operands and own) and own <= memory_of(operands[:1])
 
 
+def relies_on_strides(node: Node) -> bool:
+    """Any public operator of PyTorch takes all strides, but for such views as `as_strided`."""
+    if kind_of(node) is Kind.FUSIBLE:
+        return node.op == "call_function" and is_view(node) and "view" in name_of(node)
+    is_private = any(name.startswith("_") or "strided" in name for name in traits_of(node).operators)
+    return kind_of(node) is Kind.FOREIGN or is_private or (is_view(node) and not is_part(node))
+
+
 def written_memory(nodes: Iterable[Node]) -> Memory:
     return memory_of(operand for node in nodes for operand in written_by(node))
 

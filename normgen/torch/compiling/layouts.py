@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from normgen.torch.compiling.boundaries import Region
-from normgen.torch.compiling.effects import Memory, is_view, memory_of
+from normgen.torch.compiling.effects import Memory, is_view, memory_of, relies_on_strides
 from normgen.torch.compiling.nodes import (
     argument,
     count,
@@ -75,7 +75,7 @@ class Layouts:
         for node in reversed(self._graph.nodes):
             is_ours = node in self._members and not is_view(node)
             passes_on = operator_of(node) != "linear" and not pinned.isdisjoint(memory_of([node]))
-            if not is_ours and (passes_on or _relies_on_strides(node)):
+            if not is_ours and (passes_on or relies_on_strides(node)):
                 pinned |= memory_of(tensor_operands(node))
         return pinned
 
@@ -144,6 +144,13 @@ class Layouts:
         if any(kind_of(reader) is Kind.PRODUCT for reader in readers):
             return usual
         permutes = any(_PERMUTATIONS.intersection(traits_of(member).operators) for member in region.members)
+        # A stream that others add to takes their order, in which its readers will mostly be too.
+        for operand in (
+            of for of in region.subgraph.inputs if of not in self._makers and of.op != "placeholder"
+        ):
+            tensor = meta_like(example(operand), self.strides(operand))
+            if tensor.shape == hints(example(node).shape) and not permutes and 0 not in tensor.stride():
+                return memory_order(tensor)
         models = [
             of
             for of in region.subgraph.inputs
@@ -159,14 +166,6 @@ class Layouts:
             return False
         shape = hints(tensor.shape)
         return self.strides(operand)[1] == 1 and shape[1] > 1 and max(shape[2:]) > 1
-
-
-def _relies_on_strides(node: Node) -> bool:
-    """Any public operator of PyTorch takes all strides, but for such views as `as_strided`."""
-    if kind_of(node) is Kind.FUSIBLE:
-        return node.op == "call_function" and is_view(node) and "view" in name_of(node)
-    is_private = any(name.startswith("_") or "strided" in name for name in traits_of(node).operators)
-    return kind_of(node) is Kind.FOREIGN or is_private or (is_view(node) and not is_part(node))
 
 
 def _channels_last(node: Node) -> Order:

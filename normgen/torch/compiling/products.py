@@ -2,25 +2,32 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from normgen.torch.compiling.effects import MEMORY, Memory, memory_of
+from normgen.torch.compiling.effects import MEMORY, Memory, is_view, memory_of
 from normgen.torch.compiling.modes import MODES, modes_of, needs_gradient
 from normgen.torch.compiling.nodes import (
     EXAMPLE,
     Step,
     argument,
     example,
+    hint,
     hints,
+    memory_order,
+    meta_like,
     name_of,
+    only_user,
     set_argument,
     tensor_operands,
 )
-from normgen.torch.compiling.traits import CONVOLUTIONS, Kind, kind_of
+from normgen.torch.compiling.traits import CONVOLUTIONS, TRAITS, Kind, Traits, kind_of, operator_of
+
+_HEADS_INSIDE = 0, 2, 1, 3  # the order in memory of [batch, head, token, width] after a projection
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,13 +38,18 @@ def add_bias(convolved: Tensor, bias: Tensor) -> Tensor:
     return convolved + bias.to(convolved.dtype).view(-1, *[1] * (convolved.dim() - 2))
 
 
+def pack(matrices: Tensor, is_transposed: bool) -> Tensor:
+    """A copy with one matrix after another."""
+    return matrices.mT.contiguous().mT if is_transposed else matrices.contiguous()
+
+
 def pass_gradient(biased: Tensor, bias: Tensor) -> Tensor:
     """`biased` itself, with the gradient that the bias would get from being added to it."""
     return biased + torch.where(bias.abs() < math.inf, bias - bias.detach(), 0).to(biased.dtype)
 
 
-CAST, _ADD_BIAS, _PASS_GRADIENT = (
-    Step(f"normgen.{of.__name__}", of) for of in (cast, add_bias, pass_gradient)
+CAST, _ADD_BIAS, _PACK, _PASS_GRADIENT = (
+    Step(f"normgen.{of.__name__}", of) for of in (cast, add_bias, pack, pass_gradient)
 )
 
 
@@ -61,6 +73,10 @@ def split_products(nodes: Sequence[Node], visible: Memory, written: Memory) -> N
             if is_vector and not memory_of([node, bias]) & visible:
                 _follow(node, _PASS_GRADIENT, bias)
         _cast_operands(node, casts, written)
+        if operator_of(node) == "matmul":
+            _pack_operands(node)
+        elif operator_of(node) == "scaled_dot_product_attention":
+            _spare_copies(node, visible)
 
 
 def _has_batch(convolution: Node) -> bool:
@@ -88,6 +104,51 @@ def _cast_operands(product: Node, casts: dict[tuple[Node, torch.dtype], Node], w
                         narrow = tensor.to(dtype)
                     casts[operand, dtype] = _new_node(product, CAST, (operand, dtype), narrow)
             product.replace_input_with(operand, casts[operand, dtype])
+
+
+def _pack_operands(product: Node) -> None:
+    """PyTorch copies an operand whose batch dimensions are not evenly spaced. A region can write it so."""
+    operands = tensor_operands(product)
+    for operand in operands if all(example(of).dim() > 3 for of in operands) else ():
+        tensor = meta_like(example(operand))
+        batch = [
+            (size, step) for size, step in zip(tensor.shape[:-2], tensor.stride(), strict=False) if size > 1
+        ]
+        if any(outer != size * inner for (_, outer), (size, inner) in pairwise(batch)):
+            is_transposed = tensor.stride(-2) < tensor.stride(-1)
+            with product.graph.inserting_before(product), example(operand).fake_mode:
+                with torch.set_grad_enabled(modes_of(product).grad):
+                    packed = pack(example(operand), is_transposed)
+                node = _new_node(product, _PACK, (operand, is_transposed), packed)
+            product.replace_input_with(operand, node)
+
+
+def _spare_copies(attention: Node, visible: Memory) -> None:
+    """Attention takes any strides but along a head, and its result may lie as its query does."""
+    swap = only_user(attention) or attention
+    after = only_user(swap) or swap
+    swaps_heads = name_of(swap) in ("transpose", "permute") and memory_order(example(swap)) == _HEADS_INSIDE
+    copies = swaps_heads and name_of(after) in ("contiguous", "reshape", "flatten") and not is_view(after)
+    for place, operand in enumerate(attention.args[:3]):
+        if isinstance(operand, Node) and name_of(operand) == "contiguous" and only_user(operand) is attention:
+            source = tensor_operands(operand)[0]
+            is_hidden = not memory_of([source, operand, attention, after]) & visible
+            is_harmless = place > 0 or (copies and memory_order(example(source)) == _HEADS_INSIDE)
+            if is_hidden and is_harmless and _has_whole_heads(source):
+                attention.replace_input_with(operand, source)
+                attention.graph.erase_node(operand)
+                if not place:  # PyTorch will most likely find that it need not copy
+                    after.meta[TRAITS] = Traits(Kind.OPAQUE)
+
+
+def _has_whole_heads(node: Node) -> bool:
+    """Whether each is contiguous and aligned, as the fast kernels need."""
+    *outer, last = hints(example(node).stride())
+    return (
+        last == 1
+        and all(step and step % 8 == 0 for step in outer)
+        and hint(example(node).storage_offset()) % 8 == 0
+    )
 
 
 def _new_node(

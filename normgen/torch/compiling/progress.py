@@ -29,19 +29,20 @@ class Progress:
         self._planned.set()
 
     def add(self, kernels: Iterable[Future[Any]]) -> None:
-        self._kernels = self._kernels.union(kernels)
+        self._kernels.update(kernels)
 
     def _show(self) -> None:
         start, stream = time.monotonic(), sys.stderr
         is_terminal = stream is not None and stream.isatty()
         due, has_shown = start + QUIET_SECONDS, False
         while stream is not None and not stream.closed:
-            is_planned, kernels, now = self._planned.is_set(), self._kernels, time.monotonic()
+            is_planned, kernels, now = self._planned.is_set(), self._kernels.copy(), time.monotonic()
             done = sum(map(Future.done, kernels))
             is_over = is_planned and done == len(kernels)
             if has_shown if is_over else now >= due:
                 total = f"{len(kernels)}" if is_planned else f"at least {len(kernels)}"
                 line = f"normgen: compiled {done} of {total} kernels in {now - start:.0f} s"
+                line = line if kernels else f"normgen: translating the graph for {now - start:.0f} s"
                 stream.write(f"\r{line}\x1b[K" + "\n" * is_over if is_terminal else f"{line}\n")
                 stream.flush()
                 due, has_shown = now + (_TERMINAL_SECONDS if is_terminal else _LOG_SECONDS), True

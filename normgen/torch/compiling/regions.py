@@ -2,9 +2,8 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from torch.fx import Node
 
@@ -22,7 +21,6 @@ from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 from normgen.torch.translation.refusal import Untranslatable
 
 _log = logging.getLogger("normgen.torch")
-_FEW_NODES = 3  # of PyTorch's take the host as long as one op
 _MOST_NODES = 256  # that compute. The time to plan a formula grows faster than its length.
 _MOST_READERS = 6  # of one value, whose gradients a backward pass adds itself
 
@@ -40,6 +38,7 @@ class RegionFinder:
     visible: Memory
     everywhere: bool  # take regions on the CPU too, and those that are too small to pay
     owns_gradients: bool  # ops may give views, and add the gradients of a value's readers
+    on_miss: Callable[[], None]  # called when the caches lack the translation of a region on a GPU
     left: dict[Node, str] = field(default_factory=dict)  # with the reason
     _symbolic: dict[str, Formula | Refusal] = field(default_factory=dict)
 
@@ -60,7 +59,7 @@ class RegionFinder:
         region = region_of(nodes, self.visible, self.owns_gradients)
         if region is None or not region.subgraph.inputs:
             return []
-        if not (self.everywhere or region.size >= LARGE or len(region.computing) >= _FEW_NODES):
+        if not (self.everywhere or region.size >= LARGE or len(region.computing) >= _least_nodes(region)):
             self.left |= dict.fromkeys(region.computing, "it is too small to pay")
             return []
         if len(region.computing) > _MOST_NODES:
@@ -130,11 +129,22 @@ class RegionFinder:
         subgraph = region.subgraph
         outputs = [(subgraph.places[of.node], of.has_gradient, of.is_stored) for of in region.outputs]
         key = f"{subgraph.key} {outputs}"
+
+        def translate() -> Formula | Refusal:
+            if tensors_of(region.members[0])[0].is_cuda:
+                self.on_miss()
+            return _translated(region)
+
         if not subgraph.is_symbolic:
-            return remembered("translations", key, partial(_translated, region))
+            return remembered("translations", key, translate)
         if key not in self._symbolic:  # its guards belong to this graph
             self._symbolic[key] = _translated(region)
         return self._symbolic[key]
+
+
+def _least_nodes(region: Region) -> int:
+    """So many of PyTorch's take the host longer than one op, whose node in autograd is slower than theirs."""
+    return 3 if any(map(needs_gradient, region.stored)) else 2
 
 
 def _translated(region: Region) -> Formula | Refusal:

@@ -12,11 +12,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from normgen.torch.compiling import batching, effects, logits, private, products, tidying
 from normgen.torch.compiling.boundaries import Region
+from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.effects import is_view, memory_of
 from normgen.torch.compiling.layouts import Layouts
 from normgen.torch.compiling.modes import Modes, note_modes
 from normgen.torch.compiling.nodes import example, name_of, tensors_of
-from normgen.torch.compiling.progress import Progress
 from normgen.torch.compiling.regions import RegionFinder
 from normgen.torch.compiling.sites import CallSite, call_sites
 from normgen.torch.compiling.specs import write_specs
@@ -44,15 +44,15 @@ class _Segment:
     effects: Mapping[Node, list[Node]] = field(default_factory=dict)
 
 
-def rewrite(module: GraphModule, settings: Settings, modes: Modes, progress: Progress) -> Report:
+def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: Compilation) -> Report:
     """Changes the graph in place, and starts to compile its kernels. `modes` hold when it begins."""
     graph = module.graph
     _prepare(graph, settings, modes)
     visible = effects.visible_memory(graph)
-    finder = RegionFinder(visible, settings.everywhere, owns_gradients=not settings.for_inductor)
+    finder = RegionFinder(visible, settings.everywhere, not settings.for_inductor, compilation.expect_plans)
     segments = [_Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
-    layouts, sites = call_sites(graph, regions, visible, finder.left, progress)
+    layouts, sites = call_sites(graph, regions, visible, finder.left, compilation)
     report = _report(graph, sites, finder.left)
     if settings.specs is not None:
         write_specs(settings.specs, sites)
@@ -145,7 +145,7 @@ def _insert_call(site: CallSite, overwritten: set[Node]) -> Node:
         if site.formula.is_random:
             device = example(site.operands[0]).device
             operands.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
-        return graph.call_function(site.function, tuple(operands))
+        return graph.call_function(site.call.function, tuple(operands))
 
 
 def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwritten: set[Node]) -> None:

@@ -1,6 +1,7 @@
 """Gives each region the call that runs it, and starts to compile all their kernels at once."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,22 +10,38 @@ from torch.fx import Graph, Node
 
 from normgen.adapters.torch import private
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
+from normgen.binding.jobs import Job
 from normgen.binding.signature import Options
 from normgen.binding.view import View, alignment_of
+from normgen.codegen.plan import Plan
+from normgen.device.base import Device
+from normgen.device.cubins import awaited
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.torch.compiling.boundaries import Region
 from normgen.torch.compiling.calls import RegionCall
+from normgen.torch.compiling.compilation import Compilation
+from normgen.torch.compiling.costs import is_slower
 from normgen.torch.compiling.effects import Memory, is_view
-from normgen.torch.compiling.layouts import Layouts
+from normgen.torch.compiling.layouts import Layouts, Order
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import example, hint, hints, memory_order, meta_like, tensor_operands
 from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.programs import Savings
-from normgen.torch.compiling.progress import Progress
 from normgen.torch.compiling.replay import Formula
 from normgen.torch.compiling.subgraph import Subgraph
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A call, with its passes for the inputs that the graph is expected to give it."""
+
+    call: RegionCall
+    views: dict[str, View]
+    jobs: list[Job]
+    device: Device | None
+    plans: list[Future[Plan]]
 
 
 @dataclass(frozen=True)
@@ -34,30 +51,56 @@ class CallSite:
     region: Region
     formula: Formula
     operands: list[Node]
-    views: dict[str, View]  # of the op's inputs
-    call: RegionCall
-    function: Callable[..., Any]
-    kept: list[Node]  # the operands and outputs that backward reads
+    prepared: _Prepared
+
+    @property
+    def call(self) -> RegionCall:
+        return self.prepared.call
+
+    @property
+    def kept(self) -> list[Node]:
+        """The operands and outputs that backward reads."""
+        op, outputs = self.call.definition.op, [output.node for output in self.region.outputs]
+        read = {name for job in self.prepared.jobs if job.recipe.backward for name in job.program.tensors}
+        pairs: Any = *zip(op.inputs, self.operands, strict=False), *zip(op.outputs, outputs, strict=True)
+        return [node for declared, node in pairs if declared.name in read]
 
 
 def call_sites(
-    graph: Graph, regions: Sequence[Region], visible: Memory, left: dict[Node, str], progress: Progress
+    graph: Graph, regions: Sequence[Region], visible: Memory, left: dict[Node, str], compilation: Compilation
 ) -> tuple[Layouts, list[CallSite]]:
-    """A region that the compiler refuses goes to `left`, which changes how the others' tensors may lie."""
+    """A region whose op is refused or slow goes to `left`, which changes how the others' tensors may lie."""
+    known: dict[Hashable, _Prepared] = {}
     while True:
         layouts, sites = Layouts(graph, regions, visible), []
-        known: dict[Hashable, tuple[RegionCall, Callable[..., Any], list[str]]] = {}
         for region in regions:
             try:
-                sites.append(_site(region, layouts, known, progress))
+                sites.append(_site(region, layouts, known, compilation))
             except CallError as error:
                 left |= dict.fromkeys(region.computing, str(error))
+        for site in list(sites):
+            if fault := _fault(site):
+                left |= dict.fromkeys(site.region.computing, fault)
+                sites.remove(site)
         if len(sites) == len(regions):
             return layouts, sites
         regions = [site.region for site in sites]
 
 
-def _site(region: Region, layouts: Layouts, known: dict[Any, Any], progress: Progress) -> CallSite:
+def _fault(site: CallSite) -> str:
+    prepared = site.prepared
+    try:
+        plans = list(map(awaited, prepared.plans))
+    except CallError as error:
+        return str(error)
+    if plans and prepared.device and is_slower(site.region, prepared.jobs, plans, prepared.device.target):
+        return "its op would be slower than PyTorch"
+    return ""
+
+
+def _site(
+    region: Region, layouts: Layouts, known: dict[Hashable, _Prepared], compilation: Compilation
+) -> CallSite:
     """Regions that are alike share their call, and so its fast paths."""
     formula, outputs = region.formula, [output.node for output in region.outputs]
     assert formula is not None
@@ -67,33 +110,26 @@ def _site(region: Region, layouts: Layouts, known: dict[Any, Any], progress: Pro
     orders = [
         layouts.orders.get(of) or memory_order(meta_like(example(of), layouts.strides(of))) for of in outputs
     ]
+    device = example(operands[0]).device
     key = (
         region.subgraph.key,
         *map(region.subgraph.places.get, outputs),
         formula.text,
+        device,
         *views,
         *needy,
         *orders,
     )
     if key not in known:
         call = _call(region, formula, operands, orders)
-        names = list(call.definition.signature.inputs)
-        wrt = tuple(name for name, is_needy in zip(names, needy, strict=False) if is_needy)
-        options = Options(wrt or None, deterministic=private.always_deterministic())
-        jobs = call.jobs(dict(zip(names, views, strict=True)), options)
-        if (device := example(operands[0]).device).type == "cuda":
-            progress.add(call.start_compiling(jobs, open_gpu(device.index)))
-        known[key] = call, call.function(), [name for job in jobs[1:] for name in job.program.tensors]
-    call, function, kept = known[key]
-    op = call.definition.op
-    nodes = {
-        each.name: node
-        for each, node in (*zip(op.inputs, operands, strict=False), *zip(op.outputs, outputs, strict=True))
-    }
-    by_name = dict(zip(call.definition.signature.inputs, views, strict=True))
-    return CallSite(
-        region, formula, operands, by_name, call, function, [nodes[of] for of in kept if of in nodes]
-    )
+        by_name = dict(zip(call.definition.signature.inputs, views, strict=True))
+        wrt = tuple(name for name, is_needy in zip(by_name, needy, strict=False) if is_needy)
+        jobs = call.jobs(by_name, Options(wrt or None, deterministic=private.always_deterministic()))
+        jobs = [job for job in jobs if job.program.stores]
+        gpu = open_gpu(device.index) if device.type == "cuda" else None
+        plans = [compilation.start(call.definition, job, gpu) for job in jobs] if gpu else []
+        known[key] = _Prepared(call, by_name, jobs, gpu, plans)
+    return CallSite(region, formula, operands, known[key])
 
 
 def _view(node: Node, layouts: Layouts) -> View:
@@ -104,9 +140,7 @@ def _view(node: Node, layouts: Layouts) -> View:
     )
 
 
-def _call(
-    region: Region, formula: Formula, operands: list[Node], orders: list[tuple[int, ...]]
-) -> RegionCall:
+def _call(region: Region, formula: Formula, operands: list[Node], orders: list[Order]) -> RegionCall:
     given = [*region.stored, *region.views]
     inert = tuple(at for at, operand in enumerate(operands) if _is_inert(operand, region))
     savings = Savings(len(region.stored), tuple(map(given.index, region.repeated)), inert)

@@ -18,7 +18,7 @@ def write_specs(folder: Path, sites: Iterable[CallSite]) -> None:
         if path not in lines:  # another graph may have the same formula
             earlier = path.read_text("utf-8").removeprefix(text).split("\n") if path.is_file() else []
             lines[path] = dict.fromkeys([text, *filter(None, earlier)])
-        arguments = [f"{input}: {_spelt(view)}" for input, view in site.views.items()]
+        arguments = [f"{input}: {_spelt(view)}" for input, view in site.prepared.views.items()]
         arguments += [f"{keyword} = {value!r}" for keyword, value in site.formula.keywords.items()]
         lines[path][f"build {name}({', '.join(arguments)})"] = None
     folder.mkdir(parents=True, exist_ok=True)

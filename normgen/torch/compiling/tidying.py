@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from normgen.torch.compiling import private
+from normgen.torch.compiling.effects import memory_of, relies_on_strides, visible_memory
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import EXAMPLE, example, name_of, tensor_operands
 from normgen.torch.compiling.traits import TRAITS, Kind, Traits, kind_of, traits_of
@@ -72,12 +73,18 @@ def _compute(node: Node, sizes: list[Any], symbols: dict[Any, Proxy]) -> None:
 
 def remove_idle_nodes(graph: Graph) -> None:
     """Those that return their operand as it is, such as a cast to its dtype, and those that nothing reads."""
+    reliant = (
+        operand for node in graph.nodes if relies_on_strides(node) for operand in tensor_operands(node)
+    )
+    shown = visible_memory(graph) | memory_of(reliant)
     for node in list(graph.nodes):
         _drop_empty_operands(node)
         traits = traits_of(node)
-        # Whether a tensor is contiguous may differ from its example.
-        asks_for_layout = name_of(node) == "contiguous" or "memory_format" in node.kwargs
-        if traits.kind is Kind.FUSIBLE and traits.returns_operand and not asks_for_layout:
+        # A tensor may be laid out unlike its example, and so this may copy where that shows.
+        may_copy = (name_of(node) == "contiguous" or "memory_format" in node.kwargs) and memory_of(
+            [node]
+        ) & shown
+        if traits.kind is Kind.FUSIBLE and traits.returns_operand and not may_copy:
             node.replace_all_uses_with(tensor_operands(node)[0])
     remove_unread_nodes(graph)
 

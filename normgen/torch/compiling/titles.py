@@ -9,7 +9,7 @@ from normgen.torch.compiling.traits import traits_of
 
 _MOST_WORDS = 5
 _COPIES = {"to", "type_as", "clone", "contiguous", "reshape", "flatten", "view", "detach", "copy"}
-_COPIES |= {"empty", "empty_like", "new_empty", "slice", "select", "alias"}
+_COPIES |= {"empty", "empty_like", "new_empty", "slice", "select", "alias", "mT", "transpose", "permute"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow"}
 
 

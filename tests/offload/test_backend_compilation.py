@@ -1,0 +1,98 @@
+"""The backend plans a graph's kernels side by side, keeps the plans, and shows a long wait."""
+
+import logging
+import sys
+import time
+from concurrent.futures import Future
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import normgen
+from normgen import pipeline
+from normgen.binding.signature import Options
+from normgen.binding.view import View
+from normgen.ir.dtypes import DType
+from normgen.runtime.planners import Planners
+from normgen.schedule.pattern import classify
+from normgen.schedule.target import Target
+from normgen.store import results
+from normgen.torch.compiling import costs, progress, sites
+from normgen.torch.compiling.definitions import RegionDefinition
+from normgen.torch.compiling.programs import Savings
+from tests.offload.compiling import check
+from tests.offload.support import random
+
+TARGET = Target.of(90)
+
+
+def backward_job():
+    definition = RegionDefinition(normgen.std.layer_norm.__doc__, Savings(1, (), ()))
+    views = {"x": View.dense(DType.BF16, (4096, 768)), "weight": View.dense(DType.F32, (768,))}
+    return definition, definition.backward_job(
+        definition.forward_job(views, [1e-5], Options(("x", "weight")))
+    )
+
+
+def test_another_process_makes_the_same_plan_and_this_one_stands_in_if_it_dies(monkeypatch):
+    _, job = backward_job()
+    arguments = job.program, classify(job.program, job.geometry, False), TARGET, None
+    expected, own, build = pipeline.build(*arguments).steps, [], pipeline.build
+    monkeypatch.setattr(pipeline, "build", lambda *given: own.append(given) or build(*given))
+    with Planners(1) as planners:
+        assert planners.build(*arguments).steps == expected and not own
+        (process,) = planners._processes
+        process.kill()
+        assert planners.build(*arguments).steps == expected and own
+    assert process.returncode is not None
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    with Planners(1) as planners:
+        assert planners.build(*arguments).steps == expected
+
+
+def test_a_second_process_finds_a_plan_on_disk(monkeypatch):
+    definition, job = backward_job()
+    expected = definition.plan(job, TARGET).steps
+    monkeypatch.setattr(results, "_in_memory", {})
+    definition, job = backward_job()
+    assert definition.plan(job, TARGET, lambda *_: pytest.fail("it plans again")).steps == expected
+    assert definition.plan(job, Target.of(80)).steps != expected
+
+
+@pytest.mark.parametrize(
+    "level, seconds, is_shown", [("WARNING", 0, True), ("ERROR", 0, False), ("WARNING", 60, False)]
+)
+def test_a_long_wait_shows_its_progress(level, seconds, is_shown, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
+    caplog.set_level(getattr(logging, level), "normgen.torch")
+    with progress.Progress() as shown:
+        shown.add([kernel := Future()])
+    time.sleep(0.05)
+    kernel.set_result(None)
+    if level == "WARNING":
+        shown.thread.join()
+    assert ("compiled 1 of 1 kernels" in capsys.readouterr().err) == is_shown
+
+
+def test_a_region_whose_op_would_be_slower_is_left(monkeypatch):
+    def function(x, w, b):
+        return F.linear(F.gelu(F.linear(x, w, b)), w).softmax(-1)
+
+    fault = sites._fault
+    monkeypatch.setattr(sites, "_fault", lambda site: "slow" if "gelu" in site.formula.text else fault(site))
+    log = check(function, [random(3, 8), random(8, 8) * 0.1, random(8)], 1e-3)
+    assert log.ops == ["softmax"] and log.left == ["gelu: slow"]
+
+
+@pytest.mark.parametrize("elements, expected", [(4096 * 768, False), (8, True)])
+def test_a_plan_is_weighed_against_the_bytes_that_pytorch_moves(elements, expected, monkeypatch):
+    monkeypatch.setattr(costs, "_SMALL_BYTES", 0)
+    graph = torch.fx.Graph()
+    y = graph.call_function(F.layer_norm, (x := graph.placeholder("x"),))
+    x.meta["example_value"] = y.meta["example_value"] = torch.empty(
+        elements, dtype=torch.bfloat16, device="meta"
+    )
+    region = type("Region", (), {"computing": [y], "views": []})
+    definition, job = backward_job()
+    assert costs.is_slower(region, [job], [definition.plan(job, TARGET)], TARGET) == expected
