@@ -9,7 +9,8 @@ from normgen.binding.jobs import BUNDLE, Job, with_own_gradients
 from normgen.binding.signature import Number
 from normgen.errors import CallError
 from normgen.ir.program import Role
-from normgen.runtime.code import PythonCode
+from normgen.runtime.call import CallWriter
+from normgen.runtime.code import PythonCode, as_tuple
 from normgen.runtime.definition import Definition
 from normgen.runtime.fastpath import FastPaths, code_for_lists, write_call
 from normgen.runtime.validate import validate
@@ -94,7 +95,14 @@ class Backward:
                 job.views[name] = replace(view, dtype=was.dtype)
             code = code_for_lists(arrays, parameters)
             call = write_call(code, self.definition, job, home, given, arrays)
-            code.body.append(f"return {call.arrays([job.gradient_of(name) for name in self.wrt])}")
+            code.body.append(f"return {as_tuple(_gradient(call, name) for name in self.wrt)}")
             return code
 
         return self.paths.run_checked((home, *places, *views), write, arrays, parameters)
+
+
+def _gradient(call: CallWriter, name: str) -> str:
+    """An input may share the gradient of one that has another shape, where both are row-major."""
+    holder, shape = call.job.gradient_of(name), call.job.views[name].shape
+    array = f"array{call.places[holder]}"
+    return array if call.job.views[holder].shape == shape else f"{array}.reshape({call.code.name(shape)})"

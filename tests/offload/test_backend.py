@@ -191,8 +191,8 @@ CASES = {
     "late gate": (late_gate, [ROW, MATRIX, MATRIX], 1),
     "attention": (attention, [ROW, (24, 8), (24,)], 2),
     "scaled query": (scaled_query, [ROW, (24, 8), (24,)], 2),
-    "packed heads": (packed_heads, [ROW, MATRIX, MATRIX], 3),
-    "attention by hand": (attention_by_hand, [ROW, (24, 8), (24,)], 3),
+    "packed heads": (packed_heads, [ROW, MATRIX, MATRIX], 1),
+    "attention by hand": (attention_by_hand, [ROW, (24, 8), (24,)], 2),
     "sum into a view": (sum_into_a_view, [ROW, ROW], 2),
     "gradient mode changes": (relu_without_gradient, [IMAGE, IMAGE], 3),
 }
@@ -238,6 +238,17 @@ def test_each_reader_hands_its_gradient_to_the_op():
     edges = [edge for node in nodes for edge in node.next_functions]
     into_ops = [edge for edge in edges if "Differentiable" in type(edge[0]).__name__]
     assert len(into_ops) == len(set(into_ops)) == 3
+
+
+def test_equal_gradients_share_memory_whatever_their_shapes():
+    x, w, norm = random(*ROW), random(*MATRIX), random(*VECTOR)
+    function = compiled(lambda x, w, norm: llama(x + F.linear(x.detach().sin(), w), norm))
+    y = function(x, w, norm)
+    with torch.no_grad():
+        first, second = (of for of in y.grad_fn.apply(torch.ones_like(y)) if of is not None and of.dim() > 1)
+    assert first.data_ptr() == second.data_ptr() and {first.shape, second.shape} == {(15, 8), ROW}
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert torch.autograd.grad(y.sum(), x)[0].shape == ROW
 
 
 def test_one_op_gathers_the_gradients_of_views_and_sums_the_bias():
@@ -436,6 +447,22 @@ def test_a_graph_that_needs_inductor_gets_it():
     with logged() as log:
         torch.compile(llama, backend="normgen")(random(*ROW).cpu(), random(*VECTOR).cpu())
     assert "because it is not on a GPU" in log.text and not log.ops
+
+
+@pytest.mark.usefixtures("_without_inductor")
+def test_ops_write_state_under_a_compiler():
+    def function(average, x):
+        average.lerp_(x.sin(), 0.1)
+
+    average, x = random(*ROW).detach(), random(*ROW).detach()
+    torch._dynamo.mark_static_address(average)
+    expected = average * 0.9 + x.sin() * 0.1
+    with logged() as log:
+        torch.compile(function, backend="normgen", options=EVERYWHERE | {"epilogue_fusion": False})(
+            average, x
+        )
+    assert_same([average], [expected])
+    assert log.ops == ["sin_lerp"]
 
 
 @pytest.mark.usefixtures("_without_inductor")

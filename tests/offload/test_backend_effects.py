@@ -103,7 +103,22 @@ def written_after_a_product(x, y):
     return product.sin(), t * 2
 
 
+def cached(x, y):
+    places = torch.arange(2, device=x.device) * 2
+    keys = x.index_copy_(1, places, y[:, :2].sin() * 2)
+    y.mul_(0.5).add_(keys.cos())
+    return (keys * 2) @ y.mT, keys
+
+
+def counted(x, y):
+    before = y * 2
+    x += before.sin()
+    y.copy_(x * 3)
+    return before, x + y
+
+
 WRITERS = [
+    *(cached, counted),
     *(input_written, input_written_through_a_view, view_taken_before_a_write, base_read_after_a_write),
     *(slices_written, aliased_results, equal_results, written_through_idle_dropout, written_by_a_library),
     *(reshaped_in_place, written_with_out, written_after_a_product),
@@ -132,6 +147,33 @@ def test_writes_and_aliases(function):
 @pytest.mark.parametrize("function", [view_taken_before_a_write, base_read_after_a_write, slices_written])
 def test_gradients_through_writes(function):
     check(function, [random(*ROW), random(*ROW)], 1e-4)
+
+
+def test_an_op_writes_a_cache_and_autograd_hears_of_it():
+    def function(cache, places, x):
+        y = x.sin()
+        return y, cache.index_copy_(0, places, y * 2).sum()
+
+    cache, w = random(6, 8).detach(), random(8)
+    product = cache * w
+    with logged() as log:
+        compiled(function)(cache, torch.tensor([4, 1], device=DEVICE), x := random(2, 8).detach())
+    assert any("index_copy" in title for title in log.ops) and not log.left
+    assert_same([cache[[4, 1]]], [x.sin() * 2])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_a_mask_of_booleans_may_hide_a_whole_row():
+    def function(x, mask):
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x * 0.5, x, attn_mask=mask & mask.mT)
+        return x
+
+    mask = torch.rand(2, 1, 32, 32, device=DEVICE) > 0.3
+    mask[:, :, 5] = False
+    x = (random(2, 4, 32, 64, dtype=torch.bfloat16) / 4).detach().requires_grad_()
+    assert any("where" in title for title in check(function, [x, mask]).ops)
 
 
 def test_inputs_that_overlap_only_in_a_later_call():

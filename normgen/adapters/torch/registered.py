@@ -10,7 +10,7 @@ from torch import Tensor
 from normgen.adapters.torch import higher_order, private
 from normgen.adapters.torch.autograd import with_modes
 from normgen.adapters.torch.derived import Bound
-from normgen.adapters.torch.symbols import any_unknown
+from normgen.adapters.torch.symbols import any_unknown, for_pytorch
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH, check_tensors, empty, view_of
 from normgen.adapters.torch.torch_ops import (
     LIBRARY,
@@ -141,7 +141,11 @@ def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[A
     wanted = [name for name in backward.wrt if name not in twins]
     handle = backward.definition.handle
     results = pass_of(backward.definition, "backward")(handle, tensors, layouts, " ".join(wanted), *settings)
-    return [results[wanted.index(twins.get(name, name))] for name in backward.wrt]
+    found = dict(zip(wanted, results, strict=True))
+    for name, twin in twins.items():
+        is_alike = job.shapes[name] == job.shapes[twin]
+        found[name] = found[twin] if is_alike else found[twin].reshape(for_pytorch(job.views[name].shape))
+    return [found[name] for name in backward.wrt]
 
 
 def _unbundled(backward: Backward, tensors: Sequence[Any]) -> tuple[Backward, list[Any]]:

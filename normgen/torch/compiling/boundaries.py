@@ -68,7 +68,7 @@ def region_of(nodes: Sequence[Node], visible: Memory, gives_views: bool) -> Regi
             stored.insert(0, node)
         if node in live or node in stored or traits_of(node).written:
             live.update([node, *node.all_input_nodes])
-    if not (stored or views) or any(map(is_tuple, stored)):
+    if not live or any(map(is_tuple, stored)):
         return None
     return Region(Subgraph([node for node in members if node in live]), stored, views)
 

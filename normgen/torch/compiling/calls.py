@@ -56,7 +56,8 @@ class RegionCall:
         paths, parameters, call_cold = self._paths, self._parameters, self._call_cold
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-            return paths.latest(tensors, parameters) or call_cold(tensors)
+            results = paths.latest(tensors, parameters)
+            return call_cold(tensors) if results is None else results
 
         call.__name__ = call.__qualname__ = f"normgen_{self.definition.op.name}"
         return call
@@ -125,7 +126,7 @@ class RegionCall:
     def _call_in_the_open(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """As any op, which tracers, modes and transforms can see. It stores every output."""
         results = self._operator(*tensors, **self._formula.keywords)
-        return tuple(map(_in_order, results if len(self._names) > 1 else [results], self._orders))
+        return tuple(map(_in_order, [results] if len(self._names) == 1 else results or (), self._orders))
 
 
 def _in_order(tensor: Tensor, order: Order) -> Tensor:

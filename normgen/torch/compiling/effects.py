@@ -98,6 +98,8 @@ def remove_writes(graph: Graph) -> None:
         for memory in memory_of([node]):
             holders[memory].append(node)
     for node in graph.nodes:
+        if traits_of(node).returns_operand and traits_of(node).written and node.users:
+            _read_input_in_place(node)
         if traits_of(node).overwrites_whole or _fills_a_slice(node):
             target = tensor_operands(node)[0]
             (memory,) = memory_of([target])
@@ -108,6 +110,13 @@ def remove_writes(graph: Graph) -> None:
                 holders[memory] = earlier
                 for holder in later:
                     holder.meta[MEMORY] = frozenset({fresh})
+
+
+def _read_input_in_place(writer: Node) -> None:
+    """A write to an input of the graph then has no users, so that an op can do it as it does for state."""
+    if (target := tensor_operands(writer)[0]).op == "placeholder":
+        writer.replace_all_uses_with(target)
+        del writer.meta[TRAITS]
 
 
 def _fills_a_slice(node: Node) -> bool:

@@ -144,20 +144,20 @@ class Layouts:
         if any(kind_of(reader) is Kind.PRODUCT for reader in readers):
             return usual
         permutes = any(_PERMUTATIONS.intersection(traits_of(member).operators) for member in region.members)
-        # A stream that others add to takes their order, in which its readers will mostly be too.
-        for operand in (
-            of for of in region.subgraph.inputs if of not in self._makers and of.op != "placeholder"
-        ):
-            tensor = meta_like(example(operand), self.strides(operand))
-            if tensor.shape == hints(example(node).shape) and not permutes and 0 not in tensor.stride():
-                return memory_order(tensor)
         models = [
             of
             for of in region.subgraph.inputs
             if (hints(example(of).shape) == hints(example(node).shape) or not permutes)
             and count(of) * 16 >= region.size
         ]
-        return _channels_last(node) if any(self._lies_channels_last(of, node) for of in models) else usual
+        if any(self._lies_channels_last(of, node) for of in models):
+            return _channels_last(node)
+        # A stream that others add to takes their order, in which its readers will mostly be too.
+        addends = tensor_operands(node) if operator_of(node) in ("add", "add_") else []
+        for tensor in (example(of) for of in addends if of in region.members and is_view(of)):
+            if hints(tensor.shape) == hints(example(node).shape) and 0 not in hints(tensor.stride()):
+                return memory_order(tensor)
+        return usual
 
     def _lies_channels_last(self, operand: Node, result: Node) -> bool:
         """Whether it clearly does, and has the result's rank."""

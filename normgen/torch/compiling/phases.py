@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
+from normgen.torch.compiling.boundaries import LARGE
 from normgen.torch.compiling.effects import is_view
 from normgen.torch.compiling.nodes import bytes_of, count, is_part, is_tuple, tensor_operands
 from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 
 _SMALL_BYTES = 1 << 17  # so few cost less than a launch
+_SMALL_ELEMENTS = 1 << 23  # a kernel on so few takes less time than the host needs for a call
 _MAY_GROW = 1.25  # the bytes that wait for a later phase, when work moves there
 
 
@@ -37,15 +39,33 @@ def groups(nodes: Sequence[Node], taken: set[Node], effects: Mapping[Node, list[
             phases |= dict.fromkeys(moved, later)
             by_phase[later].update(moved)
             members.difference_update(moved)
-        found += connected(sorted(members))
+        found += _side_by_side(connected(sorted(members)))
     return found
+
+
+def _side_by_side(components: list[list[Node]]) -> list[list[Node]]:
+    """Small ones of a phase make one call if they serve one node, or write state at the same positions."""
+    groups: list[list[Node]] = []
+    by_link: dict[Node, list[Node]] = {}
+    for nodes in components:
+        links = [user for node in nodes for user in node.users if kind_of(user) is Kind.PRODUCT]
+        links += [of for node in nodes if traits_of(node).written for of in tensor_operands(node)[1:]]
+        is_small = max(map(count, nodes)) < _SMALL_ELEMENTS and not all(map(is_view, nodes))
+        group = next((by_link[link] for link in links if link in by_link), None) if is_small else None
+        if group is None:
+            groups.append(group := [])
+        group += nodes
+        by_link |= dict.fromkeys(links if is_small else (), group)
+    return list(map(sorted, groups))
 
 
 def _is_wall(operand: Node, reader: Node, taken: set[Node]) -> bool:
     """Whether the operand has to be in memory. Under a window, each element would be computed many times."""
     if operand not in taken:
         return kind_of(operand) is not Kind.NUMBER
-    return reader in taken and traits_of(reader).has_window and not is_view(operand)
+    return (
+        reader in taken and traits_of(reader).has_window and not is_view(operand) and count(operand) >= LARGE
+    )
 
 
 def deferrable(

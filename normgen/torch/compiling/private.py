@@ -21,6 +21,7 @@ enter_autocast, exit_autocast = _enter_autocast, _exit_autocast
 enter_inference_mode, exit_inference_mode = _enter_inference_mode, _exit_inference_mode
 set_grad_enabled = torch._C._set_grad_enabled
 
+log_usage = torch._C._log_api_usage_once  # which making a module calls
 copy_each, add_to_each = torch._foreach_copy_, torch._foreach_add_
 
 

@@ -21,6 +21,7 @@ class Savings(NamedTuple):
     stored: int
     repeated: tuple[int, ...]  # the earlier output that each of the last ones is
     inert: tuple[int, ...]  # inputs that only receive a gradient, and whose values change no result
+    statistics: tuple[int, ...] = ()  # inputs whose writes autograd is not told of, as with PyTorch's norms
 
 
 class RegionPrograms(Programs):

@@ -59,6 +59,8 @@ class RegionFinder:
         region = region_of(nodes, self.visible, self.owns_gradients)
         if region is None or not region.subgraph.inputs:
             return []
+        if not (region.outputs or len(region.computing) > 1):  # PyTorch does a lone write as fast
+            return []
         if not (self.everywhere or region.size >= LARGE or len(region.computing) >= _least_nodes(region)):
             self.left |= dict.fromkeys(region.computing, "it is too small to pay")
             return []

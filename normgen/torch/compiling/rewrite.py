@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from normgen.torch.compiling import batching, effects, logits, private, products, tidying
+from normgen.torch.compiling import batching, effects, logits, operands, private, products, tidying
 from normgen.torch.compiling.boundaries import Region
 from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.effects import is_view, memory_of
@@ -74,6 +74,8 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
         logits.fuse_losses(nodes, written)
     for nodes, _ in effects.segments(graph):
         products.split_products(nodes, visible, written)
+    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
+        operands.arrange_operands(nodes, visible, written)
     for nodes, _ in () if settings.for_inductor else effects.segments(graph):
         batching.batch_casts(nodes, written)
         batching.batch_increments(nodes)
@@ -141,11 +143,11 @@ def _insert_call(site: CallSite, overwritten: set[Node]) -> Node:
     last = site.region.members[-1]
     graph = last.graph
     with graph.inserting_before(last):
-        operands = [graph.call_method("clone", (of,)) if of in overwritten else of for of in site.operands]
+        arguments = [graph.call_method("clone", (of,)) if of in overwritten else of for of in site.operands]
         if site.formula.is_random:
             device = example(site.operands[0]).device
-            operands.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
-        return graph.call_function(site.call.function, tuple(operands))
+            arguments.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
+        return graph.call_function(site.call.function, tuple(arguments))
 
 
 def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwritten: set[Node]) -> None:

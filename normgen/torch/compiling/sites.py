@@ -31,6 +31,7 @@ from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.programs import Savings
 from normgen.torch.compiling.replay import Formula
 from normgen.torch.compiling.subgraph import Subgraph
+from normgen.torch.compiling.traits import traits_of, written_by
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,9 @@ def _view(node: Node, layouts: Layouts) -> View:
 def _call(region: Region, formula: Formula, operands: list[Node], orders: list[Order]) -> RegionCall:
     given = [*region.stored, *region.views]
     inert = tuple(at for at, operand in enumerate(operands) if _is_inert(operand, region))
-    savings = Savings(len(region.stored), tuple(map(given.index, region.repeated)), inert)
+    norms = (node for node in region.members if traits_of(node).statistics)
+    statistics = tuple(operands.index(of) for norm in norms for of in written_by(norm) if of in operands)
+    savings = Savings(len(region.stored), tuple(map(given.index, region.repeated)), inert, statistics)
     if not region.views:
         return RegionCall(formula, savings, orders)
     chain = set(region.views)

@@ -84,7 +84,7 @@ def remove_idle_nodes(graph: Graph) -> None:
         may_copy = (name_of(node) == "contiguous" or "memory_format" in node.kwargs) and memory_of(
             [node]
         ) & shown
-        if traits.kind is Kind.FUSIBLE and traits.returns_operand and not may_copy:
+        if traits.kind is Kind.FUSIBLE and traits.returns_operand and not (may_copy or traits.written):
             node.replace_all_uses_with(tensor_operands(node)[0])
     remove_unread_nodes(graph)
 
@@ -106,5 +106,5 @@ def _is_always_empty(node: Node) -> bool:
 def remove_unread_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_pure = kind_of(node) in (Kind.NUMBER, Kind.FUSIBLE) and not traits_of(node).written
-        if is_pure and not node.users and node.op != "placeholder":
+        if (is_pure or node.target is private.log_usage) and not node.users and node.op != "placeholder":
             graph.erase_node(node)

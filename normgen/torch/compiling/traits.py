@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from normgen.store.results import remembered
-from normgen.torch.compiling.modes import modes_of
+from normgen.torch.compiling.modes import modes_of, needs_gradient
 from normgen.torch.compiling.nodes import (
     SYMBOLS,
     count,
@@ -83,6 +83,13 @@ def written_by(node: Node) -> list[Node]:
     return [operands[place] for place in traits_of(node).written]
 
 
+def writes_state(node: Node) -> bool:
+    """Whether a write to its first operand would go to an input of the graph, and involve no gradient."""
+    operands = tensor_operands(node)
+    is_input = bool(operands) and node.args[:1] == (operands[0],) and operands[0].op == "placeholder"
+    return is_input and not node.users and not any(needs_gradient(operand, node) for operand in operands)
+
+
 def operator_of(node: Node) -> str:
     """The last of ATen's that it runs."""
     return "".join(traits_of(node).operators[-1:])
@@ -105,7 +112,7 @@ def _traits(node: Node) -> Traits:
     if any(example(of) is None for of in node.all_input_nodes):
         return Traits(Kind.FOREIGN, "an operand is neither a tensor nor a number")
     subgraph = Subgraph([node])
-    return remembered("traits", subgraph.key, partial(_examine, subgraph))
+    return remembered("traits", f"{subgraph.key} {writes_state(node)}", partial(_examine, subgraph))
 
 
 class _Observer(TorchDispatchMode):
@@ -192,7 +199,7 @@ def _observe(subgraph: Subgraph) -> Traits:
 def _work(subgraph: Subgraph, traits: Traits) -> int:
     """Raises Untranslatable unless an op can do what the node does."""
     (node,) = subgraph.members
-    if traits.written != traits.statistics:
+    if traits.written != traits.statistics and not (traits.returns_operand and writes_state(node)):
         raise Untranslatable("it writes in place to a tensor that others can see")
     if len({tensor.device for of in (node, *subgraph.inputs) for tensor in tensors_of(of)}) > 1:
         raise Untranslatable("its tensors are on several devices")
@@ -200,6 +207,6 @@ def _work(subgraph: Subgraph, traits: Traits) -> int:
         raise Untranslatable("it makes a leaf that needs a gradient, or pins memory")
     replay = Replay(subgraph)
     replay.run()
-    work = replay.work()
+    work = 0 if traits.written != traits.statistics else replay.work()
     replay.conditions()
     return work
