@@ -1,6 +1,6 @@
 """Checks the dtypes and shapes of a call, and works out what it runs on. Needs views, not arrays."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -21,7 +21,7 @@ from normgen.diagnostics import listing
 from normgen.errors import CallError
 from normgen.frontend.limits import MAX_WINDOW_BITS
 from normgen.ir.dtypes import FLOATS, DType
-from normgen.ir.op import Input, Op, Output, Shape, shape_axes
+from normgen.ir.op import Input, Op, Output, Shape, is_group, shape_axes
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.ranking import MOST_PLACES
 from normgen.ir.sizes import Extents
@@ -215,10 +215,23 @@ def new_view(
     shape, order = shapes[name], next((each.order for each in op.outputs if each.name == name), None)
     if order is None:
         given = (each.name for each in op.inputs if each.name in views)
-        return dense_view(dtype, shape, extents, (axis_strides(shapes[n], views[n], extents) for n in given))
+        orders = [axis_strides(shapes[n], views[n], extents) for n in given]
+        if name.startswith(Role.SAVED.of("")):
+            orders += [_renamed(order, shape_axes(shape)) for order in orders]
+        return dense_view(dtype, shape, extents, orders)
     return View.holding(
         dtype, dimensions(shape, extents), declared_strides(op, name, order, shape, views, extents)
     )
+
+
+def _renamed(order: Extents, axes: Sequence[str]) -> Extents:
+    """For the results of a window, which has new axes in the places of those that it slides along."""
+    pairs = list(zip(order, axes, strict=False))
+    is_alike = len(order) == len(axes) > 2 and all(
+        old == new or not (old in axes or new in order or is_group(old) or is_group(new))
+        for old, new in pairs
+    )
+    return {new: order[old] for old, new in pairs} if is_alike else order
 
 
 def dense_view(dtype: DType, shape: Shape, extents: Extents, orders: Iterable[Extents]) -> View:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from normgen.errors import CallError
-from normgen.ir.dtypes import FLOATS, DType, holder_of
+from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.exact import under_steps
 from normgen.ir.graph import Labels, replace, walk
 from normgen.ir.nodes import NO_AXES, Load, Node, Reduce, Scatter
@@ -76,7 +76,7 @@ class Training:
         for node in (node for node in statistics if node in needed and node not in self._reads):
             name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
             in_order = tuple(axis for axis in outermost_first if axis in node.axes)
-            self._keep(Tensor(name, in_order, holder_of(node.kind, formula.real), Role.SAVED), node, stores)
+            self._keep(Tensor(name, in_order, save.dtype_of(node, formula.real), Role.SAVED), node, stores)
         needed = set(walk(grads.values()))  # behind the statistics too, for higher derivatives
         for state in (tensors[name] for name in op.updates if name in tensors):
             if state.load() in needed:

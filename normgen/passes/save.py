@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from math import prod
 
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import DType, Kind, holder_of
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     NO_AXES,
@@ -61,6 +61,9 @@ def statistics(
             return node.kind is Kind.REAL and any(
                 isinstance(p, Top) and p.axes == node.axes for p in node.positions
             )
+        if _narrows(node):  # it takes fewer bytes than the statistics that it comes from
+            behind = walk(node.operands, stop=lambda n: not isinstance(n, Map))
+            return any(not isinstance(n, Map) and n.axes == node.axes and is_saved(n) for n in behind)
         if not isinstance(node, Reduce | Scatter):
             return isinstance(node, Top)
         if isinstance(node, Reduce) and (node.over <= recomputed or not any(map(node.axes.issubset, homes))):
@@ -76,7 +79,7 @@ def statistics(
 
     def furthest(node: Node) -> Node:
         is_ranking = isinstance(node, Top)
-        while len(users[node]) == 1 and node not in backward:
+        while len(users[node]) == 1 and node not in backward and not _narrows(node):
             (user,) = users[node]
             widens = node.kind is Kind.INT and user.kind is not Kind.BOOL and not is_ranking
             is_number = widens or user.kind is node.kind is Kind.REAL
@@ -89,6 +92,14 @@ def statistics(
 
     chosen = {furthest(node) for node in nodes if is_saved(node)}
     return [node for node in walk(backward, stop=chosen.__contains__) if node in chosen]
+
+
+def _narrows(node: Node) -> bool:
+    return isinstance(node, Cast) and node.kind is Kind.INT and node.to is not DType.I64
+
+
+def dtype_of(statistic: Node, real: DType) -> DType:
+    return (_narrows(statistic) and stored_dtype(statistic, {})) or holder_of(statistic.kind, real)
 
 
 def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
