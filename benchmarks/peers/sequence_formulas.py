@@ -72,7 +72,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, gate: Tensor, x: Tensor) -> Tensor:
-        states = _scanned(gate.detach(), x.detach()).to(x.dtype)
+        states = _scanned(gate.detach(), x.detach()).to(x.dtype, copy=True)
         ctx.save_for_backward(gate, states)
         return states
 
@@ -80,7 +80,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, states = (each.detach() for each in ctx.saved_tensors)
         total = _scanned(functional.pad(gate, (-1, 1)).flip(2), gradient.flip(2)).flip(2)
-        return (total * functional.pad(states, (1, -1))).to(gate.dtype), total.to(states.dtype)
+        return (total * functional.pad(states, (1, -1))).to(gate.dtype), total.to(states.dtype, copy=True)
 
 
 def recurrence(gate: Tensor, x: Tensor) -> Tensor:

@@ -30,10 +30,10 @@ def positions_among(factors: Factors, position: Node) -> tuple[Node, ...]:
 def as_gathers(node: Split | Concat) -> Node:
     whole, terms = node.sum.whole, node.sum.terms
     if isinstance(node, Split):
-        return _gathered(node.value, whole, _moved("add", flat_position(node.term), node.sum, node.place))
+        return gathered(node.value, whole, _moved("add", flat_position(node.term), node.sum, node.place))
     position = flat_position(whole)
     parts = [
-        _gathered(part, terms[place], _moved("sub", position, node.sum, place))
+        gathered(part, terms[place], _moved("sub", position, node.sum, place))
         for place, part in enumerate(node.parts)
     ]
     result = parts.pop()
@@ -46,7 +46,8 @@ def _moved(function: str, position: Node, axis_sum: AxisSum, place: int) -> Node
     return apply(function, position, total_size(axis_sum.terms[:place])) if place else position
 
 
-def _gathered(source: Node, factors: Factors, position: Node) -> Node:
+def gathered(source: Node, factors: Factors, position: Node) -> Node:
+    """At a row-major position over the factors, which must be in range wherever the result is used."""
     pairs = zip(factors, positions_among(factors, position), strict=True)
     places = {axis: at for axis, at in pairs if axis in source.axes}
     if not places:

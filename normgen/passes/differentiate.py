@@ -34,6 +34,7 @@ from normgen.ir.reductions import REDUCTIONS
 from normgen.ir.scans import SCANS, carried
 from normgen.ir.segments import at_elements, segment_slopes
 from normgen.passes.finalize import suggest_name
+from normgen.passes.rolls import rolled_back
 from normgen.passes.shifts import idle_shifts
 from normgen.passes.simplify import build, centered_over, simplify
 from normgen.passes.sums import Sums
@@ -162,6 +163,8 @@ def _pull_back(
             yield value, gradient, node.axes
         case Reduce(_, value, over):
             yield value, through_reduction(node, gradient), value.axes | over
+        case Gather(source) if (back := rolled_back(node, gradient.node())) is not None:
+            yield source, Product.of(back), node.axes
         case Gather(source, indexed, positions):
             over = axes_among(positions) - source.axes.difference(indexed)
             scatter = Scatter(gradient.node(), indexed, positions, over, "sum", False, positions in segments)

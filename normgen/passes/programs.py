@@ -68,6 +68,16 @@ class Training:
         self._reads = save.outputs_to_read(outputs, list(grads.values()), statistics, tensors, formula.real)
         self._reads |= {stores[each.name]: tensors[each.name].load() for each in op.outputs if each.is_copy}
         needed = set(walk(grads.values(), stop={*statistics, *self._reads}.__contains__))
+        inexact = needed.difference(
+            statistics, self._reads, under_steps((g, formula.real) for g in grads.values())
+        )
+        for name, value in outputs.items():
+            if value in inexact and (digits := save.lost_digits(value, tensors[name], formula.real)):
+                lost = Tensor(
+                    _unused(Role.SAVED.of(name), tensors), tensors[name].axes, DType.I16, Role.SAVED
+                )
+                self._keep(lost, digits, stores)
+                self._reads[value] = save.with_digits(tensors[name], lost)
         # Segments are gathered from by the row, so each one's statistics lie together.
         segments = {
             axis for node in walk(stores.values()) if isinstance(node, Scatter) for axis in node.indexed

@@ -26,12 +26,14 @@ from normgen.ir.nodes import (
     is_map,
 )
 from normgen.ir.op import is_group
+from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.reductions import selects
 from normgen.ir.segments import sibling
 from normgen.passes.simplify import stored_dtype, ungathered
 
 _BURDEN = 0.03  # of the bytes that a forward pass moves
+_DIGIT = 2.0**-23  # the last of an f32
 _SHORT_BATCH = 32  # a longer axis that is not compiled in is taken for a batch, which a block cannot hold
 
 
@@ -154,6 +156,22 @@ def outputs_to_read(
             if size > output.dtype.size or spares_a_scan:
                 reads[value] = output.load()
     return reads
+
+
+def lost_digits(value: Node, output: Tensor, real: DType) -> Node | None:
+    """What a scan loses in a bf16 output, as an i16 share of it. Saving that spares backward a second scan."""
+    is_rounded = (real, output.dtype) == (DType.F32, DType.BF16)  # which have the same range
+    if not (
+        is_rounded and isinstance(value, Scan) and value.kind is Kind.REAL and value.axes == set(output.axes)
+    ):
+        return None
+    rounded = Cast(value, output.dtype, Kind.REAL)
+    share = apply("div", apply("sub", value, rounded), rounded)
+    return Cast(apply("mul", share, 1 / _DIGIT), DType.I16, Kind.INT)
+
+
+def with_digits(output: Tensor, lost: Tensor) -> Node:
+    return apply("mul", output.load(), apply("add", apply("mul", lost.load(), _DIGIT), 1.0))
 
 
 def _loaded(roots: Iterable[Node], known: set[Node]) -> set[Load]:

@@ -38,6 +38,12 @@ def test_against_the_reference(device, name, shape, dtype):
     check(device, scan(BODIES[name]), data.normal(shape, dtype, mean=0), data.normal(shape, dtype))
 
 
+@pytest.mark.parametrize("scale", [0, 1e-38, 1, 1e37])
+def test_the_gradient_of_a_bf16_recurrence_has_the_digits_that_its_output_lacks(device, scale):
+    x, gate = (data.normal((2, 300, 8), "bf16", mean=0) for _ in range(2))
+    check(device, scan("linear_scan(a / 2, x, T)"), (x * scale).astype(x.dtype), gate)
+
+
 def test_a_recurrence_forgets_a_product_of_factors_that_overflowed(device):
     gate, x = np.full((1, 600, 1), 1e10, np.float32), np.zeros((1, 600, 1), np.float32)
     gate[0, 590:], x[0, 590] = 0.5, 4

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from normgen.ir.dtypes import DType
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Scatter
 from normgen.ir.primitives import PRIMITIVES
 from tests.passes.helpers import ADD_RMS_NORM, BATCH_NORM, LAYER_NORM, Case, formula
 
@@ -30,6 +32,27 @@ def check_against_differences(text, seed=0):
         for direction in np.random.default_rng(seed + 1).normal(size=(2, *gradient.shape)):
             difference = (loss(name, STEP * direction) - loss(name, -STEP * direction)) / (2 * STEP)
             assert (gradient * direction).sum() == pytest.approx(difference, rel=1e-5, abs=1e-6), (name, text)
+
+
+@pytest.mark.parametrize(
+    ("positions", "is_roll"),
+    [
+        ("D = (index(D) + 2) % size(D)", True),
+        ("D = (7 + index(D)) % size(D), N = (index(N) - 1) % size(N)", True),
+        ("(C D) = (index((C D)) - 4) % size(C, D)", True),
+        ("(D C) = (index((D C)) + 1) % size(C, D)", True),
+        ("D = (index(D) + index(N)) % size(D)", True),
+        ("(C D) = (index((D C)) + 1) % size(C, D)", False),
+        ("D = (index(D) + index(D) // 2) % size(D)", False),
+        ("D = (index(D) + 2) % size(D) // 2", False),
+        ("D = (index(D) + 2) % size(C)", False),
+        ("D = (index(D) + index(N)) % size(D), N = (index(N) + index(D)) % size(N)", False),
+    ],
+)
+def test_only_a_roll_is_rolled_back(positions, is_roll):
+    text = formula(f"y = (x * w)[{positions}] * z", WIDE)
+    check_against_differences(text)
+    assert any(isinstance(node, Scatter) for node in walk(Case(text).backward.stores.values())) != is_roll
 
 
 def gradients_at(body, dy=None, **arrays):

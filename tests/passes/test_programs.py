@@ -141,6 +141,22 @@ def test_backward_reads_no_rounded_or_needless_output():
     assert loads(Case(formula("y = tanh(x * x)")).backward) == {"d.y", "x"}
 
 
+def test_a_scan_in_bf16_is_read_back_with_its_lost_digits_unless_it_is_compared():
+    signature = "a: [N, D], x: [N, D]"
+    case = Case(formula("y = linear_scan(a, x, D)", signature), DType.BF16)
+    assert loads(case.backward) == {"d.y", "a", "y", "saved.y"}
+    assert case.backward.tensors["saved.y"].dtype is DType.I16
+    compared = formula("y = linear_scan(a, x, D); z = x * max(y, D)", signature, "(y, z)")
+    assert "y" not in loads(Case(compared, DType.BF16).backward)
+
+
+def test_a_position_that_is_cast_is_saved_in_that_dtype():
+    case = Case(formula("at = i8(argmax(x, D) + argmin(x, D)); y = where(index(D) == at, x, 0)"))
+    assert {name: case.backward.tensors[name].dtype for name in loads(case.backward) - {"d.y"}} == {
+        "saved.at": DType.I8
+    }
+
+
 def test_a_computed_maximum_is_found_again_beside_the_values_that_it_is_compared_with():
     assert "max" in [node.function for node in reductions(Case(formula("y = x * max(exp(x), D)")).backward)]
     assert "max" not in [

@@ -1,0 +1,43 @@
+"""Gathers that only roll their axes, whose gradient is the roll back."""
+
+from normgen.ir.graph import rewrite, walk
+from normgen.ir.nodes import Factors, Gather, Map, Node, Size
+from normgen.ir.primitives import apply, flat_position
+from normgen.ir.sums_of_axes import gathered, positions_among
+from normgen.passes.simplify import simplify
+
+_OPPOSITE = {"add": "sub", "sub": "add"}
+
+
+def rolled_back(gather: Gather, value: Node) -> Node | None:
+    """The value with the gather undone, if each position is `(index(A) + shift) % size(A)`."""
+    places = dict(zip(gather.indexed, gather.positions, strict=True))
+    while places:
+        rolls = (_roll(node, gather, places) for node in walk([next(iter(places.values()))]))
+        if (roll := next(filter(None, rolls), None)) is None:
+            return None
+        factors, back = roll
+        value = gathered(value, factors, back)
+        places = {axis: position for axis, position in places.items() if axis not in factors}
+    return value
+
+
+def _roll(node: Node, gather: Gather, places: dict[str, Node]) -> tuple[Factors, Node] | None:
+    """The axes that this position rolls as one, and the position that rolls them back."""
+    match node:
+        case Map("remainder", (Map("add" | "sub" as function, operands), Size(axes) as size)) if axes:
+            factors = tuple(axis for axis in places if axis in axes)
+        case _:
+            return None
+    if len(factors) < len(axes):
+        return None
+    here, *positions = _simple([flat_position(factors), *positions_among(factors, node)])
+    start, shift = operands[::-1] if function == "add" and operands[1] is here else operands
+    is_shift = shift.axes <= gather.source.axes.difference(gather.indexed)
+    if start is here and is_shift and positions == [places[axis] for axis in factors]:
+        return factors, apply("remainder", apply(_OPPOSITE[function], here, shift), size)
+    return None
+
+
+def _simple(nodes: list[Node]) -> list[Node]:
+    return list(map(rewrite(nodes, simplify).__getitem__, nodes))
