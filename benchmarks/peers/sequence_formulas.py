@@ -68,7 +68,10 @@ def _scanned(gate: Tensor, x: Tensor) -> Tensor:
 
 
 class _Recurrence(torch.autograd.Function):
-    """PyTorch's own scan, both ways. The gradient that PyTorch derives for it takes minutes here."""
+    """PyTorch's own scan, both ways. The gradient that PyTorch derives for it takes minutes here.
+
+    Results are copied, since PyTorch 2.11 compiles zero gradients for a cast that changes nothing.
+    """
 
     @staticmethod
     def forward(ctx, gate: Tensor, x: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ def outputs_to_read(
 
 
 def lost_digits(value: Node, output: Tensor, real: DType) -> Node | None:
-    """What a scan loses in a bf16 output, as an i16 share of it. Saving that spares backward a second scan."""
+    """What a scan loses in a bf16 output, as an i16 share of it. With that, backward need not scan again."""
     is_rounded = (real, output.dtype) == (DType.F32, DType.BF16)  # which have the same range
     if not (
         is_rounded and isinstance(value, Scan) and value.kind is Kind.REAL and value.axes == set(output.axes)

@@ -11,7 +11,7 @@ from tests.constructs import OPS, arguments
 from tests.jax.test_results import check
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", list(OPS))
 def test_results_and_gradients(either, name):
     inputs, keywords = arguments(name)
     check(OPS[name], *inputs, **keywords)
