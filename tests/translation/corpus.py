@@ -100,7 +100,7 @@ def module(path, settings, *arguments):
     return Entry(_full(path), arguments, tuple(settings))
 
 
-config, device = SimpleNamespace, "cuda:0" if torch.cuda.is_available() else "cpu"
+config, device = SimpleNamespace, torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 tokens, heads, image, video = real("B T 16"), real("B A T D"), real("B 8 H W"), real("B 8 T H W")
 angles, nodes, graphs = real("B T D"), real("N 8"), ids("N", 4)
 rotary = heads, real("B 4 T D"), angles, angles
@@ -304,4 +304,88 @@ PYG = [
     function("g.utils._softmax:softmax", nodes, graphs, None, 4),
 ]
 
-CORPUS = [*NAMED, *TRANSFORMERS, *DIFFUSERS, *TIMM, *PYG]
+# The next ones in the same order.
+SECOND = [
+    function("transformers.loss.loss_grounding_dino:sigmoid_focal_loss", angles, unit("B T D"), 3),
+    module("t.falcon_h1:FalconH1RMSNormGated", [16, 1e-6, 2], tokens, tokens),
+    module("t.deberta:DebertaLayerNorm", [16], tokens),
+    function("t.perceiver:space_to_depth", image, 1, 2),
+    function("t.deberta:compute_attention_span", heads, real("B A S D"), 64),
+    function("t.deberta:build_relative_position", heads, real("B A S D")),
+    function("t.phi4_multimodal:unfold_tensor", real("1 4*T D"), 4),
+    function("t.bamba:segment_sum", real("B A T")),
+    module("t.vitdet:VitDetLayerNorm", [8], image),
+    module("t.gradium_phonon_tts:GradiumPhononTTSTimestepNorm", [16], tokens),
+    function("t.bloom:bloom_gelu_forward", angles),
+    function("t.funnel:upsample", angles, 2, 9),
+    function("t.bamba:pad_tensor_by_size", heads, 3),
+    module("transformers.activations:ClippedGELUActivation", [-1, 1], angles),
+    module("t.hy_v4:HYV4UnweightedRMSNorm", [], angles),
+    function("t.esm:average_product_correct", unit("B A T T")),
+    module(
+        "t.parakeet:ParakeetEncoderRelPositionalEncoding",
+        [config(max_position_embeddings=64, hidden_size=16)],
+        tokens,
+    ),
+    module("t.inkling2:Inkling2UnweightedRMSNorm", [], angles),
+    function("t.mistral_large4:apply_rotary_pos_emb_interleave", *rotary),
+    module("t.ergo:ErgoRMSNorm", [16, 1e-6], tokens),
+    function("t.kolibri1_1:nvfp4_fake_quantize", Drawn("B T 2*D", torch.randn)),
+    function("t.eomt:sample_point", image, unit("B N 2")),
+    function("t.gemma3:get_block_sequence_ids_for_mask", ids("B T", 2)),
+    function("t.clvp:apply_rotary_pos_emb", heads, heads, heads, real("20 D"), real("20 D"), ids("B T", 20)),
+    function("transformers.loss.loss_utils:ForMaskedLMLoss", real("B T 50"), labels("B T", 50), 50),
+    function("t.llama4:reshape_for_broadcast", phases("T D"), real("B T A D")),
+    module(
+        "t.videoprism:VideoPrismTemporalEmbeddings",
+        [config(num_frames=4, hidden_size=16, hidden_dropout_prob=0.0)],
+        *(real("8 T 16"), (2, 4, 3, 8, 8)),
+    ),
+    function(
+        "d.transformers.transformer_sana_wm:ucm_unproject_grid", 4, 5, *[unit("B")] * 5, torch.float32, device
+    ),
+    function("d.autoencoders.autoencoder_kl_wan:patchify", video, 2),
+    function(
+        "d.condition_embedders.condition_embedder_audioldm2:add_special_tokens",
+        *(angles, mask("B T", torch.int64), real("D"), real("D")),
+    ),
+    module("d.transformers.transformer_wan_animate:FusedLeakyReLU", [0.2, 1.4, 8], image),
+    function(
+        "d.transformers.transformer_qwenimage:apply_rotary_emb_qwen", real("B T A D"), phases("T D//2"), False
+    ),
+    module("d.autoencoders.autoencoder_kl_cosmos:CosmosCausalGroupNorm", [8], video),
+    module("d.unets.unet_stable_cascade:SDCascadeLayerNorm", [8], image),
+    module("d.autoencoders.autoencoder_kl_minimax_h3_audio:MiniMaxH3AudioSnake1d", [8], real("B 8 T")),
+    module("d.normalization:MochiRMSNorm", [16, 1e-6], tokens),
+    module("d.autoencoders.autoencoder_kl_minimax_h3_audio:MiniMaxH3AudioUpSample1d", [2, 12], real("B 8 T")),
+    module("d.transformers.transformer_flux2:Flux2PosEmbed", [10000, [4, 6]], ids("T 2", 30)),
+    module("d.autoencoders.autoencoder_kl_minimax_h3:MiniMaxH3VideoGroupNorm", [2, 8], video),
+    module("d.autoencoders.autoencoder_kl_mochi:MochiChunkedGroupNorm3D", [8, 2], video),
+    module("d.transformers.transformer_joyimage:JoyImageModulate", [16, 3], real("B 16")),
+    module("timm.models.selecsls:SelectSeq", ["cat"], [image, real("B A H W")]),
+    module("timm.loss.asymmetric_loss:AsymmetricLossMultiLabel", [], real("B N"), mask("B N", torch.float32)),
+    module("timm.layers.activations:GELU", [], image),
+    module("timm.layers.evo_norm:EvoNorm2dS0a", [8, 2], image),
+    module("timm.layers.evo_norm:EvoNorm2dB0", [8], image),
+    module("timm.layers.filter_response_norm:FilterResponseNormTlu2d", [8], image),
+    function("timm.layers.format:nchw_to", image, "NLC"),
+    function("timm.layers.activations_me:hard_sigmoid_bwd", image, image),
+    function("timm.layers.activations_me:hard_mish_bwd", image, image),
+    module("timm.models.mlp_mixer:Affine", [16], tokens),
+    module("timm.layers.activations:PReLU", [8], image),
+    function("timm.models.nest:deblockify", real("B 4 9 D"), 3),
+    function("timm.models.vision_transformer_sam:window_partition", real("B H W D"), 5),
+    function("timm.models.naflexvit:batch_patchify", image, (3, 3)),
+    function("timm.layers.evo_norm:group_rms", image, 2),
+    function("timm.layers.pos_embed_sincos:get_mixed_freqs", real("2 S A D"), real("T"), real("T")),
+    function("timm.models.coat:insert_cls", angles, real("1 1 D")),
+    module("timm.layers.adaptive_avgmax_pool:FastAdaptiveAvgMaxPool", [], image),
+    function("timm.models.naflexvit:create_attention_mask", mask("B T"), 1),
+    module("timm.layers.pos_embed_sincos:RotaryEmbeddingCat", [8], image),
+    function("g.utils._scatter:broadcast", graphs, nodes, 0),
+    module("g.nn.models.gnnff:GaussianFilter", [], unit("N")),
+    module("g.nn.aggr.quantile:QuantileAggregation", [0.5], nodes, graphs, None, 4),
+    function("g.utils._scatter:group_argsort", real("N"), graphs, 0, 4),
+]
+
+CORPUS = [*NAMED, *TRANSFORMERS, *DIFFUSERS, *TIMM, *PYG, *SECOND]

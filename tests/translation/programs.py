@@ -153,6 +153,12 @@ def convolved(v, s, rank):
     return getattr(F, f"conv{rank}d")(v, weight, s.along(weight, 0), 1 + (s.n == 3), padding, 1, v.shape[1])
 
 
+def spread_out(v, s, rank):
+    weight = s.take(lambda new: new([v.shape[1], 1 + s.flag, *[2] * (rank - 1), s.k], v.dtype))
+    stride = 1 + s.a % 2
+    return getattr(F, f"conv_transpose{rank}d")(v, weight, None, stride, s.b % 2, stride - 1, v.shape[1])
+
+
 def resized(*modes):
     def step(v, s, rank):
         mode = modes[(rank - 1) % len(modes)]
@@ -166,7 +172,7 @@ def resized(*modes):
 def sampled(v, s, rank):
     grid = s.take(lambda new: new([v.shape[0], *[3] * rank, rank], v.dtype))
     mode, padding = ("bilinear", "nearest", "bicubic")[s.a % 3], ("zeros", "border", "reflection")[s.b % 3]
-    return F.grid_sample(v, grid, mode, padding, s.flag)
+    return F.grid_sample(v, grid.nan_to_num(0, 9, -9), mode, padding, s.flag)  # or PyTorch may crash
 
 
 def reduction_of(s):
@@ -212,7 +218,7 @@ def set_at(v, s):
 
 def rotated(v, s):
     pairs = torch.view_as_complex(torch.stack([v, s.like(v)], -1))
-    turned = pairs * torch.polar(s.like(v).abs(), s.like(v)) + torch.complex(v, v).resolve_conj()
+    turned = pairs * torch.polar(s.like(v).abs(), s.like(v)) + torch.complex(v, v).conj().resolve_conj()
     return torch.view_as_real(turned.transpose(s.a, s.b)).flatten(-2) if s.flag else turned.real - turned.imag
 
 
@@ -375,6 +381,7 @@ STEPS = [
     lambda v, s: cut(v, s.a, s.k),
     lambda v, s: cut(v, s.a, -s.k, None),
     lambda v, s: cut(v, s.a, 1, None, s.k),
+    lambda v, s: cut(v, s.a, 0, 2 * s.k, 2) * cut(v, s.a, 1, 2 * s.k, 2),
     lambda v, s: cut(v, s.a, v.shape[s.b] - s.k, v.shape[s.b]),
     lambda v, s: v.narrow(s.a, v.shape[s.a] // s.k, v.shape[s.a] // s.k),
     lambda v, s: v.select(s.a, s.k - 3),
@@ -396,6 +403,7 @@ STEPS = [
     lambda v, s: v.index_put([s.ids(v, 0)], v.sum(0), accumulate=s.flag),
     lambda v, s: s.wider(v, s.a).index_reduce(s.a, s.slots(v, s.a), v, ("mean", "amax")[s.flag]),
     lambda v, s: F.one_hot(v.argmax(s.a), v.shape[s.a]),
+    lambda v, s: v.argmax(s.a).flatten().bincount(minlength=v.shape[s.a] + 1),
     lambda v, s: torch.histc(v.detach().round(), 4, -2, 2),
     *(segments, scattered, stored, put, rewritten, filled_in, patched, set_at, reduced_into),
     # Two dimensions of one tensor against each other, and shapes that cut across others.
@@ -452,13 +460,28 @@ STEPS = [
     classified(F.multi_margin_loss),
     # More functions.
     *map(unary, functions("tan atan sinh cosh asinh atanh asin acos rad2deg deg2rad logit nan_to_num")),
-    *map(unary, functions("softshrink hardshrink atleast_1d")),
+    *map(unary, functions("softshrink hardshrink atleast_1d frac")),
     *map(binary, functions("atan2 xlogy logaddexp fmod")),
     lambda v, s: v.div(s.n, rounding_mode="floor" if s.flag else "trunc"),
     lambda v, s: v.prod(s.a, s.flag),
     lambda v, s: v.cumprod(s.a),
     lambda v, s: v.cummax(s.a)[s.flag] + v.cummin(s.b)[s.flag],
     lambda v, s: F.dropout2d(image(v, 2), 1.0, s.flag),
+    lambda v, s: v.sort(dim=s.a, descending=s.flag, stable=True)[0] + v.argsort(dim=s.b, stable=True),
+    lambda v, s: (v * 5).div(s.k, rounding_mode="floor" if s.flag else "trunc") + v % 2 + v.detach() // 3,
+    lambda v, s: v.copysign(s.other(v).nan_to_num()),
+    lambda v, s: torch.tensor_split(v, s.k if s.flag else [1, s.k], s.a)[1],
+    lambda v, s: v.masked_scatter(s.like(v[..., :1] if s.flag else v, torch.bool), s.like(v)),
+    lambda v, s: v.diagonal(0, s.a, s.b) if s.flag else v.diagonal(0, 0, 1).flatten().diag(),
+    lambda v, s: (
+        torch.cross(v[..., :3], s.like(v)[..., :3], -1) + torch.linalg.cross(v[..., -3:], v[..., :3])
+    ),
+    lambda v, s: (v + 1).unsqueeze_(s.a).transpose_(s.a, s.b),
+    lambda v, s: (
+        (rows := image(v, 1)).sum(2, True).baddbmm(rows, rows.mT, beta=s.c)
+        + rows[0, :, 0].addmm(rows[0], rows[0].T)
+    ),
+    *in_ranks(spread_out),
     *(rotated, drawn),
 ]
 

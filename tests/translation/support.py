@@ -44,7 +44,7 @@ _MOST_NOISY_RUNS = 64
 _DIVIDING = ("div", "mean", "native_", "_softmax")  # a kernel's reciprocal may miss even an exact quotient
 # Where one of these gives NaN, PyTorch's slope is some finite number, which differs between its own kernels.
 _NO_SLOPE_AT_NAN = ("clamp", "hard", "max.default", "min.default", "linalg_vector_norm", "norm", "var", "std")
-_NO_SLOPE_AT_NAN += ("cumprod", "prod")
+_NO_SLOPE_AT_NAN += ("cumprod", "prod", "logit", "softshrink")
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def outcome(function, tensors, device="cpu", mode=None, differentiates=True):
     """The results and the inputs afterwards, and then the gradients."""
     inputs = [copy_of(tensor, device) for tensor in tensors]
     with mode or nullcontext():
-        results = [as_reals(each) for each in tree_leaves(function(*inputs)) if each is not None]
+        results = [as_reals(each) for each in tree_leaves(function(*inputs)) if torch.is_tensor(each)]
     values = [as_reals(each.detach()).to("cpu", copy=True) for each in (*results, *inputs)]
     leaves = [new for new, old in zip(inputs, tensors, strict=True) if old.requires_grad and differentiates]
     generator = torch.Generator().manual_seed(1)
@@ -127,22 +127,23 @@ def outcome(function, tensors, device="cpu", mode=None, differentiates=True):
 
 def verdict(op, code, tensors, device="cpu"):
     """AGREED or REFUSED; or UNDEFINED if the code raises, or PyTorch does not say what it gives."""
-    differentiates, text = True, op.__doc__
-    op = partial(op, seed=1) if "seed: int" in text else op
+    text = op.__doc__
+    try:
+        actual = outcome(partial(op, seed=1) if "seed: int" in text else op, tensors, device)
+        normgen.synchronize()
+    except normgen.Error:
+        actual = None
+    differentiates = actual is not None  # at some sizes that the op refuses, PyTorch's backward pass crashes
     try:
         try:
-            expected = outcome(code, tensors)
+            expected = outcome(code, tensors, differentiates=differentiates)
         except (RuntimeError, NotImplementedError):  # PyTorch may lack the derivative
             expected = outcome(code, tensors, differentiates=(differentiates := False))
     except Exception:
-        expected = None
-    try:
-        actual = outcome(op, tensors, device, differentiates=differentiates)
-        normgen.synchronize()
-    except normgen.Error:
-        return UNDEFINED if expected is None else REFUSED
-    if expected is None:
         return UNDEFINED
+    if actual is None:
+        return REFUSED
+    actual = actual if differentiates else actual[:1]
     ours, theirs = tree_leaves(actual), tree_leaves(expected)
     kinds = [[(of.dtype, of.shape) for of in each] for each in (ours, theirs)]
     assert kinds[0] == kinds[1], f"{kinds}\n{text}"
@@ -190,6 +191,15 @@ def _first_difference(ours, theirs, spreads, values):
     return None
 
 
+def _nearly_ties(tensor, is_max, dims=()):
+    """Whether a rounding might change which elements share the gradient of an extreme."""
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return False
+    extreme = (tensor.amax if is_max else tensor.amin)(dims, keepdim=True)
+    gaps = (tensor - extreme).abs()
+    return bool(((gaps > 0) & (gaps < 4 * torch.finfo(tensor.dtype).eps * extreme.abs())).any())
+
+
 def _written_places(packet, args, kwargs):
     """How often a write at positions hits each element."""
     if packet in (aten.scatter, aten.scatter_) and torch.is_tensor(args[3]) and "reduce" not in kwargs:
@@ -215,6 +225,8 @@ class _RoundingNoise(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.is_forward:
             self._note_undefined(func, args, kwargs)
+        elif func is aten.convolution_backward.default:  # its kernels differ in which zeros they multiply
+            self.gradients_are_undefined |= not args[0].isfinite().all()
         elif func in (aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar):  # a bound of `clamp`
             self.gradients_are_undefined |= bool(((args[0] == args[1]) & (args[0].double() != args[1])).any())
         # The op makes the code's own casts, but does not round a gradient on its way back through them.
@@ -295,14 +307,14 @@ class _RoundingNoise(TorchDispatchMode):
         if any(word in func.__name__ for word in ("_norm", "var", "std")):  # NaN or inf, by the algorithm
             self.is_undefined |= any(of.isinf().any() for of in tensors)
         # PyTorch's kernels differ in which zeros they multiply by these.
-        factors = {
-            aten.convolution: args[1:2],
-            aten.grid_sampler_2d: args[1:2],
-            aten.grid_sampler_3d: args[1:2],
-        }
-        factors = tensors if any(of.is_complex() for of in tensors) else factors.get(packet, ())
+        factors = tensors if any(of.is_complex() for of in tensors) else ()
+        factors = args[1:2] if packet is aten.convolution else factors
         factors = args[:1] if "linear" in func.__name__ and "upsample" in func.__name__ else factors
         self.is_undefined |= not all(of.isfinite().all() for of in factors)
+        if func in (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default):
+            self.gradients_are_undefined |= _nearly_ties(args[0], "max" in func.__name__, *args[1:2])
+        if packet is aten.atan2:  # infinitely far away, one of its two slopes is NaN
+            self.gradients_are_undefined |= any(of.isinf().any() for of in tensors)
         if packet is aten.hardsigmoid and args[0].dtype is torch.float64:  # its slope is an f32 constant
             self.gradients_are_undefined = True
         if (places := _written_places(packet, args, kwargs)) is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import normgen
 from normgen.torch import trace
-from tests.offload.support import DEVICE, rms, step
+from tests.offload.support import DEVICE, rms, step, torchscript
 
 REALS = f32, bf16, f16, f64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -311,3 +312,39 @@ def test_an_error_of_the_code_is_the_cause_of_ours():
     with pytest.raises(normgen.Error, match="raises ValueError") as caught:
         trace(lambda x: x * math.log(-1), normal(3))
     assert isinstance(caught.value.__cause__, ValueError)
+
+
+def test_a_branch_on_whether_a_result_requires_grad():
+    def code(x, y):
+        return x * (2 if (y * 2).requires_grad else 3) * (5 if (y.detach() + 1).requires_grad else 7)
+
+    op = trace(code, normal(3), normal(3))
+    for y in (normal(3), normal(3).requires_grad_()):
+        torch.testing.assert_close(op(x := normal(3), y), code(x, y))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: F.adaptive_max_pool2d(x, (2, None)),
+        lambda x: F.adaptive_avg_pool2d(x, (None, 2)),
+        lambda x: F.kl_div(x, x.abs(), reduction="batchmean"),
+        lambda x: F.interpolate(x, scale_factor=0.7, recompute_scale_factor=True),
+    ],
+)
+def test_a_size_that_pytorchs_own_python_reads_is_followed_or_checked(code):
+    op = trace(code, normal(2, 4, 6))
+    with suppress(normgen.CallError):
+        assert_agrees(op, code, normal(3, 5, 9))
+    assert_agrees(op, code, normal(2, 4, 6))
+
+
+@torchscript
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused():
+    @torch.jit.script
+    def scaled(x):
+        return x / x.size(0)
+
+    with pytest.raises(normgen.Error, match="TorchScript"):
+        trace(scaled, normal(3))

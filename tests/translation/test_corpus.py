@@ -20,13 +20,18 @@ LEFT = {
     "visnet.VecLayerNorm": "value in Python",
     "kimi_k25.Kimi_K25VisionPositionEmbeddings": "depends on the data",
     "_scatter.scatter_argmax": "depends on the data",
-    "nemotron_h_omni.compute_retention_mask": "no sorting",
     "transformer_hidream_image.HiDreamImageEmbedND": "float64",
-    "sam3.window_partition": "not a tensor",
+    "transformer_flux2.Flux2PosEmbed": "float64",
     "transformer_kandinsky_s2v.KandinskyS2VRoPE3D": "neither passed",
     "_segment.segment_logsumexp": "counts that are a tensor",
+    "nemotron_h_omni.compute_retention_mask": "not factors",
+    # These take the first size alone.
+    "quantile.QuantileAggregation": "one name is one size",
+    "_scatter.group_argsort": "one name is one size",
+    "autoencoder_kl_mochi.MochiChunkedGroupNorm3D": "only if",
+    "naflexvit.batch_patchify": "only if",
 }
-QUICK = [*NAMED, *CORPUS[len(NAMED) :: 12]]
+QUICK = [*NAMED, *CORPUS[len(NAMED) :: 16]]
 
 
 def name_of(entry):
@@ -36,6 +41,10 @@ def name_of(entry):
 
 def has_tensor(argument):
     return any(map(torch.is_tensor, tree_leaves(argument)))
+
+
+def without_tensors(result):
+    return [each for each in tree_leaves(result) if not torch.is_tensor(each)]
 
 
 def check(callee, entry):
@@ -53,7 +62,7 @@ def check(callee, entry):
 
         def code(*tensors):
             given, state = filled(tensors)
-            given = tuple("cpu" if isinstance(of, str) and of == "cuda:0" else of for of in given)
+            given = tuple(torch.device("cpu") if isinstance(of, torch.device) else of for of in given)
             if is_module:
                 return torch.func.functional_call(callee, dict(zip(owned, state, strict=True)), given)
             return callee(*given)
@@ -64,7 +73,8 @@ def check(callee, entry):
 
         call.__doc__ = op.__doc__
         tensors = [*filter(torch.is_tensor, tree_leaves(arguments)), *owned.values()]
-        call(*(copy_of(tensor, DEVICE) for tensor in tensors))
+        ours, theirs = call(*(copy_of(of, DEVICE) for of in tensors)), code(*map(copy_of, tensors))
+        assert without_tensors(ours) == without_tensors(theirs)
         assert verdict(call, code, tensors, DEVICE) == AGREED
 
 
@@ -79,7 +89,8 @@ def test_real_code_agrees_at_two_sizes(entry):
         callee = entry.load()
     except (ImportError, AttributeError):
         pytest.skip(f"the installed version has no {entry.path}")
-    if (reason := LEFT.get(name_of(entry))) is None:
+    is_scripted = isinstance(callee, torch.jit.ScriptFunction)  # in some versions
+    if (reason := "TorchScript" if is_scripted else LEFT.get(name_of(entry))) is None:
         check(callee, entry)
     else:
         with pytest.raises(normgen.Error, match=reason):

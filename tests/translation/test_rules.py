@@ -3,13 +3,18 @@
 import operator
 import random
 from collections import Counter
+from contextlib import contextmanager, suppress
+from itertools import islice, product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from normgen.torch.translation.assumptions import family
+from normgen.torch.translation.private import fake_of
+from normgen.torch.translation.recorder import Recorder
 from tests.opinfo import all_infos
 from tests.translation.support import (
     AGREED,
@@ -22,12 +27,18 @@ from tests.translation.support import (
 )
 
 aten = torch.ops.aten
+MOST_SAMPLES = 150  # of one dtype; pooling has thousands
 
 
 def top_values(x, *arguments, **keywords):
     """PyTorch leaves open which of equal values it takes, and without `sorted` their order."""
     values, positions = torch.topk(x, *arguments[:3], **keywords)
     return values, x.gather(arguments[1] if len(arguments) > 1 else -1, positions)
+
+
+def stable(dim=-1, descending=False, stable=True):
+    """Otherwise PyTorch leaves the order of equal values open."""
+    return {"dim": dim, "descending": descending, "stable": True}
 
 
 def in_place(name):
@@ -67,9 +78,19 @@ def depthwise(convolution, rank):
     """Few of PyTorch's samples are."""
 
     def convolve(x, weight, bias=None, **keywords):
+        bias = (
+            bias
+            if bias is None or "transpose" not in convolution.__name__
+            else bias[:1].expand(x.shape[-rank - 1])
+        )
         return convolution(x, weight[:, :1], bias, **keywords | {"groups": x.shape[-rank - 1]})
 
     return convolve
+
+
+def on_finite_grid(x, grid, **keywords):
+    """On any other, PyTorch's backward pass may crash."""
+    return F.grid_sample(x, grid.nan_to_num(0, 9, -9), **keywords)
 
 
 def overwritten(make):
@@ -111,6 +132,8 @@ BORROWED = {
     "norm": ("linalg.vector_norm", lambda x, ord=2, dim=None, **_: aten.norm(x, ord, [-1], True)),
     "numpy_T": ("T", lambda x: x.T),
     "slice": ("narrow", lambda x, dim, start, length: aten.slice(x, dim, start, start + length)),
+    "sort": ("sort", lambda x, *arguments, **keywords: torch.sort(x, **stable(*arguments, **keywords))),
+    "argsort": ("sort", lambda x, *arguments, **keywords: torch.argsort(x, **stable(*arguments, **keywords))),
     "topk": ("topk", top_values),
     "type_as": ("mul", lambda x, y: x.type_as(y) + y.type_as(x > 0)),
     **{rule: (f"nn.functional.interpolate.{mode}", F.interpolate) for rule, mode in INTERPOLATIONS.items()},
@@ -120,14 +143,24 @@ BORROWED = {
     },
     "cross_entropy_loss": ("nn.functional.cross_entropy", F.cross_entropy),
     "nll_loss_nd": ("nn.functional.nll_loss", F.nll_loss),
-    "grid_sampler": ("nn.functional.grid_sample", F.grid_sample),
+    "bincount": ("bincount", lambda x, **_: torch.bincount(x % 5, minlength=6)),
+    "grid_sampler": ("nn.functional.grid_sample", on_finite_grid),
+    "unfold": ("unfold", torch.Tensor.unfold),
     "im2col": ("nn.functional.unfold", F.unfold),
     **{f"conv{n}d": (f"nn.functional.conv{n}d", depthwise(getattr(F, f"conv{n}d"), int(n))) for n in "123"},
+    **{
+        f"conv_transpose{n}d": (
+            f"nn.functional.conv_transpose{n}d",
+            depthwise(getattr(F, f"conv_transpose{n}d"), int(n)),
+        )
+        for n in "123"
+    },
     "empty": ("clone", overwritten(lambda x: torch.empty(x.shape, dtype=x.dtype))),
     "empty_like": ("clone", overwritten(torch.empty_like)),
     "new_empty": ("clone", overwritten(lambda x: x.new_empty(x.shape))),
     "view_as_complex": ("mul", on_pairs(torch.mul)),
     "view_as_real": ("mul", on_pairs(lambda x, y: torch.view_as_real(x * y * 0.5j - y))),
+    "_conj": ("mul", on_pairs(lambda x, y: x * y.conj() + y.conj().imag)),
     "real": ("mul", on_pairs(lambda x, y: (x + y).real)),
     "imag": ("mul", on_pairs(lambda x, y: (x * 2 - y).imag)),
     "rand": ("clone", bounded(lambda x: torch.rand(x.shape, dtype=x.dtype), 0, 1)),
@@ -219,7 +252,7 @@ def check(rule, dtypes, most=None):
         torch.manual_seed(0)
         differentiates = info.supports_autograd and dtype.is_floating_point
         samples, count = list(info.sample_inputs("cpu", dtype, requires_grad=differentiates)), 0
-        for sample in chance.sample(samples, len(samples)):
+        for sample in chance.sample(samples, min(len(samples), MOST_SAMPLES)):
             code, tensors = as_code(function, sample, rule not in ("index_copy", "index_put"))
             with noting_rules() as used:
                 op = traced(code, tensors)
@@ -251,3 +284,44 @@ def test_a_rule_on_a_few_samples(rule):
 def test_a_rule_on_all_samples(rule, record_property):
     record_property("verdicts", dict(verdicts := check(rule, DTYPES)))
     assert_checked(verdicts)
+
+
+@contextmanager
+def autocasting(device):
+    """`torch.autocast` turns itself off on a machine with no GPU."""
+    torch.set_autocast_enabled(device, True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, False)
+
+
+def dtypes_under_autocast(code, tensors, device):
+    """Of the results in PyTorch, and in the translation."""
+    fakes, recorder = FakeTensorMode(allow_non_fake_inputs=True), Recorder(products=True)
+    theirs = [fake_of(fakes, tensor.to("meta"), device, False) for tensor in tensors]
+    ours = [recorder.input("x", tensor, device) for tensor in tensors]
+    with autocasting(device.type):
+        with fakes:
+            expected = code(*theirs)
+        actual = recorder.run(lambda: code(*ours))
+    return [[each.dtype for each in tree_leaves(results)] for results in (expected, actual)]
+
+
+# Autocast sees only the parts of these.
+COMPOSITE = ("cross_entropy_loss", "square", "local_response_norm", "upsample_bilinear2d", "conv1d")
+
+
+@pytest.mark.parametrize(
+    "rule", [pytest.param(of, marks=() if of in COMPOSITE else pytest.mark.thorough) for of in ALL_RULES]
+)
+def test_a_rule_gives_the_dtypes_of_autocast(rule):
+    found = []
+    for (info, function), dtype, device in product(subjects(rule), DTYPES[1:3], ("cpu", "cuda:0")):
+        samples = info.sample_inputs("cpu", dtype) if dtype in info.supported_dtypes("cpu") else ()
+        for sample in islice(samples, 0, 12, 2):
+            with suppress(Exception):  # a refusal, or what fake tensors cannot run
+                found.append(dtypes_under_autocast(*as_code(function, sample, False), torch.device(device)))
+    if not found and rule not in COMPOSITE:
+        pytest.skip("none of its first samples has reals, and translates")
+    assert found and all(expected == actual for expected, actual in found)

@@ -77,6 +77,24 @@ def segments(x, ids, like):
     return x - torch.zeros_like(like).index_add(0, ids, x)[ids]
 
 
+def partial_rotary(x, cos, sin):
+    turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    return torch.cat([rotary(turned, cos, sin), rest], -1)
+
+
+def causal_convolution(x, weight):
+    return F.silu(F.conv1d(x, weight, padding=1, groups=4)[..., : x.shape[-1]])
+
+
+def written_in_parts(x):
+    out = torch.empty_like(x)
+    first = out[:, 0]
+    out[..., 0::2], out[..., 1::2] = x[..., 1::2], -x[..., 0::2]
+    out[:, 1:] *= x[:, :-1]
+    out.mT[:, -1] += 1
+    return out, first * 2
+
+
 ACTIVATIONS = [
     *(F.relu, F.relu6, F.silu, F.gelu, F.mish, F.elu, F.selu, F.celu, F.hardswish, F.hardsigmoid, F.hardtanh),
     *(F.leaky_relu, F.softplus, F.logsigmoid, torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.trunc),
@@ -135,6 +153,22 @@ CASES = {
     "indexing": (lambda table, ids: table[ids - 3] + table.index_select(0, ids), "VD T#"),
     "gather": (lambda x, ids: -x.log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1), "BTV BT#"),
     "segments": (segments, "TD T# VD"),
+    "joined": (lambda x, y, w: rms(torch.cat([x, y], 1)) * w, "BTD BHD D"),
+    "joined, of equal lengths in the example": (lambda x, y: torch.cat([x, y], 1), "BH B4"),
+    "partial rotary": (partial_rotary, "BTC TH TH"),
+    "shifted": (lambda x: F.pad(x, (0, 0, 1, 0))[:, :-1] + x.diff(dim=1).sum(1, keepdim=True), "BTD"),
+    "padded to a multiple": (lambda x: F.pad(x, (0, -x.shape[-1] % 4)).unflatten(-1, (-1, 4)).amax(-1), "BV"),
+    "reflected": (lambda x: F.pad(x, (2, 1, 1, 0), "reflect") + F.pad(x, (1, 2, 0, 1), "replicate"), "BHW"),
+    "pooled": (lambda x: F.max_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 2, ceil_mode=True), "BTVD"),
+    "pooled to a size": (lambda x: F.adaptive_avg_pool2d(x, 3) + F.adaptive_max_pool2d(x, (3, 1)), "BTVD"),
+    "doubled": (lambda x: sum(F.interpolate(x, None, 2, mode) for mode in ("nearest", "bilinear")), "BCHW"),
+    "resized": (lambda x, like: F.interpolate(x, like.shape[-2:], mode="bicubic") + like, "BTHW BTVD"),
+    "causal convolution": (causal_convolution, "B4D 412"),
+    "short products": (lambda x, y: x @ y.mT + torch.einsum("btd,bhd->bth", x, y), "BTD BHD"),
+    "distances": (lambda x: (x[:, None] - x).square().sum(-1).tril(), "TD"),
+    "written in parts": (written_in_parts, "BTD"),
+    "labels": (lambda x, ids: F.cross_entropy(x.mT, ids, ignore_index=1, label_smoothing=0.1), "BTV BT#"),
+    "a branch on a size": (lambda x: x[:, : min(x.shape[1], 20)] * (2 if x.shape[0] > 1 else 3), "BD"),
 }
 
 
@@ -174,6 +208,31 @@ def test_the_spec_reads_like_the_code():
         "    y = stream * rsqrt(mean(stream * stream, D) + 1e-06) * weight",
         "}",
     ]
+
+
+def test_slices_and_joins_are_split_and_concat():
+    function, shapes = CASES["joined"]
+    assert "concat(x, y, L = C + H)" in trace(function, *tensors(shapes, SIZES[0])).__doc__
+    function, shapes = CASES["partial rotary"]
+    text = trace(function, *tensors(shapes, SIZES[0])).__doc__
+    assert text.count("split(") == text.count("concat(") == 1
+
+
+def test_a_part_may_be_empty():
+    function, _ = CASES["partial rotary"]
+    for example, call in (("BTH", "BTH"), ("BTC", "BTH")):
+        inputs = tensors(f"{call} TH TH", SIZES[0])
+        op = trace(function, *tensors(f"{example} TH TH", SIZES[0]))
+        torch.testing.assert_close(results(op, inputs), results(function, inputs))
+
+
+def test_a_resized_image_keeps_its_memory_order():
+    op = trace(lambda x: F.max_pool2d(x, 2), *tensors("BCDD", SIZES[0]))
+    (x,) = tensors("BCDD", SIZES[1])
+    assert op(x).is_contiguous()
+    assert op(x.contiguous(memory_format=torch.channels_last)).is_contiguous(
+        memory_format=torch.channels_last
+    )
 
 
 def test_a_batch_of_one_is_a_batch():
@@ -264,7 +323,7 @@ class Doubling(torch.autograd.Function):
 
 def caught(x):
     try:
-        return x.sort().values
+        return x.mode().values
     except Exception:
         return x * 2
 
@@ -293,9 +352,10 @@ OUTSIDE = torch.ones(20, device=DEVICE)
         (lambda x: x * OUTSIDE, "neither passed"),
         (lambda x: x * x.stride(0), "`stride`"),
         (lambda x: x.double().sin(), "float64"),
-        (lambda x: (x * 2, 3), "not a tensor"),
+        (lambda x: (x * 2, x.dtype), "returns a dtype"),
         (Doubling.apply, "gradient of its own"),
-        (caught, "`sort`"),
+        (lambda x: x.sort(0).values.flatten().sort().values, "no sorting beyond 64"),
+        (caught, "`mode`"),
         (through_a_view, "through a view"),
     ],
 )

@@ -1,6 +1,7 @@
 """Values at which a plausible translation differs from PyTorch: integers that wrap, tails, NaN and writes."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -158,3 +159,99 @@ def test_each_element_of_a_broadcast_value_has_its_own_dropout():
     x = torch.ones(64, device=DEVICE)
     kept = trace(lambda x: F.dropout(x.expand(64, -1)), x)(x, seed=1) > 0
     assert kept.any(0).all() and not kept.all(0).any()
+
+
+@pytest.mark.parametrize("padding, dilation", [(0, 1), (1, 1), (1, 2)])
+def test_max_pooling_picks_the_element_that_pytorch_does(padding, dilation):
+    def code(x):
+        return F.max_pool2d(x, 3, 2, padding, dilation, ceil_mode=True, return_indices=True)
+
+    torch.manual_seed(0)
+    ties = torch.randint(2, (3, 1, 8, 9), device=DEVICE).float()
+    x = torch.cat([ties, ties.masked_fill(ties > 0, nan), torch.full_like(ties, -inf)]).requires_grad_()
+    op = trace(code, normal(2, 1, 7, 7))
+    torch.testing.assert_close(op(x), code(x), equal_nan=True)
+    torch.testing.assert_close(*(step(lambda x, f=f: f(x)[0], [x]) for f in (op, code)), equal_nan=True)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("labels", [[0, -100, 2], [-100, -100, -100]])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_ignored_labels_count_nowhere(reduction, labels, smoothing):
+    def code(x, labels, weight):
+        return F.cross_entropy(x, labels, weight, reduction=reduction, label_smoothing=smoothing)
+
+    inputs = normal(3, 4).requires_grad_(), tensor(labels), tensor([0.5, 1.0, 0.0, 2.0])
+    op = trace(code, normal(5, 7), tensor([1] * 5), normal(7))
+    torch.testing.assert_close(step(op, inputs), step(code, inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x, ids: F.cross_entropy(x, ids),
+        lambda x, ids: F.one_hot(ids, 4) * x,
+        lambda x, ids: x.scatter(1, ids[:, None], 1.0),
+        lambda x, ids: ids.bincount(minlength=4) * x,
+    ],
+)
+def test_a_class_that_does_not_exist_raises(code):
+    op = trace(code, normal(2, 4), tensor([0, 1]))
+    with pytest.raises(normgen.BadIndex):
+        op(normal(2, 4), tensor([0, 4]))
+        normgen.synchronize()
+
+
+def test_a_sure_prediction_has_pytorchs_slope():
+    inputs = tensor([0.0, 1.0, 0.0, 1.0, 1e-20, 0.3]).requires_grad_(), tensor([0.0, 1.0, 1.0, 0.0, 0.5, 0.5])
+    code = partial(F.binary_cross_entropy, reduction="none")
+    torch.testing.assert_close(step(trace(code, *inputs), inputs), step(code, inputs))
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+def test_the_old_value_shares_a_tied_maximum(include_self):
+    def code(old, ids, new):
+        return old.scatter_reduce(0, ids, new, "amax", include_self=include_self)
+
+    old, new = tensor([0.0, 5.0, -inf, 1.0]).requires_grad_(), tensor([0.0, 0.0, 2.0, -inf]).requires_grad_()
+    inputs = old, tensor([0, 0, 1, 2]), new
+    torch.testing.assert_close(step(trace(code, *inputs), inputs), step(code, inputs))
+
+
+@pytest.mark.parametrize("how", [{"scale_factor": 41}, {"scale_factor": 3}, {"size": 74}, {"size": 10}])
+def test_nearest_interpolation_has_the_roundings_of_pytorchs_positions(how):
+    def code(x):
+        return F.interpolate(x, **how)
+
+    assert_agrees(trace(code, normal(2, 2, 5)), code, normal(2, 2, 14), rtol=0, atol=0)
+
+
+def test_a_floor_division_of_reals_is_exact():
+    x = tensor([5.9999995, 6.0, -1e-30, -6.0000005, inf, 0.0])
+    assert_traces(lambda x: (x // 3, x.div(7, rounding_mode="floor"), x % 2), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "draw, mean, deviation",
+    [
+        (torch.rand_like, 0.5, 12**-0.5),
+        (lambda x: torch.empty_like(x).uniform_(2, 4), 3, 3**-0.5),
+        (lambda x: torch.randn_like(x) - torch.randn(x.shape, device=x.device), 0, 2**0.5),
+        (lambda x: torch.empty_like(x).normal_(1, 3), 1, 3),
+        (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.5),
+        (lambda x: torch.bernoulli(x * 0.2), 0.2, 0.4),
+        (lambda x: F.dropout1d(x[..., None], 0.5), 1, 1),
+    ],
+)
+def test_random_numbers_have_pytorchs_distributions(draw, mean, deviation):
+    x = torch.ones(200, 200, device=DEVICE)
+    op = trace(draw, x[:2, :3])
+    draws = op(x, seed=1)
+    assert draws.mean().item() == pytest.approx(mean, abs=0.03 * deviation)
+    assert draws.std().item() == pytest.approx(deviation, rel=0.03)
+    assert torch.equal(draws, op(x, seed=1)) and not torch.equal(draws, op(x, seed=2))
+
+
+def test_a_uniform_draw_in_half_precision_stays_below_one():
+    x = torch.ones(20000, dtype=torch.bfloat16, device=DEVICE)
+    assert 0.99 < trace(torch.rand_like, x)(x, seed=1).max() < 1

@@ -15,7 +15,7 @@ from normgen.torch.translation.terms import (
     apply,
     cast,
     element,
-    has_gradient,
+    gradient_sources,
     stacked,
     term,
     times,
@@ -98,7 +98,7 @@ def _made(call: OperatorCall) -> Value:
     first, second = (each.term for each in call.operands)
     if call.name == "complex":
         return _result(call, first, second)
-    if has_gradient(first):  # PyTorch's slope has the sign of the length
+    if gradient_sources(first):  # PyTorch's slope has the sign of the length
         fixed = apply("detach", first)
         first = where(first > 0, first, where(first < 0, 2 * fixed - first, fixed))
     return _result(call, times(apply("cos", second), first), times(apply("sin", second), first))
@@ -118,6 +118,13 @@ def _sum(call: OperatorCall) -> Value:
         raise Untranslatable("the translator has no rule for `alpha` on complex numbers")
     symbol, pairs = "+" if call.name == "add" else "-", (_parts(call, call[of]) for of in ("self", "other"))
     return _result(call, *(apply(symbol, a or 0.0, b or 0.0) for a, b in zip(*pairs, strict=True)))
+
+
+@_complex_rule("_conj")
+@rule("_conj")
+def _conjugate(call: OperatorCall) -> Value:
+    real, imaginary = _parts(call, call.first)
+    return _result(call, real, -(imaginary or term(0.0)))
 
 
 @_complex_rule("to", "type_as")

@@ -8,7 +8,18 @@ from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import converted, filling
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim, Sizes, flat, floor_divided
-from normgen.torch.translation.terms import Value, apply, index, plus, size, stacked, term, times, where
+from normgen.torch.translation.terms import (
+    Value,
+    apply,
+    gather,
+    index,
+    plus,
+    size,
+    stacked,
+    term,
+    times,
+    where,
+)
 
 _LONGEST_LITERAL = 32
 
@@ -79,6 +90,22 @@ def _eye(call: OperatorCall) -> Value:
     sizes, counts = call.sizes, (call["n"], call.arguments.get("m", call["n"]))
     dims = tuple(sizes.new_dim(sizes.length(sizes.from_code(count))) for count in counts)
     return Value(converted(call, Value(apply("==", *map(index, dims)), dims, torch.bool)), dims, call.dtype)
+
+
+@rule("diag", "diagonal")
+def _diagonal(call: OperatorCall) -> Value:
+    sizes, value, offset = call.sizes, call.first, call.arguments.get("offset", call.get("diagonal"))
+    if offset != 0:
+        raise Untranslatable("the translator has a rule only for the main diagonal")
+    if len(value.dims) == 1:
+        columns = sizes.new_dim(sizes.of(rows := value.dims[0]))
+        is_diagonal = apply("==", index(rows), index(columns))
+        return Value(where(is_diagonal, value.term, filling(call, 0)), (rows, columns), call.dtype)
+    places = [call.place(call.arguments.get(name, at)) for at, name in enumerate(("dim1", "dim2"))]
+    short, long = sorted((value.dims[place] for place in places), key=lambda of: sizes.example(sizes.of(of)))
+    sizes.bounds.append(sizes.of(short) <= sizes.of(long))
+    others = (dim for place, dim in enumerate(value.dims) if place not in places)
+    return Value(gather(value.term, {long: index(short)}), (*others, short), call.dtype)
 
 
 @rule("tril", "triu")

@@ -106,9 +106,31 @@ def _lerp(start: Term, end: Term, weight: Term) -> Term:
 
 
 def _divide(v: Term, other: Term, rounding: str | None = None) -> Term:
-    if rounding is not None:
-        raise Untranslatable("the translator rounds only a quotient of integers; `floor(a / b)` translates")
-    return v / other
+    if rounding is None:
+        return v / other
+    if other.head != "number" or not (
+        other.detail > 0 and (other.detail % 1 == 0 or _is_power_of_two(other))
+    ):
+        raise Untranslatable("the language rounds a quotient of reals exactly only for a whole divisor")
+    if rounding == "trunc":
+        return truncated(v / other)
+    floor = apply("floor", v / other)  # it is too large if the quotient was rounded up to it
+    return where(apply("abs", v) < math.inf, floor - (floor * other > v), math.nan)
+
+
+def _is_power_of_two(v: Term) -> bool:
+    return v.head == "number" and math.frexp(v.detail)[0] == 0.5
+
+
+def _remainder(v: Term, other: Term) -> Term:
+    if not _is_power_of_two(other):
+        raise Untranslatable("the language has an exact remainder of reals only for a power of two")
+    return v - apply("floor", v / other) * other
+
+
+def _copysign(v: Term, other: Term) -> Term:
+    is_negative = apply("or", other < 0, 1 / other < 0)
+    return apply("abs", v) * where(is_negative, -1, 1)
 
 
 def _whole_quotient(v: Term, other: Term, rounding: str) -> Term:
@@ -132,13 +154,6 @@ def _asinh(v: Term) -> Term:
     small, large = where(is_small, v * side, 0), where(is_small, 1, v * side)
     near = apply("log1p", small + small * small / (1 + apply("sqrt", 1 + small * small)))
     return side * where(is_small, near, apply("log", large) + math.log(2))
-
-
-def _angle(y: Term, x: Term) -> Term:
-    """It has no slope at the origin, nor infinitely far from it."""
-    distance = apply("maximum", apply("abs", x), apply("abs", y))
-    has_slope = apply("and", distance > 0, distance < math.inf)
-    return apply("atan2", *(where(has_slope, each, apply("detach", each)) for each in (y, x)))
 
 
 def _other_leg(v: Term) -> Term:
@@ -184,10 +199,14 @@ _ON_BOTH: Formulas = {
     "relu": _relu,
 }
 _ON_REALS: Formulas = _ON_BOTH | {
-    **{name: partial(apply, name) for name in (*_SAME_NAME.split(), "leaky_relu")},
+    **{name: partial(apply, name) for name in (*_SAME_NAME.split(), "leaky_relu", "atan2")},
     "div": _divide,
+    "floor_divide": partial(_divide, rounding="floor"),
+    "remainder": _remainder,
+    "copysign": _copysign,
     "round": _round,
     "trunc": truncated,
+    "frac": lambda v: v - truncated(v),
     "reciprocal": lambda v: 1 / v,
     "pow": _power,
     "log10": lambda v: apply("log", v) / math.log(10),
@@ -208,7 +227,6 @@ _ON_REALS: Formulas = _ON_BOTH | {
     "cosh": partial(_hyperbolic, sign=1),
     "asinh": _asinh,
     "atanh": lambda v: (apply("log1p", v) - apply("log1p", -v)) / 2,
-    "atan2": _angle,
     "asin": lambda v: apply("atan2", v, _other_leg(v)),
     "acos": lambda v: apply("atan2", _other_leg(v), v),
     "rad2deg": lambda v: v * (180 / math.pi),

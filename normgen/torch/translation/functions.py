@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from normgen.torch.private import tree_leaves, tree_map_only
 from normgen.torch.translation.calls import Recording
 from normgen.torch.translation.losses import gaussian_nll_loss
-from normgen.torch.translation.memory import Memory
-from normgen.torch.translation.operators import Operators
+from normgen.torch.translation.memory import Memory, TracedInput
+from normgen.torch.translation.operators import Operators, at_examples
 from normgen.torch.translation.refusal import Refuse, Untranslatable
 from normgen.torch.translation.sizes import flat
 from normgen.torch.translation.subscripts import assign, subscript
-from normgen.torch.translation.terms import Value
+from normgen.torch.translation.terms import Value, gradient_sources
 
 # What code may learn about a tensor besides its sizes. A translation is for one set of answers.
 _ABOUT_DTYPE = {"dtype", "element_size", "itemsize", "type", "result_type"}
@@ -61,6 +61,10 @@ class Functions(TorchFunctionMode):
         try:
             if name in ("shape", "size", "numel", "nelement", "__len__"):
                 return self._size(name, args[0], *args[1:], *kwargs.values())
+            if getattr(func, "namespace", None) == "prim":
+                raise Untranslatable(
+                    "it runs TorchScript or other compiled code, which the translator cannot watch"
+                )
             if name == "requires_grad":
                 return self._requires_grad(args[0])
             if name in ("requires_grad_", "register_hook", "retain_grad", "__set__", "as_subclass"):
@@ -73,10 +77,22 @@ class Functions(TorchFunctionMode):
             self.note_branches(inside=True)
 
     def _requires_grad(self, tensor: Tensor) -> bool:
-        if (given := self._memory.input_of(tensor)) is None or given.fake is not tensor:
-            raise Untranslatable("it is known only of an input")
-        self._recording.assume.flags.add((self._memory.inputs.index(given), "requires_grad"))
-        return given.requires_grad
+        """Of a result it is known if its formula has a gradient, or if autograd cannot have seen it."""
+        inputs, value = self._memory.inputs, self._memory.peek(tensor)
+        if own := [given for given in inputs if given.fake is tensor]:
+            return self._any_requires_grad(own)
+        if id(tensor) in self._operators.untracked:
+            return False
+        sources = gradient_sources(value.term) if value.dtype.is_floating_point else set()
+        if self._any_requires_grad([given for given in inputs if given.value.term in sources]):
+            return True
+        if self._any_requires_grad(inputs):
+            raise Untranslatable("the translator does not know it of this tensor")
+        return False
+
+    def _any_requires_grad(self, inputs: Sequence[TracedInput]) -> bool:
+        self._recording.assume.flags |= {(self._memory.inputs.index(of), "requires_grad") for of in inputs}
+        return any(given.requires_grad for given in inputs)
 
     def _note_questions(self, name: str, given: list[Any], values: list[Value]) -> None:
         """What a function with these arguments may find out about dtypes and the device."""
@@ -100,9 +116,10 @@ class Functions(TorchFunctionMode):
                 return self._device if name == "device" else name == f"is_{self._device.type}"
             args, kwargs = self._on_own_device(name, args, kwargs)
         if func is F.local_response_norm:
-            named = dict(zip(("input", "size"), args, strict=False)) | kwargs
-            return self._operators.record(name, named, lambda: named["input"].new_empty(named["input"].shape))
-        if (watched := _watched(name, func, kwargs)) is not None:
+            args, kwargs = self._operators.autocast(func, args, kwargs)
+        if (whole := _taken_whole(func, args, kwargs)) is not None:
+            return self._operators.record(name, *whole)
+        if (watched := _watched(name, func, args, kwargs)) is not None:
             with self:
                 return watched(*args, **kwargs)
         try:
@@ -157,10 +174,30 @@ class Functions(TorchFunctionMode):
         self._seen_guards = len(guards)
 
 
-def _watched(name: str, func: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+def _taken_whole(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], Callable[[], Tensor]] | None:
+    """For a function that has a rule of its own: its arguments by name, and what makes a fake result."""
+    if func is F.local_response_norm:
+        named = dict(zip(("input", "size"), args, strict=False)) | kwargs
+        return named, lambda: named["input"].new_empty(named["input"].shape)
+    if func in (torch.bincount, Tensor.bincount):  # a fake tensor does not know how long the result is
+        named = dict(zip(("input", "weights", "minlength"), args, strict=False)) | kwargs
+        if named.get("weights") is None and "minlength" in named:
+            return named, lambda: named["input"].new_empty(at_examples(named["minlength"]), dtype=torch.int64)
+    if func is torch.linspace:  # its operator takes no symbol for the count
+        named = dict(zip(("start", "end", "steps"), args, strict=False)) | kwargs
+        if named.keys() <= {"start", "end", "steps", "dtype", "device"}:
+            return named, lambda: func(**at_examples(named))
+    return None
+
+
+def _watched(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """Python code that does the function's work, and that is traced like the user's own."""
     if name == "__setitem__":
         return assign
+    if func in (torch.tensor, torch.as_tensor) and [type(each) for each in args] in ([int], [torch.SymInt]):
+        return partial(torch.full, ())
     if isinstance(kwargs.get("out"), Tensor):
         return partial(_into, func)
     if func is F.gaussian_nll_loss:

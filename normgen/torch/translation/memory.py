@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from normgen.torch.private import without_torch_function
 from normgen.torch.translation.calls import Lens, Recording
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.terms import Term, Value, cast, has_gradient, reduced_axes
+from normgen.torch.translation.terms import Term, Value, cast, gradient_sources, reduced_axes
 
 Note = Callable[[], Any]  # records an assumption, or refuses
 
@@ -98,7 +98,7 @@ class Memory:
             # The op would skip a whole write that reduces over nothing.
             if not (may_stay or (value.term.head == "put" and value.term.indexed)):
                 self._recording.sizes.need_elements(reduced_axes(value.term))
-        elif stops and any(old is None or has_gradient(old.term) for old in aliases.values()):
+        elif stops and any(old is None or gradient_sources(old.term) for old in aliases.values()):
             raise Untranslatable("it overwrites a result behind autograd's back")
         else:
             value = without_put(value).detached() if stops else without_put(value)

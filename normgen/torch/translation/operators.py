@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 from normgen.adapters.torch.tensors import DTYPE_OF_TORCH
 from normgen.torch.private import (
@@ -47,6 +48,7 @@ class Operators(TorchDispatchMode):
         self.names: list[str] = []  # of those that ran, in order
         self.log: list[str] = []  # each with its arguments, at the examples' sizes
         self.dtype_donors: list[Value] = []  # whose dtypes the running function may pass on as constants
+        self.untracked: set[int] = set()  # the ids of results that autograd is sure to know nothing of
         self._recording, self._memory, self._refuse = recording, memory, refuse
         self._differentiates = torch.is_grad_enabled()
 
@@ -62,23 +64,44 @@ class Operators(TorchDispatchMode):
             if name in ("item", "_local_scalar_dense", "is_nonzero"):
                 raise Untranslatable("it reads a tensor's value in Python, which no op can")
             is_known = func.namespace == "aten" and not any(each.is_out for each in declared)
+            if is_known and name == spelt and not func.is_view and private.is_composite(func):
+                with enable_reentrant_dispatch():
+                    args, kwargs = self.autocast(func, args, kwargs)
             if is_known and not DECOMPOSED.isdisjoint((name, func.__name__)):
                 return self._decompose(name, func, args, kwargs)
             if not is_known or name not in RULES:
                 raise Untranslatable(why_no_rule(name, func))
-            if torch.Tag.inplace_view in func.tags and name != "detach":
-                raise Untranslatable("it changes a tensor's shape in place")
+            reshapes = torch.Tag.inplace_view in func.tags and name != "detach"
+            if reshapes and any(given.fake is args[0] for given in self._memory.inputs):
+                raise Untranslatable("it changes the shape of an input, which no op can")
             if not private.is_forward_grad_enabled():
                 raise Untranslatable("it runs in an `autograd.Function`, which has a gradient of its own")
             named = {each.name: each.default_value for each in declared}
             named |= dict(zip(named, args, strict=False)) | kwargs
-            examples = _at_examples((args, kwargs))
-            in_place = name != spelt or name.startswith("__i")
+            examples = at_examples((args, kwargs))
+            in_place = (name != spelt and not reshapes) or name.startswith("__i")
             return self.record(name, named, lambda: func(*examples[0], **examples[1]), in_place)
         except Untranslatable as reason:
             raise self._refuse(f"`{spelt}`: {reason}") from None
         except private.DynamicOutputShapeException:
             raise self._refuse(f"`{spelt}`: {SIZE_FROM_DATA}") from None
+
+    def autocast(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The arguments of a composite function, in the dtype that autocast gives the last of its parts."""
+        reals = [
+            of for of in tree_leaves((args, kwargs)) if isinstance(of, Tensor) and of.is_floating_point()
+        ]
+        if not any(torch.is_autocast_enabled("cuda" if of.is_cuda else "cpu") for of in reals):
+            return args, kwargs
+        plain, keywords = at_examples((args, kwargs))
+        with _only(self.fakes), private.above_autograd(), torch.no_grad():
+            result = tree_leaves(func(*plain, **keywords))[0]
+        if not torch.is_tensor(result) or not result.is_floating_point() or result.dtype is reals[0].dtype:
+            return args, kwargs
+        with _only(self.fakes), self:
+            return tree_map_only(
+                Tensor, lambda of: of.to(result.dtype) if of.is_floating_point() else of, (args, kwargs)
+            )
 
     def _constant(self, real: Tensor) -> Tensor:
         """`torch.tensor([1, 2, 1])`, or a number that a function has made a tensor."""
@@ -136,6 +159,7 @@ class Operators(TorchDispatchMode):
             else:
                 value = without_put(value)
                 self._memory.bind(tensor, value.detached() if stops and tensor is not first else value)
+        self._note_tracking(name, named, results, in_place, stops and not is_view)
         if is_view and not stops and name not in _MAY_COPY:
             for view, lens in zip(results, call.lenses, strict=False):
                 if view is not first:
@@ -152,8 +176,18 @@ class Operators(TorchDispatchMode):
             self.names.append("view" if is_view else name)
         if result.is_floating_point() and not (isinstance(first, Tensor) and first.is_floating_point()):
             self._recording.uses_default_dtype = True
-        serials = tree_map_only(Tensor, lambda of: f"tensor {self._memory.serial(of)}", _at_examples(named))
+        serials = tree_map_only(Tensor, lambda of: f"tensor {self._memory.serial(of)}", at_examples(named))
         self.log.append(f"{name} {list(serials.values())} {in_place} {torch.is_grad_enabled()}")
+
+    def _note_tracking(
+        self, name: str, named: dict[str, Any], results: Sequence[Tensor], in_place: bool, stops: bool
+    ) -> None:
+        operands = [of for of in tree_leaves(named) if isinstance(of, Tensor) and _is_differentiable(of)]
+        is_untracked = name == "detach" or self.untracked.issuperset(map(id, operands))
+        if in_place and not (is_untracked or stops):  # every alias is tracked from now on
+            self.untracked.clear()
+        new = (of for of in results if name == "detach" or not any(of is each for each in operands))
+        self.untracked.update(id(of) for of in new if is_untracked or stops or not _is_differentiable(of))
 
     def _note_sharing(self, call: OperatorCall, source: Any, result: Tensor) -> None:
         """For the operators that give an alias or a copy, depending on their operand."""
@@ -192,6 +226,10 @@ def _with_values(arguments: dict[str, Any], values: Iterator[Value]) -> dict[str
     return {key: replaced(argument) for key, argument in arguments.items()}
 
 
+def _is_differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _is_stored(value: Value) -> bool:
     """Whether it is more than a number, or a formula of positions."""
     return bool(value.term.axes) and reads_tensor(value.term)
@@ -211,7 +249,7 @@ def _refuse_selection() -> None:
     raise Untranslatable("it writes where a tensor with no dimensions has selected a view")
 
 
-def _at_examples(arguments: Any) -> Any:
+def at_examples(arguments: Any) -> Any:
     return tree_map_only(torch.SymInt | torch.SymFloat, lambda size: size.node.hint, arguments)
 
 

@@ -50,3 +50,13 @@ def showing_device_to(kind: type) -> AbstractContextManager[Any]:
 def common_dtype(*operands: Any) -> torch.dtype:
     """The dtype that an elementwise operator promotes these tensors and numbers to."""
     return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether eager PyTorch runs it as other operators, each of which autocast sees."""
+    return operator._can_decompose()
+
+
+def above_autograd() -> AbstractContextManager[Any]:
+    """Undoes `below_autograd`, so that composite operators come apart."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)

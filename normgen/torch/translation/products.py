@@ -8,7 +8,7 @@ from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import wrapped
 from normgen.torch.translation.refusal import LARGE_PRODUCT, Untranslatable
 from normgen.torch.translation.sizes import Axis, Dim
-from normgen.torch.translation.terms import Term, Value, gather, index, times
+from normgen.torch.translation.terms import Term, Value, apply, gather, index, times
 
 _LONGEST_SUM = 16
 # One for each dimension. Those of a batch are their places, counted from its end.
@@ -67,13 +67,36 @@ def _matmul(call: OperatorCall) -> Value:
     return _result(call, *_matrix_product(call, *call.operands))
 
 
-@rule("linear", promotes=True)
+@rule("linear")
 def _linear(call: OperatorCall) -> Value:
     weight = call["weight"]
     total, dims = _matrix_product(call, call.first, weight._replace(dims=weight.dims[::-1]))
     if call["bias"] is not None:
         total = total + onto(call.recording, call["bias"], dims).term
     return _result(call, total, dims)
+
+
+@rule("addmm", "baddbmm", promotes=True)
+def _added_product(call: OperatorCall) -> Value:
+    if not call.dtype.is_floating_point:
+        raise Untranslatable("the translator has no rule for it on integers")
+    total, dims = _matrix_product(call, *call.operands[1:])
+    total, addend = times(total, call.term(call["alpha"])), onto(call.recording, call.first, dims).term
+    return _result(call, total if call["beta"] == 0 else total + times(addend, call.term(call["beta"])), dims)
+
+
+@rule("linalg_cross", "cross", promotes=True, broadcasts=True)
+def _cross(call: OperatorCall) -> Value:
+    if call["dim"] is None:
+        raise Untranslatable("the translator has no rule for it without `dim`")
+    dims = call.sizes.broadcast([each.dims for each in call.operands])
+    dim = dims[call.place(call["dim"])]
+    call.sizes.pin(call.sizes.of(dim))
+    (a, b), (c, d) = (
+        [gather(each.term, {dim: apply("%", index(dim) + step, 3)}) for step in (1, 2)]
+        for each in call.operands
+    )
+    return _result(call, a * d - b * c, dims)
 
 
 @rule("outer", promotes=True)

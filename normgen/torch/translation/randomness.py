@@ -32,6 +32,8 @@ def _dropout(call: OperatorCall) -> Value:
     v, dims = call.first.term, call.first.dims
     if not call["train"] or call["p"] == 0:
         return call.first
+    if not call.dtype.is_floating_point:
+        raise Untranslatable("the translator has no rule for it on integers")
     if call.name == "dropout":
         return call.result(apply("dropout", spread(v, flat(dims)), call["p"], _seed(call)), dims)
     return call.result(v * apply("dropout", spread(term(1.0), flat(dims[:2])), call["p"], _seed(call)), dims)

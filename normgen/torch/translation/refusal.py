@@ -10,7 +10,7 @@ from normgen.errors import Error
 
 # What the language cannot say, with a pattern of the operators' names.
 _BEYOND_THE_LANGUAGE = {
-    "sorting beyond `argtop`": "m?sort|argsort|(nan)?median|(nan)?quantile|kthvalue|mode|randperm",
+    "sorting of a long dimension": "(nan)?median|(nan)?quantile|kthvalue|mode|randperm",
     "Fourier transforms": "_?fft_.*|i?stft",
     "factorizations of matrices": "linalg_(cholesky|det|eig|inv|lstsq|lu|pinv|qr|slogdet|solve|svd).*",
     "recurrences but `linear_scan`": "(lstm|gru|rnn_tanh|rnn_relu)|ctc_loss",

@@ -23,7 +23,7 @@ from normgen.torch.translation.functions import Functions
 from normgen.torch.translation.private import showing_device_to
 from normgen.torch.translation.recorder import Recorder, check_recordable
 from normgen.torch.translation.refusal import Untranslatable
-from normgen.torch.translation.structure import as_reals, holds_tensor, members
+from normgen.torch.translation.structure import Template, as_reals, holds_tensor, members, template_of
 from normgen.torch.translation.terms import Promotion, Value, reduced_axes
 from normgen.torch.translation.writer import write
 
@@ -64,7 +64,7 @@ class TraceRun(NamedTuple):
     case: Case
     recorder: Recorder
     error: Exception | None = None  # that the code raised
-    complex_results: tuple[int, ...] = ()  # their places
+    template: Template = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class TracedCode:
     name: str
     arguments: Sequence[Any]
     rounds: bool = True  # as in `Recording`
+    template: Template | None = None  # that every run must give
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """The op's inputs, with their names in the code. It takes a complex one as pairs of reals."""
@@ -99,13 +100,13 @@ class TracedCode:
 
     def _run(self, examples: Sequence[TensorFacts], symbols: bool) -> TraceRun:
         """A refusal is a case too: it holds for all calls that come as far in the code."""
-        first, pairs = examples[0], tuple[int, ...]()
+        first, template = examples[0], Template()
         told = torch.device("cuda:0" if first.is_cuda else "cpu")
         with torch.inference_mode(False), torch.enable_grad():
             device = None if told.type == first.device.type else told
             recorder, cause = Recorder(self.rounds, True, symbols, device, products=True), None
             try:
-                found, pairs = self._translate(recorder, examples)
+                found, template = self._translate(recorder, examples)
             except Untranslatable as reason:
                 found = Case((), (), (), refusal=str(reason))
             except Exception as error:
@@ -117,18 +118,21 @@ class TracedCode:
             dtypes=[(_stored(of), _stored(allowed)) for of, allowed in (*dtypes, *assume.dtypes)],
             flags=[(place, name, getattr(examples[place], name)) for place, name in sorted(assume.flags)],
         )
-        return TraceRun(case, recorder, cause, pairs)
+        return TraceRun(case, recorder, cause, template)
 
-    def _translate(self, recorder: Recorder, examples: Sequence[TensorFacts]) -> tuple[Case, tuple[int, ...]]:
-        """Also gives the places of the complex results."""
+    def _translate(self, recorder: Recorder, examples: Sequence[TensorFacts]) -> tuple[Case, Template]:
         pairs = zip(self.tensors(), examples, strict=True)
         fakes = [recorder.input(name, each.tensor(), each.device) for (name, _), each in pairs]
         with _functions_of_sizes(), showing_device_to(Functions), _attributes_restored(self.callee):
-            results, replaced = recorder.run(partial(self._call, fakes))
-            if not all(isinstance(each, Tensor) for each in results):
-                raise Untranslatable("it returns something that is not a tensor")
-            complex_results = tuple(place for place, each in enumerate(results) if each.is_complex())
-            results = recorder.run(lambda: list(map(as_reals, results)))
+            result, replaced = recorder.run(partial(self._call, fakes))
+            results = recorder.run(
+                lambda: [as_reals(of) for of in tree_leaves(result) if torch.is_tensor(of)]
+            )
+        template = template_of(result, recorder)
+        if self.template not in (None, template):
+            raise Untranslatable("it returns other things than it does for the examples")
+        numbers = (of.node.hint if isinstance(of, torch.SymInt) else of for of in tree_leaves(result))
+        recorder.log += [repr(of) for of in numbers if isinstance(of, int | float | str | None)]
         for place, tensor in replaced.items():
             recorder.inputs[place].update = _replacement(recorder, recorder.inputs[place].value, tensor)
         values = list(map(recorder.value, results))
@@ -142,10 +146,10 @@ class TracedCode:
             conditions=conditions(recorder, spec.names),
             apart=sorted(recorder.recording.assume.apart),
         )
-        return case, complex_results
+        return case, template
 
-    def _call(self, fakes: Sequence[Tensor]) -> tuple[list[Any], dict[int, Any]]:
-        """The results, and by its place among the inputs what `self.mean = ...` has put for a buffer."""
+    def _call(self, fakes: Sequence[Tensor]) -> tuple[Any, dict[int, Any]]:
+        """The result, and by its place among the inputs what `self.mean = ...` has put for a buffer."""
         with without_torch_function():
             pairs = zip(fakes, [of.is_complex() for _, of in (*self.given(), *self.owned())], strict=True)
         tensors = iter([torch.view_as_complex(fake) if is_complex else fake for fake, is_complex in pairs])
@@ -163,7 +167,7 @@ class TracedCode:
             raise Untranslatable("it changes a list or dictionary that it is given, which no op can")
         places = enumerate(before, len(fakes) - len(before))
         replaced = {place: state[path] for place, path in places if state[path] is not before[path]}
-        return [] if result is None else tree_leaves(result), replaced
+        return result, replaced
 
     def owned(self) -> list[tuple[str, Tensor]]:
         module = self.callee

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from normgen.torch.translation.broadcasting import onto
+from normgen.torch.translation.broadcasting import aligned, onto
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import converted, filling, wrapped
 from normgen.torch.translation.indexing import Positions, as_vector, corner, from_start, picked_by_tensors
@@ -18,7 +18,7 @@ from normgen.torch.translation.terms import (
     apply,
     cast,
     gather,
-    has_gradient,
+    gradient_sources,
     index,
     one_of,
     pick,
@@ -90,7 +90,7 @@ def _combined(call: OperatorCall, function: str, source: Term, over: Dim, positi
         greatest = math.inf if is_real else torch.iinfo(torch.int64).max
         extreme = into(function[1:], source, neutral=greatest if function == "amin" else -greatest - 1)
         result = apply(f"{function[1:]}imum", base, extreme) if with_base else extreme
-        if is_real and (has_gradient(source) or has_gradient(base)):
+        if is_real and (gradient_sources(source) or gradient_sources(base)):
             ties = into("sum", apply("==", source, gather(extreme, positions, 0)))
             shared = _shared(extreme, base if with_base else apply("detach", base), 1 / (ties + 1))
             result = where(apply("==", base, extreme), shared, result)
@@ -182,6 +182,25 @@ def _filled_under_mask(call: OperatorCall) -> Value:
     return base._replace(term=where(mask.term, onto(call.recording, source, base.dims).term, base.term))
 
 
+@rule("masked_scatter")
+def _masked_scatter(call: OperatorCall) -> Value:
+    """Where the mask is the same along the last dimensions, whole rows are counted and taken."""
+    sizes, base, source = call.sizes, call.first, call["source"]
+    mask, row = onto(call.recording, call["mask"], base.dims).term, 0
+    for own, given in zip(reversed(base.dims[1:]), reversed(source.dims), strict=False):
+        if within(mask, own)[0] or sizes.example(sizes.of(own)) != sizes.example(sizes.of(given)):
+            break
+        row += 1
+    cut, outer = len(source.dims) - row, flat(base.dims[: len(base.dims) - row])
+    rows = source._replace(dims=(flat(source.dims[:cut]), *source.dims[cut:]))
+    _, rows = aligned(call.recording, [base._replace(dims=base.dims[len(base.dims) - row :]), rows])
+    sizes.match(rows.dims[1:], base.dims[len(base.dims) - row :])
+    mask = spread(mask, outer)
+    counts = Term("cumsum", (mask,), mask.axes, outer) if outer else mask
+    taken = gather(rows.term, {rows.dims[0]: where(mask, counts - 1, 0)})
+    return base._replace(term=where(mask, taken, base.term))
+
+
 @rule("one_hot")
 def _one_hot(call: OperatorCall) -> Value:
     classes = call.sizes.new_dim(call.sizes.length(call.sizes.from_code(call["num_classes"])))
@@ -192,6 +211,17 @@ def _one_hot(call: OperatorCall) -> Value:
 def refuse_open_count(arguments: dict[str, object]) -> None:
     if isinstance(count := arguments["num_classes"], int) and count < 0:
         raise Untranslatable(f"without `num_classes`, {SIZE_FROM_DATA}")
+
+
+@rule("bincount")
+def _count(call: OperatorCall) -> Value:
+    """A number beyond `minlength`, which would make the result longer, is a bad index."""
+    count = call.sizes.from_code(call.get("minlength") or 0)
+    if call.sizes.example(count) < 2:
+        raise Untranslatable(f"without `minlength`, {SIZE_FROM_DATA}")
+    bins = call.sizes.new_dim(call.sizes.length(count))
+    counts = _by_segment(call, "sum", term(1), flat(call.first.dims), {bins: call.first.term})
+    return Value(counts, (bins,), call.dtype)
 
 
 @rule("histc")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import sympy
@@ -12,7 +12,7 @@ from normgen.torch.translation.assumptions import REALS
 from normgen.torch.translation.broadcasting import aligned
 from normgen.torch.translation.calls import SAME_ELEMENTS, Lens, OperatorCall, decompose, rule
 from normgen.torch.translation.casts import converted, filling
-from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.refusal import SIZE_FROM_DATA, Untranslatable
 from normgen.torch.translation.sizes import Dim, Size, floor_divided, leaves, ratio
 from normgen.torch.translation.terms import (
     Term,
@@ -129,6 +129,18 @@ def _view_of_piece(call: OperatorCall, start: Size, length: Size, step: int = 1)
     return call.view(call.first.with_dims(place, kept).dims, lens)
 
 
+def _view_of_every(call: OperatorCall, first: Size, length: Size, step: int, offset: int) -> Value:
+    """One of every `step` elements in a piece, which then has two factors."""
+    place = call.place(call["dim"])
+    span, outer = _piece(call, call.first.dims[place], first, length * step)
+    kept, inner = _piece(call, span, sympy.Integer(offset), length, step)
+    lens = Lens(
+        lambda base: inner.read(outer.read(base)),
+        lambda old, new: outer.write(old, inner.write(outer.read(old), new)),
+    )
+    return call.view(call.first.with_dims(place, kept).dims, lens)
+
+
 def _bound(call: OperatorCall, number: Any, whole: Size) -> Size:
     """A position that may count from the end."""
     if isinstance(number, Value):
@@ -163,6 +175,10 @@ def _slice(call: OperatorCall) -> Value:
         length = sizes.quotient(whole, sympy.Integer(step))
     else:
         length = end - start if step == 1 else floor_divided(end - start + step - 1, step)
+    if step > 1 and start.is_Integer and sizes.example(length) > 1 and ratio(whole, length) != step:
+        first = start - start % step
+        if sizes.example(first + length * step) <= sizes.example(end):
+            return _view_of_every(call, first, sizes.now(length), step, int(start % step))
     return _view_of_piece(call, start, length, step)
 
 
@@ -213,6 +229,21 @@ def _split(call: OperatorCall) -> list[Value]:
     sizes.bounds.append(whole > 0)  # an empty dimension has another count of pieces
     count = sizes.pin(asked if call.name == "chunk" else sizes.quotient(whole, asked))
     return _pieces(call, [sizes.quotient(whole, count)] * int(count))
+
+
+@rule("tensor_split")
+def _split_at(call: OperatorCall) -> list[Value]:
+    sizes, asked = call.sizes, list(call.arguments.values())[1]
+    whole = sizes.of(call.first.dims[call.place(call["dim"])])
+    if isinstance(asked, Value):
+        raise Untranslatable(SIZE_FROM_DATA)
+    if isinstance(asked, list | tuple):
+        cuts = [sympy.S.Zero, *(_clipped(call, each, whole) for each in asked), whole]
+        return [_view_of_piece(call, start, end - start) for start, end in pairwise(cuts)]
+    count = int(asked)
+    if sizes.example(whole) % count:
+        return _pieces(call, [floor_divided(whole + count - 1 - at, count) for at in range(count)])
+    return _pieces(call, [sizes.quotient(whole, sympy.Integer(count))] * count)
 
 
 @rule("glu")
@@ -274,54 +305,48 @@ def _difference(call: OperatorCall) -> Value:
     return value
 
 
-def _filled_around(call: OperatorCall, value: Value, place: int, before: Size, after: Size) -> Value:
-    """A negative amount crops."""
-    sizes, filler = call.sizes, filling(call, 0 if call["value"] is None else call["value"])
-    amounts = [before, after]
-    crops = [-amount if sizes.example(amount) < 0 else 0 for amount in amounts]
-    sizes.bounds += [
-        amount <= 0 if crop else amount >= 0 for amount, crop in zip(amounts, crops, strict=True)
-    ]
-    if any(crops):
-        value = piece(call, value, place, crops[0], sizes.length(sizes.of(value.dims[place]) - sum(crops)))
-    before, after = (
-        [(filler, sizes.new_dim(amount, "URS"))] if amount != 0 and not crop else []
-        for amount, crop in zip(amounts, crops, strict=True)
-    )
-    if not (before or after):
-        return value
-    padded, whole = _concatenated(call, *zip(*before, (value.term, value.dims[place]), *after, strict=True))
-    return value._replace(term=padded).with_dims(place, whole)
-
-
-def _extended(call: OperatorCall, dim: Dim, before: Size, after: Size) -> tuple[Dim, Term]:
-    """The longer dimension, and where its elements come from."""
-    sizes, mode, length = call.sizes, call["mode"], call.sizes.of(dim)
-    whole = sizes.derived_dim(length + before + after, "LM")
-    position, last = plus(index(whole), -call.size_term(before)), call.size_term(length - 1)
+def _margin(call: OperatorCall, value: Term, dim: Dim, amount: Size, is_before: bool) -> tuple[Term, Dim]:
+    """What pads one end of a dimension, and its own dimension."""
+    sizes, mode, margin = call.sizes, call.get("mode"), call.sizes.new_dim(amount, "URS")
+    if mode in (None, "constant"):
+        return filling(call, 0 if call["value"] is None else call["value"]), margin
+    length = sizes.of(dim)
     sizes.need_elements(dim)
+    if mode == "replicate":
+        return gather(value, {dim: call.size_term(sympy.S.Zero if is_before else length - 1)}), margin
     if mode == "reflect":
-        sizes.bounds += [before < length, after < length]
-        position = last - apply("abs", last - apply("abs", position))
-    elif mode == "replicate":
-        position = apply("clamp", position, 0, last)
-    else:
-        if min(sizes.example(before), sizes.example(after)) < 0:
-            raise Untranslatable("the translator has no rule for circular padding that crops")
-        sizes.bounds += [before >= 0, after >= 0]
-        position = apply("%", position, size(dim))
-    return whole, position
+        sizes.bounds.append(amount < length)
+        first = call.size_term(amount if is_before else length - 2)
+        return gather(value, {dim: first - index(margin) if margin else first}), margin
+    sizes.bounds.append(amount <= length)
+    return gather(
+        value, {dim: plus(index(margin), call.size_term(length - amount) if is_before else 0)}
+    ), margin
+
+
+def _padded(call: OperatorCall, value: Value, place: int, amounts: Sequence[Size]) -> Value:
+    """A negative amount crops."""
+    sizes, dim, margins = call.sizes, value.dims[place], list[list[tuple[Term, Dim]]]()
+    crops = [-amount if sizes.example(amount) < 0 else 0 for amount in amounts]
+    for amount, crop, is_before in zip(amounts, crops, (True, False), strict=True):
+        sizes.bounds.append(amount <= 0 if crop else amount >= 0)
+        margins.append(
+            [_margin(call, value.term, dim, amount, is_before)] if amount != 0 and not crop else []
+        )
+    if any(crops) and call.get("mode") == "circular":
+        raise Untranslatable("the translator has no rule for circular padding that crops")
+    if any(crops):
+        value = piece(call, value, place, crops[0], sizes.length(sizes.of(dim) - sum(crops)))
+    if not any(margins):
+        return value
+    parts = *margins[0], (value.term, value.dims[place]), *margins[1]
+    padded, whole = _concatenated(call, *zip(*parts, strict=True))
+    return value._replace(term=padded).with_dims(place, whole)
 
 
 @rule("pad", "constant_pad_nd")
 def _pad(call: OperatorCall) -> Value:
-    amounts = [call.sizes.from_code(amount, exact=False) for amount in call["pad"]]
-    value, positions = call.first, {}
-    for number, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        dim = value.dims[place := call.place(-1 - number)]
-        if call.get("mode") in (None, "constant"):
-            value = _filled_around(call, value, place, before, after)
-        elif before != 0 or after != 0:
-            whole, positions[dim] = _extended(call, dim, before, after)
-            value = value.with_dims(place, whole)
-    return value._replace(term=gather(value.term, positions))
+    value, amounts = call.first, [call.sizes.from_code(amount, exact=False) for amount in call["pad"]]
+    for number in range(len(amounts) // 2):
+        value = _padded(call, value, call.place(-1 - number), amounts[2 * number : 2 * number + 2])
+    return value

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import sympy
 import torch
 
+from normgen.ir.ranking import MOST_PLACES
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import converted, truth, wrapped
 from normgen.torch.translation.refusal import Untranslatable
@@ -19,6 +20,7 @@ from normgen.torch.translation.terms import (
     reduce,
     size,
     spread,
+    term,
     where,
 )
 
@@ -107,26 +109,30 @@ def _cosine(call: OperatorCall) -> Value:
     return call.result(reduce("sum", unit(call["x1"].term) * unit(call["x2"].term), axes), dims)
 
 
-def _whole(v: Term, axes: Dim) -> Term:
+def _along(function: str, v: Term, axes: Dim) -> Term:
     if not axes:
-        raise Untranslatable("the translator has no rule for it along a dimension of size one")
-    return spread(v, axes)
+        return {"softmax": apply("exp", v - v), "log_softmax": v - v}.get(function, v)
+    v = spread(v, axes)
+    return Term(function, (v,), v.axes, axes)
+
+
+def _position_of(function: str, v: Term, axes: Dim) -> Term:
+    return reduce(function, spread(v, axes), axes) if axes else term(0)
 
 
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod")
-def _along(call: OperatorCall) -> Value:
+def _running(call: OperatorCall) -> Value:
     axes, _ = call.reduced()
-    operand = _whole(_operand(call), axes)
-    return _total(call, Term(call.name.lstrip("_"), (operand,), operand.axes, axes), call.first.dims)
+    return _total(call, _along(call.name.lstrip("_"), _operand(call), axes), call.first.dims)
 
 
 @rule("cummax", "cummin")
 def _running_extreme(call: OperatorCall) -> list[Value]:
     """Of equal values, and of NaNs, the latest counts and gets the gradient."""
     axes, _ = call.reduced()
-    v = _whole(call.first.term, axes)
-    is_record = apply("or", apply("==", v, Term(call.name, (v,), v.axes, axes)), apply("!=", v, v))
-    positions = Term("cummax", (where(is_record, index(axes), 0),), v.axes, axes)
+    v = call.first.term
+    is_record = apply("or", apply("==", v, _along(call.name, v, axes)), apply("!=", v, v))
+    positions = _along("cummax", where(is_record, index(axes), 0), axes)
     values = gather(v, {axes: positions})
     return [call.first._replace(term=values), Value(positions, call.first.dims, torch.int64)]
 
@@ -134,7 +140,7 @@ def _running_extreme(call: OperatorCall) -> list[Value]:
 @rule("argmax", "argmin")
 def _position(call: OperatorCall) -> Value:
     axes, dims = call.reduced()
-    return Value(reduce("arg" + call.name[-3:], _whole(call.first.term, axes), axes), dims, torch.int64)
+    return Value(_position_of(call.name, call.first.term, axes), dims, torch.int64)
 
 
 @rule("max", "min")
@@ -144,27 +150,28 @@ def _extreme(call: OperatorCall) -> Value | Sequence[Value]:
     if "dim" not in call.arguments:
         return call.result(reduce(call.name, _operand(call), axes), dims)
     # With `dim`, the whole gradient goes to one position.
-    positions = reduce(f"arg{call.name}", _whole(call.first.term, axes), axes)
+    positions = _position_of(f"arg{call.name}", call.first.term, axes)
     values = gather(call.first.term, {axes: positions})
     return [Value(values, dims, call.dtype), Value(positions, dims, torch.int64)]
 
 
-@rule("topk")
+@rule("topk", "sort", "argsort")
 def _top(call: OperatorCall) -> list[Value]:
     (axes, _), sizes, dims = call.reduced(), call.sizes, list(call.first.dims)
-    places = dims[call.place(call["dim"])] = sizes.new_dim(
-        sizes.length(sizes.pin(sizes.from_code(call["k"])))
-    )
+    count = sizes.from_code(call["k"]) if call.name == "topk" else sizes.of(axes)
+    if sizes.example(count) > MOST_PLACES:
+        raise Untranslatable(f"the language has no sorting beyond {MOST_PLACES} places")
+    places = dims[call.place(call["dim"])] = sizes.new_dim(sizes.length(sizes.pin(count)))
     call.keep_apart(places, *call.first.dims)
-    v = _whole(call.first.term, axes)
+    v = spread(call.first.term, axes)
 
     def best(key: Term) -> Term:
-        first = reduce("argmax", key, axes)
+        first = _position_of("argmax", key, axes)
         return Term("argtop", (key,), (*first.axes, *places), (*axes, *places)) if places else first
 
-    if call["largest"]:
+    if call.get("largest") or call.get("descending"):
         positions = best(v)
-    elif not call.dtype.is_floating_point:
+    elif not call.first.dtype.is_floating_point:
         positions = best(apply("~", v + 0))
     else:
         # NaN comes last, but leads in the language. No real is left to put it behind an infinity, so the
@@ -173,7 +180,8 @@ def _top(call: OperatorCall) -> list[Value]:
         lowest, rest = best(where(is_low, -v, -math.inf)), best(where(is_low, 2.0, apply("==", v, v)))
         positions = where(gather(is_low, {axes: lowest}), lowest, rest)
     values = gather(call.first.term, {axes: positions})
-    return [Value(values, tuple(dims), call.dtype), Value(positions, tuple(dims), torch.int64)]
+    results = [Value(values, tuple(dims), call.dtype), Value(positions, tuple(dims), torch.int64)]
+    return results[1:] if call.name == "argsort" else results
 
 
 def _affine(call: OperatorCall, unit: Term, dims: tuple[Dim, ...]) -> Value:

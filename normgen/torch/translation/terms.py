@@ -219,14 +219,14 @@ def reads_tensor(root: Term) -> bool:
     return any(each.head == "input" for each in in_order([root]))
 
 
-def has_gradient(root: Term) -> bool:
-    """False only if none can flow from it to an input."""
-    flows: set[Term] = set()
-    for each in in_order([root]):
-        is_source = each.head == "input" and each.detail.is_floating_point
-        if is_source or (each.head not in _WITHOUT_GRADIENT and not flows.isdisjoint(each.operands)):
-            flows.add(each)
-    return root in flows
+def gradient_sources(root: Term) -> set[Term]:
+    """The inputs that its gradient may flow to."""
+    reached = {root}
+    for each in reversed(in_order([root])):
+        is_whole = each.head == "cast" and not each.detail.is_floating_point
+        if each in reached and each.head not in _WITHOUT_GRADIENT and not is_whole:
+            reached.update(each.operands[: len(each.operands) - len(each.indexed)])
+    return {each for each in reached if each.head == "input" and each.detail.is_floating_point}
 
 
 def in_order(roots: Iterable[Term]) -> list[Term]:

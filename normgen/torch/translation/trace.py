@@ -65,9 +65,9 @@ def _traced(code: TracedCode) -> Operator:
         examples, run = widened, wide
     if not any(value.dtype.is_floating_point and value.dtype.itemsize < 4 for value in run.recorder.shapes):
         code = replace(code, rounds=False)  # a formula with no roundings has none in other dtypes
-    op = definition_in(_load(run.case.text)).op
+    code, op = replace(code, template=run.template), definition_in(_load(run.case.text)).op
     traced = restore(op.text, True, "", encode(all_cases(code, examples, run.case, op)))
-    return structured(traced, code.arguments, [tensor for _, tensor in code.owned()], run.complex_results)
+    return structured(traced, code.arguments, [tensor for _, tensor in code.owned()], run.template)
 
 
 def _widened(example: TensorFacts, first: TensorFacts) -> TensorFacts:

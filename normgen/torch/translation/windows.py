@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from functools import reduce as fold
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from normgen.torch.translation.terms import (
     all_of,
     apply,
     gather_or,
-    has_gradient,
+    gradient_sources,
     index,
     one_of,
     plus,
@@ -172,7 +173,7 @@ def _max_pool(call: OperatorCall) -> Value | list[Value]:
             raise Untranslatable("its dilation is longer than a dimension")
     near, dims, taps = _near(call, windows, -math.inf), _pooled_dims(call, windows), _taps(windows)
     chosen = _chosen_tap(near, windows)
-    greatest = one_of(near, taps, chosen) if has_gradient(near) else reduce("max", near, taps)
+    greatest = one_of(near, taps, chosen) if gradient_sources(near) else reduce("max", near, taps)
     values = Value(greatest, dims, call.dtype)
     if call.name.endswith("d") and not call.name.startswith("adaptive"):
         return values
@@ -183,38 +184,71 @@ def _max_pool(call: OperatorCall) -> Value | list[Value]:
     return [values, Value(position, dims, torch.int64)]
 
 
-@rule("conv1d", "conv2d", "conv3d", promotes=True)
-def _depthwise_convolution(call: OperatorCall) -> Value:
-    sizes, x, weight, count = call.sizes, call.first, call["weight"], int(call.name[4])
-    channels, kernel = x.dims[-count - 1], weight.dims[2:]
-    is_short = not weight.dims[1] and sizes.example(sizes.of(flat(kernel))) <= _MOST_TAPS
-    if not (is_short and call.recording.takes_products and call.dtype.is_floating_point):
+def _spreading(
+    call: OperatorCall, dim: Dim, taps: Dim, stride: int, padding: int, dilation: int, extra: int
+) -> tuple[Dim, Term]:
+    """Of a transposed convolution: the new dimension, and the position that a tap reads, or else -1."""
+    sizes = call.sizes
+    length = (sizes.of(dim) - 1) * stride + dilation * (sizes.of(taps) - 1) + 1 + extra - 2 * padding
+    sizes.need_elements(dim)
+    places = sizes.derived_dim(length, "IJK")
+    offset = plus(index(places), padding) - times(index(taps), dilation)
+    is_hit = apply("==", apply("%", offset, stride), 0)
+    return places, offset if stride == 1 else where(is_hit, apply("//", offset, stride), -1)
+
+
+def _filters(call: OperatorCall, count: int) -> tuple[Dim, Value]:
+    """The channels of a depthwise convolution's result, and its weight along those and its taps."""
+    sizes, x, weight = call.sizes, call.first, call["weight"]
+    channels, taps = x.dims[-count - 1], sizes.of(flat(weight.dims[2:]))
+    if "transpose" in call.name:
+        weight = weight.with_dims(0, flat(weight.dims[:2]), (), count=2)
+    is_depthwise = sizes.example(sizes.of(channels)) == sizes.example(
+        groups := sizes.from_code(call["groups"])
+    )
+    is_short = call.recording.takes_products and sizes.example(taps) <= _MOST_TAPS
+    if not (is_depthwise and is_short and call.dtype.is_floating_point):
         raise Untranslatable(
             f"{LARGE_PRODUCT}; `trace` takes depthwise kernels of up to {_MOST_TAPS} elements"
         )
-    sizes.equate(sizes.of(channels), sizes.from_code(call["groups"]))
-    sizes.pin(sizes.of(flat(kernel)))
-    copies = sizes.new_dim(sizes.pin(ratio(sizes.of(weight.dims[0]), sizes.of(channels))))
-    filters = (*channels, *copies)
+    sizes.equate(sizes.of(channels), groups)
+    sizes.pin(taps)
+    filters = (*channels, *sizes.new_dim(sizes.pin(ratio(sizes.of(weight.dims[0]), sizes.of(channels)))))
     x = x.with_dims(len(x.dims) - count - 1, filters).with_dims(len(x.dims), *[()] * count, count=0)
     _, weight = aligned(call.recording, [x, weight.with_dims(1, *[()] * count)])
     sizes.match([filters], weight.dims[:1])
-    windows, is_named = [], isinstance(call["padding"], str)
-    for dim, taps, stride, padding, dilation in zip(
-        call.first.dims[-count:],
-        weight.dims[-count:],
-        map(int, _per_dimension(call, "stride", count, 1)),
-        [0] * count if is_named else map(int, _per_dimension(call, "padding", count, 0)),
-        map(int, _per_dimension(call, "dilation", count, 1)),
-        strict=True,
-    ):
-        total = dilation * int(sizes.of(taps) - 1) if call["padding"] == "same" else 2 * padding
-        windows.append(_sliding(call, dim, taps, stride, (total // 2, total - total // 2), dilation))
-    result = reduce("sum", _near(call, windows, 0) * weight.term, _taps(windows))
+    return filters, weight
+
+
+@rule(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
+def _depthwise_convolution(call: OperatorCall) -> Value:
+    count = int(call.name[-2])
+    (filters, weight), sides = _filters(call, count), call.first.dims[-count:]
+    kernel, is_named = weight.dims[-count:], isinstance(call["padding"], str)
+    strides, paddings, dilations, extras = (
+        [0] * count
+        if name == "padding" and is_named
+        else list(map(int, _per_dimension(call, name, count, usual)))
+        for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
+    )
+    if "transpose" in call.name:
+        found = list(map(partial(_spreading, call), sides, kernel, strides, paddings, dilations, extras))
+        places = [new for new, _ in found]
+        near = gather_or(call.first.term, [(dim, at) for dim, (_, at) in zip(sides, found, strict=True)], 0)
+    else:
+        windows = []
+        for dim, taps, stride, padding, dilation in zip(
+            sides, kernel, strides, paddings, dilations, strict=True
+        ):
+            total = dilation * int(call.sizes.of(taps) - 1) if call["padding"] == "same" else 2 * padding
+            windows.append(_sliding(call, dim, taps, stride, (total // 2, total - total // 2), dilation))
+        places, near = [each.places for each in windows], _near(call, windows, 0)
+    dims = (*call.first.dims[: -count - 1], filters, *places)
+    call.keep_apart(*dims, *kernel)
+    result = reduce("sum", near * weight.term, flat(kernel))
     if call["bias"] is not None:
         result = result + onto(call.recording, call["bias"], [filters]).term
-    dims = _pooled_dims(call, windows)
-    return call.result(result, (*dims[: -count - 1], filters, *dims[-count:]))
+    return call.result(result, dims)
 
 
 @rule("unfold")
