@@ -28,6 +28,8 @@ from normgen.torch.translation.terms import (
 
 _NONE, _MEAN, _SUM = range(3)  # the values of `reduction`
 _LEAST_LOGARITHM, _LEAST_VARIANCE = -100, 1e-12  # in `binary_cross_entropy`, and in its gradient
+# These have the dtype of one operand, whatever a fake tensor says.
+_DTYPE_FROM = {"huber_loss": "self", "soft_margin_loss": "self", "binary_cross_entropy_with_logits": "target"}
 
 decompose("l1_loss", "kl_div", "poisson_nll_loss", "margin_ranking_loss", "hinge_embedding_loss")
 decompose("cosine_embedding_loss", "triplet_margin_loss", "pairwise_distance")
@@ -40,8 +42,8 @@ def _reduced(call: OperatorCall, losses: Term, dims: Sequence[Dim], weights: Ter
         raise Untranslatable("the translator has no rule for it on integers")
     if len(reals) > 1 and call.name not in ("mse_loss", "smooth_l1_loss"):
         call.assume.dtypes_of(reals)  # which of them gives its dtype differs from loss to loss
-    if call.name in ("huber_loss", "soft_margin_loss") and len({each.dtype for each in reals}) > 1:
-        raise Untranslatable("the translator has no rule for it on mixed dtypes")
+    if call.name in _DTYPE_FROM and call.dtype is not call[_DTYPE_FROM[call.name]].dtype:
+        raise Untranslatable("the translator has no rule for it on these dtypes")
     if call["reduction"] == _NONE:
         return call.result(losses, dims)
     if call["reduction"] == _MEAN and weights is None:

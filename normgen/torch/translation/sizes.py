@@ -179,14 +179,21 @@ class Sizes:
         if self.example(first) == 0:
             self.conditions.append(sympy.Eq((first - second).as_numer_denom()[0], 0))
             return
+        if first.is_Symbol and second.is_Integer:  # as below, in a tenth of the time
+            self.conditions.append(sympy.Eq(first, second, evaluate=False))
+            self._learn(first, second)
+            return
         factor = ratio(first, second)
         self.conditions.append(sympy.Eq(*factor.as_numer_denom()))
         for symbol in sorted(factor.free_symbols, key=list(self.axes).index, reverse=True):
             for value in (symbol / factor, symbol * factor):
                 if symbol not in value.free_symbols and value.as_numer_denom()[1].is_number:
-                    self._known = {key: of.xreplace({symbol: value}) for key, of in self._known.items()}
-                    self._known[symbol] = value
+                    self._learn(symbol, value)
                     return
+
+    def _learn(self, symbol: sympy.Symbol, value: Size) -> None:
+        self._known = {key: of.xreplace({symbol: value}) for key, of in self._known.items()}
+        self._known[symbol] = value
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
         dims: list[Dim] = [()] * max(map(len, shapes), default=0)

@@ -17,6 +17,7 @@ from normgen.torch.translation.terms import (
     Value,
     all_of,
     apply,
+    cast,
     gather_or,
     gradient_sources,
     index,
@@ -31,6 +32,7 @@ from normgen.torch.translation.terms import (
 )
 
 _MOST_TAPS = 49
+_EXACT_IN_F32 = 2**24
 
 
 class _Window(NamedTuple):
@@ -149,18 +151,26 @@ def _average_pool(call: OperatorCall) -> Value:
     return call.result(reduce("sum", near, _taps(windows)) / divisor, dims)
 
 
-def _chosen_tap(near: Term, windows: Sequence[_Window]) -> Term:
+def _chosen_tap(call: OperatorCall, near: Term, windows: Sequence[_Window]) -> Term:
     """PyTorch takes the last NaN, or else the first of the greatest elements, and never padding."""
     if not (taps := _taps(windows)):
         return term(0)
-    last_nan = reduce("max", where(apply("!=", near, near), index(taps), -1), taps)
-    chosen = where(last_nan >= 0, last_nan, reduce("argmax", near, taps))
+    count = call.sizes.of(taps)
+    if call.sizes.example(count) >= _EXACT_IN_F32:
+        raise Untranslatable("the translator has no rule for so large a window")
+    call.sizes.bounds.append(count < _EXACT_IN_F32)
+    place, is_greatest = index(taps) + 1.0, apply("==", near, reduce("max", near, taps))
+    best = reduce("max", where(apply("!=", near, near), place, where(is_greatest, -place, -math.inf)), taps)
+    chosen = apply("abs", best) - 1
     first = term(0)
     for each in windows:
         outside = apply("minimum", each.start, 0)
         skipped = -(apply("//", outside, each.dilation) if each.dilation > 1 else outside)
         first = plus(first if first.equals(0) else first * size(each.taps), skipped if each.before else 0)
-    return chosen if first.equals(0) else apply("maximum", chosen, first)
+    # The backward pass keeps it, so it is as narrow as can be.
+    narrow = (of for of in (torch.int8, torch.int16) if count.is_number and count <= torch.iinfo(of).max)
+    dtype = next(narrow, torch.int32)
+    return cast(chosen if first.equals(0) else apply("maximum", chosen, first), dtype, frozenset({dtype}))
 
 
 @rule(*(f"max_pool{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_with_indices")))
@@ -172,7 +182,7 @@ def _max_pool(call: OperatorCall) -> Value | list[Value]:
         if call.sizes.example(call.sizes.of(each.dim)) < each.dilation:
             raise Untranslatable("its dilation is longer than a dimension")
     near, dims, taps = _near(call, windows, -math.inf), _pooled_dims(call, windows), _taps(windows)
-    chosen = _chosen_tap(near, windows)
+    chosen = _chosen_tap(call, near, windows)
     greatest = one_of(near, taps, chosen) if gradient_sources(near) else reduce("max", near, taps)
     values = Value(greatest, dims, call.dtype)
     if call.name.endswith("d") and not call.name.startswith("adaptive"):
