@@ -7,6 +7,7 @@ from typing import Any
 
 from normgen.binding.jobs import BUNDLE, Job, with_own_gradients
 from normgen.binding.signature import Number
+from normgen.caching import cached_on_owner
 from normgen.errors import CallError
 from normgen.ir.program import Role
 from normgen.runtime.call import CallWriter
@@ -21,13 +22,20 @@ class Backward:
 
     def __init__(self, definition: Definition, forward: Job, shares_arrays: bool = True) -> None:
         """With `shares_arrays`, equal gradients are one array, which suits a caller that writes to none."""
-        self._shares_arrays = shares_arrays
+        self._shares_arrays, self._overwritten = shares_arrays, list[str]()
         self.definition, self.op, self.forward = definition, definition.op, forward
         self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]
         self.differentiable = definition.programs.training(forward.recipe).differentiable
         self.kept = self.reads(self.differentiable)  # the tensors that the caller keeps, who may add to them
         self.kept += [each.name for each in self.op.outputs if each.is_copy and each.name not in self.kept]
         self.paths = FastPaths()  # whose `run` is a shortcut to `run`
+
+    @cached_on_owner
+    def overwriting(self, name: str) -> "Backward":
+        """The same pass, which writes an input's gradient over that input if it is kept."""
+        twin = Backward(self.definition, self.forward, shares_arrays=False)
+        twin._overwritten = [name] if name in self.kept and name in self.wrt else []
+        return twin
 
     def job(self, outputs: Iterable[str]) -> Job:
         """For gradients of these outputs that lie as they do."""
@@ -93,6 +101,9 @@ class Backward:
                         "leave its data alone until backward has run"
                     )
                 job.views[name] = replace(view, dtype=was.dtype)
+            for name in self._overwritten:
+                given[Role.GRADIENT.of(name)] = given[name]
+                job.views[Role.GRADIENT.of(name)] = job.views[name]
             code = code_for_lists(arrays, parameters)
             call = write_call(code, self.definition, job, home, given, arrays)
             code.body.append(f"return {as_tuple(_gradient(call, name) for name in self.wrt)}")

@@ -1,6 +1,7 @@
 """`linear_loss`: a linear layer and a loss, a few rows at a time."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from normgen.adapters.torch import private
+from normgen.adapters.torch.eager import gradients_over
 from normgen.adapters.torch.tensors import are_plain
 from normgen.caching import cached_on_owner
 from normgen.errors import CallError
@@ -24,8 +27,9 @@ from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator
 
 # Each chunk reads, rounds and writes the weight's whole gradient, so more would cost time and digits.
-_CHUNKS = 8
+_CHUNKS = 4
 _LEAST_ROWS = 128
+_ALIGNED_BYTES = 16
 
 
 @torch.compiler.disable
@@ -56,6 +60,11 @@ def linear_loss(
     is_seen = private.is_watched() or private.transforms_are_active() or not are_plain(tensors)
     results = loss.whole(*tensors) if is_seen else _InChunks.apply(loss, torch.is_grad_enabled(), *tensors)
     return results[0] if len(results) == 1 else results
+
+
+def missing_width(width: int, dtype: torch.dtype) -> int:
+    """cuBLAS takes up to three times as long unless each row of a result starts at a multiple of 16 bytes."""
+    return -width % (_ALIGNED_BYTES // dtype.itemsize) if dtype.itemsize == 2 else 0
 
 
 @cached_on_owner
@@ -150,16 +159,19 @@ class _InChunks(torch.autograd.Function):
         chunks = _Chunks(loss, tensors, needs)
         count = prod(loss.rows)
         step = max(-(-count // _CHUNKS), _LEAST_ROWS)
-        with torch.autograd.set_multithreading_enabled(
-            False
-        ):  # handing over takes longer than a chunk's launches
+        # A checkpoint around this call must not see what a chunk keeps for a moment.
+        with (
+            saved_tensors_hooks(Tensor.detach, Tensor.detach)
+            if private.saved_tensor_hooks(True)
+            else nullcontext()
+        ):
             outputs = [chunks.run(start, min(step, count - start)) for start in range(0, max(count, 1), step)]
         firsts, *others = zip(*outputs, strict=True)
         rest = [
             chunks.joined(of.shape, parts)
             for of, parts in zip(loss.declared.outputs[1:], others, strict=True)
         ]
-        ctx.loss, ctx.gradients = loss, chunks.gradients
+        ctx.loss, ctx.gradients = loss, chunks.gradients()
         ctx.save_for_backward(*tensors)
         ctx.mark_non_differentiable(*rest)
         ctx.set_materialize_grads(False)
@@ -201,58 +213,63 @@ class _Chunks:
     """Runs some rows at a time, and adds up their gradients. `tensors` are those of `_Loss.whole`."""
 
     def __init__(self, loss: _Loss, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
-        hidden, self._weight, self._bias, *others = tensors
+        hidden, weight, bias, *others = tensors
         shapes = [declared.shape for declared in loss.declared.inputs]
-        self._loss, self._needs = loss, needs
+        self._loss, self._needs, self._width = loss, needs, len(weight)
+        missing = missing_width(len(weight), weight.dtype)
+        self._weight = F.pad(weight, (0, 0, 0, missing)) if missing else weight
+        self._bias = F.pad(bias, (0, missing)) if missing and bias is not None else bias
         self._hidden, _ = loss.flattened(shapes[0], hidden)
         self._others = list(map(loss.flattened, shapes[1:], others))
-        flat = [self._hidden, self._weight, self._bias, *(tensor for tensor, _ in self._others)]
-        self.gradients: list[Any] = [None] * len(flat)
-        for at, tensor in enumerate(flat):
-            if needs[at] and at != 1:
-                is_sum = at == 2 or (at > 2 and self._others[at - 3][1] is None)
-                dtype = torch.promote_types(tensor.dtype, torch.float32) if is_sum else tensor.dtype
-                self.gradients[at] = torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
+        self._of_hidden = self._hidden.new_zeros(self._hidden.shape) if needs[0] else None
+        self._of_weight: Tensor | None = None
+        self._of_bias = _zeros_for_sum(self._bias) if needs[2] else None
+        self._of_others = [
+            None if not need else _zeros_for_sum(tensor) if place is None else tensor.new_zeros(tensor.shape)
+            for (tensor, place), need in zip(self._others, needs[3:], strict=True)
+        ]
+
+    def gradients(self) -> list[Tensor | None]:
+        unpadded = (of if of is None else of[: self._width] for of in (self._of_weight, self._of_bias))
+        return [self._of_hidden, *unpadded, *self._of_others]
 
     def run(self, start: int, count: int) -> list[Tensor]:
-        """The op's outputs for these rows."""
+        """The op's outputs for these rows. The logits' gradient takes their place, and padding stays zero."""
         hidden = self._hidden.narrow(0, start, count)
-        inputs = [F.linear(hidden, self._weight, self._bias)]
+        padded = F.linear(hidden, self._weight, self._bias)
+        inputs = [logits := padded[..., : self._width]]
         inputs += [of if place is None else of.narrow(place, start, count) for of, place in self._others]
-        needs = [any(self._needs[:3]), *self._needs[3:]]
-        inputs = [
-            of if of is None else of.detach().requires_grad_(need)
-            for of, need in zip(inputs, needs, strict=True)
-        ]
+        needs = zip(inputs, [any(self._needs[:3]), *self._needs[3:]], strict=True)
         with torch.enable_grad():
-            outputs = self._loss.outputs(*inputs)
+            outputs = self._loss.outputs(
+                *(of if of is None else of.detach().requires_grad_(need) for of, need in needs)
+            )
         if outputs[0].requires_grad:
-            needy = [of for of, need in zip(inputs, needs, strict=True) if need]
-            ones = torch.ones_like(outputs[0])
-            found = iter(torch.autograd.grad(outputs[0], needy, ones, materialize_grads=True))
-            of_logits, *of_others = (next(found) if need else None for need in needs)
-            if of_logits is not None:
-                self._add_products(of_logits.flatten(0, -2), hidden.flatten(0, -2), start, count)
-            for total, gradient, (_, place) in zip(self.gradients[3:], of_others, self._others, strict=True):
-                if gradient is not None:
-                    (total if place is None else total.narrow(place, start, count)).add_(gradient)
+            first, *names = (declared.name for declared in self._loss.declared.inputs)
+            found = gradients_over(first, outputs[0], torch.ones_like(outputs[0]))
+            if first in found:
+                if found[first].data_ptr() != logits.data_ptr():
+                    logits.copy_(found[first])
+                self._add_products(padded.flatten(0, -2), hidden.flatten(0, -2), start, count)
+            for name, total, (_, place) in zip(names, self._of_others, self._others, strict=True):
+                if total is not None:
+                    (total if place is None else total.narrow(place, start, count)).add_(found[name])
         return [output.detach() for output in outputs]
 
     def _add_products(self, of_logits: Tensor, hidden: Tensor, start: int, count: int) -> None:
-        of_hidden, of_weight, of_bias = self.gradients[:3]
-        if of_hidden is not None:
-            torch.mm(of_logits, self._weight, out=of_hidden.narrow(0, start, count).flatten(0, -2))
-        if of_bias is not None:
-            of_bias += of_logits.sum(0, dtype=of_bias.dtype)
-        if (
-            self._needs[1] and hidden.dtype is torch.float16
-        ):  # whose range a sum could leave before it is scaled
+        if self._of_hidden is not None:
+            torch.mm(of_logits, self._weight, out=self._of_hidden.narrow(0, start, count).flatten(0, -2))
+        if self._of_bias is not None:
+            self._of_bias += of_logits.sum(0, dtype=self._of_bias.dtype)
+        if not self._needs[1]:
+            return
+        if hidden.dtype is torch.float16:  # whose range a sum could leave before it is scaled
             product = _product_in_f32(of_logits.T, hidden)
-            self.gradients[1] = product if of_weight is None else of_weight.add_(product)
-        elif self._needs[1]:
-            self.gradients[1] = (
-                of_logits.T @ hidden if of_weight is None else of_weight.addmm_(of_logits.T, hidden)
-            )
+            self._of_weight = product if self._of_weight is None else self._of_weight.add_(product)
+        elif self._of_weight is None:
+            self._of_weight = of_logits.T @ hidden
+        else:
+            self._of_weight.addmm_(of_logits.T, hidden)
 
     def joined(self, shape: Shape, parts: Sequence[Tensor]) -> Tensor:
         """An output for all the rows."""
@@ -260,6 +277,10 @@ class _Chunks:
             return parts[0]
         whole = torch.cat(list(parts), place)
         return whole.view(*whole.shape[:place], *self._loss.rows, *whole.shape[place + 1 :])
+
+
+def _zeros_for_sum(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _product_in_f32(left: Tensor, right: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import nn
 import normgen
 import normgen.torch
 from normgen.store import results
-from normgen.torch.compiling import boundaries, replay
+from normgen.torch.compiling import boundaries, padding, replay
 from tests.devices import can_emulate
 from tests.offload.compiling import EVERYWHERE, check, check_module, compiled, logged
 from tests.offload.support import DEVICE, assert_same, random, step
@@ -260,6 +260,19 @@ def test_one_op_gathers_the_gradients_of_views_and_sums_the_bias():
         of for of in nodes for edge, _ in of.next_functions if getattr(edge, "variable", 0) is inputs[2]
     )
     assert "Differentiable" in giver.name()
+
+
+@pytest.mark.parametrize("dynamic", [False, None])
+def test_a_linear_layer_of_odd_width_is_padded(dynamic, monkeypatch):
+    def function(x, w, b):
+        logits = F.linear(x, w, b)
+        return logits, logits.logsumexp(-1), F.linear(x.sin(), w) @ w
+
+    monkeypatch.setattr(padding, "LEAST_ROWS", 0)
+    monkeypatch.setattr(padding, "LEAST_WIDTH", 0)
+    for rows in (3, 4):
+        inputs = [random(*shape, dtype=torch.bfloat16) / 4 for shape in ((rows, 5, 9), (13, 9), (13,))]
+        assert "pad" in check(function, inputs, dynamic=dynamic).ops
 
 
 def test_an_infinite_bias_stays_so():

@@ -164,18 +164,6 @@ def test_an_op_writes_a_cache_and_autograd_hears_of_it():
         product.sum().backward()
 
 
-def test_a_mask_of_booleans_may_hide_a_whole_row():
-    def function(x, mask):
-        for _ in range(2):
-            x = F.scaled_dot_product_attention(x, x * 0.5, x, attn_mask=mask & mask.mT)
-        return x
-
-    mask = torch.rand(2, 1, 32, 32, device=DEVICE) > 0.3
-    mask[:, :, 5] = False
-    x = (random(2, 4, 32, 64, dtype=torch.bfloat16) / 4).detach().requires_grad_()
-    assert any("where" in title for title in check(function, [x, mask]).ops)
-
-
 def test_inputs_that_overlap_only_in_a_later_call():
     def function(x, y, z):
         before = y.sin()

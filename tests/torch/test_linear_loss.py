@@ -1,14 +1,20 @@
 """`linear_loss` gives what the whole logits would, and the backend uses it."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import normgen
 from normgen.torch import linear_loss, losses, trace
 from normgen.torch.compiling import logits
+from tests.devices import can_emulate
 from tests.offload.compiling import check, compiled, logged
 from tests.offload.support import DEVICE, assert_same, random, step
+from tests.torch.places import emulated
 
 WORDS = 11
 OPS = normgen.loads("""
@@ -24,6 +30,7 @@ op placed(x: [N, V]) -> loss: [N] { loss = sum(x, V) * index(N) }
 op averaged(x: [N, V]) -> loss: [N] { loss = sum(x, V) / size(N) }
 op dropped(x: [N, V], seed: int) -> loss: [N] { loss = sum(dropout(x, 0.5, seed), V) }
 op counting(x: [N, V], calls: []) -> loss: [N] { loss = sum(x, V); calls <- calls + 1 }
+op total(x: [N, V]) -> loss: [N] { loss = sum(x, V) }
 op whole(x: [N, V]) -> y { y = x * 2 }
 """)
 
@@ -71,7 +78,7 @@ def test_no_product_has_all_the_rows(monkeypatch):
         F, "linear", lambda hidden, *others: rows.append(len(hidden)) or linear(hidden, *others)
     )
     linear_loss(normgen.std.cross_entropy, *layer(5, 6)[:2], labels_for(5, 6)).backward()
-    assert sum(rows) == 30 and max(rows) == 4
+    assert sum(rows) == 30 and max(rows) == 8
 
 
 def test_other_inputs_get_gradients_and_other_outputs_none():
@@ -83,6 +90,30 @@ def test_other_inputs_get_gradients_and_other_outputs_none():
     for _ in range(2):
         actual = torch.autograd.grad(total * 3, inputs, retain_graph=True)
     assert_same(actual, torch.autograd.grad(rows.sum() * 3, inputs), 1e-4)
+
+
+def test_the_kernels_under_a_checkpoint():
+    if DEVICE == "cpu" and not can_emulate():
+        pytest.skip("needs a GPU, or g++ on x86-64 Linux for the emulator")
+
+    def ours(hidden, weight):
+        return linear_loss(normgen.std.cross_entropy, hidden.sin(), weight, labels)
+
+    inputs, labels = layer(3, 4, dtype=torch.bfloat16)[:2], labels_for(3, 4)
+    expected = step(
+        lambda x, w: F.cross_entropy(F.linear(x.sin(), w).float().mT, labels, reduction="sum"), inputs
+    )
+    with emulated() if DEVICE == "cpu" else nullcontext():
+        assert_same(step(partial(checkpoint, ours, use_reentrant=False), inputs), expected, 2**-4)
+
+
+def test_an_op_that_keeps_no_logits():
+    hidden, weight, _ = layer(7)
+    assert_same(
+        step(partial(linear_loss, OPS["total"]), [hidden, weight]),
+        step(lambda *both: F.linear(*both).sum(), [hidden, weight]),
+        1e-4,
+    )
 
 
 def test_named_axes_and_a_second_derivative():

@@ -69,6 +69,17 @@ def end_with_autograd(tensors: Sequence[Any], call: CallWriter, outputs: str) ->
     code.body.append(f"return {code.name(_apply)}{as_tuple([as_tuple(record), *sources])}")
 
 
+def gradients_over(name: str, output: torch.Tensor, cotangent: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By input, for the first output of a call on plain tensors. That of `name` may take that input's place.
+
+    It does without autograd's engine, which takes longer than the launches.
+    """
+    node: Any = output.grad_fn
+    backward = node.driver.overwriting(name)
+    tensors = [*node.saved_tensors[: len(backward.kept)], cotangent, *[None] * (len(backward.outputs) - 1)]
+    return dict(zip(backward.wrt, run_backward(backward, tensors, node.parameters), strict=True))
+
+
 class _Differentiable(torch.autograd.Function):
     """The node of a call that has already run."""
 

@@ -39,7 +39,9 @@ class Region:
     @property
     def outputs(self) -> list[Output]:
         nodes = [*self.stored, *self.views, *self.repeated]
-        return [Output(node, needs_gradient(node), at < len(self.stored)) for at, node in enumerate(nodes)]
+        return [
+            Output(node, example(node).requires_grad, at < len(self.stored)) for at, node in enumerate(nodes)
+        ]
 
     @property
     def size(self) -> int:

@@ -12,7 +12,7 @@ from normgen.torch.compiling.nodes import bytes_of, tensor_operands
 _PASSES = 2.5  # the bytes that PyTorch moves forward and backward, over those forward
 # PyTorch's own kernels read some tensors twice and are seldom at the speed of memory. A plan's time is that
 # at the largest sizes that it serves.
-_EXCESS_BYTES, _EXCESS_TIME = 2, 8
+_EXCESS_BYTES, _EXCESS_TIME = 3, 16
 _SMALL_BYTES = 1 << 24
 
 

@@ -30,10 +30,11 @@ from normgen.torch.translation.memory import storage
 
 MEMORY = "normgen.memory"
 Memory = frozenset[Hashable]
-_RESHAPES_IN_PLACE = {
+_CHANGE_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
-    *("resize_", "resize_as_", "as_strided_", "set_"),
+    *("resize_", "resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"),
 }
+_REPLACE_ALL = {"copy_", "zero_", "fill_"}
 _MOST_SLICES = 8
 _ANY_INPUT = "any input"  # Dynamo does not guard which inputs overlap
 
@@ -43,12 +44,14 @@ def note_memory(graph: Graph) -> None:
     for node in graph.nodes:
         dense = (of for of in tensors_of(node) if type(of) is FakeTensor and of.layout is torch.strided)
         node.meta[MEMORY] = frozenset(map(storage, dense))
-    # A node that changes a shape in place changes the example too, which then misleads about earlier nodes.
-    reshaping = [node for node in graph.nodes if name_of(node) in _RESHAPES_IN_PLACE]
-    misleading = memory_of(operand for node in reshaping for operand in node.all_input_nodes[:1])
+    # Such a node changes its operand's example too, which then misleads about earlier nodes.
+    changing = [node for node in graph.nodes if name_of(node) in _CHANGE_IN_PLACE]
+    misleading = memory_of(operand for node in changing for operand in node.all_input_nodes[:1])
     for node in graph.nodes if misleading else ():
         if node.op.startswith("call") and misleading & memory_of([node, *node.all_input_nodes]):
-            node.meta[TRAITS] = Traits(Kind.FOREIGN, "one of its tensors changes its shape in place")
+            node.meta[TRAITS] = Traits(
+                Kind.FOREIGN, "one of its tensors changes its shape or its history in place"
+            )
     _join_copies(graph)
 
 
@@ -138,7 +141,8 @@ def _is_private(writer: Node, holders: list[Node]) -> bool:
         or not tensor.permute(memory_order(tensor)).is_contiguous()
     ):
         return False
-    if example(target).requires_grad and not modes_of(writer).grad:
+    # An op would cut the history that autograd keeps for a tensor even when all of it is replaced.
+    if example(target).requires_grad and (not modes_of(writer).grad or name_of(writer) in _REPLACE_ALL):
         return False
     for holder in holders:
         source = tensor_operands(holder)[0] if is_part(holder) else holder

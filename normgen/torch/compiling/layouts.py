@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from normgen.torch.compiling.boundaries import Region
 from normgen.torch.compiling.effects import Memory, is_view, memory_of, relies_on_strides
 from normgen.torch.compiling.nodes import (
+    allow_copy,
     argument,
     count,
     dense_strides,
@@ -58,9 +59,8 @@ class Layouts:
     def apply(self) -> None:
         """Makes the other nodes of the graph fit."""
         for node in self._graph.nodes:
-            if node.op == "call_method" and node.target in ("view", "view_as") and self._is_free(node):
-                node.target = "reshape" if node.target == "view" else "reshape_as"
-                node.kwargs = {"shape" if key == "size" else key: of for key, of in node.kwargs.items()}
+            if node.op == "call_method" and self._is_free(node):
+                allow_copy(node)
         for node in self._relaid:
             if (images := argument(node, 0, "input")) not in self._makers:
                 layout: dict[str, Any] = {"memory_format": _CHANNELS_LAST[example(node).dim()]}
@@ -89,10 +89,9 @@ class Layouts:
         result, images = example(node), argument(node, 0, "input")
         if result.dim() not in _CHANNELS_LAST or result.dim() != example(argument(node, 1, "weight")).dim():
             return False
-        uses_tensor_cores = result.element_size() == 2 or (result.dtype is torch.float32 and _allows_tf32())
         is_given = _is_channels_last(memory_order(result))
         return (
-            uses_tensor_cores
+            _uses_tensor_cores(result.dtype)
             and not is_given
             and (self._is_free(images) or images.op == "placeholder")
             and not memory_of([images]) & self._visible
@@ -176,7 +175,10 @@ def _is_channels_last(order: Order) -> bool:
     return len(order) in _CHANNELS_LAST and order[-1] == 1
 
 
-def _allows_tf32() -> bool:
+def _uses_tensor_cores(dtype: torch.dtype) -> bool:
+    """In cuDNN's convolutions."""
+    if dtype is not torch.float32:
+        return dtype.itemsize == 2
     try:
         return torch.backends.cudnn.allow_tf32
     except RuntimeError:  # the newer settings differ among cuDNN's operators

@@ -133,3 +133,15 @@ def set_argument(node: Node, place: int, name: str, value: Any) -> None:
         node.update_arg(place, value)
     else:
         node.update_kwarg(name, value)
+
+
+def allow_copy(node: Node) -> None:
+    """A `view` becomes a `reshape`, which takes any strides."""
+    if node.op == "call_method" and node.target in ("view", "view_as") and keeps_dtype(node):
+        node.target = "reshape" if node.target == "view" else "reshape_as"
+        node.kwargs = {"shape" if key == "size" else key: of for key, of in node.kwargs.items()}
+
+
+def keeps_dtype(view: Node) -> bool:
+    """`view` may take a dtype in place of a shape."""
+    return not any(isinstance(of, torch.dtype) for of in (*view.args, *view.kwargs.values()))

@@ -1,6 +1,5 @@
 """Hands each product its operands as it will use them, so that a region makes any copy that is needed."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -17,18 +16,17 @@ from normgen.torch.compiling.nodes import (
     example,
     hint,
     hints,
+    keeps_dtype,
     memory_order,
     meta_like,
     name_of,
     only_user,
-    set_argument,
     tensor_operands,
 )
 from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.traits import TRAITS, Kind, Traits, kind_of, operator_of
 
 _HEADS_INSIDE = 0, 2, 1, 3  # the order in memory of [batch, head, token, width] after a projection
-_MASKS_WITH_INFINITY = torch.__version__ >= "2.11"  # earlier releases gave cuDNN a finite number
 _RESHAPES = "view", "reshape"
 
 
@@ -41,24 +39,17 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.reshape(shape)
 
 
-def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(mask, 0.0, -math.inf).to(dtype)
+_PACK, _RESHAPE = own_step(pack), own_step(reshape)
 
 
-_PACK, _RESHAPE, _ADDITIVE_MASK = map(own_step, (pack, reshape, additive_mask))
-
-
-def arrange_operands(nodes: Sequence[Node], visible: Memory, written: Memory) -> None:
+def arrange_operands(nodes: Sequence[Node], visible: Memory) -> None:
     """`nodes` are one segment."""
-    masks: dict[tuple[Node, torch.dtype], Node] = {}
     products = [node for node in nodes if kind_of(node) is Kind.PRODUCT]
     for node in products:
         if operator_of(node) == "matmul":
             _pack_operands(node)
         elif operator_of(node) == "scaled_dot_product_attention":
             _spare_copies(node, visible)
-            if _MASKS_WITH_INFINITY:
-                _share_mask(node, masks, written)
     linears = {node for node in products if name_of(node) == "linear" and _takes_rows(node, visible)}
     for source in dict.fromkeys(node.all_input_nodes[0] for node in sorted(linears)):
         readers = sorted(source.users)
@@ -90,32 +81,18 @@ def _takes_rows(linear: Node, visible: Memory) -> bool:
 def _flatten_rows(source: Node, linears: Sequence[Node]) -> None:
     """PyTorch would take a view before and after each, with nodes in autograd. Regions do that for free."""
     whole = source
-    if name_of(source) in _RESHAPES and is_view(source) and _keeps_dtype(source):
+    if name_of(source) in _RESHAPES and is_view(source) and keeps_dtype(source):
         whole = tensor_operands(source)[0]
     rows = computed_node(linears[0], _RESHAPE, whole, (-1, example(source).shape[-1]))
     for linear in linears:
         linear.update_arg(0, rows)
         result, last = example(linear), next(filter(marks_bias, linear.users), linear)
-        if not ((user := only_user(last)) and name_of(user) in _RESHAPES and _keeps_dtype(user)):
+        if not ((user := only_user(last)) and name_of(user) in _RESHAPES and keeps_dtype(user)):
             follow(last, _RESHAPE, tuple(result.shape))
         with result.fake_mode, torch.set_grad_enabled(modes_of(linear).grad):
             linear.meta[EXAMPLE] = last.meta[EXAMPLE] = result.view(-1, result.shape[-1])
     if not source.users:
         source.graph.erase_node(source)
-
-
-def _keeps_dtype(view: Node) -> bool:
-    """`view` may take a dtype in place of a shape."""
-    return not any(isinstance(of, torch.dtype) for of in (*view.args, *view.kwargs.values()))
-
-
-def _share_mask(attention: Node, masks: dict[tuple[Node, torch.dtype], Node], written: Memory) -> None:
-    """PyTorch turns a mask of booleans into one to add, in every call."""
-    mask, dtype = argument(attention, 3, "attn_mask"), example(attention).dtype
-    if isinstance(mask, Node) and example(mask).dtype is torch.bool and not memory_of([mask]) & written:
-        if (mask, dtype) not in masks:
-            masks[mask, dtype] = computed_node(attention, _ADDITIVE_MASK, mask, dtype)
-        set_argument(attention, 3, "attn_mask", masks[mask, dtype])
 
 
 def _pack_operands(product: Node) -> None:

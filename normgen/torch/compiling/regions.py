@@ -159,7 +159,7 @@ def _translated(region: Region) -> Formula | Refusal:
         formula = replay.formula(title_of(region.members))
         _check(formula.text)
         replay.guard_sizes()
-    except Untranslatable as reason:
+    except Exception as reason:  # PyTorch can run what the translator fails on
         return Refusal(" ".join(str(reason).splitlines()[:2]), None)
     return formula
 

@@ -1,29 +1,23 @@
-"""Replaces the regions of a graph from Dynamo with calls of ops."""
+"""The steps that turn a graph from Dynamo into calls of ops and of PyTorch's products."""
 
-import heapq
-import operator
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
-from normgen.torch.compiling import batching, effects, logits, operands, private, products, tidying
-from normgen.torch.compiling.boundaries import Region
+from normgen.torch.compiling import batching, effects, logits, operands, padding, products, tidying
 from normgen.torch.compiling.compilation import Compilation
-from normgen.torch.compiling.effects import is_view, memory_of
-from normgen.torch.compiling.layouts import Layouts
+from normgen.torch.compiling.effects import is_view
 from normgen.torch.compiling.modes import Modes, note_modes
-from normgen.torch.compiling.nodes import example, name_of, tensors_of
+from normgen.torch.compiling.nodes import name_of, tensors_of
 from normgen.torch.compiling.regions import RegionFinder
+from normgen.torch.compiling.replacing import Segment, replace_regions
 from normgen.torch.compiling.sites import CallSite, call_sites
 from normgen.torch.compiling.specs import write_specs
 from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 from normgen.torch.report import Report
-
-_SEEDS = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -35,28 +29,19 @@ class Settings:
     specs: Path | None = None  # a folder for the regions' specs
 
 
-@dataclass
-class _Segment:
-    """Nodes that may change places, as long as each follows its operands and its `effects`."""
-
-    nodes: list[Node]
-    end: Node
-    effects: Mapping[Node, list[Node]] = field(default_factory=dict)
-
-
 def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: Compilation) -> Report:
     """Changes the graph in place, and starts to compile its kernels. `modes` hold when it begins."""
     graph = module.graph
     _prepare(graph, settings, modes)
     visible = effects.visible_memory(graph)
     finder = RegionFinder(visible, settings.everywhere, not settings.for_inductor, compilation.expect_plans)
-    segments = [_Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
+    segments = [Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
     layouts, sites = call_sites(graph, regions, visible, finder.left, compilation)
     report = _report(graph, sites, finder.left)
     if settings.specs is not None:
         write_specs(settings.specs, sites)
-    _replace(graph, sites, layouts, segments)
+    replace_regions(graph, sites, layouts, segments)
     graph.lint()
     module.recompile()
     return report
@@ -70,15 +55,23 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
     tidying.remove_idle_nodes(graph)
     effects.remove_writes(graph)
     visible, written = effects.visible_memory(graph), effects.written_memory(graph.nodes)
-    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
-        logits.fuse_losses(nodes, written)
-    for nodes, _ in effects.segments(graph):
-        products.split_products(nodes, visible, written)
-    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
-        operands.arrange_operands(nodes, visible, written)
-    for nodes, _ in () if settings.for_inductor else effects.segments(graph):
-        batching.batch_casts(nodes, written)
-        batching.batch_increments(nodes)
+    # Inductor makes its own choices about the products.
+    steps: list[Callable[[list[Node]], None]] = [
+        partial(products.split_products, visible=visible, written=written)
+    ]
+    if not settings.for_inductor:
+        steps = [
+            partial(logits.fuse_losses, written=written),
+            padding.pad_linears,
+            *steps,
+            partial(operands.arrange_operands, visible=visible),
+            partial(batching.batch_casts, written=written),
+            batching.batch_increments,
+        ]
+    for step in steps:
+        for nodes, _ in effects.segments(graph):
+            step(nodes)
+    tidying.remove_unread_nodes(graph)
 
 
 def _report(graph: Graph, sites: Sequence[CallSite], left: Mapping[Node, str]) -> Report:
@@ -93,106 +86,3 @@ def _report(graph: Graph, sites: Sequence[CallSite], left: Mapping[Node, str]) -
                 f"{name_of(node) or getattr(node.target, '__name__', node.target)}: {reason}"
             )
     return report
-
-
-def _replace(graph: Graph, sites: Sequence[CallSite], layouts: Layouts, segments: Sequence[_Segment]) -> None:
-    owners = {node: site.region for site in sites for node in site.region.members}
-    last_writes = _last_writes(graph)
-    overwritten = {site.region: _overwritten(site, last_writes) for site in sites}
-    for mark in [node for node in graph.nodes if products.marks_bias(node) and node in owners]:
-        products.settle_bias(mark, is_taken=True)
-    layouts.apply()
-    calls = {site.region: _insert_call(site, overwritten[site.region]) for site in sites}
-    for site in sites:
-        _hand_over(site.region, calls[site.region], owners, overwritten[site.region])
-    for mark in [node for node in graph.nodes if products.marks_bias(node) and node not in owners]:
-        products.settle_bias(mark, is_taken=False)
-    for node in reversed(graph.nodes):
-        if node in owners and not node.users:
-            graph.erase_node(node)
-    after = defaultdict[Node, list[Node]](list)
-    stand_ins = {node: calls[region] for node, region in owners.items()}
-    for segment in segments:
-        for node, earlier in segment.effects.items():
-            after[stand_ins.get(node, node)] += [stand_ins.get(of, of) for of in earlier]
-    for call in calls.values():
-        for copy in (of for of in call.all_input_nodes if not of.meta and of.target == "clone"):
-            after[copy] = [earlier for earlier in after[call] if earlier is not call]
-    _sort(graph, {segment.end for segment in segments}, after)
-
-
-def _last_writes(graph: Graph) -> dict[Hashable, Node]:
-    """Of each memory. A norm's writes to its statistics do not count, as they do not for autograd."""
-    writers = [
-        node for node in graph.nodes if not (traits_of(node).statistics or private.only_reads(node.target))
-    ]
-    return {memory: node for node in writers for memory in effects.written_memory([node])}
-
-
-def _overwritten(site: CallSite, last_writes: Mapping[Hashable, Node]) -> set[Node]:
-    """The tensors that the op keeps for backward, and that the graph overwrites afterwards."""
-    first = site.region.members[0]
-    return {
-        node
-        for node in site.kept
-        if any(last_writes.get(memory, first) > first for memory in memory_of([node]))
-    }
-
-
-def _insert_call(site: CallSite, overwritten: set[Node]) -> Node:
-    last = site.region.members[-1]
-    graph = last.graph
-    with graph.inserting_before(last):
-        arguments = [graph.call_method("clone", (of,)) if of in overwritten else of for of in site.operands]
-        if site.formula.is_random:
-            device = example(site.operands[0]).device
-            arguments.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
-        return graph.call_function(site.call.function, tuple(arguments))
-
-
-def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwritten: set[Node]) -> None:
-    """Gives each reader of a value an output of its own, as far as there are enough."""
-    graph, outputs = call.graph, defaultdict[Node, list[Node]](list)
-    with graph.inserting_before(call.next):
-        for place, output in enumerate(region.outputs):
-            part = graph.call_function(operator.getitem, (call, place))
-            is_copied = output.node in overwritten
-            outputs[output.node].append(graph.call_method("clone", (part,)) if is_copied else part)
-    remaining = set[Node]()  # the members that PyTorch still runs
-    for node in reversed(region.members):
-        readers = [user for user in node.users if user not in owners or user in remaining]
-        if node in outputs:
-            for turn, reader in enumerate(sorted(readers)):
-                reader.replace_input_with(node, outputs[node][turn % len(outputs[node])])
-        elif readers:
-            remaining.add(node)
-
-
-def _sort(graph: Graph, ends: set[Node], after: Mapping[Node, list[Node]]) -> None:
-    """Moves nodes behind those that they need, within their segments, and otherwise keeps their order."""
-    nodes = list[Node]()
-    for node in list(graph.nodes):
-        if node in ends:
-            for each in _in_order(nodes, after):
-                node.prepend(each)
-            nodes = []
-        elif node.op != "placeholder":
-            nodes.append(node)
-
-
-def _in_order(nodes: list[Node], after: Mapping[Node, list[Node]]) -> list[Node]:
-    places = {node: place for place, node in enumerate(nodes)}
-    needs = {node: {*node.all_input_nodes, *after.get(node, ())} & places.keys() - {node} for node in nodes}
-    followers = defaultdict[Node, list[Node]](list)
-    for node in nodes:
-        for needed in needs[node]:
-            followers[needed].append(node)
-    ready, done = [places[node] for node in nodes if not needs[node]], []
-    while ready:
-        done.append(node := nodes[heapq.heappop(ready)])
-        for follower in followers[node]:
-            needs[follower].remove(node)
-            if not needs[follower]:
-                heapq.heappush(ready, places[follower])
-    assert len(done) == len(nodes), "regions make no cycle"
-    return done

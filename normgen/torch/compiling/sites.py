@@ -92,8 +92,8 @@ def _fault(site: CallSite) -> str:
     prepared = site.prepared
     try:
         plans = list(map(awaited, prepared.plans))
-    except CallError as error:
-        return str(error)
+    except Exception as error:  # PyTorch can run what the compiler fails on
+        return f"the compiler refuses it: {error!r}"
     if plans and prepared.device and is_slower(site.region, prepared.jobs, plans, prepared.device.target):
         return "its op would be slower than PyTorch"
     return ""

@@ -13,6 +13,7 @@ from normgen.torch.compiling import private
 from normgen.torch.compiling.modes import modes_of
 from normgen.torch.compiling.nodes import (
     SYMBOLS,
+    allow_copy,
     count,
     example,
     function_of,
@@ -79,6 +80,7 @@ class Subgraph:
         for node in self.members:
             copies[node] = copies[skipped[node]] if node in skipped else graph.node_copy(node, copies.get)
             copies[node].meta = {}
+            allow_copy(copies[node])
         graph.output(tuple(copies[node] for node in outputs))
         return GraphModule(torch.nn.Module(), graph).forward
 
