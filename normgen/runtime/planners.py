@@ -24,6 +24,7 @@ from normgen.schedule.target import Target
 
 MOST = 8  # more would only wait for NVRTC
 _LEAST_CORES = 4
+_PLANNED_MEANWHILE, _PLANS_EACH = 8, 2  # while a process starts; to make one more worth its start
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -39,6 +40,7 @@ class Planners:
         self.count = min(spare, MOST) if count is None else count
         self._processes: list[subprocess.Popen[bytes]] = []
         self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+        self._expected = 0
         self._starting = threading.Lock()
 
     def __enter__(self) -> "Planners":
@@ -51,11 +53,13 @@ class Planners:
             with suppress(OSError), process:  # which closes its pipes and waits
                 pass
 
-    def start(self) -> None:
-        """Each takes half a second to import the compiler, so a caller that will need them says so early."""
+    def expect(self, plans: int) -> None:
+        """A process takes half a second to start, so a caller says early that so many more are coming."""
         with self._starting:
+            self._expected += plans
+            wanted = (self._expected - _PLANNED_MEANWHILE) // _PLANS_EACH
             is_python = sys.executable and not getattr(sys, "frozen", False)
-            while is_python and len(self._processes) < self.count:
+            while is_python and len(self._processes) < min(wanted, self.count):
                 pipes: Any = {
                     "stdin": subprocess.PIPE,
                     "stdout": subprocess.PIPE,
@@ -74,7 +78,7 @@ class Planners:
 
     def build(self, program: Program, pattern: Pattern, target: Target, knobs: pipeline.Knobs | None) -> Plan:
         """As `pipeline.build`. If every process is busy, this one plans."""
-        self.start()
+        self.expect(1)
         with suppress(Empty, OSError, EOFError, pickle.UnpicklingError):
             process = self._idle.get_nowait()
             assert process.stdin is not None and process.stdout is not None

@@ -41,6 +41,7 @@ def test_another_process_makes_the_same_plan_and_this_one_stands_in_if_it_dies(m
     expected, own, build = pipeline.build(*arguments).steps, [], pipeline.build
     monkeypatch.setattr(pipeline, "build", lambda *given: own.append(given) or build(*given))
     with Planners(1) as planners:
+        planners.expect(100)
         assert planners.build(*arguments).steps == expected and not own
         (process,) = planners._processes
         process.kill()
@@ -48,6 +49,7 @@ def test_another_process_makes_the_same_plan_and_this_one_stands_in_if_it_dies(m
     assert process.returncode is not None
     monkeypatch.setattr(sys, "executable", "/no/such/python")
     with Planners(1) as planners:
+        planners.expect(100)
         assert planners.build(*arguments).steps == expected
 
 

@@ -29,8 +29,8 @@ class Compilation:
         self._contexts.close()
 
     def expect_plans(self) -> None:
-        """To be called as soon as it is clear that the disk cache lacks some."""
-        self._planners.start()
+        """To be called for each region that the disk cache lacks."""
+        self._planners.expect(2)
 
     def start(self, definition: RegionDefinition, job: Job, device: Device) -> Future[Plan]:
         def plan() -> Plan:

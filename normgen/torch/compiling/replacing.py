@@ -55,7 +55,7 @@ def replace_regions(
         for node, earlier in segment.effects.items():
             after[stand_ins.get(node, node)] += [stand_ins.get(of, of) for of in earlier]
     for call, copies in copies_for.items():
-        after |= dict.fromkeys(copies, [earlier for earlier in after[call] if earlier is not call])
+        after |= {copy: [earlier for earlier in after[call] if earlier is not call] for copy in copies}
     _sort(graph, {segment.end for segment in segments}, after)
 
 
