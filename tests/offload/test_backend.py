@@ -240,6 +240,21 @@ def test_each_reader_hands_its_gradient_to_the_op():
     assert len(into_ops) == len(set(into_ops)) == 3
 
 
+def test_an_op_adds_the_gradient_of_an_input_that_is_read_again():
+    def tied(table, ids):
+        x = F.embedding(ids, table).sin()
+        with torch.no_grad():
+            scale = x.mean()
+        return F.linear(x * scale, table)
+
+    inputs = [table := random(9, 8), torch.randint(9, (3, 5), device=DEVICE)]
+    check(tied, inputs, 1e-4)
+    nodes = nodes_behind(compiled(tied)(*inputs))
+    assert (
+        sum(getattr(edge, "variable", 0) is table for node in nodes for edge, _ in node.next_functions) == 1
+    )
+
+
 def test_equal_gradients_share_memory_whatever_their_shapes():
     x, w, norm = random(*ROW), random(*MATRIX), random(*VECTOR)
     function = compiled(lambda x, w, norm: llama(x + F.linear(x.detach().sin(), w), norm))

@@ -28,11 +28,13 @@ a.max(1, keepdim=True).values + b; F.dropout(a, 0.0)
 F.scaled_dot_product_attention(*F.linear(a, wide, wide[:, 0]).chunk(3, -1)); a.cumsum(1) * 0.3; a.roll(1, 2)
 F.interpolate(F.avg_pool2d(a, 2), scale_factor=2); torch.where(a > 0.1, b, c); torch.zeros_like(a)
 
-a.contiguous().as_strided((2, 4, 4, 4), (0, 0, 0, 1), 0); a.view(2, 4, 16).view(2, 4, 4, 4); F.relu(a, inplace=True)
+a.contiguous().as_strided((2, 4, 4, 4), (0, 0, 0, 1), 0)
+a.view(2, 4, 16).view(2, 4, 4, 4); F.relu(a, inplace=True)
 """
 STATEMENTS = """
 a += b; a.mul_(0.5); a.relu_(); a[:, 1] = b[:, 2] * 2; a[..., ::2] *= 0.5; a.copy_(b.cos()); a[0].zero_()
-a.index_copy_(1, places, b[:, :2].sin()); mean.mul_(0.5); torch.set_grad_enabled(False)
+a.index_copy_(1, places, b[:, :2].sin()); mean.mul_(0.5)
+torch.set_grad_enabled(False)
 torch.set_grad_enabled(True)
 """
 
@@ -72,6 +74,9 @@ def run(program, seed):
     with torch.enable_grad():
         results = program(*inputs)
     total = sum((result * drawn(*SHAPE)).sum() for result in results)
+    if total.requires_grad and seed % 7 == 3:
+        slopes = torch.autograd.grad(total.sin(), leaves, create_graph=True, materialize_grads=True)
+        total = sum(slope.square().sum() for slope in slopes)
     gradients = torch.autograd.grad(total, leaves, materialize_grads=True) if total.requires_grad else ()
     return [*results, *inputs], gradients
 

@@ -15,8 +15,10 @@ _SMALL_ELEMENTS = 1 << 23  # a kernel on so few takes less time than the host ne
 _MAY_GROW = 1.25  # the bytes that wait for a later phase, when work moves there
 
 
-def groups(nodes: Sequence[Node], taken: set[Node], effects: Mapping[Node, list[Node]]) -> list[list[Node]]:
-    """Of the `taken` among one segment's nodes.
+def groups(
+    nodes: Sequence[Node], taken: set[Node], effects: Mapping[Node, list[Node]]
+) -> tuple[list[list[Node]], dict[Node, int]]:
+    """Of the `taken` among one segment's nodes, and the phase of each node.
 
     A node's phase counts the other work, such as products, that must come before it. It starts in the
     earliest, and moves to the phase of its users if that leaves no more bytes waiting.
@@ -40,7 +42,7 @@ def groups(nodes: Sequence[Node], taken: set[Node], effects: Mapping[Node, list[
             by_phase[later].update(moved)
             members.difference_update(moved)
         found += _side_by_side(connected(sorted(members)))
-    return found
+    return found, phases
 
 
 def _side_by_side(components: list[list[Node]]) -> list[list[Node]]:

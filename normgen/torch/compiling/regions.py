@@ -14,6 +14,7 @@ from normgen.torch.compiling.definitions import checked
 from normgen.torch.compiling.effects import Memory, is_view, memory_of
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import count, is_part, tensors_of
+from normgen.torch.compiling.passing import pass_inputs_on
 from normgen.torch.compiling.phases import connected, deferrable, groups
 from normgen.torch.compiling.replay import Formula, Replay
 from normgen.torch.compiling.titles import title_of
@@ -45,7 +46,9 @@ class RegionFinder:
     def find(self, nodes: Sequence[Node], effects: Mapping[Node, list[Node]]) -> list[Region]:
         """In one segment."""
         taken = set(filter(self._takes, nodes))
-        found = groups(nodes, taken, effects)
+        found, phases = groups(nodes, taken, effects)
+        for group in found if self.owns_gradients else ():
+            pass_inputs_on(group, taken, phases, self.visible)
         readers = {node: group[0] for group in found for node in group if not is_view(node)}
         return [region for group in found for region in self._settle(group, readers)]
 
