@@ -388,4 +388,98 @@ SECOND = [
     function("g.utils._scatter:group_argsort", real("N"), graphs, 0, 4),
 ]
 
-CORPUS = [*NAMED, *TRANSFORMERS, *DIFFUSERS, *TIMM, *PYG, *SECOND]
+counts = Drawn("B T+1", lambda dims: torch.arange(dims[1]).repeat(dims[0], 1))
+THIRD = [
+    function("t.deberta:scaled_size_sqrt", heads, 3),
+    function("t.dots3_note:apply_rotary_pos_emb", *partial_rotary),
+    function("t.hiera:undo_windowing", real("B 4 2 3 D"), [4, 6], [2, 3]),
+    module(
+        "t.patchtsmixer:PatchTSMixerPatchify",
+        [config(context_length=17, patch_length=4, patch_stride=3)],
+        real("B 17 A"),
+    ),
+    function("t.deepseek_v4:rotate_half", heads),
+    function("t.pe_audio:stack_freqs", angles, angles),
+    module("t.bros:BrosPositionalEmbedding1D", [config(dim_bbox_sinusoid_emb_1d=8)], real("B T S")),
+    function("t.bailing_hybrid:l2norm", heads),
+    module(
+        "t.hiera:HieraPooler",
+        [config(embed_dim=8, embed_dim_multiplier=2.0, depths=[1, 1], layer_norm_eps=1e-6)],
+        tokens,
+    ),
+    function("t.glm5_next:select_compression_indices", real("B T S"), counts, 4, 2),
+    function("t.axk1:apply_rotary_pos_emb_interleave", *rotary),
+    module("t.cpmant:CpmAntLayerNorm", [config(eps=1e-6, hidden_size=16)], tokens),
+    module("t.idefics:IdeficsRMSNorm", [16], tokens),
+    function("t.deberta:uneven_size_corrected", real("B A T T"), real("B A S D"), heads, ids("1 1 S T", 6)),
+    function("t.lightglue:sigmoid_log_double_softmax", real("B T N"), real("B T 1"), real("B N 1")),
+    function("t.superglue:log_optimal_transport", real("B T N"), real(""), 3),
+    module(
+        "t.tvp:TvpLoss", [["iou", "distance", "duration"]], unit("B 2"), [unit("B 1"), unit("B"), unit("B")]
+    ),
+    function("t.eomt:dice_loss", real("B H W"), unit("B H*W"), 3),
+    function("t.sam3_video:mask_iou", mask("B H W"), mask("S H W")),
+    module(
+        "t.tvp:TvpFramePadPrompter",
+        [config(visual_prompter_apply="add", num_frames=2, max_img_size=8, visual_prompt_size=2)],
+        real("B 2 3 8 8"),
+    ),
+    module("transformers.activations:NewGELUActivation", [], angles),
+    module("t.qwen2_5_omni:Qwen2_5OmniUpSample1d", [], real("B 8 T")),
+    function("t.deepseek_v4:apply_rotary_pos_emb", heads, real("B T D//2"), real("B T D//2")),
+    module("t.autoformer:AutoformerNOPScaler", [config()], angles),
+    function("t.deepseek_v4:select_compression_indices", real("B T S"), counts, 2, 2),
+    function("t.sam3:box_cxcywh_to_xyxy", real("B N 4")),
+    function("t.dinov3_vit:apply_rotary_pos_emb", *[real("B A T+S D")] * 2, *[real("T D")] * 2),
+    function("t.inkling2:get_relative_distance", angles, None, False),
+    function("t.depth_pro:reconstruct_feature_maps", real("8 17 D"), 2, 1, (9, 9)),
+    module("d.activations:FP32SiLU", [], image),
+    function("d.transformers.transformer_kandinsky:fractal_unflatten", real("2 24 D"), (2, 2, 3, 4)),
+    module("d.unets.unet_stable_cascade:GlobalResponseNorm", [16], real("B H W 16")),
+    module("d.transformers.t5_film_transformer:T5LayerNorm", [16], tokens),
+    module("d.autoencoders.ltx2_diffusion_decoder:LTX2VideoVaeRotaryPosEmbed3D", [16], real("B S H W A 16")),
+    module("d.transformers.transformer_glm_image:GlmImageRotaryPosEmbed", [16, 2], image),
+    function(
+        "d.transformers.transformer_kandinsky:local_patching", real("B 2 4 6 D"), (2, 2, 4, 6), (1, 2, 3), 1
+    ),
+    module("d.autoencoders.autoencoder_same:DynamicTanh", [16], tokens),
+    module("d.transformers.transformer_longcat_audio_dit:AudioDiTGRN", [16], tokens),
+    function(
+        "d.transformers.transformer_wan_animate_2:rope_apply",
+        *(real("2 9 A 12"), ids("2 3", 3, 2), phases("T 6")),
+    ),
+    function(
+        "d.transformers.transformer_ltx2:apply_split_rotary_emb", real("B T A*D"), (real("B A T D//2"),) * 2
+    ),
+    module(
+        "d.transformers.transformer_hunyuan_video15:HunyuanVideo15RotaryPosEmbed", [2, 1, [4, 6, 6]], video
+    ),
+    function("d.transformers.transformer_ltx:apply_rotary_emb", angles, (angles, angles)),
+    module("d.autoencoders.autoencoder_longcat_audio_dit:Snake1d", [8], real("B 8 T")),
+    function("d.transformers.transformer_sana_wm:compute_fx_from_fov_xi", unit("N"), unit("N"), 4, device),
+    module("d.autoencoders.vocoder_ltx2:SnakeBeta", [8], real("B 8 T")),
+    module("d.autoencoders.autoencoder_kl_qwenimage21:QwenImage21DupUp3D", [8, 4, 2, 2], video, True),
+    function("timm.layers.fast_norm:fast_simple_norm", tokens, [16], real("16")),
+    module("timm.layers.norm:LayerNorm2dFp32", [8], image),
+    function("timm.models.hiera:undo_windowing", real("B 4 2 3 D"), [4, 6], [2, 3]),
+    function("timm.layers.fast_norm:fast_layer_norm", tokens, [16], real("16"), real("16")),
+    function("timm.layers.activations:quick_gelu", image),
+    function("timm.models.hieradet_sam2:window_unpartition", real("4*B 2 3 D"), [2, 3], [4, 6]),
+    module("timm.layers.pos_embed_sincos:FourierEmbed", [8, 4], image),
+    function("timm.models.maxxvit:window_reverse_nchw", real("4*B D 2 3"), [2, 3], [4, 6]),
+    function("timm.models.hiera:get_resized_mask", [16, 16], mask("B 1 H W")),
+    module("timm.models.hiera:Unroll", [(32, 32), (4, 4), [(2, 2), (2, 2)]], real("B 64 D")),
+    module("timm.layers.norm:LayerNormFp32", [16], tokens),
+    function("timm.models.maxxvit:window_reverse", real("4*B 2 3 D"), [2, 3], [4, 6]),
+    function("timm.layers.attention:resolve_self_attn_mask", 6, real("B A T T"), mask("B 1 T T")),
+    function("timm.layers.pool1d:global_pool_nlc", angles, "avgmax"),
+    module("timm.layers.evo_norm:EvoNorm2dB2", [8], image),
+    module("timm.layers.adaptive_avgmax_pool:FastAdaptiveAvgPool", [], image),
+    module("timm.layers.norm:LayerNorm2d", [8], image),
+    module("timm.layers.adaptive_avgmax_pool:FastAdaptiveCatAvgMaxPool", [], image),
+    function("timm.models.maxxvit:grid_reverse", real("4*B 2 3 D"), [2, 3], [4, 6]),
+    function("timm.models.nest:blockify", real("B H W D"), 4),
+    module("timm.loss.asymmetric_loss:AsymmetricLossSingleLabel", [], real("B N"), ids("B", 11)),
+]
+
+CORPUS = [*NAMED, *TRANSFORMERS, *DIFFUSERS, *TIMM, *PYG, *SECOND, *THIRD]

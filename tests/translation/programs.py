@@ -404,6 +404,11 @@ STEPS = [
     lambda v, s: s.wider(v, s.a).index_reduce(s.a, s.slots(v, s.a), v, ("mean", "amax")[s.flag]),
     lambda v, s: F.one_hot(v.argmax(s.a), v.shape[s.a]),
     lambda v, s: v.argmax(s.a).flatten().bincount(minlength=v.shape[s.a] + 1),
+    lambda v, s: torch.bucketize(
+        v.contiguous(), torch.arange(-1, s.k, dtype=v.dtype, device=v.device), right=s.flag
+    ),
+    lambda v, s: torch.searchsorted(v.detach().sort().values.contiguous(), s.state(v).contiguous()),
+    lambda v, s: v.flatten(0, 1).clone().view(*s.like(v).shape[:2], -1),
     lambda v, s: torch.histc(v.detach().round(), 4, -2, 2),
     *(segments, scattered, stored, put, rewritten, filled_in, patched, set_at, reduced_into),
     # Two dimensions of one tensor against each other, and shapes that cut across others.

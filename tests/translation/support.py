@@ -313,6 +313,9 @@ class _RoundingNoise(TorchDispatchMode):
         self.is_undefined |= not all(of.isfinite().all() for of in factors)
         if func in (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default):
             self.gradients_are_undefined |= _nearly_ties(args[0], "max" in func.__name__, *args[1:2])
+        if packet in (aten.searchsorted, aten.bucketize):  # its boundaries must rise
+            bounds = args[packet is aten.bucketize]
+            self.is_undefined |= not (bounds[..., 1:] >= bounds[..., :-1]).all()
         if packet is aten.atan2:  # infinitely far away, one of its two slopes is NaN
             self.gradients_are_undefined |= any(of.isinf().any() for of in tensors)
         if packet is aten.hardsigmoid and args[0].dtype is torch.float64:  # its slope is an f32 constant

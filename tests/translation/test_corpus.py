@@ -17,26 +17,31 @@ from tests.translation.support import AGREED, copy_of, verdict
 LEFT = {
     "loss_jev.JevForDecisionLoss": "value in Python",
     "gpse.cosim_col_sep": "value in Python",
+    "transformer_wan_animate_2.rope_apply": "value in Python",
     "visnet.VecLayerNorm": "value in Python",
     "kimi_k25.Kimi_K25VisionPositionEmbeddings": "depends on the data",
     "_scatter.scatter_argmax": "depends on the data",
     "transformer_hidream_image.HiDreamImageEmbedND": "float64",
+    "ltx2_diffusion_decoder.LTX2VideoVaeRotaryPosEmbed3D": "float64",
     "transformer_flux2.Flux2PosEmbed": "float64",
     "transformer_kandinsky_s2v.KandinskyS2VRoPE3D": "neither passed",
     "_segment.segment_logsumexp": "counts that are a tensor",
     "nemotron_h_omni.compute_retention_mask": "not factors",
     # These take the first size alone.
     "quantile.QuantileAggregation": "one name is one size",
+    "tvp.TvpFramePadPrompter": "one name is one size",
+    "timm.pos_embed_sincos.FourierEmbed": "one name is one size",
     "_scatter.group_argsort": "one name is one size",
     "autoencoder_kl_mochi.MochiChunkedGroupNorm3D": "only if",
-    "naflexvit.batch_patchify": "only if",
+    "timm.naflexvit.batch_patchify": "only if",
 }
-QUICK = [*NAMED, *CORPUS[len(NAMED) :: 16]]
+QUICK = [*NAMED, *CORPUS[len(NAMED) :: 24]]
 
 
 def name_of(entry):
     module, _, name = entry.path.partition(":")
-    return f"{module.rpartition('.')[2].removeprefix('modeling_')}.{name.rpartition('.')[2]}"
+    library = "timm." * module.startswith("timm")
+    return f"{library}{module.rpartition('.')[2].removeprefix('modeling_')}.{name.rpartition('.')[2]}"
 
 
 def has_tensor(argument):

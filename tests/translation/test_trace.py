@@ -168,6 +168,7 @@ CASES = {
     "distances": (lambda x: (x[:, None] - x).square().sum(-1).tril(), "TD"),
     "written in parts": (written_in_parts, "BTD"),
     "labels": (lambda x, ids: F.cross_entropy(x.mT, ids, ignore_index=1, label_smoothing=0.1), "BTV BT#"),
+    "sizes of another tensor": (lambda x, y: x.view(*y.shape[:2], -1).sum(-1) + y.sum(), "C 2B"),
     "a branch on a size": (lambda x: x[:, : min(x.shape[1], 20)] * (2 if x.shape[0] > 1 else 3), "BD"),
 }
 

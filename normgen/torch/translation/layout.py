@@ -1,7 +1,7 @@
 """Settles the axes of a finished recording: where each gets its size, and which become the group `...`."""
 
 from collections.abc import Iterable, Sequence
-from itertools import combinations, groupby
+from itertools import combinations, groupby, islice
 from typing import Any
 
 import sympy
@@ -23,8 +23,8 @@ def settle(
     values: Iterable[Value],
     terms: Iterable[Term],
     branches: Iterable[Any],
-) -> None:
-    """Afterwards each axis that is `used` has a size that is constant, or follows from the inputs'."""
+) -> Dim:
+    """Gives each axis that is `used` a size. Returns those that do not take it from an input's shape."""
     for condition in branches:
         if condition.is_Equality and len(condition.free_symbols) == 1 and not condition.has(Mod, PythonMod):
             sizes.pin(condition.lhs - condition.rhs)
@@ -41,8 +41,9 @@ def settle(
     if any(len(set(flat(dims))) < len(flat(dims)) for dims in together):
         raise Untranslatable("the translator cannot pair these two dimensions of one tensor with each other")
     dims = [leaves(dim) for shape in inputs for dim in shape]
-    while unsized := _unsized(sizes, dims, used):
-        sizes.pin(sizes.of(unsized[:1]))
+    while (found := _sizing(sizes, dims, used))[1]:
+        sizes.pin(sizes.of(found[1][:1]))
+    return found[0]
 
 
 def _span(term: Term) -> Dim:
@@ -51,17 +52,24 @@ def _span(term: Term) -> Dim:
     return flat([term.axes, term.whole, *term.parts, *own])
 
 
-def _unsized(sizes: Sizes, dims: Sequence[Dim], used: Dim) -> Dim:
-    declared = flat(dims)
-    pending = [axis for axis in dict.fromkeys(declared) if not sizes.of([axis]).is_number]
-    while found := [rest[0] for dim in dims if len(rest := [axis for axis in dim if axis in pending]) == 1]:
-        pending = [axis for axis in pending if axis not in found]
+def _sizing(sizes: Sizes, dims: Sequence[Dim], used: Dim) -> tuple[Dim, Dim]:
+    """The axes whose sizes are formulas of others', and those that nothing gives a size."""
+    declared, derived = flat(dims), list[Axis]()
+    known = {axis for axis in declared if sizes.of([axis]).is_number}
 
     def follows(axis: Axis) -> bool:
         size, axes = in_axes(sizes.of([axis]), sizes)
-        return is_derivable(size) and all(axes[symbol] in declared for symbol in size.free_symbols)
+        return is_derivable(size) and all(axes[symbol] in known for symbol in size.free_symbols)
 
-    return (*pending, *(axis for axis in leaves(used) if axis not in declared and not follows(axis)))
+    while pending := [axis for axis in dict.fromkeys(declared) if axis not in known]:
+        found = [rest[0] for dim in dims if len(rest := [axis for axis in dim if axis not in known]) == 1]
+        if not found and (found := list(islice(filter(follows, pending), 1))):
+            derived += found
+        if not found:
+            return (), tuple(pending)
+        known.update(found)
+    others = [axis for axis in dict.fromkeys(leaves(used)) if axis not in known]
+    return (*derived, *others), tuple(axis for axis in others if not follows(axis))
 
 
 def in_axes(expression: Any, sizes: Sizes, if_empty: bool = True) -> tuple[Any, dict[sympy.Symbol, Axis]]:

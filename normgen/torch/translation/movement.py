@@ -25,12 +25,17 @@ def _lengths(call: OperatorCall, axes: Dim, shape: Sequence[Any]) -> list[Size]:
 
 
 def _fix_spelt_sizes(call: OperatorCall, dims: Sequence[Dim], lengths: Sequence[Size]) -> None:
-    """A shape that begins with several of the example's sizes as plain numbers is meant for just those."""
+    """A shape may begin or end with the example's sizes as plain numbers.
+
+    Those that more such sizes follow are meant for just these, since any others would cut across them.
+    """
     sizes = call.sizes
-    pairs = zip(map(sizes.of, filter(None, dims)), (of for of in lengths if of != 1), strict=False)
-    spelt = list(takewhile(lambda pair: pair[1] == sizes.example(pair[0]), pairs))
-    for own, number in spelt if len(spelt) > 1 else ():
-        sizes.equate(own, number)
+    own, wanted = [sizes.of(dim) for dim in dims if dim], [length for length in lengths if length != 1]
+    for pairs in (zip(own, wanted, strict=False), zip(own[::-1], wanted[::-1], strict=False)):
+        kept = list(takewhile(lambda pair: pair[1] in (pair[0], sizes.example(pair[0])), pairs))
+        numbers = [pair for pair in kept if pair[0] != pair[1]]
+        for pair in numbers if len(numbers) > 1 else [each for each in kept[:-1] if each in numbers]:
+            sizes.equate(*pair)
 
 
 def _reshaped(call: OperatorCall, lengths: Sequence[Size], place: int, count: int) -> Value:

@@ -7,6 +7,7 @@ import sympy
 import torch
 
 from normgen.ir.ranking import MOST_PLACES
+from normgen.torch.translation.broadcasting import aligned
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import converted, truth, wrapped
 from normgen.torch.translation.refusal import Untranslatable
@@ -182,6 +183,31 @@ def _top(call: OperatorCall) -> list[Value]:
     values = gather(call.first.term, {axes: positions})
     results = [Value(values, tuple(dims), call.dtype), Value(positions, tuple(dims), torch.int64)]
     return results[1:] if call.name == "argsort" else results
+
+
+@rule("searchsorted", "bucketize")
+def _bucket(call: OperatorCall) -> Value:
+    """It counts the boundaries before each value. NaN comes after all."""
+    bounds, given = call.get("sorted_sequence") or call["boundaries"], call["self"]
+    call.assume.dtypes_of(call.operands)
+    if call.get("sorter") or not isinstance(given, Value) or given.dtype is not bounds.dtype:
+        raise Untranslatable("the translator has a rule for it only on two tensors of one dtype")
+    count = call.sizes.of(bounds.dims[-1])
+    if call.sizes.example(count) > MOST_PLACES:
+        raise Untranslatable(
+            f"the language has no binary search, and compares up to {MOST_PLACES} boundaries"
+        )
+    call.sizes.bounds.append(count <= MOST_PLACES)
+    spaced = given.with_dims(len(given.dims), (), count=0)
+    _, bounds = aligned(call.recording, [spaced, bounds.with_dims(len(bounds.dims) - 1, (), count=0)])
+    call.sizes.match(given.dims[: len(bounds.dims) - 2], bounds.dims[:-2])
+    call.keep_apart(*given.dims, bounds.dims[-1])
+    is_after = (
+        bounds.term > given.term
+        if call["right"] or call.get("side") == "right"
+        else bounds.term >= given.term
+    )
+    return Value(call.reduce("sum", where(is_after, 0, 1), bounds.dims[-1]), given.dims, call.dtype)
 
 
 def _affine(call: OperatorCall, unit: Term, dims: tuple[Dim, ...]) -> Value:

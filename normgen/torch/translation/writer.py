@@ -21,7 +21,7 @@ from normgen.torch.translation.recorder import Recorder
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.size_terms import size_term
 from normgen.torch.translation.sizes import Axis, Dim, flat, leaves
-from normgen.torch.translation.terms import Term, Value, in_order, reads_tensor, reduced_axes
+from normgen.torch.translation.terms import Term, Value, apply, in_order, reads_tensor, reduced_axes
 
 _LONGEST_NAME, _LONGEST_INLINED = 60, 70
 _NOUNS = {"mean": "mean", "var": "variance", "sum": "total", "l2": "length", "gather": "picked"}
@@ -63,9 +63,11 @@ class _Writer:
         self._shapes = [given.value.dims for given in self._inputs]
         inner = (dim for term in self._terms for dim in (term.axes, *term.parts))
         used = flat([sized, *inner, *(flat(of.dims) for of in results)])
-        layout.settle(self._sizes, self._shapes, used, recorder.shapes, self._terms, recorder.branches)
+        derived = layout.settle(
+            self._sizes, self._shapes, used, recorder.shapes, self._terms, recorder.branches
+        )
         self._axes = dict.fromkeys(flat([*map(flat, self._shapes), used]))
-        self._defaults = self._axis_defaults()
+        self._defaults = self._axis_defaults(derived)
         named = flat([tuple(self._defaults), *(each.over for each in in_order(self._defaults.values()))])
         outputs = [value.dims for value in results]
         self._group = layout.group(self._sizes, self._shapes, outputs, self._terms, named)
@@ -82,13 +84,14 @@ class _Writer:
         self._texts: dict[Term, Printed] = {}
         self._axis_names: dict[Axis, str] = {}
 
-    def _axis_defaults(self) -> dict[Axis, Term]:
+    def _axis_defaults(self, derived: Dim) -> dict[Axis, Term]:
         """The sizes of the axes that the inputs do not give."""
-        declared, defaults = flat(map(flat, self._shapes)), {}
+        defaults = {}
         for axis in self._axes:
-            if (size := self._sizes.of([axis])).is_number or axis not in declared:
+            if (size := self._sizes.of([axis])).is_number or axis in derived:
                 formula, axes = layout.in_axes(size, self._sizes)
-                defaults[axis] = size_term(formula, self._sizes, axes)
+                # Only a formula may give an axis no elements.
+                defaults[axis] = apply("-", 1, 1) if formula == 0 else size_term(formula, self._sizes, axes)
         return defaults
 
     def spec(self, name: str) -> Spec:
@@ -140,7 +143,8 @@ class _Writer:
         for term in in_order(self._defaults.values()):
             self._texts[term] = self._expression(term)
         return [
-            f"{self._axis_names[axis]}{'' if axis in declared else ': axis'} = {self._text(default)}"
+            f"{self._axis_names[axis]}{': axis' * (axis not in declared or default.head != 'number')}"
+            f" = {self._text(default)}"
             for axis, default in self._defaults.items()
         ]
 
