@@ -374,7 +374,7 @@ class Viewer(nn.Module):
         return last, hidden.view(3, -1).sort().values, diagonal * 2, self.first(x).view(3, -1)
 
 
-def test_convolutions_run_channels_last_where_nothing_shows_it():
+def test_convolutions_run_channels_last_where_nothing_shows_it(monkeypatch):
     layouts, module = [], Viewer()
 
     class Watcher(torch.overrides.TorchFunctionMode):
@@ -387,10 +387,8 @@ def test_convolutions_run_channels_last_where_nothing_shows_it():
         run = normgen.torch.backend(graph, inputs, options=EVERYWHERE)
         return lambda *tensors: run_under(Watcher(), run, tensors)
 
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        check_module(
-            module, random(*IMAGE), tolerance=1e-2, compile=lambda of: torch.compile(of, backend=watched)
-        )
+    monkeypatch.setattr("normgen.torch.compiling.layouts._uses_tensor_cores", lambda dtype: True)
+    check_module(module, random(*IMAGE), compile=lambda of: torch.compile(of, backend=watched))
     assert layouts.count(False) >= 2
 
 

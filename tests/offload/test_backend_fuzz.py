@@ -27,7 +27,6 @@ torch.cat([a[:, 1:], b[:, :1]], 1); torch.stack(a.unbind(2), 1); a.flip(-1); a.s
 a.max(1, keepdim=True).values + b; F.dropout(a, 0.0)
 F.scaled_dot_product_attention(*F.linear(a, wide, wide[:, 0]).chunk(3, -1)); a.cumsum(1) * 0.3; a.roll(1, 2)
 F.interpolate(F.avg_pool2d(a, 2), scale_factor=2); torch.where(a > 0.1, b, c); torch.zeros_like(a)
-
 a.contiguous().as_strided((2, 4, 4, 4), (0, 0, 0, 1), 0)
 a.view(2, 4, 16).view(2, 4, 4, 4); F.relu(a, inplace=True)
 """

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from torchvision.ops import StochasticDepth
 
 from normgen.torch.compiling import boundaries
 from tests.offload.compiling import compiled, logged
@@ -17,7 +18,7 @@ QUICK = "transformers-llama", "timm-resnet"
 # Even in f64, some of PyTorch's activations have constants in f32.
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
 SENSITIVE = {"diffusers-aura_flow": 2e-2}  # it takes the sines of angles near a million in f32
-DROPOUTS = nn.modules.dropout._DropoutNd
+DROPOUTS = nn.modules.dropout._DropoutNd, StochasticDepth
 
 
 def with_larger_batch(model):

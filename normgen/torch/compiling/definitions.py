@@ -20,6 +20,7 @@ from normgen.schedule.target import Target
 from normgen.store import entries, tuned
 from normgen.store.results import remembered
 from normgen.torch.compiling.programs import RegionPrograms, Savings
+from normgen.torch.patching import scratch
 
 
 class RegionDefinition(Definition):
@@ -30,6 +31,7 @@ class RegionDefinition(Definition):
         super().__init__(programs := RegionPrograms(op, savings))
         self._savings, self._unstored = savings, programs.unstored
         self.source = Source(text)  # for its derived ops; its handle names no op that a text alone makes
+        self.take_zeros = scratch.take
         self.skip_version_bump = frozenset(op.inputs[place].name for place in savings.statistics)
 
     def forward_job(self, views: Views, parameters: Sequence[Number], options: Options, *others: Any) -> Job:

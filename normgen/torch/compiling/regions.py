@@ -64,7 +64,7 @@ class RegionFinder:
             return []
         if not (region.outputs or len(region.computing) > 1):  # PyTorch does a lone write as fast
             return []
-        if not (self.everywhere or region.size >= LARGE or len(region.computing) >= _least_nodes(region)):
+        if not (self.everywhere or region.size >= LARGE or _spares_the_host(region)):
             self.left |= dict.fromkeys(region.computing, "it is too small to pay")
             return []
         if len(region.computing) > _MOST_NODES:
@@ -147,9 +147,10 @@ class RegionFinder:
         return self._symbolic[key]
 
 
-def _least_nodes(region: Region) -> int:
-    """So many of PyTorch's take the host longer than one op, whose node in autograd is slower than theirs."""
-    return 3 if any(map(needs_gradient, region.stored)) else 2
+def _spares_the_host(region: Region) -> bool:
+    """An op takes the host longer than one of PyTorch's operators, and with a node in autograd than two."""
+    operators = sum(len(traits_of(node).operators) for node in region.computing)
+    return operators > (2 if any(map(needs_gradient, region.stored)) else 1)
 
 
 def _translated(region: Region) -> Formula | Refusal:
