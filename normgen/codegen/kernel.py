@@ -254,7 +254,8 @@ class _StageWriter:
 
 def describe(tiling: Tiling) -> str:
     text = f"{tiling.family} family: {tiling.threads} threads, each with "
-    text += f"{tiling.main.packs} x {tiling.vector_width} elements"
+    crosswise = 1 if tiling.main is tiling.runs[0] else tiling.main.vector_width
+    text += f"{tiling.main.packs * crosswise} x {tiling.vector_width} elements"
     if serial := tiling.space.ordered(tiling.stage.serial):
         text += f" for all of {', '.join(dim.strip(_MARKS) for dim in serial)}"
     if tiling.blocks_synchronize:

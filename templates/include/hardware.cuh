@@ -263,6 +263,24 @@ NG_FUNCTION float max_or_nan(float a, float b) {
   return a > b || a != a ? a : b;
 #endif
 }
+NG_FUNCTION float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
+// To i32, i16, i8 or u8: the nearest, or the even one. It saturates, and makes 0 of a NaN.
+template <class T> NG_FUNCTION T float_to_integer(float v) {
+  int rounded;
+  if constexpr (sizeof(T) == 4) asm("cvt.rni.s32.f32 %0, %1;" : "=r"(rounded) : "f"(v));
+  else if constexpr (sizeof(T) == 2) asm("cvt.rni.s16.f32 %0, %1;" : "=r"(rounded) : "f"(v));
+  else if constexpr (T(-1) < 0) asm("cvt.rni.s8.f32 %0, %1;" : "=r"(rounded) : "f"(v));
+  else asm("cvt.rni.u8.f32 %0, %1;" : "=r"(rounded) : "f"(v));
+  return T(rounded);
+}
 
 NG_FUNCTION float f16_to_float(unsigned short bits) {
   float v;

@@ -38,7 +38,10 @@ template <class T> NG_FUNCTION T maximum(T a, T b) {
   if constexpr (same<T, float>) return max_or_nan(a, b);
   else return a > b || a != a ? a : b;
 }
-template <class T> NG_FUNCTION T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> NG_FUNCTION T minimum(T a, T b) {
+  if constexpr (same<T, float>) return min_or_nan(a, b);
+  else return a < b || a != a ? a : b;
+}
 template <class T> NG_FUNCTION T clamp(T v, T low, T high) { return minimum(maximum(v, low), high); }
 template <class T> NG_FUNCTION T relu(T v) { return maximum(v, T(0)); }
 template <class T> NG_FUNCTION T leaky_relu(T v, T slope) { return v > 0 ? v : v * slope; }

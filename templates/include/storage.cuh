@@ -128,6 +128,8 @@ template <class T, class V> NG_FUNCTION T narrow(V v) {
     return T{(unsigned char)append_f4e2m1(0, to_float_for_narrowing(v), 0.0f)};
   } else if constexpr (is_real<T> || same<T, bool> || same<V, bool> || same<T, V>) {
     return T(v);
+  } else if constexpr (same<V, float> && sizeof(T) <= 4) {
+    return float_to_integer<T>(v);
   } else {
     constexpr i64 HIGH = same<T, unsigned char> ? 255 : i64(~0ull >> (65 - 8 * sizeof(T)));
     constexpr i64 LOW = same<T, unsigned char> ? 0 : -HIGH - 1;

@@ -154,6 +154,11 @@ inline float reciprocal_sqrt(float v) { return reciprocal_sqrt(double(v)); }
 template <class T> T unfused_add(T a, T b) { return a + b; }
 template <class T> T unfused_mul(T a, T b) { return a * b; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+template <class T> T float_to_integer(float v) {
+  const double count = 1LL << 8 * sizeof(T), least = T(-1) < 0 ? -count / 2 : 0;
+  return v != v ? 0 : T(fmin(fmax(rint(double(v)), least), least + count - 1));
+}
 
 inline unsigned floats_to_f16(float low, float high) {
   return machine::float_to_f16(low) | unsigned(machine::float_to_f16(high)) << 16;

@@ -10,6 +10,7 @@ from normgen.schedule.families.config import Config, chosen
 from normgen.schedule.families.family import Family
 from normgen.schedule.families.vectors import (
     GENERAL_THREADS,
+    squares,
     suits_ragged,
     threads_across,
     vector_width_along,
@@ -18,7 +19,7 @@ from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.in_place import short_rows
 from normgen.schedule.loop_ir.stage import Stage
-from normgen.schedule.loop_ir.tiling import SECTOR, WARP, Run, Spread, Tiling, power_of_two_above
+from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
 
 FIXUP_THREADS = 8  # for a row that few calls touch
@@ -57,8 +58,7 @@ def _tilings(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Ti
         for split in range(1, len(order)):
             yield _on_columns(stage, target, config, order[:split])
             yield _in_rows(stage, target, config, order[:split], vector_width_along(stage, order[:split]))
-    if crosswise := _crosswise(stage, config):
-        yield crosswise
+    yield from _crosswise(stage, config)
 
 
 def _overflow_fixup(stage: Stage) -> Tiling:
@@ -182,24 +182,12 @@ def _in_rows(
     return Tiling(stage, FAMILY.name, (main, rows), main, blocks_per_sm=1, ragged=ragged)
 
 
-def _crosswise(stage: Stage, config: GeneralConfig) -> Tiling | None:
-    """Where streams are contiguous along two dims, a thread takes a square, with vectors along both."""
-    space, order = stage.space, stage.order
-    contiguous = [
-        dim for s in stage.streams for dim, stride in s.strides.items() if stride == 1 and dim in order[1:]
-    ]
-    if not contiguous or stage.serial:
-        return None
-    vector_width, other = vector_width_along(stage, order[:1]), contiguous[0]
-    other_width = min(vector_width_along(stage, (other,)), SECTOR // vector_width)
-    across = min(WARP // 4, power_of_two_above(space.typical(order[:1]) // vector_width))
+def _crosswise(stage: Stage, config: GeneralConfig) -> Iterator[Tiling]:
     threads = config.threads or GENERAL_THREADS // 2
-    down = min(threads // across, power_of_two_above(space.typical([other]) // other_width))
-    main = Run((other,), Spread.GRID, down, max(1, VECTOR_BYTES // (vector_width * other_width)), other_width)
-    runs = [Run(order[:1], Spread.GRID, across, vector_width=vector_width), main]
-    if rest := tuple(dim for dim in order[1:] if dim != other):
-        runs.append(Run(rest, Spread.GRID, threads // (across * down)))
-    return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
+    for first, main in squares(stage, threads):
+        rest = tuple(dim for dim in stage.order[1:] if dim not in main.dims)
+        others = [Run(rest, Spread.GRID, threads // (first.threads * main.threads))] if rest else []
+        yield Tiling(stage, FAMILY.name, (first, main, *others), main, blocks_per_sm=1)
 
 
 def _gathered_rows(stage: Stage, target: Target, config: GeneralConfig) -> Tiling | None:

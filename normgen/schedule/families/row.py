@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
-from math import prod
+from math import gcd, prod
 
 from normgen.ir.dtypes import Kind
 from normgen.schedule.families.family import Family
@@ -342,6 +342,8 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _GroupLay
     wanted = config.packs or max(
         1, COLUMN_PACKS[bool(stage.partial_reductions)] // stage.copies(stage.serial)
     )
+    if classes[0] == (stage.crosswise_dim,) and not config.packs:
+        wanted, across = MAX_VECTOR_WIDTH, min(across, WARP // 4)
     threads = power_of_two_above(-(-rows // wanted))
     while (
         threads * across > MAX_THREADS // 2
@@ -354,6 +356,9 @@ def _across_memory(stage: Stage, target: Target, config: RowConfig) -> _GroupLay
     while threads * across < 128 and across * vector_width < space.typical(columns):
         across *= 2
     main = Run(classes[0], Spread.WHOLE, threads, -(-rows // threads))
+    if classes[0] == (stage.crosswise_dim,):  # a thread then transposes in its registers
+        width = gcd(vector_width_along(stage, classes[0]), main.packs)
+        main = replace(main, packs=main.packs // width, vector_width=width)
     return _GroupLayout((Run(columns, Spread.GRID, across, vector_width=vector_width), main))
 
 

@@ -1,12 +1,14 @@
 """The sums family: blocks stream through a stage that waits for no statistic, and leave partial results."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from normgen.schedule.families.family import Family
 from normgen.schedule.families.occupancy import ROW_PACKS, OccupancyConfig, persist
 from normgen.schedule.families.vectors import (
     GENERAL_THREADS,
     more_when_short,
+    squares,
     threads_across,
     vector_width_along,
 )
@@ -32,6 +34,14 @@ def _tilings(stage: Stage, target: Target, config: OccupancyConfig) -> Iterator[
             )
             if stage.space.typical(rows) >= WARP:
                 yield _persistent(stage, target, config, columns, rows)
+    for first, main in squares(stage, config.threads or GENERAL_THREADS // 2):
+        if stage.crossed_by_every_partial(main.dims):
+            main = replace(main, spread=Spread.PERSISTENT)
+            others = (
+                Run(dims, Spread.GRID)
+                for dims in stage.dim_classes(stage.domain.difference(first.dims, main.dims))
+            )
+            yield persist(Tiling(stage, FAMILY.name, (first, main, *others), main, 1), target, config)
 
 
 def _persistent(

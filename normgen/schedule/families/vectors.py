@@ -1,15 +1,17 @@
 """How wide a stage's vectors can be, and how many threads lie across them."""
 
+from collections.abc import Iterator
 from itertools import takewhile
 from math import gcd
 
 from normgen.ir.nodes import Load
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.stage import Stage
-from normgen.schedule.loop_ir.tiling import WARP, round_up
+from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, power_of_two_above, round_up
 
 SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part
 GENERAL_THREADS = 256  # of a block, unless a family has a reason for others
+SQUARES = (32, 64)  # elements for a thread that transposes in its registers
 BUSY_THREADS = 1024  # on an SM, which then keep memory busy
 
 
@@ -59,6 +61,24 @@ def threads_across(vectors: int, most: int) -> int:
         range(WARP, max(most, WARP) + 1, WARP),
         key=lambda count: (round_up(vectors, count) // (vectors // 16 + 1), -count),
     )
+
+
+def squares(stage: Stage, threads: int) -> Iterator[tuple[Run, Run]]:
+    """Where streams are contiguous along two dims: runs in which a thread has vectors along both."""
+    if (other := stage.crosswise_dim) is None:
+        return
+    space, columns = stage.space, stage.order[:1]
+    vector_width = vector_width_along(stage, columns)
+    across = min(WARP // 4, power_of_two_above(space.typical(columns) // vector_width))
+    for width in dict.fromkeys(
+        min(vector_width_along(stage, (other,)), each // vector_width) for each in SQUARES
+    ):
+        down = min(threads // across, power_of_two_above(space.typical([other]) // width))
+        packs = max(1, VECTOR_BYTES // (vector_width * width))
+        yield (
+            Run(columns, Spread.GRID, across, 1, vector_width),
+            Run((other,), Spread.GRID, down, packs, width),
+        )
 
 
 def dims_around(stage: Stage, rows: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:

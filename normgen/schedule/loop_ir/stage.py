@@ -1,5 +1,6 @@
 """The work of one kernel, before any thread is given its share."""
 
+from collections import Counter
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
@@ -167,8 +168,25 @@ class Stage:
 
     @cached_property
     def order(self) -> tuple[str, ...]:
-        """The domain's dims, innermost first."""
-        return self.space.memory_order(self.domain, self.streams)
+        """The domain's dims, innermost first. Where streams differ, those with the most bytes decide."""
+        along = Counter[str | None]()
+        for stream in self.streams:
+            along[self._contiguous_dim(stream)] += stream.dtype.size
+        along[None] = max(along.values(), default=0)
+        return self.space.memory_order(
+            self.domain, sorted(self.streams, key=lambda stream: -along[self._contiguous_dim(stream)])
+        )
+
+    def _contiguous_dim(self, stream: Buffer) -> str | None:
+        return next(
+            (dim for dim, stride in stream.strides.items() if stride == 1 and dim in self.domain), None
+        )
+
+    @cached_property
+    def crosswise_dim(self) -> str | None:
+        """One along which a stream is contiguous, other than the innermost."""
+        found = (dim for dim in map(self._contiguous_dim, self.streams) if dim in self.order[1:])
+        return None if self.serial else next(found, None)
 
     @cached_property
     def phases(self) -> dict[Node, int]:
