@@ -1,16 +1,30 @@
 """Pins the arithmetic whose last bit can show: under a step function, or beside a value's own extreme."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Gather, Map, Node, Reduce, Scan, Scatter, Top, is_map
+from normgen.ir.nodes import Cast, Const, Gather, Map, Node, Reduce, Scan, Scatter, Top, is_map
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.ir.reductions import selects
 from normgen.ir.scans import SCANS
 
+_TINY = 1e-30  # a smaller divisor is scaled first, since its reciprocal might overflow
 
-def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
+
+class Exact(NamedTuple):
+    """The values that must have the same bits in every kernel, and those that must also be the nearest."""
+
+    repeatable: set[Node]
+    nearest: set[Node]
+
+    @classmethod
+    def of(cls, stores: Sequence[tuple[Node, DType]]) -> "Exact":
+        return cls(under_steps(stores), under_steps(stores, with_shifts=False))
+
+
+def under_steps(stores: Iterable[tuple[Node, DType]], with_shifts: bool = True) -> set[Node]:
     """The values that reach a rounding, comparison, cast, store in fp8 or an integer, or shift."""
     stores = list(stores)
     found = {value for value, dtype in stores if dtype not in FLOATS}
@@ -18,7 +32,7 @@ def under_steps(stores: Iterable[tuple[Node, DType]]) -> set[Node]:
         # The bits of a sum depend on its order, so pinning its terms would settle nothing.
         passes_on = not isinstance(node, Reduce | Scatter | Scan) or selects(node)
         passes_on |= isinstance(node, Scan) and SCANS[node.function].selects
-        if is_step(node) or (node in found and passes_on):
+        if (is_step(node) and (with_shifts or not is_shift(node))) or (node in found and passes_on):
             found.update(node.operands)
         elif isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.SELECT:
             found.add(node.operands[0])
@@ -44,6 +58,18 @@ def _is_extreme(node: Node) -> bool:
         factors = node.operands[:1] if isinstance(node, Gather) else node.operands
         node = max(factors, key=lambda operand: (len(operand.axes), bool(operand.operands)))
     return selects(node)
+
+
+def repeatable(node: Node) -> Node:
+    """As `pinned`, but a division by one number is a product, which is cheaper and as good under a shift."""
+    match node:
+        case Map("div", (value, Const(divisor))) if _TINY < abs(divisor) < 1 / _TINY:
+            return apply("exact_mul", value, 1 / divisor)
+        case Map("div", (value, divisor)) if value.axes and not divisor.axes:
+            unit = apply("where", apply("lt", apply("abs", divisor), _TINY), 2.0**60, 1.0)
+            inverse = apply("exact_div", 1.0, apply("exact_mul", divisor, unit))
+            return apply("exact_mul", apply("exact_mul", value, inverse), unit)
+    return pinned(node)
 
 
 def pinned(node: Node) -> Node:

@@ -83,10 +83,23 @@ def variance(reduce: Reduce, parts: Parts) -> Node:
     return _average(reduce, parts, apply("add", parts.of(reduce), apply("mul", centered, centered)))
 
 
-def top(reduce: Reduce, parts: Parts) -> Node:
-    return Reduce("max", parts.of(_sibling("top", reduce)), parts.axes)
+def greatest(reduce: Reduce, parts: Parts) -> Node:
+    return Reduce("max", parts.of(reduce), parts.axes)
 
 
-def rescaled_sum(reduce: Reduce, parts: Parts) -> Node:
-    tops, whole = parts.of(_sibling("top", reduce)), top(reduce, parts)
-    return parts.total(apply("mul", parts.of(reduce), apply("exp", apply("sub", tops, whole))))
+def _below_greatest(reduce: Reduce, parts: Parts) -> Node:
+    return apply("sub", parts.of(reduce), greatest(reduce, parts))
+
+
+def _rescaled(reduce: Reduce, top: str, parts: Parts) -> Node:
+    return apply("mul", parts.of(reduce), apply("exp", _below_greatest(_sibling(top, reduce), parts)))
+
+
+def rescaled_sum(reduce: Reduce, parts: Parts, top: str = "top") -> Node:
+    return parts.total(_rescaled(reduce, top, parts))
+
+
+def moment(reduce: Reduce, parts: Parts) -> Node:
+    mass = _rescaled(_sibling("mass", reduce), "mass_top", parts)
+    moved = apply("mul_or_zero", mass, _below_greatest(_sibling("peak", reduce), parts))
+    return parts.total(apply("add", _rescaled(reduce, "mass_top", parts), moved))

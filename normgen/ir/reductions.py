@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from math import inf, nan
 
 import numpy as np
@@ -43,6 +44,7 @@ _ON_INTEGERS = {
 _LENGTH = Reducer("Length", 2, 2, in_chunks=True)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
 _EXPONENTIALS = Reducer("Exponentials", 2, 6, in_chunks=True, takes_operands=True)
+_WEIGHED = Reducer("Weighed", 4, 9, in_chunks=True, takes_operands=True)
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,13 @@ REDUCTIONS: dict[str, Reduction] = {
     "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
     "count": Reduction(_MOMENTS, "{state}.count", parts.count),
     # Of `exp(v)` or `times_exp(w, v)`, in one sweep: the maximum of `v`, and the sum of `w * exp(v - that)`.
-    "top": Reduction(_EXPONENTIALS, "{state}.top", parts.top, selects=True),
+    "top": Reduction(_EXPONENTIALS, "{state}.top", parts.greatest, selects=True),
     "rescaled_sum": Reduction(_EXPONENTIALS, "{state}.sum", parts.rescaled_sum),
+    # Of `times_exp(w, v)` too: those two without `w`, the maximum of `w`, and the sum with `w` less that.
+    "mass_top": Reduction(_WEIGHED, "{state}.mass.top", parts.greatest, selects=True),
+    "mass": Reduction(_WEIGHED, "{state}.mass.sum", partial(parts.rescaled_sum, top="mass_top")),
+    "peak": Reduction(_WEIGHED, "{state}.peak", parts.greatest, selects=True),
+    "moment": Reduction(_WEIGHED, "{state}.moment", parts.moment),
 }
 
 

@@ -1,9 +1,9 @@
 """Rewrites that keep values but would change gradients, and so come after differentiation."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from normgen.ir.dtypes import DType, Kind
-from normgen.ir.exact import is_shift, pinned
+from normgen.ir.exact import Exact, is_shift, pinned, repeatable
 from normgen.ir.graph import Label, Labels, walk
 from normgen.ir.nodes import Cast, Const, Map, Node, Reduce, is_map
 from normgen.ir.primitives import apply
@@ -12,7 +12,7 @@ from normgen.passes.simplify import build, centered_over, simplify
 _LARGEST_UNROLLED_POWER = 4
 
 
-def finalize(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> dict[Node, Node]:
+def finalize(roots: Iterable[Node], exact: Exact, labels: Labels) -> dict[Node, Node]:
     """Maps each root to the form that is compiled. No rewrite changes the bits of the `exact` values."""
     roots = list(roots)
     cheaper: dict[Node, Node] = {}
@@ -20,7 +20,8 @@ def finalize(roots: Iterable[Node], exact: Collection[Node], labels: Labels) -> 
         new = simplify(node.with_operands(*(cheaper[operand] for operand in node.operands)))
         if is_shift(node) and is_map(new, "sub"):
             new = apply("shift", *new.operands)
-        cheaper[node] = pinned(_cheapen(pinned(new))) if node in exact else _cheapen(new)
+        pin = pinned if node in exact.nearest else repeatable
+        cheaper[node] = pin(_cheapen(pin(new))) if node in exact.repeatable else _cheapen(new)
         if node in labels:
             labels.setdefault(cheaper[node], labels[node])
     split = _split_means([cheaper[root] for root in roots], labels)

@@ -1,4 +1,4 @@
-"""Regroups `logsumexp(v) - z` as `log(sum) - (z - max(v))`, which keeps the digits of a small difference."""
+"""Rewrites around the logarithm of a sum of exponentials, which keep the digits of small results."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class _Signed(NamedTuple):
 
 
 def logarithm_last(node: Map) -> Node | None:
-    """A sum in which the logarithm of shifted exponentials is added last, if it is not already."""
+    """Regroups `logsumexp(v) - z` as `log(sum) - (z - max(v))`, unless the logarithm is added last already."""
     if node.kind is not Kind.REAL or not (halves := _terms(_Signed(node, 1))):
         return None
     terms = [term for half in halves for term in _opened(half)]
@@ -26,6 +26,15 @@ def logarithm_last(node: Map) -> Node | None:
         return None
     total = _joined([_joined(small), _joined(large)])
     return total.node if total.sign > 0 else apply("neg", total.node)
+
+
+def as_softmax(node: Map) -> Node | None:
+    """`exp(log_softmax(v))` as `softmax(v)`, whose exponentials are those of its own sum."""
+    match node:
+        case Map("exp", (Map("sub", (shifted, Map("log", (Reduce("sum", term) as total,)))),)):
+            is_own = is_shift(shifted) and term is apply("exp", shifted)
+            return apply("div", term, total) if is_own else None
+    return None
 
 
 def _terms(term: _Signed) -> list[_Signed]:

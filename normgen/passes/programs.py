@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from normgen.errors import CallError
 from normgen.ir.dtypes import FLOATS, DType
-from normgen.ir.exact import under_steps
+from normgen.ir.exact import Exact, under_steps
 from normgen.ir.graph import Labels, replace, walk
 from normgen.ir.nodes import NO_AXES, Load, Node, Reduce, Scatter
 from normgen.ir.op import Op
@@ -146,8 +146,8 @@ class Training:
         return _program(f"{self._formula.op.name}_backward", self._formula, tensors, stores, labels)
 
 
-def _exact(formula: Specialized) -> set[Node]:
-    return under_steps((value, formula.tensors[name].dtype) for name, value in formula.stores.items())
+def _exact(formula: Specialized) -> Exact:
+    return Exact.of([(value, formula.tensors[name].dtype) for name, value in formula.stores.items()])
 
 
 def _mapped(values: dict[str, Node], new: dict[Node, Node]) -> dict[str, Node]:

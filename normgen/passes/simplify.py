@@ -24,7 +24,7 @@ from normgen.ir.nodes import (
     is_map,
 )
 from normgen.ir.primitives import apply, operand_kinds
-from normgen.passes.log_sums import logarithm_last
+from normgen.passes.log_sums import as_softmax, logarithm_last
 
 _PYTHON_TYPES: dict[Kind, type] = {Kind.BOOL: bool, Kind.INT: int, Kind.REAL: float}
 # The narrower floats whose every value a float holds.
@@ -145,7 +145,7 @@ def _simplify_map(node: Map) -> Node:
     if len(constants) == len(operands):
         with np.errstate(all="ignore"):
             return Const(compute_map(typed, constants).item())
-    simpler = _identity(typed) or logarithm_last(typed)
+    simpler = _identity(typed) or logarithm_last(typed) or as_softmax(typed)
     # `count * 1.0` is what makes an integer real, so it stays.
     return simpler if simpler is not None and simpler.kind is typed.kind else typed
 

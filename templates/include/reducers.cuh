@@ -210,4 +210,38 @@ template <class T> struct alignas(2 * sizeof(T)) Exponentials {
   }
 };
 
+// Values weighed by exponentials, as under a softmax. Each counts from the largest, so no terms cancel.
+template <class T> struct alignas(16) Weighed {
+  Exponentials<T> mass;
+  T peak = -infinity(), moment = 0;
+
+  // Each is a value and an exponent.
+  template <int N> NG_FUNCTION void add(const Samples<Pair<T>, N>& terms) {
+    Pair<T> highest = {peak, mass.top}, more = {0, 0};
+#pragma unroll
+    for (int k = 0; k < N; k++)
+      if (terms.present[k]) highest = {maximum(highest.a, terms.value[k].a), maximum(highest.b, terms.value[k].b)};
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+      const T weight = quick_exp(unfused_sub(terms.value[k].b, mass.base_of(highest.b)));
+      if (terms.present[k]) more = more + Pair<T>{unfused_sub(terms.value[k].a, mass.base_of(highest.a)) * weight, weight};
+    }
+    *this = of(highest, seen_from(highest) + more);
+  }
+
+  template <class Group> static NG_FUNCTION Weighed merge(const Group& group) {
+    const Pair<T> highest = {group.fold([](const Weighed& part) { return part.peak; }, Greatest()),
+                             group.fold([](const Weighed& part) { return part.mass.top; }, Greatest())};
+    return of(highest, group.fold([&](const Weighed& part) { return part.seen_from(highest); }, Plus()));
+  }
+
+  static NG_FUNCTION Weighed of(Pair<T> highest, Pair<T> sums) { return {{highest.b, sums.b}, highest.a, sums.a}; }
+
+  // The moment and the sum, from a higher peak and top.
+  NG_FUNCTION Pair<T> seen_from(Pair<T> highest) const {
+    const T scale = exp(mass.top - mass.base_of(highest.b)), sum = mass.sum * scale;
+    return {moment * scale + mul_or_zero(sum, peak - mass.base_of(highest.a)), sum};
+  }
+};
+
 }  // namespace ng

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from normgen.runtime.inspection import vjp_passes
+from normgen.runtime.inspection import call_pass, vjp_passes
+from normgen.schedule.lowering.context import LoweringOption
 from tests.kernels import data
 from tests.kernels.data import array, normal, positive
-from tests.kernels.harness import cases, check, load, run, same_bits
+from tests.kernels.harness import cases, check, insist, load, run, same_bits
 
 STEPS = {
     "floor(q)": np.floor,
@@ -69,6 +70,41 @@ def test_a_sum_of_exponentials_in_the_sweep_of_its_maximum(device, width):
     x[1, :-1], x[2], x[3, 5], x[4, 5] = -np.inf, -np.inf, np.inf, np.nan
     (y,) = check(device, LOG_SUM_EXP, x, backward=False).outputs
     assert y[1] == x[1, -1] and np.isnan(y[2:5]).all()
+
+
+DIVERGENCE = """op divergence(x: [N, D], z: [N, D], heat = 0.7) -> (kl: f32[N], entropy: f32[N]) {
+    s = log_softmax(x / heat, D)
+    t = log_softmax(z, D)
+    kl = sum(exp(t) * (t - s), D)
+    entropy = -sum(softmax(z, D) * t, D)
+}"""
+
+
+@cases("width", [40_001], [1, 9, 1000, 300_000])
+def test_sums_under_a_softmax_share_the_sweep_of_its_maximum(device, monkeypatch, width):
+    insist(monkeypatch, LoweringOption.RESCALED)
+    x, z, half = normal((10, width)), normal((10, width)), width // 2
+    z[0] = np.linspace(-200, 200, width)
+    x[1], z[1] = x[1] + 1e6, z[1] - 1e6
+    z[2, :half], x[2, :half:2] = np.finfo(np.float32).min, -2e38
+    z[3, -1], x[3, -1] = 40, 28
+    x[4, 0], z[5, 0], x[6, -1], z[7, -1], x[8] = -np.inf, -np.inf, np.inf, np.nan, -np.inf
+    spec = f"{DIVERGENCE}\n# {width}"
+    kl, entropy = check(device, spec, x, z, backward=False).outputs
+    assert np.isfinite(kl[:4]).all() and np.isnan(kl[5:9]).all() and 0 <= entropy[3] < 1e-9
+    check(device, spec, x[[0, 3, 9]], z[[0, 3, 9]])
+    sources = [k.source for k in call_pass(load(spec), device.put(x), device.put(z)).plan.kernels]
+    assert width == 1 or sum("z_ptr" in source for source in sources) == 1 and "Weighed" in sources[0]
+
+
+@pytest.mark.parametrize("heat", [1e-40, 1e-20, 0.7, -3, 1e38])
+def test_a_softmax_at_any_temperature(device, heat):
+    x = (normal((2, 50)) * min(abs(heat), 1e37)).astype(np.float32)
+    (y,) = check(
+        device, "op f(x: [N, D], heat) -> y { y = softmax(x / heat, D) }", x, backward=False, heat=heat
+    ).outputs
+    weights = np.exp(x.astype(np.float64) / np.float64(np.float32(heat)))
+    np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True), rtol=3e-6)
 
 
 MASKED_SOFTMAX = """op masked(x: [N, D], mask: [N, D], scale = 0.3) -> y {{

@@ -1,15 +1,31 @@
 """Lets `max(v)` and sums of `w * exp(v - max(v))` share a sweep, by rescaling as the maximum grows."""
 
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Map, Node, Reduce
+from normgen.ir.nodes import Axes, Map, Node, Reduce, is_map
 from normgen.ir.primitives import apply, reciprocal
 from normgen.schedule.loop_ir.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
+from normgen.schedule.lowering.overflow import most_terms
 
-_DEEPEST_PRODUCT = 4
+_DEEPEST = 4  # of the products and the sums that are taken apart
+
+_Terms = list[tuple[Node, float]]  # with their signs
+
+
+class _Weighted(NamedTuple):
+    """A sum of `exp(v - top)`, times the `outside` factors, and the `weights` or the sum of `terms`."""
+
+    top: Reduce
+    outside: list[Node]  # which do not vary within the sum
+    weights: list[Node]
+    terms: (
+        _Terms  # each does not vary either, or is a value less its own maximum, as those of a `log_softmax`
+    )
 
 
 def rescale_sums(lowering: Lowering) -> None:
@@ -17,28 +33,41 @@ def rescale_sums(lowering: Lowering) -> None:
     found = {node: parts for node in nodes if (parts := _weighted_exponential(node))}
     if not found or not lowering.options.take(LoweringOption.RESCALED):
         return
-    shifts = {shift for shift, _, _ in found.values()}
+    tops = {each.top for each in found.values()}
+    with_moments = {
+        each.top for each in found.values() if any(_maximum_in(t) is each.top for t, _ in each.terms)
+    }
     new: dict[Node, Node] = {}
 
     def updated(factor: Node) -> Node:
         return new.get(factor) or factor.with_operands(*map(updated, factor.operands))
 
+    def of_state(top: Reduce, plain: str, weighed: str) -> Node:
+        exponent = new[top.value]
+        if top in with_moments:
+            return _weighed(space, weighed, exponent, exponent, top.over)
+        return Reduce(plain, apply("exp", exponent), top.over)
+
+    def summed(term: Node, top: Reduce) -> Node:
+        if term.axes.isdisjoint(top.over):
+            return apply("mul", updated(term), of_state(top, "rescaled_sum", "mass"))
+        return _moment(space, updated(term.operands[0]), new[top.value], top.over)
+
     for node in nodes:
-        if node in shifts:
+        if node in tops:
             assert isinstance(node, Reduce)
-            new[node] = Reduce("top", apply("exp", new[node.value]), node.over)
+            new[node] = of_state(node, "top", "mass_top")
         elif node in found:
             assert isinstance(node, Reduce)
-            shift, weights, outside = found[node]
-            exponent, top = new[shift.value], new[shift]
-            term = (
-                apply("times_exp", _product(list(map(updated, weights))), exponent)
-                if weights
-                else apply("exp", exponent)
-            )
-            # A maximum that is infinite makes the formula NaN.
-            total = apply("add", Reduce("rescaled_sum", term, node.over), apply("sub", top, top))
-            total = _product([total, *map(updated, outside)])
+            top, outside, weights, terms = found[node]
+            if terms:
+                total = _joined("add", [apply("mul", summed(term, top), sign) for term, sign in terms])
+            elif weights:
+                term = apply("times_exp", _joined("mul", list(map(updated, weights))), new[top.value])
+                total = Reduce("rescaled_sum", term, node.over)
+            else:
+                total = of_state(top, "rescaled_sum", "mass")
+            total = _joined("mul", [_if_finite(new[top], total), *map(updated, outside)])
             new[node] = apply("div", total, space.size_node(node.over)) if node.function == "mean" else total
         else:
             new[node] = node.with_operands(*(new[operand] for operand in node.operands))
@@ -47,27 +76,57 @@ def rescale_sums(lowering: Lowering) -> None:
     lowering.writes = rewritten(lowering.writes, new)
 
 
-def _product(factors: list[Node]) -> Node:
-    return reduce(lambda left, right: apply("mul", left, right), factors)
+def _joined(function: str, operands: list[Node]) -> Node:
+    return reduce(partial(apply, function), operands)
 
 
-def _weighted_exponential(node: Node) -> tuple[Reduce, list[Node], list[Node]] | None:
-    """The maximum, the factors that vary within the sum, and those that do not."""
+def _if_finite(maximum: Node, total: Node) -> Node:
+    """A maximum that is infinite makes the formula NaN."""
+    return apply("add", total, apply("sub", maximum, maximum))
+
+
+def _room(space: Space, over: Axes) -> float:
+    """A power of two that the values of a moment are divided by, so that their sum does not overflow."""
+    return 2.0 ** (most_terms(space, over) - 1).bit_length()
+
+
+def _weighed(space: Space, function: str, value: Node, exponent: Node, over: Axes) -> Node:
+    return Reduce(function, apply("times_exp", apply("scale", value, 1 / _room(space, over)), exponent), over)
+
+
+def _moment(space: Space, value: Node, exponent: Node, over: Axes) -> Node:
+    """The sum of `(value - max(value)) * exp(exponent - max(exponent))`."""
+    moment, peak = (_weighed(space, function, value, exponent, over) for function in ("moment", "peak"))
+    return _if_finite(peak, apply("scale", moment, _room(space, over)))
+
+
+def _maximum_in(node: Node) -> Reduce | None:
+    """`max(v)`, if the node is `v - max(v)`."""
+    match node:
+        case Map("shift", (value, Reduce("max", of) as top), Kind.REAL) if of is value:
+            return top
+    return None
+
+
+def _weighted_exponential(node: Node) -> _Weighted | None:
     if not isinstance(node, Reduce) or node.function not in ("sum", "mean"):
         return None
-    factors = _factors(node.value, node.over, _DEEPEST_PRODUCT)
+    over, factors = node.over, _factors(node.value, node.over, _DEEPEST)
+
+    def has_a_moment(term: Node) -> bool:
+        return (own := _maximum_in(term)) is not None and own.over == over and top not in walk([own.value])
+
     for place, factor in enumerate(factors):
-        match factor:
-            case Map("exp", (Map("shift", (value, Reduce("max", top_of, over) as shift)),)):
-                others = factors[:place] + factors[place + 1 :]
-                weights = [other for other in others if other.axes & over]
-                if (
-                    top_of is value
-                    and over == node.over
-                    and value.kind is Kind.REAL
-                    and shift not in walk(weights)
-                ):
-                    return shift, weights, [other for other in others if not other.axes & over]
+        top = _maximum_in(factor.operands[0]) if is_map(factor, "exp") else None
+        if top is None or top.over != over:
+            continue
+        others = factors[:place] + factors[place + 1 :]
+        weights, outside = [f for f in others if f.axes & over], [f for f in others if not f.axes & over]
+        terms = _terms(weights[0], 1.0, over, _DEEPEST) if len(weights) == 1 else []
+        if terms and all(term.axes.isdisjoint(over) or has_a_moment(term) for term, _ in terms):
+            return _Weighted(top, outside, [], terms)
+        if top not in walk(weights):
+            return _Weighted(top, outside, weights, [])
     return None
 
 
@@ -78,3 +137,13 @@ def _factors(node: Node, over: Axes, depth: int) -> list[Node]:
         case Map("div", (a, b)) if depth and node.axes & over and not b.axes & over:
             return [*_factors(a, over, depth - 1), reciprocal(b)]
     return [node]
+
+
+def _terms(node: Node, sign: float, over: Axes, depth: int) -> _Terms:
+    match node if depth and node.axes & over else None:
+        case Map("add" | "sub" as function, (a, b), Kind.REAL):
+            other = sign if function == "add" else -sign
+            return _terms(a, sign, over, depth - 1) + _terms(b, other, over, depth - 1)
+        case Map("neg", (a,), Kind.REAL):
+            return _terms(a, -sign, over, depth - 1)
+    return [(node, sign)]
