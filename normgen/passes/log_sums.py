@@ -16,7 +16,7 @@ class _Signed(NamedTuple):
 
 
 def logarithm_last(node: Map) -> Node | None:
-    """Regroups `logsumexp(v) - z` as `log(sum) - (z - max(v))`, unless the logarithm is added last already."""
+    """Regroups `logsumexp(v) - z` as `log(sum) - (z - max(v))`, unless the logarithm is last already."""
     if node.kind is not Kind.REAL or not (halves := _terms(_Signed(node, 1))):
         return None
     terms = [term for half in halves for term in _opened(half)]

@@ -94,7 +94,7 @@ def test_sums_under_a_softmax_share_the_sweep_of_its_maximum(device, monkeypatch
     assert np.isfinite(kl[:4]).all() and np.isnan(kl[5:9]).all() and 0 <= entropy[3] < 1e-9
     check(device, spec, x[[0, 3, 9]], z[[0, 3, 9]])
     sources = [k.source for k in call_pass(load(spec), device.put(x), device.put(z)).plan.kernels]
-    assert width == 1 or sum("z_ptr" in source for source in sources) == 1 and "Weighed" in sources[0]
+    assert width == 1 or ["Weighed" in source for source in sources if "z_ptr" in source] == [True]
 
 
 @pytest.mark.parametrize("heat", [1e-40, 1e-20, 0.7, -3, 1e38])

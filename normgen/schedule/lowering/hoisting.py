@@ -1,18 +1,24 @@
 """Gives dear values with few elements a kernel of their own, so that no large one redoes them."""
 
+from itertools import takewhile
+
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import replace as substitute
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Size
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Size
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers
-from normgen.schedule.loop_ir.effects import operands_of, rewritten
+from normgen.schedule.loop_ir.effects import InRange, Lookup, operands_of, rewritten
+from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import WORTH_SHARING
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 
 WORTH_HOISTING = 16  # instructions of a value, and elements that share it, from which it may get a kernel
 
+# A large table of such values, as of a rotary embedding's sines, gets one beside so many elements.
+_SURELY_DEAR, _HIDES_A_LAUNCH = 32, 1 << 23
 _LOAD_INSTRUCTIONS = 3
+_SHORTEST_VECTOR = 4
 
 
 def hoist_small_values(lowering: Lowering) -> None:
@@ -21,25 +27,41 @@ def hoist_small_values(lowering: Lowering) -> None:
     costs: dict[Node, int] = {}  # of the values that need only the op's inputs
     left_to_reducers = inside_reducers(nodes)
     for node in (node for node in nodes if node not in left_to_reducers):
-        if isinstance(node, Const | Param | Size):
-            costs[node] = 0
-        elif isinstance(node, Load) and not space.buffers[node.tensor].temporary:
-            costs[node] = _LOAD_INSTRUCTIONS
-        elif isinstance(node, Map | Cast) and all(operand in costs for operand in node.operands):
-            own = PRIMITIVES[node.function].instructions if isinstance(node, Map) else 1
-            costs[node] = min(own + sum(costs[operand] for operand in node.operands), WORTH_HOISTING)
+        if (own := _instructions(space, node)) is not None and all(o in costs for o in node.operands):
+            costs[node] = min(own + sum(costs[operand] for operand in node.operands), _SURELY_DEAR)
 
     def is_dear(value: Node, user: Node) -> bool:
         """Where neighbours in memory differ in it, so that a vector does not share it."""
         if costs.get(value, 0) < WORTH_HOISTING or value.kind is not Kind.REAL or not value.axes:
             return False
         is_small = space.typical(user.axes) >= max(WORTH_HOISTING * space.typical(value.axes), WORTH_SHARING)
-        return is_small and space.memory_order(user.axes)[0] in value.axes
+        shared = takewhile(lambda dim: dim not in value.axes, space.memory_order(user.axes))
+        return is_small and space.typical(shared) < _SHORTEST_VECTOR
 
-    dear = dict.fromkeys(value for user in nodes for value in user.operands if is_dear(value, user))
-    if dear and lowering.options.take(LoweringOption.HOISTED):
+    dear = {value: user for user in nodes for value in user.operands if is_dear(value, user)}
+    is_sure = any(
+        costs[value] == _SURELY_DEAR
+        and space.typical(value.axes) >= WORTH_SHARING
+        and space.typical(user.axes) >= _HIDES_A_LAUNCH
+        for value, user in dear.items()
+    )
+    if is_sure or (dear and lowering.options.take(LoweringOption.HOISTED)):
         ahead = Lowering(space, lowering.options)
         loads: dict[Node, Node] = {value: ahead.through_memory(value) for value in dear}
         lowering.writes = ahead.writes + rewritten(
             writes, substitute(operands_of(writes), loads, space.labels)
         )
+
+
+def _instructions(space: Space, node: Node) -> int | None:
+    """Its own, or None if it needs more than the op's inputs."""
+    match node:
+        case Const() | Param() | Size() | Index():
+            return 0
+        case Load() | Lookup() if not space.buffers[node.tensor].temporary:
+            return _LOAD_INSTRUCTIONS
+        case Map(function):
+            return PRIMITIVES[function].instructions
+        case Cast() | InRange():
+            return 1
+    return None
