@@ -71,14 +71,9 @@ def decode(encoded: str) -> list[Case]:
     return [case._replace(text=texts[case.text]) for case in (Case(*row) for row in rows)]
 
 
-def evaluated(expression: str, views: Mapping[str, View]) -> Any:
-    """The value of an expression of the views' sizes."""
-    return _value(_parsed(expression), views)
-
-
 def _holds(condition: str, views: Mapping[str, View]) -> bool:
     try:
-        return bool(evaluated(condition, views))
+        return bool(_value(_parsed(condition), views))
     except ZeroDivisionError:
         return False
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Axes, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import Axes, Load, Map, Node, Param, Reduce, Scatter, Size
 from normgen.ir.primitives import reciprocal
-from normgen.passes.simplify import centered_over, simplify
+from normgen.passes.simplify import build, centered_over, simplify
 from normgen.passes.terms import Factor, Product, add_up, axes_of, collect, unordered
 
 # Past these, opening a sum or a product costs more work than it can save.
@@ -51,7 +51,7 @@ class Sums:
         if inside:
             key = (unordered(inside), varying)
             if key not in self._reductions:
-                self._reductions[key] = Reduce("sum", Product(tuple(inside)).node(), varying)
+                self._reductions[key] = _total(Product(tuple(inside)).node(), varying)
                 self._waits[self._reductions[key]] = True
             guarded = bool(outside) and any(factor.guarded for factor in inside)
             totals.append(Factor(self._reductions[key], guarded))
@@ -95,6 +95,17 @@ class Sums:
             if node not in self._waits:
                 self._waits[node] = any(self._waits[operand] for operand in node.operands)
         return self._waits[root]
+
+
+def _total(term: Node, axes: Axes) -> Node:
+    """One value that is scattered along the axes, as to a row's label, is their sum."""
+    match term:
+        case Scatter(value, indexed, positions, over, "sum", False) if not over and axes == set(indexed):
+            for axis, at in zip(indexed, positions, strict=True):
+                is_inside = build("and", build("ge", at, 0), build("lt", at, Size(frozenset({axis}))))
+                value = build("where", is_inside, value, 0.0)
+            return value
+    return Reduce("sum", term, axes)
 
 
 def _inside_and_outside(term: Product, axes: Axes) -> tuple[list[Factor], list[Factor]]:

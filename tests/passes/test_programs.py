@@ -157,6 +157,15 @@ def test_a_position_that_is_cast_is_saved_in_that_dtype():
     }
 
 
+def test_the_gradient_of_a_chosen_log_probability_reduces_nothing():
+    case = Case(formula("y = log_softmax(x, D)[D = at else 0]", "x: [N, D], at: int[N]", "y: [N]"))
+    assert not reductions(case.backward)
+    arrays = case.arrays() | {"at": np.array([1, -1, 5, 4])}
+    share = np.exp(arrays["x"]) / np.exp(arrays["x"]).sum(1, keepdims=True)
+    expected = ((np.arange(5) == arrays["at"][:, None]) - share) * (arrays["d.y"] * [1, 0, 0, 1])[:, None]
+    np.testing.assert_allclose(case.gradients(arrays)["d.x"], expected, atol=1e-6)
+
+
 def test_a_computed_maximum_is_found_again_beside_the_values_that_it_is_compared_with():
     assert "max" in [node.function for node in reductions(Case(formula("y = x * max(exp(x), D)")).backward)]
     assert "max" not in [
