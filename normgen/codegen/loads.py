@@ -23,8 +23,9 @@ def indexed_coordinates(
     """The computed coordinates of a gather or scatter, unless `given`, and whether all are in range."""
     signature, coordinates, conditions = values.signature, {}, []
     for dim, position in zip(access.indexed, access.positions, strict=True):
-        text = given.get(dim) or values.of(scope, position, Kind.INT)
-        coordinates[dim] = text if signature.index != "int" or dim in given else f"int({text})"
+        text = given.get(dim) or values.position(scope, position)
+        is_typed = signature.index == "int" and (dim in given or values.is_short(position))
+        coordinates[dim] = text if is_typed else f"{signature.index}({text})"
         conditions.append(f"ng::in_range({text}, {signature.size(dim)})")
     return coordinates, both(*conditions)
 

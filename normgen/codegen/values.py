@@ -16,12 +16,13 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size, is_map
 from normgen.ir.notation import INFIX
-from normgen.ir.primitives import PRIMITIVES, Helper, operand_kinds
+from normgen.ir.primitives import PRIMITIVES, Helper, Typing, operand_kinds
 from normgen.ir.program import Role
 from normgen.ir.scans import SCANS
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
+from normgen.schedule.loop_ir.positions import span_of
 
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time
@@ -112,6 +113,17 @@ class Values:
                 scope.once(needed, self.loops(needed), lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
         return self.of(scope, node)
 
+    def is_short(self, node: Node) -> bool:
+        """Whether it is an integer that fits 32 bits."""
+        span = span_of(node, self.space) if node.kind is Kind.INT else None
+        return span is not None and -(2**31) <= span[0] <= span[1] < 2**31
+
+    def position(self, scope: Scope, node: Node) -> str:
+        """An integer, as an `int` where it fits. The compiler then works it out in 32 bits throughout."""
+        if not self.is_short(node):
+            return self.of(scope, node, Kind.INT)
+        return str(node.value) if isinstance(node, Const) else f"int({self.of(scope, node)})"
+
     def _hoisted(self, scope: Scope, node: Node) -> Loops:
         """A value's loops that lie inside a sweep which does not change it, as for a column's statistic."""
         loops = self.loops(node)
@@ -200,6 +212,8 @@ class Values:
         if node.function == "where":  # both branches may have lost their kind to a constant
             kinds = (Kind.BOOL, node.kind, node.kind)
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
+        if primitive.typing is Typing.COMPARE and all(map(self.is_short, node.operands)):
+            texts = [self.position(scope, operand) for operand in node.operands]
         form = primitive.cuda
         could_fuse = primitive.unfused and primitive.error.pinned and node in self._added
         if node.kind is Kind.REAL and (self.space.strict or could_fuse):
@@ -222,7 +236,7 @@ class Values:
     def _in_range(self, scope: Scope, node: InRange) -> str:
         index, size = self.of(scope, node.index, Kind.INT), self.of(scope, node.size)
         if node.reported is Const(False):
-            return f"ng::in_range({index}, {size})"
+            return f"ng::in_range({self.position(scope, node.index)}, {self.position(scope, node.size)})"
         exists = self.places.exists(scope, node.axes, self.nest.all_vector_loops)
         reported = both(grouped(self.of(scope, node.reported)), exists)
         record = self.signature.argument("ng::i64*", "bad_index", Address(BAD_INDEX))

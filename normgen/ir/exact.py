@@ -1,6 +1,7 @@
 """Pins the arithmetic whose last bit can show: under a step function, or beside a value's own extreme."""
 
 from collections.abc import Iterable, Sequence
+from math import isinf
 from typing import NamedTuple
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
@@ -21,18 +22,23 @@ class Exact(NamedTuple):
 
     @classmethod
     def of(cls, stores: Sequence[tuple[Node, DType]]) -> "Exact":
-        return cls(under_steps(stores), under_steps(stores, with_shifts=False))
+        return cls(under_steps(stores), under_steps(stores, repeatable=False))
 
 
-def under_steps(stores: Iterable[tuple[Node, DType]], with_shifts: bool = True) -> set[Node]:
-    """The values that reach a rounding, comparison, cast, store in fp8 or an integer, or shift."""
+def under_steps(stores: Iterable[tuple[Node, DType]], repeatable: bool = True) -> set[Node]:
+    """The values that reach a rounding, comparison, cast, store in fp8 or an integer.
+
+    With `repeatable`, also those that reach a shift or a test for infinity.
+    """
     stores = list(stores)
     found = {value for value, dtype in stores if dtype not in FLOATS}
     for node in reversed(walk(value for value, _ in stores)):
         # The bits of a sum depend on its order, so pinning its terms would settle nothing.
         passes_on = not isinstance(node, Reduce | Scatter | Scan) or selects(node)
         passes_on |= isinstance(node, Scan) and SCANS[node.function].selects
-        if (is_step(node) and (with_shifts or not is_shift(node))) or (node in found and passes_on):
+        if not repeatable and _tests_for_infinity(node):
+            continue
+        if (is_step(node) and (repeatable or not is_shift(node))) or (node in found and passes_on):
             found.update(node.operands)
         elif isinstance(node, Map) and PRIMITIVES[node.function].typing is Typing.SELECT:
             found.add(node.operands[0])
@@ -45,6 +51,10 @@ def is_step(node: Node) -> bool:
         return isinstance(node, Cast | Top)
     primitive = PRIMITIVES[node.function]
     return primitive.steps or primitive.typing in (Typing.COMPARE, Typing.LOGIC) or is_shift(node)
+
+
+def _tests_for_infinity(node: Node) -> bool:
+    return node.kind is Kind.BOOL and any(isinstance(o, Const) and isinf(o.value) for o in node.operands)
 
 
 def is_shift(node: Node) -> bool:

@@ -166,7 +166,10 @@ NG_FUNCTION int quotient(unsigned position, i64 inverse) {
   return (u64(position) * unsigned(inverse >> 32) + (u64(position) * unsigned(inverse) >> 32)) >> 30;
 }
 
-NG_FUNCTION bool in_range(i64 index, i64 size) { return (unsigned long long)index < (unsigned long long)size; }
+template <class Index, class Size> NG_FUNCTION bool in_range(Index index, Size size) {
+  if constexpr (same<Index, int> && same<Size, int>) return unsigned(index) < unsigned(size);
+  else return (unsigned long long)i64(index) < (unsigned long long)size;
+}
 
 // A bit for each element of a vector at `column` that lies in a row of `width` elements.
 template <int N, class Column, class Width> NG_FUNCTION int elements_inside(Column column, Width width) {

@@ -30,6 +30,10 @@ POOLED_NORM = """op pooled(x: [N, C], ids: int[N], G: axis) -> y {
     y = (x - max(x, N, G = ids)[G = ids]) * rsqrt(var(x, N, G = ids) + 0.1)[G = ids]
 }"""
 RUNNING = "op running(x: [A, T, C]) -> y { y = cumsum(x, T) }"
+RECURRENCE = "op recurrence(a: [A, T, C], x: [A, T, C]) -> y { y = linear_scan(sigmoid(a), x, T) }"
+TRANSPOSING = "op transposing(x: [C, T]) -> y: [(T C)] { y = x * rsqrt(mean(x * x, C)) }"
+ENTROPY = "op entropy(x: [T, V]) -> y: [T] { y = -sum(softmax(x, V) * log_softmax(x, V), V) }"
+CAUSAL = "op causal(x: [C, T], w: [K]) -> y { y = sum(x[T = index(T) + index(K) - 3 else 0] * w, K) }"
 BEST = "op best(x: [T, E], K: axis = 4) -> y: [T, K] { y = softmax(x[E = argtop(x, E, K)], K) }"
 STORE_CODES = """op store(x: [T, D], cache: f4e2m1[S, D]) -> y {
     y = x * rsqrt(mean(x * x, D))
@@ -146,6 +150,14 @@ FORMS = {
     "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
     "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),
     "running sums down columns": Form(RUNNING, _tensors((3, 701, 40)), "Scan family", "Scan family"),
+    "recurrence down columns": Form(
+        RECURRENCE, _tensors((2, 1501, 40), (2, 1501, 40)), "Scan family.*deep", "Scan family"
+    ),
+    "row that transposes": Form(
+        TRANSPOSING, _tensors((64, 2056)), "Row family.* 8 x 4", "family", plain=False
+    ),
+    "sums under a softmax": Form(ENTROPY, _tensors((40, 70_000)), "Weighed", "family", plain=False),
+    "taps of a window": Form(CAUSAL, _tensors((70, 4096), (4,)), "ng::across", "family", plain=False),
     "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Max<ng::i64>", "family", plain=False),
     "4-bit rows into a cache": Form(
         STORE_CODES, lambda: [normal((41, 96), "bf16"), np.zeros((90, 48), np.uint8)], "f4e2m1", _ROW

@@ -78,3 +78,15 @@ def test_segments(device, segments, deterministic):
 def test_an_integer_statistic_in_a_gradient(device, count):
     spec = f"op share(x: [N, D], ids: int[N], G: axis = 4) -> y {{ y = x * x / {count} }}"
     check(device, spec, data.normal((50, 200)), data.indices(50, 4))
+
+
+def test_short_integers_are_compared_in_32_bits_and_others_whole(device):
+    spec = """op f(a: i16[N], b: int[N]) -> (short: bool, long: bool) {
+        short = a * 65536 + index(N) > 0
+        long = a * 131072 > b
+    }"""
+    a, b = np.array([-32768, -1, 0, 1, 16384, 32767], np.int16), np.array([0, -(2**32), 2**32, 0, 0, 2**40])
+    wide = a.astype(np.int64)
+    short, long = run(device, spec, a, b)
+    assert short.tolist() == (wide * 65536 + np.arange(6) > 0).tolist()
+    assert long.tolist() == (wide * 131072 > b).tolist()

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+from normgen.ir.dtypes import DType
+from normgen.runtime.inspection import call_pass
 from tests.devices import buffer_of
 from tests.kernels import data
 from tests.kernels.data import normal
 from tests.kernels.harness import cases, check, load, run, same_bits, thorough
 from tests.kernels.specs import ADD_RMS_NORM, LAYER_NORM, RMS_NORM, RMS_NORM_FP8
+from tests.runtime.recording import RecordingDevice
 
 WIDTHS = [1, 3, 30, 128, 768, 1001, 4097, 16384]
 DTYPES = ["f32", "bf16", "f16", "f64"]
@@ -189,3 +192,14 @@ def test_a_dropout_mask_follows_logical_positions(device):
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 def test_more_rows_than_a_gpu_holds_at_once(device, dtype):
     check(device, LAYER_NORM, normal((4099, 1024), dtype), normal(1024, dtype), normal(1024, dtype))
+
+
+def test_a_wide_row_keeps_its_large_weights_in_registers(device):
+    spec = """op smoothed(x: [T, D], smooth: f32[D]) -> (y: i8, scale: f32[T]) {
+        scale = max(abs(x * smooth), D) / 127
+        y = x * smooth / scale
+    }"""
+    gpu = RecordingDevice(90)
+    (launch,) = call_pass(load(spec), gpu.array(4096, 18944, dtype=DType.BF16), gpu.array(18944)).plan.steps
+    assert launch.schedule.startswith("Row") and "deep in shared memory" in launch.schedule
+    check(device, spec, normal((300, 18944), "bf16"), data.positive(18944), backward=False)

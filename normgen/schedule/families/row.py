@@ -67,8 +67,20 @@ class _GroupLayout:
 
 
 def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling]:
-    if config.team_family or not (usual := _tile(stage, target, config)):
+    if config.team_family:
         return
+    if usual := _tile(stage, target, config):
+        yield from _variants(usual, target, config)
+    # Persistent blocks load a row's weights, and work out what follows from them, only once.
+    weights = [read for read in stage.reads if stage.order[0] in read.axes and not stage.is_streamed(read)]
+    weight_bytes = sum(stage.space.typical(read.axes) * stage.item_bytes(read) for read in weights)
+    outgrow_l1 = weight_bytes > target.profile.l1_kept_bytes
+    if (weights and not usual.spread(Spread.PERSISTENT)) if usual else outgrow_l1:
+        yield from filter(None, [_tile(stage, target, replace(config, depth=config.depth or 2))])
+
+
+def _variants(usual: Tiling, target: Target, config: RowConfig) -> Iterator[Tiling]:
+    stage = usual.stage
     yield usual
     if not config.packs and (leaner := _with_fewer_packs(usual, target, config)):
         yield leaner
@@ -78,10 +90,6 @@ def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling
         yield from filter(None, (_tile(stage, target, each) for each in longer))
     if config == RowConfig() and target.profile.bytes_in_flight > H100.bytes_in_flight:
         yield from _with_larger_tiles(usual, target)
-    # Persistent blocks load a row's weights, and work out what follows from them, only once.
-    has_weights = any(stage.order[0] in read.axes and not stage.is_streamed(read) for read in stage.reads)
-    if has_weights and not usual.spread(Spread.PERSISTENT):
-        yield from filter(None, [_tile(stage, target, replace(config, depth=config.depth or 2))])
 
 
 def _with_larger_tiles(usual: Tiling, target: Target) -> Iterator[Tiling]:
@@ -272,7 +280,7 @@ def _share_out(
         return _split(vectors, config.packs or wanted, most_threads, inner_threads)
     # No team can take over such a row, and half as many threads leave more registers for its elements.
     halved = min(MOST_PACKS, (2 * REGISTERS_PER_SM // MAX_THREADS - SPARE_REGISTERS) // per_pack)
-    has_no_team = (inner_threads > 1 or stage.serial) and not (
+    has_no_team = (inner_threads > 1 or stage.serial or config.depth) and not (
         stage.partial_reductions or ragged or config.team
     )
     if has_no_team and vectors <= most_threads // 2 * halved:

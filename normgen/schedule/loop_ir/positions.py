@@ -2,10 +2,13 @@
 
 from itertools import product
 
-from normgen.ir.dtypes import Kind
+import numpy as np
+
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Const, Index, Map, Node, Param, Size, is_map
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Size, is_map
 from normgen.ir.primitives import apply
+from normgen.schedule.loop_ir.effects import Lookup
 from normgen.schedule.loop_ir.space import Space
 
 
@@ -71,7 +74,7 @@ def _step(node: Map, steps: list[int]) -> int | None:
 def span_of(position: Node, space: Space) -> tuple[int, int] | None:
     """The least and the most that it can be, where simple rules tell."""
     spans: dict[Node, tuple[int, int]] = {}
-    for node in walk([position]):
+    for node in walk([position], stop=lambda node: not is_map(node, "add", "sub", "mul", "floor_div")):
         match node:
             case Const(int(value)):
                 spans[node] = value, value
@@ -82,12 +85,22 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
                     {"add": x + y, "sub": x - y, "mul": x * y}[function]
                     for x, y in product(spans[a], spans[b])
                 ]
-                spans[node] = min(ends), max(ends)
+                if max(map(abs, ends)) < 2**63:  # or it may wrap around
+                    spans[node] = min(ends), max(ends)
+            case Load(name, kind=Kind.INT) | Lookup(name, kind=Kind.INT):
+                spans[node] = _span_of_dtype(space.buffers[name].dtype)
+            case Cast(to=DType() as dtype, kind=Kind.INT):
+                spans[node] = _span_of_dtype(dtype)
             case Map("remainder", (_, Const(int(divisor)))) if divisor > 0:
                 spans[node] = 0, divisor - 1
             case Map("floor_div", (a, Const(int(divisor)))) if a in spans and divisor > 0:
                 spans[node] = spans[a][0] // divisor, spans[a][1] // divisor
     return spans.get(position)
+
+
+def _span_of_dtype(dtype: DType) -> tuple[int, int]:
+    limits = np.iinfo(dtype.numpy)
+    return int(limits.min), int(limits.max)
 
 
 def shift_along(position: Node, dim: str, space: Space) -> int | None:
