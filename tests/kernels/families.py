@@ -151,7 +151,7 @@ FORMS = {
     "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),
     "running sums down columns": Form(RUNNING, _tensors((3, 701, 40)), "Scan family", "Scan family"),
     "recurrence down columns": Form(
-        RECURRENCE, _tensors((2, 1501, 40), (2, 1501, 40)), "Scan family.*deep", "Scan family"
+        RECURRENCE, _tensors((4, 701, 264), (4, 701, 264)), "Scan family", "Scan family"
     ),
     "row that transposes": Form(
         TRANSPOSING, _tensors((64, 2056)), "Row family.* 8 x 4", "family", plain=False
