@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.exact import Exact, is_shift, pinned, repeatable
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Const, Map, Node, Reduce, is_map
+from normgen.ir.nodes import Cast, Const, Gather, Index, Map, Node, Reduce, Scan, is_map
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, centered_over, simplify
 
@@ -48,7 +48,18 @@ def _cheapen(node: Node) -> Node:
             return apply("mul", value, apply("exact_div", 1.0, power))  # of two, so nothing is rounded
         case Map("div", (value, Map("sqrt", (square,)))) if value is Const(1.0) or square.axes < node.axes:
             return build("mul", value, apply("rsqrt", square))
+        case Gather(Scan("cumsum", value, axis, False) as sums, indexed, (at,), Const(0)) if (
+            indexed == (axis,) and axis in value.axes and value.kind is sums.kind and _lags(at, axis)
+        ):
+            return sums.with_operands(node.with_operands(value, at))  # which takes no second kernel
     return node
+
+
+def _lags(position: Node, axis: str) -> bool:
+    match position:
+        case Map("sub", (Index(along), Const(lag))):
+            return along == axis and lag > 0
+    return False
 
 
 def _is_small_integer(exponent: float) -> bool:

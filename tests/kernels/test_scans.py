@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from normgen.runtime.inspection import call_pass
 from tests.kernels import data
-from tests.kernels.harness import cases, check, run, same_bits
+from tests.kernels.harness import cases, check, load, run, same_bits
 
 BODIES = {
     "cumprod": "cumprod(1 + x / 512, T) * a",
@@ -105,3 +106,13 @@ def test_each_draw_is_uniform_and_its_own_whatever_the_memory_order(device):
     assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.03 and (c == c[0]).all()
     assert same_bits(a, np.ascontiguousarray(run(device, spec, data.transposed(x), seed=1)[0]))
     assert not same_bits(a, run(device, spec, x, seed=2)[0])
+
+
+@pytest.mark.parametrize(("lag", "fill", "launches"), [(1, 0, 1), (3, 0, 1), (-1, 0, 2), (1, 5, 2)])
+def test_an_exclusive_sum_is_one_scan(device, lag, fill, launches):
+    spec = scan(f"cumsum(x, T)[T = index(T) - {lag} else {fill}] * a")
+    x = data.array(np.arange(600) % 7).reshape(2, 300, 1)
+    (y,) = check(device, spec, x, np.ones_like(x)).outputs
+    padded = np.pad(x.cumsum(1), [(0, 0), (3, 3), (0, 0)], constant_values=fill)
+    np.testing.assert_array_equal(y, padded[:, 3 - lag : 303 - lag])
+    assert len(call_pass(load(spec), device.put(x), device.put(x)).plan.steps) == launches

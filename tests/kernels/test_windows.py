@@ -1,6 +1,9 @@
-"""Windows that stride, whose gradients ask only the windows that overlap."""
+"""Windows that stride, and other positions from which a gradient can work out its sources."""
+
+import re
 
 import numpy as np
+import pytest
 
 from normgen.binding.view import View
 from normgen.ir.dtypes import DType
@@ -42,3 +45,29 @@ def test_the_chosen_positions_lie_as_the_image_does():
     views = vjp_passes(load(POOL), image)[0].job.views
     assert (views["saved.chosen"].dtype, views["saved.chosen"].strides) == (DType.I8, views["y"].strides)
     assert np.argmin(views["y"].strides) == 1
+
+
+POSITIONS = [
+    "index(I) // 2",
+    "(index(I) + 1) // 3 - 1",
+    "index(I) % 5",
+    "(index(I) - 3) % 11 + 2",
+    "(2 * index(I) + index(K) - 7) % 24",
+    "(3 * index(I) + index(K)) // 2",
+    "(index(I) // 2) ^ 1",
+    "(20 - index(I)) // 4 % 3",
+    "index(T) ^ 5",
+    "(index(T) + index(K)) // 2",
+    "index(I) // 100",
+]
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+def test_the_gradient_of_a_position_that_can_be_undone_is_a_gather(device, position):
+    spec = f"""op moved(x: [N, T], w: [K], v: [I]) -> y: [N, {"I" if "(I)" in position else "T"}] {{
+        y = sum(x[T = {position} else 0] * w, K) * sum(v, I)
+    }}"""
+    inputs = data.normal((7, 24)), data.normal(2), data.normal(12)
+    check(device, spec, *inputs)
+    kernels = vjp_passes(load(spec), *map(device.put, inputs), wrt=["x"])[1].plan.kernels
+    assert not any(re.search("atomic|Table|scatter", kernel.source) for kernel in kernels)

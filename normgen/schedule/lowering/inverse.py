@@ -9,11 +9,12 @@ from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduc
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
 from normgen.schedule.loop_ir.positions import is_regular, step_along, with_one_shift
+from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range
+from normgen.schedule.lowering.undoing import MOST_CANDIDATE_SOURCES, layers, undone
 
-MOST_CANDIDATE_SOURCES = 16  # that a destination compares itself with; more cost more than atomics
-FEWEST_MISSES = 8  # destinations for each of those, from which atomics may cost less all the same
+FEWEST_MISSES = 8  # destinations for each candidate source, from which atomics may cost less all the same
 
 _MOST_PIECES = 4  # of a position that chooses among simpler ones
 
@@ -96,54 +97,46 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
 
 def _inverted(lowering: Lowering, piece: _Sum, dim: str) -> _Sum:
     """Solves `index(dim) = step * index(source) + rest` for the longest source dim that allows it."""
-    space, position = lowering.space, piece.places[dim]
+    space = lowering.space
     sources = [dim] if dim in piece.over else [d for d in space.ordered(piece.over) if d not in piece.places]
+    *wrappers, position = layers(piece.places[dim], frozenset(sources), space)
     steps = {source: step for source in sources if (step := step_along(position, source))}
     if not steps or dim not in space.dims:
         return piece
     source = max(steps, key=lambda source: space.dims[source].typical)
-    if steps[source] > 1 and (window := _window_of(lowering, piece, dim, source)):
-        return _by_overlaps(lowering, piece, dim, source, window)
-    step, rest = steps[source], _folded(gather_at(lowering, position, {source: Const(0)}))
-    distance = build("sub", Index(dim), rest) if step > 0 else build("sub", rest, Index(dim))
-    solved = distance if abs(step) == 1 else apply("floor_div", distance, abs(step))
-    exists = in_range(space, solved, source)
-    if abs(step) > 1:
-        exists = build("and", exists, apply("eq", apply("mul", solved, abs(step)), distance))
-    return _substituted(lowering, piece, dim, {source: solved}, exists)
-
-
-def _window_of(lowering: Lowering, piece: _Sum, dim: str, source: str) -> str | None:
-    """A dim of a fixed size that moves the position by one."""
-    others = lowering.space.ordered(piece.over.difference(piece.places, [source]))
-    fixed = (other for other in others if isinstance(lowering.space.dims[other].size, int))
-    return next((other for other in fixed if step_along(piece.places[dim], other) == 1), None)
-
-
-def _by_overlaps(lowering: Lowering, piece: _Sum, dim: str, source: str, window: str) -> _Sum:
-    """Of windows that stride, a destination asks only the few that overlap at it."""
-    space, position = lowering.space, piece.places[dim]
-    step = step_along(position, source) or 1
-    overlaps = -(-space.dims[window].typical // step)
-    rest = _folded(gather_at(lowering, position, {source: Const(0), window: Const(0)}))
-    distance = with_one_shift(build("sub", Index(dim), rest))
-    at = {source: apply("floor_div", distance, step), window: apply("remainder", distance, step)}
-    if overlaps > 1:
-        back = Index(space.add_dim("overlap", overlaps, overlaps))
-        at = {
-            source: apply("sub", at[source], back),
-            window: apply("add", at[window], apply("mul", back, step)),
-        }
-        piece = replace(piece, over=piece.over | back.axes)
-    exists = build("and", *(in_range(space, solved, name) for name, solved in at.items()))
-    return _substituted(lowering, piece, dim, at, exists)
-
-
-def _substituted(lowering: Lowering, piece: _Sum, dim: str, at: dict[str, Node], exists: Node) -> _Sum:
-    """Without the place along `dim`, now that the source dims `at` follow from it."""
-    value = build("where", exists, gather_at(lowering, piece.value, at), 0.0)
+    goal, step = undone(wrappers, Index(dim), space), steps[source]
+    piece = replace(piece, over=piece.over | goal.choices)
+    if step > 1 and (window := _window_of(space, piece, position, source)):
+        rest = _folded(gather_at(lowering, position, {source: Const(0), window: Const(0)}))
+        at = _overlapping(space, with_one_shift(build("sub", goal.value, rest)), source, step, window)
+        piece = replace(piece, over=piece.over | (at[window].axes - goal.value.axes - rest.axes))
+        exists = build("and", *(in_range(space, solved, name) for name, solved in at.items()))
+    else:
+        rest = _folded(gather_at(lowering, position, {source: Const(0)}))
+        distance = build("sub", goal.value, rest) if step > 0 else build("sub", rest, goal.value)
+        at = {source: distance if abs(step) == 1 else apply("floor_div", distance, abs(step))}
+        exists = in_range(space, at[source], source)
+        if abs(step) > 1:
+            exists = build("and", exists, apply("eq", apply("mul", at[source], abs(step)), distance))
+    value = build("where", build("and", exists, goal.exists), gather_at(lowering, piece.value, at), 0.0)
     places = {other: gather_at(lowering, p, at) for other, p in piece.places.items() if other != dim}
     return _Sum(value, places, piece.over.difference(at))
+
+
+def _window_of(space: Space, piece: _Sum, position: Node, source: str) -> str | None:
+    """A dim of a fixed size that moves the position by one."""
+    others = space.ordered(piece.over.difference(piece.places, [source]))
+    fixed = (other for other in others if isinstance(space.dims[other].size, int))
+    return next((other for other in fixed if step_along(position, other) == 1), None)
+
+
+def _overlapping(space: Space, distance: Node, source: str, step: int, window: str) -> dict[str, Node]:
+    """The few windows that overlap at that distance from the first, and the place in each."""
+    last, within = apply("floor_div", distance, step), apply("remainder", distance, step)
+    if (overlaps := -(-space.dims[window].typical // step)) == 1:
+        return {source: last, window: within}
+    back = Index(space.add_dim("overlap", overlaps, overlaps))
+    return {source: apply("sub", last, back), window: apply("add", within, apply("mul", back, step))}
 
 
 def _folded(position: Node) -> Node:
