@@ -76,7 +76,8 @@ def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling
     weight_bytes = sum(stage.space.typical(read.axes) * stage.item_bytes(read) for read in weights)
     outgrow_l1 = weight_bytes > target.profile.l1_kept_bytes
     if (weights and not usual.spread(Spread.PERSISTENT)) if usual else outgrow_l1:
-        yield from filter(None, [_tile(stage, target, replace(config, depth=config.depth or 2))])
+        depth = config.depth or (2 if usual else 1)  # one row that is so long keeps memory busy
+        yield from filter(None, [_tile(stage, target, replace(config, depth=depth))])
 
 
 def _variants(usual: Tiling, target: Target, config: RowConfig) -> Iterator[Tiling]:
