@@ -244,6 +244,20 @@ def test_a_checkpoint_keeps_only_its_inputs_and_draws_the_same_masks():
     assert len(log.reports[1].swapped) == 3
 
 
+def test_a_batch_norm_in_a_checkpoint():
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.norm = nn.Conv1d(5, 5, 5, padding=2), nn.BatchNorm1d(5, momentum=0.3)
+
+        def forward(self, x):
+            return checkpoint(
+                lambda x: (self.norm(self.convolution(x).sin()) + x).relu(), x, use_reentrant=False
+            )
+
+    assert len(check_module(Checkpointed(), random(*ROW), fullgraph=False).ops) == 1
+
+
 def mlp():
     layers = nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)
     return randomised(nn.Sequential(*layers))

@@ -171,6 +171,7 @@ def shifted(hidden, weight, bias, labels):
 
 def summed(hidden, weight, bias, labels):
     scores = F.linear(hidden, weight, bias).flatten(0, 1)
+    scores = scores * scores / 9
     return F.cross_entropy(
         scores, labels.flatten().abs() % WORDS, reduction="sum", ignore_index=2, label_smoothing=0.2
     )

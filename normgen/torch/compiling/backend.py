@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import checkpoint
 
 from normgen.adapters.torch.routes import call_by_handle
 from normgen.errors import CallError
 from normgen.runtime.definition import definition_of
 from normgen.runtime.operator import Operator
-from normgen.torch.compiling import private
+from normgen.torch.compiling import checkpoints, private
 from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.modes import Modes, modes_of
 from normgen.torch.compiling.nodes import name_of, tensors_of
@@ -23,8 +22,7 @@ from normgen.torch.private import FakeTensor
 from normgen.torch.report import Report
 
 _log = logging.getLogger("normgen.torch")
-_CHECKPOINT = "tag_activation_checkpoint"
-_FAST_WITHOUT_INDUCTOR = {_CHECKPOINT, "autograd_function_apply", "triton_kernel_wrapper_mutation"}
+_FAST_WITHOUT_INDUCTOR = {checkpoints.CHECKPOINT, "autograd_function_apply", "triton_kernel_wrapper_mutation"}
 
 
 def backend(
@@ -96,28 +94,21 @@ def _rewrite_all(module: GraphModule, settings: Settings, modes: Modes, compilat
     report = rewrite(module, settings, modes, compilation)
     done = set[str]()
     for node in list(module.graph.nodes):
-        if isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ == _CHECKPOINT:
+        if checkpoints.is_checkpoint(node):
             name, body = node.args[0].target, getattr(module, node.args[0].target)
             if name not in done:
                 done.add(name)
+                checkpoints.mark_inputs(node, body)
                 inner = _rewrite_all(body, settings, modes_of(node), compilation)
                 report.swapped.update({f"{name}.{key}": text for key, text in inner.swapped.items()})
                 report.left.update({f"{name}.{key}": text for key, text in inner.left.items()})
-            if not settings.for_inductor:  # the node only tags its body for AOTAutograd
-                node.target, node.kwargs = _checkpointed, _checkpoint_keywords(node)
+            if not settings.for_inductor:
+                checkpoints.make_real(node, body)
         elif node.target is call_by_handle and not settings.for_inductor and not node.args[2].get("sharded"):
             operator, (_, inputs, keywords) = Operator(definition_of(node.args[0])), node.args
             node.target, node.args, node.kwargs = _named(operator), tuple(inputs), dict(keywords)
     module.recompile()
     return report
-
-
-def _checkpoint_keywords(node: Node) -> dict[str, Any]:
-    return {name: value for name, value in node.kwargs.items() if name not in ("use_reentrant", "context_fn")}
-
-
-def _checkpointed(body: GraphModule, *args: Any, **keywords: Any) -> Any:
-    return checkpoint(body.forward, *args, use_reentrant=False, **keywords)
 
 
 def _named(operator: Operator) -> Callable[..., Any]:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 from normgen.errors import Error
 from normgen.runtime.operator import Operator, restore
@@ -59,11 +61,12 @@ def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
 def _way_to_loss(linear: Node) -> tuple[list[Node], list[Node], Node | None]:
     """The slices of rows, then the work on each logit, and the loss, if nothing else reads any of these."""
     slices, steps, node = list[Node](), list[Node](), linear
-    width, rank = hints(example(linear).shape[-1:]), example(linear).dim()
+    width, rank = example(linear).shape[-1], example(linear).dim()
     while (user := only_user(node)) and user.args[:1] == (node,) and kind_of(user) is Kind.FUSIBLE:
         if user.target is F.cross_entropy:
             return slices, steps, user if example(node).dim() == 2 else None
-        if not isinstance(example(user), Tensor) or hints(example(user).shape[-1:]) != width:
+        shape = getattr(example(user), "shape", ())
+        if not (shape and statically_known_true(shape[-1] == width)):
             break
         if (
             operator_of(user) in _POINTWISE
@@ -115,7 +118,8 @@ def _text(linear: Node, steps: Sequence[Node], settings: dict[str, Any]) -> str:
 
         def losses(x: Tensor) -> Tensor:
             for step in steps:
-                x = function_of(step)(x, *step.args[1:], **step.kwargs)
+                args, kwargs = map_arg((step.args, step.kwargs), {step.all_input_nodes[0]: x}.get)
+                x = function_of(step)(*args, **kwargs)
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
             return F.cross_entropy(wide, target, reduction="none", **options)
 

@@ -43,6 +43,11 @@ def is_static(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def share_marks(outer: Node, placeholder: Node) -> None:
+    """Makes `is_static` say the same of both."""
+    placeholder.meta["tensor_dict"] = outer.meta.get("tensor_dict", {})
+
+
 def all_numbers_are_symbols() -> bool:
     """As under `dynamic=True`. Otherwise a symbol stands for a number that has been seen to change."""
     return not torch._dynamo.config.assume_static_by_default
