@@ -216,6 +216,8 @@ def test_strides_that_decide_what_the_code_does_are_checked(code):
 def test_a_size_of_one_can_turn_a_copy_into_a_view():
     with pytest.raises(normgen.CallError, match="only if"):
         trace(through_reshape, normal(3, 4))(normal(1, 4))
+    with pytest.raises(normgen.CallError, match="only if"):
+        trace(lambda x: through_reshape(F.avg_pool1d(x, 2)), normal(3, 4))(normal(3, 2))
 
 
 def test_strides_that_decide_nothing_are_free():

@@ -11,7 +11,8 @@ import torch
 from normgen.torch.translation.assumptions import family
 from normgen.torch.translation.runs import TensorFacts, TracedCode
 from tests.offload.support import DEVICE
-from tests.translation.programs import STEPS, Maker, random_program
+from tests.translation.programs import Maker, random_program
+from tests.translation.steps import STEPS
 from tests.translation.support import (
     AGREED,
     ALL_RULES,

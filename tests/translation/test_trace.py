@@ -335,6 +335,12 @@ def through_a_view(x):
     return y
 
 
+def through_a_repeating_view(x):
+    rows = (x[0] * 2).expand_as(x)
+    rows[0].mul_(2)
+    return rows
+
+
 OUTSIDE = torch.ones(20, device=DEVICE)
 
 
@@ -358,6 +364,7 @@ OUTSIDE = torch.ones(20, device=DEVICE)
         (lambda x: x.sort(0).values.flatten().sort().values, "no sorting beyond 64"),
         (caught, "`mode`"),
         (through_a_view, "through a view"),
+        (through_a_repeating_view, "through a view"),
     ],
 )
 def test_what_the_language_cannot_say_is_named(function, message):

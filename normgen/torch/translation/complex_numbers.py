@@ -65,6 +65,7 @@ def _result(call: OperatorCall, real: Term, imaginary: Term) -> Value:
     if dtype is torch.float64 and not any(each.dtype.to_real() is dtype for each in call.operands):
         raise Untranslatable("it computes in float64 from narrower inputs")
     both = stacked([real, imaginary], _pair(call))
+    call.keep_apart(*dims, _pair(call))
     return Value(cast(both, dtype, frozenset({dtype})) if call.recording.rounds else both, dims, call.dtype)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from normgen.torch.translation.assumptions import Strides
 from normgen.torch.translation.layout import is_implied
 from normgen.torch.translation.recorder import Recorder
-from normgen.torch.translation.sizes import leaves
+from normgen.torch.translation.sizes import flat
 
 _OPERATORS = {
     **{"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"},
@@ -35,7 +35,8 @@ def conditions(recorder: Recorder, names: Sequence[str]) -> list[str]:
         if assume.has_slices or not all(map(_order, filter(Tensor.dim, fakes))):
             needed += _pinned(list(spelt), recorder)
         if assume.strides is Strides.SAME_ORDER_AND_NO_ONES:
-            known = (sizes.of([axis]) for axis in leaves(sizes.axes.values()))
+            axes = dict.fromkeys(flat(dim for value in recorder.shapes for dim in value.dims))
+            known = (sizes.of([axis]) for axis in axes if sizes.of([axis]).free_symbols)
             needed += [size > 1 if sizes.example(size) > 1 else sympy.Eq(size, 1) for size in known]
         texts += [text for name, fake in zip(names, fakes, strict=True) for text in _strides(name, fake)]
     for condition in (each for each in needed if not is_implied(each, sizes)):

@@ -56,7 +56,7 @@ class Memory:
             raise Untranslatable("it reads a tensor that is neither passed to it nor its module's")
         if (value := self.known(tensor)) is None:
             raise Untranslatable(
-                "the translator cannot follow a write through a view such as `reshape` gives"
+                "the translator cannot follow a write through a view such as `reshape` or `expand` gives"
             )
         return value
 

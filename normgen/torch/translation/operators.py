@@ -38,6 +38,7 @@ from normgen.torch.translation.terms import Value, reads_tensor
 
 aten = torch.ops.aten
 _EACH_ITS_OWN_DTYPE = ("broadcast_tensors",)
+_REPEATING = ("expand", "expand_as", "broadcast_tensors", "meshgrid", "unfold")
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
@@ -49,6 +50,7 @@ class Operators(TorchDispatchMode):
         self.log: list[str] = []  # each with its arguments, at the examples' sizes
         self.dtype_donors: list[Value] = []  # whose dtypes the running function may pass on as constants
         self.untracked: set[int] = set()  # the ids of results that autograd is sure to know nothing of
+        self._repeating: set[int] = set()  # and of views in which a write to one element may change others
         self._recording, self._memory, self._refuse = recording, memory, refuse
         self._differentiates = torch.is_grad_enabled()
 
@@ -160,7 +162,9 @@ class Operators(TorchDispatchMode):
                 value = without_put(value)
                 self._memory.bind(tensor, value.detached() if stops and tensor is not first else value)
         self._note_tracking(name, named, results, in_place, stops and not is_view)
-        if is_view and not stops and name not in _MAY_COPY:
+        if name in _REPEATING or (is_view and id(first) in self._repeating):
+            self._repeating.update(map(id, results))
+        elif is_view and not stops and name not in _MAY_COPY:
             for view, lens in zip(results, call.lenses, strict=False):
                 if view is not first:
                     self._memory.note_view(view, first, lens)

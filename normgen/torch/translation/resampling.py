@@ -112,13 +112,23 @@ def _step(call: OperatorCall, dim: Dim, new: Dim, factor: float | None) -> Term:
     return term(1 / factor)
 
 
+def _repeats_evenly(call: OperatorCall, copies: int, length: Size) -> bool:
+    """Whether PyTorch's positions, which it rounds to f32, take each element equally often."""
+    if copies.bit_count() == 1:
+        return True
+    is_rounded_down = "exact" not in call.name and float(np.float32(1 / copies)) < 1 / copies
+    if is_rounded_down or call.sizes.example(length) >= _EXACT_POSITIONS:
+        return False
+    call.sizes.bounds.append(length < _EXACT_POSITIONS)
+    return True
+
+
 @rule(*(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)))
 def _nearest(call: OperatorCall) -> Value:
     sizes, value, positions = call.sizes, call.first, {}
     for place, (dim, length, factor) in enumerate(_targets(call), 2):
         copies = _copies(call, dim, length, factor)
-        if copies and ("exact" in call.name or float(np.float32(1 / copies)) >= 1 / copies):
-            sizes.bounds.append(length < _EXACT_POSITIONS)
+        if copies and _repeats_evenly(call, copies, length):
             value = value.with_dims(place, (*dim, *sizes.new_dim(copies, "PQR")))
             continue
         new = sizes.derived_dim(length, "IJK")

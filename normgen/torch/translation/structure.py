@@ -134,7 +134,7 @@ class StructuredOperator(Operator):
     __hash__ = Operator.__hash__
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
-        has_containers = any(isinstance(each, tuple | list | dict) for each in inputs)
+        has_containers = not all(hasattr(each, "shape") for each in inputs)
         flat = list(self._unpacked(inputs) if has_containers else inputs)
         for place, name in self._complex_inputs.items():
             if place < len(flat):
