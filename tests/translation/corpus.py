@@ -1,12 +1,14 @@
 """Functions and modules of transformers, diffusers, timm and PyG, with arguments for each at two sizes.
 
-They were drawn before the translator had seen them. The distinct functions and modules of each library were
-shuffled, and taken in that order, but for those that:
+They were drawn in three batches, each before the translator had seen it. The distinct functions and modules
+of each library were shuffled, and taken in that order, but for those that:
 
 - hold a large matrix product, a learned convolution or attention;
 - take no tensor, or draw random numbers, so that there is nothing to compare;
 - edit a graph's structure or otherwise give results whose sizes depend on the data;
 - are no layer at all, but matchers, optimizers, or helpers of generation, loading and communication.
+
+`NAMED` were chosen: the rotary embeddings of five well-known models, and the loss of language models.
 """
 
 import importlib
@@ -304,7 +306,6 @@ PYG = [
     function("g.utils._softmax:softmax", nodes, graphs, None, 4),
 ]
 
-# The next ones in the same order.
 SECOND = [
     function("transformers.loss.loss_grounding_dino:sigmoid_focal_loss", angles, unit("B T D"), 3),
     module("t.falcon_h1:FalconH1RMSNormGated", [16, 1e-6, 2], tokens, tokens),

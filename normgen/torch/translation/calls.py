@@ -18,7 +18,7 @@ class Recording:
     """What the rules of one translation share."""
 
     rounds: bool  # each operator's result, as eager PyTorch does; else only casts round
-    takes_products: bool = False  # short matrix products and depthwise convolutions
+    takes_products: bool = False  # what takes many steps for each element, as `Recorder` lists it
     sizes: Sizes = field(default_factory=Sizes)
     history: list[Value] = field(default_factory=list)  # every value so far; the axes of each stay distinct
     partitions: list[tuple[Dim, tuple[Dim, ...]]] = field(

@@ -63,6 +63,10 @@ def _top(call: OperatorCall) -> list[Value]:
     count = sizes.from_code(call["k"]) if call.name == "topk" else sizes.of(axes)
     if sizes.example(count) > MOST_PLACES:
         raise Untranslatable(f"the language has no sorting beyond {MOST_PLACES} places")
+    if call.name != "topk" and not call.recording.takes_products:
+        raise Untranslatable(
+            "it compares each element with all others, which is too slow to be worth an op here"
+        )
     places = dims[call.place(call["dim"])] = sizes.new_dim(sizes.length(sizes.pin(count)))
     call.keep_apart(places, *call.first.dims)
     v = spread(call.first.term, axes)

@@ -43,8 +43,8 @@ class Recorder:
         """With `names`, terms are named after the code's variables.
 
         Without `symbols`, the code gets each size as an int, and so fixes it. `device` is the one that the
-        code is told its tensors are on, if not their own. With `products`, short matrix products and
-        depthwise convolutions translate too.
+        code is told its tensors are on, if not their own. With `products`, what takes many steps for each
+        element translates too: short matrix products, depthwise convolutions and sorts.
         """
         self.recording = Recording(rounds, products)
         self._memory = Memory(self.recording)

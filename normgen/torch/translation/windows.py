@@ -223,7 +223,7 @@ def _filters(call: OperatorCall, count: int) -> tuple[Dim, Value]:
         )
     sizes.equate(sizes.of(channels), groups)
     sizes.pin(taps)
-    filters = (*channels, *sizes.new_dim(sizes.pin(ratio(sizes.of(weight.dims[0]), sizes.of(channels)))))
+    filters = (*channels, *sizes.new_dim(sizes.example(sizes.of(weight.dims[0]) / sizes.of(channels))))
     x = x.with_dims(len(x.dims) - count - 1, filters).with_dims(len(x.dims), *[()] * count, count=0)
     _, weight = aligned(call.recording, [x, weight.with_dims(1, *[()] * count)])
     sizes.match([filters], weight.dims[:1])
