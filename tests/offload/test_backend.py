@@ -290,6 +290,22 @@ def test_a_linear_layer_of_odd_width_is_padded(dynamic, monkeypatch):
         assert "pad" in check(function, inputs, dynamic=dynamic).ops
 
 
+def test_small_work_waits_until_it_is_needed():
+    def noting(graph, inputs):
+        run = normgen.torch.backend(graph, inputs, options=EVERYWHERE)
+        names.extend(getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        return run
+
+    def moved(x, w, angles):
+        table = angles.cos() @ w
+        early = table.sin() * 2
+        return F.linear(F.linear(x, w), w), torch.cdist(x, early)
+
+    names = []
+    torch.compile(moved, backend=noting)(random(5, 8), random(*MATRIX), random(*MATRIX))
+    assert names.index("normgen_sin_mul") > max(at for at, name in enumerate(names) if name == "linear")
+
+
 def test_an_infinite_bias_stays_so():
     x, w, b = random(*ROW), random(*MATRIX), random(*VECTOR)
     b.data[2] = -torch.inf

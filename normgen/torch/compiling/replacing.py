@@ -1,6 +1,5 @@
 """Puts the calls of ops in the place of their regions' nodes, and the graph back in order."""
 
-import heapq
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -13,11 +12,13 @@ from normgen.torch.compiling import effects, private, products
 from normgen.torch.compiling.boundaries import Region
 from normgen.torch.compiling.effects import is_view, memory_of
 from normgen.torch.compiling.layouts import Layouts
-from normgen.torch.compiling.nodes import example
+from normgen.torch.compiling.nodes import count, example
+from normgen.torch.compiling.ordering import sort
 from normgen.torch.compiling.sites import CallSite
-from normgen.torch.compiling.traits import traits_of
+from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 
 _SEEDS = 2**63 - 1
+_LIGHT = 1 << 20  # elements; holding so few for longer costs no memory to speak of
 
 
 @dataclass
@@ -34,6 +35,7 @@ def replace_regions(
 ) -> None:
     owners = {node: site.region for site in sites for node in site.region.members}
     last_writes = _last_writes(graph)
+    light = {node for node in graph.nodes if _is_light(node)}
     overwritten = {site.region: _overwritten(site, last_writes) for site in sites}
     for mark in [node for node in graph.nodes if products.marks_bias(node) and node in owners]:
         products.settle_bias(mark, is_taken=True)
@@ -56,7 +58,12 @@ def replace_regions(
             after[stand_ins.get(node, node)] += [stand_ins.get(of, of) for of in earlier]
     for call, copies in copies_for.items():
         after |= {copy: [earlier for earlier in after[call] if earlier is not call] for copy in copies}
-    _sort(graph, {segment.end for segment in segments}, after)
+    light |= {of for region, call in calls.items() if region.size < _LIGHT for of in (call, *call.users)}
+    sort(graph, {segment.end for segment in segments}, after, light)
+
+
+def _is_light(node: Node) -> bool:
+    return kind_of(node) is Kind.FUSIBLE and all(count(of) < _LIGHT for of in (node, *node.all_input_nodes))
 
 
 def _last_writes(graph: Graph) -> dict[Hashable, Node]:
@@ -105,33 +112,3 @@ def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwr
         elif readers:
             assert is_view(node), "PyTorch must not repeat an op's work, such as a write"
             remaining.add(node)
-
-
-def _sort(graph: Graph, ends: set[Node], after: Mapping[Node, list[Node]]) -> None:
-    """Moves nodes behind those that they need, within their segments, and otherwise keeps their order."""
-    nodes = list[Node]()
-    for node in list(graph.nodes):
-        if node in ends:
-            for each in _in_order(nodes, after):
-                node.prepend(each)
-            nodes = []
-        elif node.op != "placeholder":
-            nodes.append(node)
-
-
-def _in_order(nodes: list[Node], after: Mapping[Node, list[Node]]) -> list[Node]:
-    places = {node: place for place, node in enumerate(nodes)}
-    needs = {node: {*node.all_input_nodes, *after.get(node, ())} & places.keys() - {node} for node in nodes}
-    followers = defaultdict[Node, list[Node]](list)
-    for node in nodes:
-        for needed in needs[node]:
-            followers[needed].append(node)
-    ready, done = [places[node] for node in nodes if not needs[node]], []
-    while ready:
-        done.append(node := nodes[heapq.heappop(ready)])
-        for follower in followers[node]:
-            needs[follower].remove(node)
-            if not needs[follower]:
-                heapq.heappush(ready, places[follower])
-    assert len(done) == len(nodes), "regions make no cycle"
-    return done
