@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import islice, product
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from normgen.torch.translation import variants
 from normgen.torch.translation.assumptions import family
 from normgen.torch.translation.private import fake_of
 from normgen.torch.translation.recorder import Recorder
@@ -273,6 +275,7 @@ def assert_checked(verdicts):
 
 
 @pytest.mark.parametrize("rule", ALL_RULES)
+@mock.patch.multiple(variants, _MOST_RUNS=24, _MOST_RUNS_AT_OTHER_RANKS=1)  # which take most of the time
 def test_a_rule_on_a_few_samples(rule):
     narrow = random.Random(rule).choice
     dtypes = [torch.float32, narrow(DTYPES[:2]), narrow([torch.int32, torch.int8, torch.uint8])]
