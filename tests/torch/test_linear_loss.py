@@ -200,3 +200,20 @@ def test_the_backend_uses_it_at_any_size():
             inputs = [*layer(*rows), labels_for(*rows)]
             assert_same(step(ours, inputs), step(summed, inputs), 1e-4)
     assert log.ops.count("linear_loss") == len(log.reports) == 2
+
+
+def averaged(hidden, weight, bias, labels):
+    return F.cross_entropy(F.linear(hidden, weight, bias).view(-1, WORDS), labels.view(-1))
+
+
+def test_a_batch_without_labels_has_no_loss_and_leaves_the_weights_alone():
+    inputs = [*layer(3, 6), torch.full((3, 6), -100, device=DEVICE)]
+    with logged() as log:
+        actual = step(compiled(averaged), inputs)
+    torch.testing.assert_close(actual, step(averaged, inputs), equal_nan=True)
+    assert actual[0].isnan() and not any(map(torch.any, actual[1:])) and "linear_loss" in log.ops
+
+
+@pytest.mark.parametrize("rows, bias", [((3, 6), (1, WORDS)), ((3, 6), (6, WORDS)), ((), (WORDS,))])
+def test_the_backend_takes_any_shapes_that_a_linear_layer_does(rows, bias):
+    check(averaged, [*layer(*rows)[:2], random(*bias), labels_for(*rows).abs() % WORDS], 1e-4)

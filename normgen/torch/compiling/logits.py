@@ -47,15 +47,18 @@ def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
     """`nodes` are one segment."""
     for linear in (node for node in nodes if name_of(node) == "linear" and bytes_of(node) >= LARGE_LOGITS):
         slices, steps, loss = _way_to_loss(linear)
-        is_plain = (
-            example(argument(linear, 1, "weight")).dim() == 2
-            and not memory_of(linear.all_input_nodes) & written
-        )
+        is_plain = _has_usual_shapes(linear) and not memory_of(linear.all_input_nodes) & written
         if loss in nodes and loss is not None and is_plain and (settings := _settings(loss)):
             with suppress(Error):  # the translator refuses it, so it runs on whole logits
                 key = Subgraph([linear, *sorted([*slices, *steps]), loss]).key
                 text = remembered("losses", key, partial(_text, linear, steps, settings))
                 _replace(linear, slices, loss, settings, _operator(text))
+
+
+def _has_usual_shapes(linear: Node) -> bool:
+    """`linear_loss` broadcasts neither the weight nor the bias."""
+    weight, bias = example(argument(linear, 1, "weight")), argument(linear, 2, "bias")
+    return weight.dim() == 2 and (bias is None or hints(example(bias).shape) == hints(weight.shape[:1]))
 
 
 def _way_to_loss(linear: Node) -> tuple[list[Node], list[Node], Node | None]:
@@ -144,8 +147,8 @@ def _replace(
     def normgen_linear_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
         for subscript in subscripts:
             hidden = hidden[subscript]
-        total = linear_loss(op, hidden.flatten(0, -2), weight, labels, bias=bias)
-        return (total / (labels != ignored).sum() if is_mean else total).to(dtype)
+        total = linear_loss(op, torch.atleast_2d(hidden).flatten(0, -2), weight, labels, bias=bias)
+        return (_mean(total, (labels != ignored).sum()) if is_mean else total).to(dtype)
 
     function: Callable[..., Tensor] = normgen_linear_loss
     operands = (argument(linear, at, name) for at, name in enumerate(("input", "weight", "bias")))
@@ -158,3 +161,8 @@ def _replace(
         node, unused = node.all_input_nodes[0], node
         loss.graph.erase_node(unused)
     loss.graph.erase_node(linear)
+
+
+def _mean(total: Tensor, rows: Tensor) -> Tensor:
+    """As in PyTorch, that of no rows is NaN, and yet its gradient is zero."""
+    return torch.where(rows > 0, total, torch.nan) / rows
