@@ -1,11 +1,13 @@
 """The backend does all that Dynamo's graph did: aliases, writes, randomness, hooks and higher derivatives."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -326,6 +328,23 @@ def test_backward_under_a_mode_and_for_some_results():
         actual = torch.autograd.grad(y.sum(), x, retain_graph=True)
     batch = torch.autograd.grad(y, x, torch.ones(2, *ROW, device=DEVICE), is_grads_batched=True)
     assert_same([*actual, batch[0][1]], torch.autograd.grad(model(x).sum(), x) * 2, 1e-4)
+
+
+def test_forward_mode_never_loses_a_tangent():
+    def function(x):
+        return (x * 2).sin() + 1
+
+    def slope(function, x, tangent):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+
+    inputs = random(*ROW).detach(), random(*ROW).detach()
+    with warnings.catch_warnings(action="ignore"):  # PyTorch scripts its own formulas, which it deprecates
+        expected = slope(function, *inputs)
+    assert_same([compiled(slope)(function, *inputs)], [expected])
+    (ours := compiled(function))(inputs[0])
+    with pytest.raises(normgen.CallError, match="forward-mode"):
+        slope(ours, *inputs)
 
 
 def test_inference_mode():

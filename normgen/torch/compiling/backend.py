@@ -52,7 +52,7 @@ def backend(
         if has_mode or others
         else _needs_inductor(graph, everywhere)
     )
-    if everywhere or _is_on_gpu(graph):
+    if (everywhere or _is_on_gpu(graph)) and not _has_tangents(graph):
         settings = Settings(bool(everywhere), bool(reason), None if folder is None else Path(folder))
         with Compilation() as compilation:
             _log.info("%s", _rewrite_all(graph, settings, Modes.current(), compilation))
@@ -70,6 +70,11 @@ def _all_nodes(module: GraphModule) -> list[Node]:
 
 def _is_on_gpu(module: GraphModule) -> bool:
     return any(tensor.is_cuda for node in _all_nodes(module) for tensor in tensors_of(node))
+
+
+def _has_tangents(module: GraphModule) -> bool:
+    """An op cannot tell that the graph has turned on forward mode, and would drop them."""
+    return any(private.makes_dual(node.target) for node in _all_nodes(module))
 
 
 def _needs_inductor(module: GraphModule, everywhere: bool) -> str:

@@ -9,9 +9,10 @@ from torch import Tensor
 from normgen.adapters.torch import private
 from normgen.adapters.torch.autograd import with_modes
 from normgen.adapters.torch.eager import end_with_autograd
-from normgen.adapters.torch.tensors import are_plain
+from normgen.adapters.torch.tensors import are_plain, has_tangent
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Options
+from normgen.errors import CallError
 from normgen.ir.program import Role
 from normgen.runtime.backward import Backward
 from normgen.runtime.call import CallWriter
@@ -125,6 +126,8 @@ class RegionCall:
 
     def _call_in_the_open(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """As any op, which tracers, modes and transforms can see. It stores every output."""
+        if any(map(has_tangent, tensors)):  # the formula detaches each output that needed no gradient
+            raise CallError("a compiled graph takes no forward-mode tangent; make the dual tensor inside it")
         results = self._operator(*tensors, **self._formula.keywords)
         return tuple(map(_in_order, [results] if len(self._names) == 1 else results or (), self._orders))
 

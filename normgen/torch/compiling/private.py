@@ -29,6 +29,11 @@ def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload | OpOverloadPacket) and str(target).startswith("aten.")
 
 
+def makes_dual(target: Any) -> bool:
+    """Whether it gives a tensor a tangent. The function's home differs among PyTorch's versions."""
+    return getattr(target, "__name__", "") in ("make_dual", "_make_dual")
+
+
 def only_reads(target: Any) -> bool:
     """Whether a function that the backend cannot look into is known to write to none of its operands."""
     if isinstance(target, OpOverloadPacket):
