@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normgen
-from normgen.torch.compiling import boundaries
+from normgen.torch.compiling import boundaries, sites
 from tests.offload.compiling import check, check_module, compiled, logged, strides
 from tests.offload.support import DEVICE, assert_same, random, randomised, step
 
@@ -149,6 +149,39 @@ def test_writes_and_aliases(function):
 @pytest.mark.parametrize("function", [view_taken_before_a_write, base_read_after_a_write, slices_written])
 def test_gradients_through_writes(function):
     check(function, [random(*ROW), random(*ROW)], 1e-4)
+
+
+def test_pytorch_still_copies_a_slice_that_an_op_could_store_densely(monkeypatch):
+    def function(x, y):
+        part = (x.sin() + 1)[..., 1:]
+        double_(y)
+        double_(copy := part.contiguous())
+        return part + copy
+
+    monkeypatch.setattr(sites, "_fault", lambda site: "slow" * (site.call.definition.op.name == "copy"))
+    inputs = random(*ROW).detach(), random(*ROW).detach()
+    assert_same([compiled(function)(*inputs)], [function(*inputs)], 1e-4)
+
+
+def strided_like_a_slice(x):
+    part = x.sin()[..., 1:]
+    return part.as_strided((2, 3, 3), part.stride()) * 2
+
+
+def strided_beyond_a_slice(x):
+    return (x.sin() + 1)[1].add_(1).as_strided((9,), (2,), 33).cos()
+
+
+def scattered_by_strides(x):
+    return torch.as_strided_scatter((x.sin() + 1)[..., :4], x[0, 0, :2], (2,), (8,)).cos()
+
+
+@pytest.mark.parametrize("function", [strided_like_a_slice, strided_beyond_a_slice, scattered_by_strides])
+def test_as_strided_finds_all_the_memory_of_a_view(function):
+    x = random(*ROW).detach()
+    with logged() as log:
+        assert_same([compiled(function)(x)], [function(x)], 1e-4)
+    assert log.ops
 
 
 def test_an_op_writes_a_cache_and_autograd_hears_of_it():

@@ -13,7 +13,7 @@ from normgen.torch.compiling.nodes import count, example, hints, is_part, is_tup
 from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.replay import Formula, Output
 from normgen.torch.compiling.subgraph import Subgraph
-from normgen.torch.compiling.traits import traits_of
+from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 
 LARGE = 1 << 19  # elements; below that, a kernel takes less time than the host needs to launch it
 
@@ -117,6 +117,9 @@ def _can_be_stored(view: Node, visible: Memory) -> bool:
     if is_part(view):
         return not is_view(source)
     if is_tuple(view) or marks_bias(view) or only_user(source) is not view or memory_of([view]) & visible:
+        return False
+    # PyTorch could skip the copy that such a reader makes of a slice, and return the stored tensor itself.
+    if memory_of(user for user in view.users if kind_of(user) is Kind.FUSIBLE) & visible:
         return False
     tensor = example(view)
     is_expanded = any(

@@ -90,13 +90,20 @@ def written_memory(nodes: Iterable[Node]) -> Memory:
 
 
 def visible_memory(graph: Graph) -> Memory:
-    """That which the caller gets, or which some node overwrites."""
-    return written_memory(graph.nodes) | memory_of(graph.output_node().all_input_nodes)
+    """That which the caller gets, or which some node overwrites or addresses."""
+    returned = memory_of(graph.output_node().all_input_nodes)
+    return returned | written_memory(graph.nodes) | _addressed_memory(graph)
+
+
+def _addressed_memory(graph: Graph) -> Memory:
+    """`as_strided` and its kin can reach all of it, whichever view they are given."""
+    addressing = (node for node in graph.nodes if name_of(node).startswith("as_strided"))
+    return memory_of(operand for node in addressing for operand in tensor_operands(node))
 
 
 def remove_writes(graph: Graph) -> None:
     """A write in place to a temporary becomes a new tensor, where no other view of it is read afterwards."""
-    holders = defaultdict[Hashable, list[Node]](list)
+    holders, addressed = defaultdict[Hashable, list[Node]](list), _addressed_memory(graph)
     for node in graph.nodes:
         for memory in memory_of([node]):
             holders[memory].append(node)
@@ -107,7 +114,7 @@ def remove_writes(graph: Graph) -> None:
             target = tensor_operands(node)[0]
             (memory,) = memory_of([target])
             earlier = [holder for holder in holders[memory] if holder < node]
-            if _is_private(node, earlier) and _write_to_copy(node):
+            if memory not in addressed and _is_private(node, earlier) and _write_to_copy(node):
                 target.replace_all_uses_with(node, node.__lt__)
                 later = holders[fresh := object()] = [node, *holders[memory][len(earlier) :]]
                 holders[memory] = earlier
