@@ -11,7 +11,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import fields
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import IO, Any
 
 from normgen import pipeline
@@ -21,11 +21,13 @@ from normgen.ir.nodes import Node
 from normgen.ir.program import Program
 from normgen.schedule.pattern import Pattern
 from normgen.schedule.target import Target
+from normgen.store import results
 
 MOST = 8  # more would only wait for NVRTC
 _LEAST_CORES = 4
 _PLANNED_MEANWHILE, _PLANS_EACH = 8, 2  # while a process starts; to make one more worth its start
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_HEADER = b"a plan from normgen"
 
 
 def usable_cores() -> int:
@@ -47,6 +49,8 @@ class Planners:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._starting:
+            self.count = 0
         for process in self._processes:
             process.kill()
         for process in self._processes:
@@ -79,12 +83,12 @@ class Planners:
     def build(self, program: Program, pattern: Pattern, target: Target, knobs: pipeline.Knobs | None) -> Plan:
         """As `pipeline.build`. If every process is busy, this one plans."""
         self.expect(1)
-        with suppress(Empty, OSError, EOFError, pickle.UnpicklingError):
+        with suppress(Exception):
             process = self._idle.get_nowait()
             assert process.stdin is not None and process.stdout is not None
             # Operands first, so that a deep formula needs no deep recursion.
             _send((walk(program.stores.values()), (program, pattern, target, knobs)), process.stdin)
-            plan = pickle.load(process.stdout)
+            plan = _answer(process.stdout)
             self._idle.put(process)
             if plan is not None:
                 return plan
@@ -106,6 +110,14 @@ def _send(message: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
+def _answer(pipe: IO[bytes]) -> Plan | None:
+    """Skips what else the process printed, as Python's start-up files may."""
+    header = next(line for line in pipe if line.startswith(_HEADER))
+    if header.split()[-1].decode() != results.EDITION:
+        raise ImportError("the process has loaded another normgen")
+    return pickle.load(pipe)
+
+
 def serve() -> None:
     """Answers each request on standard input with its plan, or with None, until that closes."""
     with suppress(EOFError, KeyboardInterrupt):
@@ -115,4 +127,6 @@ def serve() -> None:
                 plan = pipeline.build(*arguments)
             except Exception:  # the caller will meet it too, with its own traceback
                 plan = None
+            sys.stdout.flush()
+            sys.stdout.buffer.write(b"\n%s %s\n" % (_HEADER, results.EDITION.encode()))
             _send(plan, sys.stdout.buffer)

@@ -3,11 +3,10 @@
 import hashlib
 import pickle
 from collections.abc import Callable
-from functools import cache as once
 from pathlib import Path
 from typing import Any, TypeVar
 
-from normgen.resources import TEMPLATES
+from normgen.resources import STD_FUNCTIONS, TEMPLATES
 from normgen.store import cache
 
 Result = TypeVar("Result")
@@ -16,18 +15,20 @@ _MOST_IN_MEMORY = 1 << 14
 _in_memory: dict[str, Any] = {}
 
 
-@once
 def _edition() -> str:
     """Any change to normgen's own files makes all earlier results a miss."""
     package, total = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted([*package.rglob("*.py"), *TEMPLATES.rglob("*.cu*")]):
+    for path in sorted([*package.rglob("*.py"), *TEMPLATES.rglob("*.cu*"), STD_FUNCTIONS]):
         total.update(path.read_bytes())
     return total.hexdigest()[:16]
 
 
+EDITION = _edition()  # now, since an upgrade may replace the files under a running process
+
+
 def remembered(kind: str, key: str, compute: Callable[[], Result]) -> Result:
     """What `compute` gives, which must follow from `key` alone."""
-    name = f"{kind}/{_edition()}/{cache.digest(key)}"
+    name = f"{kind}/{EDITION}/{cache.digest(key)}"
     if name in _in_memory:
         return _in_memory[name]
     stored = cache.read(name)

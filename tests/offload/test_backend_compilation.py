@@ -8,19 +8,24 @@ from concurrent.futures import Future
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import normgen
 from normgen import pipeline
 from normgen.binding.signature import Options
 from normgen.binding.view import View
 from normgen.ir.dtypes import DType
+from normgen.runtime import planners as planning
 from normgen.runtime.planners import Planners
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
 from normgen.store import results
 from normgen.torch.compiling import costs, progress, sites
 from normgen.torch.compiling.definitions import RegionDefinition
+from normgen.torch.compiling.modes import Modes, note_modes
+from normgen.torch.compiling.nodes import EXAMPLE
 from normgen.torch.compiling.programs import Savings
+from normgen.torch.compiling.traits import traits_of
 from tests.offload.compiling import check
 from tests.offload.support import random
 
@@ -51,6 +56,43 @@ def test_another_process_makes_the_same_plan_and_this_one_stands_in_if_it_dies(m
     with Planners(1) as planners:
         planners.expect(100)
         assert planners.build(*arguments).steps == expected
+
+
+@pytest.mark.parametrize(
+    "start, plans_here",
+    [
+        ("print('Loaded the settings of this site', end='')", False),
+        ("import normgen.store.results as results; results.EDITION = 'upgraded meanwhile'", True),
+    ],
+)
+def test_a_process_may_print_as_it_starts_but_not_be_another_normgen(start, plans_here, monkeypatch):
+    _, job = backward_job()
+    arguments = job.program, classify(job.program, job.geometry, False), TARGET, None
+    expected, own, build = pipeline.build(*arguments).steps, [], pipeline.build
+    monkeypatch.setattr(pipeline, "build", lambda *given: own.append(given) or build(*given))
+    monkeypatch.setattr(planning, "_START", planning._START.replace("from ", f"{start}; from "))
+    with Planners(1) as planners:
+        planners.expect(100)
+        assert planners.build(*arguments).steps == expected and bool(own) == plans_here
+
+
+def test_no_process_starts_after_the_end():
+    with Planners(1) as planners:
+        pass
+    planners.expect(100)  # as a thread does that was still at work on Ctrl-C
+    assert not planners._processes
+
+
+def test_a_move_between_gpus_is_not_taken_for_one_that_does_nothing():
+    def traits(source):
+        graph, mode = torch.fx.Graph(), FakeTensorMode()
+        y = graph.call_method("to", (x := graph.placeholder("x"), "cuda:1"))
+        for node, index in ((x, source), (y, 1)):
+            node.meta[EXAMPLE] = FakeTensor(mode, torch.empty(8, device="meta"), torch.device("cuda", index))
+        note_modes(graph, Modes.current())
+        return traits_of(y)
+
+    assert traits(1).returns_operand and not traits(0).returns_operand
 
 
 def test_a_second_process_finds_a_plan_on_disk(monkeypatch):

@@ -49,14 +49,14 @@ class Subgraph:
 
         calls = [(path_of(node), map_arg((node.args, node.kwargs), spelt)) for node in self.members]
         settings = torch.__version__, torch.get_default_dtype(), modes_of(self.members[0]).autocast
-        return repr(
-            (
-                settings,
-                private.all_numbers_are_symbols(),
-                [_spelt(example(node)) for node in self.inputs],
-                calls,
-            )
-        )
+        inputs = [_spelt(example(node)) for node in self.inputs]
+        return repr((settings, private.all_numbers_are_symbols(), inputs, calls, self._placements()))
+
+    def _placements(self) -> list[tuple[torch.dtype, int]]:
+        """Each tensor's dtype and device. The devices are counted as they come, so that all GPUs share a key."""
+        tensors = [tensor for node in self.places for tensor in tensors_of(node)]
+        devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+        return [(tensor.dtype, devices.index(tensor.device)) for tensor in tensors]
 
     def run(
         self,
