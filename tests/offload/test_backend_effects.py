@@ -119,8 +119,23 @@ def counted(x, y):
     return before, x + y
 
 
+def written_under_two_names(x, y):
+    before = x.sin() + 1
+    torch.add(x.float(), y, out=x)
+    t = x * y
+    torch.mul(t, t.add_(1), out=y)
+    return before + y, t
+
+
+def data_replaced(x, y):
+    before = (x * 2).mean(-1) + y.sin().sum(-1)
+    x.data = x.to(x.dtype)  # as a router does that casts its own weight
+    y.data = y[..., :4].cos()
+    return before + x.exp().sum(-1) + (y * 2).mean(-1)
+
+
 WRITERS = [
-    *(cached, counted),
+    *(cached, counted, written_under_two_names, data_replaced),
     *(input_written, input_written_through_a_view, view_taken_before_a_write, base_read_after_a_write),
     *(slices_written, aliased_results, equal_results, written_through_idle_dropout, written_by_a_library),
     *(reshaped_in_place, written_with_out, written_after_a_product),

@@ -1,7 +1,7 @@
 """Which memory the nodes of a graph share and overwrite, and the order that they must keep for it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ Memory = frozenset[Hashable]
 _CHANGE_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("resize_", "resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"),
+    "shallow_copy_data_",  # an assignment to `data`, which older versions of PyTorch do with `Tensor.set_`
 }
 _REPLACE_ALL = {"copy_", "zero_", "fill_"}
 _MOST_SLICES = 8
@@ -45,7 +46,7 @@ def note_memory(graph: Graph) -> None:
         dense = (of for of in tensors_of(node) if type(of) is FakeTensor and of.layout is torch.strided)
         node.meta[MEMORY] = frozenset(map(storage, dense))
     # Such a node changes its operand's example too, which then misleads about earlier nodes.
-    changing = [node for node in graph.nodes if name_of(node) in _CHANGE_IN_PLACE]
+    changing = [node for node in graph.nodes if _changes_in_place(node)]
     misleading = memory_of(operand for node in changing for operand in node.all_input_nodes[:1])
     for node in graph.nodes if misleading else ():
         if node.op.startswith("call") and misleading & memory_of([node, *node.all_input_nodes]):
@@ -53,6 +54,10 @@ def note_memory(graph: Graph) -> None:
                 Kind.FOREIGN, "one of its tensors changes its shape or its history in place"
             )
     _join_copies(graph)
+
+
+def _changes_in_place(node: Node) -> bool:
+    return (name_of(node) or getattr(node.target, "__name__", "")) in _CHANGE_IN_PLACE
 
 
 def _join_copies(graph: Graph) -> None:
@@ -101,6 +106,14 @@ def _addressed_memory(graph: Graph) -> Memory:
     return memory_of(operand for node in addressing for operand in tensor_operands(node))
 
 
+def redirect(old: Node, new: Node, chosen: Callable[[Node], bool] = lambda user: True) -> None:
+    """Makes users read `new` for `old`. One that read both has fewer operands, and so other traits."""
+    for user in filter(chosen, list(old.users)):
+        if user in new.users and traits_of(user).written:
+            del user.meta[TRAITS]
+        user.replace_input_with(old, new)
+
+
 def remove_writes(graph: Graph) -> None:
     """A write in place to a temporary becomes a new tensor, where no other view of it is read afterwards."""
     holders, addressed = defaultdict[Hashable, list[Node]](list), _addressed_memory(graph)
@@ -115,7 +128,7 @@ def remove_writes(graph: Graph) -> None:
             (memory,) = memory_of([target])
             earlier = [holder for holder in holders[memory] if holder < node]
             if memory not in addressed and _is_private(node, earlier) and _write_to_copy(node):
-                target.replace_all_uses_with(node, node.__lt__)
+                redirect(target, node, node.__lt__)
                 later = holders[fresh := object()] = [node, *holders[memory][len(earlier) :]]
                 holders[memory] = earlier
                 for holder in later:
@@ -125,7 +138,7 @@ def remove_writes(graph: Graph) -> None:
 def _read_input_in_place(writer: Node) -> None:
     """A write to an input of the graph then has no users, so that an op can do it as it does for state."""
     if (target := tensor_operands(writer)[0]).op == "placeholder":
-        writer.replace_all_uses_with(target)
+        redirect(writer, target)
         del writer.meta[TRAITS]
 
 

@@ -53,7 +53,7 @@ class Subgraph:
         return repr((settings, private.all_numbers_are_symbols(), inputs, calls, self._placements()))
 
     def _placements(self) -> list[tuple[torch.dtype, int]]:
-        """Each tensor's dtype and device. The devices are counted as they come, so that all GPUs share a key."""
+        """Each tensor's dtype and device. Devices are numbered as they come, so all GPUs share a key."""
         tensors = [tensor for node in self.places for tensor in tensors_of(node)]
         devices = list(dict.fromkeys(tensor.device for tensor in tensors))
         return [(tensor.dtype, devices.index(tensor.device)) for tensor in tensors]

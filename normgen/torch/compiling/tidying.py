@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from normgen.torch.compiling import private
-from normgen.torch.compiling.effects import memory_of, relies_on_strides, visible_memory
+from normgen.torch.compiling.effects import memory_of, redirect, relies_on_strides, visible_memory
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import EXAMPLE, example, name_of, tensor_operands
 from normgen.torch.compiling.traits import TRAITS, Kind, Traits, kind_of, traits_of
@@ -85,7 +85,7 @@ def remove_idle_nodes(graph: Graph) -> None:
             [node]
         ) & shown
         if traits.kind is Kind.FUSIBLE and traits.returns_operand and not (may_copy or traits.written):
-            node.replace_all_uses_with(tensor_operands(node)[0])
+            redirect(node, tensor_operands(node)[0])
     remove_unread_nodes(graph)
 
 
