@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from functools import reduce
 
+import torch
+
 from normgen.torch.translation.broadcasting import aligned, onto
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.casts import wrapped
@@ -106,6 +108,8 @@ def _outer(call: OperatorCall) -> Value:
 
 @rule("einsum", promotes=True)
 def _einsum(call: OperatorCall) -> Value:
+    if not (call.dtype.is_floating_point or all(each.dtype is torch.int64 for each in call.operands)):
+        raise Untranslatable("on narrow integers, PyTorch's dtype for it depends on the sizes")
     inputs, arrow, output = "".join(call["equation"].split()).partition("->")
 
     def labels(text: str, rank: int) -> list[Hashable]:
