@@ -206,6 +206,13 @@ def averaged(hidden, weight, bias, labels):
     return F.cross_entropy(F.linear(hidden, weight, bias).view(-1, WORDS), labels.view(-1))
 
 
+def test_the_backend_gives_no_gradient_to_a_loss_that_has_none():
+    def truncated(hidden, weight, labels):
+        return F.cross_entropy(F.linear(hidden, weight).to(torch.int32).to(torch.float32), labels)
+
+    assert not compiled(truncated)(*layer(6)[:2], labels_for(6)).requires_grad
+
+
 def test_a_batch_without_labels_has_no_loss_and_leaves_the_weights_alone():
     inputs = [*layer(3, 6), torch.full((3, 6), -100, device=DEVICE)]
     with logged() as log:

@@ -69,7 +69,7 @@ def _way_to_loss(linear: Node) -> tuple[list[Node], list[Node], Node | None]:
         if user.target is F.cross_entropy:
             return slices, steps, user if example(node).dim() == 2 else None
         shape = getattr(example(user), "shape", ())
-        if not (shape and statically_known_true(shape[-1] == width)):
+        if not (shape and statically_known_true(shape[-1] == width) and example(user).is_floating_point()):
             break
         if (
             operator_of(user) in _POINTWISE
