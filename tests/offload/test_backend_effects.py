@@ -334,6 +334,21 @@ def test_a_gradient_penalty(make):
     assert_same(penalised(compiled(model), x), penalised(model, x), 1e-3)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: (x * (w[0] > 0) + b.detach()).sin(),
+        lambda x, w, b: (F.linear(x, w, b).detach() * x).sin(),
+        lambda x, w, b: (x.sin() * 2, (x @ w + b).argmax(-1) + x[..., 0]),
+    ],
+)
+def test_a_weight_that_is_cut_off_gets_no_gradient_and_so_no_decay(function):
+    inputs = [random(*ROW), random(*MATRIX), random(8)]
+    check(function, inputs, 1e-4)
+    sum(result.sum() for result in compiled(function)(*inputs)).backward()
+    assert [tensor.grad is None for tensor in inputs] == [False, True, True]
+
+
 def test_hooks_and_graph_breaks():
     def run(compile):
         torch.manual_seed(0)

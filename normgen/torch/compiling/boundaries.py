@@ -9,7 +9,16 @@ from torch.fx import Node
 
 from normgen.torch.compiling.effects import Memory, is_view, memory_of
 from normgen.torch.compiling.modes import needs_gradient
-from normgen.torch.compiling.nodes import count, example, hints, is_part, is_tuple, only_user, tensor_operands
+from normgen.torch.compiling.nodes import (
+    count,
+    example,
+    hints,
+    is_part,
+    is_tuple,
+    only_user,
+    tensor_operands,
+    tensors_of,
+)
 from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.replay import Formula, Output
 from normgen.torch.compiling.subgraph import Subgraph
@@ -42,6 +51,16 @@ class Region:
         return [
             Output(node, example(node).requires_grad, at < len(self.stored)) for at, node in enumerate(nodes)
         ]
+
+    @cached_property
+    def cut_off(self) -> set[Node]:
+        """The inputs that need a gradient, and that the outputs' gradients do not reach, as past `detach`."""
+        reached = {output.node for output in self.outputs if output.has_gradient}
+        for node in reversed(self.members):
+            if node in reached and any(tensor.requires_grad for tensor in tensors_of(node)):
+                reached.update(node.all_input_nodes)
+        needy = {node for node in self.subgraph.inputs if needs_gradient(node, self.members[0])}
+        return needy - reached if reached else set()
 
     @property
     def size(self) -> int:

@@ -88,11 +88,18 @@ def _insert_call(site: CallSite, overwritten: set[Node]) -> Node:
     last = site.region.members[-1]
     graph = last.graph
     with graph.inserting_before(last):
-        arguments = [graph.call_method("clone", (of,)) if of in overwritten else of for of in site.operands]
+        arguments = [_argument(operand, site.region, overwritten) for operand in site.operands]
         if site.formula.is_random:
             device = example(site.operands[0]).device
             arguments.append(graph.call_function(torch.randint, (_SEEDS, ()), {"device": device}))
         return graph.call_function(site.call.function, tuple(arguments))
+
+
+def _argument(operand: Node, region: Region, overwritten: set[Node]) -> Node:
+    graph, argument = operand.graph, operand
+    if operand in region.cut_off:  # the op would give it a gradient of zeros, on which an optimizer acts
+        argument = graph.call_method("detach", (argument,))
+    return graph.call_method("clone", (argument,)) if operand in overwritten else argument
 
 
 def _hand_over(region: Region, call: Node, owners: Mapping[Node, Region], overwritten: set[Node]) -> None:

@@ -107,7 +107,7 @@ def _site(
     assert formula is not None
     operands = [region.subgraph.inputs[place] for place in formula.inputs]
     views = [_view(operand, layouts) for operand in operands] + [View(DType.I64, (), ())] * formula.is_random
-    needy = [needs_gradient(operand, region.members[0]) for operand in operands]
+    needy = [needs_gradient(of, region.members[0]) and of not in region.cut_off for of in operands]
     orders = [
         layouts.orders.get(of) or memory_order(meta_like(example(of), layouts.strides(of))) for of in outputs
     ]
