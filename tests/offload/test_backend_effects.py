@@ -214,17 +214,26 @@ def test_an_op_writes_a_cache_and_autograd_hears_of_it():
         product.sum().backward()
 
 
-def test_inputs_that_overlap_only_in_a_later_call():
-    def function(x, y, z):
-        before = y.sin()
-        x.add_(1)
-        return before * (z @ z.mT).sum() + y
+def read_around_a_write(x, y, z):
+    before = y.sin()
+    x.add_(1)
+    return before * (z @ z.mT).sum() + y
 
+
+def cast_around_a_write(x, y, z):
+    with torch.autocast(DEVICE, torch.float16):
+        before = y @ z.mT
+        x.add_(1)
+        return before + y @ z.mT
+
+
+@pytest.mark.parametrize("function, tolerance", [(read_around_a_write, 1e-4), (cast_around_a_write, None)])
+def test_inputs_that_overlap_only_in_a_later_call(function, tolerance):
     ours, z = compiled(function), random(*ROW).detach()
     ours(random(*ROW).detach(), random(*ROW).detach(), z)
     x = random(*ROW).detach()
     twin = x.clone()
-    assert_same([ours(x, x[:], z)], [function(twin, twin[:], z)], 1e-4)
+    assert_same([ours(x, x[:], z)], [function(twin, twin[:], z)], tolerance)
 
 
 def test_what_an_op_keeps_for_backward_may_be_overwritten():

@@ -37,7 +37,7 @@ _CHANGE_IN_PLACE = {
 }
 _REPLACE_ALL = {"copy_", "zero_", "fill_"}
 _MOST_SLICES = 8
-_ANY_INPUT = "any input"  # Dynamo does not guard which inputs overlap
+_ANY_INPUT = "any input"
 
 
 def note_memory(graph: Graph) -> None:
@@ -92,6 +92,17 @@ def relies_on_strides(node: Node) -> bool:
 
 def written_memory(nodes: Iterable[Node]) -> Memory:
     return memory_of(operand for node in nodes for operand in written_by(node))
+
+
+def unguarded_memory(graph: Graph) -> Memory:
+    """That of the inputs but parameters and buffers. Dynamo does not guard which of them overlap."""
+    return memory_of(node for node in graph.find_nodes(op="placeholder") if not private.is_static(node))
+
+
+def changing_memory(graph: Graph) -> Memory:
+    """That which the graph may overwrite in any call, even one whose inputs overlap."""
+    written, unguarded = written_memory(graph.nodes), unguarded_memory(graph)
+    return written | unguarded if written & unguarded else written
 
 
 def visible_memory(graph: Graph) -> Memory:
@@ -192,10 +203,8 @@ def _write_to_copy(node: Node) -> bool:
     return True
 
 
-def effect_edges(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+def effect_edges(nodes: Sequence[Node], unguarded: Memory) -> dict[Node, list[Node]]:
     """For each node, those that must run before it because one of the two writes what the other uses."""
-    inputs = [node for node in nodes[0].graph.find_nodes(op="placeholder") if not private.is_static(node)]
-    unguarded = memory_of(inputs)
 
     def names(operands: Iterable[Node]) -> set[Hashable]:
         return {_ANY_INPUT if memory in unguarded else memory for memory in memory_of(operands)}

@@ -35,7 +35,10 @@ def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: 
     _prepare(graph, settings, modes)
     visible = effects.visible_memory(graph)
     finder = RegionFinder(visible, settings.everywhere, not settings.for_inductor, compilation.expect_plans)
-    segments = [Segment(nodes, end, effects.effect_edges(nodes)) for nodes, end in effects.segments(graph)]
+    unguarded = effects.unguarded_memory(graph)
+    segments = [
+        Segment(nodes, end, effects.effect_edges(nodes, unguarded)) for nodes, end in effects.segments(graph)
+    ]
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
     layouts, sites = call_sites(graph, regions, visible, finder.left, compilation)
     report = _report(graph, sites, finder.left)
@@ -54,7 +57,7 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
     effects.note_memory(graph)
     tidying.remove_idle_nodes(graph)
     effects.remove_writes(graph)
-    visible, written = effects.visible_memory(graph), effects.written_memory(graph.nodes)
+    visible, written = effects.visible_memory(graph), effects.changing_memory(graph)
     # Inductor makes its own choices about the products.
     steps: list[Callable[[list[Node]], None]] = [
         partial(products.split_products, visible=visible, written=written)
