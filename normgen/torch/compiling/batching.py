@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from normgen.adapters.torch import private as calls
 from normgen.torch.compiling import private
@@ -24,14 +24,16 @@ _PLAIN = {Tensor, torch.nn.Parameter}
 
 def batch_casts(nodes: Sequence[Node], written: Memory) -> None:
     """`nodes` are one segment."""
-    batches = defaultdict[Any, list[list[Node]]](lambda: [[]])
+    batches, elements = defaultdict[Any, list[list[Node]]](lambda: [[]]), Counter[Any]()
     for node in (node for node in nodes if node.target is CAST):
         weight: Any = node.args[0]
         if weight.op == "placeholder" and private.is_static(weight) and not memory_of([weight]) & written:
-            alike = batches[example(weight).dtype, example(weight).device, node.args[1], needs_gradient(node)]
-            if sum(map(count, alike[-1])) >= _BATCH_ELEMENTS:
-                alike.append([])
-            alike[-1].append(node)
+            kind = example(weight).dtype, example(weight).device, node.args[1], needs_gradient(node)
+            if elements[kind] >= _BATCH_ELEMENTS:
+                batches[kind].append([])
+                elements[kind] = 0
+            batches[kind][-1].append(node)
+            elements[kind] += count(node)
     for casts in (batch for alike in batches.values() for batch in alike if len(batch) > 1):
         graph, first = casts[0].graph, casts[0]
         with graph.inserting_before(first):
@@ -71,17 +73,20 @@ class _CastEach(torch.autograd.Function):
 _apply = calls.direct_apply(_CastEach)
 
 
-def batch_increments(nodes: Sequence[Node]) -> None:
-    """Of buffers that nothing else in the graph uses, in one segment."""
-    holders = Counter(
-        memory for node in nodes[0].graph.find_nodes(op="placeholder") for memory in memory_of([node])
-    )
+def lone_buffers(graph: Graph) -> set[Node]:
+    """The parameters and buffers that have one user, and share their memory with no other input."""
+    inputs = graph.find_nodes(op="placeholder")
+    holders = Counter(memory for node in inputs for memory in memory_of([node]))
+    unshared = (node for node in inputs if all(holders[memory] == 1 for memory in memory_of([node])))
+    return {node for node in unshared if private.is_static(node) and len(node.users) == 1}
+
+
+def batch_increments(nodes: Sequence[Node], buffers: set[Node]) -> None:
+    """Of these buffers, in one segment."""
     batches = defaultdict[Any, list[Node]](list)
     for node in (node for node in nodes if name_of(node) == "add_" and not node.users and not node.kwargs):
-        counter, step = node.args
-        assert isinstance(counter, Node)
-        is_alone = len(counter.users) == 1 and all(holders[of] == 1 for of in memory_of([counter]))
-        if counter.op == "placeholder" and private.is_static(counter) and is_alone and type(step) is int:
+        counter, step = node.all_input_nodes[0], node.args[-1]
+        if counter in buffers and len(node.args) == 2 and type(step) is int:
             batches[example(counter).dtype, example(counter).device, step].append(node)
     for (*_, step), (*others, last) in batches.items():
         if others:

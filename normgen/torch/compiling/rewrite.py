@@ -69,7 +69,7 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
             *steps,
             partial(operands.arrange_operands, visible=visible),
             partial(batching.batch_casts, written=written),
-            batching.batch_increments,
+            partial(batching.batch_increments, buffers=batching.lone_buffers(graph)),
         ]
     for step in steps:
         for nodes, _ in effects.segments(graph):
