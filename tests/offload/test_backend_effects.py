@@ -236,6 +236,31 @@ def test_inputs_that_overlap_only_in_a_later_call(function, tolerance):
     assert_same([ours(x, x[:], z)], [function(twin, twin[:], z)], tolerance)
 
 
+@pytest.mark.parametrize("writes", ["buffer", "argument", "buffer in a checkpoint"])
+def test_an_argument_that_comes_to_overlap_a_buffer_is_refused(writes):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(random(*ROW).detach())
+
+        def step(self, x):
+            read, written = (self.total, x) if writes == "argument" else (x, self.total)
+            before = read.sin()
+            written.add_(1)
+            return before * 2 + read
+
+        def forward(self, x):
+            return checkpoint(self.step, x, use_reentrant=False) if "checkpoint" in writes else self.step(x)
+
+    model = Counting()
+    ours = compiled(model)
+    ours(random(*ROW).detach())
+    before = model.total.clone()
+    with pytest.raises(normgen.CallError, match="shares memory with a parameter or a buffer"):
+        ours(model.total[:])
+    assert torch.equal(model.total, before)
+
+
 def test_what_an_op_keeps_for_backward_may_be_overwritten():
     def function(x, w):
         t = x @ w

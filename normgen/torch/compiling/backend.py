@@ -13,7 +13,7 @@ from normgen.adapters.torch.routes import call_by_handle
 from normgen.errors import CallError
 from normgen.runtime.definition import definition_of
 from normgen.runtime.operator import Operator
-from normgen.torch.compiling import checkpoints, private
+from normgen.torch.compiling import checkpoints, overlap, private
 from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.modes import Modes, modes_of
 from normgen.torch.compiling.nodes import name_of, tensors_of
@@ -56,12 +56,20 @@ def backend(
         settings = Settings(bool(everywhere), bool(reason), None if folder is None else Path(folder))
         with Compilation() as compilation:
             _log.info("%s", _rewrite_all(graph, settings, Modes.current(), compilation))
-    if not reason:
-        return graph.forward
-    _log.info("Inductor compiles the graph around normgen's ops, because %s", reason)
-    return private.compile_with_inductor(
-        graph, example_inputs, private.inductor_options(mode or "default") | others
-    )
+    check, compiled = overlap.overlap_check(graph.graph), graph.forward
+    if reason:
+        _log.info("Inductor compiles the graph around normgen's ops, because %s", reason)
+        compiled = private.compile_with_inductor(
+            graph, example_inputs, private.inductor_options(mode or "default") | others
+        )
+    if check is None:
+        return compiled
+
+    def checked(*inputs: Any) -> Any:
+        check(inputs)
+        return compiled(*inputs)
+
+    return checked
 
 
 def _all_nodes(module: GraphModule) -> list[Node]:
@@ -107,6 +115,7 @@ def _rewrite_all(module: GraphModule, settings: Settings, modes: Modes, compilat
                 inner = _rewrite_all(body, settings, modes_of(node), compilation)
                 report.swapped.update({f"{name}.{key}": text for key, text in inner.swapped.items()})
                 report.left.update({f"{name}.{key}": text for key, text in inner.left.items()})
+            overlap.note_written_by(module.graph, node.args[1:], body.graph)
             if not settings.for_inductor:
                 checkpoints.make_real(node, body)
         elif node.target is call_by_handle and not settings.for_inductor and not node.args[2].get("sharded"):

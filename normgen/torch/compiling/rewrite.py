@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch.fx import Graph, GraphModule, Node
 
-from normgen.torch.compiling import batching, effects, logits, operands, padding, products, tidying
+from normgen.torch.compiling import batching, effects, logits, operands, overlap, padding, products, tidying
 from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.effects import is_view
 from normgen.torch.compiling.modes import Modes, note_modes
@@ -55,6 +55,7 @@ def _prepare(graph: Graph, settings: Settings, modes: Modes) -> None:
     tidying.compute_sizes(graph)
     note_modes(graph, modes)
     effects.note_memory(graph)
+    overlap.note_written(graph, effects.written_memory(graph.nodes))
     tidying.remove_idle_nodes(graph)
     effects.remove_writes(graph)
     visible, written = effects.visible_memory(graph), effects.changing_memory(graph)
