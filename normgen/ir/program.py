@@ -1,11 +1,12 @@
 """One pass of an op, forward or backward, with every dtype fixed: what is evaluated or compiled."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 
 from normgen.ir.dtypes import DType
-from normgen.ir.graph import Labels, walk
+from normgen.ir.graph import Labels, rewrite, walk
 from normgen.ir.nodes import NO_AXES, Axes, Load, Node, Put, Top
 
 
@@ -76,3 +77,9 @@ class Program:
 
     def stored(self, role: Role) -> list[Tensor]:
         return [self.tensors[name] for name in self.stores if self.tensors[name].role is role]
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> "Program":
+        """With `rule` applied to every node, operands first. New nodes inherit the labels."""
+        labels = dict(self.labels)
+        new = rewrite(self.stores.values(), rule, labels)
+        return replace(self, stores={name: new[value] for name, value in self.stores.items()}, labels=labels)

@@ -198,10 +198,14 @@ def reducer_of(node: Reduce) -> Reducer:
     return reducer if node.kind is Kind.REAL else _ON_INTEGERS[reducer]
 
 
+def constant_of(value: float, kind: Kind) -> Const:
+    """Among integers, the least and the greatest stand for the infinities."""
+    return Const(float(value) if kind is Kind.REAL else int(max(-(2**63), min(value, 2**63 - 1))))
+
+
 def over_nothing(node: Reduce | Scatter) -> Const:
-    """The result of no elements. Among integers, the least and the greatest stand for the infinities."""
-    result = 0.0 if node.function == "count" else reference_of(node).over_nothing
-    return Const(result if node.kind is Kind.REAL else int(max(-(2**63), min(result, 2**63 - 1))))
+    """The result of no elements."""
+    return constant_of(0.0 if node.function == "count" else reference_of(node).over_nothing, node.kind)
 
 
 def inside_reducers(nodes: Iterable[Node]) -> set[Node]:

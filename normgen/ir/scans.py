@@ -6,11 +6,10 @@ from math import inf
 
 import numpy as np
 
-from normgen.ir.dtypes import Kind
 from normgen.ir.error_rules import Approximation, distance
 from normgen.ir.nodes import Const, Gather, Index, Node, Scan
 from normgen.ir.primitives import Slope, apply
-from normgen.ir.reductions import SUM_ROUNDINGS, Rounding
+from normgen.ir.reductions import SUM_ROUNDINGS, Rounding, constant_of
 
 Run = Callable[..., np.ndarray]  # the scan itself, of an array for each operand
 # (the scan, how many terms each result has, the operands) -> how far a kernel's results can be off.
@@ -35,9 +34,7 @@ class ScanOperator:
 
 
 def identity_of(scan: Scan) -> Const:
-    """Among integers, the least and the greatest stand for the infinities."""
-    identity = SCANS[scan.function].identity
-    return Const(float(identity) if scan.kind is Kind.REAL else int(max(-(2**63), min(identity, 2**63 - 1))))
+    return constant_of(SCANS[scan.function].identity, scan.kind)
 
 
 def neighbour(value: Node, scan: Scan, steps: int, fill: Const) -> Node:

@@ -104,6 +104,12 @@ class SizeRules:
         return ", ".join(f"{axis} = {prod(extents[axis])}" for axis in sorted(axes)) or "its formula"
 
 
-def holds(axis_sum: AxisSum, extents: Extents) -> bool:
+def sides(axis_sum: AxisSum, extents: Extents) -> tuple[int, int]:
+    """The size of the whole, and that of the terms together."""
     whole, *terms = (prod(extents[axis][0] for axis in each) for each in (axis_sum.whole, *axis_sum.terms))
-    return bool(whole == sum(terms))
+    return whole, sum(terms)
+
+
+def holds(axis_sum: AxisSum, extents: Extents) -> bool:
+    whole, terms = sides(axis_sum, extents)
+    return bool(whole == terms)

@@ -1,19 +1,21 @@
 """The passes in order: from an op and the dtypes of a call to its forward and backward programs."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 from normgen.errors import CallError
 from normgen.ir.dtypes import FLOATS, DType
 from normgen.ir.exact import Exact, under_steps
 from normgen.ir.graph import Labels, replace, walk
-from normgen.ir.nodes import NO_AXES, Load, Node, Reduce, Scatter
+from normgen.ir.nodes import Node, Reduce, Scatter
 from normgen.ir.op import Op
 from normgen.ir.program import Program, Role, Tensor
-from normgen.ir.verify import mentioned_axes, verify
+from normgen.ir.verify import verify
 from normgen.passes import axes, save
 from normgen.passes.bitwise import move_as_bits
 from normgen.passes.differentiate import carrying_gradient, gradients, without_reports
 from normgen.passes.finalize import finalize
+from normgen.passes.prune import pruned
 from normgen.passes.simplify import build
 from normgen.passes.specialize import Specialized, Variant, specialize
 
@@ -178,22 +180,11 @@ def _forward_program(
 def _program(
     name: str, formula: Specialized, tensors: Iterable[Tensor], stores: dict[str, Node], labels: Labels
 ) -> Program:
-    """Keeps only the tensors, axes and labels that the stores need."""
-    nodes = walk(stores.values())
-    loaded = {node.tensor for node in nodes if isinstance(node, Load)}
-    used = [tensor for tensor in tensors if tensor.name in loaded or tensor.name in stores]
-    used.sort(key=lambda tensor: tensor.name in stores)
-    mentioned = NO_AXES.union(*map(mentioned_axes, nodes), *(tensor.axes for tensor in used))
-    program = Program(
-        name,
-        tuple(axis for axis in formula.op.axes if axis in mentioned),
-        {tensor.name: tensor for tensor in used},
-        stores,
-        formula.real,
-        {node: labels[node] for node in nodes if node in labels and node.operands},
-        axes.model_axes(formula.op) & mentioned,
-        axes.batch_axes(formula.op) & mentioned,
-        formula.op.is_derivative or any(tensor.role is Role.GRADIENT for tensor in used),
+    op, named = formula.op, {tensor.name: tensor for tensor in tensors}
+    program = pruned(
+        Program(name, op.axes, named, stores, formula.real, labels, axes.model_axes(op), axes.batch_axes(op))
     )
+    has_gradient = any(tensor.role is Role.GRADIENT for tensor in program.tensors.values())
+    program = dataclasses.replace(program, is_derivative=op.is_derivative or has_gradient)
     verify(program)
     return program

@@ -1,10 +1,9 @@
 """Adjusts the sizes that stand in for `?`, so that they meet an op's sums and leave no derived axis empty."""
 
 from collections.abc import Collection
-from math import prod
 
 from normgen.ir.nodes import AxisSum
-from normgen.ir.sizes import Extents, SizeRules, holds, size_from
+from normgen.ir.sizes import Extents, SizeRules, holds, sides, size_from
 
 _ROUNDS = 64
 
@@ -50,8 +49,8 @@ def _met(rules: SizeRules, extents: Extents, axis_sum: AxisSum, free: list[str])
     """Solves for one size, or else halves the largest."""
 
     def excess(sizes: Extents) -> int:
-        whole, *terms = (prod(sizes[axis][0] for axis in each) for each in (axis_sum.whole, *axis_sum.terms))
-        return whole - sum(terms)
+        whole, terms = sides(axis_sum, sizes)
+        return whole - terms
 
     named = (axis for each in (axis_sum.whole, *axis_sum.terms) for axis in each)
     sources = [

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from normgen.torch import patch
+from tests.offload.compiling import strides
 from tests.offload.support import offloading
 from tests.offload.zoo import ZOO
 from tests.offload.zoo_norms import norms_of
@@ -30,10 +31,6 @@ class Step(NamedTuple):
     outputs: dict
     gradients: dict
     calls: dict  # of each watched module, by its name
-
-
-def strides(tensor):
-    return tuple(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1)
 
 
 def reals(tree):

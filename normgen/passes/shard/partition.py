@@ -1,12 +1,11 @@
 """Sorts the values that need every rank into rounds, and makes the programs around each exchange."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from normgen.errors import CallError
 from normgen.ir.dtypes import Kind, holder_of
-from normgen.ir.graph import replace, rewrite, walk
+from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import (
     NO_AXES,
     Axes,
@@ -74,10 +73,7 @@ def partition(program: Program, axis: str, rules: SizeRules) -> Partition:
             else node
         )
 
-    labels = dict(program.labels)
-    new = rewrite(program.stores.values(), mergeable, labels)
-    stores = {name: new[value] for name, value in program.stores.items()}
-    return _Partitioner(dataclasses.replace(program, stores=stores, labels=labels), axis).partition()
+    return _Partitioner(program.rewritten(mergeable), axis).partition()
 
 
 def check_shardable(name: str, nodes: Iterable[Node], rules: SizeRules, axis: str) -> None:

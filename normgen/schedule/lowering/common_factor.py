@@ -7,7 +7,7 @@ a thread that takes all four has each part's code once, with no test.
 from dataclasses import replace
 from math import gcd
 
-from normgen.ir.graph import rewrite, walk
+from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     NO_AXES,
     Axes,
@@ -109,19 +109,12 @@ def _program_in_pieces(program: Program, members: Axes, inner: str, piece: int) 
                 return Put(value, indexed, positions, refined(spans), reported)
         return node
 
-    labels = dict(program.labels)
-    new = rewrite(program.stores.values(), rule, labels)
     tensors = {
         name: replace(each, axes=(*each.axes, inner)) if members.intersection(each.axes) else each
         for name, each in program.tensors.items()
     }
-    stores = {name: new[value] for name, value in program.stores.items()}
     return replace(
-        program,
-        axes=tuple(dict.fromkeys([*program.axes, inner])),
-        tensors=tensors,
-        stores=stores,
-        labels=labels,
+        program.rewritten(rule), axes=tuple(dict.fromkeys([*program.axes, inner])), tensors=tensors
     )
 
 

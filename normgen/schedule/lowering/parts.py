@@ -1,10 +1,9 @@
 """Rids a program of `split` and `concat`: by slices of its tensors, or else by gathers."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
-from normgen.ir.graph import rewrite, walk
+from normgen.ir.graph import walk
 from normgen.ir.nodes import AxisSum, Concat, Gather, Node, Split
 from normgen.ir.program import Program
 from normgen.ir.sums_of_axes import as_gathers
@@ -41,9 +40,7 @@ def without_parts(
                 slicer.cut(each)
             program, pattern = slicer.program, slicer.pattern
         program, pattern = with_common_factors(program, pattern)
-    gathered = _rewritten(
-        program, lambda node: as_gathers(node) if isinstance(node, Split | Concat) else node
-    )
+    gathered = program.rewritten(lambda node: as_gathers(node) if isinstance(node, Split | Concat) else node)
     return gathered, pattern, slices
 
 
@@ -76,14 +73,7 @@ def _without_empty_terms(program: Program, pattern: Pattern) -> tuple[Program, P
         joined = Concat(tuple(node.parts[place] for place in kept), axis_sum)
         return joined if joined.kind is node.kind else node
 
-    program = _rewritten(program, rule)
+    program = program.rewritten(rule)
     nodes, tensors = walk(program.stores.values()), program.tensors.values()
     unused = empty.difference(*map(mentioned_axes, nodes), *(tensor.axes for tensor in tensors))
     return program, replace(pattern, dims=tuple(dim for dim in pattern.dims if dim.axis not in unused))
-
-
-def _rewritten(program: Program, rule: Callable[[Node], Node]) -> Program:
-    labels = dict(program.labels)
-    new = rewrite(program.stores.values(), rule, labels)
-    stores = {name: new[value] for name, value in program.stores.items()}
-    return replace(program, stores=stores, labels=labels)

@@ -22,7 +22,7 @@ from normgen.torch.private import FakeTensor
 from normgen.torch.report import Report
 
 _log = logging.getLogger("normgen.torch")
-_FAST_WITHOUT_INDUCTOR = {checkpoints.CHECKPOINT, "autograd_function_apply", "triton_kernel_wrapper_mutation"}
+_FAST_WITHOUT_INDUCTOR = {private.CHECKPOINT, "autograd_function_apply", "triton_kernel_wrapper_mutation"}
 
 
 def backend(

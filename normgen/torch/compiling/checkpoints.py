@@ -6,12 +6,11 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from normgen.torch.compiling import private
-
-CHECKPOINT = "tag_activation_checkpoint"
+from normgen.torch.compiling.nodes import example
 
 
 def is_checkpoint(node: Node) -> bool:
-    return isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ == CHECKPOINT
+    return isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ == private.CHECKPOINT
 
 
 def mark_inputs(node: Node, body: GraphModule) -> None:
@@ -25,7 +24,7 @@ def make_real(node: Node, body: GraphModule) -> None:
     """Makes the node keep only its inputs, and run its body again for backward."""
     inputs = body.graph.find_nodes(op="placeholder")
     # PyTorch would refuse an input that the body writes, as a batch norm does its counter.
-    is_checked = [not private.is_static(of) or of.meta["example_value"].requires_grad for of in inputs]
+    is_checked = [not private.is_static(of) or example(of).requires_grad for of in inputs]
 
     def checkpointed(body: GraphModule, *args: Any, **keywords: Any) -> Any:
         unchecked = [None if checked else of for of, checked in zip(args, is_checked, strict=True)]

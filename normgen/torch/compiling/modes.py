@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from normgen.torch.compiling import private
+from normgen.torch.compiling.nodes import example
 
 MODES = "normgen.modes"
 _DEVICES = "cpu", "cuda"
@@ -61,5 +62,4 @@ def modes_of(node: Node) -> Modes:
 
 def needs_gradient(node: Node, reader: Node | None = None) -> bool:
     """Whether autograd tracks the node's value where it is computed, or where `reader` reads it."""
-    value = node.meta.get("example_value")
-    return modes_of(reader or node).grad and getattr(value, "requires_grad", False)
+    return modes_of(reader or node).grad and getattr(example(node), "requires_grad", False)

@@ -21,6 +21,8 @@ enter_autocast, exit_autocast = _enter_autocast, _exit_autocast
 enter_inference_mode, exit_inference_mode = _enter_inference_mode, _exit_inference_mode
 set_grad_enabled = torch._C._set_grad_enabled
 
+CHECKPOINT = "tag_activation_checkpoint"  # the name of an activation checkpoint's target
+
 log_usage = torch._C._log_api_usage_once  # which making a module calls
 copy_each, add_to_each = torch._foreach_copy_, torch._foreach_add_
 
@@ -39,7 +41,7 @@ def only_reads(target: Any) -> bool:
     if isinstance(target, OpOverloadPacket):
         return all(only_reads(getattr(target, name)) for name in target.overloads())
     if isinstance(target, HigherOrderOperator):
-        return target.__name__ == "tag_activation_checkpoint"
+        return target.__name__ == CHECKPOINT
     return isinstance(target, OpOverload) and not target._schema.is_mutable
 
 

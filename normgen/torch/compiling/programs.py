@@ -1,6 +1,5 @@
 """The passes of a region's op, less the work that its place in a graph spares it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 from normgen.binding.programs import Programs, Recipe
 from normgen.ir import graph
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import NO_AXES, Cast, Const, Load, Node, is_map
+from normgen.ir.nodes import Cast, Const, Node, is_map
 from normgen.ir.op import Op
 from normgen.ir.program import Program, Role, Tensor
-from normgen.ir.verify import mentioned_axes
+from normgen.passes.prune import pruned
 from normgen.passes.simplify import build, simplify, without_idle_cast
 
 
@@ -41,13 +40,13 @@ class RegionPrograms(Programs):
         if recipe.cotangents is None:
             program = super()._derive(recipe)
             stores = {name: value for name, value in program.stores.items() if name not in self.unstored}
-            return _pruned(self._without_inert(replace(program, stores=stores)))
+            return pruned(self._without_inert(replace(program, stores=stores)))
         originals = {self._originals.get(name, name): dtype for name, dtype in recipe.cotangents}
         program = self._adding_gradients(
             super()._derive(replace(recipe, cotangents=tuple(originals.items()))), recipe
         )
         # A higher derivative reads the inert inputs, so the call keeps them.
-        return _pruned(self._without_inert(program), kept={each.name for each in self._inert})
+        return pruned(self._without_inert(program), kept={each.name for each in self._inert})
 
     def _adding_gradients(self, program: Program, recipe: Recipe) -> Program:
         """The sum is rounded, as autograd's would be. A second sweep can then read it back from an output."""
@@ -65,7 +64,8 @@ class RegionPrograms(Programs):
             sums[original.load()] = without_idle_cast(total, dtypes, program.real)
         labels = dict(program.labels)
         new = graph.replace(program.stores.values(), sums, labels)
-        return replace(program, tensors=tensors, stores=_mapped(program.stores, new), labels=labels)
+        stores = {name: new[value] for name, value in program.stores.items()}
+        return replace(program, tensors=tensors, stores=stores, labels=labels)
 
     def _without_inert(self, program: Program) -> Program:
         """Any value will do for such an input, and zero needs no load."""
@@ -79,26 +79,4 @@ class RegionPrograms(Programs):
                 folded.update([node] if isinstance(node, Const) else [])
             return node
 
-        labels = dict(program.labels)
-        new = graph.rewrite(program.stores.values(), fold, labels)
-        return replace(program, stores=_mapped(program.stores, new), labels=labels)
-
-
-def _mapped(stores: Mapping[str, Node], new: Mapping[Node, Node]) -> dict[str, Node]:
-    return {name: new[value] for name, value in stores.items()}
-
-
-def _pruned(program: Program, kept: set[str] | None = None) -> Program:
-    """With only the tensors, axes and labels that its stores need."""
-    nodes = graph.walk(program.stores.values())
-    used = {node.tensor for node in nodes if isinstance(node, Load)}.union(program.stores, kept or ())
-    names = sorted((name for name in program.tensors if name in used), key=program.stores.__contains__)
-    axes = NO_AXES.union(*map(mentioned_axes, nodes), *(program.tensors[name].axes for name in names))
-    return replace(
-        program,
-        axes=tuple(axis for axis in program.axes if axis in axes),
-        tensors={name: program.tensors[name] for name in names},
-        labels={node: program.labels[node] for node in nodes if node in program.labels and node.operands},
-        model_axes=program.model_axes & axes,
-        batch_axes=program.batch_axes & axes,
-    )
+        return program.rewritten(fold)

@@ -1,6 +1,7 @@
 """Conversions between dtypes as PyTorch makes them, and the rules that only convert."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from normgen.torch.translation import private
 from normgen.torch.translation.assumptions import INTEGERS, REALS
 from normgen.torch.translation.calls import OperatorCall, rule
 from normgen.torch.translation.refusal import Untranslatable
+from normgen.torch.translation.sizes import Dim
 from normgen.torch.translation.terms import Promotion, Term, Value, apply, cast, term, where
 
 
@@ -27,6 +29,11 @@ def wrapped(v: Term, dtype: torch.dtype) -> Term:
     if v.head == "number":
         return term((v.detail - low & mask) + low)
     return apply("&", v + -low, mask) - -low if low else apply("&", v, mask)
+
+
+def wrapped_result(call: OperatorCall, total: Term, dims: Sequence[Dim]) -> Value:
+    """A sum or a product as the call's result, in whose dtype integers wrap."""
+    return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), dims)
 
 
 def as_integer(value: Value, dtype: torch.dtype) -> Term:

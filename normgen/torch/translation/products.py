@@ -7,7 +7,7 @@ import torch
 
 from normgen.torch.translation.broadcasting import aligned, onto
 from normgen.torch.translation.calls import OperatorCall, rule
-from normgen.torch.translation.casts import wrapped
+from normgen.torch.translation.casts import wrapped_result
 from normgen.torch.translation.refusal import LARGE_PRODUCT, Untranslatable
 from normgen.torch.translation.sizes import Axis, Dim
 from normgen.torch.translation.terms import Term, Value, apply, gather, index, times
@@ -53,10 +53,6 @@ def _contracted(
     return call.reduce("sum", reduce(times, terms), summed), dims[: len(kept)]
 
 
-def _result(call: OperatorCall, total: Term, dims: Sequence[Dim]) -> Value:
-    return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), dims)
-
-
 def _matrix_product(call: OperatorCall, left: Value, right: Value) -> tuple[Term, tuple[Dim, ...]]:
     rows, columns = ["row"] * (len(left.dims) > 1), ["column"] * (len(right.dims) > 1)
     batches = [_batch(len(value.dims) - 2) for value in (left, right)]
@@ -66,7 +62,7 @@ def _matrix_product(call: OperatorCall, left: Value, right: Value) -> tuple[Term
 
 @rule("matmul", "mm", "bmm", "mv", "dot", promotes=True)
 def _matmul(call: OperatorCall) -> Value:
-    return _result(call, *_matrix_product(call, *call.operands))
+    return wrapped_result(call, *_matrix_product(call, *call.operands))
 
 
 @rule("linear")
@@ -75,7 +71,7 @@ def _linear(call: OperatorCall) -> Value:
     total, dims = _matrix_product(call, call.first, weight._replace(dims=weight.dims[::-1]))
     if call["bias"] is not None:
         total = total + onto(call.recording, call["bias"], dims).term
-    return _result(call, total, dims)
+    return wrapped_result(call, total, dims)
 
 
 @rule("addmm", "baddbmm", promotes=True)
@@ -84,7 +80,9 @@ def _added_product(call: OperatorCall) -> Value:
         raise Untranslatable("the translator has no rule for it on integers")
     total, dims = _matrix_product(call, *call.operands[1:])
     total, addend = times(total, call.term(call["alpha"])), onto(call.recording, call.first, dims).term
-    return _result(call, total if call["beta"] == 0 else total + times(addend, call.term(call["beta"])), dims)
+    return wrapped_result(
+        call, total if call["beta"] == 0 else total + times(addend, call.term(call["beta"])), dims
+    )
 
 
 @rule("linalg_cross", "cross", promotes=True, broadcasts=True)
@@ -98,12 +96,12 @@ def _cross(call: OperatorCall) -> Value:
         [gather(each.term, {dim: apply("%", index(dim) + step, 3)}) for step in (1, 2)]
         for each in call.operands
     )
-    return _result(call, a * d - b * c, dims)
+    return wrapped_result(call, a * d - b * c, dims)
 
 
 @rule("outer", promotes=True)
 def _outer(call: OperatorCall) -> Value:
-    return _result(call, *_contracted(call, list(zip(call.operands, "ij", strict=True)), "ij"))
+    return wrapped_result(call, *_contracted(call, list(zip(call.operands, "ij", strict=True)), "ij"))
 
 
 @rule("einsum", promotes=True)
@@ -121,4 +119,6 @@ def _einsum(call: OperatorCall) -> Value:
     if not arrow:
         output = "..." + "".join(sorted(of for of in inputs if of.isalpha() and inputs.count(of) == 1))
     batch = max(sum(isinstance(label, int) for label in own) for _, own in factors)
-    return _result(call, *_contracted(call, factors, labels(output, batch + len(output.replace(".", "")))))
+    return wrapped_result(
+        call, *_contracted(call, factors, labels(output, batch + len(output.replace(".", ""))))
+    )

@@ -1,10 +1,9 @@
 """Rules for reductions, and for what runs along an axis."""
 
 import math
-from collections.abc import Sequence
 
 from normgen.torch.translation.calls import OperatorCall, rule
-from normgen.torch.translation.casts import converted, truth, wrapped
+from normgen.torch.translation.casts import converted, truth, wrapped_result
 from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.sizes import Dim
 from normgen.torch.translation.terms import (
@@ -31,10 +30,6 @@ def _operand(call: OperatorCall) -> Term:
     return call.first.term if call.get("dtype") is None else converted(call, call.first)
 
 
-def _total(call: OperatorCall, total: Term, dims: Sequence[Dim]) -> Value:
-    return call.result(total if call.dtype.is_floating_point else wrapped(total, call.dtype), dims)
-
-
 @rule(*_REDUCTIONS)
 def _reduction(call: OperatorCall) -> Value:
     axes, dims = call.reduced()
@@ -42,7 +37,7 @@ def _reduction(call: OperatorCall) -> Value:
         call.sizes.need_elements(axes)
     operand = spread(_operand(call), axes) if call.name == "prod" else _operand(call)
     reduced = reduce(_REDUCTIONS[call.name], operand, axes)
-    return _total(call, reduced, dims) if call.name in ("sum", "prod") else call.result(reduced, dims)
+    return wrapped_result(call, reduced, dims) if call.name in ("sum", "prod") else call.result(reduced, dims)
 
 
 @rule("any", "all")
@@ -112,4 +107,4 @@ def along(function: str, v: Term, axes: Dim) -> Term:
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod")
 def _running(call: OperatorCall) -> Value:
     axes, _ = call.reduced()
-    return _total(call, along(call.name.lstrip("_"), _operand(call), axes), call.first.dims)
+    return wrapped_result(call, along(call.name.lstrip("_"), _operand(call), axes), call.first.dims)
