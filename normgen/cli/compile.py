@@ -8,7 +8,7 @@ from normgen.binding.programs import Programs
 from normgen.cli import spec
 from normgen.cli.output import counted, progress
 from normgen.cli.targets import chosen_targets
-from normgen.tools.builds import Unit, packaged_units
+from normgen.tools.builds import Unit, Usage, packaged_units
 from normgen.tools.compilation import compile_units
 from normgen.tools.examples import compiled_calls
 from normgen.tools.folder import refuse_other_spec
@@ -20,12 +20,13 @@ def run(options: Namespace) -> int:
     checked, targets = spec.read(options), chosen_targets(options)
     folder = options.output / python_name(Path(checked.filename).name.removesuffix(".norm"))
     refuse_other_spec(folder, checked.path)  # before the wait
+    usage = Usage(forward_only=options.forward_only)
     calls = {
         unit: call
         for programs in map(Programs, checked.ops)
         for call in compiled_calls(programs.op)
         for target in targets
-        for unit in packaged_units(programs, call, target)
+        for unit in packaged_units(programs, call, target, usage)
     }
 
     def report(done: int, unit: Unit) -> None:

@@ -67,6 +67,9 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
             metavar="FOLDER",
             help="where the new folder goes (default: generated)",
         )
+        command.add_argument(
+            "--forward-only", action="store_true", help="leave out the training forward and the backward pass"
+        )
     if name == "bench":
         command.add_argument("--json", action="store_true", help="print JSON in place of a table")
     if name == "explain":

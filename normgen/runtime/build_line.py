@@ -19,6 +19,12 @@ def usual_outputs(op: Op, job: Job) -> dict[str, View]:
 
 def missing_build(definition: Definition, job: Job, arch: int) -> str:
     op = definition.op
+    if _lacks_training(definition, job):
+        return (
+            f"{op.name}: this call needs a gradient, and jit=False, but the op was compiled with "
+            "--forward-only, so it has no training forward and no backward pass. Run `normgen compile` "
+            "without that option, or ask for no gradient (in PyTorch, call it under `torch.no_grad()`)."
+        )
     start = (
         f"{op.name}: no {'backward' if job.recipe.backward else 'forward'} kernel is compiled for this call, "
         "and jit=False. "
@@ -35,6 +41,11 @@ def missing_build(definition: Definition, job: Job, arch: int) -> str:
     parts += [f"{p.name} = {job.extents[p.name][0]}" for p in op.parameters if p.name in job.extents]
     line = f"build {op.name}({', '.join(parts)})"
     return start + f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n    {line}"
+
+
+def _lacks_training(definition: Definition, job: Job) -> bool:
+    has_gradient = bool(job.recipe.wrt and definition.programs.training(job.recipe).differentiable)
+    return has_gradient and definition.is_forward_only(job.recipe.variant)
 
 
 def _obstacle(definition: Definition, job: Job) -> str | None:

@@ -26,6 +26,7 @@ from normgen.forks import new_lock
 from normgen.ir.op import Op
 from normgen.ir.sizes import Extents
 from normgen.passes.derive import Step, derived
+from normgen.passes.specialize import Variant
 from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding
 from normgen.runtime.traced import Describe, Traced, describe_array
@@ -189,7 +190,13 @@ class Definition:
         fits = any(
             all(dim.admits(prod(extents[dim.axis])) for dim in dims if dim.axis in fixed) for dims in lean
         )
-        return self.sharding is None and (fits or not self._precompiled)
+        trains = any(entry.recipe.wrt for entry in self._precompiled)
+        return self.sharding is None and (fits or not trains)
+
+    def is_forward_only(self, variant: Variant) -> bool:
+        """Whether plain calls with these dtypes are precompiled, and no training is."""
+        recipes = [entry.recipe for entry in self._precompiled if entry.recipe.variant == variant]
+        return bool(recipes) and not any(recipe.wrt for recipe in recipes)
 
     def _precompiled_for(self, job: Job, arch: int) -> Entry | None:
         recipe = job.recipe

@@ -50,6 +50,7 @@ class Usage:
     wrt: tuple[str, ...] | None = None  # None: every input that can have a gradient
     in_place: Aliases = frozenset()  # of the plain call
     by_pullback: bool = False  # each gradient has an array of its own; for autograd, equal ones share one
+    forward_only: bool = False  # no gradient is ever asked for
 
 
 _USUAL, BY_PULLBACK = Usage(), Usage(by_pullback=True)
@@ -87,6 +88,8 @@ def passes(
     outs = {output: inputs[source] for output, source in usage.in_place}
     inputs = as_declared(programs.op, inputs)
     jobs = {FORWARD: forward_job(programs, inputs, sizes, outs=outs)}
+    if usage.forward_only:
+        return jobs
     if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
         if programs.training(training.recipe).differentiable:
@@ -117,10 +120,11 @@ def units(
             yield Unit(name, job, entry, exported)
 
 
-def packaged_units(programs: Programs, call: ExampleCall, target: Target) -> list[Unit]:
+def packaged_units(programs: Programs, call: ExampleCall, target: Target, usage: Usage) -> list[Unit]:
     """What covers the call from every array library."""
-    by_pullback = units(programs, call, target, usage=BY_PULLBACK)
-    return [*units(programs, call, target), *(unit for unit in by_pullback if unit.job.recipe.repeated)]
+    by_autograd = units(programs, call, target, usage=usage)
+    by_pullback = units(programs, call, target, usage=replace(usage, by_pullback=True))
+    return [*by_autograd, *(unit for unit in by_pullback if unit.job.recipe.repeated)]
 
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:

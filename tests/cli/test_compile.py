@@ -91,6 +91,29 @@ def test_a_moved_package_runs_any_batch_and_row_stride_without_compiling(cli, pr
         run(View.dense(DType.BF16, (7, 128)))
 
 
+@pytest.mark.parametrize("path", ["generated/llama", "llama.norm"])
+def test_forward_only_runs_plain_calls_and_says_what_a_gradient_lacks(cli, project, empty_cache, path):
+    compile_ok(cli, "llama", "--forward-only")
+    kernels = (project / "generated" / "llama" / "kernels" / "sm_90").iterdir()
+    assert {kernel.name.split(".")[1] for kernel in kernels} == {"forward"}
+    op, device = normgen.load(path, jit=False).add_rms_norm, RecordingDevice()
+    inputs = [device.array(*shape, dtype=DType.BF16) for shape in [(7, 256), (7, 256), (256,)]]
+    op(*inputs)
+    with pytest.raises(
+        normgen.CallError, match="--forward-only, so it has no training forward and no backward"
+    ):
+        op.vjp(*inputs)
+    assert len(device.log) == 1
+
+
+def test_a_forward_only_package_that_may_compile_trains_as_its_spec_does(cli, project, device):
+    (project / "short.norm").write_text("norm f { affine: none }\nbuild f(x: f32[?, 16])")
+    compile_ok(cli, "short", "--forward-only", arch=str(device.arch))
+    op, x = normgen.load("generated/short").f, normal((9, 16), "f32")
+    assert "d.x" in verify(op, [x], {}, device.put, device.get)
+    assert vjp_passes(op, device.put(x))[0].job.recipe.recomputes
+
+
 def test_an_op_with_no_build_line_takes_f32_of_any_size(cli, project, empty_cache):
     (project / "any.norm").write_text("op f(x: [N, (G K)], G = 4) -> y { y = x - mean(x, K) }")
     compile_ok(cli, "any")

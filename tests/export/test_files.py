@@ -70,6 +70,12 @@ def test_several_archs_share_a_launcher(tmp_path):
     assert set(re.findall(r"gpu.arch == (\d+)", (folder / "twice.cu").read_text())) == {"80", "90"}
 
 
+def test_forward_only_leaves_out_the_other_passes(tmp_path):
+    folder = export(tmp_path, DOUBLE, "--forward-only")
+    assert launchers(folder / "twice.h") == ["twice_forward"]
+    assert not re.search("training|backward", (folder / "twice.cu").read_text())
+
+
 def test_a_second_export_replaces_its_own_files_and_no_others(tmp_path):
     folder = export(tmp_path, DOUBLE)
     (folder / "mine.cpp").write_text("")

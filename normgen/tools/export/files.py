@@ -7,6 +7,7 @@ from normgen.codegen.text import Names
 from normgen.ir.op import Op
 from normgen.resources import TEMPLATES
 from normgen.schedule.target import Target
+from normgen.tools.builds import Usage
 from normgen.tools.export.launchers import launchers
 from normgen.tools.export.views import OpView
 
@@ -17,7 +18,7 @@ _TAKEN_FILES = """normgen assert ctype errno fenv float limits locale math signa
 stdio stdlib string strings time wchar features alloca endian memory"""
 
 
-def op_views(ops: Sequence[Op], targets: Sequence[Target]) -> list[OpView]:
+def op_views(ops: Sequence[Op], targets: Sequence[Target], usage: Usage) -> list[OpView]:
     functions, files = Names(), Names(_TAKEN_FILES)
     return [
         OpView(
@@ -25,7 +26,7 @@ def op_views(ops: Sequence[Op], targets: Sequence[Target]) -> list[OpView]:
             # A backslash at its end would join the next line to a comment.
             [line.rstrip("\\ \t") for line in op.text.splitlines()],
             list(headers()),
-            launchers(op, targets, functions),
+            launchers(op, targets, usage, functions),
         )
         for op in ops
     ]

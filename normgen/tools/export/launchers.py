@@ -8,7 +8,7 @@ from normgen.codegen.text import Names
 from normgen.ir.nodes import Param
 from normgen.ir.op import Op
 from normgen.schedule.target import Target
-from normgen.tools.builds import Unit, example_passes, units
+from normgen.tools.builds import Unit, Usage, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
 from normgen.tools.export.interface import Interface
 from normgen.tools.export.plans import plan_view
@@ -22,16 +22,20 @@ _LAST_PARAMETERS = [
 ]
 
 
-def launchers(op: Op, targets: Sequence[Target], names: Names) -> list[LauncherView]:
+def launchers(op: Op, targets: Sequence[Target], usage: Usage, names: Names) -> list[LauncherView]:
     """`names` keeps the functions of all ops apart."""
     programs, found = Programs(op), []
-    kernel_sets = _kernel_sets(programs)
+    kernel_sets = _kernel_sets(programs, usage)
     for calls in kernel_sets:
         stem = op.name if len(kernel_sets) == 1 else f"{op.name}_{_suffix(calls[0])}"
         passes: dict[str, dict[Unit, ExampleCall]] = {}
         # The first plan that fits is taken, so one for exact sizes must come before one for any size.
         for call in sorted(calls, key=lambda call: len(call.unknown)):
-            for unit in (unit for target in targets for unit in units(programs, call, target, exported=True)):
+            for unit in (
+                unit
+                for target in targets
+                for unit in units(programs, call, target, exported=True, usage=usage)
+            ):
                 # A plan for whole vectors can ask more of a fixed size than it has.
                 if unit.entry.pattern.measure(unit.job.geometry) is not None:
                     passes.setdefault(unit.pass_name, {})[unit] = call
@@ -39,11 +43,11 @@ def launchers(op: Op, targets: Sequence[Target], names: Names) -> list[LauncherV
     return found
 
 
-def _kernel_sets(programs: Programs) -> list[list[ExampleCall]]:
+def _kernel_sets(programs: Programs, usage: Usage) -> list[list[ExampleCall]]:
     """The `build` lines, together where only their sizes differ."""
     sets: dict[Hashable, list[ExampleCall]] = {}
     for call in compiled_calls(programs.op):
-        jobs = example_passes(programs, call, exported=True).values()
+        jobs = example_passes(programs, call, exported=True, usage=usage).values()
         key = tuple((job.recipe, *Interface(programs.op, job).parameters()) for job in jobs)
         sets.setdefault(key, []).append(call)
     return list(sets.values())
