@@ -1,4 +1,4 @@
-"""Functions from op to op: derivatives in both modes, batches, and changes of what is an input.
+"""Functions from op to op: derivatives in both modes, batches, and changes of the signature.
 
 A derived op is an ordinary one. It has the inputs and parameters of its origin, and then any of its own.
 """
@@ -134,11 +134,20 @@ def old_state_apart(op: Op, states: Names) -> Op:
 
 
 def parameters_as_inputs(op: Op, parameters: Names) -> Op:
-    """These real parameters become tensors with no axes."""
-    inputs = [Input(name, (), "float") for name in parameters]
-    new = _substituted(op, {Param(each.name, Kind.REAL): each.load() for each in inputs})
+    """These parameters, of which none names an axis, become tensors with no axes."""
+    kinds = {each.name: each.kind for each in op.parameters}
+    inputs = [Input(name, (), "int" if kinds[name] is Kind.INT else "float") for name in parameters]
+    new = _substituted(op, {Param(each.name, each.kind): each.load() for each in inputs})
     others = tuple(each for each in op.parameters if each.name not in parameters)
     return replace(new, inputs=(*op.inputs, *inputs), parameters=others)
+
+
+def channels_last(op: Op, tensors: Names) -> Op:
+    """The second dimension of these inputs and outputs becomes their last. No output declares an order."""
+    shapes = op.shapes | {name: (of[0], *of[2:], of[1]) for name, of in op.shapes.items() if name in tensors}
+    inputs = tuple(replace(each, shape=shapes[each.name]) for each in op.inputs)
+    outputs = tuple(replace(each, shape=shapes[each.name], order=None) for each in op.outputs)
+    return replace(op, inputs=inputs, outputs=outputs)
 
 
 def with_copies(op: Op, tensors: Names) -> Op:
@@ -151,7 +160,16 @@ def with_copies(op: Op, tensors: Names) -> Op:
 
 _STEPS: dict[str, Callable[..., Op]] = {
     function.__name__: function
-    for function in (backward, tangent, batched, reseeded, old_state_apart, parameters_as_inputs, with_copies)
+    for function in (
+        backward,
+        tangent,
+        batched,
+        reseeded,
+        old_state_apart,
+        parameters_as_inputs,
+        channels_last,
+        with_copies,
+    )
 }
 
 

@@ -51,7 +51,7 @@ def _lacks_training(definition: Definition, job: Job) -> bool:
 def _obstacle(definition: Definition, job: Job) -> str | None:
     op, recipe = definition.op, job.recipe
     if op.origin is not None:
-        return "higher derivatives, tangents or `vmap`"
+        return "higher derivatives, tangents or `vmap`, nor JAX's `channels_last=` or traced seeds"
     for name, dtype in recipe.variant.inputs:
         if dtype is not None and _order(job.views[name]) is None:
             return f"the strides or alignment of `{name}`"

@@ -7,7 +7,17 @@ from normgen.binding.jobs import BUNDLE, Job
 from normgen.binding.overlap import Aliases
 from normgen.binding.view import View
 from normgen.codegen.assemble import clearing_kernel
-from normgen.codegen.plan import BAD_INDEX, WORKSPACE, WORKSPACE_ALIGNMENT, Argument, Keyword, Launch, Number
+from normgen.codegen.plan import (
+    BAD_INDEX,
+    WORKSPACE,
+    WORKSPACE_ALIGNMENT,
+    Address,
+    Argument,
+    Keyword,
+    Launch,
+    Number,
+    Plan,
+)
 from normgen.codegen.strided_copy import DESTINATION, SOURCE, strided_copies
 from normgen.device import faults
 from normgen.device.base import Device
@@ -104,6 +114,11 @@ class Script:
         if blocks := evaluate(launch.blocks, self._symbols):
             launcher = self._device.launcher(self._functions[launch.kernel], launch, blocks)
             code.body.append(f"{code.name(launcher)}(stream, {as_tuple(map(spell, launch.arguments))})")
+
+
+def reports_bad_index(plan: Plan) -> bool:
+    arguments = (argument for step in plan.steps for argument in step.arguments)
+    return any(isinstance(argument, Address) and argument.base == BAD_INDEX for argument in arguments)
 
 
 def _plus(address: str, offset: int) -> str:

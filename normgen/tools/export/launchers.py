@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Sequence
 
 from normgen.binding.programs import Programs
-from normgen.codegen.plan import BAD_INDEX, Address
 from normgen.codegen.text import Names
 from normgen.ir.nodes import Param
 from normgen.ir.op import Op
+from normgen.runtime.launches import reports_bad_index
 from normgen.schedule.target import Target
 from normgen.tools.builds import Unit, Usage, example_passes, units
 from normgen.tools.examples import ExampleCall, compiled_calls
@@ -61,7 +61,7 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
     first = next(iter(chosen))
     interface = Interface(op, first.job)
     parameters, pointers = interface.parameters(), [interface.pointer(name) for name in interface.tensors]
-    if any(map(_reports_bad_index, chosen)):
+    if any(reports_bad_index(unit.plan) for unit in chosen):
         parameters.append(_BAD_INDEX)
         pointers.append(Pointer(_BAD_INDEX.name, "16", written=True))
 
@@ -89,8 +89,3 @@ def _launcher(op: Op, name: str, chosen: dict[Unit, ExampleCall]) -> LauncherVie
         in_place,
         [plan_view(interface, call, unit) for unit, call in chosen.items()],
     )
-
-
-def _reports_bad_index(unit: Unit) -> bool:
-    arguments = (argument for step in unit.plan.steps for argument in step.arguments)
-    return any(isinstance(argument, Address) and argument.base == BAD_INDEX for argument in arguments)
