@@ -12,7 +12,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from normgen.binding.jobs import Job
 from normgen.binding.signature import Number
 from normgen.binding.view import View
-from normgen.codegen.plan import WORKSPACE_ALIGNMENT
+from normgen.codegen.plan import WORKSPACE_ALIGNMENT, Plan
 from normgen.device.base import Device
 from normgen.device.gpu import open_gpu
 from normgen.errors import CallError, DeviceError
@@ -21,7 +21,7 @@ from normgen.ir.program import Tensor
 from normgen.runtime.call import evaluate_job
 from normgen.runtime.code import PythonCode
 from normgen.runtime.definition import Definition
-from normgen.runtime.launches import Script
+from normgen.runtime.launches import Script, reports_bad_index
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.loop_ir.tiling import round_up
@@ -50,7 +50,12 @@ def custom_call(
     callback = _Callback(definition, job, [*loaded, *stored], parameters)
     # As one more result the workspace comes from XLA's pool, and lives exactly as long as it must.
     workspace = jax.ShapeDtypeStruct((callback.workspace_bytes,), np.uint8)
-    run = buffer_callback(callback, [*results, workspace], input_output_aliases=aliases)
+    run = buffer_callback(
+        callback,
+        [*results, workspace],
+        input_output_aliases=aliases,
+        command_buffer_compatible=callback.may_be_recorded,
+    )
     return dict(zip(stored, run(*(arrays[name] for name in loaded))[:-1], strict=True))
 
 
@@ -86,7 +91,10 @@ def stream_of(context: Any) -> int:
 
 
 class _Callback:
-    """What XLA calls, on a thread of its own, when the program reaches the operation."""
+    """What XLA calls, on a thread of its own, when the program reaches the operation.
+
+    For a command buffer, XLA captures its launches once for each set of addresses, and then replays them.
+    """
 
     def __init__(
         self, definition: Definition, job: Job, tensors: list[str], parameters: Sequence[Number]
@@ -97,8 +105,11 @@ class _Callback:
         self._jobs = {True: job, False: replace(job, views=loose)}  # by whether all buffers are aligned
         self._places = {name: place for place, name in enumerate(tensors)}
         self._devices = kernel_devices()
-        needs = [self._workspace(each, on) for each in self._jobs.values() for on in self._devices.values()]
-        self.workspace_bytes = max(needs, default=0) + WORKSPACE_ALIGNMENT
+        plans = [(job, device) for job in self._jobs.values() for device in self._devices.values()]
+        self.workspace_bytes = (
+            max((self._workspace(*each) for each in plans), default=0) + WORKSPACE_ALIGNMENT
+        )
+        self.may_be_recorded = all(self._may_be_recorded(*each) for each in plans)
         # Now, while JAX lowers: loading a module waits for the GPU, which may be waiting in a collective.
         cases = [(device, aligned) for device in self._devices.values() for aligned in self._jobs]
         for device, aligned in cases if definition.cubins.jit else ():
@@ -127,10 +138,20 @@ class _Callback:
         script(stream, addresses, round_up(address_of(workspace), WORKSPACE_ALIGNMENT), self._parameters)
 
     def _workspace(self, job: Job, device: Device) -> int:
+        plan, symbols = self._plan(job, device)
+        return evaluate(plan.cost.workspace_bytes, symbols)
+
+    def _may_be_recorded(self, job: Job, device: Device) -> bool:
+        """A replay could not raise the last call's bad index, and XLA may refuse a capture with no launch."""
+        plan, symbols = self._plan(job, device)
+        return not reports_bad_index(plan) and any(evaluate(step.blocks, symbols) for step in plan.steps)
+
+    def _plan(self, job: Job, device: Device) -> tuple[Plan, dict[str, int]]:
+        """With the values of its symbols."""
         plan = self._definition.plan(job, device.target)
         symbols = plan.pattern.measure(job.geometry)
         assert symbols is not None, "a geometry fits the pattern that was chosen for it"
-        return evaluate(plan.cost.workspace_bytes, symbols | gpu_symbols(device.sms))
+        return plan, symbols | gpu_symbols(device.sms)
 
     def _prepare(self, device: Device, aligned: bool) -> Callable[..., None]:
         """With `jit=False`, a pass that lacks its kernels is refused only if it runs."""

@@ -15,8 +15,10 @@ from normgen.errors import CallError
 from normgen.ir.dtypes import DTYPE_OF_NUMPY
 from normgen.ir.program import Role
 from normgen.jax.custom_call import Arrays
+from normgen.jax.images import with_channels_last
 from normgen.jax.primitive import varying_alike, whole
 from normgen.jax.rules import ForwardPass
+from normgen.jax.seeds import as_seed
 from normgen.runtime.definition import Definition
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
@@ -28,15 +30,18 @@ _REFUSED_KEYWORDS = {
 }
 
 
-def wrap(op: Operator) -> Callable[..., Any]:
+def wrap(op: Operator, *, channels_last: bool = False) -> Callable[..., Any]:
     """A function that works under JAX's transformations, and takes the op's arguments.
 
     It returns what the op does. If the op updates state, it returns a pair of that and a dict with the
-    new value of each updated input.
+    new value of each updated input. With `channels_last`, images declared as `[N, C, ...]` are `[N, ..., C]`.
     """
     if not isinstance(op, Operator):
         raise CallError(f"`wrap` takes one op, such as `normgen.std.rms_norm`, not a {type(op).__name__}")
-    return _JaxFunction(definition_in(op))
+    if not isinstance(channels_last, bool):
+        raise CallError(f"{op.__name__}: `channels_last` must be True or False")
+    definition = definition_in(op)
+    return _JaxFunction(with_channels_last(definition) if channels_last else definition)
 
 
 class _Settings(NamedTuple):
@@ -62,9 +67,12 @@ class _JaxFunction:
         op = self._op
         self._check_keywords(keywords)
         if (plain := self._definition.for_call(inputs, keywords, self._describe)) is not self._definition:
-            return self._for_case(plain)(*inputs, **keywords)
+            return self._wrapped(plain)(*inputs, **keywords)
+        if seeds := tuple(p.name for p in op.parameters if isinstance(keywords.get(p.name), jax.Array)):
+            return self._wrapped(self._definition.derived("parameters_as_inputs", seeds))(*inputs, **keywords)
         given, parameters, options = self._definition.signature.bind(inputs, keywords)
         arrays = self._definition.signature.by_name(given)
+        arrays |= {name: as_seed(op.name, name, arrays[name]) for name in op.seeds & arrays.keys()}
         self._check_arrays(arrays)
         stored = self._compiled(_Settings(tuple(parameters), options, repr(parameters)), arrays)
         outputs = tuple(stored[output.name] for output in op.outputs)
@@ -74,8 +82,8 @@ class _JaxFunction:
         return result, {name: stored[Role.STATE.of(name)] for name in arrays if name in op.updates}
 
     @cached_on_owner
-    def _for_case(self, plain: Definition) -> "_JaxFunction":
-        return _JaxFunction(plain)
+    def _wrapped(self, other: Definition) -> "_JaxFunction":
+        return _JaxFunction(other)
 
     def _describe(self, _op: str, name: str, array: Any) -> tuple[View, str, int]:
         """JAX writes no array in place, so no two inputs count as sharing memory."""
@@ -88,8 +96,9 @@ class _JaxFunction:
         for name, reason in _REFUSED_KEYWORDS.items():
             if name in keywords:
                 raise CallError(f"{op.name}: `{name}=` does not work with JAX: {reason}")
+        seeds = op.seeds.difference(self._definition.signature.in_probabilities)  # which the host checks
         for parameter in op.parameters:
-            if isinstance(keywords.get(parameter.name), jax.Array):
+            if isinstance(keywords.get(parameter.name), jax.Array) and parameter.name not in seeds:
                 raise CallError(
                     f"{op.name}: the parameter `{parameter.name}` must be a Python number, not a JAX value; "
                     "list it in `static_argnames`, or declare it in the spec as an input with the shape `[]`"
