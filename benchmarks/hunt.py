@@ -1,12 +1,12 @@
-"""Hunts for cliffs among random formulas: by their plans' costs, or with --time beside torch.compile."""
+"""Hunts for cliffs among random formulas or real models' regions, by cost or beside torch.compile."""
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from random import Random
 from statistics import geometric_mean
 
 from benchmarks.harness import workers
@@ -16,6 +16,7 @@ from benchmarks.reporting.results import Cells
 from benchmarks.rows.plans import H100, plans_of
 from benchmarks.rows.random_formulas import random_rows
 from benchmarks.rows.row import Row
+from normgen.runtime.planners import usable_cores
 from normgen.tools.costs import Figures
 
 PEER = "compile"
@@ -110,27 +111,59 @@ def _time(rows: Sequence[Row], count: int, output: Path) -> Cells:
     return results.collect([contest.records])
 
 
-def main() -> int:
+def _regions(models: Sequence[str], cores: int) -> Sequence[Row]:
+    from benchmarks.models.zoo import ALL_MODELS  # needs PyTorch
+    from benchmarks.rows.regions import distinct, region_rows
+
+    if unknown := [model for model in models if model not in ALL_MODELS]:
+        sys.exit(f"no model is called {unknown[0]!r}; choose from {', '.join(ALL_MODELS)}")
+    with ProcessPoolExecutor(cores) as pool:
+        return distinct([row for rows in pool.map(region_rows, models or ALL_MODELS) for row in rows])
+
+
+def _shown(row: Row) -> str:
+    tensors = (
+        f"# {name}: {a.dtype}{list(a.shape)}, strides {list(a.strides)}" for name, a in row.inputs.items()
+    )
+    return "\n".join(filter(None, [f"# {row.name}", row.spec.strip(), getattr(row, "build", ""), *tensors]))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hunt", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--count", type=int, default=150, help="of formulas (default: %(default)s)")
+    add("--count", type=int, default=150, help="of formulas, or of timed regions (default: %(default)s)")
+    add("--regions", nargs="*", metavar="MODEL", help="take the backend's regions in these models, or in all")
     add("--worst", type=int, default=20, help="how many to list (default: %(default)s)")
-    add("--show", type=int, metavar="NUMBER", help="print that formula and its tensors")
+    add("--show", type=int, metavar="NUMBER", help="print that random formula and its tensors")
+    add("--specs", type=Path, metavar="FOLDER", help="write each formula to a file there")
     add("--time", action="store_true", help="check and time them on the GPU; exits with 1 if normgen fails")
     add("-o", "--output", type=Path, default="hunt.jsonl", help="the times (default: %(default)s)")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     options = parser.parse_args()
     if min(options.count - 1, options.worst, options.show or 0) < 0:
         parser.error("--count must be at least 1, and --worst and --show at least 0")
     if options.show is not None:
-        row = random_rows(options.seed, options.show + 1)[-1]
-        tensors = (
-            f"{name}: {a.dtype}{list(a.shape)}, strides {list(a.strides)}" for name, a in row.inputs.items()
-        )
-        print(row.spec, *tensors, sep="\n")
+        if options.regions is not None:
+            parser.error("--show is for random formulas; --specs writes the regions out")
+        print(_shown(random_rows(options.seed, options.show + 1)[-1]))
         return 0
 
-    rows, cores = random_rows(options.seed, options.count), min(len(os.sched_getaffinity(0)), 16)
+    cores = min(usable_cores(), 16)
+    if options.regions is None:
+        rows: Sequence[Row] = random_rows(options.seed, options.count)
+    else:
+        rows = _regions(options.regions, cores)
+    for row in rows if options.specs else ():
+        options.specs.mkdir(parents=True, exist_ok=True)
+        (options.specs / f"{row.name.replace(' ', '_')}.norm").write_text(_shown(row) + "\n")
+    if options.time:  # without the regions that draw random numbers, or have tensors that are hard to make up
+        rows = [row for row in rows if row.pytorch]
+        rows = Random(options.seed).sample(rows, options.count) if len(rows) > options.count else rows
     with ProcessPoolExecutor(cores) as pool:
         costs = {cell: cost for found in pool.map(_costs, rows) for cell, cost in found.items()}
     if not options.time:

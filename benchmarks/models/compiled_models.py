@@ -63,7 +63,7 @@ class _LossAlone(nn.Module):
         return self.model(input_ids=ids, labels=ids).loss
 
 
-def _decoder(kind: str, sizes: dict[str, Any], loss_alone: bool, small: bool) -> Built:
+def decoder(kind: str, sizes: dict[str, Any], loss_alone: bool, small: bool) -> Built:
     model = _language_model(small, kind, use_cache=False, attn_implementation=_unmasked(), **sizes)
     ids = torch.randint(model.config.vocab_size, (1, 8) if small else (4, 1024))
     if loss_alone:
@@ -112,7 +112,7 @@ def _whisper(small: bool) -> Built:
     return model, _training(lambda model: model(sounds).last_hidden_state[..., :8].float().square().mean())
 
 
-def _classifier(name: str, batch: int, layout: torch.memory_format, small: bool, **settings: Any) -> Built:
+def classifier(name: str, batch: int, layout: torch.memory_format, small: bool, **settings: Any) -> Built:
     import timm
 
     images = torch.randn(2 if small else batch, 3, 224, 224).contiguous(memory_format=layout)
@@ -214,21 +214,21 @@ _EXPERTS = _sizes(50304, 2048, 1024, 3, 16, 16, num_experts=32, num_experts_per_
 _LAST, _FIRST = torch.channels_last, torch.contiguous_format
 
 MODELS: dict[str, Callable[[bool], Built]] = {
-    **{name: partial(_decoder, *decoder, False) for name, decoder in _DECODERS.items()},
-    "resnet50": partial(_classifier, "resnet50", 128, _LAST),
-    "efficientnet": partial(_classifier, "efficientnet_b0", 192, _LAST),
-    "convnextv2": partial(_classifier, "convnextv2_tiny", 128, _LAST, depths=(2, 2, 4, 2)),
-    "vit": partial(_classifier, "vit_base_patch16_224", 128, _FIRST, depth=6),
-    "swin": partial(_classifier, "swin_tiny_patch4_window7_224", 128, _FIRST, depths=(2, 2, 2, 2)),
+    **{name: partial(decoder, *settings, False) for name, settings in _DECODERS.items()},
+    "resnet50": partial(classifier, "resnet50", 128, _LAST),
+    "efficientnet": partial(classifier, "efficientnet_b0", 192, _LAST),
+    "convnextv2": partial(classifier, "convnextv2_tiny", 128, _LAST, depths=(2, 2, 4, 2)),
+    "vit": partial(classifier, "vit_base_patch16_224", 128, _FIRST, depth=6),
+    "swin": partial(classifier, "swin_tiny_patch4_window7_224", 128, _FIRST, depths=(2, 2, 2, 2)),
     "flux": _flux,
     "wan": _wan,
     "image_decoder": _image_decoder,
-    "olmoe": partial(_decoder, "olmoe", _EXPERTS, False),
+    "olmoe": partial(decoder, "olmoe", _EXPERTS, False),
     "video_decoder": _video_decoder,
     "generation": _generation,
     "bert": _bert,
     "whisper": _whisper,
     "unet": _unet,
-    **{f"{name}_loss": partial(_decoder, *decoder, True) for name, decoder in _DECODERS.items()},
+    **{f"{name}_loss": partial(decoder, *settings, True) for name, settings in _DECODERS.items()},
 }
 WITH_LIGER = {f"{name}_loss" for name in _DECODERS}

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.modes import Modes, modes_of
 from normgen.torch.compiling.nodes import name_of, tensors_of
 from normgen.torch.compiling.rewrite import Settings, rewrite
+from normgen.torch.compiling.specs import write_specs
 from normgen.torch.private import FakeTensor
 from normgen.torch.report import Report
 
@@ -53,7 +55,8 @@ def backend(
         else _needs_inductor(graph, everywhere)
     )
     if (everywhere or _is_on_gpu(graph)) and not _has_tangents(graph):
-        settings = Settings(bool(everywhere), bool(reason), None if folder is None else Path(folder))
+        show = None if folder is None else partial(write_specs, Path(folder))
+        settings = Settings(bool(everywhere), bool(reason), show)
         with Compilation() as compilation:
             _log.info("%s", _rewrite_all(graph, settings, Modes.current(), compilation))
     check, compiled = overlap.overlap_check(graph.graph), graph.forward

@@ -129,10 +129,10 @@ class RegionCall:
         if any(map(has_tangent, tensors)):  # the formula detaches each output that needed no gradient
             raise CallError("a compiled graph takes no forward-mode tangent; make the dual tensor inside it")
         results = self._operator(*tensors, **self._formula.keywords)
-        return tuple(map(_in_order, [results] if len(self._names) == 1 else results or (), self._orders))
+        return tuple(map(in_order, [results] if len(self._names) == 1 else results or (), self._orders))
 
 
-def _in_order(tensor: Tensor, order: Order) -> Tensor:
+def in_order(tensor: Tensor, order: Order) -> Tensor:
     if tensor.permute(order).is_contiguous():
         return tensor
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])

@@ -3,9 +3,12 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
+import torch
+
 from normgen.binding.jobs import Job
 from normgen.codegen.plan import Plan
 from normgen.device.base import Device
+from normgen.device.gpu import open_gpu
 from normgen.runtime.planners import Planners
 from normgen.torch.compiling.definitions import RegionDefinition
 from normgen.torch.compiling.progress import Progress
@@ -27,6 +30,10 @@ class Compilation:
 
     def __exit__(self, *_: object) -> None:
         self._contexts.close()
+
+    def gpu(self, device: torch.device) -> Device | None:
+        """The one to plan and compile for."""
+        return open_gpu(device.index) if device.type == "cuda" else None
 
     def expect_plans(self) -> None:
         """To be called for each region that the disk cache lacks."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -15,7 +14,6 @@ from normgen.torch.compiling.nodes import name_of, tensors_of
 from normgen.torch.compiling.regions import RegionFinder
 from normgen.torch.compiling.replacing import Segment, replace_regions
 from normgen.torch.compiling.sites import CallSite, call_sites
-from normgen.torch.compiling.specs import write_specs
 from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 from normgen.torch.report import Report
 
@@ -26,7 +24,7 @@ class Settings:
 
     everywhere: bool = False  # take regions on the CPU too, and those that are too small to pay
     for_inductor: bool = False  # or else the graph runs as it is
-    specs: Path | None = None  # a folder for the regions' specs
+    show: Callable[[Sequence[CallSite]], None] | None = None  # gets the regions before their nodes go
 
 
 def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: Compilation) -> Report:
@@ -42,8 +40,8 @@ def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: 
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
     layouts, sites = call_sites(graph, regions, visible, finder.left, compilation)
     report = _report(graph, sites, finder.left)
-    if settings.specs is not None:
-        write_specs(settings.specs, sites)
+    if settings.show is not None:
+        settings.show(sites)
     replace_regions(graph, sites, layouts, segments)
     graph.lint()
     module.recompile()

@@ -16,7 +16,6 @@ from normgen.binding.view import View, alignment_of
 from normgen.codegen.plan import Plan
 from normgen.device.base import Device
 from normgen.device.cubins import awaited
-from normgen.device.gpu import open_gpu
 from normgen.errors import CallError
 from normgen.ir.dtypes import DType
 from normgen.torch.compiling.boundaries import Region
@@ -127,7 +126,7 @@ def _site(
         wrt = tuple(name for name, is_needy in zip(by_name, needy, strict=False) if is_needy)
         jobs = call.jobs(by_name, Options(wrt or None, deterministic=private.always_deterministic()))
         jobs = [job for job in jobs if job.program.stores]
-        gpu = open_gpu(device.index) if device.type == "cuda" else None
+        gpu = compilation.gpu(device)
         plans = [compilation.start(call.definition, job, gpu) for job in jobs] if gpu else []
         known[key] = _Prepared(call, by_name, jobs, gpu, plans)
     return CallSite(region, formula, operands, known[key])

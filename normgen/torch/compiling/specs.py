@@ -1,7 +1,7 @@
 """Writes regions out as `.norm` files, for the option `normgen.specs`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from normgen.binding.view import View
@@ -18,12 +18,16 @@ def write_specs(folder: Path, sites: Iterable[CallSite]) -> None:
         if path not in lines:  # another graph may have the same formula
             earlier = path.read_text("utf-8").removeprefix(text).split("\n") if path.is_file() else []
             lines[path] = dict.fromkeys([text, *filter(None, earlier)])
-        arguments = [f"{input}: {_spelt(view)}" for input, view in site.prepared.views.items()]
-        arguments += [f"{keyword} = {value!r}" for keyword, value in site.formula.keywords.items()]
-        lines[path][f"build {name}({', '.join(arguments)})"] = None
+        lines[path][build_line(name, site.prepared.views, site.formula.keywords)] = None
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in lines.items():
         path.write_text("\n".join(content) + "\n", "utf-8")
+
+
+def build_line(name: str, views: Mapping[str, View], keywords: Mapping[str, float]) -> str:
+    arguments = [f"{input}: {_spelt(view)}" for input, view in views.items()]
+    arguments += [f"{keyword} = {value!r}" for keyword, value in keywords.items()]
+    return f"build {name}({', '.join(arguments)})"
 
 
 def _spelt(view: View) -> str:
