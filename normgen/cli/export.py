@@ -25,5 +25,6 @@ def run(options: Namespace) -> int:
     archs = ", ".join(f"sm_{target.arch}" for target in targets)
     print(f"wrote {folder}: {counted(len(ops), 'op')} for {archs}")
     for op in ops:
-        print(f"    {op.name}.h: {', '.join(launcher.name for launcher in op.launchers)}")
+        functions = (function.name for launcher in op.launchers for function in launcher.functions)
+        print(f"    {op.name}.h: {', '.join(functions)}")
     return 0

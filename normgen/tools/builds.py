@@ -17,7 +17,7 @@ from normgen.ir.sizes import Extents
 from normgen.passes.axes import model_axes
 from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
-from normgen.schedule.pattern import cover
+from normgen.schedule.pattern import Pattern, cover
 from normgen.schedule.target import Target
 from normgen.store import tuned
 from normgen.store.entries import Entry
@@ -113,11 +113,12 @@ def units(
     """What covers the call, with any tuned knobs. Within a pass, the fastest comes first."""
     for name, job in example_passes(programs, call, exported, usage).items():
         for pattern in cover(job.program, job.geometry, call.unknown):
-            knobs = tuned.tuned_knobs(programs.op, target.arch, job.recipe, pattern)
-            entry = Entry(
-                programs.op.name, target.arch, target.profile, job.recipe, pattern, tuple(knobs.items())
-            )
-            yield Unit(name, job, entry, exported)
+            yield Unit(name, job, tuned_entry(programs.op, target, job.recipe, pattern), exported)
+
+
+def tuned_entry(op: Op, target: Target, recipe: Recipe, pattern: Pattern) -> Entry:
+    knobs = tuned.tuned_knobs(op, target.arch, recipe, pattern)
+    return Entry(op.name, target.arch, target.profile, recipe, pattern, tuple(knobs.items()))
 
 
 def packaged_units(programs: Programs, call: ExampleCall, target: Target, usage: Usage) -> list[Unit]:

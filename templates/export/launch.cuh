@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "../normgen.h"
+#include "layout.cuh"
 
 // A kernel's name is unique only within its plan, which has a namespace of its own.
 #undef NG_KERNEL
@@ -40,35 +41,6 @@ inline normgen_status current_gpu(Gpu& gpu) {
   static_assert(NORMGEN_MAX_SMS > 0, "NORMGEN_MAX_SMS is a number of SMs");
   gpu.sms = static_cast<int>(least(gpu.sms, NORMGEN_MAX_SMS));
 #endif
-  return NORMGEN_OK;
-}
-
-struct Memory {
-  const void* start;
-  int64_t bytes;
-  bool written;
-  int alignment;
-};
-
-// Two places in a list of Memory that may have the same start.
-struct InPlace {
-  int written, read;
-};
-
-template <int COUNT, class... Pair> normgen_status check_memory(const Memory (&memory)[COUNT], Pair... in_place) {
-  const auto start = [&](int at) { return reinterpret_cast<uintptr_t>(memory[at].start); };
-  for (int at = 0; at < COUNT; at++) {
-    if (memory[at].bytes && (!start(at) || start(at) % memory[at].alignment)) return NORMGEN_BAD_POINTER;
-  }
-  for (int one = 0; one < COUNT; one++) {
-    for (int other = 0; other < COUNT; other++) {
-      if (one == other || !memory[one].written || !memory[one].bytes || !memory[other].bytes) continue;
-      if (start(one) == start(other) && ((in_place.written == one && in_place.read == other) || ...)) continue;
-      if (start(one) < start(other) + memory[other].bytes && start(other) < start(one) + memory[one].bytes) {
-        return NORMGEN_OVERLAP;
-      }
-    }
-  }
   return NORMGEN_OK;
 }
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from normgen.runtime.arrays import library_of
 from tests.emulator import compiler, launcher, memory
 
-OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR, BAD_PARAMETER = range(8)
+OK, BAD_SIZE, BAD_POINTER, OVERLAP, SMALL_WORKSPACE, WRONG_GPU, CUDA_ERROR, BAD_PARAMETER, BAD_STRIDE = range(
+    9
+)
 
 _SCALARS = {"double": c_double, "int64_t": c_int64, "size_t": c_size_t}
 _ALLOCATE = CFUNCTYPE(c_void_p, c_size_t)
@@ -32,9 +34,12 @@ class Library:
         self.code = ctypes.PyDLL(str(path))
         self.header = "".join(header.read_text() for header in folder.glob("*.h"))
 
+    def declaration(self, function: str) -> str:
+        return re.search(rf"^normgen_status {function}\((.*?)\);", self.header, re.M | re.S)[1]
+
     def parameters(self, function: str) -> dict[str, type]:
-        declared = re.search(rf"^normgen_status {function}\((.*?)\);", self.header, re.M | re.S)[1]
-        pairs = (part.strip().rpartition(" ") for part in re.sub("//.*", "", declared).split(","))
+        declared = re.sub("//.*", "", self.declaration(function))
+        pairs = (part.strip().rpartition(" ") for part in declared.split(","))
         return {name: _SCALARS.get(kind, c_void_p) for kind, _, name in pairs}
 
     def call(self, function: str, **arguments) -> int:

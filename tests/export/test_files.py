@@ -15,7 +15,8 @@ DOUBLE = "op twice(x: [N]) -> y { y = 2 * x }\n"
 
 
 def launchers(header: Path) -> list[str]:
-    return re.findall(r"^normgen_status (\w+)\($", header.read_text(), re.M)
+    """The plain ones."""
+    return re.findall(r"^normgen_status (\w+(?<!_strided))\($", header.read_text(), re.M)
 
 
 @needs_nvcc

@@ -5,13 +5,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import normgen
-from normgen.ir.dtypes import numpy_storage
-from normgen.runtime.inspection import programs_of
-from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, passes
-from normgen.tools.verification import Verifier, view_of
+from normgen.tools.builds import BACKWARD
+from normgen.tools.verification import Verifier
 from tests import constructs
 from tests.devices import Emulator
-from tests.emulator.memory import POISON
+from tests.export.calls import AsOperator, channels_last, normal, poisoned
 from tests.export.libraries import (
     BAD_PARAMETER,
     BAD_POINTER,
@@ -48,77 +46,27 @@ build embed(table: bf16[11, 32], ids: i32[?, ?])
 """
 
 
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
-
-
-def channels_last(x):
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
-
-
-def poisoned(device, count):
-    return device.put(np.full(count, POISON, np.uint8))
-
-
-class AsOperator:
-    """Gives the launchers of an op the calls that `Verifier` makes."""
-
-    def __init__(self, device, library, operator, verifier, sizes):
-        self.device, self.library, self.op = device, library, verifier.op
-        self.numbers = {parameter.name: parameter.default for parameter in self.op.parameters}
-        self.numbers |= verifier.keywords | sizes
-        views = {name: view_of(array) for name, array in verifier.inputs.items()}
-        self.jobs = passes(programs_of(operator), views, self.numbers, saving=True)
-
-    def __call__(self, *inputs, **_):
-        return self._forward(FORWARD, inputs)[0]
-
-    def vjp(self, *inputs, **_):
-        outputs, arrays = self._forward(TRAINING_FORWARD, inputs)
-
-        def pullback(*gradients, accumulate):
-            arrays.update({f"d.{o.name}": array for o, array in zip(self.op.outputs, gradients, strict=True)})
-            self._launch(BACKWARD, arrays)
-            twins = dict(self.jobs[BACKWARD].recipe.shared)
-            return {name: arrays[f"d.{twins.get(name, name)}"] for name in self.jobs[BACKWARD].recipe.wrt}
-
-        return outputs, pullback
-
-    def _forward(self, name, inputs):
-        arrays = {tensor.name: array for tensor, array in zip(self.op.inputs, inputs, strict=True)}
-        arrays |= {f"new.{state}": arrays[state] for state in self.op.updates}
-        self._launch(name, arrays)
-        outputs = [arrays[output.name] for output in self.op.outputs]
-        return outputs[0] if len(outputs) == 1 else outputs, arrays
-
-    def _launch(self, pass_name, arrays):
-        job, function = self.jobs[pass_name], f"{self.op.name} {pass_name}".replace(" ", "_")
-        for name in job.program.stores.keys() - arrays.keys():
-            view, memory = job.views[name], np.full(job.views[name].bytes, POISON, np.uint8)
-            arrays[name] = self.device.put(
-                np.ndarray(view.shape, numpy_storage(view.dtype).numpy, memory, 0, view.byte_strides)
-            )
-        status, count = self.library.workspace_size(function, **self.numbers)
-        assert status == OK
-        workspace, record = poisoned(self.device, count), self.device.put(np.zeros(2, np.int64))
-        pointers = {
-            ("d" + name[2:] if name.startswith("d.") else name.replace(".", "_")): address(arrays[name])
-            for name in job.program.tensors
-        }
-        rest = {"workspace": address(workspace), "workspace_bytes": count, "bad_index": address(record)}
-        assert self.library.call(function, **pointers, **self.numbers, **rest, stream=0) == OK
-        assert not self.device.get(record).any()
+GAPS = {
+    "the plain launcher": None,
+    "no gaps": lambda axis: 0,
+    "between the outermost slices": lambda axis: 48 * (axis == 0),
+    "aligned": lambda axis: 16,
+    "odd": lambda axis: 1 + 2 * axis,
+}
 
 
 @pytest.fixture
 def check(device, library):
+    """Checks every pass, also by its strided launcher with each kind of gap."""
+
     def run(spec, name, inputs, sizes, **keywords):
         operator = getattr(normgen.loads(spec), name)
         verifier = Verifier(operator, inputs, keywords, device.put, device.get)
-        exported = AsOperator(device, library(spec), operator, verifier, sizes)
-        verifier.check_call(exported)
-        if BACKWARD in exported.jobs:
-            verifier.check_vjp(exported)
+        for gaps in GAPS.values():
+            exported = AsOperator(device, library(spec), operator, verifier, sizes, gaps)
+            verifier.check_call(exported)
+            if BACKWARD in exported.jobs:
+                verifier.check_vjp(exported)
 
     return run
 

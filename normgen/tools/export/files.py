@@ -35,7 +35,7 @@ def op_views(ops: Sequence[Op], targets: Sequence[Target], usage: Usage) -> list
 def exported_files(ops: Sequence[OpView]) -> dict[str, str]:
     """By path within the folder."""
     files = {f"include/{name}": text for name, text in headers().items()}
-    files["include/launch.cuh"] = (_FOLDER / "launch.cuh").read_text("utf-8")
+    files |= {f"include/{name}": (_FOLDER / name).read_text("utf-8") for name in ("launch.cuh", "layout.cuh")}
     files["normgen.h"] = (_FOLDER / "normgen.h").read_text("utf-8")
     for op in ops:
         for suffix in ("h", "cu"):

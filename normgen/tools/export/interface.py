@@ -18,7 +18,7 @@ Extent = tuple[str, int]  # an axis, and a position among its sizes: a group has
 _TAKEN = """workspace workspace_bytes stream bad_index bytes choice status memory steps sms gpu ceil_div least
 most fewer_than current_gpu check_memory Address Choice Gpu InPlace Memory Steps normgen_status normgen_stream
 size_t int8_t uint8_t int16_t int32_t int64_t stdin stdout stderr ng I complex imaginary noreturn
-floor_div floor_mod"""
+floor_div floor_mod layouts Layouts"""
 
 _ELEMENT_TYPES = {
     DType.F64: "double",
@@ -73,9 +73,19 @@ class Interface:
         ]
         self.given_sizes = [name for name in self.sizes.values() if name not in self.derived]
         self.keywords |= {p.name: self.sizes[p.name, 0] for p in op.parameters if p.name in job.extents}
+        # Of the caller's own arrays, outermost first. What is saved for backward has no gaps.
+        self.strides: dict[str, dict[Extent, str]] = {
+            name: {
+                (axis, at): names.fresh(f"{name} stride {axis} {at if is_group(axis) else ''}")
+                for axis, at in self.memory_order(name)[:-1]
+            }
+            for name, tensor in job.program.tensors.items()
+            if not tensor.role.is_for_backward
+        }
+        self.given_strides = [name for of in self.strides.values() for name in of.values()]
 
-    def parameters(self) -> list[CParameter]:
-        """The tensors, the sizes and the keywords."""
+    def parameters(self, strided: bool = False) -> list[CParameter]:
+        """The tensors, the sizes, any strides, and the keywords."""
         keywords = [
             CParameter(
                 "double" if parameter.kind is Kind.REAL else "int64_t",
@@ -84,13 +94,14 @@ class Interface:
             )
             for parameter in self._keywords
         ]
-        sizes = [CParameter("int64_t", name) for name in self.given_sizes]
-        return [*map(self._tensor_parameter, self.tensors), *sizes, *keywords]
+        numbers = [CParameter("int64_t", name) for name in self.given_sizes + self.given_strides * strided]
+        return [*map(self._tensor_parameter, self.tensors), *numbers, *keywords]
 
     def pointer(self, tensor: str) -> Pointer:
-        factors = [*self.names_of(self.extents(tensor)), str(self._job.views[tensor].dtype.size)]
-        count = " * ".join(factors) + " / 2" * self._job.views[tensor].dtype.is_packed
-        return Pointer(self.tensors[tensor], count, tensor in self._job.program.stores)
+        dtype, sizes = self._job.views[tensor].dtype, self.names_of(self.memory_order(tensor))
+        strides = list(self.strides.get(tensor, {}).values())
+        bits = 4 if dtype.is_packed else 8 * dtype.size
+        return Pointer(self.tensors[tensor], sizes, strides, bits, tensor in self._job.program.stores)
 
     def extents(self, tensor: str) -> list[Extent]:
         """In the order of the tensor's shape."""

@@ -13,7 +13,9 @@ class CParameter:
 @dataclass(frozen=True)
 class Pointer:
     name: str
-    bytes: str
+    sizes: list[str]  # outermost first
+    strides: list[str]  # the parameters of a strided launcher
+    bits: int  # of an element
     written: bool
 
 
@@ -21,6 +23,7 @@ class Pointer:
 class InPlace:
     written: Pointer
     read: Pointer
+    refusing: list[int]  # the numbers of the slow plans, for any strides, that cannot run so
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,21 @@ class LaunchView:
 @dataclass(frozen=True)
 class PlanView:
     arch: int
-    conditions: list[str]  # on the sizes; those that rule out an overflow come first
+    size_conditions: list[str]  # in both lists, those that rule out an overflow come first
+    stride_conditions: list[str]
     workspace_bytes: str
     kernels: list[str]  # their text, less the includes
     steps: list[LaunchView]
+
+
+@dataclass(frozen=True)
+class FunctionView:
+    """A public function of a launcher."""
+
+    name: str
+    parameters: list[CParameter]
+    strides: list[str]  # empty for arrays with no gaps
+    in_place: list[InPlace]
 
 
 @dataclass(frozen=True)
@@ -47,12 +61,13 @@ class LauncherView:
     pass_name: str
     calls: list[str]  # as `build` lines have them
     archs: list[int]
-    parameters: list[CParameter]
+    parameters: list[CParameter]  # all but the strides
     sizes: list[str]
     derived: dict[str, str]  # the sizes that follow from those
     probabilities: list[str]  # the parameters that must lie from 0 to 1
-    pointers: list[Pointer]  # all but the workspace
-    in_place: list[InPlace]
+    arrays: list[Pointer]
+    reports_bad_index: bool
+    functions: list[FunctionView]
     plans: list[PlanView]
 
 
