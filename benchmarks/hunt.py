@@ -16,8 +16,8 @@ from benchmarks.reporting.results import Cells
 from benchmarks.rows.plans import H100, plans_of
 from benchmarks.rows.random_formulas import random_rows
 from benchmarks.rows.row import Row
+from normgen.explain.figures import Figures
 from normgen.runtime.planners import usable_cores
-from normgen.tools.costs import Figures
 
 PEER = "compile"
 TIMEOUT = 40  # seconds
@@ -29,7 +29,7 @@ Costs = dict[
 
 
 def _costs(row: Row) -> Costs:
-    return {(row.name, one): (p.figures, p.plan.cost.microseconds) for one, p in plans_of(row).items()}
+    return {(row.name, one): (p.figures, p.figures.estimated_us) for one, p in plans_of(row).items()}
 
 
 def costs_table(costs: Costs) -> Table:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.reporting import estimates
 from benchmarks.reporting.results import BEST_PEER, Cell, Cells, collect
 from benchmarks.rows.library import LIBRARY_ROWS
 from benchmarks.rows.row import BACKWARD, FORWARD, Row
@@ -176,6 +177,8 @@ def summary(cells: Cells) -> list[Table]:
         means_table(cells),
         sweep_table(cells),
         sweep_means_table(cells),
+        estimates.misses_table(cells),
+        estimates.scores_table(cells),
     ]
     return list(filter(None, map(_trimmed, tables)))
 
@@ -192,6 +195,8 @@ def page(cells: Cells) -> dict[str, Table]:
         "Where normgen loses": losses_table(cells),
         "The sweep": sweep_means_table(cells),
         "The sweep's ten worst cells": sweep_table(cells)[:11],
+        "Estimates and warnings": estimates.scores_table(cells),
+        "The cells that `explain` misses": estimates.misses_table(cells),
     }
     return {heading: trimmed for heading, table in tables.items() if (trimmed := _trimmed(table))}
 

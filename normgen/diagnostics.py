@@ -1,12 +1,14 @@
 """Mistakes in a spec: where they are, what they are called and how they are shown."""
 
 import difflib
+import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from functools import cached_property
 
 from normgen.errors import SpecError
 
@@ -79,13 +81,18 @@ class Mistake(Exception):
         self.code, self.message, self.span, self.help, self.note = code, message, span, help, note
 
 
-class _File(NamedTuple):
+@dataclass
+class _File:
     start: int
     text: str
     name: str
 
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [found.start() for found in re.finditer("\n", self.text)]
+
     def line_number(self, span: Span) -> int:
-        return self.text.count("\n", 0, span.start - self.start) + 1
+        return bisect_left(self._line_ends, span.start - self.start) + 1
 
 
 class Diagnostics:
@@ -103,6 +110,9 @@ class Diagnostics:
     def place_of(self, span: Span) -> str:
         file = self._file_of(span)
         return f"{file.name}:{file.line_number(span)}"
+
+    def line_of(self, span: Span) -> int:
+        return self._file_of(span).line_number(span)
 
     def add(self, mistake: Mistake) -> None:
         if len(self.mistakes) == MAX_ERRORS:

@@ -13,13 +13,20 @@ from normgen.schedule.search.config import OTHER_PLANS, SearchConfig
 from normgen.schedule.search.partial_plan import PartialPlan
 from normgen.schedule.target import Target
 
-__all__ = ["Knobs", "build", "candidates"]
+__all__ = ["Knobs", "build", "build_with_stages", "candidates"]
 
 MAX_ARGUMENTS = 32_764 // 8  # of one kernel, since CUDA 12.1
 
 
 def build(program: Program, pattern: Pattern, target: Target, knobs: Knobs | None = None) -> Plan:
     """Knobs may be another release's: unknown ones are ignored, and so is a set that does not fit the GPU."""
+    return build_with_stages(program, pattern, target, knobs)[0]
+
+
+def build_with_stages(
+    program: Program, pattern: Pattern, target: Target, knobs: Knobs | None = None
+) -> tuple[Plan, PartialPlan]:
+    """The plan, and the tiled stages that its kernels were written from."""
     partial = choose_plan(program, pattern, target, SearchConfig.of(knobs or {}))
     return _plan(program, pattern, target, partial, knobs or {})
 
@@ -31,7 +38,7 @@ def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs
     distinct: dict[object, Knobs] = {}
     for config in [SearchConfig(), *configs]:
         partial = choose_plan(program, pattern, target, config) if isinstance(config, SearchConfig) else usual
-        distinct.setdefault(_plan(program, pattern, target, partial, config.knobs).steps, config.knobs)
+        distinct.setdefault(_plan(program, pattern, target, partial, config.knobs)[0].steps, config.knobs)
     return list(distinct.values())
 
 
@@ -41,22 +48,23 @@ def choose_plan(program: Program, pattern: Pattern, target: Target, config: Sear
     return Search(target, max(config.rank or 0, 0) + 1).plans(lowerings(program, pattern))[-1]
 
 
-def _plan(program: Program, pattern: Pattern, target: Target, partial: PartialPlan, knobs: Knobs) -> Plan:
+def _plan(
+    program: Program, pattern: Pattern, target: Target, partial: PartialPlan, knobs: Knobs
+) -> tuple[Plan, PartialPlan]:
+    chosen = partial
     if knobs.keys() - SearchConfig.of(knobs).knobs.keys():
         tuned = {kernel.choice: kernel.option for kernel in partial.largest}
-        plan = assemble(
-            program.name, pattern, [*Search(target, 1, tuned, knobs).plans([partial.lowering]), partial][0]
-        )
-        if not all(_fits(launch, target) for launch in plan.steps):
-            plan = assemble(program.name, pattern, partial)
-    else:
+        chosen = [*Search(target, 1, tuned, knobs).plans([partial.lowering]), partial][0]
+    plan = assemble(program.name, pattern, chosen)
+    if chosen is not partial and not all(_fits(launch, target) for launch in plan.steps):
+        chosen = partial
         plan = assemble(program.name, pattern, partial)
     if (count := max((len(launch.arguments) for launch in plan.steps), default=0)) > MAX_ARGUMENTS:
         raise CallError(
             f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "
             f"over CUDA's limit of {MAX_ARGUMENTS:,}; pass dense arrays, or split the op into smaller ones"
         )
-    return plan
+    return plan, chosen
 
 
 def _fits(launch: Launch, target: Target) -> bool:

@@ -26,6 +26,7 @@ class Contest:
     def __init__(self, workers: int, timeout: float, output: TextIO) -> None:
         self.records: list[dict[str, Any]] = []
         self.seconds: dict[str, float] = {}  # by phase
+        self._estimates: dict[Entry, dict[str, Any]] = {}
         self._workers = [Worker() for _ in range(workers)]
         self._timeout = timeout
         self._output = output
@@ -73,6 +74,9 @@ class Contest:
 
     def _prepare(self, worker: Worker, job: Job) -> tuple[Worker, Job]:
         job = [entry for entry in job if self._attempt(worker, tasks.compile_kernels, entry)]
+        for entry in job:
+            if entry.contestant == NORMGEN and not entry.knobs:
+                self._estimates[entry] = self._attempt(worker, tasks.explain, entry) or {}
         with self._checking:
             job = [entry for entry in job if self._attempt(worker, tasks.check, entry)]
             self._release(worker)
@@ -88,7 +92,7 @@ class Contest:
         for job in jobs:
             for entry in job:
                 if measured := self._attempt(worker, tasks.measure, entry):
-                    self._record(entry, measured)
+                    self._record(entry, measured | self._estimates.get(entry, {}))
                 else:
                     worker.stop()  # a capture that failed leaves its allocator in doubt
             self._release(worker, always=job is jobs[-1])

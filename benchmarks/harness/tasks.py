@@ -1,13 +1,18 @@
 """What a worker does for an entry. Each task stands alone, so that a new process can take over."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.harness import checks, gpu
 from benchmarks.harness.contestants import COPY, NORMGEN, Entry, candidate_knobs, make_call
+from benchmarks.reporting.results import Estimate
+from benchmarks.rows.plans import jobs_of
 from benchmarks.rows.row import FORWARD, Row
+from normgen.runtime.explain import costed, local_target
+from normgen.runtime.inspection import definition_in
 
 CANDIDATE_REPLAYS = 5
 QUIET_BYTES, QUIET_TIMES = 400_000_000, 10
@@ -39,6 +44,13 @@ def _inputs_with_own_state(row: Row) -> dict[str, Tensor]:
 
 def candidates(entry: Entry) -> list[dict[str, int]]:
     return [dict(knobs) for knobs in candidate_knobs(entry, _sample(entry.row)[0])]
+
+
+def explain(entry: Entry) -> dict[str, Any]:
+    """What `normgen explain` says of the cell on this machine's GPU."""
+    job = jobs_of(entry.row)[entry.direction]
+    _, figures = costed(definition_in(entry.row.operator), job, local_target())
+    return {field: getattr(figures, field) for field in Estimate._fields}
 
 
 def compile_kernels(entry: Entry) -> None:

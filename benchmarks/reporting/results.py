@@ -3,11 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Record = dict[str, Any]
 
 BEST_PEER = "best peer"
+
+
+class Estimate(NamedTuple):
+    """What `normgen explain` says of a cell."""
+
+    estimated_us: float
+    floor_us: float
+    warnings: list[str]
 
 
 @dataclass
@@ -16,6 +24,7 @@ class Run:
 
     times: dict[str, float | None] = field(default_factory=dict)  # by contestant
     candidates: dict[str, float | None] = field(default_factory=dict)  # by knobs
+    estimate: Estimate | None = None
 
 
 @dataclass
@@ -68,6 +77,8 @@ def collect(runs: Iterable[Iterable[Record]]) -> Cells:
                 run.candidates[knobs] = record.get("us")
             else:
                 run.times[record["who"]] = record.get("us")
+            if "estimated_us" in record:
+                run.estimate = Estimate(*(record[field] for field in Estimate._fields))
         for key, run in measured.items():
             cells[key].runs.append(run)
     return cells

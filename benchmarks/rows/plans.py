@@ -6,11 +6,12 @@ from benchmarks.rows.row import BACKWARD, FORWARD, Row
 from normgen.binding.jobs import Job
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
+from normgen.explain.figures import Figures
 from normgen.ir.dtypes import DType
 from normgen.runtime import inspection
+from normgen.runtime.explain import costed
 from normgen.schedule.target import Target
 from normgen.tools import builds
-from normgen.tools.costs import Figures, figures_of
 
 H100 = Target.of(90)
 
@@ -37,11 +38,6 @@ def jobs_of(row: Row) -> dict[str, Job]:
 def plans_of(row: Row) -> dict[str, Planned]:
     untuned = inspection.with_knobs(row.operator, {}, {})
     definition = inspection.definition_in(untuned)
-
-    def plan_for(job: Job) -> Plan:
-        return definition.plan(job, H100)
-
-    jobs = jobs_of(row).items()
     return {
-        direction: Planned(job, plan_for(job), figures_of(job, plan_for, H100)) for direction, job in jobs
+        direction: Planned(job, *costed(definition, job, H100)) for direction, job in jobs_of(row).items()
     }

@@ -3,9 +3,10 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import replace
 from textwrap import indent
 
+from normgen import std
 from normgen.binding.programs import Programs
 from normgen.cli import spec
 from normgen.cli.output import counted
@@ -13,40 +14,49 @@ from normgen.cli.targets import chosen_targets
 from normgen.codegen.plan import Launch
 from normgen.device import nvrtc
 from normgen.errors import CallError, DeviceError
+from normgen.explain.figures import Figures
+from normgen.explain.report import Record, records, summary
+from normgen.ir.op import Op
 from normgen.ir.printer import show
 from normgen.ir.program import Program
 from normgen.runtime.definition import Definition
+from normgen.runtime.explain import costed
+from normgen.runtime.inspection import programs_of
 from normgen.schedule.int_expr import IntExpr, to_c
 from normgen.schedule.pattern import Dim
 from normgen.schedule.target import Target
-from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, Unit, Usage, example_passes, units
+from normgen.tools.builds import FORWARD, Unit, Usage, example_passes, units
 from normgen.tools.compilation import Binaries, compile_units
-from normgen.tools.costs import Figures, figures_of
 from normgen.tools.examples import TIMED_ELEMENTS, ExampleCall, compiled_calls
 
 
 def run(options: Namespace) -> int:
     checked, targets = spec.read(options), chosen_targets(options)
+    ops = list(map(_with_own_lines, checked.ops)) if options.spec == "std" else checked.ops
     builds = [
         (programs, call, _usage(call, options))
-        for programs in map(Programs, checked.ops)
+        for programs in map(Programs, ops)
         for call in compiled_calls(programs.op)
     ]
     if options.json:
-        records = [record for build in builds for target in targets for record in _records(*build, target)]
-        print(json.dumps(records, indent=2))
+        found = [record for build in builds for target in targets for record in _records(*build, target)]
+        print(json.dumps(found, indent=2))
         return 0
+    for programs, call, usage in builds:
+        sized = call.sized(TIMED_ELEMENTS)
+        figures = {target.arch: _figures(programs, sized, usage, target) for target in targets}
+        print(summary(str(call), figures, str(sized) if call.unknown else ""), end="\n\n", flush=True)
     can_compile = _has_compiler()
     for programs, call, usage in builds:
         built = [unit for target in targets for unit in units(programs, call, target, usage=usage)]
         binaries = compile_units(built) if can_compile else {}
-        lines = [
-            f"build {call}",
-            *(line for target in targets for line in _costs(programs, call, usage, target)),
-            "",
-        ]
-        print("\n".join([*lines, *_passes(programs, call, usage, built, binaries)]))
+        print(f"details of {call}", *_passes(programs, call, usage, built, binaries), sep="\n")
     return 0
+
+
+def _with_own_lines(op: Op) -> Op:
+    """For an op of `std`: the lines of the file that declares it, and not of all the files joined."""
+    return replace(op, lines=programs_of(getattr(std, op.name)).op.lines)
 
 
 def _usage(call: ExampleCall, options: Namespace) -> Usage:
@@ -71,46 +81,15 @@ def _figures(programs: Programs, call: ExampleCall, usage: Usage, target: Target
     """By pass, for a call whose sizes are all known."""
     definition = Definition(programs)
     return {
-        name: figures_of(
-            job,
-            lambda job: definition.plan(job, target),
-            target,
-            usage.in_place if name == FORWARD else frozenset(),
-        )
+        name: costed(definition, job, target, usage.in_place if name == FORWARD else frozenset())[1]
         for name, job in example_passes(programs, call, usage=usage).items()
     }
 
 
-def _records(
-    programs: Programs, call: ExampleCall, usage: Usage, target: Target
-) -> Iterator[dict[str, object]]:
-    names = list(example_passes(programs, call, usage=usage))
-    figures = {} if call.unknown else _figures(programs, call, usage, target)
-    trains = usage.wrt and not usage.in_place and BACKWARD in names
-    for direction, name in (FORWARD, TRAINING_FORWARD if trains else FORWARD), (BACKWARD, BACKWARD):
-        if name in names:
-            numbers = (
-                asdict(figures[name]) if figures else dict.fromkeys(field.name for field in fields(Figures))
-            )
-            yield {
-                "op": programs.op.name,
-                "pass": direction,
-                **numbers,
-                "build": str(call),
-                "arch": f"sm_{target.arch}",
-            }
-
-
-def _costs(programs: Programs, call: ExampleCall, usage: Usage, target: Target) -> Iterator[str]:
-    sized = call.sized(TIMED_ELEMENTS)
-    table = [[f"on sm_{target.arch}", *(field.name.replace("_", " ") for field in fields(Figures))]]
-    for name, figures in _figures(programs, sized, usage, target).items():
-        table.append([name, *(f"{number:,}" for number in asdict(figures).values())])
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    for label, *cells in table:
-        yield "  " + "  ".join([label.ljust(first), *map(str.rjust, cells, widths)])
-    if call.unknown:
-        yield f"  (for {sized})"
+def _records(programs: Programs, call: ExampleCall, usage: Usage, target: Target) -> list[Record]:
+    unknown: dict[str, Figures | None] = dict.fromkeys(example_passes(programs, call, usage=usage))
+    figures = unknown if call.unknown else _figures(programs, call, usage, target)
+    return records(programs.op.name, str(call), target.arch, figures, bool(usage.wrt and not usage.in_place))
 
 
 def _has_compiler() -> bool:

@@ -70,10 +70,12 @@ class _Expansion:
             self._taken |= {part.text for part in syntax.parts_of(statement) if isinstance(part, Name)}
         self._numbers: Counter[str] = Counter()
         self._steps = self._nesting = 0
+        self._written: syntax.Statement | None = None  # the one that is being expanded
 
     def whole(self) -> syntax.Op:
         frame, faulty = _Frame(self._inliner.functions), set(self._op.unparsed)
         for statement in self._op.statements:
+            self._written = statement
             count = len(self._statements)
             if not self._inliner.calls_one(statement):
                 self._statements.append(statement)
@@ -89,7 +91,7 @@ class _Expansion:
         return self._op._replace(statements=tuple(self._statements), unparsed=frozenset(faulty))
 
     def _emit(self, statement: syntax.Statement) -> None:
-        self._statements.append(statement._replace(text=statement_text(statement)))
+        self._statements.append(statement._replace(text=statement_text(statement), written=self._written))
 
     def _fresh(self, hint: Name) -> Name:
         name, stem = hint.text, hint.text[: MAX_TOKEN_LENGTH - 10]

@@ -13,7 +13,7 @@ from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.ir.graph import Label, Labels, depths, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node, Put
-from normgen.ir.op import Op, Output, Shape, shape_axes, shape_text
+from normgen.ir.op import Line, Op, Output, Shape, shape_axes, shape_text
 from normgen.ir.verify import crossed_axes
 
 
@@ -73,7 +73,11 @@ class _Body:
             text="\n".join([f"{header.text} {{", *(f"    {line.text}" for line in statements), "}"]),
             probabilities=tuple(self._expressions.calls.probabilities),
             sizes=self._signature.sizes,
+            lines={each.text: self._line_of(each.written or each) for each in statements},
         )
+
+    def _line_of(self, statement: syntax.Statement) -> Line:
+        return Line(self._diagnostics.line_of(statement.targets[0].span), statement.text)
 
     def _split(self, statement: syntax.Statement) -> None:
         """Any other statement with several targets called a function, and has been expanded."""

@@ -13,7 +13,7 @@ from normgen.frontend.ops import check_op
 from normgen.frontend.parse import count_tokens, parse
 from normgen.frontend.short_forms import expand_short_form
 from normgen.frontend.source import normalize
-from normgen.ir.op import Build, Op
+from normgen.ir.op import Build, Line, Op
 
 
 def check(text: str, filename: str = "<string>", path: Path | None = None) -> dict[str, Op]:
@@ -97,7 +97,9 @@ def _check(text: str, filename: str, path: Path | None) -> tuple[dict[str, Op], 
                     diagnostics.add(too_large(name.span))
         elif (expansion := expand_short_form(declaration, diagnostics)) is not None:
             expansions[declaration.span] = expansion
-            ops[name.text] = check(expansion, filename)[name.text]
+            written_out = check(expansion, filename)[name.text]
+            lines = {each: Line(diagnostics.line_of(declaration.span), each) for each in written_out.lines}
+            ops[name.text] = replace(written_out, lines=lines)
         else:
             ops[name.text] = None
     added = sum(len(expansion) - (span.end - span.start) for span, expansion in expansions.items())

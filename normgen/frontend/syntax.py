@@ -70,6 +70,7 @@ class Statement(NamedTuple):
     value: Expression
     places: tuple[Keyword, ...] = ()  # of an update
     text: str = ""
+    written: Statement | None = None  # the op's own statement, if this one comes from expanding its calls
 
 
 class Return(NamedTuple):

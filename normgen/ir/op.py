@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from normgen.ir.dtypes import FLOATS, DType, Kind
 from normgen.ir.graph import Labels, walk
@@ -98,6 +98,13 @@ class Build:
     parameters: dict[str, int | float]
 
 
+class Line(NamedTuple):
+    """Where a statement stands in its spec, and how it reads there, before any call is expanded."""
+
+    number: int
+    text: str
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """A checked op: its signature, and its formula as a graph over named axes."""
@@ -114,6 +121,7 @@ class Op:
     origin: "Op | None" = None  # the op of a spec that this one is derived from
     is_derivative: bool = False
     sizes: SizeRules = field(default_factory=SizeRules)
+    lines: dict[str, Line] = field(default_factory=dict)  # by the text of each statement
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

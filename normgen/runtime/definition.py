@@ -31,6 +31,7 @@ from normgen.pipeline import Knobs
 from normgen.runtime.groups import Sharding
 from normgen.runtime.traced import Describe, Traced, describe_array
 from normgen.schedule.pattern import Pattern, classify
+from normgen.schedule.search.partial_plan import PartialPlan
 from normgen.schedule.target import Target
 from normgen.store import entries, package, tuned
 from normgen.store.cache import digest
@@ -164,19 +165,31 @@ class Definition:
             return backward_job(self.programs, forward, cotangents, sums)
 
     def plan(self, job: Job, target: Target) -> Plan:
-        if entry := self._precompiled_for(job, target.arch):
-            pattern, target = entry.pattern, replace(target, profile=entry.profile)
-            knobs: Knobs | None = dict(entry.knobs)
-        else:
-            pattern = classify(job.program, job.geometry, job.deterministic)
-            knobs = self._knobs[job.recipe.backward]
+        pattern, target, knobs = self._planned_for(job, target)
         key = job.recipe, pattern, target
         with self.lock:
             if key not in self._plans:
-                if knobs is None:
-                    knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
-                self._plans[key] = pipeline.build(job.program, pattern, target, knobs or None)
+                knobs = self._or_tuned(knobs, job, pattern, target)
+                self._plans[key] = pipeline.build(job.program, pattern, target, knobs)
         return self._plans[key]
+
+    def plan_with_stages(self, job: Job, target: Target) -> tuple[Plan, PartialPlan]:
+        """Searches anew, since a plan that is kept has no stages."""
+        pattern, target, knobs = self._planned_for(job, target)
+        with self.lock:
+            knobs = self._or_tuned(knobs, job, pattern, target)
+            return pipeline.build_with_stages(job.program, pattern, target, knobs)
+
+    def _planned_for(self, job: Job, target: Target) -> tuple[Pattern, Target, Knobs | None]:
+        if entry := self._precompiled_for(job, target.arch):
+            return entry.pattern, replace(target, profile=entry.profile), dict(entry.knobs)
+        pattern = classify(job.program, job.geometry, job.deterministic)
+        return pattern, target, self._knobs[job.recipe.backward]
+
+    def _or_tuned(self, knobs: Knobs | None, job: Job, pattern: Pattern, target: Target) -> Knobs | None:
+        if knobs is None:
+            knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
+        return knobs or None
 
     def record(self, device: Device) -> Record:
         if not any(record.device is device for record in self.records):

@@ -8,9 +8,11 @@ from typing import Any
 
 from normgen.binding.signature import OPTIONS, Wrt
 from normgen.errors import CallError
+from normgen.explain.report import Explanation
 from normgen.ir.op import Op
 from normgen.runtime import plugins
 from normgen.runtime.definition import Definition, Source
+from normgen.runtime.explain import ARRAYS, explain_call
 from normgen.runtime.fastpath import FastPaths
 from normgen.runtime.forward import run_forward
 from normgen.runtime.groups import Sharding, parse_sharding
@@ -96,6 +98,14 @@ class Operator:
         definition = self._definition.for_call(inputs, keywords)
         arguments = definition.signature.bind(inputs, keywords, names)
         return run_forward(definition, paths, inputs, keywords, arguments, return_pullback)
+
+    def explain(self, /, *inputs: Any, wrt: Iterable[str] | None = None, **keywords: Any) -> Explanation:
+        """What each pass of this call would cost, and why, if that is much. It launches nothing.
+
+        `arch="sm_90"` asks for another GPU than the arrays' own or, for arrays on none, this machine's.
+        """
+        library = plugins.torch.explain.TENSORS if _has_tensor(inputs, keywords) else ARRAYS
+        return explain_call(self._definition, library, inputs, keywords, wrt)
 
     def _sharded(self, sharded: Any) -> "Operator":
         """The op whose every call is sharded so."""

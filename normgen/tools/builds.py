@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 
 from normgen import pipeline
 from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients
@@ -11,6 +10,7 @@ from normgen.binding.overlap import Aliases
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
+from normgen.explain.report import BACKWARD, FORWARD, TRAINING_FORWARD
 from normgen.ir.dtypes import DType
 from normgen.ir.op import Op
 from normgen.ir.sizes import Extents
@@ -22,8 +22,6 @@ from normgen.schedule.target import Target
 from normgen.store import tuned
 from normgen.store.entries import Entry
 from normgen.tools.examples import ExampleCall
-
-FORWARD, TRAINING_FORWARD, BACKWARD = "forward", "training forward", "backward"
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,15 +129,3 @@ def packaged_units(programs: Programs, call: ExampleCall, target: Target, usage:
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:
     """An op that runs these units on the calls that they fit, as a compiled package would."""
     return Operator(Definition(programs, [unit.entry for unit in chosen]))
-
-
-def bytes_moved(job: Job) -> int:
-    """The least that a pass can move: each tensor that it needs once, or the part that it writes."""
-    puts = job.program.puts
-    written = (
-        prod(size for axis in put.domain for size in job.extents[axis])
-        * job.views[name].dtype.size
-        // (2 if job.views[name].dtype.is_packed else 1)
-        for name, put in puts.items()
-    )
-    return sum(written) + sum(job.views[name].bytes for name in job.program.tensors if name not in puts)

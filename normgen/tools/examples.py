@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+from normgen.binding.call_text import call_text, default_dtype, implied_dtype
 from normgen.binding.shapes import dimensions
 from normgen.binding.view import View
-from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.evaluate import evaluate
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Const, Index, Map, Param, Put, Size, Top
@@ -131,23 +132,8 @@ class ExampleCall:
         return found
 
     def __str__(self) -> str:
-        """The call as a `build` line has it, with only the inputs that tell something."""
-        parts: list[str] = []
-        seen: set[str] = set()
-        for tensor in self.op.inputs:
-            dtype, axes = self.dtypes[tensor.name], set(shape_axes(tensor.shape))
-            if dtype is None:
-                parts.append(f"{tensor.name}: none")
-            elif not axes <= seen or tensor.name in self.channels_last:
-                sizes = ", ".join(self._spell(slot) for slot in tensor.shape if self._spell(slot))
-                order = " channels_last" if tensor.name in self.channels_last else ""
-                parts.append(f"{tensor.name}: {dtype}[{sizes}]{order}")
-                seen |= axes
-            elif dtype is not _implied_dtype(tensor, _default_dtype(self.op, self.dtypes)):
-                parts.append(f"{tensor.name}: {dtype}")
-        defaults = {parameter.name: parameter.default for parameter in self.op.parameters}
-        parts += [f"{name} = {value}" for name, value in self.parameters.items() if value != defaults[name]]
-        return f"{self.op.name}({', '.join(parts)})"
+        sizes = {each.name: ", ".join(filter(None, map(self._spell, each.shape))) for each in self.inputs}
+        return call_text(self.op, self.dtypes, sizes, self.channels_last, self.parameters)
 
     def _spell(self, slot: Slot) -> str:
         if _is_group_slot(slot):
@@ -173,11 +159,11 @@ def compiled_calls(op: Op) -> list[ExampleCall]:
 
 def resolve(op: Op, build: Build) -> ExampleCall:
     examples = {tensor.name: build.inputs.get(tensor.name, Example()) for tensor in op.inputs}
-    default = _default_dtype(op, {name: example.dtype for name, example in examples.items()})
+    default = default_dtype(op, {name: example.dtype for name, example in examples.items()})
     dtypes = {
         tensor.name: None
         if examples[tensor.name].absent
-        else examples[tensor.name].dtype or _implied_dtype(tensor, default)
+        else examples[tensor.name].dtype or implied_dtype(tensor, default)
         for tensor in op.inputs
     }
     parameters = {p.name: p.default for p in op.parameters if p.default is not None} | build.parameters
@@ -198,23 +184,6 @@ def resolve(op: Op, build: Build) -> ExampleCall:
 
 def _is_group_slot(slot: Slot) -> bool:
     return len(slot) == 1 and is_group(slot[0])
-
-
-def _default_dtype(op: Op, dtypes: dict[str, DType | None]) -> DType:
-    """The dtype that a line's inputs take if it names none for them: that of the first data input."""
-    for tensor in op.inputs:
-        dtype = tensor.dtype if isinstance(tensor.dtype, DType) else dtypes[tensor.name]
-        if dtype is not None and tensor.dtype != "int" and (tensor.dtype == "any" or dtype.kind is Kind.REAL):
-            return dtype
-    return DType.F32
-
-
-def _implied_dtype(tensor: Input, default: DType) -> DType:
-    if isinstance(tensor.dtype, DType):
-        return tensor.dtype
-    if tensor.dtype == "int":
-        return DType.I64
-    return default if (tensor.dtype == "any" and not default.is_packed) or default in FLOATS else DType.F32
 
 
 def _by_slot(shape: Shape, sizes: tuple[int | None, ...] | None) -> list[tuple[Slot, tuple[int | None, ...]]]:

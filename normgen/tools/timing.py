@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from normgen.explain.floor import least_bytes
 from normgen.runtime.operator import Operator
-from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, bytes_moved
+from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD
 from normgen.tools.verification import Verifier
 from normgen.tools.workbench import Workbench
 from normgen.tools.workloads import Workload
@@ -35,7 +36,7 @@ def benchmark(workbench: Workbench, workload: Workload) -> tuple[Timing, Timing 
     verifier = workload.verifier(workbench)
 
     def measure(pass_name: str) -> Timing:
-        count = bytes_moved(workload.passes[pass_name])
+        count = least_bytes(workload.passes[pass_name])
         microseconds = time_pass(workbench, verifier, workload.operator, pass_name, count)
         copy = workbench.time([workbench.copier(count // 2) for _ in range(_sets(count))])
         return Timing(microseconds, copy, count)

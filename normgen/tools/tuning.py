@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from normgen import pipeline
 from normgen.errors import DeviceError, Error
+from normgen.explain.floor import least_bytes
 from normgen.runtime.inspection import programs_of
 from normgen.schedule.pattern import classify
 from normgen.store import cache, tuned
 from normgen.store.entries import Entry
-from normgen.tools.builds import FORWARD, Unit, bytes_moved, operator_running
+from normgen.tools.builds import FORWARD, Unit, operator_running
 from normgen.tools.compilation import compile_units
 from normgen.tools.timing import time_pass
 from normgen.tools.verification import Mismatch, Verifier
@@ -77,5 +78,5 @@ def _try(workbench: Workbench, workload: Workload, verifier: Verifier, unit: Uni
     except (Mismatch, DeviceError) as error:
         workbench.device.synchronize()  # raises if the GPU is lost, and not just this launch refused
         return Trial(unit, None, str(error))
-    count = bytes_moved(workload.passes[unit.pass_name])
+    count = least_bytes(workload.passes[unit.pass_name])
     return Trial(unit, time_pass(workbench, verifier, operator, unit.pass_name, count))

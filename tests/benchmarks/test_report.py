@@ -35,3 +35,24 @@ def test_the_sweep_lists_large_cells_worst_first():
 
 def test_no_two_rows_share_a_name():
     assert len({row.name for row in ROWS + SWEEP}) == len(ROWS + SWEEP)
+
+
+def test_estimates_and_warnings_are_scored_against_the_clock():
+    cells = {  # the clock, the estimate and the warnings, at a floor of 100
+        "close": (110, 140, []),
+        "far": (200, 130, []),
+        "slow and warned": (300, 290, ["why"]),
+        "slow and quiet": (260, 190, []),
+        "fast and warned": (120, 210, ["why"]),
+    }
+    records = [
+        run(name, normgen=clock)[0] | {"estimated_us": estimate, "floor_us": 100, "warnings": warnings}
+        for name, (clock, estimate, warnings) in cells.items()
+    ]
+    *_, misses, scores = report.summary(collect([records]))
+    assert [line[1:] for line in scores[1:]] == [["3", "5"], ["1", "2"], ["1", "2"]]
+    assert [(line[0], line[-1]) for line in misses[1:]] == [
+        ("far fwd", "estimate"),
+        ("slow and quiet fwd", "no warning"),
+        ("fast and warned fwd", "estimate, false warning"),
+    ]

@@ -99,8 +99,7 @@ def test_explain_shows_each_pass(cli):
     outcome = cli("explain", "llama", "--for", "x: bf16[64, 256], weight: f32", "--arch", "sm_80")
     assert outcome.status == 0
     costs, forward, training, backward = re.split(r"\n  (?:forward|training forward|backward)\n", outcome.out)
-    least = f"{4 * 64 * 256 * 2 + 256 * 4:,}"
-    assert re.search(rf"\n  forward +1 +{least} +{least} +0\n", costs)
+    assert re.search(r"\n  forward .* us .* us .* 1 +132 kB +132 kB +0 B +0 B\n", costs)
     assert "weight: f32[D]" in forward and "rsqrt" in forward and "saves:" not in forward
     assert "saves:  saved." in training
     assert "d.weight: f32[D]" in backward

@@ -34,7 +34,8 @@ def follow(cli, project, monkeypatch, capsys):
             command, shown = block.removeprefix("$ normgen ").split("\n", 1)
             outcome = cli(*shlex.split(command))
             assert outcome.status == 0, outcome.out + outcome.err
-            assert doctest.OutputChecker().check_output(shown, outcome.out, doctest.ELLIPSIS), outcome.out
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            assert doctest.OutputChecker().check_output(shown, outcome.out, flags), outcome.out
 
     yield run
     for module in [name for name in sys.modules if name.partition(".")[0] == "generated"]:

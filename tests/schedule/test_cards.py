@@ -5,11 +5,11 @@ import pytest
 from benchmarks.rows.plans import jobs_of
 from benchmarks.rows.table import ROWS
 from normgen import pipeline
+from normgen.explain.floor import least_bytes
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify
 from normgen.schedule.profiles.cards import CARDS
 from normgen.schedule.target import Target
-from normgen.tools.builds import bytes_moved
 from tests.kernels.harness import cases
 
 ROW_OF = {row.name: row for row in ROWS}
@@ -38,7 +38,7 @@ def test_no_plan_that_the_tuner_knows_moves_much_less(card, name):
             plan = pipeline.build(job.program, pattern, target, knobs)
             return evaluate(plan.cost.moved_bytes, pattern.measure(job.geometry) | gpu_symbols(target.sms))
 
-        if (usual := moved({})) > 1.15 * bytes_moved(job):
+        if (usual := moved({})) > 1.15 * least_bytes(job):
             assert usual <= 1.15 * min(map(moved, pipeline.candidates(job.program, pattern, target)))
 
 

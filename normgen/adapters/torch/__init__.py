@@ -19,6 +19,6 @@ is_compiling = torch.compiler.is_dynamo_compiling
 
 def __getattr__(name: str) -> Any:
     """These import SymPy and Dynamo, which takes seconds."""
-    if name not in ("dtensor", "registered", "routes", "traced"):
+    if name not in ("dtensor", "explain", "registered", "routes", "traced"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

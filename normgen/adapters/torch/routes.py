@@ -31,7 +31,7 @@ def call_by_handle(handle: str, inputs: Sequence[Any], keywords: dict[str, Any])
 
 
 def call(called: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    definition = called.for_call(inputs, keywords, _describe)
+    definition = called.for_call(inputs, keywords, describe_tensor)
     signature, (arrays, parameters, options) = definition.signature, _bind(definition, inputs, keywords)
     given = signature.by_name(arrays)
     named = {known_as(name, Role.DECLARED, name not in signature.inputs): of for name, of in given.items()}
@@ -40,7 +40,7 @@ def call(called: Definition, inputs: Sequence[Any], keywords: dict[str, Any]) ->
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _describe(op: str, name: str, tensor: Any) -> tuple[View, Hashable, int]:
+def describe_tensor(op: str, name: str, tensor: Any) -> tuple[View, Hashable, int]:
     """Sizes that are symbols stay so, and the graph guards the conditions on them."""
     check_tensors(op, {f"`{name}`": tensor})
     view = View(DTYPE_OF_TORCH[tensor.dtype], tuple(tensor.shape), tensor.stride())

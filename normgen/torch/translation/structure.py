@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normgen.errors import CallError
+from normgen.explain.report import Explanation
 from normgen.runtime.inspection import definition_in
 from normgen.runtime.operator import Operator
 from normgen.torch.translation.private import keystr, tree_flatten_with_path
@@ -134,6 +135,20 @@ class StructuredOperator(Operator):
     __hash__ = Operator.__hash__
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        flat = self._flattened(inputs, keywords)
+        results = self._op(*flat, **keywords)
+        if not self._results:
+            return results
+        arrays = [*flat, *(keywords[each.name] for each in self._definition.op.inputs[len(flat) :])]
+        tensors = results if isinstance(results, tuple) else (results,)
+        return _filled(self._results, iter(tensors), arrays)
+
+    def explain(self, /, *inputs: Any, **keywords: Any) -> Explanation:
+        flat = self._flattened(inputs, keywords)
+        return self._op.explain(*flat, **keywords)
+
+    def _flattened(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+        """The plain op's inputs. Complex tensors among the keywords become pairs too."""
         has_containers = not all(hasattr(each, "shape") for each in inputs)
         flat = list(self._unpacked(inputs) if has_containers else inputs)
         for place, name in self._complex_inputs.items():
@@ -141,12 +156,7 @@ class StructuredOperator(Operator):
                 flat[place] = self._pairs(name, flat[place])
             elif name in keywords:
                 keywords[name] = self._pairs(name, keywords[name])
-        results = self._op(*flat, **keywords)
-        if not self._results:
-            return results
-        arrays = [*flat, *(keywords[each.name] for each in self._definition.op.inputs[len(flat) :])]
-        tensors = results if isinstance(results, tuple) else (results,)
-        return _filled(self._results, iter(tensors), arrays)
+        return flat
 
     def _unpacked(self, inputs: Sequence[Any]) -> Iterator[Any]:
         for number, (argument, contents) in enumerate(zip(inputs, self._arguments, strict=False)):
