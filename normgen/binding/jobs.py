@@ -166,11 +166,12 @@ def backward_job(
     forward: Job,
     cotangents: Mapping[str, View] | None = None,
     accumulate: Mapping[str, View] | None = None,
+    shares_reshaped: bool = False,
 ) -> Job:
     """A pullback, given gradients by output (a missing one is zero) and accumulators by input.
 
     By default each output's gradient lies as it does. Gradients that would be equal arrays, as for both terms
-    of a sum, are stored once.
+    of a sum, are stored once. With `shares_reshaped`, so are row-major ones that differ only in their shapes.
     """
     op, wrt, accumulate = programs.op, forward.recipe.wrt or (), accumulate or {}
     shapes, views, gradient = dict(forward.shapes), dict(forward.views), Role.GRADIENT.of
@@ -193,8 +194,15 @@ def backward_job(
         cotangents=tuple((name, cotangents[name].dtype) for name in differentiable if name in cotangents),
         accumulate=tuple((name, accumulate[name].dtype) for name in wrt if name in accumulate),
     )
+
+    def layout(name: str) -> tuple[object, ...]:
+        view = views[gradient(name)]
+        if shares_reshaped and not accumulate and view.lies_like(View.dense(view.dtype, view.shape)):
+            return shape_axes(shapes[name]), view.dtype
+        return shapes[name], view
+
     # A list, because sizes that are symbols have no hash.
-    traits = [(programs[recipe].stores[gradient(name)], shapes[name], views[gradient(name)]) for name in wrt]
+    traits = [(programs[recipe].stores[gradient(name)], layout(name)) for name in wrt]
     twins = [(name, wrt[traits.index(mine)]) for name, mine in zip(wrt, traits, strict=True)]
     recipe = replace(recipe, shared=tuple((name, twin) for name, twin in twins if name != twin))
     return Job(

@@ -69,6 +69,12 @@ class Backward:
         pairs = zip(self.outputs, cotangents, strict=False)
         return [name for name, array in pairs if array is not None and name in self.differentiable]
 
+    def reached(self, outputs: Iterable[str]) -> set[str]:
+        """The inputs that get a gradient if only these outputs have one."""
+        places = dict(zip(self.outputs, self.definition.reached, strict=False))
+        every = range(len(self.op.inputs))
+        return {self.op.inputs[place].name for name in outputs for place in places.get(name, every)}
+
     def run(self, arrays: Sequence[Any], parameters: Sequence[Number]) -> tuple[Any, ...]:
         """The gradients of `wrt`.
 
@@ -106,7 +112,9 @@ class Backward:
                 job.views[Role.GRADIENT.of(name)] = job.views[name]
             code = code_for_lists(arrays, parameters)
             call = write_call(code, self.definition, job, home, given, arrays)
-            code.body.append(f"return {as_tuple(_gradient(call, name) for name in self.wrt)}")
+            reached = self.reached(cotangents) if self.definition.reached else self.wrt
+            gradients = (_gradient(call, name) if name in reached else "None" for name in self.wrt)
+            code.body.append(f"return {as_tuple(gradients)}")
             return code
 
         return self.paths.run_checked((home, *places, *views), write, arrays, parameters)

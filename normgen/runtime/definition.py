@@ -3,7 +3,7 @@
 import copy
 import itertools
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -80,10 +80,14 @@ class Definition:
         self.skip_version_bump: frozenset[str] = frozenset()  # state whose writes the library is not told of
         # Takes a device's ordinal with a stream, and a size. Gives the owner and address of zeroed scratch.
         self.take_zeros: Callable[[tuple[int, int], int], tuple[Any, int]] | None = None
+        # For the first outputs, the places of the inputs that a gradient goes to. The others then get None.
+        self.reached: Sequence[Collection[int]] = ()
+        self.shares_reshaped = False  # see `backward_job`
         # The passes that PyTorch's registered ops have run, by all arguments that decide what a pass does.
         self.registered: dict[Hashable, Any] = {}
         self._precompiled, self._knobs = precompiled, knobs
         self._plans: dict[tuple[Recipe, Pattern, Target], Plan] = {}
+        self._planning: dict[tuple[Recipe, Pattern, Target], Any] = {}  # a lock for each plan
         self._derived: dict[Step, Definition] = {}
         self._take_handle()
 
@@ -162,16 +166,22 @@ class Definition:
 
     def backward_job(self, forward: Job, cotangents: Views | None = None, sums: Views | None = None) -> Job:
         with self.lock:
-            return backward_job(self.programs, forward, cotangents, sums)
+            return backward_job(self.programs, forward, cotangents, sums, self.shares_reshaped)
 
-    def plan(self, job: Job, target: Target) -> Plan:
+    def plan(self, job: Job, target: Target, build: Callable[..., Plan] | None = None) -> Plan:
+        """`build` stands in for `pipeline.build`. Threads make different plans side by side."""
         pattern, target, knobs = self._planned_for(job, target)
         key = job.recipe, pattern, target
-        with self.lock:
+        with self._planning.setdefault(key, new_lock()):
             if key not in self._plans:
                 knobs = self._or_tuned(knobs, job, pattern, target)
-                self._plans[key] = pipeline.build(job.program, pattern, target, knobs)
+                self._plans[key] = self._new_plan(job, pattern, target, knobs, build or pipeline.build)
         return self._plans[key]
+
+    def _new_plan(
+        self, job: Job, pattern: Pattern, target: Target, knobs: Knobs | None, build: Callable[..., Plan]
+    ) -> Plan:
+        return build(job.program, pattern, target, knobs)
 
     def plan_with_stages(self, job: Job, target: Target) -> tuple[Plan, PartialPlan]:
         """Searches anew, since a plan that is kept has no stages."""

@@ -97,14 +97,19 @@ class _Differentiable(torch.autograd.Function):
         backward, tensors, watched = ctx.driver, ctx.saved_tensors + cotangents, is_watched()
         if not (watched or _is_grad_enabled()) and (found := backward.paths.latest(tensors, ctx.parameters)):
             return None, *found
-        if not backward.with_gradients(cotangents):
+        if not (outputs := backward.with_gradients(cotangents)):
             return (None,) * (1 + len(backward.wrt))
         saved = tensors[: -len(cotangents)]
         if higher_order.is_needed(cotangents):
-            return None, *higher_order.gradients(backward, saved, cotangents, ctx.parameters)
-        tensors = saved[: len(backward.kept)] + cotangents
-        gradients = None if watched else run_backward(backward, tensors, ctx.parameters)
-        return None, *(gradients or plugins.torch.registered.gradients(backward, tensors, ctx.parameters))
+            found = higher_order.gradients(backward, saved, cotangents, ctx.parameters)
+        else:
+            tensors = saved[: len(backward.kept)] + cotangents
+            found = None if watched else run_backward(backward, tensors, ctx.parameters)
+            found = found or plugins.torch.registered.gradients(backward, tensors, ctx.parameters)
+        if not backward.definition.reached:
+            return None, *found
+        reached = backward.reached(outputs)
+        return None, *(of if name in reached else None for name, of in zip(backward.wrt, found, strict=True))
 
 
 _apply = private.direct_apply(_Differentiable)
