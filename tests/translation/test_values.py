@@ -226,6 +226,21 @@ def test_nearest_interpolation_has_the_roundings_of_pytorchs_positions(how):
     assert_agrees(trace(code, normal(2, 2, 5)), code, normal(2, 2, 14), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("factors", [(2,), (4,), (2, 2), (3, 2), (2, 2, 2)])
+@pytest.mark.parametrize("special", [nan, inf])
+def test_linear_upsampling_spreads_a_neighbours_nan_to_the_border(factors, special):
+    def code(x):
+        return F.interpolate(x, None, factors, ("linear", "bilinear", "trilinear")[len(factors) - 1])
+
+    x = normal(2, 3, *[4] * len(factors)).detach()
+    x[(0, 0, *[1] * len(factors))] = x[(1, 0, *[2] * len(factors))] = special
+    actual, expected = trace(code, x)(x), code(x)
+    assert expected[(0, 0, *[0] * len(factors))].isnan()
+    if factors == (3, 2):  # where a point falls on an element, rounding decides which neighbour it reads
+        actual, expected = actual[:, :, 0], expected[:, :, 0]
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
 def test_a_floor_division_of_reals_is_exact():
     x = tensor([5.9999995, 6.0, -1e-30, -6.0000005, inf, 0.0])
     assert_traces(lambda x: (x // 3, x.div(7, rounding_mode="floor"), x % 2), x, rtol=0, atol=0)

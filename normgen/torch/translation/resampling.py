@@ -154,9 +154,11 @@ def _interpolated(call: OperatorCall) -> Value:
     if not call.dtype.is_floating_point:
         raise Untranslatable("the translator has no rule for it on integers")
     dims, samples, mode = list(call.first.dims[:2]), [], _CUBIC if "cubic" in call.name else _LINEAR
+    is_window = []
     for dim, length, factor in _targets(call):
         copies = _copies(call, dim, length, factor)
-        if copies and copies % 2 == 0 and mode == _LINEAR and not call["align_corners"]:
+        is_window.append(bool(copies) and copies % 2 == 0 and mode == _LINEAR and not call["align_corners"])
+        if is_window[-1]:
             new, found = _between_neighbours(call, dim, copies)
         else:
             new = call.sizes.derived_dim(length, "IJK")
@@ -168,8 +170,17 @@ def _interpolated(call: OperatorCall) -> Value:
             found = found._replace(positions=apply("clamp", found.positions, 0, size(dim) - 1))
         dims.append(new)
         samples.append(found)
-    positions = [(dim, each.positions) for dim, each in zip(call.first.dims[2:], samples, strict=True)]
-    return _blended(call, gather_or(call.first.term, positions, 0), samples, dims)
+    pairs = list(zip(call.first.dims[2:], (each.positions for each in samples), is_window, strict=True))
+    near = gather_or(call.first.term, [(dim, at) for dim, at, slides in pairs if not slides], 0)
+    for dim, at, slides in pairs:
+        near = _mirrored_at_start(near, dim, at) if slides else near
+    return _blended(call, near, samples, dims)
+
+
+def _mirrored_at_start(values: Term, dim: Dim, position: Term) -> Term:
+    """Before the first element PyTorch reads the second. Its weight is zero, but it can spread a NaN."""
+    second = gather_or(apply("detach", values), [(dim, apply("minimum", 1, size(dim) - 1))], 0)
+    return where(position < 0, second, gather_or(values, [(dim, position)], 0))
 
 
 def _inside(call: OperatorCall, point: Term, dim: Dim) -> Term:
