@@ -173,9 +173,10 @@ class _InChunks(torch.autograd.Function):
         ]
         ctx.loss, ctx.gradients = loss, chunks.gradients()
         ctx.save_for_backward(*tensors)
-        ctx.mark_non_differentiable(*rest)
+        total = _total(torch.cat([first.flatten() for first in firsts]))
+        ctx.mark_non_differentiable(*rest, *[total] * (not chunks.has_gradients))
         ctx.set_materialize_grads(False)
-        return _total(torch.cat([first.flatten() for first in firsts])), *rest
+        return total, *rest
 
     @staticmethod
     def backward(ctx: Any, scale: Any, *_: Any) -> tuple[Any, ...]:
@@ -216,6 +217,7 @@ class _Chunks:
         hidden, weight, bias, *others = tensors
         shapes = [declared.shape for declared in loss.declared.inputs]
         self._loss, self._needs, self._width = loss, needs, len(weight)
+        self.has_gradients = False
         missing = missing_width(len(weight), weight.dtype)
         self._weight = F.pad(weight, (0, 0, 0, missing)) if missing else weight
         self._bias = F.pad(bias, (0, missing)) if missing and bias is not None else bias
@@ -245,6 +247,7 @@ class _Chunks:
                 *(of if of is None else of.detach().requires_grad_(need) for of, need in needs)
             )
         if outputs[0].requires_grad:
+            self.has_gradients = True
             first, *names = (declared.name for declared in self._loss.declared.inputs)
             found = gradients_over(first, outputs[0], torch.ones_like(outputs[0]))
             if first in found:

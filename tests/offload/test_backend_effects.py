@@ -383,6 +383,72 @@ def test_a_weight_that_is_cut_off_gets_no_gradient_and_so_no_decay(function):
     assert [tensor.grad is None for tensor in inputs] == [False, True, True]
 
 
+def stream_and_norm(x, w, b):
+    stream = x + x.sin()
+    return stream, F.linear(F.layer_norm(stream, (8,), b), w)
+
+
+def two_branches(x, w, b):
+    shared = x.sin()
+    return shared.type_as(b) * 2, shared * F.linear(x, w, b).tanh()
+
+
+def unused_input(x, w, b):
+    hidden = F.linear(x, w)
+    return hidden * 2, (hidden * b).sin()
+
+
+@pytest.mark.parametrize("function", [stream_and_norm, two_branches, unused_input])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_weight_behind_an_unused_result_gets_no_gradient(function, create_graph):
+    inputs, ours = [random(*ROW), random(*MATRIX), random(8)], compiled(function)
+    for used in (0, 1, 0, 0):  # the last takes the fast path
+        actual, expected = (
+            torch.autograd.grad(
+                each(*inputs)[used].sum(), inputs, allow_unused=True, create_graph=create_graph
+            )
+            for each in (ours, function)
+        )
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+        assert (actual[2] is None) == (used == 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x * w).floor() + 1,
+        lambda x, w: (x * w).round() * 2,
+        lambda x, w: torch.div(x * w, 2, rounding_mode="floor").sin(),
+        lambda x, w: torch.cat([x, w])[:3] * 2 + 1,
+        lambda x, w: torch.stack([x * 2, w * 3])[0] + 1,
+        lambda x, w: x * 2 + F.pad(w, (0, 0, 3, 0))[:3],
+    ],
+)
+def test_a_gradient_of_zeros_stays_one_and_so_decays_its_weight(function):
+    inputs = [random(3, 8), random(3, 8)]
+    actual, expected = (
+        torch.autograd.grad(of(*inputs).sum(), inputs) for of in (compiled(function), function)
+    )
+    torch.testing.assert_close(actual, expected)
+    assert not actual[1].any()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("reads", [0, 1])
+def test_a_bias_that_is_not_finite_gets_its_gradient(reads, create_graph):
+    def function(x, w, b):
+        y = F.linear(x, w, b) * 2
+        return y + b if reads else y + 1
+
+    inputs = [random(*ROW), random(*MATRIX), random(8)]
+    inputs[2].data[:3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    actual, expected = (
+        [y := of(*inputs), *torch.autograd.grad(y.sum(), inputs, create_graph=create_graph)]
+        for of in (compiled(function), function)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def test_hooks_and_graph_breaks():
     def run(compile):
         torch.manual_seed(0)

@@ -31,6 +31,7 @@ op averaged(x: [N, V]) -> loss: [N] { loss = sum(x, V) / size(N) }
 op dropped(x: [N, V], seed: int) -> loss: [N] { loss = sum(dropout(x, 0.5, seed), V) }
 op counting(x: [N, V], calls: []) -> loss: [N] { loss = sum(x, V); calls <- calls + 1 }
 op total(x: [N, V]) -> loss: [N] { loss = sum(x, V) }
+op rounded(x: [N, V]) -> loss: [N] { loss = sum(floor(x), V) }
 op whole(x: [N, V]) -> y { y = x * 2 }
 """)
 
@@ -211,6 +212,17 @@ def test_the_backend_gives_no_gradient_to_a_loss_that_has_none():
         return F.cross_entropy(F.linear(hidden, weight).to(torch.int32).to(torch.float32), labels)
 
     assert not compiled(truncated)(*layer(6)[:2], labels_for(6)).requires_grad
+
+
+def test_a_loss_without_a_slope_has_a_gradient_where_the_whole_logits_would():
+    def floored(hidden, weight, labels):
+        return F.cross_entropy(F.linear(hidden, weight).div(2, rounding_mode="floor"), labels)
+
+    hidden, weight, _ = layer(6)
+    compiled(floored)(hidden, weight, labels_for(6)).backward()
+    assert not hidden.grad.any() and not weight.grad.any()
+    assert not OPS["rounded"](F.linear(hidden, weight)).requires_grad
+    assert not linear_loss(OPS["rounded"], hidden, weight).requires_grad
 
 
 def test_a_batch_without_labels_has_no_loss_and_leaves_the_weights_alone():

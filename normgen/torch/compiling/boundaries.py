@@ -15,6 +15,7 @@ from normgen.torch.compiling.nodes import (
     hints,
     is_part,
     is_tuple,
+    name_of,
     only_user,
     tensor_operands,
     tensors_of,
@@ -53,19 +54,32 @@ class Region:
         ]
 
     @cached_property
+    def reached(self) -> list[frozenset[Node]]:
+        """For each output, the inputs to which PyTorch would pass its gradient."""
+        sources = {node: frozenset({node}) for node in self._needy}
+        for node in self.members:
+            if any(tensor.requires_grad for tensor in tensors_of(node)):
+                sources[node] = frozenset().union(*(sources.get(of, ()) for of in _differentiated(node)))
+        return [sources.get(output.node, frozenset()) for output in self.outputs]
+
+    @cached_property
     def cut_off(self) -> set[Node]:
         """The inputs that need a gradient, and that the outputs' gradients do not reach, as past `detach`."""
-        reached = {output.node for output in self.outputs if output.has_gradient}
-        for node in reversed(self.members):
-            if node in reached and any(tensor.requires_grad for tensor in tensors_of(node)):
-                reached.update(node.all_input_nodes)
-        needy = {node for node in self.subgraph.inputs if needs_gradient(node, self.members[0])}
-        return needy - reached if reached else set()
+        return self._needy.difference(*self.reached) if any(self.reached) else set()
+
+    @cached_property
+    def _needy(self) -> set[Node]:
+        return {node for node in self.subgraph.inputs if needs_gradient(node, self.members[0])}
 
     @property
     def size(self) -> int:
         """The elements of its largest tensor."""
         return max(map(count, [*self.subgraph.inputs, *self.stored]), default=0)
+
+
+def _differentiated(node: Node) -> list[Node]:
+    """Of its operands. `type_as` and its kin take only a dtype or a shape from the others."""
+    return tensor_operands(node)[: 1 if name_of(node) == "to" or name_of(node).endswith("_as") else None]
 
 
 def region_of(nodes: Sequence[Node], visible: Memory, gives_views: bool) -> Region | None:

@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from normgen import frontend, pipeline
+from normgen import frontend
 from normgen.binding.jobs import Job
 from normgen.binding.shapes import dimensions
 from normgen.binding.signature import Number, Options
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
-from normgen.ir.op import Op, shape_axes
-from normgen.ir.program import Role
+from normgen.ir.dtypes import FLOATS, DType, Kind
+from normgen.ir.op import Op
+from normgen.passes.differentiate import carrying_gradient
+from normgen.pipeline import Knobs
 from normgen.runtime.definition import Definition, Source, Views
-from normgen.schedule.pattern import classify
+from normgen.schedule.pattern import Pattern
 from normgen.schedule.target import Target
-from normgen.store import entries, tuned
+from normgen.store import entries
 from normgen.store.results import remembered
 from normgen.torch.compiling.programs import RegionPrograms, Savings
 from normgen.torch.patching import scratch
@@ -32,6 +33,8 @@ class RegionDefinition(Definition):
         self._savings, self._unstored = savings, programs.unstored
         self.source = Source(text)  # for its derived ops; its handle names no op that a text alone makes
         self.take_zeros = scratch.take
+        self.shares_reshaped = True
+        self.reached = savings.reached
         self.skip_version_bump = frozenset(op.inputs[place].name for place in savings.statistics)
 
     def forward_job(self, views: Views, parameters: Sequence[Number], options: Options, *others: Any) -> Job:
@@ -42,34 +45,31 @@ class RegionDefinition(Definition):
             job.views[name] = views.get(name) or View.dense(dtypes[name], dimensions(shape, job.extents))
         return job
 
-    def backward_job(self, forward: Job, cotangents: Views | None = None, sums: Views | None = None) -> Job:
-        """Equal gradients are stored once even if one input is a reshaped view of what the other is like."""
-        job = super().backward_job(forward, cotangents, sums)
-        shared, firsts = dict(job.recipe.shared), dict[Any, str]()
-        for tensor in job.program.stored(Role.GRADIENT):
-            view, axes = job.views[tensor.name], shape_axes(job.shapes[tensor.name])
-            if not sums and view.lies_like(View.dense(view.dtype, view.shape)):
-                first = firsts.setdefault((job.program.stores[tensor.name], view.dtype, axes), tensor.owner)
-                shared |= {} if first == tensor.owner else {tensor.owner: first}
-        pairs = tuple(
-            (name, shared.get(shared[name], shared[name])) for name in job.recipe.wrt or () if name in shared
+    def _new_plan(
+        self, job: Job, pattern: Pattern, target: Target, knobs: Knobs | None, build: Callable[..., Plan]
+    ) -> Plan:
+        key = [self.op.text, self._savings, entries.encode([job.recipe, pattern]), repr(target), knobs]
+        return remembered(
+            "plans", json.dumps(key), partial(super()._new_plan, job, pattern, target, knobs, build)
         )
-        recipe = replace(job.recipe, shared=pairs)
-        return replace(job, recipe=recipe, program=self.programs[recipe])
-
-    def plan(self, job: Job, target: Target, build: Callable[..., Plan] = pipeline.build) -> Plan:
-        pattern = classify(job.program, job.geometry, job.deterministic)
-        knobs = tuned.tuned_knobs(self.op, target.arch, job.recipe, pattern)
-        key = json.dumps(
-            [self.op.text, self._savings, entries.encode([job.recipe, pattern]), repr(target), knobs]
-        )
-        return remembered("plans", key, partial(build, job.program, pattern, target, knobs or None))
 
 
 @lru_cache(1024)
 def checked(text: str) -> Op:
     (op,) = frontend.check(text, "<region>").values()
     return op
+
+
+@lru_cache(1024)
+def differentiable(text: str) -> list[bool]:
+    """Whether each output of the op can carry a gradient."""
+    op = checked(text)
+    values = [output.value for output in op.outputs]
+    active = carrying_gradient(values, {each.load() for each in op.inputs if each.load().kind is Kind.REAL})
+    return [
+        output.value in active and (not isinstance(output.dtype, DType) or output.dtype in FLOATS)
+        for output in op.outputs
+    ]
 
 
 definition_for = lru_cache(1024)(RegionDefinition)

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from normgen.errors import Error
 from normgen.runtime.operator import Operator, restore
 from normgen.store.results import remembered
-from normgen.torch.compiling.definitions import checked
+from normgen.torch.compiling.definitions import checked, differentiable
 from normgen.torch.compiling.effects import MEMORY, Memory, memory_of
 from normgen.torch.compiling.modes import MODES, modes_of
 from normgen.torch.compiling.nodes import (
@@ -36,6 +36,7 @@ from normgen.torch.compiling.traits import TRAITS, Kind, Traits, kind_of, operat
 from normgen.torch.losses import linear_loss, row_axis
 from normgen.torch.private import without_dispatch_modes
 from normgen.torch.translation.recorder import Recorder
+from normgen.torch.translation.refusal import Untranslatable
 from normgen.torch.translation.writer import write
 
 LARGE_LOGITS = 1 << 27  # bytes
@@ -129,6 +130,8 @@ def _text(linear: Node, steps: Sequence[Node], settings: dict[str, Any]) -> str:
         value = recorder.value(recorder.run(partial(losses, x)))
         text = write(recorder, "cross_entropy", [value], for_people=True).text
     row_axis(checked(text))
+    if not differentiable(text)[0]:
+        raise Untranslatable("PyTorch gives the logits a gradient of zeros, and the op would give none")
     return text
 
 

@@ -31,8 +31,11 @@ def add_bias(convolved: Tensor, bias: Tensor) -> Tensor:
 
 
 def pass_gradient(biased: Tensor, bias: Tensor) -> Tensor:
-    """`biased` itself, with the gradient that the bias would get from being added to it."""
-    return biased + torch.where(bias.abs() < math.inf, bias - bias.detach(), 0).to(biased.dtype)
+    """`biased` itself, with the gradient that the bias would get from being added to it.
+
+    A bias that is not finite is added once more, which changes nothing.
+    """
+    return biased + (bias - torch.where(bias.abs() < math.inf, bias, 0).detach()).to(biased.dtype)
 
 
 CAST, _ADD_BIAS, _PASS_GRADIENT = map(own_step, (cast, add_bias, pass_gradient))

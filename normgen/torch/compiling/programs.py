@@ -21,6 +21,7 @@ class Savings(NamedTuple):
     repeated: tuple[int, ...]  # the earlier output that each of the last ones is
     inert: tuple[int, ...]  # inputs that only receive a gradient, and whose values change no result
     statistics: tuple[int, ...] = ()  # inputs whose writes autograd is not told of, as with PyTorch's norms
+    reached: tuple[tuple[int, ...], ...] = ()  # for each output, the inputs that its gradient goes to
 
 
 class RegionPrograms(Programs):

@@ -10,7 +10,7 @@ from torch.fx import Node
 from normgen.errors import SpecError
 from normgen.store.results import remembered
 from normgen.torch.compiling.boundaries import LARGE, Region, region_of
-from normgen.torch.compiling.definitions import checked
+from normgen.torch.compiling.definitions import checked, differentiable
 from normgen.torch.compiling.effects import Memory, is_view, memory_of
 from normgen.torch.compiling.modes import needs_gradient
 from normgen.torch.compiling.nodes import count, is_part, tensors_of
@@ -131,6 +131,12 @@ class RegionFinder:
         return replace(region, repeated=repeated)
 
     def _translate(self, region: Region) -> Formula | Refusal:
+        found = self._formula(region)
+        if isinstance(found, Formula) and _drops_gradient(region, found):
+            return Refusal("PyTorch gives a gradient there, such as zeros, and an op would give none", None)
+        return found
+
+    def _formula(self, region: Region) -> Formula | Refusal:
         subgraph = region.subgraph
         outputs = [(subgraph.places[of.node], of.has_gradient, of.is_stored) for of in region.outputs]
         key = f"{subgraph.key} {outputs}"
@@ -151,6 +157,15 @@ def _spares_the_host(region: Region) -> bool:
     """An op takes the host longer than one of PyTorch's operators, and with a node in autograd than two."""
     operators = sum(len(traits_of(node).operators) for node in region.computing)
     return operators > (2 if any(map(needs_gradient, region.stored)) else 1)
+
+
+def _drops_gradient(region: Region, formula: Formula) -> bool:
+    """As after `floor`, or for a part that is joined and then cut off. An optimizer acts on zeros too."""
+    if not any(region.reached):
+        return False
+    operands = {region.subgraph.inputs[place] for place in formula.inputs}
+    pairs = zip(region.reached, differentiable(formula.text), strict=True)
+    return any(inputs and not (has_gradient and inputs <= operands) for inputs, has_gradient in pairs)
 
 
 def _translated(region: Region) -> Formula | Refusal:

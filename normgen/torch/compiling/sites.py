@@ -119,6 +119,7 @@ def _site(
         *views,
         *needy,
         *orders,
+        _reached(region, operands),
     )
     if key not in known:
         call = _call(region, formula, operands, orders)
@@ -145,7 +146,13 @@ def _call(region: Region, formula: Formula, operands: list[Node], orders: list[O
     inert = tuple(at for at, operand in enumerate(operands) if _is_inert(operand, region))
     norms = (node for node in region.members if traits_of(node).statistics)
     statistics = tuple(operands.index(of) for norm in norms for of in written_by(norm) if of in operands)
-    savings = Savings(len(region.stored), tuple(map(given.index, region.repeated)), inert, statistics)
+    savings = Savings(
+        len(region.stored),
+        tuple(map(given.index, region.repeated)),
+        inert,
+        statistics,
+        _reached(region, operands),
+    )
     if not region.views:
         return RegionCall(formula, savings, orders)
     chain = set(region.views)
@@ -156,6 +163,13 @@ def _call(region: Region, formula: Formula, operands: list[Node], orders: list[O
     skipped = {node: tensor_operands(node)[0] for node in chain if marks_bias(node)}
     viewed = list(map(operands.index, viewing.inputs))
     return RegionCall(formula, savings, orders, viewed, viewing.function(region.views, skipped))
+
+
+def _reached(region: Region, operands: list[Node]) -> tuple[tuple[int, ...], ...]:
+    return tuple(
+        tuple(place for place, operand in enumerate(operands) if operand in inputs)
+        for inputs in region.reached
+    )
 
 
 def _is_inert(operand: Node, region: Region) -> bool:

@@ -1,7 +1,7 @@
 """The op that runs in place of a module's `forward`."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -29,14 +29,12 @@ class PatchedOp:
     def __init__(
         self, spec: Spec, skip_version_bump: frozenset[str], copied: tuple[str, ...], reached: Reached
     ) -> None:
-        self.definition = definition_of(spec, skip_version_bump, copied)
+        self.definition = definition_of(spec, skip_version_bump, copied, reached)
         self.keywords = spec.keywords
         self.paths = FastPaths()  # only for calls that have been compared with the original
         # Makes the module's result from the op's, unless they are the same.
         self.finish: Callable[[Any], Any] | None = None
-        if len(set(filter(None, reached))) > 1:
-            self.finish = partial(_without_zero_gradients, reached)
-        elif copied:
+        if copied:
             self.finish = itemgetter(0 if len(reached) == 1 else slice(len(reached)))
 
     def repeat(self, tensors: Sequence[Tensor]) -> Any:
@@ -62,30 +60,19 @@ class PatchedOp:
         return result if self.finish is None else self.finish(result)
 
 
-def definition_of(spec: Spec, skip_version_bump: frozenset[str], copied: tuple[str, ...] = ()) -> Definition:
-    return _definition(spec.text, spec.name, skip_version_bump, copied)
+def definition_of(
+    spec: Spec, skip_version_bump: frozenset[str], copied: tuple[str, ...] = (), reached: Reached = ()
+) -> Definition:
+    differ = len(set(filter(None, reached))) > 1
+    return _definition(spec.text, spec.name, skip_version_bump, copied, reached if differ else ())
 
 
 @lru_cache(256)
 def _definition(
-    text: str, name: str, skip_version_bump: frozenset[str], copied: tuple[str, ...]
+    text: str, name: str, skip_version_bump: frozenset[str], copied: tuple[str, ...], reached: Reached
 ) -> Definition:
     definition = definition_in(loads(text)[name])
     definition = definition.derived("with_copies", copied) if copied else definition
     definition.skip_version_bump, definition.take_zeros = skip_version_bump, scratch.take
+    definition.reached = reached
     return definition
-
-
-def _without_zero_gradients(reached: Reached, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """An operand that only unused outputs depend on gets no gradient, where the op would give zeros."""
-    sources = sorted(frozenset().union(*reached))
-
-    def drop(gradients: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...] | None:
-        used = [place for place, cotangent in enumerate(cotangents) if cotangent is not None]
-        if any(place >= len(reached) for place in used):  # a second derivative, through a copy
-            return None
-        needed = frozenset().union(*(reached[place] for place in used))
-        return tuple(of if source in needed else None for source, of in zip(sources, gradients, strict=True))
-
-    next(result.grad_fn for result in results if result.grad_fn).register_hook(drop)
-    return results[: len(reached)]
