@@ -4,7 +4,9 @@ import ctypes
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, c_double, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
 
 from normgen.runtime.arrays import library_of
@@ -55,8 +57,11 @@ class Library:
 
 def build_with_nvcc(folder: Path, arch: int) -> Library:
     path = folder / "library.so"
-    sources = folder.glob("*.cu")
-    run("nvcc", f"-arch=sm_{arch}", "-shared", "-Xcompiler", "-fPIC", *sources, "-o", path)
+    objects = {source: source.with_suffix(".o") for source in folder.glob("*.cu")}
+    compile_ = partial(run, "nvcc", f"-arch=sm_{arch}", "-Xcompiler", "-fPIC")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda source: compile_("-c", source, "-o", objects[source]), objects))
+    compile_("-shared", *objects.values(), "-o", path)
     return Library(folder, path)
 
 
