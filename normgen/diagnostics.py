@@ -82,10 +82,13 @@ class Mistake(Exception):
 
 
 @dataclass
-class _File:
+class File:
+    """A spec, or a file that it uses."""
+
     start: int
     text: str
     name: str
+    used_at: Span | None = None
 
     @cached_property
     def _line_ends(self) -> list[int]:
@@ -99,20 +102,20 @@ class Diagnostics:
     """Collects the mistakes of one spec."""
 
     def __init__(self, text: str, filename: str) -> None:
-        self._files = [_File(0, text, filename)]
+        self.files = [File(0, text, filename)]
         self.mistakes: list[Mistake] = []
 
-    def add_file(self, text: str, filename: str) -> int:
+    def add_file(self, text: str, filename: str, used_at: Span) -> int:
         """Where its spans start."""
-        self._files.append(_File(self._files[-1].start + len(self._files[-1].text) + 1, text, filename))
-        return self._files[-1].start
+        self.files.append(File(self.files[-1].start + len(self.files[-1].text) + 1, text, filename, used_at))
+        return self.files[-1].start
 
     def place_of(self, span: Span) -> str:
-        file = self._file_of(span)
+        file = self.file_of(span)
         return f"{file.name}:{file.line_number(span)}"
 
     def line_of(self, span: Span) -> int:
-        return self._file_of(span).line_number(span)
+        return self.file_of(span).line_number(span)
 
     def add(self, mistake: Mistake) -> None:
         if len(self.mistakes) == MAX_ERRORS:
@@ -131,25 +134,33 @@ class Diagnostics:
         if self.mistakes:
             raise SpecError(self._render())
 
-    def _file_of(self, span: Span) -> _File:
-        return next(file for file in reversed(self._files) if file.start <= span.start)
+    def file_of(self, span: Span) -> File:
+        return next(file for file in reversed(self.files) if file.start <= span.start)
+
+    def nearest_in_spec(self, span: Span) -> Span:
+        """Itself or, if it lies in another file, the call or the `use` line that leads there."""
+        while (used_at := self.file_of(span).used_at) is not None:
+            span = span.call or used_at
+        return span
+
+    def in_order(self) -> list[Mistake]:
+        return sorted(self.mistakes, key=lambda mistake: mistake.span.outermost.start)
 
     def _render(self) -> str:
-        in_order = sorted(self.mistakes, key=lambda mistake: mistake.span.outermost.start)
-        return "\n\n".join(map(self._render_one, in_order))
+        return "\n\n".join(map(self._render_one, self.in_order()))
 
     def _render_one(self, mistake: Mistake) -> str:
         span, calls = mistake.span, mistake.span.calls
         lines = [
             f"error[{mistake.code}]: {mistake.message}",
-            *_quoted(self._file_of(span), span, mistake.note),
+            *_quoted(self.file_of(span), span, mistake.note),
         ]
         for call in calls[:-1][:_CALLS_SHOWN] + calls[-1:]:
-            lines += _quoted(self._file_of(call), call, "in this call")
+            lines += _quoted(self.file_of(call), call, "in this call")
         return "\n".join([*lines, f"help: {mistake.help}"])
 
 
-def _quoted(file: _File, span: Span, note: str) -> list[str]:
+def _quoted(file: File, span: Span, note: str) -> list[str]:
     text, start, number = file.text, span.start - file.start, file.line_number(span)
     line_start = text.rfind("\n", 0, start) + 1
     line = text[line_start:].partition("\n")[0]

@@ -11,7 +11,7 @@ from normgen.schedule.families.registry import FAMILIES
 ROOT = Path(__file__).parents[1] / "normgen"
 # Each may import only those before it.
 LAYERS = """errors forks caching diagnostics resources ir frontend passes schedule codegen pipeline binding
-store device explain runtime std adapters torch jax tools cli __main__""".split()  # noqa: SIM905
+store device explain runtime std adapters torch jax tools lsp cli __main__""".split()  # noqa: SIM905
 SCHEDULE = "int_expr geometry pattern profiles target loop_ir lowering families costs search".split()  # noqa: SIM905
 FRAMEWORKS = {
     "torch": ("adapters/torch/", "torch/"),

@@ -16,6 +16,7 @@ _COMMANDS = {
     "bench": "time forward and backward against a copy of as many bytes (needs a GPU)",
     "tune": "time the candidate schedules and store the winners (needs a GPU)",
     "export": "write stand-alone .cu and .h files with C launchers",
+    "lsp": "serve errors and hovers to an editor, on standard input and output",
 }
 
 
@@ -30,6 +31,9 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_options(name: str, command: argparse.ArgumentParser) -> None:
+    if name == "lsp":
+        command.add_argument("--stdio", action="store_true", help="changes nothing; some editors pass it")
+        return
     command.set_defaults(lines=[])
     command.add_argument("spec", metavar="SPEC", help="a path, with or without .norm, or `std`")
     command.add_argument(

@@ -1,7 +1,7 @@
 """Finds the functions that a file can call, and checks what holds of them whatever they are called with."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -14,7 +14,7 @@ from normgen.frontend.limits import MAX_FILE_SIZE, MAX_USED_FILES
 from normgen.frontend.parse import parse
 from normgen.frontend.signature import check_not_constant
 from normgen.frontend.sizes import sums_in
-from normgen.frontend.source import read_spec
+from normgen.frontend.source import normalize, read_spec
 from normgen.frontend.spellings import CONSTANTS, number_of
 from normgen.resources import STD_FUNCTIONS
 
@@ -30,15 +30,21 @@ Functions = dict[str, CheckedFunction]
 
 
 def callable_functions(
-    declarations: Sequence[syntax.Declaration], path: Path | None, diagnostics: Diagnostics
+    declarations: Sequence[syntax.Declaration],
+    path: Path | None,
+    diagnostics: Diagnostics,
+    unsaved: Mapping[str, str],
 ) -> Functions:
-    """A file's own, and those of the files that it uses. Text that no file holds has no `path`."""
-    return _Files(diagnostics).functions_of(declarations, path)[1]
+    """A file's own, and those of the files that it uses. Text that no file holds has no `path`.
+
+    `unsaved` has texts that stand in for files, by real path.
+    """
+    return _Files(diagnostics, unsaved).functions_of(declarations, path)[1]
 
 
 class _Files:
-    def __init__(self, diagnostics: Diagnostics) -> None:
-        self._diagnostics = diagnostics
+    def __init__(self, diagnostics: Diagnostics, unsaved: Mapping[str, str]) -> None:
+        self._diagnostics, self._unsaved = diagnostics, unsaved
         self._read: dict[str, Functions] = {}  # each file's own, by its real path
         self._open: dict[str, Path] = {}  # those whose `use` lines are being followed
 
@@ -101,11 +107,12 @@ class _Files:
             message = f"this spec uses more files than the limit of {MAX_USED_FILES}"
             raise Mistake(Code.LIMIT, message, span, "put their functions into fewer")
         try:
-            text = read_spec(path)
+            typed = self._unsaved.get(os.path.realpath(path))
+            text = read_spec(path) if typed is None else normalize(typed, path)
         except SpecError as error:
             message, _, fix = str(error).removeprefix("error: ").partition("\nhelp: ")
             raise Mistake(Code.BAD_USE, message, span, fix) from None
-        start = self._diagnostics.add_file(text, str(path))
+        start = self._diagnostics.add_file(text, str(path), span)
         if start + len(text) > MAX_FILE_SIZE and path != STD_FUNCTIONS:
             message = f"with this file, the spec is over the limit of {MAX_FILE_SIZE >> 20} MiB"
             raise Mistake(Code.LIMIT, message, span, "move the functions into a smaller one")

@@ -11,21 +11,28 @@ from normgen.frontend.limits import MAX_CHAIN
 from normgen.frontend.orders import check_order
 from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
+from normgen.frontend.types import TypedName, typed_names
 from normgen.ir.graph import Label, Labels, depths, walk
 from normgen.ir.nodes import Cast, Gather, Load, Node, Put
 from normgen.ir.op import Line, Op, Output, Shape, shape_axes, shape_text
 from normgen.ir.verify import crossed_axes
 
 
-def check_op(declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str]) -> Op | None:
-    """The op, or None once its mistakes are reported."""
+def check_op(
+    declaration: syntax.Op, diagnostics: Diagnostics, functions: Iterable[str], names: list[TypedName] | None
+) -> Op | None:
+    """The op, or None once its mistakes are reported. Either way it adds to `names`, if they are wanted."""
     earlier = len(diagnostics.mistakes)
     with diagnostics.collecting():
         body = _Body(declaration, diagnostics, functions)
         op = body.check()
-        if len(diagnostics.mistakes) == earlier and not declaration.unparsed:
+        is_right = len(diagnostics.mistakes) == earlier and not declaration.unparsed
+        op = _widen_gathered_inputs(op) if is_right else op
+        if names is not None:
+            names += typed_names(declaration, op.inputs, body.scope)
+        if is_right:
             _check_chains(op, declaration.header.name)
-            return _widen_gathered_inputs(op)
+            return op
     return None
 
 
@@ -34,8 +41,8 @@ class _Body:
         self._declaration = declaration
         self._diagnostics = diagnostics
         self._signature = check_signature(declaration, diagnostics)
-        self._scope = SymbolTable(declaration, self._signature)
-        self._expressions = Expressions(self._scope, diagnostics, functions)
+        self.scope = SymbolTable(declaration, self._signature)
+        self._expressions = Expressions(self.scope, diagnostics, functions)
         self._targets: dict[str, syntax.Name] = {}  # where each name is assigned or updated
         self._updates: dict[str, Node] = {}
         self._labels: Labels = {}
@@ -102,18 +109,18 @@ class _Body:
         if name in self._signature.inputs:
             fix = f"give the new value its own name, or overwrite the input with `{name} <- value`"
             raise Mistake(Code.DUPLICATE, f"`{name}` is an input and cannot be assigned", target.span, fix)
-        if name in self._scope.values or name in self._targets:
+        if name in self.scope.values or name in self._targets:
             fix = "each name has one value; give the new one its own name"
             raise Mistake(Code.DUPLICATE, f"`{name}` already has a value", target.span, fix)
         self._targets[name] = target
         if value is None:
-            self._scope.faulty.add(name)
+            self.scope.faulty.add(name)
         else:
-            self._scope.values[name] = value
+            self.scope.values[name] = value
 
     def _update(self, statement: syntax.Statement, value: Node | None) -> Node | None:
         (target,) = statement.targets
-        tensor = self._scope.input(target, Code.BAD_UPDATE, "`<-` overwrites an input; `=` names a value")
+        tensor = self.scope.input(target, Code.BAD_UPDATE, "`<-` overwrites an input; `=` names a value")
         if tensor.name in self._targets:
             message = f"`{tensor.name}` is updated twice"
             raise Mistake(Code.BAD_UPDATE, message, target.span, "combine the two statements")
@@ -130,7 +137,7 @@ class _Body:
     def _put(self, state: Load, statement: syntax.Statement, value: Node | None) -> Put:
         places = self._expressions.places_of(statement.places)
         for name in (name for place in statement.places for name in place.name.factors):
-            self._scope.axis_of(state, name, "write along")
+            self.scope.axis_of(state, name, "write along")
         reported = places.are_reported()
         if value is None:
             raise AlreadyReported
@@ -140,13 +147,13 @@ class _Body:
                 Code.SHAPE_MISMATCH,
                 f"this value does not fit the elements of `{state.tensor}` that are written",
                 statement.targets[0].span,
-                f"reduce over {self._scope.describe(extra)}, or give positions that vary along it",
-                f"they have {self._scope.describe(put.domain)}",
+                f"reduce over {self.scope.describe(extra)}, or give positions that vary along it",
+                f"they have {self.scope.describe(put.domain)}",
             )
         return put
 
     def _check_is_held(self, value: Node) -> None:
-        if self._scope.is_held(value.axes):
+        if self.scope.is_held(value.axes):
             return
         if not self._signature.is_whole:
             raise AlreadyReported
@@ -155,7 +162,7 @@ class _Body:
             "no input, output or gather result has all the axes of this value",
             self._expressions.outer_products[value],
             "check the axes in the signature; an outer product needs a reduction, or an output with them all",
-            f"it would have {self._scope.describe(value.axes)}",
+            f"it would have {self.scope.describe(value.axes)}",
         )
 
     def _label(self, value: Node, target: syntax.Name, statement: syntax.Statement) -> None:
@@ -167,13 +174,13 @@ class _Body:
 
     def _output(self, declared: DeclaredOutput) -> Output:
         name = declared.name.text
-        if name not in self._scope.values:
-            if name in self._scope.faulty or self._declaration.unparsed:
+        if name not in self.scope.values:
+            if name in self.scope.faulty or self._declaration.unparsed:
                 raise AlreadyReported
             locals_ = self._targets.keys() - self._signature.inputs.keys() - self._signature.outputs.keys()
             fix = suggestion(name, sorted(locals_), f"add a statement `{name} = ...`")
             raise Mistake(Code.UNASSIGNED_OUTPUT, f"`{name}` is never assigned", declared.name.span, fix)
-        value = self._scope.values[name]
+        value = self.scope.values[name]
         self._check_is_held(value)
         shape = self._inferred_shape(declared.name, value) if declared.shape is None else declared.shape
         self._check_fits(value, shape, self._targets[name])
@@ -186,13 +193,13 @@ class _Body:
                 return tensor.shape
         if not self._signature.is_whole:
             raise AlreadyReported
-        shape = shape_text(tuple((axis,) for axis in self._scope.order(value.axes)))
+        shape = shape_text(tuple((axis,) for axis in self.scope.order(value.axes)))
         raise Mistake(
             Code.SHAPE_MISMATCH,
             f"`{name.text}` needs a shape",
             name.span,
             f"declare it, as in `{name.text}: {shape}`",
-            f"its value has {self._scope.describe(value.axes)}, and no input has just the same",
+            f"its value has {self.scope.describe(value.axes)}, and no input has just the same",
         )
 
     def _check_fits(self, value: Node, shape: Shape, target: syntax.Name) -> None:
@@ -201,8 +208,8 @@ class _Body:
                 Code.SHAPE_MISMATCH,
                 f"this value does not fit `{target.text}: {shape_text(shape)}`",
                 target.span,
-                f"reduce over {self._scope.describe(extra)}, or change the shape in the signature",
-                f"the value has {self._scope.describe(value.axes)}",
+                f"reduce over {self.scope.describe(extra)}, or change the shape in the signature",
+                f"the value has {self.scope.describe(value.axes)}",
             )
 
 

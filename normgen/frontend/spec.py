@@ -1,9 +1,12 @@
 """Checks a whole spec: parses it, expands its short forms and calls, and checks its ops and `build` lines."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
+from normgen.errors import SpecError
 from normgen.frontend import syntax
 from normgen.frontend.builds import check_build
 from normgen.frontend.functions import callable_functions
@@ -13,6 +16,7 @@ from normgen.frontend.ops import check_op
 from normgen.frontend.parse import count_tokens, parse
 from normgen.frontend.short_forms import expand_short_form
 from normgen.frontend.source import normalize
+from normgen.frontend.types import TypedName
 from normgen.ir.op import Build, Line, Op
 
 
@@ -21,14 +25,34 @@ def check(text: str, filename: str = "<string>", path: Path | None = None) -> di
 
     `path` is that of the spec's file, if it has one.
     """
-    return _check(normalize(text, filename), filename, path)[0]
+    return _check(Diagnostics(normalize(text, filename), filename), path, {})[0]
+
+
+class Analysis(NamedTuple):
+    """What an editor shows of a spec, right or wrong."""
+
+    diagnostics: Diagnostics
+    names: list[TypedName]
+    refusal: str  # an error that has no place
+
+
+def analyze(text: str, filename: str, path: Path | None, unsaved: Mapping[str, str]) -> Analysis:
+    """As `check`, but it raises nothing. `unsaved` has texts that stand in for files, by real path."""
+    analysis = Analysis(Diagnostics("", filename), [], "")
+    try:
+        analysis = analysis._replace(diagnostics=Diagnostics(normalize(text, filename), filename))
+        _check(analysis.diagnostics, path, unsaved, analysis.names)
+    except SpecError as error:
+        if not analysis.diagnostics.mistakes:
+            return analysis._replace(refusal=str(error).removeprefix("error: "))
+    return analysis
 
 
 def expand(text: str, filename: str = "<string>", path: Path | None = None) -> str:
     """The checked spec with its short forms and calls written out, so that it needs no other file."""
     text = normalize(text, filename)
     pieces, position = [], 0
-    for span, expansion in _check(text, filename, path)[1].items():
+    for span, expansion in _check(Diagnostics(text, filename), path, {})[1].items():
         pieces += [text[position : span.start], expansion]
         position = span.end
         while not expansion and text.startswith(("\n", " ", ";"), position):
@@ -66,11 +90,16 @@ def parse_build(op: Op, arguments: str) -> Build:
     return build
 
 
-def _check(text: str, filename: str, path: Path | None) -> tuple[dict[str, Op], dict[Span, str]]:
+def _check(
+    diagnostics: Diagnostics,
+    path: Path | None,
+    unsaved: Mapping[str, str],
+    names: list[TypedName] | None = None,
+) -> tuple[dict[str, Op], dict[Span, str]]:
     """The ops, and the text that each declaration expands to, where that is another."""
-    diagnostics = Diagnostics(text, filename)
+    text, filename = diagnostics.files[0].text, diagnostics.files[0].name
     declarations = parse(text, diagnostics)
-    inliner = Inliner(callable_functions(declarations, path, diagnostics), diagnostics)
+    inliner = Inliner(callable_functions(declarations, path, diagnostics, unsaved), diagnostics)
     # All before any is checked, so that a spec which expands too far is refused early.
     inlined_ops = {each.span: inliner.expanded(each) for each in declarations if isinstance(each, syntax.Op)}
     ops: dict[str, Op | None] = {}  # None where there is a mistake
@@ -90,7 +119,7 @@ def _check(text: str, filename: str, path: Path | None) -> tuple[dict[str, Op], 
             )
         if isinstance(declaration, syntax.Op):
             inlined = inlined_ops[declaration.span]
-            ops[name.text] = op = check_op(inlined, diagnostics, inliner.functions)
+            ops[name.text] = op = check_op(inlined, diagnostics, inliner.functions, names)
             if op is not None and inlined is not declaration:
                 expansions[declaration.span] = op.text
                 if count_tokens(op.text) > MAX_TOKENS:
