@@ -32,3 +32,20 @@ def convolutional_model():
     for number, parameter in enumerate(model.parameters()):
         parameter.data = ((torch.arange(parameter.numel()) * 5 + number) % 7 / 4 - 0.625).view_as(parameter)
     return model.to(memory_format=torch.channels_last)
+
+
+def drop_in_modules(source):
+    """Each stand-in of `normgen.torch`, or with `torch.nn` what it stands for, with an input's shape."""
+    shapes = {"1d": (3, 4, 8), "2d": (3, 4, 2, 8), "3d": (3, 4, 2, 2, 8)}
+    modules = [
+        (source.LayerNorm(8), (3, 8)),
+        (source.RMSNorm(8), (3, 8)),
+        (source.GroupNorm(2, 4), (3, 4, 8)),
+    ]
+    modules += [(getattr(source, f"BatchNorm{rank}")(4), shape) for rank, shape in shapes.items()]
+    modules += [
+        (getattr(source, f"InstanceNorm{rank}")(4, affine=True), shape) for rank, shape in shapes.items()
+    ]
+    for module, _ in modules:
+        module.weight.data = torch.linspace(0.5, 2, len(module.weight))
+    return modules

@@ -1,4 +1,4 @@
-"""The examples of the first release run unchanged."""
+"""The examples of both releases run unchanged. The second changed only `llama.norm`, and added one."""
 
 import re
 import runpy
@@ -20,14 +20,14 @@ def output_of(programs, name: str, *arguments: str) -> str:
     return done.stdout
 
 
-def test_the_readme_s_command(programs, tmp_path, capsys):
-    assert main(["compile", str(programs / "examples/llama"), "-o", str(tmp_path)]) == 0
+def test_the_readme_s_command(either_release, tmp_path, capsys):
+    assert main(["compile", str(either_release / "examples/llama"), "-o", str(tmp_path)]) == 0
     assert "1 op" in capsys.readouterr().out and list(tmp_path.glob("llama/kernels/*/*backward*.cubin"))
 
 
 @pytest.mark.gpu
-def test_llama(programs):
-    errors = re.findall(r"relative error (\S+)", output_of(programs, "llama.py"))
+def test_llama(either_release):
+    errors = re.findall(r"relative error (\S+)", output_of(either_release, "llama.py"))
     assert len(errors) == 4 and max(map(float, errors)) < 2**-8  # a step of bf16
 
 
@@ -36,6 +36,13 @@ def test_pytorch_training(programs, compiled):
     pytest.importorskip("torch")
     losses = runpy.run_path(str(programs / "examples/pytorch_training.py"))["train"](compiled)
     assert losses[-1] < losses[0] / 5
+
+
+def test_gradient_penalty(stored):
+    pytest.importorskip("torch")
+    example = runpy.run_path(str(stored / "examples/gradient_penalty.py"))
+    ours, theirs = map(example["train"], (example["ops"].group_norm_tanh, example["in_pytorch"]))
+    assert ours == pytest.approx(theirs, abs=1e-6)
 
 
 def test_jax_training(programs, capsys, monkeypatch):

@@ -1,7 +1,8 @@
 """Patched models, ops and exported programs that earlier commits stored open whole.
 
 Commit e039f7f wrote a patched `plain_model()` into `files_of_0_1.zip`, and commit 320254a wrote a patched
-`convolutional_model()` as `patched_model_of_0_2.pt`, and `files_of_0_2.zip`.
+`convolutional_model()` as `patched_model_of_0_2.pt`, and `files_of_0_2.zip`. Commit e039f7f also wrote
+`drop_in_modules(normgen.torch)` as `modules_of_0_1.pt`.
 """
 
 import copy
@@ -14,9 +15,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import normgen.torch
 from normgen.torch import unpatch
 from tests.offload.support import DEVICE, offloading, step
-from tests.released.model import convolutional_model, plain_model
+from tests.released.model import convolutional_model, drop_in_modules, plain_model
 
 HERE = Path(__file__).parent
 
@@ -73,3 +75,36 @@ def test_a_pickled_op_and_an_exported_program_of_0_2():
     torch.testing.assert_close(unit(x), x / (x.norm(dim=1, keepdim=True) + 1e-6))
     expected = F.cross_entropy(F.rms_norm(x, [8], eps=1e-6), labels, reduction="none")
     torch.testing.assert_close(program(x, labels), expected)
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_pickled_drop_in_modules(stored, release):
+    loaded = torch.load(
+        HERE / "modules_of_0_1.pt" if release == "0.1" else stored / "modules.pt", weights_only=False
+    )
+    for (ours, shape), (theirs, _) in zip(loaded, drop_in_modules(torch.nn), strict=True):
+        assert type(ours) is getattr(normgen.torch, type(theirs).__name__)
+        x = torch.randn(shape, device=DEVICE, dtype=torch.float64, requires_grad=True)
+        modules = [module.to(x) for module in (ours, theirs)]
+        torch.testing.assert_close(
+            *((step(each, [x], each.parameters()), each.state_dict()) for each in modules)
+        )
+
+
+def test_pickled_ops_of_every_origin(stored):
+    x, results = torch.load(stored / "ops.pt", weights_only=False)
+    assert len(results) == 4
+    for pickled, expected in results.values():
+        op = pickle.loads(pickled)
+        torch.testing.assert_close(op(x.to(DEVICE), x.flip(0).to(DEVICE)), expected, check_device=False)
+        assert pickle.loads(pickle.dumps(op)) == op
+
+
+@pytest.mark.parametrize("name", ["keyword", "state", "write", "traced", "modules", "patched"])
+def test_an_exported_program_gives_the_results_state_and_gradients_that_it_gave(stored, name):
+    program = torch.export.load(stored / f"{name}.pt2")
+    assert ("normgen.call" in str(program.graph)) == (name != "patched")
+    model, (x, *expected) = program.module(), torch.load(stored / f"{name}.results.pt")
+    (y := model(x)).sin().sum().backward()
+    gradients = {each: parameter.grad for each, parameter in model.named_parameters()}
+    torch.testing.assert_close([y, gradients, dict(model.named_buffers())], expected)

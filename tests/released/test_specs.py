@@ -1,4 +1,4 @@
-"""Specs and calls that were written for the first release give what they gave there."""
+"""Specs and calls that were written for a release give what they gave there."""
 
 import importlib
 import inspect
@@ -12,7 +12,10 @@ import pytest
 import normgen
 from normgen.cli import main
 
-TITLES = ["manual", "tour", "std", "short forms", "new words as names"]
+TITLES = {
+    "programs": ["manual", "tour", "std", "short forms", "new words as names"],
+    "stored": ["manual", "tutorial", "constructs", "users' ops", "std", "new words as names"],
+}
 _DIFFERENTIABLE = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -29,8 +32,8 @@ def assert_same(found: np.ndarray, recorded, what: str) -> None:
 
 def check_call(op, call) -> None:
     inputs = {name: array_of(recorded) for name, recorded in call["inputs"].items()}
-    outputs, pullback = op.vjp(*inputs.values(), **call["keywords"])
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    outputs, pullback = op.vjp(**inputs, **call["keywords"])
+    outputs = outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
     for output, recorded in zip(outputs, call["outputs"], strict=True):
         assert_same(output, recorded, f"an output of {op}")
     for name, recorded in call["state"].items():
@@ -46,9 +49,9 @@ def check_call(op, call) -> None:
         assert_same(getattr(gradients, name), recorded, f"the gradient of {name} in {op}")
 
 
-@pytest.mark.parametrize("title", TITLES)
-def test_outputs_state_and_gradients_are_those_of_the_release(programs, title):
-    spec = json.loads((programs / "calls.json").read_text())[title]
+@pytest.mark.parametrize(("release", "title"), [(each, title) for each in TITLES for title in TITLES[each]])
+def test_outputs_state_and_gradients_are_those_of_the_release(request, release, title):
+    spec = json.loads((request.getfixturevalue(release) / "calls.json").read_text())[title]
     ops = normgen.std if title == "std" else normgen.loads(spec["text"])
     assert spec["calls"]
     for name, call in spec["calls"].items():
@@ -56,10 +59,10 @@ def test_outputs_state_and_gradients_are_those_of_the_release(programs, title):
 
 
 @pytest.mark.parametrize("name", ["normgen", "normgen.torch", "normgen.jax"])
-def test_public_names_and_their_parameters_are_still_there(programs, name):
+def test_public_names_and_their_parameters_are_still_there(either_release, name):
     pytest.importorskip(name.split(".")[-1])
     module = importlib.import_module(name)
-    for public, parameters in json.loads((programs / "names.json").read_text())[name].items():
+    for public, parameters in json.loads((either_release / "names.json").read_text())[name].items():
         assert public in module.__all__
         if parameters is not None:
             assert (
