@@ -248,6 +248,9 @@ class _RoundingNoise(TorchDispatchMode):
         if func is aten.native_batch_norm.default and self._seed and args[5]:
             for running in filter(torch.is_tensor, args[3:5]):  # it has updated these too
                 running += self._moved(running.abs() + 1, torch.finfo(args[0].dtype).eps) - running.abs() - 1
+        if func.overloadpacket is aten.polar and self._seed:  # the loop below moves only reals
+            parts = torch.view_as_real(result)
+            parts.copy_(self._moved(parts.double(), torch.finfo(parts.dtype).eps))
         for own, exact, other in zip(tree_leaves(result), precise, moved, strict=True):
             if torch.is_tensor(own) and own.is_floating_point() and own.numel() and own.shape == exact.shape:
                 limits = torch.finfo(own.dtype)

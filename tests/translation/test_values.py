@@ -241,6 +241,15 @@ def test_linear_upsampling_spreads_a_neighbours_nan_to_the_border(factors, speci
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
+def test_a_class_weight_counts_only_where_a_margin_is_missed():
+    def code(x, labels, weight):
+        return F.multi_margin_loss(x, labels, weight=weight, reduction="none")
+
+    x = tensor([[0.0, 9.0, 1.0], [0.0, 1.0, 9.0], [0.0, 1.0, 2.0], [0.0, 1.0, 2.0]])
+    inputs = x, tensor([1, 2, 1, 0]), tensor([2.0, inf, nan])
+    torch.testing.assert_close(trace(code, *inputs)(*inputs), tensor([0.0, 0.0, inf, 10 / 3]))
+
+
 def test_a_floor_division_of_reals_is_exact():
     x = tensor([5.9999995, 6.0, -1e-30, -6.0000005, inf, 0.0])
     assert_traces(lambda x: (x // 3, x.div(7, rounding_mode="floor"), x % 2), x, rtol=0, atol=0)

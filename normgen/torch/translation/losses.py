@@ -146,9 +146,12 @@ def _multi_margin(call: OperatorCall) -> Value:
     classes, rows, weight = _classes(call, call.place(-1))
     labels, scores = _labels(call, rows), spread(call.first.term, classes)
     excess = call["margin"] - gather(scores, {classes: labels}) + scores
-    excess = where(all_of([excess > 0, apply("!=", index(classes), labels)]), excess, 0)
-    losses = reduce("mean", excess if call["p"] == 1 else excess * excess, classes)
-    return _reduced(call, times(losses, gather(weight, {classes: labels})), rows or call["target"].dims)
+    counts = all_of([excess > 0, apply("!=", index(classes), labels)])
+    excess = where(counts, excess, 0)
+    terms = excess if call["p"] == 1 else excess * excess
+    if call.get("weight") is not None:  # an infinite one must not meet a zero
+        terms = terms * where(counts, gather(weight, {classes: labels}), 0)
+    return _reduced(call, reduce("mean", terms, classes), rows or call["target"].dims)
 
 
 @rule("multilabel_margin_loss")
