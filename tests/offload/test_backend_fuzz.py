@@ -58,7 +58,7 @@ def source_of(draw):
 
 
 def run(program, seed):
-    """The results, the inputs afterwards, and the gradients."""
+    """The results, the inputs afterwards, and the gradients of some results, which may be None."""
     generator = torch.Generator().manual_seed(seed)
 
     def drawn(*shape):
@@ -72,11 +72,15 @@ def run(program, seed):
     inputs = [x.clone(), y, *leaves[1:], drawn(4), drawn(4).exp(), torch.tensor([3, 0], device=DEVICE)]
     with torch.enable_grad():
         results = program(*inputs)
-    total = sum((result * drawn(*SHAPE)).sum() for result in results)
-    if total.requires_grad and seed % 7 == 3:
+    total = sum((result * drawn(*SHAPE)).sum() for result in results[: 1 + seed // 2 % 3])
+    if second := total.requires_grad and seed % 7 == 3:
         slopes = torch.autograd.grad(total.sin(), leaves, create_graph=True, materialize_grads=True)
         total = sum(slope.square().sum() for slope in slopes)
-    gradients = torch.autograd.grad(total, leaves, materialize_grads=True) if total.requires_grad else ()
+    gradients = (
+        torch.autograd.grad(total, leaves, allow_unused=True, materialize_grads=second)
+        if total.requires_grad
+        else ()
+    )
     return [*results, *inputs], gradients
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 from torch import Tensor
 
@@ -40,11 +41,13 @@ class RegionCall:
         orders: Sequence[Order],  # of all outputs
         viewed: Sequence[int] = (),  # the inputs that `make_views` takes
         make_views: ViewMaker | None = None,
+        spent: Sequence[int] = (),  # the inputs that it may overwrite
     ) -> None:
         self.definition = definition_for(formula.text, savings)
         self._formula, self._orders = formula, orders
         self._stored, self._repeated = savings.stored, savings.repeated
         self._viewed, self._make_views = viewed, make_views
+        self._spent = spent
         self._names = [output.name for output in self.definition.op.outputs]
         self._paths = FastPaths()
         self._parameters = self.definition.signature.bind(
@@ -101,6 +104,7 @@ class RegionCall:
             job = job.bundled()
         given = dict(self.definition.signature.inputs)
         given |= {state.name: given[state.owner] for state in job.program.stored(Role.STATE)}
+        given |= self._reused(job, home)
         code = code_for_lists(tensors, self._parameters)
         if job.program.stores:
             call = write_call(code, self.definition, job, home, given, tensors)
@@ -119,6 +123,24 @@ class RegionCall:
             code.body.append(f"array{call.places[name]} = array{call.places[self._names[earlier]]}.detach()")
         end_with_autograd(tensors, call, call.arrays(self._names))
         return code
+
+    def _reused(self, job: Job, home: Home) -> dict[str, int]:
+        """The outputs that take the place of a spent input, which the plan allows without a temporary."""
+        if not self._spent or job.recipe.wrt is not None:
+            return {}
+        tensors, found = job.program.tensors, dict[str, int]()
+        plan = None if home.device is None else self.definition.plan(job, home.device.target)
+        for place, output in product(self._spent, self._names[: self._stored]):
+            name = self.definition.op.inputs[place].name
+            is_free = name in tensors and output not in found and place not in found.values()
+            is_alike = (
+                is_free
+                and job.views[name] == job.views[output]
+                and tensors[name].axes == tensors[output].axes
+            )
+            if is_alike and (plan is None or (output, name) in plan.in_place):
+                found[output] = place
+        return found
 
     @cached_property
     def _operator(self) -> Operator:

@@ -56,6 +56,10 @@ def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
                 _replace(linear, slices, loss, settings, _operator(text))
 
 
+def is_fused_loss(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "normgen_linear_loss"
+
+
 def _has_usual_shapes(linear: Node) -> bool:
     """`linear_loss` broadcasts neither the weight nor the bias."""
     weight, bias = example(argument(linear, 1, "weight")), argument(linear, 2, "bias")

@@ -14,6 +14,7 @@ from normgen.torch.compiling.effects import is_view, memory_of
 from normgen.torch.compiling.layouts import Layouts
 from normgen.torch.compiling.nodes import count, example
 from normgen.torch.compiling.ordering import sort
+from normgen.torch.compiling.recomputing import linear_after, recompute_input
 from normgen.torch.compiling.sites import CallSite
 from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 
@@ -31,12 +32,14 @@ class Segment:
 
 
 def replace_regions(
-    graph: Graph, sites: Sequence[CallSite], layouts: Layouts, segments: Sequence[Segment]
+    graph: Graph, sites: Sequence[CallSite], layouts: Layouts, segments: Sequence[Segment], recomputes: bool
 ) -> None:
+    """If it `recomputes`, linear layers keep no input that an op can cheaply give them again."""
     owners = {node: site.region for site in sites for node in site.region.members}
     last_writes = _last_writes(graph)
     light = {node for node in graph.nodes if _is_light(node)}
     overwritten = {site.region: _overwritten(site, last_writes) for site in sites}
+    linears = {site.region: linear for site in sites if recomputes and (linear := linear_after(site))}
     for mark in [node for node in graph.nodes if products.marks_bias(node) and node in owners]:
         products.settle_bias(mark, is_taken=True)
     layouts.apply()
@@ -51,6 +54,8 @@ def replace_regions(
     for node in reversed(graph.nodes):
         if node in owners and not node.users:
             graph.erase_node(node)
+    for region, linear in linears.items():
+        recompute_input(linear, calls[region])
     after = defaultdict[Node, list[Node]](list)
     stand_ins = {node: calls[region] for node, region in owners.items()}
     for segment in segments:

@@ -42,7 +42,8 @@ def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: 
     report = _report(graph, sites, finder.left)
     if settings.show is not None:
         settings.show(sites)
-    replace_regions(graph, sites, layouts, segments)
+    # With the logits gone, the activations are the peak, and a little time buys much of that.
+    replace_regions(graph, sites, layouts, segments, recomputes=any(map(logits.is_fused_loss, graph.nodes)))
     graph.lint()
     module.recompile()
     return report
@@ -80,7 +81,7 @@ def _report(graph: Graph, sites: Sequence[CallSite], left: Mapping[Node, str]) -
     """Products, views and nodes without a tensor are nobody's loss."""
     report = Report({site.region.members[-1].name: site.call.definition.op.name for site in sites})
     for node in graph.nodes:
-        if getattr(node.target, "__name__", "") == "normgen_linear_loss":
+        if logits.is_fused_loss(node):
             report.swapped[node.name] = "linear_loss"
         reason = left.get(node) or (traits_of(node).refusal if kind_of(node) is not Kind.PRODUCT else "")
         if reason and tensors_of(node) and not is_view(node):

@@ -29,6 +29,7 @@ from normgen.torch.compiling.nodes import example, hint, hints, memory_order, me
 from normgen.torch.compiling.products import marks_bias
 from normgen.torch.compiling.programs import Savings
 from normgen.torch.compiling.replay import Formula
+from normgen.torch.compiling.reuse import Temporaries
 from normgen.torch.compiling.subgraph import Subgraph
 from normgen.torch.compiling.traits import traits_of, written_by
 
@@ -73,9 +74,10 @@ def call_sites(
     known: dict[Hashable, _Prepared] = {}
     while True:
         layouts, sites = Layouts(graph, regions, visible), []
+        temporaries = Temporaries(graph, regions, visible)
         for region in regions:
             try:
-                sites.append(_site(region, layouts, known, compilation))
+                sites.append(_site(region, layouts, temporaries, known, compilation))
             except CallError as error:
                 left |= dict.fromkeys(region.computing, str(error))
         for site in list(sites):
@@ -99,7 +101,11 @@ def _fault(site: CallSite) -> str:
 
 
 def _site(
-    region: Region, layouts: Layouts, known: dict[Hashable, _Prepared], compilation: Compilation
+    region: Region,
+    layouts: Layouts,
+    temporaries: Temporaries,
+    known: dict[Hashable, _Prepared],
+    compilation: Compilation,
 ) -> CallSite:
     """Regions that are alike share their call, and so its fast paths."""
     formula, outputs = region.formula, [output.node for output in region.outputs]
@@ -111,6 +117,7 @@ def _site(
         layouts.orders.get(of) or memory_order(meta_like(example(of), layouts.strides(of))) for of in outputs
     ]
     device = example(operands[0]).device
+    spent = temporaries.spent_by(region, operands)
     key = (
         region.subgraph.key,
         *map(region.subgraph.places.get, outputs),
@@ -120,9 +127,10 @@ def _site(
         *needy,
         *orders,
         _reached(region, operands),
+        spent,
     )
     if key not in known:
-        call = _call(region, formula, operands, orders)
+        call = _call(region, formula, operands, orders, spent)
         by_name = dict(zip(call.definition.signature.inputs, views, strict=True))
         wrt = tuple(name for name, is_needy in zip(by_name, needy, strict=False) if is_needy)
         jobs = call.jobs(by_name, Options(wrt or None, deterministic=private.always_deterministic()))
@@ -141,7 +149,9 @@ def _view(node: Node, layouts: Layouts) -> View:
     )
 
 
-def _call(region: Region, formula: Formula, operands: list[Node], orders: list[Order]) -> RegionCall:
+def _call(
+    region: Region, formula: Formula, operands: list[Node], orders: list[Order], spent: Sequence[int]
+) -> RegionCall:
     given = [*region.stored, *region.views]
     inert = tuple(at for at, operand in enumerate(operands) if _is_inert(operand, region))
     norms = (node for node in region.members if traits_of(node).statistics)
@@ -154,7 +164,7 @@ def _call(region: Region, formula: Formula, operands: list[Node], orders: list[O
         _reached(region, operands),
     )
     if not region.views:
-        return RegionCall(formula, savings, orders)
+        return RegionCall(formula, savings, orders, spent=spent)
     chain = set(region.views)
     for node in reversed(region.members):
         if node in chain and is_view(node) and (source := tensor_operands(node)[0]) in region.members:
