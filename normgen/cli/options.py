@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import normgen
+from normgen.device.architectures import arch_number
 
 _COMMANDS = {
     "compile": "write an importable package with each kernel's source and cubin",
@@ -106,8 +107,6 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 
 
 def _arch(text: str) -> int:
-    """The kernels use nothing that only sm_90a or sm_100f has, so those get the plain architecture's."""
-    found = re.fullmatch(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?", text.lower())
-    if found is None:
+    if (number := arch_number(text)) is None:
         raise argparse.ArgumentTypeError(f"`{text}` is no architecture; write it like sm_90")
-    return int(found[1] + found[2])
+    return number
