@@ -1,4 +1,4 @@
-// Calls an exported RMS norm, forward and backward, and checks it against the same sums on the CPU.
+// Calls an exported RMS norm forward, backward and on a slice, and checks it against the same sums on the CPU.
 //
 //   normgen export examples/export/norms.norm --arch sm_90
 //   nvcc -arch=sm_90 -I generated/norms_cuda examples/export/main.cpp generated/norms_cuda/rms_norm.cu -o rms_norm
@@ -71,10 +71,11 @@ int main() {
   float *gpu_saved = allocate(ROWS * sizeof(float)), *gpu_dweight = allocate(WIDTH * sizeof(float));
 
   // Calls on one stream can share a workspace.
-  size_t forward_bytes, backward_bytes;
+  size_t forward_bytes, backward_bytes, slice_bytes;
   check(rms_norm_training_forward_workspace_size(ROWS, WIDTH, &forward_bytes));
   check(rms_norm_backward_workspace_size(ROWS, WIDTH, &backward_bytes));
-  const size_t bytes = std::max(forward_bytes, backward_bytes);
+  check(rms_norm_forward_strided_workspace_size(ROWS, WIDTH, 3 * WIDTH, 3 * WIDTH, &slice_bytes));
+  const size_t bytes = std::max({forward_bytes, backward_bytes, slice_bytes});
   void* workspace = allocate(bytes);
 
   const cudaStream_t stream = nullptr;
@@ -82,7 +83,14 @@ int main() {
   check(rms_norm_backward(gpu_dy, gpu_x, gpu_weight, gpu_saved, gpu_dx, gpu_dweight, ROWS, WIDTH, EPS,
                           workspace, bytes, stream));
 
-  std::vector<double> y(ROWS * WIDTH), dx(ROWS * WIDTH), dweight(WIDTH);
+  // Each row of this buffer holds Q, K and V, all copies of x. Only K is normalized, where it lies.
+  std::vector<float> fused(3 * ROWS * WIDTH);
+  for (size_t at = 0; at < fused.size(); at++) fused[at] = x[at / (3 * WIDTH) * WIDTH + at % WIDTH];
+  float* qkv = upload(fused);
+  float* k = qkv + WIDTH;
+  check(rms_norm_forward_strided(k, gpu_weight, k, ROWS, WIDTH, 3 * WIDTH, 3 * WIDTH, EPS, workspace, bytes, stream));
+
+  std::vector<double> y(ROWS * WIDTH), dx(ROWS * WIDTH), dweight(WIDTH), new_qkv(fused.begin(), fused.end());
   for (int64_t start = 0; start < ROWS * WIDTH; start += WIDTH) {
     double squares = 0, along_x = 0;
     for (int64_t d = 0; d < WIDTH; d++) {
@@ -92,9 +100,11 @@ int main() {
     const double rstd = 1 / std::sqrt(squares / WIDTH + EPS);
     for (int64_t d = 0, at = start; d < WIDTH; d++, at++) {
       y[at] = x[at] * rstd * weight[d];
+      new_qkv[3 * start + WIDTH + d] = y[at];
       dx[at] = rstd * (dy[at] * weight[d] - x[at] * rstd * rstd * along_x / WIDTH);
       dweight[d] += dy[at] * x[at] * rstd;
     }
   }
-  return agrees("y", gpu_y, y) && agrees("dx", gpu_dx, dx) && agrees("dweight", gpu_dweight, dweight) ? 0 : 1;
+  const bool trains = agrees("y", gpu_y, y) && agrees("dx", gpu_dx, dx) && agrees("dweight", gpu_dweight, dweight);
+  return trains && agrees("qkv", qkv, new_qkv) ? 0 : 1;
 }

@@ -90,7 +90,8 @@ def test_an_arch_that_is_too_old(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_manual_shows_the_real_declaration(tmp_path):
+def test_the_manual_shows_the_real_declaration_and_call(tmp_path):
     manual = (EXAMPLE.parents[1] / "docs" / "export.md").read_text()
     header = export(tmp_path, (EXAMPLE / "norms.norm").read_text()) / "rms_norm.h"
     assert re.search("```c\n(.*?)```", manual, re.S)[1] in header.read_text()
+    assert re.search("```cpp\n(.*?)```", manual, re.S)[1] in (EXAMPLE / "main.cpp").read_text()

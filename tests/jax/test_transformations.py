@@ -99,6 +99,7 @@ def test_the_manual():
     exec("".join(re.findall("```python\n(.*?)```", manual, re.S)), names)
     np.testing.assert_allclose(names["gradient"], 16, rtol=1e-4)
     np.testing.assert_allclose(names["state"]["running_mean"], 0.1)
+    assert names["images"].shape == (8, 16, 16, 64) and 0 < (names["h"] == 1).mean() < 0.25
 
 
 def test_buffers_that_xla_has_not_aligned_get_kernels_of_their_own(kernels, monkeypatch):
