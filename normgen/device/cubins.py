@@ -12,6 +12,7 @@ from normgen.codegen.plan import Kernel
 from normgen.codegen.render import headers
 from normgen.device import nvrtc
 from normgen.device.nvrtc import Binary
+from normgen.errors import DeviceError
 from normgen.store import cache
 
 Result = TypeVar("Result")
@@ -38,6 +39,13 @@ def _cached(kernel: Kernel, arch: int) -> Binary | None:
         return None
     log, _, cubin = stored.partition(b"\0")
     return Binary(cubin, log.decode())
+
+
+def _is_cached(kernel: Kernel, arch: int) -> bool:
+    try:
+        return _cached(kernel, arch) is not None
+    except DeviceError:  # there is no NVRTC, whose version the name holds
+        return False
 
 
 def binary(kernel: Kernel, arch: int) -> Binary:
@@ -104,6 +112,6 @@ class Cubins:
         return cubin if cache.checksum(cubin) == expected else None
 
     def from_compiler(self, kernels: Sequence[Kernel], arch: int) -> list[bytes]:
-        if not self.jit and any(_cached(kernel, arch) is None for kernel in kernels):
+        if not self.jit and not all(_is_cached(kernel, arch) for kernel in kernels):
             raise NotCompiled
         return [found.cubin for found in binaries(kernels, arch)]

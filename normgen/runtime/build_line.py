@@ -19,7 +19,7 @@ def usual_outputs(op: Op, job: Job) -> dict[str, View]:
 
 def missing_build(definition: Definition, job: Job, arch: int) -> str:
     op = definition.op
-    if _lacks_training(definition, job):
+    if lacks_training(definition, job):
         return (
             f"{op.name}: this call needs a gradient, and jit=False, but the op was compiled with "
             "--forward-only, so it has no training forward and no backward pass. Run `normgen compile` "
@@ -43,7 +43,7 @@ def missing_build(definition: Definition, job: Job, arch: int) -> str:
     return start + f"Add this line to the spec and run `normgen compile --arch sm_{arch}` on it:\n    {line}"
 
 
-def _lacks_training(definition: Definition, job: Job) -> bool:
+def lacks_training(definition: Definition, job: Job) -> bool:
     has_gradient = bool(job.recipe.wrt and definition.programs.training(job.recipe).differentiable)
     return has_gradient and definition.is_forward_only(job.recipe.variant)
 

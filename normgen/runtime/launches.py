@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from normgen.binding.jobs import BUNDLE, Job
 from normgen.binding.overlap import Aliases
@@ -13,6 +14,7 @@ from normgen.codegen.plan import (
     WORKSPACE_ALIGNMENT,
     Address,
     Argument,
+    Kernel,
     Keyword,
     Launch,
     Number,
@@ -22,8 +24,8 @@ from normgen.codegen.strided_copy import DESTINATION, SOURCE, strided_copies
 from normgen.device import faults
 from normgen.device.base import Device
 from normgen.device.cubins import NotCompiled
-from normgen.errors import CallError
-from normgen.runtime.build_line import missing_build, usual_outputs
+from normgen.errors import CallError, DeviceError
+from normgen.runtime.build_line import lacks_training, missing_build, usual_outputs
 from normgen.runtime.call import CallWriter
 from normgen.runtime.code import PythonCode, as_tuple
 from normgen.runtime.definition import Definition
@@ -73,11 +75,22 @@ class Script:
         self._steps, measured = plan.steps, plan.pattern.measure(job.geometry)
         assert measured is not None, "a geometry fits the pattern that was chosen for it"
         kernels = list(dict.fromkeys([*plan.kernels, *(launch.kernel for _, launch in self._copies)]))
-        self._functions = dict(zip(kernels, device.load(kernels, definition.cubins), strict=True))
+        self._functions = dict(zip(kernels, self._load(kernels), strict=True))
         filled = [device.clustered_sms(self._functions[s.kernel], s) for s in plan.steps if s.cluster > 1]
         self._symbols = measured | gpu_symbols(device.sms, min(filled, default=None))
         self._in_scratch = {name: self._reserve(job.views[name].bytes) for name in staged}
         self._in_scratch[WORKSPACE] = self._reserve(evaluate(plan.cost.workspace_bytes, self._symbols))
+
+    def _load(self, kernels: list[Kernel]) -> list[Any]:
+        try:
+            return self._device.load(kernels, self._definition.cubins)
+        except DeviceError as error:  # such as a server with no NVRTC
+            if not lacks_training(self._definition, self._job):
+                raise
+            raise DeviceError(
+                f"{self._definition.op.name}: this call needs a gradient, but the op was compiled with "
+                f"--forward-only, and its other passes cannot be compiled now: {error}"
+            ) from error
 
     def skip_clearing(self) -> bool:
         """Whether there was a launch to zero the workspace, which the caller then has to do."""

@@ -106,6 +106,25 @@ def test_forward_only_runs_plain_calls_and_says_what_a_gradient_lacks(cli, proje
     assert len(device.log) == 1
 
 
+@pytest.mark.parametrize(("jit", "error"), [(False, normgen.CallError), (True, normgen.DeviceError)])
+def test_forward_only_on_a_server_with_no_compiler(cli, project, empty_cache, monkeypatch, jit, error):
+    def missing():
+        raise normgen.DeviceError("no NVRTC")
+
+    def load_as_a_gpu(kernels, cubins):
+        cubins.from_compiler([kernel for kernel in kernels if not cubins.from_package(kernel, 90)], 90)
+        return [kernel.name for kernel in kernels]
+
+    compile_ok(cli, "small", "--op", "scale", "--for", "x: f32[?, 32]", "--forward-only")
+    monkeypatch.setattr(nvrtc, "_bindings", missing)
+    op, device = normgen.load("generated/small", jit=jit).scale, RecordingDevice()
+    monkeypatch.setattr(device, "load", load_as_a_gpu)
+    op(device.array(8, 32), device.array(32))
+    assert len(device.log) == 1
+    with pytest.raises(error, match=r"needs a gradient.* compiled with --forward-only"):
+        forward_and_backward(op, device, device.array(8, 32), device.array(32))
+
+
 def test_a_forward_only_package_that_may_compile_trains_as_its_spec_does(cli, project, device):
     (project / "short.norm").write_text("norm f { affine: none }\nbuild f(x: f32[?, 16])")
     compile_ok(cli, "short", "--forward-only", arch=str(device.arch))
