@@ -8,6 +8,7 @@ import pytest
 
 import normgen
 from normgen.runtime import inspection
+from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.lowering.context import LoweringOption
 from normgen.schedule.search import partial_plan
 from normgen.tools.verification import Verifier
@@ -43,6 +44,23 @@ def test_rows_that_scatter_through_buckets(device, monkeypatch, ids):
     inputs = normal((50, 128), "bf16"), chosen
     kernels = inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels
     assert len(kernels) == 5 and "bucket" in kernels[-1].source
+    Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
+
+
+@pytest.mark.parametrize("shape", [(90,), (6, 15)])
+def test_full_buckets_of_a_large_table_spill_into_a_row_for_each_id(device, monkeypatch, shape):
+    insist(monkeypatch, LoweringOption.BUCKETS)
+    op = normgen.loads(
+        """op embed(table: [V, D], ids: int[...], scale: [...]) -> y: [..., D] {
+            y = table[V = ids else 0] * scale
+        }""".replace("...", "B, S" if len(shape) > 1 else "S")
+    ).embed
+    scale = normal(shape[::-1], "bf16").T  # so that two axes stay two dims
+    inputs = normal((2000, 128), "bf16"), indices(shape, 5, start=-1) * 400, scale
+    backward = inspection.vjp_passes(op, *map(device.put, inputs))[1]
+    assert any("bucket" in kernel.source for kernel in backward.plan.kernels)
+    symbols = backward.plan.pattern.measure(backward.job.geometry) | gpu_symbols(backward.target.sms)
+    assert evaluate(backward.plan.cost.workspace_bytes, symbols) < inputs[0].nbytes
     Verifier(op, inputs, {}, device.put, device.get).check_vjp(op)
 
 

@@ -55,13 +55,13 @@ def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
     sources, slot = space.ordered(scatter.over), space.add_dim("slot", slots, slots)
     counts = space.add_temporary("count", DType.I32, [axis])
     turns = space.add_temporary("turn", DType.I32, sources[::-1])
-    spill = space.add_temporary("spill", space.real, space.memory_order(scatter.axes), rarely_touched=True)
     space.filled[slot] = Filled(counts.load(), space.typical(sources) / space.typical([axis]))
 
     turn = Lookup(counts.name, frozenset(), (axis,), (index,), Kind.INT, True)
     writes.append(Write(turns.name, turn, scatter.over, own_kernel=True))
     taken = apply("where", apply("lt", Index(slot), counts.load()), Index(slot), -1)
     listed: dict[str, Node] = {}
+    buckets: dict[str, Load] = {}
     for dim in sources:
         narrow = (space.dims[dim].limit or 2**31) < 2**31
         bucket = space.add_temporary(
@@ -78,21 +78,40 @@ def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
                 own_kernel=True,
             )
         )
-        listed[dim] = apply("sub", gather_at(lowering, bucket.load(), {slot: taken}), 1)
+        buckets[dim] = bucket.load()
+        listed[dim] = apply("sub", gather_at(lowering, buckets[dim], {slot: taken}), 1)
+
+    # With fewer sources than destinations, a full bucket spills into the row of its first source.
+    by_source = space.typical(sources) < space.typical([axis])
+    rows_dim = space.add_dim("spilled", space.size(sources), space.typical(sources)) if by_source else axis
+    spill_dims = [rows_dim if dim == axis else dim for dim in space.memory_order(scatter.axes)]
+    spill = space.add_temporary("spill", space.real, spill_dims, rarely_touched=True)
+
+    def spill_row(destination: Node) -> Node:
+        """Negative where the destination is."""
+        if not by_source:
+            return destination
+        at = {axis: destination, slot: Const(0)}
+        row, *places = (apply("sub", gather_at(lowering, buckets[dim], at), 1) for dim in sources)
+        for dim, place in zip(sources[1:], places, strict=True):
+            row = apply("add", apply("mul", row, space.size_node(frozenset({dim}))), place)
+        return row
 
     # Only the rows of `spill` that a full bucket needs are ever touched.
     first, late = sources[0], apply("ge", turns.load(), slots)
     full = apply("where", apply("gt", counts.load(), slots), Index(axis), -1)
     late_value = gather_at(lowering, value, {first: apply("where", late, Index(first), -1)})
     domain = scatter.axes.difference(scatter.indexed) | scatter.over
-    writes.append(Write(spill.name, Const(0.0), spill.dims, (axis,), (full,), overflow_fixup=True))
+    writes.append(
+        Write(spill.name, Const(0.0), scatter.axes, (rows_dim,), (spill_row(full),), overflow_fixup=True)
+    )
     writes.append(
         Write(
             spill.name,
             late_value,
             domain,
-            (axis,),
-            (apply("where", late, index, -1),),
+            (rows_dim,),
+            (spill_row(apply("where", late, index, -1)),),
             "add",
             overflow_fixup=True,
         )
@@ -106,5 +125,7 @@ def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
     if not is_bare or first not in value.axes:  # a bare lookup already gives 0
         term = apply("where", in_range(space, listed[first], first), term, 0.0)
     return apply(
-        "add", Reduce("sum", term, frozenset({slot})), gather_at(lowering, spill.load(), {axis: full})
+        "add",
+        Reduce("sum", term, frozenset({slot})),
+        gather_at(lowering, spill.load(), {rows_dim: spill_row(full)}),
     )
