@@ -1,5 +1,6 @@
 """The backend plans a graph's kernels side by side, keeps the plans, and shows a long wait."""
 
+import cProfile
 import logging
 import sys
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import normgen
@@ -20,11 +22,13 @@ from normgen.runtime.planners import Planners
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
 from normgen.store import results
-from normgen.torch.compiling import costs, progress, sites
+from normgen.torch.compiling import boundaries, costs, layouts, logits, progress, sites
+from normgen.torch.compiling.compilation import Compilation
 from normgen.torch.compiling.definitions import RegionDefinition
 from normgen.torch.compiling.modes import Modes, note_modes
 from normgen.torch.compiling.nodes import EXAMPLE
 from normgen.torch.compiling.programs import Savings
+from normgen.torch.compiling.rewrite import Settings, rewrite
 from normgen.torch.compiling.traits import traits_of
 from tests.offload.compiling import check
 from tests.offload.support import random
@@ -140,3 +144,48 @@ def test_a_plan_is_weighed_against_the_bytes_that_pytorch_moves(elements, expect
     region = type("Region", (), {"computing": [y], "views": []})
     definition, job = backward_job()
     assert costs.is_slower(region, [job], [definition.plan(job, TARGET)], TARGET) == expected
+
+
+class Layer(nn.Module):
+    """With a write, a branch on the side, and tensors that every layer reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(8, 8, 1, dtype=torch.bfloat16), nn.BatchNorm2d(8)
+        self.linear, self.side = (nn.Linear(8, 8, dtype=torch.bfloat16) for _ in range(2))
+
+    def forward(self, x, context, table):
+        x = x + self.norm(self.convolution(x)).relu_()
+        return self.linear(F.layer_norm(x, (8,)) * table) * self.side(context).sigmoid() + context
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_each_layer_adds_the_same_work(trains, monkeypatch):
+    """It counts calls, and the comparisons that a search through a list of nodes makes."""
+    monkeypatch.setattr(boundaries, "LARGE", 0)
+    monkeypatch.setattr(layouts, "_uses_tensor_cores", lambda dtype: True)
+    monkeypatch.setattr(logits, "LARGE_LOGITS", 0)
+    counts = []
+
+    def backend(graph, _):
+        profile = cProfile.Profile()
+        with monkeypatch.context() as patch, Compilation() as compilation:
+            patch.setattr(torch.fx.Node, "__eq__", lambda node, other: node is other, raising=False)
+            profile.runcall(rewrite, graph, Settings(everywhere=True), Modes.current(), compilation)
+        counts.append(sum(entry.callcount for entry in profile.getstats()))
+        return lambda *_: [None]
+
+    def model(layers, x):
+        context = layers[0].side(x)
+        table = context.sin() @ x
+        for layer in layers:
+            x = layer(x, context, table)
+        return x
+
+    x = torch.ones(2, 8, 8, 8, dtype=torch.bfloat16)
+    for count in (8, 8, 16, 24):  # the first fills the caches
+        torch.compiler.reset()
+        with torch.set_grad_enabled(trains):
+            torch.compile(model, backend=backend, fullgraph=True)([Layer() for _ in range(count)], x)
+    _, short, middle, long = counts
+    assert long - middle <= 1.01 * (middle - short)

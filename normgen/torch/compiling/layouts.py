@@ -46,7 +46,7 @@ class Layouts:
         self._makers = {node: region for region in regions for node in region.stored}
         self._members = {node for region in regions for node in region.members}
         self._pinned = self._pinned_memory(visible)
-        self._relaid = [node for node in graph.nodes if self._gains_from_channels_last(node)]
+        self._relaid = dict.fromkeys(filter(self._gains_from_channels_last, graph.nodes))
         self.orders: dict[Node, Order] = {}  # of the stored values
         self._strides: dict[Node, Sequence[Sequence[int]]] = {}  # of each tensor, where not the example's
         for node in graph.nodes:

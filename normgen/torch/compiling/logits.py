@@ -46,10 +46,11 @@ _POINTWISE = {"to", "mul", "div", "add", "sub", "neg", "tanh", "sigmoid", "clamp
 
 def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
     """`nodes` are one segment."""
+    inside = set(nodes)
     for linear in (node for node in nodes if name_of(node) == "linear" and bytes_of(node) >= LARGE_LOGITS):
         slices, steps, loss = _way_to_loss(linear)
         is_plain = _has_usual_shapes(linear) and not memory_of(linear.all_input_nodes) & written
-        if loss in nodes and loss is not None and is_plain and (settings := _settings(loss)):
+        if loss is not None and loss in inside and is_plain and (settings := _settings(loss)):
             with suppress(Error):  # the translator refuses it, so it runs on whole logits
                 key = Subgraph([linear, *sorted([*slices, *steps]), loss]).key
                 text = remembered("losses", key, partial(_text, linear, steps, settings))

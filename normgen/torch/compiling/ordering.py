@@ -29,7 +29,8 @@ def _in_order(nodes: list[Node], after: Mapping[Node, list[Node]], light: Collec
     places = {node: place for place, node in enumerate(nodes)}
     # Sorted, since the order must be the same in every process: it decides which seed an op draws.
     needs = {
-        node: sorted({*node.all_input_nodes, *after.get(node, ())} & places.keys() - {node}) for node in nodes
+        node: sorted(of for of in {*node.all_input_nodes, *after.get(node, ())} - {node} if of in places)
+        for node in nodes
     }
     possible = list(TopologicalSorter(needs).static_order())
     turns: dict[Node, int] = {}

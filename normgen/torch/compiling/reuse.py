@@ -13,44 +13,41 @@ from normgen.torch.compiling.traits import Kind, kind_of
 
 
 class Temporaries:
-    """The tensors that a graph's products and ops allocate, and who reads each."""
+    """The tensors that a graph's products and ops allocate, and that only one region reads."""
 
     def __init__(self, graph: Graph, regions: Sequence[Region], visible: Memory) -> None:
         self._visible = visible
         self._stored = {node for region in regions for node in region.stored}
-        self._holders = defaultdict[Hashable, list[Node]](list)
+        self._owners = {node: region for region in regions for node in region.members}
+        holders = defaultdict[Hashable, list[Node]](list)
         for node in graph.nodes:
-            for memory in memory_of([node]):
-                self._holders[memory].append(node)
+            for memory in memory_of([node]) - visible:
+                holders[memory].append(node)
+        self._readers: dict[Node, Region] = {}  # of each temporary, and of its views that show all of it
+        for nodes in holders.values():
+            self._note(nodes)
 
     def spent_by(self, region: Region, operands: Sequence[Node]) -> tuple[int, ...]:
-        """By their places. None if the op has a backward pass, or if the caller gets one of its results."""
-        if (
-            any(needs_gradient(of, region.members[0]) for of in operands)
-            or memory_of(region.stored) & self._visible
-        ):
+        """By their places. There are none if the op has a backward pass, or the caller gets its result."""
+        trains = any(needs_gradient(operand, region.members[0]) for operand in operands)
+        if trains or memory_of(region.stored) & self._visible:
             return ()
-        uses, members = Counter(memory for of in operands for memory in memory_of([of])), set(region.members)
+        uses = Counter(memory for operand in operands for memory in memory_of([operand]))
         return tuple(
             place
             for place, operand in enumerate(operands)
-            if [uses[memory] for memory in memory_of([operand])] == [1] and self._is_spent(operand, members)
+            if self._readers.get(operand) is region and all(uses[of] == 1 for of in memory_of([operand]))
         )
 
-    def _is_spent(self, operand: Node, members: set[Node]) -> bool:
-        (memory,) = memory_of([operand])
-        holders = self._holders[memory]
-        # An op may store a view in place of the value behind it.
+    def _note(self, holders: list[Node]) -> None:
+        """These nodes share one memory. An op may store a view in place of the value behind it."""
         start = max((place for place, node in enumerate(holders) if node in self._stored), default=0)
         maker, *views = holders[start:]
         is_new = maker in self._stored or (kind_of(maker) is Kind.PRODUCT and len(tensors_of(maker)) == 1)
-        if (
-            not is_new
-            or memory in self._visible
-            or operand not in holders[start:]
-            or count(operand) != count(maker)
-        ):
-            return False
-        readers = {user for node in (maker, *views) for user in node.users}.difference(views)
         is_tracked = any(tensor.requires_grad for node in holders for tensor in tensors_of(node))
-        return all(map(is_view, views)) and readers <= members and not is_tracked
+        if not is_new or is_tracked or not all(map(is_view, views)):
+            return
+        users = {user for node in (maker, *views) for user in node.users}.difference(views)
+        readers = {self._owners.get(user) for user in users}
+        if len(readers) == 1 and (reader := readers.pop()) is not None:
+            self._readers |= {node: reader for node in (maker, *views) if count(node) == count(maker)}

@@ -80,10 +80,9 @@ def call_sites(
                 sites.append(_site(region, layouts, temporaries, known, compilation))
             except CallError as error:
                 left |= dict.fromkeys(region.computing, str(error))
-        for site in list(sites):
-            if fault := _fault(site):
-                left |= dict.fromkeys(site.region.computing, fault)
-                sites.remove(site)
+        faults = {site.region: fault for site in sites if (fault := _fault(site))}
+        left |= {node: fault for region, fault in faults.items() for node in region.computing}
+        sites = [site for site in sites if site.region not in faults]
         if len(sites) == len(regions):
             return layouts, sites
         regions = [site.region for site in sites]
