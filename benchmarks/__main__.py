@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 import sys
 import time
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from benchmarks.rows.second import SECOND_ROWS
 from benchmarks.rows.sequences import SEQUENCE_ROWS
 from benchmarks.rows.table import ROWS, SWEEP
 from benchmarks.rows.users import BAG, USER_ROWS
+from normgen.forks import usable_cores
 
 
 def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
@@ -37,7 +37,7 @@ def _parser(peers: Iterable[str], patience: int) -> argparse.ArgumentParser:
     add("--peers", nargs="+", choices=[*peers, "none"], help="default: all, or none with --sweep")
     add("--candidates", action="store_true", help="also time normgen's other schedules for each cell")
     add("-o", "--output", type=Path, default="benchmark.jsonl", help="JSON lines (default: %(default)s)")
-    add("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="default: %(default)s")
+    add("--workers", type=int, default=min(usable_cores(), 16), help="default: %(default)s")
     add(
         "--timeout",
         type=float,

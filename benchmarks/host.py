@@ -19,6 +19,7 @@ from benchmarks.harness.host_time import STACKS, cupy_times, function_times, sta
 from benchmarks.harness.workers import Failure, Worker, spread
 from benchmarks.rows.row import BACKWARD, FORWARD, Array, Row, select
 from benchmarks.rows.table import ROWS
+from normgen.forks import usable_cores
 
 TIMEOUT = 60
 
@@ -99,7 +100,7 @@ def main() -> int:
 
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC and the driver keep a cache of their own
     one_per_op = {row.op: row for row in ROWS}.values()
-    workers = [Worker() for _ in range(max(len(os.sched_getaffinity(0)) * 2 // 3, 1))]
+    workers = [Worker() for _ in range(max(usable_cores() * 2 // 3, 1))]
     show(
         ["first use", "read spec, s", "compile and run, s", "forward allocates, bytes", "beyond its outputs"],
         spread(workers, first_use, one_per_op),

@@ -17,7 +17,7 @@ from benchmarks.rows.plans import H100, plans_of
 from benchmarks.rows.random_formulas import random_rows
 from benchmarks.rows.row import Row
 from normgen.explain.figures import Figures
-from normgen.runtime.planners import usable_cores
+from normgen.forks import usable_cores
 
 PEER = "compile"
 TIMEOUT = 40  # seconds

@@ -1,4 +1,4 @@
-"""Keeps a forked process, such as a `DataLoader`'s worker, from waiting for threads that it does not have."""
+"""How many threads to start, and how a forked process, such as a `DataLoader`'s worker, does without them."""
 
 import importlib
 import os
@@ -11,6 +11,11 @@ from weakref import WeakSet
 
 _locks: WeakSet[Any] = WeakSet()
 _imports: dict[Any, int] = {}  # for each import that is under way, a lock and the thread that holds it
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which a launcher or a container may have narrowed."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def new_lock() -> Any:

@@ -13,6 +13,7 @@ from normgen.codegen.render import headers
 from normgen.device import nvrtc
 from normgen.device.nvrtc import Binary
 from normgen.errors import DeviceError
+from normgen.forks import usable_cores
 from normgen.store import cache
 
 Result = TypeVar("Result")
@@ -63,7 +64,7 @@ _under_way: dict[tuple[Kernel, int], Future[Binary]] = {}
 @once
 def _compilers() -> ThreadPoolExecutor:
     """NVRTC runs without the interpreter's lock."""
-    return ThreadPoolExecutor(os.cpu_count(), "normgen-compiler")
+    return ThreadPoolExecutor(usable_cores(), "normgen-compiler")
 
 
 def _forget_threads() -> None:

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from normgen import pipeline
 from normgen.codegen.plan import Plan
+from normgen.forks import usable_cores
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
 from normgen.ir.program import Program
@@ -28,10 +29,6 @@ _LEAST_CORES = 4
 _PLANNED_MEANWHILE, _PLANS_EACH = 8, 2  # while a process starts; to make one more worth its start
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _HEADER = b"a plan from normgen"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Planners:

@@ -141,7 +141,7 @@ def test_guesses_are_earlier_calls_at_a_new_batch_size_and_the_widths_to_come():
 
 
 def test_guessing_stops_when_the_cores_are_busy_or_the_wait_is_over(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr(speculative_compile, "usable_cores", lambda: 8)
     awaited, starts = Future(), iter([[Future()] for _ in range(9)])
     speculative_compile.start_while_waiting([awaited], starts)
     awaited.set_result(None)

@@ -3,7 +3,6 @@
 A wrong guess costs a file in the cache. No result depends on one.
 """
 
-import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from normgen.binding.view import View
+from normgen.forks import usable_cores
 from normgen.runtime.definition import Definition, Views
 
 _SHRINKINGS = 1, 4  # the tensors of a network get smaller with depth
@@ -40,7 +40,7 @@ def note_call(definition: Definition, views: Views) -> None:
 def start_while_waiting(awaited: list[Future[Any]], starts: Iterator[list[Future[Any]]]) -> None:
     """Draws on `starts` for as long as something is awaited and a core is free."""
     started: set[Future[Any]] = set()
-    while not all(map(Future.done, awaited)) and len(started) + _CORES_IN_USE < (os.cpu_count() or 1):
+    while not all(map(Future.done, awaited)) and len(started) + _CORES_IN_USE < usable_cores():
         if (more := next(starts, None)) is None:
             break
         started = {compilation for compilation in (*started, *more) if not compilation.done()}
