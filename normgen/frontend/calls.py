@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from normgen.diagnostics import Code, Mistake, Span, suggestion
 from normgen.frontend import formulas, syntax
 from normgen.frontend.elsewhere import INSTEAD, is_well_known
+from normgen.frontend.limits import MAX_TERMS
 from normgen.frontend.scope import AlreadyReported, SymbolTable, declaring
 from normgen.frontend.sizes import WITH_SUMS, sum_of
 from normgen.frontend.spellings import find_dtype
@@ -278,6 +279,9 @@ class Calls:
 
     def _sum_of(self, call: syntax.Call) -> AxisSum:
         written = sum_of(call)
+        if len(written.terms) > MAX_TERMS:
+            message = f"this sum has {len(written.terms):,} terms, over the limit of {MAX_TERMS}"
+            raise Mistake(Code.LIMIT, message, written.span, "make equal parts one term, as in `(G K)`")
         for name in written.names:
             self._scope.axis(name)
         return written.checked

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -18,12 +19,26 @@ from normgen.frontend.source import normalize, read_spec
 from normgen.frontend.spellings import CONSTANTS, number_of
 from normgen.resources import STD_FUNCTIONS
 
+_LONGEST_PATH = 500  # that a message shows
+
 
 @dataclass(eq=False)
 class CheckedFunction:
     name: syntax.Name
     definition: syntax.Function | None  # None: it has a mistake, which is reported
     sees: "Functions" = field(repr=False)  # those that its file can call
+
+    @property
+    def formals(self) -> tuple[syntax.Formal, ...]:
+        return self.definition.formals if self.definition else ()
+
+    @cached_property
+    def plain_formals(self) -> list[syntax.Formal]:
+        return [formal for formal in self.formals if formal.default is None]
+
+    @cached_property
+    def defaults(self) -> dict[str, tuple[syntax.Literal, ...]]:
+        return {each.name.text: (each.default,) for each in self.formals if each.default is not None}
 
 
 Functions = dict[str, CheckedFunction]
@@ -55,9 +70,12 @@ class _Files:
         visible: Functions = {}
         if path is not None:
             self._open[os.path.realpath(path)] = path
+        offered: set[str] = set()
         for line in (line for line in declarations if isinstance(line, syntax.Use)):
-            for function in self._used(line, path).values():
-                self._offer(visible, function, line.span)
+            if (real := self._used(line, path)) not in offered:
+                offered.add(real)
+                for function in self._read[real].values():
+                    self._offer(visible, function, line.span)
         if path is not None:
             self._open.popitem()
         own = [
@@ -86,7 +104,8 @@ class _Files:
             message, note = f"two functions are called `{first.name.text}`", f"they are at {there} and {here}"
             self._diagnostics.add(Mistake(Code.DUPLICATE, message, span, "rename one", note))
 
-    def _used(self, line: syntax.Use, user: Path | None) -> Functions:
+    def _used(self, line: syntax.Use, user: Path | None) -> str:
+        """Reads the file, unless it has been read. Gives its real path."""
         try:
             path = _path_of(line, user)
             if (real := os.path.realpath(path)) in self._open:
@@ -100,7 +119,7 @@ class _Files:
             # Each call of the missing functions would be one more error.
             self._diagnostics.add(mistake)
             self._diagnostics.raise_if_any()
-        return self._read[real]
+        return real
 
     def _parsed(self, path: Path, span: Span) -> list[syntax.Declaration]:
         if len(self._read) + len(self._open) > MAX_USED_FILES:
@@ -131,21 +150,24 @@ def _path_of(line: syntax.Use, user: Path | None) -> Path:
     path = user.parent / line.target.replace("\\", "/")
     if not os.path.isfile(path):
         fix = f"the path is relative to {user.name}" + ("; add `.norm`" * os.path.isfile(f"{path}.norm"))
-        raise Mistake(Code.BAD_USE, f"there is no file {path}", line.span, fix)
+        raise Mistake(Code.BAD_USE, f"there is no file {path!s:.{_LONGEST_PATH}}", line.span, fix)
     return path
 
 
 def _check(function: syntax.Function, visible: Functions, diagnostics: Diagnostics) -> None:
     known: set[str] = set()
-    for place, formal in enumerate(function.formals):
+    last = None  # the first formal that no plain one may follow
+    for formal in function.formals:
         with diagnostics.collecting():
             _claim(formal.name, known)
-            _check_formal(formal, function.formals[:place])
-    starred = {f"*{formal.name.text}" for formal in function.formals if formal.takes_axes}
+            _check_formal(formal, last)
+        if last is None and (formal.takes_axes or formal.default is not None):
+            last = formal
+    implied = {f"*{each.name.text}" for each in function.formals if each.takes_axes} | CONSTANTS.keys()
     for line in function.body:
         known |= {name.text for written in sums_in([line], visible) for name in written.names}
         for name in (name for read in _names_read(line, visible, diagnostics) for name in read.factors):
-            if name.text not in known | starred | CONSTANTS.keys() and function.is_whole:
+            if name.text not in known and name.text not in implied and function.is_whole:
                 otherwise = "a function sees only its parameters; pass it as one"
                 fix = suggestion(name.text, known, otherwise)
                 diagnostics.add(Mistake(Code.UNKNOWN_NAME, f"unknown name `{name.text}`", name.span, fix))
@@ -170,7 +192,7 @@ def _claim(name: syntax.Name, known: set[str]) -> None:
     known.add(name.text)
 
 
-def _check_formal(formal: syntax.Formal, earlier: Sequence[syntax.Formal]) -> None:
+def _check_formal(formal: syntax.Formal, last: syntax.Formal | None) -> None:
     name = formal.name
     if formal.default is not None:
         number_of(formal.default)
@@ -178,7 +200,7 @@ def _check_formal(formal: syntax.Formal, earlier: Sequence[syntax.Formal]) -> No
             raise Mistake(
                 Code.BAD_FUNCTION, f"`*{name.text}` has no default", formal.default.span, "remove it"
             )
-    elif last := next((each for each in earlier if each.takes_axes or each.default is not None), None):
+    elif last is not None:
         fix = "write the plain parameters first, then any `*A`, and then those with a default"
         raise Mistake(Code.BAD_FUNCTION, f"`{name.text}` comes after `{last.name.text}`", name.span, fix)
 

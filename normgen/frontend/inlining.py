@@ -133,9 +133,9 @@ class _Expansion:
     def _atom(self, hint: Name, value: Expression) -> Name | Number:
         return value if isinstance(value, Name | Number) else self._named(hint, value)
 
-    def _step(self, span: Span) -> None:
-        self._steps += 1
-        self._inliner.steps_left -= 1
+    def _step(self, span: Span, count: int = 1) -> None:
+        self._steps += count
+        self._inliner.steps_left -= count
         if self._inliner.steps_left < 0:
             message = f"the calls in this spec expand to more than the limit of {MAX_EXPANSION:,} tokens"
             self._inliner.diagnostics.add(
@@ -158,6 +158,7 @@ class _Expansion:
                     return [Name(f"({' '.join(each.text for axis in axes for each in axis.factors)})", span)]
                 case Name(text) if frame.bound is not None:
                     bound = frame.bound.get(text.removeprefix("*")) or [Number(CONSTANTS[text], span)]
+                    self._step(span, sum(map(_count_names, bound)) - 1)  # it may stand for many axes
                     return [each._replace(span=span) for each in bound]
                 case Name() | Number():
                     return [expression._replace(span=span)]
@@ -228,7 +229,7 @@ class _Expansion:
         if caller.depth == MAX_CALL_DEPTH:
             message = f"these calls nest deeper than the limit of {MAX_CALL_DEPTH}"
             raise Mistake(Code.LIMIT, message, caller.at(call.span), "write some of them out")
-        bound = self._bind(definition, call, caller)
+        bound = self._bind(function, call, caller)
         for name in (name for written in sums_in(definition.body, function.sees) for name in written.names):
             if name.text not in bound:  # an axis of the function's own, which the sum gives its size
                 bound[name.text] = (self._fresh(name),)
@@ -248,10 +249,9 @@ class _Expansion:
         return [self._named(hint, value) if _is_large(value) else value for value in results]
 
     def _bind(
-        self, function: syntax.Function, call: syntax.Call, caller: _Frame
+        self, function: CheckedFunction, call: syntax.Call, caller: _Frame
     ) -> dict[str, tuple[Name | Number, ...]]:
-        arguments = self._arguments(call, caller)
-        plain = [formal for formal in function.formals if formal.default is None]
+        arguments, plain, defaults = self._arguments(call, caller), function.plain_formals, function.defaults
         takes_axes = any(formal.takes_axes for formal in plain)
         if len(arguments) < len(plain) or (len(arguments) > len(plain) and not takes_axes):
             count = f"{len(plain)}{' or more' * takes_axes} argument{'s' * (len(plain) != 1 or takes_axes)}"
@@ -263,7 +263,6 @@ class _Expansion:
                 bound[formal.name.text] = tuple(map(_axis, arguments[place:]))
             else:
                 bound[formal.name.text] = (self._argument(formal.name, arguments[place], caller),)
-        defaults = {each.name.text: each.default for each in function.formals if each.default is not None}
         for name, value, otherwise in call.keywords:
             if name.text not in defaults:
                 known = f"those with a default are {listing(defaults)}; write `{_usage(function)}`"
@@ -279,7 +278,7 @@ class _Expansion:
                 message, fix = "a keyword takes no `else`", "choose with `where(condition, a, b)`"
                 raise Mistake(Code.BAD_ARGUMENTS, message, caller.at(otherwise.span), fix)
             bound[name.text] = (self._argument(name, self._one(value, caller), caller),)
-        return {name: (default,) for name, default in defaults.items()} | bound
+        return defaults | bound
 
     def _argument(self, formal: Name, value: Expression, caller: _Frame) -> Name | Number:
         hint = Name(formal.text, value.span)
@@ -301,6 +300,10 @@ def _is_split(value: Expression, functions: Functions) -> bool:
     return isinstance(value, syntax.Call) and value.function.text == "split" and "split" not in functions
 
 
+def _count_names(value: Name | Number) -> int:
+    return len(value.factors) if isinstance(value, Name) else 1
+
+
 def _is_large(value: Expression) -> bool:
     return sum(1 for _ in syntax.parts_of(value)) > _LARGEST_INLINE
 
@@ -312,7 +315,7 @@ def _axis(argument: Expression) -> Name:
     return argument
 
 
-def _usage(function: syntax.Function) -> str:
+def _usage(function: CheckedFunction) -> str:
     formals = (
         f"{formal.name.text}, ..."
         if formal.takes_axes

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from normgen.diagnostics import Code, Mistake, Span, listing, suggestion
@@ -27,7 +28,7 @@ class WrittenSum(NamedTuple):
 
     @property
     def names(self) -> Names:
-        return sum(self.terms, self.whole)
+        return tuple(chain(self.whole, *self.terms))
 
     @property
     def checked(self) -> AxisSum:

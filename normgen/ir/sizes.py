@@ -34,6 +34,7 @@ def sources_of(size: Node) -> Axes:
 
 
 def size_from(expression: Node, extents: Mapping[str, tuple[int, ...]]) -> int:
+    """One above LARGEST_SIZE if any step of it is beyond that, since products could grow without bound."""
     values: dict[Node, Any] = {}
     for node in walk([expression]):
         if isinstance(node, Map):
@@ -43,6 +44,8 @@ def size_from(expression: Node, extents: Mapping[str, tuple[int, ...]]) -> int:
         else:
             assert isinstance(node, Const)
             values[node] = node.value
+        if isinstance(values[node], int) and abs(values[node]) > LARGEST_SIZE:
+            return LARGEST_SIZE + 1
     return values[expression]
 
 
@@ -87,6 +90,8 @@ class SizeRules:
 
     def _bad_size(self, axis: str, size: int, extents: Extents) -> str:
         sources = sources_of(self.derived[axis])
+        if size > LARGEST_SIZE:
+            return f"the formula of `{axis}` passes the limit of 2^63 - 1"
         if solved := next((each for each in self.sums if each.axes == sources | {axis}), None):
             return f"`{solved}` cannot hold with {self._given(sources, extents)}"
         return f"`{axis}` would be {size} with {self._given(sources, extents)}, which is no size of an axis"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from normgen import pipeline
 from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients
@@ -10,10 +11,13 @@ from normgen.binding.overlap import Aliases
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
+from normgen.diagnostics import listing
+from normgen.errors import CallError
 from normgen.explain.report import BACKWARD, FORWARD, TRAINING_FORWARD
 from normgen.ir.dtypes import DType
-from normgen.ir.op import Op
-from normgen.ir.sizes import Extents
+from normgen.ir.graph import walk
+from normgen.ir.op import Op, shape_axes
+from normgen.ir.sizes import LARGEST_SIZE, Extents
 from normgen.passes.axes import model_axes
 from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
@@ -101,8 +105,21 @@ def example_passes(
     programs: Programs, call: ExampleCall, exported: bool = False, usage: Usage = _USUAL
 ) -> dict[str, Job]:
     """An exported launcher has the same parameters for every size, so it always saves."""
+    _check_counts(call)
     inputs = {tensor.name: call.view(tensor) for tensor in call.inputs}
     return passes(programs, inputs, call.keywords, saving=exported, unknown=call.unknown, usage=usage)
+
+
+def _check_counts(call: ExampleCall) -> None:
+    """A `build` line can name sizes that no array could have."""
+    op = call.op
+    of_tensors = (frozenset(shape_axes(shape)) for shape in op.shapes.values())
+    for axes in dict.fromkeys([*of_tensors, *(node.axes for node in walk(op.values))]):
+        if prod(size or 1 for axis in axes for size in call.sizes[axis]) > LARGEST_SIZE:
+            raise CallError(
+                f"{op.name}: a value over {listing(sorted(axes))} would pass the limit of 2^63 - 1 elements; "
+                "choose smaller sizes"
+            )
 
 
 def units(

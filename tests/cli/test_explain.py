@@ -1,8 +1,12 @@
 """The numbers that `normgen explain` prints."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+
+from normgen import std
 
 ROW, WEIGHT = 64 * 256 * 2, 256 * 4
 CALL = "--for", "x: bf16[64, 256], weight: f32", "--arch", "sm_90"
@@ -74,3 +78,40 @@ def test_a_mistake_is_named(cli, options, status, cause):
     outcome = cli("explain", "llama", *CALL, "--json", *options)
     assert (outcome.status, outcome.out) == (status, "")
     assert cause in outcome.err
+
+
+SQUARES = "".join(f", A{n + 1}: axis = A{n} * A{n}" for n in range(29))
+
+
+@pytest.mark.parametrize("command", ["explain", "compile"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"op f(x: [N], A0: axis = size(N){SQUARES}) -> y {{ y = x * A29 }}",
+        f"op f(x: [N], A: axis = {' * '.join([str(2**62)] * 400)}) -> y {{ y = x * A }}\nbuild f(x: f32[8])",
+        f"op f(x: [..., D]) -> y {{ y = x }}\nbuild f(x: f32[{'2, ' * 4000}4])",
+        f"op f(a: [N], b: [M]) -> y {{ y = sum(exp(a * b), M) }}\nbuild f(a: [{2**40}], b: [{2**40}])",
+    ],
+    ids=["squares", "product", "rank", "outer"],
+)
+def test_sizes_beyond_any_array_are_refused(cli, project, command, text):
+    (project / "huge.norm").write_text(text)
+    outcome = cli(command, "huge", "--arch", "sm_90")
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "the limit of 2^63 - 1" in outcome.err
+
+
+def test_the_tables_of_all_builds_come_before_any_details(cli, project):
+    (project / "shifts.norm").write_text(SHIFTS)
+    titles = [line.split("(")[0] for line in cli("explain", "shifts").out.splitlines() if line[:1].strip()]
+    assert titles == ["build rotate", "build delay", "details of rotate", "details of delay"]
+
+
+def test_a_line_of_the_library_counts_in_its_own_file(cli):
+    call = "--op", "bilinear_warp", "--for", "image: f32[8, 64, 256, 256]", "--arch", "sm_90"
+    outcome = cli("explain", "std", *call)
+    number, name = re.search(r"warning .*: line (\d+), `(\w+) = ", outcome.out).groups()
+    (path,) = (
+        path for path in Path(std.__file__).parent.glob("*.norm") if "op bilinear_warp" in path.read_text()
+    )
+    assert path.read_text().splitlines()[int(number) - 1].strip().startswith(f"{name} = ")

@@ -16,6 +16,13 @@ from tests.kernels.harness import cases
 
 DEEP = 2000  # beyond Python's recursion limit
 CHAIN = limits.MAX_CHAIN + 1
+TERMS = limits.MAX_TERMS + 1
+
+
+def passing_on(formal, arguments):
+    """Each function hands the next one four times the axes that it got."""
+    calls = (f"fn g{n + 1}(v, {formal}) {{ return g{n}(v, {arguments}) }}\n" for n in range(30))
+    return f"fn g0(v, {formal}) {{ return v }}\n" + "".join(calls) + op_text("y = g30(x, D)")
 
 
 def test_a_large_file_is_refused_unread(tmp_path):
@@ -42,8 +49,11 @@ def test_a_large_file_is_refused_unread(tmp_path):
         op_text(
             "v0 = x\n" + "".join(f"v{n + 1} = v{n} / sum(v{n}, D)\n" for n in range(CHAIN)) + f"y = v{CHAIN}"
         ),
+        op_text(f"v = concat({'x, ' * TERMS}L = {' + '.join(['D'] * TERMS)})\ny = x"),
+        passing_on("A", "(A A A A)"),
+        passing_on("*A", "A, A, A, A"),
     ],
-    ids=["signs", "calls", "powers", "gathers", "tokens", "digits", "signature", "axes", "chain"],
+    ids="signs calls powers gathers tokens digits signature axes chain terms factors axes_passed".split(),  # noqa: SIM905
 )
 def test_each_limit_has_one_refusal(text):
     assert re.findall(r"error\[(E\d+)\].*limit of", refusal(text)) == ["E003"]
@@ -69,7 +79,7 @@ def test_a_flood_of_errors_is_cut_short():
     assert message.endswith(f"stopped after {MAX_ERRORS} errors")
 
 
-def _calls_to_check(text):
+def _calls_to_check(*spec):
     """A measure of work that no other load on the machine disturbs."""
     calls = 0
 
@@ -79,7 +89,7 @@ def _calls_to_check(text):
 
     sys.setprofile(count)
     try:
-        frontend.check(text)
+        frontend.check(*spec)
     finally:
         sys.setprofile(None)
     return calls
@@ -92,12 +102,25 @@ def _calls_to_check(text):
             f"gather g{n} {{ dim: 1 }}\nbuild g{n}(x: f16[2, 3])\n" for n in range(count // 5)
         ),
         lambda count: op_text("v0 = x\n" + "".join(f"v{n + 1} = v{n} + w\n" for n in range(count)) + "y = x"),
+        lambda count: f"fn g({', '.join(f'p{n}' for n in range(4 * count))}) {{ return 1 }}",
+        lambda count: (
+            f"fn g({', '.join(f'p{n} = 1' for n in range(count))}) {{ return 1 }}\n"
+            + op_text("y = x" + " + g()" * count)
+        ),
     ],
-    ids=["declarations", "statements"],
+    ids=["declarations", "statements", "formals", "defaults"],
 )
 def test_work_grows_in_step_with_the_file(spec):
     frontend.check(spec(5))
     assert _calls_to_check(spec(400)) < 4.5 * _calls_to_check(spec(100))
+
+
+def test_a_file_that_is_used_again_costs_nothing_more(tmp_path):
+    def work(count):
+        (tmp_path / "many.norm").write_text("".join(f"fn g{n}(v) {{ return v }}\n" for n in range(count)))
+        return _calls_to_check('use "many.norm"\n' * count, "spec", tmp_path / "spec.norm")
+
+    assert work(400) < 4.5 * work(100)
 
 
 def damaged(declarations, words, rng):

@@ -48,6 +48,8 @@ def test_the_limits_are_the_real_ones():
         str(limits.MAX_NESTING),
         str(limits.MAX_SIGNATURE),
         str(limits.MAX_AXES),
+        str(limits.MAX_TERMS),
+        "2^63 - 1",
         str(limits.MAX_CHAIN),
         str(MOST_PLACES),
         f"2^{limits.MAX_WINDOW_BITS}",

@@ -83,7 +83,7 @@ def test_a_build_line_is_checked_against_the_sums():
         ("", "a, b = split(x, D = F + F)", [9], "`D = F \\+ F` cannot hold with D = 9"),
         ("I: axis = size(D) - 5", "", [3], "`I` would be -2 with D = 3"),
         ("w: [I], I: axis = size(D) // 2", "", [8, 5], "`I` is 5 in an input, but D = 8 makes it 4"),
-        ("I: axis = size(D) * 4611686018427387904", "", [4], "no size of an axis"),
+        ("I: axis = size(D) * 4611686018427387904", "", [4], "passes the limit"),
     ],
 )
 def test_a_call_checks_the_sizes(entries, body, shapes, fault):
