@@ -104,10 +104,10 @@ NG_KERNEL(512, 2) group_norm_kernel(
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         float y_vector[VECTOR_WIDTH];
+        const float rstd_weight = rstd * weight[i][0];
 #pragma unroll
         for (int j = 0; j < VECTOR_WIDTH; j++) {
-          const float centered = x[i][j] - mean_pivot - mean_offset;
-          const float y = centered * rstd * weight[i][0] + bias[i][0];  // y = (x - mean) * rstd * weight + bias
+          const float y = (x[i][j] - mean_pivot) * rstd_weight + (bias[i][0] - mean_offset * rstd_weight);  // y = (x - mean) * rstd * weight + bias
           y_vector[j] = y;
         }
         const int k_row = first_k_row + i * 4096;

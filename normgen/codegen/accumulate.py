@@ -8,7 +8,9 @@ from normgen.codegen.text import guarded, multiply
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node
 from normgen.ir.reductions import SUM
-from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN
+from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, iterations
+
+_LONG_CHUNK = 16  # values, from which it pays to test once that all are present
 
 
 class Accumulation:
@@ -16,6 +18,7 @@ class Accumulation:
 
     def __init__(self, states: States, scope: Scope, wanted: list[State]) -> None:
         self.states, self.values, self._scope = states, states.values, scope
+        self._masked: set[State] = set()
         self._multiples = self._find_multiples(wanted)
         self.swept = list(dict.fromkeys(self._multiples.get(state, (state,))[0] for state in wanted))
         for state in dict.fromkeys([*wanted, *self.swept]):
@@ -61,7 +64,7 @@ class Accumulation:
         return "" if exists == "true" else f", {exists}"
 
     def visitor(self, scope: Scope, state: State) -> Visitor:
-        states, real = self.states, self.states.signature.real
+        states, real = self.states, self.states.signature.type_of(state.kind)
         call = f"{states.own(state)}.add("
         if self._in_chunks(state):
             place, count = states.folded_place(state)
@@ -73,7 +76,9 @@ class Accumulation:
             # Padding of a kept dim has states of its own, which nobody reads.
             texts = [self.values.of(body, operand, state.kind) for operand in state.operands]
             value = texts[0] if len(texts) == 1 else f"{{{', '.join(texts)}}}"
-            body.emit(f"{call}{value}{self._present(body, state.over)});")
+            body.emit(f"{call}{value}{(present := self._present(body, state.over))});")
+            if present and not states.tiling.ragged:
+                self._masked.add(state)
 
         return Visitor(states.loops(state), element)
 
@@ -86,8 +91,15 @@ class Accumulation:
             self._for_each(
                 scope, state, f"{own} = ng::{state.reducer.name}<{states.signature.real}>::of({samples});"
             )
+        elif self._is_padded(scope, state):
+            self._for_each(scope, state, f"ng::add_step({own}, {samples});")
         else:
             self._for_each(scope, state, f"{own}.add({samples});")
+
+    def _is_padded(self, scope: Scope, state: State) -> bool:
+        """Whether a loop adds long chunks of exponentials, of which only the last few may have padding."""
+        is_long = state.reducer.takes_operands and iterations(self.states.folded(state)) >= _LONG_CHUNK
+        return is_long and bool(scope.loops & ROLLED - self._scope.loops) and state in self._masked
 
     def end(self, scope: Scope) -> None:
         for state in filter(self._runs, self.swept):

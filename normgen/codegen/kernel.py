@@ -137,7 +137,6 @@ class _StageWriter:
         states = list(dict.fromkeys(state_of(reduces[write]) for write in lasting))
         accumulation = Accumulation(self.merges.states, kernel, states)
         writes = [write for write in (*self.stage.writes, *tiling.partials) if write not in lasting]
-        self.phases.scans.declare(tile)
         self.phases.run(tile, [*(Addition(state, accumulation) for state in accumulation.swept), *writes])
 
         epilogue = kernel.child()

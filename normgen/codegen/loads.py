@@ -10,6 +10,7 @@ from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Index, Load, Node
 from normgen.ir.primitives import apply
+from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
 from normgen.schedule.loop_ir.positions import with_one_shift
@@ -175,6 +176,7 @@ class Loads:
             )
             vector_width, packs = iterations(access.vector), iterations(self._spread(load))
             shape = f"{C_TYPES[access.buffer.dtype]}, {vector_width}, {packs}, THREADS, {access.alignment}"
+            shape += "" if tiling.stage.is_streamed(load) or access.alignment < VECTOR_BYTES else ", true"
             size = tiling.depth * tiling.threads * self.nest.slot_bytes(load)
             self.frame.reserve_shared(f"const ng::Prefetched<{shape}> {name}(shared, DEPTH);", size)
             return name

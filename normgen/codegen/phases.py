@@ -14,7 +14,7 @@ from normgen.codegen.stores import Stores
 from normgen.codegen.sweep import sweep
 from normgen.codegen.values import is_computed
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Load, Node, Reduce
+from normgen.ir.nodes import Load, Node, Reduce, Scan
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loop, Loops
 from normgen.schedule.loop_ir.stage import Read
@@ -41,17 +41,19 @@ StepLoop = Callable[[list[str], int, bool], list[str]]
 class _Phase:
     states: dict[State, None] = field(default_factory=dict)  # that start and finish in it
     tasks: list[Task] = field(default_factory=list)
+    scans: list[Scan] = field(default_factory=list)  # that run at its end
 
     @property
     def operands(self) -> list[Node]:
-        return [operand for user in (*self.states, *self.tasks) for operand in user.operands]
+        users: list[State | Task | Scan] = [*self.states, *self.tasks, *self.scans]
+        return [operand for user in users for operand in user.operands]
 
 
 class Phases:
     """Emits the body of a loop as sweeps, with a round of merges after each."""
 
     def __init__(self, loads: Loads, stores: Stores, merges: Merges, step_loop: StepLoop) -> None:
-        self.scans = Scans(loads.values)
+        self._scans = Scans(loads.values)
         self.loads, self.stores, self.merges, self._step_loop = loads, stores, merges, step_loop
         self.values, self.states, self.nest = loads.values, merges.states, loads.nest
         self.tiling, self.stage = loads.tiling, loads.tiling.stage
@@ -86,6 +88,9 @@ class Phases:
             )
             for state in phase.states:
                 scope.define(state, "finished")
+            for scan in phase.scans:
+                self.load_ahead(scope, list(scan.operands))
+                self._scans.emit(scope, scan)
 
     def _is_finished(self, scope: Scope, node: Node) -> bool:
         return scope.find(state_of(node) if isinstance(node, Reduce) else node) is not None
@@ -109,8 +114,11 @@ class Phases:
             rounds[node] = max((rounds.get(operand, 0) for operand in node.operands), default=0)
             if self._is_finished(scope, node):
                 rounds[node] = 0
-            elif isinstance(node, Reduce) and self.nest.of(node.axes) & ROLLED <= scope.loops:
-                phases[rounds[node]].states[state_of(node)] = None
+            elif isinstance(node, Reduce | Scan) and self.nest.of(node.axes) & ROLLED <= scope.loops:
+                if isinstance(node, Scan):
+                    phases[rounds[node]].scans.append(node)
+                else:
+                    phases[rounds[node]].states[state_of(node)] = None
                 rounds[node] += 1
                 phases += [_Phase() for _ in range(len(phases), rounds[node] + 1)]
         earliest = {task: max(rounds[operand] for operand in task.operands) for task in tasks}
@@ -138,7 +146,7 @@ class Phases:
         waiting: set[Node] = set()  # for a reduction
         for node in nodes:
             if not self._is_finished(scope, node) and (
-                isinstance(node, Reduce) or not waiting.isdisjoint(node.operands)
+                isinstance(node, Reduce | Scan) or not waiting.isdisjoint(node.operands)
             ):
                 waiting.add(node)
         found = (
@@ -189,13 +197,13 @@ class Phases:
     def _body(self, scope: Scope, loop: Loop, tasks: list[Task]) -> list[str]:
         body = scope.child(loop)
         self.load_ahead(body, [operand for task in tasks for operand in task.operands])
-        self.scans.emit(body)
         self.run(body, tasks)
         return body.lines
 
     def _steps(self, scope: Scope, tasks: list[Task], is_last: bool) -> None:
         self.loads.last_use = self.tiling.pinned and is_last
-        scope.emit(*self._step_loop(self._body(scope, STEP, tasks), self._step_loops, is_last))
+        body = self._body(scope, STEP, tasks)
+        scope.emit(*self._scans.take_declarations(), *self._step_loop(body, self._step_loops, is_last))
         self._step_loops += 1
 
     def _turns(self, scope: Scope, tasks: list[Task]) -> None:

@@ -14,11 +14,9 @@ from normgen.codegen.scope import Scope
 from normgen.codegen.text import C_TYPES, both, comment, grouped, literal, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import Label, walk
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Scan, Size, is_map
+from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Reduce, Size, is_map
 from normgen.ir.notation import INFIX
 from normgen.ir.primitives import PRIMITIVES, Helper, Typing, operand_kinds
-from normgen.ir.program import Role
-from normgen.ir.scans import SCANS
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
@@ -29,10 +27,6 @@ _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in q
 _ARITHMETIC = INFIX["+"], INFIX["*"]  # the levels at which C and the language agree
 
 Reader = Callable[[Scope, Node], str]
-
-
-def _is_product(node: Node) -> bool:
-    return is_map(node, "mul") and all(operand.kind is Kind.REAL for operand in node.operands)
 
 
 def _precedence(node: Node) -> int:
@@ -60,24 +54,15 @@ class Values:
         self.space, stage = places.space, places.tiling.stage
         self.readers: dict[type, Reader] = {}  # for loads and reductions, which live in arrays
         self.reduced: set[Node] = set()  # the values that are computed from a reduction of this stage
-        self._after_statistics: set[Node] = set()  # or from one that forward saved
         for node in stage.nodes:
             if isinstance(node, Reduce) or not self.reduced.isdisjoint(node.operands):
                 self.reduced.add(node)
-            saved = isinstance(node, Load) and self.space.buffers[node.tensor].role is Role.SAVED
-            is_running = isinstance(node, Scan) and not SCANS[node.function].selects
-            if (
-                saved
-                or is_running
-                or node in self.reduced
-                or not self._after_statistics.isdisjoint(node.operands)
-            ):
-                self._after_statistics.add(node)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)
         self._added = {
             o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands
         }
+        self._strict, self._quick = stage.strict_nodes, stage.quick_nodes
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
         self._sweeping = frozenset({STEP, TURN, self.nest.pack_loops.get(places.tiling.main, STEP)})
 
@@ -108,7 +93,7 @@ class Values:
 
         if is_known(node):
             return scope.find(node) or self._leaf(scope, node)
-        for needed in walk([node], stop=lambda node: is_known(node) or self._regrouped(node) is not node):
+        for needed in walk([node], stop=is_known):
             if not is_known(needed):
                 scope.once(needed, self.loops(needed), lambda home, n=needed: self._define(home, n))  # type: ignore[misc]
         return self.of(scope, node)
@@ -206,7 +191,6 @@ class Values:
             )
         if isinstance(node, InRange):
             return self._in_range(scope, node)
-        node = self._regrouped(node)
         assert isinstance(node, Map)
         primitive, kinds = PRIMITIVES[node.function], operand_kinds(node.function, node.arguments)
         if node.function == "where":  # both branches may have lost their kind to a constant
@@ -216,11 +200,13 @@ class Values:
             texts = [self.position(scope, operand) for operand in node.operands]
         form = primitive.cuda
         could_fuse = primitive.unfused and primitive.error.pinned and node in self._added
-        if node.kind is Kind.REAL and (self.space.strict or could_fuse):
+        if node.kind is Kind.REAL and (node in self._strict or could_fuse):
             form = primitive.unfused or form
+            if primitive.shared_divisor and primitive.error.pinned and node.arguments[1].axes < node.axes:
+                texts[1] = self._call(primitive.shared_divisor, texts[1])
         elif primitive.shared_divisor and self._shares_divisor(node):
             texts[1] = self._call(primitive.shared_divisor, texts[1])
-        elif primitive.quick and self._may_be_quick(node):
+        elif primitive.quick and node in self._quick:
             form = primitive.quick
         if isinstance(form, Helper):
             return self._call(form, *texts)
@@ -241,21 +227,6 @@ class Values:
         reported = both(grouped(self.of(scope, node.reported)), exists)
         record = self.signature.argument("ng::i64*", "bad_index", Address(BAD_INDEX))
         return f"ng::check_range({index}, {size}, {reported}, {record})"
-
-    def _regrouped(self, node: Node) -> Node:
-        """`(v * statistic) * w` as `v * (statistic * w)`, where only `v` changes from step to step."""
-        if self.space.strict or not (_is_product(node) and _is_product(node.operands[0])):
-            return node
-        (varying, statistic), weight = node.operands[0].operands, node.operands[1]
-        fixed = STEP not in self.loops(statistic) | self.loops(weight)
-        if not (fixed and STEP in self.loops(varying) and statistic in self._after_statistics):
-            return node
-        return self.product(varying, self.product(statistic, weight))
-
-    def _may_be_quick(self, node: Map) -> bool:
-        """One more rounding is lost in the error of a statistic. A count, though, divides exactly."""
-        is_inexact = self.space.real is DType.F32 and node in self._after_statistics
-        return is_inexact and (node.function != "div" or bool(node.arguments[1].axes))
 
     def _shares_divisor(self, node: Map) -> bool:
         """Whether a thread divides many reals by one value, so that a reciprocal pays."""

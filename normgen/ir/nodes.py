@@ -175,7 +175,7 @@ class Cast(Node):
 
 
 def _kind_of_reduction(function: str, value: Node) -> Kind:
-    keeps_integers = function in ("sum", "prod", "max", "min")
+    keeps_integers = function in ("sum", "prod", "max", "min") or function.startswith("place_")
     return Kind.INT if keeps_integers and value.kind is not Kind.REAL else Kind.REAL
 
 
@@ -343,7 +343,7 @@ class Scan(Node):
         return (self.value,) if self.factor is None else (self.value, self.factor)
 
     def with_operands(self, *operands: Node) -> Node:
-        return Scan(self.function, operands[0], self.axis, self.from_the_end, *operands[1:])
+        return type(self)(self.function, operands[0], self.axis, self.from_the_end, *operands[1:])
 
 
 def factors_text(factors: Factors) -> str:

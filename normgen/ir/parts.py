@@ -38,6 +38,10 @@ def alike(reduce: Reduce, parts: Parts) -> Node:
     return Reduce(reduce.function, parts.of(reduce), parts.axes)
 
 
+def never(reduce: Reduce, parts: Parts) -> Node:
+    raise ValueError(f"`{reduce.function}` must be finished in one kernel")
+
+
 def mean(reduce: Reduce, parts: Parts) -> Node:
     if parts.sums_fit:
         return apply("div", parts.total(parts.of(_sibling("sum", reduce))), parts.count(reduce))

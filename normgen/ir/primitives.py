@@ -69,6 +69,7 @@ class Primitive:
     never_negative: bool = False
     needs_positive: bool = False  # operand, to be finite and smooth
     quick: Helper | None = None  # by the hardware's approximations
+    instructions_when_quick: int = 0
     unfused: Helper | None = None  # never part of a multiply-add
     shared_divisor: Helper | None = None  # prepares a divisor that serves many dividends
     instructions_when_shared: int = 0
@@ -251,6 +252,7 @@ _UNARY: dict[str, Primitive] = {
         lambda y, x: _times(y, apply("sub", 1.0, y)),
         never_negative=True,
         quick=Helper("quick_sigmoid"),
+        instructions_when_quick=8,
     ),
     **_unary(
         "relu",
@@ -261,14 +263,22 @@ _UNARY: dict[str, Primitive] = {
         _EXACT,
         never_negative=True,
     ),
-    **_unary("silu", numerics.silu, rules.SILU, 13, _silu_slope, quick=Helper("quick_silu")),
+    **_unary(
+        "silu",
+        numerics.silu,
+        rules.SILU,
+        13,
+        _silu_slope,
+        quick=Helper("quick_silu"),
+        instructions_when_quick=9,
+    ),
     **_unary("gelu", numerics.gelu, rules.GATES, 15, _gelu_slope),
     **_unary("gelu_tanh", numerics.gelu_tanh, rules.GATES, 16, _gelu_tanh_slope),
     **_unary(
         "softplus",
         numerics.softplus,
         _SMOOTH,
-        36,
+        19,
         lambda y, x: _times(apply("sigmoid", x)),
         never_negative=True,
     ),
@@ -299,6 +309,7 @@ _OPERATORS: dict[str, Primitive] = {
         _div_slopes,
         instructions=7,
         quick=Helper("quick_div"),
+        instructions_when_quick=7,
         shared_divisor=Helper("Divisor"),
         instructions_when_shared=2,
     ),
@@ -311,6 +322,7 @@ _OPERATORS: dict[str, Primitive] = {
         instructions=70,
         cuda=Helper("pow"),
         quick=Helper("quick_pow"),
+        instructions_when_quick=22,
     ),
     "lt": _operator("<", _COMPARE, np.less, rules.COMPARES),
     "le": _operator("<=", _COMPARE, np.less_equal, rules.COMPARES),
@@ -372,7 +384,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "of_rank": Primitive(
         1, Typing.TO_REAL, Helper("of_rank<{real}>"), ranking.of_rank, _HASH, instructions=4
     ),
-    # A weighted term of a `rescaled_sum`, whose reducer works it out.
+    # A term of a `weighted_sum` or a `moment`, whose reducer works it out.
     "times_exp": Primitive(2, _REAL, "{0} * ng::exp({1})", numerics.times_exp, _SMOOTH, instructions=4),
     # Under a step function: rounded once, and never regrouped, fused or done through a bare reciprocal.
     "exact_mul": _operator(
@@ -389,6 +401,8 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     # A value less its extreme. Fused with a product before it, it would leave that one's rounding error.
     "shift": _operator("-", _REAL, np.subtract, rules.ADDS, cuda=Helper("unfused_sub")),
+    # One over a small whole number, by the hardware's approximation.
+    "per_count": Primitive(1, _REAL, Helper("reciprocal"), np.reciprocal, _SMOOTH, instructions=4),
     # A product with a power of two. It is fused into the sum that it feeds, or is taken once for a row.
     "scale": Primitive(2, _REAL, "{0} * {1}", np.multiply, rules.MULTIPLIES, instructions=0),
     # A condition, and the `Check` that fails where it is false.

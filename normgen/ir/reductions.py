@@ -33,6 +33,7 @@ class Reducer:
     running: str = ""  # the struct that stands in for it while a loop adds chunks
     takes_operands: bool = False  # of the reduction's value, in place of the value
     kind: Kind = Kind.REAL
+    merge_instructions: int = 2  # for each real, at each shuffle
 
 
 SUM = Reducer("Sum", 1, 1)
@@ -41,9 +42,17 @@ _ON_INTEGERS = {
     reducer: Reducer(reducer.name, 2, instructions, kind=Kind.INT)
     for reducer, instructions in ((SUM, 2), (_PRODUCT, 4), (_MAX, 4), (_MIN, 4))
 }
+# By the number of places that they keep.
+LEADERS = {
+    places: Reducer(
+        f"Leaders{places}", 2 * places, 3 * places, True, kind=Kind.INT, merge_instructions=places
+    )
+    for places in (4, 8)
+}
 _LENGTH = Reducer("Length", 2, 2, in_chunks=True)
 _MOMENTS = Reducer("Moments", 4, 4, in_chunks=True, running="RunningMoments")
 _EXPONENTIALS = Reducer("Exponentials", 2, 6, in_chunks=True, takes_operands=True)
+_WEIGHTED = Reducer("Weighted", 4, 10, in_chunks=True, takes_operands=True)
 _WEIGHED = Reducer("Weighed", 4, 9, in_chunks=True, takes_operands=True)
 
 
@@ -138,6 +147,7 @@ def _extreme(reducer: Reducer, extreme: Callable[[Along, np.ndarray], np.ndarray
 
 
 _OF_MEAN = _of_terms(Along.average)
+_UNDER_WEIGHTED_TOP = partial(parts.rescaled_sum, top="weighted_top")
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": Reduction(
@@ -177,14 +187,24 @@ REDUCTIONS: dict[str, Reduction] = {
     "pivot": Reduction(_MOMENTS, "{state}.pivot", parts.pivot, Reference(Along.pivot, _OF_MEAN)),
     "offset": Reduction(_MOMENTS, "{state}.rest()", parts.offset, Reference(Along.offset, _OF_MEAN)),
     "count": Reduction(_MOMENTS, "{state}.count", parts.count),
-    # Of `exp(v)` or `times_exp(w, v)`, in one sweep: the maximum of `v`, and the sum of `w * exp(v - that)`.
+    # Of `exp(v)`, in one sweep: the maximum of `v`, and the sum of `exp(v - that)`.
     "top": Reduction(_EXPONENTIALS, "{state}.top", parts.greatest, selects=True),
     "rescaled_sum": Reduction(_EXPONENTIALS, "{state}.sum", parts.rescaled_sum),
-    # Of `times_exp(w, v)` too: those two without `w`, the maximum of `w`, and the sum with `w` less that.
+    # Of `times_exp(w, v)`: those two, and the sum of `w * exp(v - top)`.
+    "weighted_top": Reduction(_WEIGHTED, "{state}.mass.top", parts.greatest, selects=True),
+    "weighted_mass": Reduction(_WEIGHTED, "{state}.mass.sum", _UNDER_WEIGHTED_TOP),
+    "weighted_sum": Reduction(_WEIGHTED, "{state}.total", _UNDER_WEIGHTED_TOP),
+    # Of `times_exp(w, v)` too: those two, the maximum of `w`, and the sum with `w` less that.
     "mass_top": Reduction(_WEIGHED, "{state}.mass.top", parts.greatest, selects=True),
     "mass": Reduction(_WEIGHED, "{state}.mass.sum", partial(parts.rescaled_sum, top="mass_top")),
     "peak": Reduction(_WEIGHED, "{state}.peak", parts.greatest, selects=True),
     "moment": Reduction(_WEIGHED, "{state}.moment", parts.moment),
+    # Of integers: the greatest, the next, and so on.
+    **{
+        f"place_{place}_of_{places}": Reduction(reducer, f"{{state}}.key[{place}]", parts.never, selects=True)
+        for places, reducer in LEADERS.items()
+        for place in range(places)
+    },
 }
 
 
@@ -195,7 +215,7 @@ def selects(node: Node) -> bool:
 
 def reducer_of(node: Reduce) -> Reducer:
     reducer = REDUCTIONS[node.function].reducer
-    return reducer if node.kind is Kind.REAL else _ON_INTEGERS[reducer]
+    return reducer if node.kind is reducer.kind else _ON_INTEGERS[reducer]
 
 
 def constant_of(value: float, kind: Kind) -> Const:

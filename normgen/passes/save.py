@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from math import prod
 
 from normgen.ir.dtypes import DType, Kind, holder_of
-from normgen.ir.graph import walk
+from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import (
     NO_AXES,
     Axes,
@@ -118,7 +118,15 @@ def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
             longest = 0 if any(map(is_group, over)) else min(1 << longest.bit_length() >> 1, _SHORT_BATCH)
         if longest and prod(map(size_of, over)) <= longest:
             burdened |= over
-    return burdened
+    return burdened.difference(*(node.over for node in _between_longer_ones(nodes, burdened)))
+
+
+def _between_longer_ones(nodes: list[Node], short: Axes) -> list[Reduce]:
+    """Short reductions that follow and lead to longer ones. To find them again would take another pass."""
+    longer = [node for node in nodes if isinstance(node, Reduce) and not node.over <= short]
+    follows = depths(nodes, set(longer).__contains__)
+    leading = walk(node.value for node in longer)
+    return [node for node in leading if isinstance(node, Reduce) and node.over <= short and follows[node]]
 
 
 def may_drift(extreme: Reduce | Scatter) -> bool:

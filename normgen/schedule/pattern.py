@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
-from normgen.ir.nodes import NO_AXES, Axes
+from normgen.ir.graph import walk
+from normgen.ir.nodes import NO_AXES, Axes, Reduce
 from normgen.ir.program import Program
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES, Geometry
 from normgen.schedule.int_expr import IntExpr, evaluate, times
@@ -19,6 +20,8 @@ NARROW_LIMIT = 2**30
 _TYPICAL_SIZE = 4096
 # A small size that breaks up vectors (a 7x7 map) is compiled in, so that vectors can run across it.
 _SMALL_SIZE = 256
+# So is one that a thread reduces by itself, since padding it would cost registers.
+_SHORT_STACK = 16
 
 
 @dataclass(frozen=True)
@@ -206,9 +209,25 @@ def _describe(
             layout, MAX_VECTOR_WIDTH * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading
         )
     }
+    for name in _short_stacks(program, dims):
+        size = merged.sizes[name]
+        refined[name] = Dim(name, dims[name].axis, size, size, size, size)
     return Pattern(
         tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic, tuple(refined.values())
     )
+
+
+def _short_stacks(program: Program, dims: dict[str, Dim]) -> list[str]:
+    """The short dims that count whole tensors which are combined, such as a few layers' outputs."""
+    reduces = (node for node in walk(program.stores.values()) if isinstance(node, Reduce))
+    alone = {min(each.over) for each in reduces if len(each.over) == 1 and len(each.axes) > 1}
+    return [
+        dim.name
+        for dim in dims.values()
+        if isinstance(dim.size, str)
+        and dim.name in alone - program.batch_axes
+        and (dim.limit or _SHORT_STACK + 1) <= _SHORT_STACK
+    ]
 
 
 def _completing(

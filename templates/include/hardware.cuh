@@ -79,11 +79,11 @@ template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
 }
 
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. The bytes are there, for this thread,
-// once `await_copies` leaves only later batches pending.
-template <int BYTES> NG_FUNCTION void copy_async(void* shared, const void* global) {
+// once `await_copies` leaves only later batches pending. With IN_L1, other threads will ask for them too.
+template <int BYTES, bool IN_L1 = false> NG_FUNCTION void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   const unsigned to = shared_address(shared);
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  if constexpr (BYTES == 16 && !IN_L1) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
 #else
   write<BYTES>(shared, read<BYTES>(global));

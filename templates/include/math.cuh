@@ -56,6 +56,12 @@ template <class T> NG_FUNCTION T silu(T v) { return v * sigmoid(v); }
 // These round v once more, which is lost in the error of a v that was computed from a statistic.
 NG_FUNCTION float quick_exp(float v) { return quick_exp2(v * 1.44269504f); }
 NG_FUNCTION double quick_exp(double v) { return exp(v); }
+// For v <= 0. What the product loses is put back, but a denormal result is flushed to zero.
+NG_FUNCTION float exp_below_one(float v) {
+  const float bounded = maximum(v, -128.0f), power = unfused_mul(bounded, 1.44269504f), rough = quick_exp2(power);
+  return fmaf(rough, fmaf(power, -0.693147182f, bounded), rough);
+}
+NG_FUNCTION double exp_below_one(double v) { return exp(v); }
 NG_FUNCTION float quick_sigmoid(float v) { return reciprocal(1 + quick_exp(-v)); }
 NG_FUNCTION float quick_silu(float v) { return v * quick_sigmoid(v); }
 // The base's exponent is multiplied apart from its fraction, so the error does not grow with either.
@@ -76,7 +82,13 @@ NG_FUNCTION float gelu(float v) {
 template <class T> NG_FUNCTION T gelu_tanh(T v) {
   return v * sigmoid(v * (T(1.5957691216057308) + T(0.071354816272600252) * v * v));
 }
-template <class T> NG_FUNCTION T softplus(T v) { return maximum(v, T(0)) + log1p(exp(-abs(v))); }
+NG_FUNCTION double softplus(double v) { return maximum(v, 0.0) + log1p(exp(-abs(v))); }
+// The polynomial is a minimax fit to log1p(u) / u between 0 and 1, which it gives within 2^-24.
+NG_FUNCTION float softplus(float v) {
+  const float u = exp(-abs(v)), high = ((5.36481664e-3f * u - 3.00657637e-2f) * u + 7.92044923e-2f) * u - 0.137537986f;
+  const float ratio = ((((high * u + 0.191536531f) * u - 0.248571634f) * u + 0.33321324f) * u - 0.499996483f) * u + 1;
+  return maximum(v, 0.0f) + u * ratio;
+}
 template <class T> NG_FUNCTION T mul_or_zero(T a, T b) { return a == 0 ? T(0) : a * b; }
 
 // Division of many values by one. A denormal is scaled first, because its reciprocal would overflow.

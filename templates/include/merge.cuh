@@ -49,6 +49,51 @@ template <int STRIDE, int COUNT, class State> NG_FUNCTION State merge_lanes(cons
   else return State::merge(Lanes<STRIDE, COUNT, State>{mine});
 }
 
+// Lanes that differ in one bit each keep half of the states and send the other half, which spares most shuffles.
+// The results are left spread over the lanes, and have the bits that `merge_lanes` gives.
+template <int STRIDE, int COUNT, int N, class State> struct Halving {
+  static constexpr int HALF = (N + 1) / 2;
+  using Next = Halving<STRIDE * 2, COUNT / 2, HALF, State>;
+
+  static NG_FUNCTION void merge(State* states) {
+    if constexpr (N == 1) {
+      states[0] = merge_lanes<STRIDE, COUNT>(states[0]);
+    } else if constexpr (COUNT > 1) {
+      const bool is_upper = threadIdx.x & STRIDE;
+#pragma unroll
+      for (int n = 0; n < HALF; n++) {
+        const auto low = states[n].result, high = states[n + HALF < N ? n + HALF : n].result;
+        states[n] = {is_upper ? high : low};
+        states[n].add(shuffle<true>(is_upper ? low : high, STRIDE));
+      }
+      Next::merge(states);
+    }
+  }
+
+  // The lane that has the n-th result, counted from the first of those that merge, and its place there.
+  static NG_FUNCTION constexpr int lane_of(int n) {
+    if constexpr (N == 1 || COUNT == 1) return 0;
+    else return n / HALF * STRIDE + Next::lane_of(n % HALF);
+  }
+  static NG_FUNCTION constexpr int place_of(int n) {
+    if constexpr (N == 1 || COUNT == 1) return n;
+    else return Next::place_of(n % HALF);
+  }
+};
+
+template <int STRIDE, int COUNT, class State, int N> NG_FUNCTION void merge_each(State (&states)[N]) {
+  if constexpr (!is_fold<State> || COUNT < 8 || N < 3) {
+#pragma unroll
+    for (int n = 0; n < N; n++) states[n] = merge_lanes<STRIDE, COUNT>(states[n]);
+  } else {
+    using Halves = Halving<STRIDE, COUNT, N, State>;
+    Halves::merge(states);
+    const int first_lane = threadIdx.x % 32 & ~(STRIDE * (COUNT - 1));
+#pragma unroll
+    for (int n = N - 1; n >= 0; n--) states[n] = shuffle<false>(states[Halves::place_of(n)], first_lane + Halves::lane_of(n));
+  }
+}
+
 // LANES neighbouring lanes merge a list together, and each gets the result.
 template <int LANES, class State> NG_FUNCTION State merge_list(const State* states, int count, int stride) {
   const int lane = threadIdx.x % LANES;
@@ -86,10 +131,7 @@ template <int THREADS, int LISTS, int COUNT, class State> NG_FUNCTION void merge
 template <int THREADS, int STRIDE, int COUNT, int IN_WARP = COUNT, int BATCH = 1, class... Arrays>
 NG_FUNCTION void merge_threads(char* scratch, Arrays&... arrays) {
   constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), PARTS = COUNT / IN_WARP;
-  each_array(scratch, 0, [](auto& states, auto*) {
-#pragma unroll
-    for (int n = 0; n < N; n++) states[n] = merge_lanes<STRIDE, IN_WARP>(states[n]);
-  }, arrays...);
+  (merge_each<STRIDE, IN_WARP>(arrays), ...);
   if constexpr (PARTS > 1) {
     constexpr int RESULTS = THREADS / (STRIDE * COUNT) * STRIDE, LISTS = RESULTS * BATCH;
     constexpr bool EVERYONE_MERGES = N * PARTS <= 8;

@@ -12,6 +12,16 @@ template <class T, int N> struct Samples {
   NG_FUNCTION void put(int k, T v, bool is_present = true) { value[k] = v, present[k] = is_present; }
 };
 
+// Nearly every step of a loop has no padding, and then needs no test for each value.
+template <class State, class T, int N> NG_FUNCTION void add_step(State& state, const Samples<T, N>& samples) {
+  Samples<T, N> full;
+  bool is_full = true;
+#pragma unroll
+  for (int k = 0; k < N; k++) full.put(k, samples.value[k]), is_full &= samples.present[k];
+  if (is_full) state.add(full);
+  else state.add(samples);
+}
+
 struct Plus {
   template <class T> NG_FUNCTION T operator()(T a, T b) const { return a + b; }
   template <class T> static NG_FUNCTION T identity() { return 0; }
@@ -55,6 +65,8 @@ template <class T, class Combine> struct Fold {
     return {group.fold([](const Fold& state) { return state.result; }, Combine())};
   }
 };
+template <class State> constexpr bool is_fold = false;
+template <class T, class Combine> constexpr bool is_fold<Fold<T, Combine>> = true;
 template <class T> using Sum = Fold<T, Plus>;
 template <class T> using Product = Fold<T, Times>;
 template <class T> using Max = Fold<T, Greatest>;
@@ -181,33 +193,50 @@ template <class T> struct alignas(2 * sizeof(T)) Exponentials {
 
   // The terms that count lie near the top, where rounding an exponent once more costs nothing.
   template <int N> NG_FUNCTION void add(const Samples<T, N>& exponents) {
-    Samples<T, N> padded;
+    T padded[N], highest = top, more = 0;
 #pragma unroll
-    for (int k = 0; k < N; k++) padded.put(k, exponents.present[k] ? exponents.value[k] : -infinity());
-    accumulate(padded, [](T v) { return v; }, [](T v, T base) { return quick_exp(unfused_sub(v, base)); });
-  }
-
-  // Each is a weight and an exponent.
-  template <int N> NG_FUNCTION void add(const Samples<Pair<T>, N>& terms) {
-    accumulate(terms, [](Pair<T> term) { return term.b; }, [](Pair<T> term, T base) { return term.a * exp(unfused_sub(term.b, base)); });
+    for (int k = 0; k < N; k++) highest = maximum(highest, padded[k] = exponents.present[k] ? exponents.value[k] : -infinity());
+#pragma unroll
+    for (int k = 0; k < N; k++) more += quick_exp(unfused_sub(padded[k], base_of(highest)));
+    *this = {highest, sum * scale_to(highest) + more};
   }
 
   template <class Group> static NG_FUNCTION Exponentials merge(const Group& group) {
     const T top = group.fold([](const Exponentials& part) { return part.top; }, Greatest());
-    return {top, group.fold([&](const Exponentials& part) { return part.sum * exp(part.top - base_of(top)); }, Plus())};
+    return {top, group.fold([&](const Exponentials& part) { return part.sum * part.scale_to(top); }, Plus())};
   }
 
   // Terms of -inf are zeros, even before any other has come.
   static NG_FUNCTION T base_of(T top) { return top == -infinity() ? 0 : top; }
+  NG_FUNCTION T scale_to(T higher) const { return exp(top - base_of(higher)); }
+};
 
-  template <class V, int N, class Exponent, class Term> NG_FUNCTION void accumulate(const Samples<V, N>& samples, Exponent exponent, Term term) {
-    T highest = top, more = 0;
+// The same, with a second sum in which each exponential has a weight.
+template <class T> struct alignas(16) Weighted {
+  Exponentials<T> mass;
+  T total = 0;
+
+  // Each is a weight and an exponent.
+  template <int N> NG_FUNCTION void add(const Samples<Pair<T>, N>& terms) {
+    T highest = mass.top;
+    Pair<T> more = {0, 0};
 #pragma unroll
-    for (int k = 0; k < N; k++) highest = samples.present[k] ? maximum(highest, exponent(samples.value[k])) : highest;
+    for (int k = 0; k < N; k++) highest = terms.present[k] ? maximum(highest, terms.value[k].b) : highest;
 #pragma unroll
-    for (int k = 0; k < N; k++) more += samples.present[k] ? term(samples.value[k], base_of(highest)) : 0;
-    sum = sum * exp(top - base_of(highest)) + more, top = highest;
+    for (int k = 0; k < N; k++) {
+      const T share = exp_below_one(unfused_sub(terms.value[k].b, mass.base_of(highest)));
+      if (terms.present[k]) more = more + Pair<T>{terms.value[k].a * share, share};
+    }
+    *this = of(highest, seen_from(highest) + more);
   }
+
+  template <class Group> static NG_FUNCTION Weighted merge(const Group& group) {
+    const T top = group.fold([](const Weighted& part) { return part.mass.top; }, Greatest());
+    return of(top, group.fold([&](const Weighted& part) { return part.seen_from(top); }, Plus()));
+  }
+
+  static NG_FUNCTION Weighted of(T top, Pair<T> sums) { return {{top, sums.b}, sums.a}; }
+  NG_FUNCTION Pair<T> seen_from(T higher) const { return {total * mass.scale_to(higher), mass.sum * mass.scale_to(higher)}; }
 };
 
 // Values weighed by exponentials, as under a softmax. Each counts from the largest, so no terms cancel.
@@ -239,9 +268,64 @@ template <class T> struct alignas(16) Weighed {
 
   // The moment and the sum, from a higher peak and top.
   NG_FUNCTION Pair<T> seen_from(Pair<T> highest) const {
-    const T scale = exp(mass.top - mass.base_of(highest.b)), sum = mass.sum * scale;
+    const T scale = mass.scale_to(highest.b), sum = mass.sum * scale;
     return {moment * scale + mul_or_zero(sum, peak - mass.base_of(highest.a)), sum};
   }
 };
+
+// The K greatest integers in falling order, by bitonic networks. K is a power of two.
+template <class T, int K> struct alignas(16) Leaders {
+  T key[K];
+
+  NG_FUNCTION Leaders() {
+#pragma unroll
+    for (T& each : key) each = Greatest::identity<T>();
+  }
+
+  template <int N> NG_FUNCTION void add(const Samples<T, N>& samples) {
+#pragma unroll
+    for (int base = 0; base < N; base += K) {
+      Leaders chunk;
+#pragma unroll
+      for (int k = 0; k < K; k++)
+        if (base + k < N && samples.present[(base + k) % N]) chunk.key[k] = samples.value[(base + k) % N];
+      chunk.template sort<K>();
+      // The compiler knows when a state is new.
+      *this = base == 0 && key[0] == Greatest::identity<T>() ? chunk : both(*this, chunk);
+    }
+  }
+
+  template <class Group> static NG_FUNCTION Leaders merge(const Group& group) {
+    return group.fold([](const Leaders& part) { return part; }, [](const Leaders& a, const Leaders& b) { return both(a, b); });
+  }
+
+  static NG_FUNCTION Leaders both(Leaders a, const Leaders& b) {
+#pragma unroll
+    for (int k = 0; k < K; k++) a.key[k] = maximum(a.key[k], b.key[K - 1 - k]);
+    a.template finish<K / 2>();
+    return a;
+  }
+
+  // Each run of LENGTH keys.
+  template <int LENGTH> NG_FUNCTION void sort() {
+    if constexpr (LENGTH > 1) sort<LENGTH / 2>(), order_pairs<LENGTH - 1>(), finish<LENGTH / 4>();
+  }
+
+  // Sorts each run of 2 * APART keys that only falls and then rises, or the other way round.
+  template <int APART> NG_FUNCTION void finish() {
+    if constexpr (APART > 0) order_pairs<APART>(), finish<APART / 2>();
+  }
+
+  // Those whose places differ in the bits of MASK.
+  template <int MASK> NG_FUNCTION void order_pairs() {
+#pragma unroll
+    for (int k = 0; k < K; k++) {
+      const T first = key[k], second = key[k ^ MASK];
+      if (k < (k ^ MASK)) key[k] = maximum(first, second), key[k ^ MASK] = first ^ second ^ key[k];  // one comparison
+    }
+  }
+};
+template <class T> using Leaders4 = Leaders<T, 4>;
+template <class T> using Leaders8 = Leaders<T, 8>;
 
 }  // namespace ng

@@ -22,7 +22,8 @@ template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUN
   // The place in the order of the scan, of the k-th of n in memory; and the other way round.
   static NG_FUNCTION int turn(int k, int n) { return FROM_THE_END ? n - 1 - k : k; }
 
-  template <int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N]) {
+  // With EXCLUSIVE, each position gets the result before its own.
+  template <bool EXCLUSIVE = false, int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N]) {
     T totals[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
@@ -34,7 +35,10 @@ template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUN
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
 #pragma unroll
-      for (int k = 0; k < N; k++) prepend(totals[c], terms[c][k]);
+      for (int k = N - 1; k >= 0; k--) {
+        if (EXCLUSIVE) terms[c][turn(k, N)] = k ? terms[c][turn(k ? k - 1 : 0, N)] : identity();
+        prepend(totals[c], terms[c][turn(k, N)]);
+      }
     }
   }
 
@@ -116,7 +120,7 @@ template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_TH
 
   static NG_FUNCTION T identity() { return 0; }
 
-  template <int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N], const T (&factors)[COLUMNS][N]) {
+  template <bool EXCLUSIVE = false, int N> NG_FUNCTION void run(char* scratch, T (&terms)[COLUMNS][N], const T (&factors)[COLUMNS][N]) {
     Step<T> totals[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
@@ -134,7 +138,10 @@ template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_TH
     for (int c = 0; c < COLUMNS; c++) {
       T h = totals[c].term;
 #pragma unroll
-      for (int k = 0; k < N; k++) h = terms[c][Steps::turn(k, N)] += factors[c][Steps::turn(k, N)] * h;
+      for (int k = 0; k < N; k++) {
+        const T next = terms[c][Steps::turn(k, N)] + factors[c][Steps::turn(k, N)] * h;
+        terms[c][Steps::turn(k, N)] = EXCLUSIVE ? h : next, h = next;
+      }
     }
   }
 };

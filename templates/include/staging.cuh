@@ -5,7 +5,7 @@
 namespace ng {
 
 // Slots of PACKS packs for each thread. No thread touches another's, so no barrier is needed.
-template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Prefetched {
+template <class T, int N, int PACKS, int THREADS, int ALIGN, bool IN_L1 = false> struct Prefetched {
   static constexpr int PIECES = N * sizeof(T) / ALIGN;
   char* memory;
 
@@ -17,7 +17,7 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN> struct Prefetched {
 
   NG_FUNCTION void fetch(int slot, int i, const T* from) const {
 #pragma unroll
-    for (int k = 0; k < PIECES; k++) copy_async<ALIGN>(place(slot, i, k), from + k * (ALIGN / sizeof(T)));
+    for (int k = 0; k < PIECES; k++) copy_async<ALIGN, IN_L1>(place(slot, i, k), from + k * (ALIGN / sizeof(T)));
   }
 
   NG_FUNCTION void fetch_within(int slot, int i, const T* from, i64 left) const {

@@ -85,7 +85,7 @@ template <int BYTES> void write_last(void* to, Bytes<BYTES> bytes) {
   write<BYTES>(to, bytes);
 }
 
-template <int BYTES> void copy_async(void* shared, const void* global) {
+template <int BYTES, bool IN_L1 = false> void copy_async(void* shared, const void* global) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
   machine::copy_async(shared, global, BYTES);
 }

@@ -28,7 +28,7 @@ op best_prefix(query: [T, D], table: [V, D], ids: int[T, K]) -> y {
     # A comment, and a statement of two lines.
     totals =
         running(rows * query, K)
-    y = max(totals, K)
+    y = max(totals * totals[K = size(K) - 1 - index(K)], K)
 }
 
 op rows(table: [V, D], ids: int[T]) -> y: [T, D] { y = table[V = ids] }

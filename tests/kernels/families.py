@@ -158,7 +158,7 @@ FORMS = {
     ),
     "sums under a softmax": Form(ENTROPY, _tensors((40, 70_000)), "Weighed", "family", plain=False),
     "taps of a window": Form(CAUSAL, _tensors((70, 4096), (4,)), "ng::across", "family", plain=False),
-    "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Max<ng::i64>", "family", plain=False),
+    "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Leaders4", "family", plain=False),
     "4-bit rows into a cache": Form(
         STORE_CODES, lambda: [normal((41, 96), "bf16"), np.zeros((90, 48), np.uint8)], "f4e2m1", _ROW
     ),

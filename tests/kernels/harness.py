@@ -13,7 +13,7 @@ from normgen import frontend, pipeline
 from normgen.ir.dtypes import DType, numpy_storage
 from normgen.ir.op import Op
 from normgen.schedule.lowering.context import LoweringOption
-from normgen.schedule.lowering.lower import lowerings
+from normgen.schedule.search.best_first import Search
 from normgen.tools.verification import Verifier
 from tests.devices import KernelHost
 from tests.kernels import data
@@ -97,11 +97,13 @@ def check(
 def insist(monkeypatch: pytest.MonkeyPatch, option: LoweringOption) -> None:
     """Plans take that way wherever it is open to them, as they would at some sizes."""
 
-    def only(program, pattern):
-        every = list(lowerings(program, pattern))
-        return iter([lowering for lowering in every if option in lowering.options.chosen] or every)
+    class Insisting(Search):
+        def plans(self, lowerings):
+            every = list(lowerings)
+            chosen = [lowering for lowering in every if option in lowering.options.chosen]
+            return super().plans(chosen) or super().plans(every)
 
-    monkeypatch.setattr(pipeline, "lowerings", only)
+    monkeypatch.setattr(pipeline, "Search", Insisting)
 
 
 def same_bits(one: np.ndarray, other: np.ndarray) -> bool:

@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
-from normgen.runtime.inspection import call_pass
+from normgen.binding.view import View
+from normgen.ir.dtypes import DType
+from normgen.runtime.inspection import call_pass, vjp_passes
+from normgen.schedule.lowering.context import LoweringOption
 from tests.kernels import data
-from tests.kernels.harness import cases, check, load, run, same_bits
+from tests.kernels.harness import cases, check, insist, load, run, same_bits
+from tests.runtime.recording import RecordingDevice
 
 BODIES = {
     "cumprod": "cumprod(1 + x / 512, T) * a",
@@ -108,7 +112,9 @@ def test_each_draw_is_uniform_and_its_own_whatever_the_memory_order(device):
     assert not same_bits(a, run(device, spec, x, seed=2)[0])
 
 
-@pytest.mark.parametrize(("lag", "fill", "launches"), [(1, 0, 1), (3, 0, 1), (-1, 0, 2), (1, 5, 2)])
+@pytest.mark.parametrize(
+    ("lag", "fill", "launches"), [(1, 0, 1), (3, 0, 1), (-1, 0, 2), (1, 5, 1), (2, 5, 2)]
+)
 def test_an_exclusive_sum_is_one_scan(device, lag, fill, launches):
     spec = scan(f"cumsum(x, T)[T = index(T) - {lag} else {fill}] * a")
     x = data.array(np.arange(600) % 7).reshape(2, 300, 1)
@@ -116,3 +122,38 @@ def test_an_exclusive_sum_is_one_scan(device, lag, fill, launches):
     padded = np.pad(x.cumsum(1), [(0, 0), (3, 3), (0, 0)], constant_values=fill)
     np.testing.assert_array_equal(y, padded[:, 3 - lag : 303 - lag])
     assert len(call_pass(load(spec), device.put(x), device.put(x)).plan.steps) == launches
+
+
+FUSED = {
+    "both ways": "y = exp(cumsum(-x * x / 64, T)) * a",
+    "exclusive": "y = cumprod(1 + x / 64, T)[T = index(T) - 1 else 1] * a",
+    "recurrence of a scan": "y = linear_scan(sigmoid(a), cummax(x, T), T)",
+    "normalized": "h = cumsum(x * x, T); y = h / mean(h, T) + a",
+    "summed over a short axis": "y = a * sum(cumsum(x * sum(a, C), T), T)",
+    "summed over the batch": "y = a * mean(cumsum(x, T) * a, N, T)",
+}
+
+
+@cases(
+    "name, shape",
+    [
+        ("both ways", (5, 61, 1)),
+        ("exclusive", (3, 70, 8)),
+        ("recurrence of a scan", (2, 300, 1)),
+        ("normalized", (2, 2100, 1)),
+        ("summed over a short axis", (9, 48, 3)),
+        ("summed over the batch", (6, 33, 16)),
+    ],
+    FUSED,
+    [(1, 2, 1), (7, 33, 1), (4, 64, 3), (2, 500, 24), (3, 9000, 1)],
+)
+def test_scans_run_inside_the_kernels_that_need_them(device, monkeypatch, name, shape):
+    insist(monkeypatch, LoweringOption.FUSED_SCANS)
+    spec = f"op fused(x: [N, T, C], a: [N, T, C]) -> y {{ {FUSED[name]} }}"
+    check(device, spec, data.normal(shape, mean=0), data.normal(shape))
+
+
+def test_the_gradient_of_a_short_scan_is_one_kernel():
+    rows = RecordingDevice(90).allocate(View.dense(DType.F32, (65536, 64)))
+    backward = vjp_passes(load("op short(x: [N, T]) -> y { y = exp(cumsum(x, T)) }"), rows)[1]
+    assert len(backward.plan.steps) == 1

@@ -8,8 +8,9 @@ import pytest
 from normgen.binding.view import View
 from normgen.ir.dtypes import DType
 from normgen.runtime.inspection import vjp_passes
+from normgen.schedule.lowering.context import LoweringOption
 from tests.kernels import data
-from tests.kernels.harness import cases, check, load
+from tests.kernels.harness import cases, check, insist, load
 from tests.runtime.recording import RecordingDevice
 
 POOL = """op pool(x: [N, C, H, W], P: axis = 3, Q: axis = 3,
@@ -71,3 +72,46 @@ def test_the_gradient_of_a_position_that_can_be_undone_is_a_gather(device, posit
     check(device, spec, *inputs)
     kernels = vjp_passes(load(spec), *map(device.put, inputs), wrt=["x"])[1].plan.kernels
     assert not any(re.search("atomic|Table|scatter", kernel.source) for kernel in kernels)
+
+
+WINDOWS = {
+    "short convolution": "y = silu(sum(x[H = index(H) + index(P) - 2 else 0] * w, P))",
+    "shift": "y = x + (x[H = index(H) - 1 else 0] - x) * sum(w, P)",
+    "blur of a norm": """n = (x - mean(x, N, H, W)) * rsqrt(var(x, N, H, W) + 0.1) * sum(w, P)
+        y = mean(n[H = index(H) + index(P) - 1, W = index(W) + index(Q) - 1 else 0], P, Q) - n""",
+    "upsampling": "y = x[H = index(H) // 2, W = (index(W) + 1) // 3] * sum(w, P) + x",
+    "pool of a norm": """n = relu((x - mean(x, N, H, W)) * rsqrt(var(x, N, H, W) + 0.1) * sum(w, P))
+        y = max(n[H = 2 * index(H) + index(P) - 1, W = 2 * index(W) + index(Q) - 1 else -1], P, Q)""",
+    "least of neighbours": "y = min(x[W = index(W) + index(Q) - 1 else inf], Q) * sum(w, P)",
+}
+
+
+@cases(
+    "name, height, width",
+    [("short convolution", 13, 5), ("blur of a norm", 6, 7), ("pool of a norm", 9, 8), ("upsampling", 5, 9)],
+    WINDOWS,
+    [5, 8, 13],
+    [1, 6, 9],
+)
+def test_strips_of_neighbours_end_with_the_image(device, monkeypatch, name, height, width):
+    insist(monkeypatch, LoweringOption.STRIPS)
+    spec = f"op strips(x: [N, C, H, W], w: [C, P], Q: axis = 3) -> y {{ {WINDOWS[name]} + 0 * size(Q) }}"
+    x = data.channels_last(data.normal((2, 8, height, width), "bf16"))
+    check(device, spec, x, data.normal((8, 3)))
+
+
+@cases("size", [3], [1, 2, 4, 5])
+def test_ties_in_overlapping_windows_share_the_gradient(device, size):
+    spec = f"""op tied(x: [N, H, W, C], P: axis = {size}, Q: axis = {size}) -> y {{
+        y = max(x[H = index(H) + index(P) - 1, W = index(W) + index(Q) - 1 else -inf], P, Q)
+    }}"""
+    x = np.round(data.normal((2, 7, 6, 8)))
+    x[0, 3, 3, :2] = np.nan, np.inf
+    check(device, spec, x)
+
+
+def test_the_gradient_of_pooling_finds_each_maximum_once():
+    spec = POOL[: POOL.index("    chosen")] + "    y = max(near, P, Q) }"
+    image = RecordingDevice(90).allocate(View(DType.BF16, (64, 64, 56, 56), (200704, 1, 3584, 64)))
+    first, second = (kernel.source for kernel in vjp_passes(load(spec), image)[1].plan.kernels)
+    assert "Max<" in first and "Max<" not in second and "ties" in second and "strip" in second

@@ -34,10 +34,11 @@ def at_least(space: Space, nodes: Iterable[Node], writes: Iterable[Write], targe
         return 0.0
     # No kernel reads a tensor both in its order and in that of buckets.
     passes = [*touched.items(), *((name, dims) for name, dims in listed.items() if name in loaded)]
+    strips = space.strips.values()
     moved = sum(
         buffer.dtype.size
         / (1 + buffer.dtype.is_packed)
-        * min(space.typical(dims), space.typical(buffer.dims))
+        * min(space.typical(dims if dims.isdisjoint(strips) else buffer.dims), space.typical(buffer.dims))
         for name, dims in passes
         if not (buffer := space.buffers[name]).rarely_touched
     )

@@ -30,8 +30,10 @@ INSTRUCTIONS_PER_THREAD = 25  # to find its place
 
 _FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
 _ROUNDING = 3
+_SCAN = 5  # for each element, with its share of the shuffles
 _ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
 _MERGE_THROUGH_MEMORY = 12  # for each real of a state
+_MERGE_BY_HALVES = 6  # likewise, as `Halving` in merge.cuh does it
 
 
 def instructions(counts: LoopCounts) -> float:
@@ -68,6 +70,8 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
             nest.of(node.axes) - nest.of(divisor.axes) - ROLLED
         ):
             return PRIMITIVES[function].instructions_when_shared
+        case Map(function) if PRIMITIVES[function].quick and node in counts.stage.quick_nodes:
+            return PRIMITIVES[function].instructions_when_quick
         case Map("mul", _, Kind.REAL):
             return _FUSED_PRODUCT
         case Map():
@@ -76,7 +80,9 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
             return _ROUNDING
         case Load() | Lookup():
             return counts.space.buffers[node.tensor].dtype.size < 4
-        case Const() | Param() | Size() | Index() | Scan():
+        case Scan():
+            return _SCAN
+        case Const() | Param() | Size() | Index():
             return 0
     raise unknown_kind(node)
 
@@ -113,6 +119,10 @@ def merges(counts: LoopCounts, reduce: Reduce) -> float:
 
 
 def _of_merge(counts: LoopCounts, reduce: Reduce) -> float:
-    threads, reals = sharers(counts, reduce), reducer_of(reduce).reals
-    each = 2 * log2(min(threads, WARP)) + _MERGE_THROUGH_MEMORY * (threads > WARP)
-    return each * reals * iterations(counts.nest.of(reduce.axes)) * merges(counts, reduce)
+    threads, reducer = sharers(counts, reduce), reducer_of(reduce)
+    states = iterations(counts.nest.of(reduce.axes))
+    in_warp = reducer.merge_instructions * log2(min(threads, WARP))
+    if states > 2 and not reducer.in_chunks:
+        in_warp = min(in_warp, _MERGE_BY_HALVES)
+    each = in_warp + _MERGE_THROUGH_MEMORY * (threads > WARP)
+    return each * reducer.reals * states * merges(counts, reduce)

@@ -12,7 +12,7 @@ from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.loop_ir.stage import Read
 
-_BESIDE_STREAMS = 2  # times the room in L2 for a table, since the kernel's other tensors pass through too
+_BESIDE_STREAMS = 2.5  # times the room in L2 for a table, since the kernel's other tensors pass through too
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,12 @@ def flows(counts: LoopCounts) -> Iterator[Flow]:
             for read in reads
             if counts.sweeps(read) > 1 and not stage.is_overflow_fixup
         )
-    for write in (*stage.writes, *counts.tiling.partials):
+    writes = (*stage.writes, *counts.tiling.partials)
+    for write in {write.tensor if write.disjoint else write: write for write in writes}.values():
         buffer = space.buffers[write.tensor]
         if buffer.rarely_touched:
             continue
-        if write.indexed and not (write.in_runs or write is counts.tiling.shared_table):
+        if write.indexed and not (write.in_runs or write.disjoint or write is counts.tiling.shared_table):
             volume = _volume(counts, buffer, write.domain)
             yield Flow(
                 write.tensor,

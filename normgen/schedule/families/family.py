@@ -23,4 +23,5 @@ class Family(Generic[OwnConfig]):
     tilings: Callable[[Stage, Target, OwnConfig], Iterable[Tiling]]
     # The configs that a tuner tries in place of this tiling's.
     candidates: Callable[[Tiling], Sequence[OwnConfig]]
+    scans: bool = False  # only such a family is asked about a stage with a scan
     is_fallback: bool = False  # it is asked only if no family before it has a tiling

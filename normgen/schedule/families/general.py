@@ -8,22 +8,28 @@ from math import lcm
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.families.config import Config, chosen
 from normgen.schedule.families.family import Family
+from normgen.schedule.families.occupancy import is_costly
 from normgen.schedule.families.vectors import (
     GENERAL_THREADS,
+    more_when_short,
     squares,
     suits_ragged,
     threads_across,
     vector_width_along,
+    with_fitting_vectors,
 )
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.in_place import short_rows
+from normgen.schedule.loop_ir.nest import Nest
+from normgen.schedule.loop_ir.registers import registers_needed
 from normgen.schedule.loop_ir.stage import Stage
-from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling, power_of_two_above
+from normgen.schedule.loop_ir.tiling import REGISTERS_PER_SM, WARP, Run, Spread, Tiling, power_of_two_above
 from normgen.schedule.target import Target
 
 FIXUP_THREADS = 8  # for a row that few calls touch
 GENERAL_PACKS = 4
+COSTLY_REGISTERS = 64
 SLICE_BYTES = 512  # of a gathered row; shorter pieces at random places would slow memory down
 BUCKET_SLICE_BYTES = 1024  # longer, since a thread first waits for its bucket
 
@@ -34,9 +40,26 @@ class GeneralConfig(Config):
     packs: int | None = None
     line: int | None = None  # bytes of a gathered row in a slice
     sliced: int | None = None  # see `Tiling.sliced`
+    registers: int | None = None  # of a thread
+    vector_width: int | None = None
 
 
 def _tilings(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
+    for tiling in _layouts(with_fitting_vectors(stage, config.vector_width), target, config):
+        yield _capped(tiling, target, config)
+
+
+def _capped(tiling: Tiling, target: Target, config: GeneralConfig) -> Tiling:
+    """Left alone, the compiler spreads costly functions over so many registers that few warps fit an SM."""
+    is_large = tiling.space.estimate(tiling.blocks, target.sms) > target.sms
+    wants_cap = is_large and is_costly(tiling.stage)
+    if not (config.registers or (wants_cap and registers_needed(Nest(tiling)).total <= COSTLY_REGISTERS)):
+        return tiling
+    threads = min(REGISTERS_PER_SM // (config.registers or COSTLY_REGISTERS), target.limits.threads)
+    return replace(tiling, blocks_per_sm=max(1, min(threads // tiling.threads, target.limits.blocks)))
+
+
+def _layouts(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Tiling]:
     order, vector_width = stage.order, vector_width_along(stage, stage.order)
     if stage.is_overflow_fixup:
         yield _overflow_fixup(stage)
@@ -103,7 +126,8 @@ def _packs(stage: Stage, target: Target, threads: int, vector_width: int) -> int
     if _adds_up(stage) and not stage.serial:  # a thread sums those that go to one place
         return max(1, min(2 * GENERAL_PACKS // len(stage.writes), vectors // (threads * target.sms)))
     copies = max(1, sum(wide), stage.copies(stage.serial) * 2 if stage.serial else 0)
-    return max(1, min(GENERAL_PACKS, 2 * GENERAL_PACKS // copies, vectors // (threads * target.sms * 4)))
+    in_flight = 2 * GENERAL_PACKS * more_when_short(stage, vector_width) // copies
+    return max(1, min(GENERAL_PACKS, in_flight, vectors // (threads * target.sms * 4)))
 
 
 def _threads(stage: Stage, target: Target, config: GeneralConfig, vector_width: int) -> int:

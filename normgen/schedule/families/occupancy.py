@@ -29,6 +29,7 @@ class OccupancyConfig(Config):
     depth: int | None = None  # tiles that are prefetched
     per_sm: int | None = None  # blocks
     registers: int | None = None  # of a thread
+    vector_width: int | None = None
 
     @classmethod
     def for_persistent_blocks(cls) -> list[Self]:
@@ -79,7 +80,7 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     stage, nest = tiling.stage, Nest(tiling)
     looped = frozenset(dim for run in tiling.spread(Spread.PERSISTENT) for dim in run.dims)
     ahead = [] if _has_one_tile(tiling, target) else stage.loads_over(looped)
-    # A copy passes L1 by, so all blocks would queue at L2 for the few lines of a value that they share.
+    # A value that very many rows share is in L1 already.
     ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= MOST_SHARING]
     prefetched = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_prefetch(load)}
     streamed = sum(size for load, size in prefetched.items() if stage.is_streamed(load))
@@ -89,7 +90,9 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
         MAX_REGISTERS,
         SPARE_REGISTERS + registers_per_element(stage) * tiling.main.packs * tiling.vector_width,
     )
-    registers = max(registers + 32 * is_costly(stage), registers_needed(nest).total)
+    if is_costly(stage):  # its functions take registers, but warps that wait for loads need company
+        registers = min(registers + 16 * min(tiling.main.packs, 2), MAX_REGISTERS if streamed else 128)
+    registers = max(registers, registers_needed(nest).total)
     per_sm = max(1, min(_fitting(tiling, target, registers), 4))
     # Only other warps cover the wait for a load that is not prefetched.
     if streamed and not is_costly(stage) and all(read in prefetched for read in stage.streamed_reads):

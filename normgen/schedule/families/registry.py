@@ -21,7 +21,11 @@ def tilings(stage: Stage, target: Target, knobs: Knobs) -> Iterator[Tiling]:
     """Each family's usual one, and then all the others."""
     others: list[Iterator[Tiling]] = []
     for family in FAMILIES.values():
-        if family.applies(stage) and not (family.is_fallback and others):
+        if (
+            family.scans == bool(stage.scans)
+            and family.applies(stage)
+            and not (family.is_fallback and others)
+        ):
             own = iter(family.tilings(stage, target, family.config.of(knobs)))
             if usual := next(own, None):
                 others.append(own)

@@ -51,7 +51,6 @@ COLUMN_PACKS = (6, 12)  # rows for a thread whose vectors cross groups, without 
 
 @dataclass(frozen=True)
 class RowConfig(OccupancyConfig):
-    vector_width: int | None = None
     line: int | None = None  # bytes of neighbouring reduction groups in a tile
     team: int | None = None  # blocks
     cluster: int | None = None  # blocks

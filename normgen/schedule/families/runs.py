@@ -40,7 +40,8 @@ def _tilings(stage: Stage, target: Target, config: RunsConfig) -> Iterator[Tilin
     across = threads_across(-(-space.typical(columns) // vector_width), max(threads, WARP))
     if columns:
         runs.append(Run(columns, Spread.GRID, across, vector_width=vector_width))
-    packs = config.packs or RUN_PACKS
+    scatters = any(write.indexed and not write.in_runs for write in stage.writes)
+    packs = config.packs or (1 if scatters else RUN_PACKS)
     # Threads that each went their own way along short rows would ask for a sector at a time.
     row_bytes = across * vector_width * max((stream.dtype.size for stream in stage.streams), default=0)
     stretch = Stretch.VECTOR if row_bytes < CACHE_LINE and across < WARP else Stretch.STEPS

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from normgen.schedule.families.family import Family
-from normgen.schedule.families.occupancy import ROW_PACKS, OccupancyConfig, persist
+from normgen.schedule.families.occupancy import ROW_PACKS, OccupancyConfig, is_costly, persist
 from normgen.schedule.families.vectors import (
     GENERAL_THREADS,
     more_when_short,
     squares,
     threads_across,
     vector_width_along,
+    with_fitting_vectors,
 )
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import MAX_THREADS, WARP, Run, Spread, Tiling, power_of_two_above
@@ -19,6 +20,7 @@ from normgen.schedule.target import Target
 
 def _tilings(stage: Stage, target: Target, config: OccupancyConfig) -> Iterator[Tiling]:
     """One for each class of dims that some reduction crosses, as the one that persistent blocks go along."""
+    stage = with_fitting_vectors(stage, config.vector_width)
     for looped in stage.dim_classes(stage.domain):
         if stage.space.typical(looped) < WARP or not any(
             reduce.over.issuperset(looped) for reduce in stage.partial_reductions
@@ -61,7 +63,8 @@ def _persistent(
     vectors = -(-space.typical(looped) // vector_width)
     copies = sum(stage.copies(read.axes) for read in stage.streamed_reads)
     wanted = ROW_PACKS * more_when_short(stage, runs[0].vector_width if runs else vector_width)
-    packs = config.packs or max(1, wanted // max(copies, 1))
+    # More warps hide the latency of costly functions better than more elements for each do.
+    packs = config.packs or (1 if is_costly(stage) and stage.writes else max(1, wanted // max(copies, 1)))
     down = min(threads, power_of_two_above(-(-vectors // packs)))
     main = Run(looped, Spread.PERSISTENT, down, min(packs, -(-vectors // down)), vector_width)
     others = stage.dim_classes(stage.domain.difference(columns, looped))

@@ -1,17 +1,19 @@
 """How wide a stage's vectors can be, and how many threads lie across them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from math import gcd
 
 from normgen.ir.nodes import Load
-from normgen.schedule.geometry import VECTOR_BYTES
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, power_of_two_above, round_up
 
 SHORTEST_RAGGED = 16  # vectors in a row, so that its two partial ones are a small part
 GENERAL_THREADS = 256  # of a block, unless a family has a reason for others
 SQUARES = (32, 64)  # elements for a thread that transposes in its registers
+HEAVY_BYTES = 160  # that a thread loads and stores for one vector of the domain
 BUSY_THREADS = 1024  # on an SM, which then keep memory busy
 
 
@@ -22,6 +24,15 @@ def vector_width_along(stage: Stage, dims: tuple[str, ...]) -> int:
         return 1
     dense = all(space.is_dense(stream, dims) for stream in stage.streams)
     return gcd(stage.max_vector_width, space.divisor(space.size(dims if dense else dims[:1])))
+
+
+def with_fitting_vectors(stage: Stage, wanted: int | None) -> Stage:
+    """A thread with very many streams takes shorter vectors, so that more warps fit an SM."""
+    stores = (write for write in stage.writes if write.domain >= stage.domain)
+    each = sum(map(stage.item_bytes, stage.streamed_reads))
+    each += sum(stage.space.buffers[w.tensor].dtype.size * stage.copies(w.domain) for w in stores)
+    width = wanted or (MAX_VECTOR_WIDTH // 2 if each * MAX_VECTOR_WIDTH > HEAVY_BYTES else MAX_VECTOR_WIDTH)
+    return replace(stage, longest_vector=width) if width < stage.max_vector_width else stage
 
 
 def more_when_short(stage: Stage, vector_width: int) -> int:

@@ -1,4 +1,4 @@
-"""The nodes that gathers and scatters lower to, and the writes that a program is made of."""
+"""The nodes that gathers, scatters and scans lower to, and the writes that a program is made of."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import NO_AXES, Axes, Index, Load, Node
+from normgen.ir.nodes import NO_AXES, Axes, Index, Load, Node, Scan
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,6 +61,11 @@ class InRange(Node):
         return InRange(*operands)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class ExclusiveScan(Scan):
+    """Gives each position the result before its own."""
+
+
 @dataclass(frozen=True, eq=False)
 class Write:
     """Puts a value into a buffer for each element of `domain`.
@@ -82,6 +87,7 @@ class Write:
         False  # few rows go anywhere, so it has a kernel of its own, which the others leave at once
     )
     alone: bool = True  # no other write adds into the buffer
+    disjoint: bool = False  # it is one of several stores that fill the buffer between them
     in_runs: bool = False  # neighbours mostly go to one place
     scans: tuple[str, bool] | None = None  # the dim of its value's running sums, and whether from the end
     overwrites: str = ""  # the input whose memory the buffer is, which no kernel may read from here on

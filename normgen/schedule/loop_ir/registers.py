@@ -48,7 +48,9 @@ def _for_elements(nest: Nest) -> int:
     reduces_in_turns = any(
         reduce.axes & stage.rolled for reduce in (*stage.block_reductions, *stage.thread_reductions)
     )
-    ends = {STEP} if reduces_in_turns else {STEP, TURN}  # what changes in these is computed in each sweep
+    reduces_in_steps = any(STEP in nest.of(reduce.axes) for reduce in stage.thread_reductions)
+    # What changes in these is computed in each sweep.
+    ends = {loop for loop, reduces in ((STEP, reduces_in_steps), (TURN, reduces_in_turns)) if not reduces}
     rounds = max((life.last for life in lives.values()), default=0)
     lasting, waiting = 0, [0] * rounds
     for node, life in lives.items():

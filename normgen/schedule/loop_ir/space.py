@@ -71,6 +71,7 @@ class Space:
     typicals: dict[str, int] = field(default_factory=dict)  # symbol -> the value that schedules assume
     filled: dict[str, Filled] = field(default_factory=dict)  # by dim
     in_runs: set[Node] = field(default_factory=set)  # positions that are mostly their neighbour's
+    strips: dict[str, str] = field(default_factory=dict)  # a dim -> the one that counts its strips
 
     def fork(self) -> "Space":
         """For a line of search that may be given up."""
@@ -130,11 +131,11 @@ class Space:
         others = (self.divisor(stride) for dim, stride in buffer.strides.items() if dim not in along)
         return gcd(gcd(vector_width, *others) * buffer.dtype.size, buffer.alignment)
 
-    def add_dim(self, hint: str, size: IntExpr, typical: int) -> str:
+    def add_dim(self, hint: str, size: IntExpr, typical: int, limit: int | None = None) -> str:
         """A dim of the compiler's own. Its name starts with `$`, as no axis's does."""
         name = _unused(f"${hint}", self.dims)
         exact = size if isinstance(size, int) else None
-        self.dims[name] = Dim(name, name, size, exact or typical, exact, exact or 1)
+        self.dims[name] = Dim(name, name, size, exact or typical, exact or limit, exact or 1)
         return name
 
     def add_temporary(
@@ -154,7 +155,13 @@ class Space:
         order: list[str] = []
         for buffers in preferred, self.buffers.values():
             moving = [
-                [dim for dim, stride in b.strides.items() if dim in dims and stride != 0] for b in buffers
+                [
+                    each
+                    for dim, stride in buffer.strides.items()
+                    for each in dict.fromkeys([dim, self.strips.get(dim, dim)])
+                    if each in dims and stride != 0
+                ]
+                for buffer in buffers
             ]
             order += [dim for found in sorted(moving, key=len, reverse=True) for dim in found]
         return tuple(dict.fromkeys(order + self.ordered(dims)[::-1]))

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
-from normgen.ir.dtypes import DType
+from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import depths, walk
-from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce, Scan
+from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce, Scan, is_map
 from normgen.ir.primitives import PRIMITIVES
+from normgen.ir.program import Role
+from normgen.ir.reductions import selects
+from normgen.ir.scans import SCANS
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
 from normgen.schedule.loop_ir.positions import is_static
@@ -42,6 +45,7 @@ class Stage:
     unrolled: Axes = NO_AXES  # their elements are in registers together
     rolled: Axes = NO_AXES  # in one loop, whose turns load their elements
     finished_alone: tuple[Reduce, ...] = ()  # thread reductions that only a later kernel may need
+    longest_vector: int = MAX_VECTOR_WIDTH  # less where many values would crowd the registers
 
     def in_space(self, space: Space) -> "Stage":
         """For a fork of its space. What is known of the stage holds there too."""
@@ -70,15 +74,14 @@ class Stage:
         """Whether it only fixes up the rows whose buckets have overflowed."""
         return any(write.overflow_fixup for write in self.writes)
 
-    @property
-    def scans(self) -> tuple[str, bool] | None:
-        return next((write.scans for write in self.writes), None)
+    @cached_property
+    def scans(self) -> list[Scan]:
+        return [node for node in self.nodes if isinstance(node, Scan)]
 
     @cached_property
     def scan_state_bytes(self) -> int:
         """Of shared memory, for each running result of a thread. A recurrence has two reals."""
-        has_factors = any(isinstance(node, Scan) and node.factor for node in self.nodes)
-        return 2 * self.space.real.size if has_factors else DType.I64.size
+        return 2 * self.space.real.size if any(scan.factor for scan in self.scans) else DType.I64.size
 
     @cached_property
     def adds_in_runs(self) -> bool:
@@ -120,6 +123,36 @@ class Stage:
     def thread_reductions(self) -> list[Reduce]:
         return [node for node in self.nodes if isinstance(node, Reduce) and node.over <= self.serial]
 
+    @cached_property
+    def strict_nodes(self) -> set[Node]:
+        """Those that must get the same bits in every kernel: all that an extreme or a comparison may see."""
+        if not self.space.strict:
+            return set()
+        buffers = self.space.buffers
+        handed_on = (
+            write
+            for write in self.writes
+            if buffers[write.tensor].temporary or buffers[write.tensor].role.is_for_backward
+        )
+        compared = (
+            node
+            for node in self.nodes
+            if node.kind is not Kind.REAL or isinstance(node, Scan) or selects(node)
+        )
+        return set(walk([*compared, *operands_of(handed_on)]))
+
+    @cached_property
+    def quick_nodes(self) -> set[Node]:
+        """Those that may take the hardware's approximations, whose error is lost in that of a statistic."""
+        inexact: set[Node] = set()
+        for node in self.nodes if self.space.real is DType.F32 else ():
+            is_saved = isinstance(node, Load) and self.space.buffers[node.tensor].role is Role.SAVED
+            is_running = isinstance(node, Scan) and not SCANS[node.function].selects
+            if is_saved or is_running or isinstance(node, Reduce) or not inexact.isdisjoint(node.operands):
+                inexact.add(node)
+        by_counts = {node for node in inexact if is_map(node, "div") and not node.operands[1].axes}
+        return inexact - by_counts - self.strict_nodes
+
     def source_of(self, read: Read) -> Read:
         """For a gather among a thread's own registers, the load that fills them."""
         if isinstance(read, Lookup) and self.unrolled.issuperset(read.indexed) and not read.counts:
@@ -153,7 +186,9 @@ class Stage:
         instructions = sum(
             PRIMITIVES[node.function].instructions * self.copies(node.axes) for node in self._functions
         )
-        return instructions / max(1, sum(map(self.element_bytes, self.streams)))
+        strips = {dim: strip for dim, strip in self.space.strips.items() if strip in self.domain}
+        places = self.space.typical(strips) / self.space.typical(strips.values())
+        return instructions / max(1, places * sum(map(self.element_bytes, self.streams)))
 
     @cached_property
     def _functions(self) -> list[Map]:
@@ -252,8 +287,8 @@ class Stage:
         """The elements of the domain that fill a vector of each heavy stream, as far as registers allow."""
         if any(w.combine == "add" and w.domain >= self.domain and not w.in_runs for w in self.writes):
             # Atomics cost by the sector, so neighbouring threads must fill one between them.
-            return min(self._vector_width_for_loads, VECTOR_BYTES // 4)
-        return self._vector_width_for_loads
+            return min(self._vector_width_for_loads, VECTOR_BYTES // 4, self.longest_vector)
+        return min(self._vector_width_for_loads, self.longest_vector)
 
     @cached_property
     def _vector_width_for_loads(self) -> int:

@@ -232,19 +232,23 @@ class Tiling:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])
 
     @property
+    def scan_scratch(self) -> int:
+        """The shared memory through which warps pass on their running results."""
+        columns = prod(run.vector_width for run in self.all_runs if run is not self.main)
+        return self.threads * columns * self.stage.scan_state_bytes if self.stage.scans else 0
+
+    @property
     def scratch_limit(self) -> int:
-        """The shared memory of running sums, or the most that merges need: two arrays of states at once."""
-        if self.stage.scans:
-            columns = prod(run.vector_width for run in self.all_runs if run is not self.main)
-            return self.threads * columns * self.stage.scan_state_bytes
+        """The shared memory of scans, and the most that merges need: two arrays of states at once."""
+        if self.stage.scans and not (self.stage.block_reductions or self.stage.partial_reductions):
+            return self.scan_scratch
         sizes = {(reducer_of(r), r.value): reducer_of(r).reals for r in self.stage.block_reductions}
         largest = sorted(sizes.values())[-2:]
         state_bytes = self.space.real.size * max(2, sum(largest))
         slots = self.runs[0].width if self.reduces_in_steps and self.runs[0] is not self.main else 1
         slots *= max((self.stage.copies(reduce.axes) for reduce in self.stage.block_reductions), default=1)
-        return (
-            max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes) + 32
-        )
+        merging = max(self.threads * SCRATCH_PER_THREAD, (max(self.threads, slots) + MAX_TEAM) * state_bytes)
+        return self.scan_scratch + merging + 32
 
     def share_of(self, reduce: Reduce) -> Reduce:
         """What a block finds of a partial reduction. Where blocks only add up, it crosses no run in part."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
-from normgen.ir.dtypes import holder_of
+from normgen.ir.dtypes import DType, holder_of
 from normgen.ir.graph import Label
 from normgen.ir.nodes import Load, Node, Reduce
 from normgen.schedule.loop_ir.effects import Write
@@ -16,6 +16,8 @@ class LoweringOption(Flag):
     PLAIN = 0
     SLICED = auto()  # each part of a `concat` is stored and reduced by itself
     TAPS = auto()  # each position of a short window is a read of its own
+    STRIPS = auto()  # a thread takes a few neighbours along a window's dim, which share their reads
+    FUSED_SCANS = auto()  # a scan is run in each kernel that needs it, and not stored
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
     DIRECT = auto()  # a scatter adds into its output
     SPARSE = auto()  # it does so even where each destination could ask its few sources
@@ -47,10 +49,11 @@ class Lowering:
     writes: list[Write] = field(default_factory=list)
     _stored: dict[Node, Load] = field(default_factory=dict)
 
-    def through_memory(self, value: Node) -> Load:
+    def through_memory(self, value: Node, dtype: DType | None = None) -> Load:
         if value not in self._stored:
             space, unnamed = self.space, value.function if isinstance(value, Reduce) else "value"
-            name, dtype = space.labels.get(value, Label()).name or unnamed, holder_of(value.kind, space.real)
+            name = space.labels.get(value, Label()).name or unnamed
+            dtype = dtype or holder_of(value.kind, space.real)
             buffer = space.add_temporary(name, dtype, space.memory_order(value.axes))
             self.writes.append(Write(buffer.name, value, buffer.dims))
             self._stored[value] = buffer.load()

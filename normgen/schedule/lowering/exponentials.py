@@ -28,6 +28,18 @@ class _Weighted(NamedTuple):
     )
 
 
+class _Functions(NamedTuple):
+    """The reductions that give one result, by the state that it comes from."""
+
+    alone: str
+    beside_weights: str
+    beside_moment: str
+
+
+_TOP = _Functions("top", "weighted_top", "mass_top")
+_MASS = _Functions("rescaled_sum", "weighted_mass", "mass")
+
+
 def rescale_sums(lowering: Lowering) -> None:
     space, nodes = lowering.space, walk(operands_of(lowering.writes))
     found = {node: parts for node in nodes if (parts := _weighted_exponential(node))}
@@ -37,36 +49,42 @@ def rescale_sums(lowering: Lowering) -> None:
     with_moments = {
         each.top for each in found.values() if any(_maximum_in(t) is each.top for t, _ in each.terms)
     }
+    with_weights = {each.top: each.weights for each in found.values() if _may_share_a_state(each)}
     new: dict[Node, Node] = {}
 
     def updated(factor: Node) -> Node:
         return new.get(factor) or factor.with_operands(*map(updated, factor.operands))
 
-    def of_state(top: Reduce, plain: str, weighed: str) -> Node:
+    def weighted(function: str, weights: list[Node], top: Reduce) -> Node:
+        term = apply("times_exp", _joined("mul", list(map(updated, weights))), new[top.value])
+        return Reduce(function, term, top.over)
+
+    def of_state(top: Reduce, functions: _Functions) -> Node:
         exponent = new[top.value]
         if top in with_moments:
-            return _weighed(space, weighed, exponent, exponent, top.over)
-        return Reduce(plain, apply("exp", exponent), top.over)
+            return _weighed(space, functions.beside_moment, exponent, exponent, top.over)
+        if top in with_weights:
+            return weighted(functions.beside_weights, with_weights[top], top)
+        return Reduce(functions.alone, apply("exp", exponent), top.over)
 
     def summed(term: Node, top: Reduce) -> Node:
         if term.axes.isdisjoint(top.over):
-            return apply("mul", updated(term), of_state(top, "rescaled_sum", "mass"))
+            return apply("mul", updated(term), of_state(top, _MASS))
         return _moment(space, updated(term.operands[0]), new[top.value], top.over)
 
     for node in nodes:
         if node in tops:
             assert isinstance(node, Reduce)
-            new[node] = of_state(node, "top", "mass_top")
+            new[node] = of_state(node, _TOP)
         elif node in found:
             assert isinstance(node, Reduce)
             top, outside, weights, terms = found[node]
             if terms:
                 total = _joined("add", [apply("mul", summed(term, top), sign) for term, sign in terms])
             elif weights:
-                term = apply("times_exp", _joined("mul", list(map(updated, weights))), new[top.value])
-                total = Reduce("rescaled_sum", term, node.over)
+                total = weighted("weighted_sum", weights, top)
             else:
-                total = of_state(top, "rescaled_sum", "mass")
+                total = of_state(top, _MASS)
             total = _joined("mul", [_if_finite(new[top], total), *map(updated, outside)])
             new[node] = apply("div", total, space.size_node(node.over)) if node.function == "mean" else total
         else:
@@ -74,6 +92,14 @@ def rescale_sums(lowering: Lowering) -> None:
         if node in space.labels:
             space.labels.setdefault(new[node], space.labels[node])
     lowering.writes = rewritten(lowering.writes, new)
+
+
+def _may_share_a_state(total: _Weighted) -> bool:
+    """Whether the maximum would be found no later, and no more often, beside this weighted sum."""
+    weights = walk(total.weights)
+    return bool(weights) and all(
+        node.axes <= total.top.value.axes and not isinstance(node, Reduce) for node in weights
+    )
 
 
 def _joined(function: str, operands: list[Node]) -> Node:

@@ -5,10 +5,11 @@ from itertools import takewhile
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import replace as substitute
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Size
+from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Map, Node, Param, Size
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers
 from normgen.schedule.loop_ir.effects import InRange, Lookup, operands_of, rewritten
+from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import WORTH_SHARING
 from normgen.schedule.lowering.context import Lowering, LoweringOption
@@ -19,6 +20,7 @@ WORTH_HOISTING = 16  # instructions of a value, and elements that share it, from
 _SURELY_DEAR, _HIDES_A_LAUNCH = 32, 1 << 23
 _LOAD_INSTRUCTIONS = 3
 _SHORTEST_VECTOR = 4
+_GATHERED_OFTEN = 4  # times for each element
 
 
 def hoist_small_values(lowering: Lowering) -> None:
@@ -32,7 +34,9 @@ def hoist_small_values(lowering: Lowering) -> None:
 
     def is_dear(value: Node, user: Node) -> bool:
         """Where neighbours in memory differ in it, so that a vector does not share it."""
-        if costs.get(value, 0) < WORTH_HOISTING or value.kind is not Kind.REAL or not value.axes:
+        if value not in costs or value.kind is not Kind.REAL or not value.axes:
+            return False
+        if costs[value] < WORTH_HOISTING and not _is_strided(space, value):
             return False
         is_small = space.typical(user.axes) >= max(WORTH_HOISTING * space.typical(value.axes), WORTH_SHARING)
         shared = takewhile(lambda dim: dim not in value.axes, space.memory_order(user.axes))
@@ -51,6 +55,29 @@ def hoist_small_values(lowering: Lowering) -> None:
         lowering.writes = ahead.writes + rewritten(
             writes, substitute(operands_of(writes), loads, space.labels)
         )
+
+
+def before_gathering(lowering: Lowering, gather: Gather) -> Node:
+    """Its source, from memory if many elements would each work it out from several tensors."""
+    space, source = lowering.space, gather.source
+    reads = [node for node in walk([source]) if isinstance(node, Load | Lookup) and node.axes == source.axes]
+    is_shared = space.typical(gather.axes) >= max(_GATHERED_OFTEN * space.typical(source.axes), WORTH_SHARING)
+    if (
+        len(reads) > 1
+        and is_shared
+        and isinstance(source, Map)
+        and not all(map(is_regular, gather.positions))
+    ):
+        return lowering.through_memory(source) if lowering.options.take(LoweringOption.HOISTED) else source
+    return source
+
+
+def _is_strided(space: Space, node: Node) -> bool:
+    """Whether it is a read whose elements lie apart, as those of one tap in a convolution's weights do."""
+    if not isinstance(node, Load | Lookup):
+        return False
+    strides = space.buffers[node.tensor].strides
+    return len(node.axes) == 1 and strides.get(min(node.axes), 1) not in (0, 1)
 
 
 def _instructions(space: Space, node: Node) -> int | None:

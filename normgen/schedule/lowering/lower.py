@@ -38,17 +38,19 @@ from normgen.schedule.lowering.chains import join_scatters
 from normgen.schedule.lowering.context import Lowering, LoweringOption, LoweringOptions
 from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
+from normgen.schedule.lowering.folding import with_folded_norms
 from normgen.schedule.lowering.gather import gather_at, in_range
-from normgen.schedule.lowering.hoisting import hoist_small_values
+from normgen.schedule.lowering.hoisting import before_gathering, hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
 from normgen.schedule.lowering.parts import without_parts
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
 from normgen.schedule.lowering.saved import read_saved
-from normgen.schedule.lowering.scans import finish_in_scans, lower_scan
+from normgen.schedule.lowering.scans import finish_in_scans, fuse_scans, lower_scan
 from normgen.schedule.lowering.scatter import lower_scatter
 from normgen.schedule.lowering.segments import SAMPLED_MEAN, in_atomics, lower_sampled_mean
+from normgen.schedule.lowering.strips import in_strips
 from normgen.schedule.pattern import Pattern
 
 # Of all the lowerings of one program together, which bounds the time that they take.
@@ -71,6 +73,11 @@ def lowerings(program: Program, pattern: Pattern) -> Iterator[Lowering]:
 def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowering:
     options = LoweringOptions(chosen)
     program, pattern, slices = without_parts(program, pattern, options)
+
+    def count(axes: Axes) -> int:
+        return prod(dim.typical for dim in pattern.dims if dim.axis in axes)
+
+    program = with_folded_norms(program, count)
     labels = dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {
@@ -78,10 +85,6 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
         for name, value in program.stores.items()
         if empty.isdisjoint(value.domain if isinstance(value, Put) else program.tensors[name].axes)
     }
-
-    def count(axes: Axes) -> int:
-        return prod(dim.typical for dim in pattern.dims if dim.axis in axes)
-
     atomic = in_atomics(stores.values(), labels, count, pattern.deterministic)
     joined = join_scatters(atomic.values(), labels, count)
     stores = {name: joined[atomic[value]] for name, value in stores.items()}
@@ -109,12 +112,14 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
         else:
             lowering.writes.append(Write(name, lowered[value], space.buffers[name].dims))
     _drop_unread(lowering)
+    in_strips(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
     scale_reductions(lowering, with_sums=not program.is_derivative)
     hoist_small_values(lowering)
     relay_odd_ones(lowering)
     finish_in_scans(lowering)
+    fuse_scans(lowering)
     read_saved(lowering)
     return lowering
 
@@ -170,7 +175,7 @@ def _lower_gather(lowering: Lowering, gather: Gather, empty: Axes) -> Node:
     fill = gather.fill or constant(nan if gather.kind is Kind.REAL else 0, gather.kind)
     if not empty.isdisjoint(places):
         return apply("where", valid, fill, fill)
-    indexed = gather_at(lowering, gather.source, places)
+    indexed = gather_at(lowering, before_gathering(lowering, gather), places)
     if (
         gather.trusted
         or valid is Const(True)

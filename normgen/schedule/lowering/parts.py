@@ -45,15 +45,14 @@ def without_parts(
 
 
 def _short_windows(program: Program, pattern: Pattern) -> list[AxisSum]:
-    """As sums of single positions: the short axes that slide a gather along the innermost axis in memory."""
+    """As sums of single positions: the short axes that slide a gather along another."""
     sizes = {dim.axis: dim.size for dim in pattern.dims}
-    innermost = {name for layout in pattern.layouts for name, stride in layout.strides if stride == 1}
     found: dict[str, int] = {}
     for node in walk(program.stores.values()):
         for axis, position in (
             zip(node.indexed, node.positions, strict=True) if isinstance(node, Gather) else ()
         ):
-            if axis in innermost and is_regular(position) and step_along(position, axis) == 1:
+            if is_regular(position) and step_along(position, axis) == 1:
                 others = ((other, sizes[other]) for other in sorted(position.axes - {axis}))
                 found |= {other: size for other, size in others if isinstance(size, int) and size > 1}
     fits = prod(found.values()) <= MOST_TAPS and 0 not in sizes.values()

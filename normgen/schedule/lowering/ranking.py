@@ -1,4 +1,4 @@
-"""`argtop`: a round of reduction for each place, or for many places of a long row, a count of better rivals.
+"""`argtop`: sorted lists for a few places, a round of reduction for each, or a count of better rivals.
 
 Elements are compared by integer keys, the first that differs deciding, and no two of a row have the same.
 """
@@ -9,6 +9,7 @@ from normgen.ir.dtypes import DType, Kind
 from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Reduce, axes_among
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.ranking import MOST_PLACES
+from normgen.ir.reductions import LEADERS
 from normgen.schedule.int_expr import ceil_div, times
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.lowering.context import Lowering
@@ -17,6 +18,7 @@ from normgen.schedule.lowering.gather import gather_at, in_range
 MOST_RANKED_VISITS = 1 << 15  # places times elements of a row; more rounds make code that is slow to compile
 MOST_RIVALS = 1024  # that each compare themselves with all the others
 
+_LONGEST_SORTED = 2048  # elements of a row; with more threads, merging their lists costs more than rounds do
 _NONE, _HALF = -(2**63), 2**32
 
 Keys = list[Node]
@@ -37,6 +39,9 @@ def lower_top(lowering: Lowering, value: Node, over: Axes, into: str) -> Node:
     if places > 2 and len(over) == 1 and places * len(keys) * space.typical(over) > MOST_RANKED_VISITS:
         return _position(keys, _by_counting(lowering, keys, min(over), places, into))
     tops = [_best(keys, over)]
+    kept = next((kept for kept in LEADERS if 2 < places <= kept), None)
+    if kept and len(keys) == 1 and (space.limit(over) or _HALF) <= _LONGEST_SORTED:
+        tops = [[Reduce(f"place_{place}_of_{kept}", keys[0], over)] for place in range(places)]
     while len(tops) < places:
         tops.append(_best(keys, over, among=_precede(tops[-1], keys)))
     *earlier, found = (_position(keys, top[-1]) for top in tops)

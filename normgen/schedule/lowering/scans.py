@@ -1,18 +1,20 @@
 """Scans. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
 
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from normgen.ir.dtypes import holder_of
-from normgen.ir.graph import Label, walk
+from normgen.ir.graph import Label, rewrite, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
 from normgen.ir.primitives import apply
 from normgen.ir.scans import SCANS, identity_of
 from normgen.passes.simplify import constant
 from normgen.schedule.int_expr import ceil_div
-from normgen.schedule.loop_ir.effects import Lookup, Write
-from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.loop_ir.effects import ExclusiveScan, Lookup, Write, operands_of, rewritten
+from normgen.schedule.loop_ir.positions import with_one_shift
+from normgen.schedule.loop_ir.stage import domain_of
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range
 
 LONGEST_SCAN = 1 << 16  # elements, which one block goes through in about the time of two more launches
@@ -85,6 +87,44 @@ def finish_in_scans(lowering: Lowering) -> None:
             for write in lowering.writes
             if write is not scan
         ]
+
+
+def fuse_scans(lowering: Lowering) -> None:
+    """Puts scans in place of the reads of their results, and lets their kernels take any other work."""
+    space, writes = lowering.space, lowering.writes
+    scanning, nodes = [write for write in writes if write.scans], walk(operands_of(writes))
+    domains = {write.domain for write in writes if not write.scans}
+    domains |= {domain_of(node) for node in nodes if isinstance(node, Reduce)}
+    has_company = len(scanning) > 1 or any(d >= write.domain for write in scanning for d in domains)
+    if not has_company or not lowering.options.take(LoweringOption.FUSED_SCANS):
+        return
+    stored = {w.tensor: w.value for w in scanning if space.buffers[w.tensor].temporary}
+    scans = {name: scan for name, scan in stored.items() if isinstance(scan, Scan)}
+    for read in (node for node in nodes if isinstance(node, Lookup) and node.tensor in scans):
+        if not _lags(read, scans[read.tensor]):
+            del scans[read.tensor]
+
+    @cache
+    def fused(node: Node) -> Node:
+        if not isinstance(node, Load | Lookup) or node.tensor not in scans:
+            return node
+        scan = rewrite([scans[node.tensor]], fused, space.labels)[scans[node.tensor]]
+        assert isinstance(scan, Scan)
+        if isinstance(node, Load):
+            return scan
+        before = ExclusiveScan(scan.function, scan.value, scan.axis, scan.from_the_end, scan.factor)
+        if SCANS[scan.function].identity == 0:  # which a read outside its buffer gives too
+            return before
+        return apply("where", in_range(space, node.positions[0], scan.axis), before, constant(0, scan.kind))
+
+    kept = [replace(write, scans=None) for write in writes if write.tensor not in scans]
+    lowering.writes = rewritten(kept, rewrite(operands_of(kept), fused, space.labels))
+
+
+def _lags(read: Lookup, scan: Scan) -> bool:
+    """Whether it reads each result one step after the scan has found it."""
+    before = with_one_shift(apply("add", Index(scan.axis), 1 if scan.from_the_end else -1))
+    return read.indexed == (scan.axis,) and with_one_shift(read.positions[0]) is before
 
 
 def _reads(node: Node, tensor: str) -> bool:

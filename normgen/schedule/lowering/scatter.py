@@ -14,6 +14,7 @@ from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range, reporting
 from normgen.schedule.lowering.inverse import without_scatter
+from normgen.schedule.lowering.ties import with_packed_ties
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
 # The most terms that an average destination adds up in f32. Atomics on f32 take four neighbours at once and
@@ -44,7 +45,10 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _greatest(lowering, scatter)
     if function == "prod":
         return _product(lowering, scatter)
-    if not in_runs and (gathered := without_scatter(lowering, scatter)) is not None:
+    if (
+        not in_runs
+        and (gathered := without_scatter(lowering, with_packed_ties(lowering, scatter))) is not None
+    ):
         return gathered
     if function == "count":
         return apply(

@@ -28,12 +28,14 @@ _MOST_TILED = 6  # candidates in one greedy step
 def plainest(lowering: Lowering, target: Target) -> PartialPlan:
     partial = PartialPlan(lowering, target, lowering.space, lowering.writes)
     while partial.pending:
-        partial = _first_step(partial)
+        following = _first_step(partial)
+        assert following is not None, "the plainest lowering always has a plan"
+        partial = following
     return partial
 
 
-def _first_step(partial: PartialPlan) -> PartialPlan:
-    return next(tiled for candidate in partial.candidates() for tiled in candidate.plans({}))
+def _first_step(partial: PartialPlan) -> PartialPlan | None:
+    return next((tiled for candidate in partial.candidates() for tiled in candidate.plans({})), None)
 
 
 @dataclass(eq=False)
@@ -53,7 +55,7 @@ class Search:
         self._effort = 0
 
     def plans(self, lowerings: Iterable[Lowering]) -> list[PartialPlan]:
-        """Whole ones, the cheapest first."""
+        """Whole ones, the cheapest first. Only the plainest lowering is sure to have one."""
         starts = [
             PartialPlan(lowering, self.target, lowering.space, lowering.writes) for lowering in lowerings
         ]

@@ -52,7 +52,7 @@ class PendingWork:
         read = {node.tensor for node in self.nodes if isinstance(node, Read)}
         blocked |= {write for write in pending if write.overwrites in read}
         earlier: dict[str, set[str]] = {}
-        for write in pending:  # only additions may overtake each other
+        for write in (write for write in pending if not write.disjoint):  # only additions may overtake others
             if earlier.setdefault(write.tensor, set()) - ({"add"} & {write.combine}):
                 blocked.add(write)
             earlier[write.tensor].add(write.combine)
@@ -163,7 +163,8 @@ class PendingWork:
             if not self.needs[sink] <= finished:
                 continue
             if isinstance(sink, Write):
-                fits = sink.is_plain or sink.domain == choice.domain or sink.overwrites or sink.in_runs
+                is_store = sink.is_plain or sink.disjoint or sink.overwrites
+                fits = is_store or sink.domain == choice.domain or sink.in_runs
                 if fits and not (
                     sink.own_kernel or sink.overflow_fixup or sink.scans or _is_full(writes, domain)
                 ):

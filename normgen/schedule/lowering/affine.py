@@ -1,0 +1,104 @@
+"""Gives each sum of multiples of indices one spelling, so that equal positions are one node."""
+
+from collections import Counter
+from functools import partial, reduce
+from typing import NamedTuple
+
+from normgen.ir.dtypes import Kind
+from normgen.ir.nodes import Const, Index, Map, Node
+from normgen.ir.primitives import PRIMITIVES, Typing, apply
+from normgen.passes.simplify import build, simplify
+from normgen.schedule.loop_ir.effects import InRange, Lookup
+from normgen.schedule.loop_ir.positions import span_of
+from normgen.schedule.loop_ir.space import Space
+
+_LARGEST = 2**31  # of the numbers in a sum, so that none wraps around
+
+
+class _Affine(NamedTuple):
+    steps: dict[str, int]  # by dim; none is 0
+    start: int
+
+    def plus(self, other: "_Affine", times: int = 1) -> "_Affine":
+        steps = Counter(self.steps)
+        steps.update({dim: step * times for dim, step in other.steps.items()})
+        return _Affine({dim: step for dim, step in steps.items() if step}, self.start + other.start * times)
+
+    def node(self) -> Node:
+        terms = [build("mul", Index(dim), self.steps[dim]) for dim in sorted(self.steps)]
+        if not terms:
+            return Const(self.start)
+        return build(
+            "sub" if self.start < 0 else "add", reduce(partial(apply, "add"), terms), abs(self.start)
+        )
+
+
+_ZERO = _Affine({}, 0)
+
+
+class AffineFolder:
+    """A rule for `rewrite`. It also decides the tests and divisions whose outcome no index changes."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._forms: dict[Node, _Affine] = {}
+
+    def __call__(self, node: Node) -> Node:
+        form = self._form(node)
+        if form is None or max(map(abs, [form.start, *form.steps.values()])) >= _LARGEST:
+            return self._decided(node)
+        node = form.node()
+        self._forms[node] = form
+        return node
+
+    def _known(self, node: Node) -> _Affine | None:
+        match node:
+            case Index(dim):
+                return _Affine({dim: 1}, 0)
+            case Const(value) if node.kind is Kind.INT:
+                return _Affine({}, int(value))
+        return self._forms.get(node)
+
+    def _form(self, node: Node) -> _Affine | None:
+        if not isinstance(node, Map) or node.kind is not Kind.INT:
+            return None
+        match node.function, [self._known(operand) for operand in node.operands]:
+            case "add" | "sub", [_Affine() as a, _Affine() as b]:
+                return a.plus(b, 1 if node.function == "add" else -1)
+            case "neg", [_Affine() as a]:
+                return _ZERO.plus(a, -1)
+            case "mul", [_Affine() as a, _Affine() as b] if not (a.steps and b.steps):
+                return _ZERO.plus(a, b.start) if a.steps else _ZERO.plus(b, a.start)
+            case "floor_div" | "remainder", [_Affine() as a, _Affine() as b] if _divides_steps(b, a):
+                if node.function == "remainder":
+                    return _Affine({}, a.start % b.start)
+                return _Affine({dim: step // b.start for dim, step in a.steps.items()}, a.start // b.start)
+        return None
+
+    def _decided(self, node: Node) -> Node:
+        match node:
+            case Lookup(tensor, paired, indexed, positions, kind, counts):
+                places = dict(zip(indexed, positions, strict=True))
+                dims = tuple(self._space.ordered(indexed))
+                return Lookup(tensor, paired, dims, tuple(places[dim] for dim in dims), kind, counts)
+            case InRange(index, Const(size), reported) if span := span_of(index, self._space):
+                if 0 <= span[0] <= span[1] < size:
+                    return Const(True)
+                is_outside = span[1] < 0 or span[0] >= size
+                return Const(False) if is_outside and reported is Const(False) else node
+            case Map("and", (Const(False), _) | (_, Const(False))):
+                return Const(False)
+            case Map(function, (left, right)) if PRIMITIVES[function].typing is Typing.COMPARE:
+                a, b = self._known(left), self._known(right)
+                if a is not None and b is not None and a.steps == b.steps:
+                    return build(function, a.start, b.start)
+            case Map("add" | "and" | "or" | "not" | "where"):
+                return simplify(node)
+            case Map(_, operands) if all(isinstance(operand, Const) for operand in operands):
+                return simplify(node) if node.kind is not Kind.REAL else node
+        return node
+
+
+def _divides_steps(divisor: _Affine, dividend: _Affine) -> bool:
+    is_number = not divisor.steps and divisor.start > 0
+    return is_number and all(step % divisor.start == 0 for step in dividend.steps.values())
