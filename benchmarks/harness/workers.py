@@ -14,16 +14,25 @@ Result = TypeVar("Result")
 
 # Workers fork from a server that has paid for the slow imports and never touches the GPU.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["cupy", "torch", "torch.fx.experimental.symbolic_shapes"])
+_PRELOADED = ["cupy", "torch", "torch.fx.experimental.symbolic_shapes"]
+_context.set_forkserver_preload(_PRELOADED)
 _process_table = threading.Lock()  # starting one process polls all the others
 
 
 class Failure(Exception):
     """A call raised, crashed its process or did not return."""
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return "out of memory" in str(self)
 
-def start_server() -> None:
-    """Returns at once, so that the server's imports and the caller's own run side by side."""
+
+def start_server(modules: Sequence[str] = ()) -> None:
+    """Returns at once, so that the server's imports, with these modules, run beside the caller's own."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
+        "1"  # or a library that looks for a GPU would spoil the forks
+    )
+    _context.set_forkserver_preload([*_PRELOADED, *modules])
     multiprocessing.forkserver.ensure_running()
 
 
@@ -114,3 +123,21 @@ def spread(
 
     with ThreadPoolExecutor(len(workers)) as threads:
         return list(threads.map(run, jobs))
+
+
+def side_by_side(work: Callable[[Job], None], jobs: Sequence[Job], at_once: int) -> dict[Job, Failure]:
+    """Gives the jobs that failed. One that runs out of memory beside the others runs again later, alone."""
+
+    def attempt(job: Job) -> Failure | None:
+        try:
+            work(job)
+        except Failure as failure:
+            return failure
+        return None
+
+    with ThreadPoolExecutor(at_once) as threads:
+        outcomes = dict(zip(jobs, threads.map(attempt, jobs), strict=True))
+    outcomes |= {
+        job: attempt(job) for job, failure in outcomes.items() if failure and failure.is_out_of_memory
+    }
+    return {job: failure for job, failure in outcomes.items() if failure}

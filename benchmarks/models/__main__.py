@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,50 +27,62 @@ COLUMNS = {
 }
 PATIENCE = 300  # seconds for a first step
 
+# Every worker would take seconds to import these.
+_LIBRARIES = "torch._dynamo", "timm", "transformers.modeling_utils", "diffusers.models.modeling_utils"
+
 Table = dict[str, dict[str, dict[str, Any]]]  # by model, variant and column
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--models", nargs="+", help="only these")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[1:])
-    parser.add_argument("--starts", action="store_true", help="time first steps too, each in a new process")
-    parser.add_argument(
-        "--jobs", type=int, default=3, help="models that compile at once (default: %(default)s)"
-    )
-    parser.add_argument("--profile", action="store_true", help="list the slowest kernels between products")
-    parser.add_argument("--json", type=Path, help="write all figures to this file")
+    add = parser.add_argument
+    add("--models", nargs="+", help="only these")
+    add("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[1:])
+    add("--starts", nargs="*", metavar="MODEL", help="time the first steps of these too, or of all")
+    add("--jobs", type=int, default=3, help="models that compile at once (default: %(default)s)")
+    add("--profile", action="store_true", help="list the slowest kernels between products")
+    add("--json", type=Path, help="keep all figures in this file, as they come")
     return parser
 
 
 class Run:
     """All models compile first, a few at a time. Then each is timed alone."""
 
-    def __init__(self, variants: Sequence[str], caches: str) -> None:
+    def __init__(
+        self, variants: Sequence[str], starts: Collection[str], caches: str, output: Path | None
+    ) -> None:
         self.table: Table = defaultdict(lambda: defaultdict(dict))
-        self._variants, self._caches = variants, caches
+        self._variants, self._starts, self._caches, self._output = variants, starts, caches, output
         self._workers: dict[Worker, str] = {}
-        self._alone = threading.Lock()
+        self._noting = threading.Lock()
 
-    def time_starts(self, model: str) -> None:
-        """From empty caches, and then from those that this left. Dynamo alone is the floor."""
-        compiled = [variant for variant in self._variants if variant in ("inductor", "normgen")]
-        starts = [(variant, column) for variant in compiled for column in ("cold_s", "warm_s")]
-        for variant, column in (*starts, ("dynamo", "warm_s")):
-            if figures := self._first_step(worker := Worker(), model, variant):
-                self.table[model][variant][column] = figures["first_s"]
-            worker.stop()
-
-    def prepare(self, model: str) -> None:
-        """Liger rebinds functions of transformers, so it gets a process of its own."""
+    def variants_of(self, model: str) -> list[str]:
+        """Where only the loss is returned, Liger is the peer."""
         from benchmarks.models.compiled_models import WITH_LIGER
 
-        shared = Worker()
-        for variant in (of for of in self._variants if of != "liger" or model in WITH_LIGER):
-            worker = Worker() if variant == "liger" else shared
-            if figures := self._first_step(worker, model, variant):
-                self.table[model][variant] |= figures
-                self._workers[worker] = model
+        left_out = "inductor" if model in WITH_LIGER else "liger"
+        return [variant for variant in self._variants if variant != left_out]
+
+    def prepare(self, model: str) -> None:
+        """Each start has a new process. The first compiler's cold one then runs all variants but Liger."""
+        shared, variants = Worker(), self.variants_of(model)
+        compilers = [of for of in variants if of in ("inductor", "normgen") and model in self._starts]
+        caches = tempfile.mkdtemp(dir=self._caches)
+        hosts = {
+            variant: Worker() if variant == "liger" else shared for variant in variants
+        }  # it patches modules
+        try:
+            for variant in compilers[1:]:
+                self._time_start(model, variant, caches, "cold_s")
+            for variant in sorted(variants, key=lambda variant: variant not in compilers[:1]):
+                seconds = self._first_step(hosts[variant], model, variant, caches)
+                self._note(model, variant, {"cold_s": seconds} if variant in compilers[:1] else {})
+            for variant in (*compilers, "dynamo") if compilers else ():
+                self._time_start(model, variant, caches, "warm_s")
+        except Failure:
+            workers.stop_all(list(set(hosts.values())))
+            raise
+        self._workers |= dict.fromkeys(hosts.values(), model)
 
     def measure(self) -> None:
         from benchmarks.models import variants
@@ -87,24 +99,31 @@ class Run:
         model = self._workers[worker]
         try:
             for variant, figures in (worker.call(PATIENCE, function) or {}).items():
-                self.table[model][variant] |= figures
+                self._note(model, variant, figures)
         except Failure as failure:
             print(f"{model}: FAILED, {failure}", flush=True)
 
-    def _first_step(self, worker: Worker, model: str, variant: str, is_retry: bool = False) -> Any:
+    def _time_start(self, model: str, variant: str, caches: str, column: str) -> None:
+        worker = Worker()
+        try:
+            self._note(model, variant, {column: self._first_step(worker, model, variant, caches)})
+        finally:
+            worker.stop()
+
+    def _first_step(self, worker: Worker, model: str, variant: str, caches: str) -> float:
         from benchmarks.models import variants
 
-        try:
-            worker.call(PATIENCE, variants.use_caches, f"{self._caches}/{model}")
-            figures = worker.call(PATIENCE, variants.first_step, model, variant)
-        except Failure as failure:
-            if "out of memory" in str(failure) and not is_retry:  # beside the other models
-                with self._alone:
-                    return self._first_step(worker, model, variant, is_retry=True)
-            print(f"{model}, {variant}: FAILED, {failure}", flush=True)
-            return None
-        print(f"{model}, {variant}: first step in {figures['first_s']:.1f} s", flush=True)
-        return figures
+        worker.call(PATIENCE, variants.use_caches, caches)
+        result, seconds = worker.call(PATIENCE, variants.first_step, model, variant)
+        print(f"{model}, {variant}: first step in {seconds:.1f} s", flush=True)
+        self._note(model, variant, {"result": result})
+        return seconds
+
+    def _note(self, model: str, variant: str, figures: dict[str, Any]) -> None:
+        with self._noting:
+            self.table[model][variant] |= figures
+            if self._output:
+                self._output.write_text(json.dumps(self.table))
 
 
 def _show(table: Table, profile: bool) -> None:
@@ -129,29 +148,27 @@ def _show(table: Table, profile: bool) -> None:
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    workers.start_server()  # before the imports below, which take seconds
+    workers.start_server(_LIBRARIES)  # before the imports below, which take seconds
     import torch
 
     from benchmarks.models.compiled_models import MODELS
 
     models = options.models or list(MODELS)
-    if unknown := [model for model in models if model not in MODELS]:
+    if unknown := [model for model in (*models, *(options.starts or ())) if model not in MODELS]:
         parser.error(f"no model is called {unknown[0]!r}; choose from {', '.join(MODELS)}")
     if not torch.cuda.is_available():
         parser.exit(1, "this benchmark needs a CUDA GPU\n")
     variants = [variant for variant in options.variants if variant != "liger" or find_spec("liger_kernel")]
-    with tempfile.TemporaryDirectory() as caches, ThreadPoolExecutor(options.jobs) as threads:
-        run = Run(variants, caches)
-        list(threads.map(run.time_starts, models if options.starts else []))
-        list(threads.map(run.prepare, models))
+    starts = () if options.starts is None else options.starts or models
+    with tempfile.TemporaryDirectory() as caches:
+        run = Run(variants, starts, caches, options.json)
+        for model, failure in workers.side_by_side(run.prepare, models, options.jobs).items():
+            print(f"{model}: FAILED, {failure}", flush=True)
         run.measure()
     table = {model: run.table[model] for model in models}
-    if options.json:
-        options.json.write_text(json.dumps(table))
     print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     _show(table, options.profile)
-    timed = [of for of in variants if of != "liger"]
-    return 0 if all("step_ms" in table[model][variant] for model in models for variant in timed) else 1
+    return 0 if all("step_ms" in table[model][of] for model in models for of in run.variants_of(model)) else 1
 
 
 if __name__ == "__main__":

@@ -2,12 +2,11 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import torch
 
-from benchmarks.harness.workers import Failure, Worker, stop_all
+from benchmarks.harness.workers import Failure, Worker, side_by_side, stop_all
 from benchmarks.models import row as model_row
 from benchmarks.models.row import Result, Row
 
@@ -22,18 +21,20 @@ def run(rows: list[Row], seconds: float, patience: float, profile: bool) -> bool
     """Whether every row meets its target."""
     start = time.perf_counter()
     workers = {model: Worker() for model in dict.fromkeys(row.model for row in rows)}
+    turns = {model: threading.Lock() for model in workers}
 
-    def prepare_all(model: str) -> dict[Row, str | None]:
-        return {row: _prepare(row, workers[model], patience, start) for row in rows if row.model == model}
+    def prepare(row: Row) -> None:
+        with turns[row.model], _large_turns if row.batch >= LARGE_BATCH else nullcontext():
+            notes = workers[row.model].call(patience, model_row.warm_up, row)
+        print(f"{row}: ready after {time.perf_counter() - start:.0f} s, {notes}", flush=True)
 
-    with ThreadPoolExecutor(len(workers)) as threads:
-        faults = {row: fault for some in threads.map(prepare_all, workers) for row, fault in some.items()}
+    faults = side_by_side(prepare, rows, len(rows))
     prepared = time.perf_counter()
 
     print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, milliseconds per step\n")
     print("| model | input | norms swapped | PyTorch | normgen | speed-up | host time of each | target |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
-    met = sum(_time(row, workers[row.model], seconds, faults[row]) for row in rows)
+    met = sum(_time(row, workers[row.model], seconds, faults.get(row)) for row in rows)
     print(
         f"\n{met} of {len(rows)} rows met their targets; {prepared - start:.0f} s to prepare, "
         f"{time.perf_counter() - prepared:.0f} s to time",
@@ -41,32 +42,18 @@ def run(rows: list[Row], seconds: float, patience: float, profile: bool) -> bool
     )
     if profile:  # last, since a process that has been profiled launches kernels more slowly
         for row in rows:
-            if not faults[row]:
+            if row not in faults:
                 _profile(row, workers[row.model])
     stop_all(list(workers.values()))
     return met == len(rows)
 
 
-def _prepare(row: Row, worker: Worker, patience: float, start: float) -> str | None:
-    """Gives the fault that rules the row out, if any."""
-    try:
-        with _large_turns if row.batch >= LARGE_BATCH else nullcontext():
-            notes = worker.call(patience, model_row.warm_up, row)
-    except Failure as failure:
-        if "out of memory" not in str(failure):
-            print(f"{row}: FAILED, {failure}", flush=True)
-            return str(failure)
-        notes = "but out of memory beside the others, so it will warm up alone"
-    print(f"{row}: ready after {time.perf_counter() - start:.0f} s, {notes}", flush=True)
-    return None
-
-
-def _time(row: Row, worker: Worker, seconds: float, fault: str | None) -> bool:
+def _time(row: Row, worker: Worker, seconds: float, fault: Failure | None) -> bool:
     if not fault:
         try:
             return _show(row, worker.call(CALL_SECONDS + seconds, model_row.compare, row, seconds))
         except Failure as failure:
-            fault = str(failure)
+            fault = failure
     print(f"| {row.model} | {row.batch} | | | | | | FAILED: {fault} |", flush=True)
     return False
 

@@ -1,6 +1,5 @@
 """What a worker process does for one model of the backend's benchmark."""
 
-import copy
 import functools
 import gc
 import multiprocessing
@@ -10,6 +9,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ def _variant(name: str, variant: str) -> Any:
         return model
     if variant == "normgen":
         import normgen.torch  # noqa: F401
-    return torch.compile(copy.deepcopy(model), backend=BACKENDS[variant], dynamic=False)
+    return torch.compile(model, backend=BACKENDS[variant], dynamic=False)
 
 
 def use_caches(folder: str) -> None:
@@ -56,8 +56,8 @@ def use_caches(folder: str) -> None:
     multiprocessing.current_process().daemon = False  # or Inductor could start no processes
 
 
-def first_step(name: str, variant: str) -> Figures:
-    """Its time, and its result, which the variants should nearly share."""
+def first_step(name: str, variant: str) -> tuple[float, float]:
+    """Its result, which the variants should nearly share, and its seconds."""
     step = _built(name)[1]
     model = _variant(name, variant)
     torch.cuda.synchronize()
@@ -74,8 +74,10 @@ def first_step(name: str, variant: str) -> Figures:
         seconds = time.perf_counter() - start
         gc.collect()
         torch.cuda.empty_cache()
+    if variant == "inductor":  # its idle processes would fill the host's memory
+        import_module("torch._inductor.async_compile").shutdown_compile_workers()
     _ready[variant] = functools.partial(step, model)
-    return {"result": result, "first_s": seconds}
+    return result, seconds
 
 
 def measure() -> dict[str, Figures]:
