@@ -51,4 +51,4 @@ def test_each_start_is_the_first_step_of_its_process(monkeypatch, tmp_path):
         table["llama"]["inductor"] == table["llama"]["normgen"] == table["llama_loss"]["normgen"] == started
     )
     assert table["llama_loss"].keys() == {"plain", "normgen", "liger", "dynamo"}
-    assert table["vit"] == dict.fromkeys(["plain", "inductor", "normgen"], {"result": 0.5})
+    assert table["vit"] == {variant: {"result": 0.5} for variant in ("plain", "inductor", "normgen")}

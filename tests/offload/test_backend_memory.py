@@ -1,10 +1,12 @@
 """Ops overwrite what nothing else will read, and keep no more for backward than they must."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from normgen.torch.compiling import boundaries, logits
@@ -104,20 +106,32 @@ def layer(monkeypatch):
     return [random(2, 3, 8), *weights, torch.randint(11, (6,), device=DEVICE)]
 
 
-def test_with_a_fused_loss_no_activation_is_kept(layer, monkeypatch):
-    def kept_like_an_activation(function):
-        kept = {}
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: kept.update({tensor.data_ptr(): tensor}), lambda _: None
-        ):
-            function(*layer)
-        return sum(tensor.numel() == 6 * 20 for tensor in kept.values())
+def count_kept(function, inputs, elements):
+    """Of the distinct tensors of that size that autograd keeps."""
+    kept = {}
+    with saved_tensors_hooks(lambda tensor: kept.update({tensor.data_ptr(): tensor}), lambda _: None):
+        function(*inputs)
+    return sum(tensor.numel() == elements for tensor in kept.values())
 
+
+@pytest.mark.parametrize("after, count", [(F.gelu, 2), (partial(F.softmax, dim=1), 2), (torch.neg, 1)])
+def test_backward_keeps_a_sum_of_products_and_not_its_terms(after, count, monkeypatch):
+    def function(x, first, second, bias):
+        total = F.conv2d(x, first, bias) + F.conv2d(x, second, bias, padding=1)
+        return F.conv2d(after(total / 2), first.transpose(0, 1))
+
+    monkeypatch.setattr(boundaries, "LARGE", 0)
+    inputs = [random(2, 6, 3, 3), random(7, 6, 1, 1) * 0.2, random(7, 6, 3, 3) * 0.1, random(7)]
+    check(function, inputs, 1e-4)
+    assert count_kept(compiled(function), inputs, 2 * 7 * 3 * 3) == count
+
+
+def test_with_a_fused_loss_no_activation_is_kept(layer, monkeypatch):
     assert "linear_loss" in check(gated, layer, 1e-4).ops
-    assert kept_like_an_activation(compiled(gated)) == 2
+    assert count_kept(compiled(gated), layer, 6 * 20) == 2
     torch.compiler.reset()
     monkeypatch.setattr(logits, "LARGE_LOGITS", 1 << 30)
-    assert kept_like_an_activation(compiled(gated)) == 3
+    assert count_kept(compiled(gated), layer, 6 * 20) == 3
 
 
 @pytest.mark.parametrize("how", ["autocast", "checkpoint", "second derivative", "frozen weight"])

@@ -46,6 +46,11 @@ def marks_bias(node: Node) -> bool:
     return node.target is _PASS_GRADIENT
 
 
+def adds_bias(node: Node) -> bool:
+    """To the result of a convolution or a linear layer."""
+    return node.target is _ADD_BIAS or marks_bias(node)
+
+
 def split_products(nodes: Sequence[Node], visible: Memory, written: Memory) -> None:
     """`nodes` are one segment."""
     casts: dict[tuple[Node, torch.dtype], Node] = {}

@@ -52,6 +52,11 @@ class RegionFinder:
         readers = {node: group[0] for group in found for node in group if not is_view(node)}
         return [region for group in found for region in self._settle(group, readers)]
 
+    def storing(self, region: Region, nodes: Sequence[Node]) -> Region | None:
+        """The same region, which stores these members too."""
+        other = replace(region, stored=sorted([*region.stored, *nodes]))
+        return replace(other, formula=found) if isinstance(found := self._translate(other), Formula) else None
+
     def _takes(self, node: Node) -> bool:
         on_gpu = all(tensor.is_cuda for tensor in tensors_of(node))
         on_cpu = all(tensor.is_cpu for tensor in tensors_of(node))

@@ -14,6 +14,7 @@ from normgen.torch.compiling.nodes import name_of, tensors_of
 from normgen.torch.compiling.regions import RegionFinder
 from normgen.torch.compiling.replacing import Segment, replace_regions
 from normgen.torch.compiling.sites import CallSite, call_sites
+from normgen.torch.compiling.sums import with_stored_sums
 from normgen.torch.compiling.traits import Kind, kind_of, traits_of
 from normgen.torch.report import Report
 
@@ -38,6 +39,7 @@ def rewrite(module: GraphModule, settings: Settings, modes: Modes, compilation: 
         Segment(nodes, end, effects.effect_edges(nodes, unguarded)) for nodes, end in effects.segments(graph)
     ]
     regions = [region for segment in segments for region in finder.find(segment.nodes, segment.effects)]
+    regions = with_stored_sums(graph, regions, finder)
     layouts, sites = call_sites(graph, regions, visible, finder.left, compilation)
     report = _report(graph, sites, finder.left)
     if settings.show is not None:

@@ -1,8 +1,9 @@
 """Gives each region the call that runs it, and starts to compile all their kernels at once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,6 +89,12 @@ def call_sites(
         regions = [site.region for site in sites]
 
 
+def sites_to_weigh(graph: Graph, regions: Sequence[Region], visible: Memory) -> Callable[[Region], CallSite]:
+    """For these regions, and for variants of them. It compiles nothing, and may raise CallError."""
+    layouts, temporaries = Layouts(graph, regions, visible), Temporaries(graph, regions, visible)
+    return partial(_site, layouts=layouts, temporaries=temporaries, known={}, compilation=None)
+
+
 def _fault(site: CallSite) -> str:
     prepared = site.prepared
     try:
@@ -104,7 +111,7 @@ def _site(
     layouts: Layouts,
     temporaries: Temporaries,
     known: dict[Hashable, _Prepared],
-    compilation: Compilation,
+    compilation: Compilation | None,
 ) -> CallSite:
     """Regions that are alike share their call, and so its fast paths."""
     formula, outputs = region.formula, [output.node for output in region.outputs]
@@ -134,8 +141,8 @@ def _site(
         wrt = tuple(name for name, is_needy in zip(by_name, needy, strict=False) if is_needy)
         jobs = call.jobs(by_name, Options(wrt or None, deterministic=private.always_deterministic()))
         jobs = [job for job in jobs if job.program.stores]
-        gpu = compilation.gpu(device)
-        plans = [compilation.start(call.definition, job, gpu) for job in jobs] if gpu else []
+        gpu = compilation.gpu(device) if compilation else None
+        plans = [compilation.start(call.definition, job, gpu) for job in jobs] if compilation and gpu else []
         known[key] = _Prepared(call, by_name, jobs, gpu, plans)
     return CallSite(region, formula, operands, known[key])
 
