@@ -12,7 +12,7 @@ _COMMANDS = {
     "compile": "write an importable package with each kernel's source and cubin",
     "check": "report every error in a spec",
     "expand": "print a spec with its short forms written out as ops",
-    "explain": "print launches, bytes moved, workspace, IR, schedules and registers",
+    "explain": "estimate each pass's time, warn of what is slow, and print IR and schedules",
     "verify": "compare the kernels with the float64 reference (needs a GPU)",
     "bench": "time forward and backward against a copy of as many bytes (needs a GPU)",
     "tune": "time the candidate schedules and store the winners (needs a GPU)",

@@ -58,7 +58,8 @@ def costed(
     states = {(state.name, state.owner) for state in job.program.stored(Role.STATE)}
     search = cache(lambda job: definition.plan_with_stages(job, target))
     job, plan, staged = with_staged_outputs(job, in_place | states, lambda job: search(job)[0])
-    forward = definition.programs.training(job.recipe).forward if job.recipe.backward else job.program
+    with definition.lock:
+        forward = definition.programs.training(job.recipe).forward if job.recipe.backward else job.program
     return plan, figures_of(PlannedPass(definition.op, job, forward, plan, search(job)[1], target, staged))
 
 
@@ -86,7 +87,9 @@ def explain_call(
     passes = {FORWARD: costed(definition, plain, target, in_place)[1]}
     given = {name: view for name, view in views.items() if name in signature.inputs}
     training = definition.forward_job(given, parameters, options._replace(wrt=names), storage)
-    if training.recipe.wrt and definition.programs.training(training.recipe).differentiable:
+    with definition.lock:
+        has_gradient = training.recipe.wrt and definition.programs.training(training.recipe).differentiable
+    if has_gradient:
         passes[TRAINING_FORWARD] = costed(definition, training, target)[1]
         passes[BACKWARD] = costed(definition, definition.backward_job(training), target)[1]
 

@@ -144,6 +144,7 @@ def test_only_spec_errors_come_out_of_damaged_specs(seed):
     accepted = 0
     for _ in range(400):
         text = damaged(declarations, words, rng)
+        assert not frontend.analyze(text, "spec", None, {}).refusal
         try:
             frontend.check(frontend.expand(text))
             accepted += 1
