@@ -78,15 +78,19 @@ def _protocol(op: Op, name: str) -> str:
     result = "Array" if len(op.outputs) == 1 else f"tuple[{', '.join(['Array'] * len(op.outputs))}]"
     result = result if op.outputs else "None"
     text = op.text.strip().replace("\\", "\\\\").replace('"', '\\"')
+    wrt = "wrt: Iterable[str] | None = None"
+    has_arch = "arch" in [each.name for each in op.inputs] + [each.name for each in op.parameters]
+    arch = [] if has_arch else ["arch: str | int | None = None"]
     parts = [
         f'"""\n{text}\n"""\n',
-        _method(op, "__call__", "out: Any = None", result),
-        _method(op, "vjp", "wrt: Iterable[str] | None = None", f"tuple[{result}, Pullback]"),
+        _method(op, "__call__", ["out: Any = None"], result),
+        _method(op, "vjp", [wrt], f"tuple[{result}, Pullback]"),
+        _method(op, "explain", ["out: Any = None", wrt, *arch], "list[dict[str, Any]]"),
     ]
     return f"class Op_{name}(Protocol):\n" + indent("\n".join(parts), "    ")
 
 
-def _method(op: Op, method: str, own_keyword: str, result: str) -> str:
+def _method(op: Op, method: str, own_keywords: list[str], result: str) -> str:
     names = _python_names([tensor.name for tensor in op.inputs] + [p.name for p in op.parameters])
     receiver = python_name("self", names.values())
     # An input may go without a default in Python only if all before it do.
@@ -103,7 +107,7 @@ def _method(op: Op, method: str, own_keyword: str, result: str) -> str:
         if names[parameter.name] == parameter.name:
             kind = "int" if parameter.kind is Kind.INT else "float"
             arguments.append(f"{parameter.name}: {kind}" + ("" if parameter.default is None else " = ..."))
-    arguments += [own_keyword, "out_dtype: Any = None", "deterministic: bool = False"]
+    arguments += [*own_keywords, "out_dtype: Any = None", "deterministic: bool = False"]
     if any(name != written for name, written in names.items()):
         arguments.append(f"**{python_name('keywords', names.values())}: Any")
     return (
