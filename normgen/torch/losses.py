@@ -27,8 +27,8 @@ from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator
 
 # Each chunk reads, rounds and writes the weight's whole gradient, so more would cost time and digits.
-_CHUNKS = 4
-_LEAST_ROWS = 128
+_CHUNKS = 5
+_ROWS = 128  # of a product's tile. A chunk has a multiple of them.
 _ALIGNED_BYTES = 16
 
 
@@ -158,7 +158,7 @@ class _InChunks(torch.autograd.Function):
         needs = [differentiates and need for need in ctx.needs_input_grad[2:]]
         chunks = _Chunks(loss, tensors, needs)
         count = prod(loss.rows)
-        step = max(-(-count // _CHUNKS), _LEAST_ROWS)
+        step = max(-(-count // (_CHUNKS * _ROWS)), 1) * _ROWS
         # A checkpoint around this call must not see what a chunk keeps for a moment.
         with (
             saved_tensors_hooks(Tensor.detach, Tensor.detach)

@@ -40,7 +40,7 @@ op whole(x: [N, V]) -> y { y = x * 2 }
 def _small_chunks(monkeypatch):
     torch.manual_seed(0)
     torch.compiler.reset()
-    monkeypatch.setattr(losses, "_LEAST_ROWS", 2)
+    monkeypatch.setattr(losses, "_ROWS", 2)
     monkeypatch.setattr(logits, "LARGE_LOGITS", 0)
 
 
@@ -79,7 +79,7 @@ def test_no_product_has_all_the_rows(monkeypatch):
         F, "linear", lambda hidden, *others: rows.append(len(hidden)) or linear(hidden, *others)
     )
     linear_loss(normgen.std.cross_entropy, *layer(5, 6)[:2], labels_for(5, 6)).backward()
-    assert sum(rows) == 30 and max(rows) == 8
+    assert sum(rows) == 30 and max(rows) == 6
 
 
 def test_other_inputs_get_gradients_and_other_outputs_none():
