@@ -49,10 +49,11 @@ class Run:
     """All models compile first, a few at a time. Then each is timed alone."""
 
     def __init__(
-        self, variants: Sequence[str], starts: Collection[str], caches: str, output: Path | None
+        self, variants: Sequence[str], starts: Collection[str], folder: str, output: Path | None
     ) -> None:
         self.table: Table = defaultdict(lambda: defaultdict(dict))
-        self._variants, self._starts, self._caches, self._output = variants, starts, caches, output
+        self._variants, self._starts, self._folder, self._output = variants, starts, folder, output
+        self._caches: dict[str, str] = {}  # by model
         self._workers: dict[Worker, str] = {}
         self._noting = threading.Lock()
 
@@ -66,8 +67,8 @@ class Run:
     def prepare(self, model: str) -> None:
         """Each start has a new process. The first compiler's cold one then runs all variants but Liger."""
         shared, variants = Worker(), self.variants_of(model)
-        compilers = [of for of in variants if of in ("inductor", "normgen") and model in self._starts]
-        caches = tempfile.mkdtemp(dir=self._caches)
+        compilers = self._started(model)
+        caches = self._caches[model] = tempfile.mkdtemp(dir=self._folder)
         hosts = {
             variant: Worker() if variant == "liger" else shared for variant in variants
         }  # it patches modules
@@ -77,12 +78,20 @@ class Run:
             for variant in sorted(variants, key=lambda variant: variant not in compilers[:1]):
                 seconds = self._first_step(hosts[variant], model, variant, caches)
                 self._note(model, variant, {"cold_s": seconds} if variant in compilers[:1] else {})
-            for variant in (*compilers, "dynamo") if compilers else ():
-                self._time_start(model, variant, caches, "warm_s")
         except Failure:
             workers.stop_all(list(set(hosts.values())))
             raise
         self._workers |= dict.fromkeys(hosts.values(), model)
+
+    def time_warm_starts(self, model: str) -> None:
+        """From the caches that `prepare` left, while nothing compiles. Dynamo alone is the floor."""
+        for variant in (*self._started(model), "dynamo"):
+            self._time_start(model, variant, self._caches[model], "warm_s")
+
+    def _started(self, model: str) -> list[str]:
+        return [
+            of for of in self.variants_of(model) if of in ("inductor", "normgen") and model in self._starts
+        ]
 
     def measure(self) -> None:
         from benchmarks.models import variants
@@ -162,13 +171,17 @@ def main() -> int:
     starts = () if options.starts is None else options.starts or models
     with tempfile.TemporaryDirectory() as caches:
         run = Run(variants, starts, caches, options.json)
-        for model, failure in workers.side_by_side(run.prepare, models, options.jobs).items():
-            print(f"{model}: FAILED, {failure}", flush=True)
+        failures = workers.side_by_side(run.prepare, models, options.jobs)
         run.measure()
+        started = [model for model in models if model in starts and model not in failures]
+        failures |= workers.side_by_side(run.time_warm_starts, started, options.jobs)
+    for model, failure in failures.items():
+        print(f"{model}: FAILED, {failure}")
     table = {model: run.table[model] for model in models}
     print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     _show(table, options.profile)
-    return 0 if all("step_ms" in table[model][of] for model in models for of in run.variants_of(model)) else 1
+    is_timed = all("step_ms" in table[model][of] for model in models for of in run.variants_of(model))
+    return 0 if is_timed and not failures else 1
 
 
 if __name__ == "__main__":

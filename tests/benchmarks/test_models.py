@@ -46,6 +46,8 @@ def test_each_start_is_the_first_step_of_its_process(monkeypatch, tmp_path):
     )
     for model in ("llama", "llama_loss", "vit"):
         run.prepare(model)
+    run.time_warm_starts("llama")
+    run.time_warm_starts("llama_loss")
     table, started = json.loads(output.read_text()), {"result": 0.5, "cold_s": 10, "warm_s": 0}
     assert (
         table["llama"]["inductor"] == table["llama"]["normgen"] == table["llama_loss"]["normgen"] == started
