@@ -66,6 +66,14 @@ def test_the_longest_op(name):
     assert code_size(chain(step, most)) < 1.5 * most / 16 * code_size(chain(step, 16))
 
 
+def test_nested_concats_do_not_double_the_code_at_each_level():
+    def nested(levels):
+        lines = (f"v{n + 1} = concat(v{n}, exp(v{n}), A{n + 1} = A{n} + A{n})\n" for n in range(levels))
+        return f"op f(x: [N, A0]) -> y: [N, A{levels}] {{ v0 = x\n{''.join(lines)} y = v{levels} }}"
+
+    assert code_size(nested(16), width=1) < 3 * code_size(nested(8), width=1)
+
+
 def longest_kernel(spec: str) -> str:
     return max((launch.kernel.source for launch in planned(spec)), key=len)
 

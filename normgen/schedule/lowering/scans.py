@@ -1,5 +1,7 @@
 """Scans. Each has a kernel whose blocks go along its dim, and may finish an output there too."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial, reduce
 
@@ -75,18 +77,21 @@ def _stored(lowering: Lowering, scan: Scan, order: tuple[str, ...]) -> Load:
 
 def finish_in_scans(lowering: Lowering) -> None:
     """A scan that only writes of its own size read, element by element, needs no temporary."""
-    for scan in [write for write in lowering.writes if write.scans]:
-        scan = next((write for write in lowering.writes if write.tensor == scan.tensor), scan)
-        load = lowering.space.buffers[scan.tensor].load()
-        users = [w for w in lowering.writes if any(_reads(node, scan.tensor) for node in walk(w.operands))]
-        if not all(_may_finish(user, scan) for user in users):
+    writes, readers = dict(enumerate(lowering.writes)), defaultdict[str, set[int]](set)
+    for place, write in writes.items():
+        for tensor in _tensors_read(write.operands):
+            readers[tensor].add(place)
+    for place in [place for place, write in writes.items() if write.scans]:
+        scan = writes[place]
+        users = {at: writes[at] for at in sorted(readers[scan.tensor]) if at in writes}
+        if not all(_may_finish(user, scan) for user in users.values()):
             continue
-        new = substitute([user.value for user in users], {load: scan.value}, lowering.space.labels)
-        lowering.writes = [
-            replace(write, value=new[write.value], scans=scan.scans) if write in users else write
-            for write in lowering.writes
-            if write is not scan
-        ]
+        load = lowering.space.buffers[scan.tensor].load()
+        new = substitute([user.value for user in users.values()], {load: scan.value}, lowering.space.labels)
+        writes |= {at: replace(user, value=new[user.value], scans=scan.scans) for at, user in users.items()}
+        for tensor in _tensors_read([writes.pop(place).value]):
+            readers[tensor].update(users)
+    lowering.writes = list(writes.values())
 
 
 def fuse_scans(lowering: Lowering) -> None:
@@ -127,12 +132,12 @@ def _lags(read: Lookup, scan: Scan) -> bool:
     return read.indexed == (scan.axis,) and with_one_shift(read.positions[0]) is before
 
 
-def _reads(node: Node, tensor: str) -> bool:
-    return isinstance(node, Load | Lookup) and node.tensor == tensor
+def _tensors_read(roots: Iterable[Node]) -> set[str]:
+    return {node.tensor for node in walk(roots) if isinstance(node, Load | Lookup)}
 
 
 def _may_finish(user: Write, scan: Write) -> bool:
     if not (user.is_plain and user.domain == scan.domain and user.scans in (None, scan.scans)):
         return False
     elsewhere = [node for node in walk([user.value]) if isinstance(node, Reduce | Lookup)]
-    return not any(_reads(node, scan.tensor) for node in walk(elsewhere))
+    return scan.tensor not in _tensors_read(elsewhere)

@@ -16,6 +16,8 @@ from normgen.schedule.int_expr import IntExpr, product, same_product, times, tot
 from normgen.schedule.pattern import Layout, Pattern
 
 _MOST_STORES = 24  # that cutting may lead to; each may become a kernel
+# Of nodes, at least and for each node of the program. Nested sums of axes would double them at each level.
+_MOST_COPIES, _COPIES_PER_NODE = 1000, 16
 _COMBINED_BY = {"sum": "add", "mean": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
@@ -42,6 +44,7 @@ class Slicer:
         # Kernels are ordered by the names of the tensors that they read and overwrite.
         self._whole = {name for each in program.stored(Role.STATE) for name in (each.name, each.owner)}
         self._parts: dict[tuple[AxisSum, int], dict[Node, Node]] = {}
+        self._copies_left = _MOST_COPIES + _COPIES_PER_NODE * len(self.nodes)
 
     @property
     def nodes(self) -> list[Node]:
@@ -121,15 +124,16 @@ class Slicer:
 
     def _part(self, root: Node, axis_sum: AxisSum, place: int) -> Node:
         """`Split`, moved through all that does not cross the axes of the sum."""
-        parts = self._parts.setdefault((axis_sum, place), {})
+        parts, is_spent = self._parts.setdefault((axis_sum, place), {}), self._copies_left <= 0
 
         def is_end(node: Node) -> bool:
-            is_apart = node.axes.isdisjoint(axis_sum.whole)
+            is_apart = is_spent or node.axes.isdisjoint(axis_sum.whole)
             return node in parts or is_apart or not crossed_axes(node).isdisjoint(axis_sum.axes)
 
         for node in walk([root], stop=is_end):
             if node in parts:
                 continue
+            self._copies_left -= 1
             if isinstance(node, Load) and (name := self._slice(node.tensor, axis_sum, place)):
                 parts[node] = self._tensors[name].load()
             elif is_end(node) or isinstance(node, Load | Index):
