@@ -27,7 +27,7 @@ from normgen.runtime.library import loads
 from normgen.runtime.operator import Operator
 
 # Each chunk reads, rounds and writes the weight's whole gradient, so more would cost time and digits.
-_CHUNKS = 5
+_CHUNKS = 4
 _ROWS = 128  # of a product's tile. A chunk has a multiple of them.
 _ALIGNED_BYTES = 16
 

@@ -79,7 +79,7 @@ def test_no_product_has_all_the_rows(monkeypatch):
         F, "linear", lambda hidden, *others: rows.append(len(hidden)) or linear(hidden, *others)
     )
     linear_loss(normgen.std.cross_entropy, *layer(5, 6)[:2], labels_for(5, 6)).backward()
-    assert sum(rows) == 30 and max(rows) == 6
+    assert sum(rows) == 30 and max(rows) == 8
 
 
 def test_other_inputs_get_gradients_and_other_outputs_none():
