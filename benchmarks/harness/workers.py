@@ -102,7 +102,7 @@ class Worker:
 
 def stop_all(workers: Sequence[Worker]) -> None:
     """Side by side, because the driver is slow to close a context."""
-    with ThreadPoolExecutor(len(workers)) as threads:
+    with ThreadPoolExecutor(len(workers) or 1) as threads:
         list(threads.map(Worker.stop, workers))
 
 

@@ -102,7 +102,7 @@ class Run:
             list(threads.map(lambda worker: self._collect(worker, variants.start_profiler), self._workers))
         for worker in self._workers:
             self._collect(worker, variants.profile)
-        workers.stop_all(list(self._workers) or [Worker()])
+        workers.stop_all(list(self._workers))
 
     def _collect(self, worker: Worker, function: Callable[[], Any]) -> None:
         model = self._workers[worker]
