@@ -25,6 +25,7 @@ from normgen.schedule.loop_ir.positions import span_of
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time
 _ARITHMETIC = INFIX["+"], INFIX["*"]  # the levels at which C and the language agree
+_SLOW_IN_64_BITS = "maximum", "minimum", "clamp", "floor_div", "remainder"  # and never narrowed by NVRTC
 
 Reader = Callable[[Scope, Node], str]
 
@@ -39,6 +40,13 @@ def _precedence(node: Node) -> int:
 
 def is_computed(node: Node) -> bool:
     return isinstance(node, Map | Cast | InRange)
+
+
+def _needs_both_sides(choice: Map) -> bool:
+    """Whether a warp would seldom skip one. Then `?:` would only cost a branch for each element."""
+    condition, *sides = choice.operands
+    follows_data = any(isinstance(node, Load | Lookup | InRange) for node in walk([condition]))
+    return follows_data and any(map(is_computed, sides))
 
 
 class Values:
@@ -198,6 +206,9 @@ class Values:
         texts = [self.of(scope, operand, kind) for operand, kind in zip(node.arguments, kinds, strict=True)]
         if primitive.typing is Typing.COMPARE and all(map(self.is_short, node.operands)):
             texts = [self.position(scope, operand) for operand in node.operands]
+        if node.function in _SLOW_IN_64_BITS and all(map(self.is_short, (node, *node.operands))):
+            narrow = [self.position(scope, operand) for operand in node.operands]
+            return f"ng::i64({self._call(Helper(f'{node.function}<int>'), *narrow)})"
         form = primitive.cuda
         could_fuse = primitive.unfused and primitive.error.pinned and node in self._added
         if node.kind is Kind.REAL and (node in self._strict or could_fuse):
@@ -208,6 +219,8 @@ class Values:
             texts[1] = self._call(primitive.shared_divisor, texts[1])
         elif primitive.quick and node in self._quick:
             form = primitive.quick
+        if node.function == "where" and node.kind is Kind.REAL and _needs_both_sides(node):
+            form = Helper("where")
         if isinstance(form, Helper):
             return self._call(form, *texts)
         own = _precedence(node)

@@ -34,6 +34,7 @@ NG_FUNCTION double pow(double base, double exponent) { return ::pow(base, expone
 template <class T> NG_FUNCTION T unfused_sub(T a, T b) { return unfused_add(a, -b); }
 template <class T> NG_FUNCTION T rsqrt(T v) { return reciprocal_sqrt(v); }
 
+template <class T> NG_FUNCTION T where(bool condition, T a, T b) { return condition ? a : b; }
 template <class T> NG_FUNCTION T maximum(T a, T b) {
   if constexpr (same<T, float>) return max_or_nan(a, b);
   else return a > b || a != a ? a : b;
@@ -122,12 +123,12 @@ template <class T> NG_FUNCTION T operator/(T v, ExactDivisor<T> by) { return by.
 // ---- Integers, with NumPy's results. ----
 
 NG_FUNCTION i64 abs(i64 v) { return v < 0 ? i64(0ull - v) : v; }
-NG_FUNCTION i64 floor_div(i64 a, i64 b) {
-  if (b == 0 || b == -1) return i64((unsigned long long)a * b);
+template <class T> NG_FUNCTION T floor_div(T a, T b) {
+  if (b == 0 || b == -1) return T((unsigned long long)a * b);
   if (b > 0 && (b & (b - 1)) == 0) return (a & -b) / b;  // which a constant makes one shift
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
-NG_FUNCTION i64 remainder(i64 a, i64 b) {
+template <class T> NG_FUNCTION T remainder(T a, T b) {
   if (b == 0 || b == -1) return 0;
   return b > 0 && (b & (b - 1)) == 0 ? a & (b - 1) : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
 }

@@ -32,13 +32,13 @@ template <int STRIDE, int COUNT, class State> struct Lanes {
 };
 
 // At least one state, in memory.
-template <class State> struct List {
+template <class State, int UNROLLED = 4> struct List {
   const State* states;
   int count, stride;
   template <class F> NG_FUNCTION auto first(F f) const { return f(load_state(states)); }
   template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const {
     auto total = first(f);
-#pragma unroll 4
+#pragma unroll UNROLLED
     for (int k = 1; k < count; k++) total = combine(total, f(load_state(states + k * stride)));
     return total;
   }
@@ -95,10 +95,10 @@ template <int STRIDE, int COUNT, class State, int N> NG_FUNCTION void merge_each
 }
 
 // LANES neighbouring lanes merge a list together, and each gets the result.
-template <int LANES, class State> NG_FUNCTION State merge_list(const State* states, int count, int stride) {
+template <int LANES, int UNROLLED = 4, class State> NG_FUNCTION State merge_list(const State* states, int count, int stride) {
   const int lane = threadIdx.x % LANES;
   State mine;
-  if (lane < count) mine = State::merge(List<State>{states + lane * stride, (count - lane + LANES - 1) / LANES, stride * LANES});
+  if (lane < count) mine = State::merge(List<State, UNROLLED>{states + lane * stride, (count - lane + LANES - 1) / LANES, stride * LANES});
   return merge_lanes<1, LANES>(mine);
 }
 

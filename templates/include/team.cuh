@@ -77,17 +77,19 @@ struct Team : Gate {
       for (int share = OWN ? job.rank : drawn_share(); share < size && share < SLOTS; share = OWN ? share + members : drawn_share()) {
         const int mine = (SLOTS - share + size - 1) / size;
         receive<THREADS>(thread, box, round, inbox, mine * size, [&](int k) { return (share + k / size * size) * size + k % size; });
+#pragma unroll 1
         for (int k = thread / 32; k < mine; k += THREADS / 32) {
-          const State merged = merge_list<32>(inbox + k * size, size, 1);
+          const State merged = merge_list<32, 1>(inbox + k * size, size, 1);
           if (thread % 32 == 0) send(box + size * block_messages, round, share + k * size, merged);
         }
       }
       receive<THREADS>(thread, box + size * block_messages, round, inbox, SLOTS, in_order);
     } else {
       receive<THREADS>(thread, box, round, inbox, SLOTS * size, in_order);
+#pragma unroll 1
       for (int base = thread / 32 * (32 / LANES); base < SLOTS; base += THREADS / LANES) {
         const int slot = base + thread % 32 / LANES;
-        const State merged = merge_list<LANES>(inbox + slot * size, slot < SLOTS ? size : 0, 1);
+        const State merged = merge_list<LANES, 1>(inbox + slot * size, slot < SLOTS ? size : 0, 1);
         if (slot < SLOTS && thread % LANES == 0) store_state(inbox + slot * size, merged);
       }
       sync_block();

@@ -34,6 +34,13 @@ RECURRENCE = "op recurrence(a: [A, T, C], x: [A, T, C]) -> y { y = linear_scan(s
 TRANSPOSING = "op transposing(x: [C, T]) -> y: [(T C)] { y = x * rsqrt(mean(x * x, C)) }"
 ENTROPY = "op entropy(x: [T, V]) -> y: [T] { y = -sum(softmax(x, V) * log_softmax(x, V), V) }"
 CAUSAL = "op causal(x: [C, T], w: [K]) -> y { y = sum(x[T = index(T) + index(K) - 3 else 0] * w, K) }"
+POOL = """op pool(x: [N, H, W, C], P: axis = 3, Q: axis = 3) -> y {
+    y = max(x[H = index(H) + index(P) - 1, W = index(W) + index(Q) - 1 else -inf], P, Q)
+}"""
+RESIZE = """op resize(x: [N, H, C], I: axis = 150, P: axis = 2) -> y: [N, I, C] {
+    y = sum(x[H = minimum(i64(index(I) * 0.21) + index(P), size(H) - 1)] * (index(P) + 0.3), P)
+}"""
+WEIGHTS = "op weights(x: [T, S]) -> y { y = x * exp(-cumsum(x * x, S)[S = index(S) - 1 else 0]) }"
 BEST = "op best(x: [T, E], K: axis = 4) -> y: [T, K] { y = softmax(x[E = argtop(x, E, K)], K) }"
 STORE_CODES = """op store(x: [T, D], cache: f4e2m1[S, D]) -> y {
     y = x * rsqrt(mean(x * x, D))
@@ -158,6 +165,9 @@ FORMS = {
     ),
     "sums under a softmax": Form(ENTROPY, _tensors((40, 70_000)), "Weighed", "family", plain=False),
     "taps of a window": Form(CAUSAL, _tensors((70, 4096), (4,)), "ng::across", "family", plain=False),
+    "strips and ties": Form(POOL, _tensors((9, 45, 37, 64)), "family", "(?s)ties.*strip", plain=False),
+    "ranges of sources": Form(RESIZE, _tensors((60, 33, 256)), "family", "first_ptr", plain=False),
+    "scans in one kernel": Form(WEIGHTS, _tensors((3001, 96)), "Scan family", "Scan family", plain=False),
     "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Leaders4", "family", plain=False),
     "4-bit rows into a cache": Form(
         STORE_CODES, lambda: [normal((41, 96), "bf16"), np.zeros((90, 48), np.uint8)], "f4e2m1", _ROW

@@ -13,6 +13,7 @@ from tests.kernels import data
 from tests.kernels.harness import cases, check, insist, load
 from tests.runtime.recording import RecordingDevice
 
+SCATTERS = "atomic|Table|scatter"
 POOL = """op pool(x: [N, C, H, W], P: axis = 3, Q: axis = 3,
         I: axis = (size(H) + 1) // 2, J: axis = (size(W) + 1) // 2) -> y: [N, C, I, J] like_order(x) {
     near = x[H = 2 * index(I) + index(P) - 1, W = 2 * index(J) + index(Q) - 1 else -inf]
@@ -70,8 +71,7 @@ def test_the_gradient_of_a_position_that_can_be_undone_is_a_gather(device, posit
     }}"""
     inputs = data.normal((7, 24)), data.normal(2), data.normal(12)
     check(device, spec, *inputs)
-    kernels = vjp_passes(load(spec), *map(device.put, inputs), wrt=["x"])[1].plan.kernels
-    assert not any(re.search("atomic|Table|scatter", kernel.source) for kernel in kernels)
+    assert not re.search(SCATTERS, gradient_code(device, spec, *inputs))
 
 
 WINDOWS = {
@@ -100,7 +100,7 @@ def test_strips_of_neighbours_end_with_the_image(device, monkeypatch, name, heig
     check(device, spec, x, data.normal((8, 3)))
 
 
-@cases("size", [3], [1, 2, 4, 5])
+@cases("size", [3, 5], [1, 2, 4, 6])
 def test_ties_in_overlapping_windows_share_the_gradient(device, size):
     spec = f"""op tied(x: [N, H, W, C], P: axis = {size}, Q: axis = {size}) -> y {{
         y = max(x[H = index(H) + index(P) - 1, W = index(W) + index(Q) - 1 else -inf], P, Q)
@@ -115,3 +115,50 @@ def test_the_gradient_of_pooling_finds_each_maximum_once():
     image = RecordingDevice(90).allocate(View(DType.BF16, (64, 64, 56, 56), (200704, 1, 3584, 64)))
     first, second = (kernel.source for kernel in vjp_passes(load(spec), image)[1].plan.kernels)
     assert "Max<" in first and "Max<" not in second and "ties" in second and "strip" in second
+
+
+RESIZES = {
+    "nearest": ("i64(floor(index(I) * size(H) / size(I)))", "index(J) * size(W) // size(J)"),
+    "replicated": ("clamp(index(I) - 2, 0, size(H) - 1)", "clamp(index(J) - 3, 0, size(W) - 1)"),
+    "reflected": ("size(H) - 1 - abs(size(H) - 1 - abs(index(I) - 2))", "abs(index(J) - 4)"),
+    "linear": (
+        "minimum(i64(floor(index(I) * 0.4)) + index(P), size(H) - 1)",
+        "clamp(i64(floor(index(J) * 0.55 - 0.5)) + index(Q), 0, size(W) - 1)",
+    ),
+    "cropped": ("i64(floor(index(I) * 2.3)) - 3", "i64(round(index(J) * 0.3)) + index(Q) + 4"),
+}
+
+
+@cases("name, lay_out", [(name, data.dense) for name in RESIZES], RESIZES, [data.dense, data.channels_last])
+@pytest.mark.parametrize("sides", [(17, 19), (25, 32)])
+def test_the_gradient_of_a_resize_reads_a_range_of_sources(device, monkeypatch, name, lay_out, sides):
+    rows, columns = RESIZES[name]
+    spec = f"""op resized(x: [N, C, H, W], gate: [N, I, J], P: axis = 2, Q: axis = 2) -> y: [N, C, I, J] {{
+        near = silu(x)[H = {rows}, W = {columns} else 0]
+        y = sum(near * ((index(P) + index(I) % 3) * (index(Q) - 0.1 * index(J))), P, Q) * gate
+    }}"""
+    x, gate = lay_out(data.normal((2, 8, 9, 12), "bf16")), data.normal((2, *sides))
+    insist(monkeypatch, LoweringOption.RANGES)
+    check(device, spec, x, gate)
+    assert "first_ptr" in gradient_code(device, spec, x, gate)
+
+
+def gradient_code(device, spec, *inputs):
+    kernels = vjp_passes(load(spec), *map(device.put, inputs), wrt=["x"])[1].plan.kernels
+    return "".join(kernel.source for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "at",
+    [
+        "I = index(J), J = index(I) + 1",
+        "I = minimum(index(I) + 2, size(I) - 1), J = maximum(index(J) - 1, 0)",
+        "J = maximum(index(J) + 1, 0)",
+        "J = minimum(index(J) - 2, 1)",
+    ],
+)
+def test_the_gradient_of_a_transposed_or_a_bounded_position_is_a_gather(device, at):
+    spec = f"op f(x: [N, I, J, K]) -> y {{ y = softmax(x + 2 * x[{at} else 0], K) }}"
+    x = data.normal((2, 7, 9, 16))
+    check(device, spec, x)
+    assert not re.search(SCATTERS, gradient_code(device, spec, x))

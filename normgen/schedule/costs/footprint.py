@@ -59,9 +59,10 @@ class Footprint:
         places = {} if isinstance(target, Load) else dict(zip(target.indexed, target.positions, strict=True))
         space = self._counts.space
         strides = {name: self._counts.typical(stride) for name, stride in buffer.strides.items()}
-        moving = {indexed: at for indexed, at in places.items() if dim in at.axes}
+        moving = {indexed: at for indexed, at in places.items() if dim in at.axes and at not in space.paces}
         smooth = [strides[indexed] for indexed, at in moving.items() if _is_smooth(at)]
-        total = _SMOOTH * min(smooth, default=0)  # a path through an image goes along its rows
+        total: float = _SMOOTH * min(smooth, default=0)  # a path through an image goes along its rows
+        total += sum(strides[indexed] * space.paces.get(at, {}).get(dim, 0) for indexed, at in places.items())
         total += strides[dim] if dim in buffer.dims and dim not in places else 0
         for indexed, at in moving.items():
             if not _is_smooth(at):

@@ -14,6 +14,8 @@ from normgen.schedule.loop_ir.stage import Sink, domain_of
 from normgen.schedule.loop_ir.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
 from normgen.schedule.target import Target
 
+_RARE = 0.25  # of a turn, which only the ranges at the edges add
+
 
 class LoopCounts:
     """The trip counts and the occupancy of one tiling on one GPU, at typical sizes."""
@@ -33,6 +35,8 @@ class LoopCounts:
         if not stage.may_end_turns_early:
             return most
         (filled,) = (self.space.filled[dim] for dim in stage.rolled)
+        if not filled.at_random:
+            return max(1, ceil(filled.usual / stage.turn_packs - _RARE))
         # A warp goes on to the end of the fullest of its buckets.
         sharing = (n for run, n in self.tiling.in_a_warp if not filled.count.axes.isdisjoint(run.dims))
         buckets = iterations(self.nest.of(filled.count.axes)) * prod(sharing)

@@ -110,7 +110,7 @@ def _adds_up(stage: Stage) -> bool:
 
 def _waits_for_buckets(stage: Stage) -> bool:
     """More warps then hide more of the wait than more vectors for each do."""
-    return not stage.rolled.isdisjoint(stage.space.filled)
+    return any(filled.at_random for dim, filled in stage.space.filled.items() if dim in stage.rolled)
 
 
 def _outgrows_l2(stage: Stage, target: Target) -> bool:

@@ -1,6 +1,8 @@
 """What can be told of a computed position without knowing any data."""
 
-from itertools import product
+import operator
+from collections.abc import Callable
+from itertools import product, starmap
 
 import numpy as np
 
@@ -10,6 +12,18 @@ from normgen.ir.nodes import Cast, Const, Index, Load, Map, Node, Param, Size, i
 from normgen.ir.primitives import apply
 from normgen.schedule.loop_ir.effects import Lookup
 from normgen.schedule.loop_ir.space import Space
+
+# Functions that have their extremes where their operands do.
+_AT_CORNERS: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "maximum": max,
+    "minimum": min,
+    "clamp": lambda value, low, high: min(max(value, low), high),
+}
+_SPANNED = (*_AT_CORNERS, "floor_div", "where", "abs")
 
 
 def is_regular(position: Node) -> bool:
@@ -74,19 +88,26 @@ def _step(node: Map, steps: list[int]) -> int | None:
 def span_of(position: Node, space: Space) -> tuple[int, int] | None:
     """The least and the most that it can be, where simple rules tell."""
     spans: dict[Node, tuple[int, int]] = {}
-    for node in walk([position], stop=lambda node: not is_map(node, "add", "sub", "mul", "floor_div")):
+    for node in walk([position], stop=lambda node: node.kind is not Kind.INT or not is_map(node, *_SPANNED)):
         match node:
+            case _ if node.kind is not Kind.INT:
+                pass
             case Const(int(value)):
                 spans[node] = value, value
             case Index(dim) if (limit := space.dims[dim].limit) is not None:
                 spans[node] = 0, limit - 1
-            case Map("add" | "sub" | "mul" as function, (a, b)) if a in spans and b in spans:
-                ends = [
-                    {"add": x + y, "sub": x - y, "mul": x * y}[function]
-                    for x, y in product(spans[a], spans[b])
-                ]
+            case Size(dims) if (limit := space.limit(dims)) is not None:
+                spans[node] = 0, limit
+            case Map(function, operands) if function in _AT_CORNERS and spans.keys() >= set(operands):
+                ends = list(starmap(_AT_CORNERS[function], product(*map(spans.__getitem__, operands))))
                 if max(map(abs, ends)) < 2**63:  # or it may wrap around
                     spans[node] = min(ends), max(ends)
+            case Map("where", (_, a, b)) if a in spans and b in spans:
+                spans[node] = min(*spans[a], *spans[b]), max(*spans[a], *spans[b])
+            case Map("abs", (a,)) if a in spans and spans[a][0] > -(2**63):
+                spans[node] = 0, max(map(abs, spans[a]))
+            case Map("bit_and", (_, Const(int(mask)))) if mask >= 0:
+                spans[node] = 0, mask
             case Load(name, kind=Kind.INT) | Lookup(name, kind=Kind.INT):
                 spans[node] = _span_of_dtype(space.buffers[name].dtype)
             case Cast(to=DType() as dtype, kind=Kind.INT):
@@ -95,6 +116,8 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
                 spans[node] = 0, divisor - 1
             case Map("floor_div", (a, Const(int(divisor)))) if a in spans and divisor > 0:
                 spans[node] = spans[a][0] // divisor, spans[a][1] // divisor
+            case Map("floor_div", (a, b)) if a in spans and b in spans and spans[b][0] >= 0:
+                spans[node] = min(spans[a][0], 0), max(spans[a][1], 0)
     return spans.get(position)
 
 

@@ -54,6 +54,7 @@ class Filled:
 
     count: Node
     usual: float
+    at_random: bool = True  # counts vary from one neighbour to the next, and so do the places that are read
 
 
 @dataclass(eq=False)
@@ -71,6 +72,8 @@ class Space:
     typicals: dict[str, int] = field(default_factory=dict)  # symbol -> the value that schedules assume
     filled: dict[str, Filled] = field(default_factory=dict)  # by dim
     in_runs: set[Node] = field(default_factory=set)  # positions that are mostly their neighbour's
+    # For a position that comes from a table: how far it moves, as a rule, with a step along each dim.
+    paces: dict[Node, dict[str, float]] = field(default_factory=dict)
     strips: dict[str, str] = field(default_factory=dict)  # a dim -> the one that counts its strips
 
     def fork(self) -> "Space":

@@ -256,7 +256,12 @@ class Stage:
         vector_bytes = VECTOR_BYTES * sum(self._unrolled_copies(read.axes) for read in reads)
         wanted = BYTES_PER_TURN // (2 if self.merges_in_turns or self.may_end_turns_early else 1)
         most = max(1, wanted // max(vector_bytes, VECTOR_BYTES))
-        size = self.space.typical(self.rolled)
+        filled = self.space.filled.get(min(self.rolled))
+        size = (
+            max(1, round(filled.usual))
+            if filled and not filled.at_random
+            else self.space.typical(self.rolled)
+        )
         return min(range(1, most + 1), key=lambda count: (-size % count > size // 8, -count))
 
     @property

@@ -5,7 +5,7 @@ from itertools import takewhile
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import replace as substitute
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Map, Node, Param, Size
+from normgen.ir.nodes import Cast, Const, Gather, Index, Load, Map, Node, Param, Reduce, Size
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers
 from normgen.schedule.loop_ir.effects import InRange, Lookup, operands_of, rewritten
@@ -58,17 +58,19 @@ def hoist_small_values(lowering: Lowering) -> None:
 
 
 def before_gathering(lowering: Lowering, gather: Gather) -> Node:
-    """Its source, from memory if many elements would each work it out from several tensors."""
+    """Its source, from memory if many elements would each work it out, from several tensors or at length."""
     space, source = lowering.space, gather.source
-    reads = [node for node in walk([source]) if isinstance(node, Load | Lookup) and node.axes == source.axes]
-    is_shared = space.typical(gather.axes) >= max(_GATHERED_OFTEN * space.typical(source.axes), WORTH_SHARING)
-    if (
-        len(reads) > 1
-        and is_shared
-        and isinstance(source, Map)
-        and not all(map(is_regular, gather.positions))
-    ):
-        return lowering.through_memory(source) if lowering.options.take(LoweringOption.HOISTED) else source
+    nodes = [
+        node for node in walk([source], stop=lambda n: isinstance(n, Reduce)) if node.axes == source.axes
+    ]
+    if not isinstance(source, Map) or space.typical(gather.axes) < WORTH_SHARING:
+        return source
+    times = space.typical(gather.axes) / max(space.typical(source.axes), 1)
+    reads_several = sum(isinstance(node, Load | Lookup) for node in nodes) > 1
+    is_dear = sum(_instructions(space, node) or 0 for node in nodes) >= WORTH_HOISTING
+    by_ids = reads_several and times >= _GATHERED_OFTEN and not all(map(is_regular, gather.positions))
+    if (by_ids or (is_dear and times >= WORTH_HOISTING)) and lowering.options.take(LoweringOption.HOISTED):
+        return lowering.through_memory(source)
     return source
 
 

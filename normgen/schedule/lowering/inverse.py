@@ -1,14 +1,14 @@
 """The gradient of a gather as another gather or a comparison, wherever a destination can tell its sources."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import rewrite
 from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
-from normgen.schedule.loop_ir.positions import is_regular, step_along, with_one_shift
+from normgen.schedule.loop_ir.positions import is_regular, shift_along, step_along, with_one_shift
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range
@@ -16,6 +16,8 @@ from normgen.schedule.lowering.undoing import MOST_CANDIDATE_SOURCES, layers, un
 
 FEWEST_MISSES = 8  # destinations for each candidate source, from which atomics may cost less all the same
 
+_MOST_HELD = 3  # sources at an edge that are each a term of their own
+_LARGEST_WINDOW = 32  # whose gradient may cost less as a gather
 _MOST_PIECES = 4  # of a position that chooses among simpler ones
 
 
@@ -34,7 +36,7 @@ def without_scatter(lowering: Lowering, scatter: Scatter) -> Node | None:
     terms: list[Node] = []
     while pieces:
         piece = pieces.pop()
-        if halves := _halves(piece):
+        if halves := _halves(lowering, piece):
             pieces += halves
         elif (term := _gathered(lowering, piece)) is None:
             return None
@@ -45,7 +47,7 @@ def without_scatter(lowering: Lowering, scatter: Scatter) -> Node | None:
     return reduce(lambda total, term: apply("add", total, term), terms)
 
 
-def _halves(piece: _Sum) -> list[_Sum]:
+def _halves(lowering: Lowering, piece: _Sum) -> list[_Sum]:
     """For a position such as a roll's or a clamped shift's."""
     for dim, position in piece.places.items():
         match position:
@@ -60,17 +62,44 @@ def _halves(piece: _Sum) -> list[_Sum]:
                 apply("where", condition, piece.value, 0.0),
                 apply("where", condition, 0.0, piece.value),
             )
-            return [_Sum(v, piece.places | {dim: p}, piece.over) for v, p in ((first, a), (second, b))]
+            within, beyond = (
+                _Sum(v, piece.places | {dim: p}, piece.over) for v, p in ((first, a), (second, b))
+            )
+            return [within, _at_the_edge(lowering, beyond, position)]
     return []
+
+
+def _at_the_edge(lowering: Lowering, beyond: _Sum, position: Node) -> _Sum:
+    """A sum over just the few sources that a bound on their shifted index holds back."""
+    space = lowering.space
+    match position:
+        case Map("maximum" | "minimum" as function, (shifted, Const(int(bound)))) if len(shifted.axes) == 1:
+            (source,) = shifted.axes
+            size, shift = space.dims[source].size, shift_along(shifted, source, space)
+        case _:
+            return beyond
+    if shift is None or not isinstance(size, int) or any(source in at.axes for at in beyond.places.values()):
+        return beyond
+    held = (
+        range(min(bound - shift, size)) if function == "maximum" else range(max(bound - shift + 1, 0), size)
+    )
+    if len(held) > _MOST_HELD:
+        return beyond
+    terms = [gather_at(lowering, beyond.value, {source: Const(place)}) for place in held] or [Const(0.0)]
+    return _Sum(reduce(partial(build, "add"), terms), beyond.places, beyond.over - {source})
 
 
 def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
     space = lowering.space
+    crossed = {dim for dim in piece.places for other, at in piece.places.items() if dim in at.axes - {other}}
+    piece = _with_twins(lowering, piece, piece.over & crossed)
     for dim in list(piece.places):
         piece = _inverted(lowering, piece, dim)
     asked = piece.over & NO_AXES.union(*(position.axes for position in piece.places.values()))
     inverted = NO_AXES if piece.places else piece.over  # each is a term of every destination, too
-    if space.typical(asked | inverted) > MOST_CANDIDATE_SOURCES:
+    if space.typical(asked) > MOST_CANDIDATE_SOURCES or space.typical(inverted) > _LARGEST_WINDOW:
+        return None
+    if space.typical(inverted) > MOST_CANDIDATE_SOURCES and lowering.options.take(LoweringOption.SPARSE):
         return None
     asks_data = not all(map(is_regular, piece.places.values()))
     is_sparse = space.typical(asked) * FEWEST_MISSES <= space.typical(piece.places.keys() & space.dims.keys())
@@ -78,21 +107,28 @@ def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:
         return None
     value = Reduce("sum", piece.value, piece.over - asked) if piece.over - asked else piece.value
 
-    # A dim that is both a source's and the destination's needs a second name.
-    twins = {
-        dim: space.add_dim("source", space.dims[dim].size, space.dims[dim].typical)
-        for dim in space.ordered(asked)
-        if dim in piece.places
-    }
-    at = {dim: Index(twin) for dim, twin in twins.items()}
-    value, over = gather_at(lowering, value, at), frozenset(twins.get(dim, dim) for dim in asked)
-    for dim, position in piece.places.items():
+    piece = _with_twins(lowering, _Sum(value, piece.places, asked), asked.intersection(piece.places))
+    value = piece.value
+    for dim, there in piece.places.items():
         here = Index(dim) if dim in space.dims else Const(0)
-        there = gather_at(lowering, position, at)
         if not is_regular(there) and space.typical(asked) > 1 and (space.limit(here.axes) or 2**31) < 2**31:
             there = Cast(there, DType.I32, Kind.INT)  # which saturates, and halves each comparison
         value = apply("where", apply("eq", here, there), value, 0.0)
-    return Reduce("sum", value, over) if over else value
+    return Reduce("sum", value, piece.over) if piece.over else value
+
+
+def _with_twins(lowering: Lowering, piece: _Sum, dims: Axes) -> _Sum:
+    """A dim that is both a source's and the destination's needs a second name."""
+    space = lowering.space
+    twins = {
+        dim: space.add_dim("source", space.dims[dim].size, space.dims[dim].typical)
+        for dim in space.ordered(dims)
+    }
+    at = {dim: Index(twin) for dim, twin in twins.items()}
+    places = {dim: gather_at(lowering, position, at) for dim, position in piece.places.items()}
+    return _Sum(
+        gather_at(lowering, piece.value, at), places, piece.over.difference(dims).union(twins.values())
+    )
 
 
 def _inverted(lowering: Lowering, piece: _Sum, dim: str) -> _Sum:

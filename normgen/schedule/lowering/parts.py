@@ -14,7 +14,7 @@ from normgen.schedule.lowering.context import LoweringOption, LoweringOptions
 from normgen.schedule.lowering.slices import Slice, Slicer, sums_of
 from normgen.schedule.pattern import Pattern
 
-MOST_TAPS = 9
+MOST_TAPS = 16
 
 
 def without_parts(

@@ -14,6 +14,7 @@ from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range, reporting
 from normgen.schedule.lowering.inverse import without_scatter
+from normgen.schedule.lowering.ranges import through_ranges
 from normgen.schedule.lowering.ties import with_packed_ties
 
 _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory means "nothing yet"
@@ -50,6 +51,13 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         and (gathered := without_scatter(lowering, with_packed_ties(lowering, scatter))) is not None
     ):
         return gathered
+    if (
+        function == "sum"
+        and scatter.kind is Kind.REAL
+        and not in_runs
+        and (summed := through_ranges(lowering, scatter))
+    ):
+        return summed
     if function == "count":
         return apply(
             "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0

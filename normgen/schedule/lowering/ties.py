@@ -7,8 +7,8 @@ from normgen.ir.primitives import apply, flat_position, reciprocal
 from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.lowering.context import Lowering
 
-# The most elements of a window whose bits and count fit a dtype. Those of the second are exact in an f32 too.
-_HOLDERS = ((11, DType.I16), (19, DType.I32))
+_HOLDERS = ((11, DType.I16), (26, DType.I32))  # the most elements of a window whose bits and count fit each
+_MOST_IN_REALS = 19  # for which an f32 holds them exactly, and adds them faster than an integer
 
 
 def with_packed_ties(lowering: Lowering, scatter: Scatter) -> Scatter:
@@ -25,8 +25,9 @@ def with_packed_ties(lowering: Lowering, scatter: Scatter) -> Scatter:
             continue
         place, one = flat_position(space.ordered(count.over)), 1 << size
         # Each tie sets its own bit, and adds one to a count above those.
-        mark = apply("mul", apply("add", apply("shift_left", 1, place), one), 1.0)
-        marks = Reduce("sum", apply("where", count.value.operands[0], mark, 0.0), count.over)
+        unit = 1.0 if size <= _MOST_IN_REALS else 1
+        mark = apply("mul", apply("add", apply("shift_left", 1, place), one), unit)
+        marks = Reduce("sum", apply("where", count.value.operands[0], mark, 0 * unit), count.over)
         packed = Cast(marks, holders[0], Kind.INT)
         space.labels.setdefault(packed, Label("ties"))
         ties = lowering.through_memory(packed, holders[0])

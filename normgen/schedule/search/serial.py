@@ -49,7 +49,7 @@ def serial_options(
 
 def _extends(space: Space, other: Axes, domain: Axes) -> bool:
     """Whether a sink over `other` would fit if its further dims were serial."""
-    return bool(other & domain) and (space.limit(other - domain) or LONGEST_LOOP + 1) <= LONGEST_LOOP
+    return bool(other & domain) and _ends_soon(space, other - domain)
 
 
 def _is_ranked(write: Write) -> bool:
@@ -67,7 +67,12 @@ def _unrolls(space: Space, dims: Axes) -> bool:
 
 
 def _rolls(space: Space, dims: Axes) -> bool:
-    return SHORTEST_LOOP <= (space.limit(dims) or 0) <= LONGEST_LOOP
+    return _ends_soon(space, dims) and (space.limit(dims) or SHORTEST_LOOP) >= SHORTEST_LOOP
+
+
+def _ends_soon(space: Space, dims: Axes) -> bool:
+    is_filled = len(dims) == 1 and dims <= space.filled.keys()
+    return is_filled or (space.limit(dims) or LONGEST_LOOP + 1) <= LONGEST_LOOP
 
 
 def _shared(space: Space, domain: Axes, nodes: list[Node]) -> list[Axes]:
