@@ -17,15 +17,18 @@ from tests.kernels import data
 from tests.kernels.harness import cases, insist
 from tests.kernels.random_constructs import random_case_with_parts, random_full_case
 from tests.kernels.random_ops import random_case
+from tests.kernels.random_windows import random_window_case
 
 FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("NORMGEN_FUZZ_CASES", 24)))
 
 
-def check_some_plan(device, monkeypatch, seed, op, inputs, keywords, lay_dy=data.unchanged):
+def check_some_plan(
+    device, monkeypatch, seed, op, inputs, keywords, lay_dy=data.unchanged, options=LoweringOption
+):
     """At these sizes the cheapest is mostly the plainest, so the others have to be asked for."""
     choose = random.Random(seed)
-    insist(monkeypatch, choose.choice([*LoweringOption]))
+    insist(monkeypatch, choose.choice([*options]))
     knobs = choose.choice([{}, {}, {"plain": 1}, *({"rank": rank} for rank in (1, 2, 3, 5, 8))])
     verifier, op = Verifier(op, inputs, keywords, device.put, device.get), with_knobs(op, knobs, knobs)
     verifier.cotangents = {name: lay_dy(dy) for name, dy in verifier.cotangents.items()}
@@ -43,6 +46,15 @@ def test_a_random_op(device, monkeypatch, make, seed):
     except Exception as error:
         error.add_note(str(case))
         raise
+
+
+@cases("seed", SEEDS[:6], SEEDS)
+def test_a_random_window(device, monkeypatch, seed):
+    case = random_window_case(seed)
+    print(case)
+    options = LoweringOption.RANGES | LoweringOption.SEPARATED | LoweringOption.STRIPS | LoweringOption.TAPS
+    op = normgen.loads(case.spec).fuzzed
+    check_some_plan(device, monkeypatch, seed, op, case.inputs, case.keywords, options=options)
 
 
 def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(device, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 import normgen
 from normgen.ir.dtypes import DType
+from normgen.runtime.inspection import vjp_passes
 from tests.kernels import data
 from tests.kernels.data import indices, normal
 from tests.kernels.harness import cases, check, load, run, same_bits
@@ -158,3 +159,14 @@ def test_a_scatter_adds_in_f32(device, deterministic):
     _, pullback = load(EMBED).vjp(table, ids, deterministic=deterministic)
     gradient = device.get(pullback(device.put(data.array(np.ones((1000, 4)), "bf16"))).table)
     np.testing.assert_array_equal(gradient.astype(np.float32), [[1000] * 4, [0] * 4])
+
+
+@cases("ids, width", [((40_001,), 1), ((3, 130, 101), 1), ((150, 300), 8)], [(70_000,), (9, 5003)], [1, 3])
+def test_many_ids_add_into_copies_of_a_small_table(device, ids, width):
+    spec = (
+        "op f(w: [K, D], ids: int[..., T], x: [..., T]) -> y: [..., T, D] { y = w[K = ids - 1 else 0] * x }"
+    )
+    inputs = normal((5, width)), indices(ids, 7), normal(ids)
+    check(device, spec, *inputs)
+    kernels = vjp_passes(load(spec), *map(device.put, inputs))[1].plan.kernels
+    assert any("copy" in kernel.source and "total" in kernel.source for kernel in kernels)

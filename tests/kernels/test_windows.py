@@ -162,3 +162,42 @@ def test_the_gradient_of_a_transposed_or_a_bounded_position_is_a_gather(device, 
     x = data.normal((2, 7, 9, 16))
     check(device, spec, x)
     assert not re.search(SCATTERS, gradient_code(device, spec, x))
+
+
+WIDE_WINDOW = "H = index(H) + index(P) - 2, W = 2 * index(W) + index(Q) - 3"
+SEPARABLE = {
+    "maximum": f"max(silu(x)[{WIDE_WINDOW} else -0.1], P, Q) + sum(a, P) + sum(b, Q)",
+    "mean": f"mean(x[{WIDE_WINDOW} else 0], P, Q) + sum(a, P) + sum(b, Q)",
+    "blur": f"sum(x[{WIDE_WINDOW} else 0] * a * b * index(P), P, Q)",
+    "replicated": "sum(a * x[H = clamp(index(H) - index(P), 0, 4), W = (index(W) + index(Q)) % 3] * b, P, Q)",
+}
+
+
+@cases(
+    "name, lay_out", [(name, data.dense) for name in SEPARABLE], SEPARABLE, [data.dense, data.channels_last]
+)
+def test_a_window_along_one_axis_at_a_time(device, monkeypatch, name, lay_out):
+    insist(monkeypatch, LoweringOption.SEPARATED)
+    spec = f"op apart(x: [N, C, H, W], a: [C, P], b: [Q]) -> y {{ y = {SEPARABLE[name]} }}"
+    inputs = lay_out(data.normal((2, 8, 9, 11), "bf16")), data.normal((8, 5)), data.normal(6)
+    check(device, spec, *inputs)
+    assert len(vjp_passes(load(spec), *map(device.put, inputs))[0].plan.kernels) > 1
+
+
+@pytest.mark.parametrize(
+    "value",
+    [f"sum(x[{WIDE_WINDOW} else 1] * a * b, P, Q)", f"sum(x[{WIDE_WINDOW} else 0] * exp(a * b), P, Q)"],
+)
+def test_a_window_that_is_no_product_stays_whole(device, monkeypatch, value):
+    insist(monkeypatch, LoweringOption.SEPARATED)
+    spec = f"op whole(x: [N, C, H, W], a: [C, P], b: [Q]) -> y {{ y = {value} }}"
+    check(device, spec, data.normal((2, 8, 9, 11)), data.normal((8, 5)), data.normal(6), backward=False)
+
+
+def test_strips_store_a_value_that_an_attempt_at_a_gather_left_unread(device, monkeypatch):
+    insist(monkeypatch, LoweringOption.STRIPS)
+    spec = """op f(x: [N, C, H, W], g: [N, H, W], a: [P], b: [Q]) -> y {
+        near = silu(x)[H = index(H) + index(P) - 2, W = abs(index(W) + index(Q) - 3) else 0]
+        y = softmax(sum(near * a * b, P, Q) + g, C)
+    }"""
+    check(device, spec, *map(data.normal, [(2, 8, 33, 40), (2, 33, 40), 5, 3]))

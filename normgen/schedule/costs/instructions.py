@@ -32,6 +32,7 @@ _FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
 _ROUNDING = 3
 _SCAN = 5  # for each element, with its share of the shuffles
 _ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
+_LONG_DIVISION = 40  # by an integer that is no constant
 _MERGE_THROUGH_MEMORY = 12  # for each real of a state
 _MERGE_BY_HALVES = 6  # likewise, as `Halving` in merge.cuh does it
 
@@ -72,6 +73,8 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
             return PRIMITIVES[function].instructions_when_shared
         case Map(function) if PRIMITIVES[function].quick and node in counts.stage.quick_nodes:
             return PRIMITIVES[function].instructions_when_quick
+        case Map("floor_div" | "remainder", (_, divisor)) if divisor.axes:
+            return _LONG_DIVISION
         case Map("mul", _, Kind.REAL):
             return _FUSED_PRODUCT
         case Map():

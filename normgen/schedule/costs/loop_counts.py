@@ -4,6 +4,8 @@ from collections import Counter
 from functools import cached_property
 from math import ceil, log2, prod, sqrt
 
+import numpy as np
+
 from normgen.ir.graph import depths, walk
 from normgen.ir.nodes import Node, Reduce
 from normgen.schedule.int_expr import IntExpr, ceil_div
@@ -13,8 +15,6 @@ from normgen.schedule.loop_ir.registers import registers_needed
 from normgen.schedule.loop_ir.stage import Sink, domain_of
 from normgen.schedule.loop_ir.tiling import REGISTERS_PER_SM, Spread, Tiling, round_up
 from normgen.schedule.target import Target
-
-_RARE = 0.25  # of a turn, which only the ranges at the edges add
 
 
 class LoopCounts:
@@ -36,11 +36,20 @@ class LoopCounts:
             return most
         (filled,) = (self.space.filled[dim] for dim in stage.rolled)
         if not filled.at_random:
-            return max(1, ceil(filled.usual / stage.turn_packs - _RARE))
+            longest = prod(self._longest(*each) for each in filled.lengths.items())
+            return max(1, longest / stage.turn_packs)
         # A warp goes on to the end of the fullest of its buckets.
         sharing = (n for run, n in self.tiling.in_a_warp if not filled.count.axes.isdisjoint(run.dims))
         buckets = iterations(self.nest.of(filled.count.axes)) * prod(sharing)
         return min(most, 0.5 + (filled.usual + sqrt(filled.usual) * log2(buckets) / 2) / stage.turn_packs)
+
+    def _longest(self, dim: str, lengths: np.ndarray) -> float:
+        """On average, among the threads that wait for each other."""
+        run = self.nest.run_of[dim]
+        threads = run.threads if self.stage.block_reductions else dict(self.tiling.in_a_warp).get(run, 1)
+        taken = threads * run.vector_width * run.packs
+        neighbours = max(1, taken // self.space.typical(run.dims[: run.dims.index(dim)]))
+        return float(np.maximum.reduceat(lengths, np.arange(0, len(lengths), neighbours)).mean())
 
     def typical(self, expression: IntExpr) -> int:
         return self.space.estimate(expression, self._target.sms)

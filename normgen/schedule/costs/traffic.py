@@ -8,7 +8,7 @@ from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.int_expr import IntExpr, floor_div, least, most, plus, times, total
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.nest import STEP, TILE
-from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.positions import is_computed_from_indices, is_regular
 from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.loop_ir.stage import Read
 
@@ -76,9 +76,8 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
             is_near = counts.tiling.sliced or not space.filled[slot].at_random
             missed = 0 if is_near else _miss_rate(counts, once * sharing)
             return Flow(buffer.name, whole, once + max(0, asked - once) * missed)
-    if all(
-        is_regular(position) or position in space.in_runs for read in lookups for position in read.positions
-    ):
+    positions = (position for read in lookups for position in read.positions)
+    if all(is_regular(at) or is_computed_from_indices(at) or at in space.in_runs for at in positions):
         return Flow(buffer.name, least(volume, whole), counts.typical(least(volume, whole)))
     return Flow(buffer.name, volume, _at_random(counts, buffer, lookups[0], volume))
 

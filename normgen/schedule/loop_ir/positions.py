@@ -31,6 +31,12 @@ def is_regular(position: Node) -> bool:
     return all(isinstance(node, Map | Index | Const | Size | Param) for node in walk([position]))
 
 
+def is_computed_from_indices(node: Node) -> bool:
+    """And from sizes and constants, by way of reals too."""
+    kinds = Map | Cast | Index | Const | Size
+    return bool(node.axes) and all(isinstance(each, kinds) for each in walk([node]))
+
+
 def is_static(position: Node) -> bool:
     """Whether it is a constant once the loops over its dims are unrolled."""
     return all(isinstance(node, Map | Index | Const) for node in walk([position]))

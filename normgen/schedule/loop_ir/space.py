@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from math import gcd, prod
+from math import gcd, inf, prod
+
+import numpy as np
 
 from normgen.ir.dtypes import DType
 from normgen.ir.graph import Labels
@@ -54,7 +56,12 @@ class Filled:
 
     count: Node
     usual: float
-    at_random: bool = True  # counts vary from one neighbour to the next, and so do the places that are read
+    # Where no data decides it, the count is a product of these lengths, each at typical sizes along its dim.
+    lengths: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
+
+    @property
+    def at_random(self) -> bool:
+        return not self.lengths
 
 
 @dataclass(eq=False)
@@ -74,7 +81,7 @@ class Space:
     in_runs: set[Node] = field(default_factory=set)  # positions that are mostly their neighbour's
     # For a position that comes from a table: how far it moves, as a rule, with a step along each dim.
     paces: dict[Node, dict[str, float]] = field(default_factory=dict)
-    strips: dict[str, str] = field(default_factory=dict)  # a dim -> the one that counts its strips
+    strips: dict[str, str] = field(default_factory=dict)  # a dim -> one of the compiler's that steps along it
 
     def fork(self) -> "Space":
         """For a line of search that may be given up."""
@@ -168,6 +175,17 @@ class Space:
             ]
             order += [dim for found in sorted(moving, key=len, reverse=True) for dim in found]
         return tuple(dict.fromkeys(order + self.ordered(dims)[::-1]))
+
+    def stored_order(self, dims: Axes) -> tuple[str, ...]:
+        """For a temporary between two tensors, such as an image that is resized along one dim so far."""
+        order = self.memory_order(dims)
+        if any(buffer.dims >= dims for buffer in self.buffers.values()):
+            return order
+        widest = max(len(buffer.dims & dims) for buffer in self.buffers.values())
+        near = [list(buffer.strides) for buffer in self.buffers.values() if len(buffer.dims & dims) == widest]
+        return tuple(
+            sorted(order, key=lambda dim: min((of.index(dim) for of in near if dim in of), default=inf))
+        )
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 
 from normgen.ir.dtypes import DType, holder_of
-from normgen.ir.graph import Label
+from normgen.ir.graph import Label, walk
 from normgen.ir.nodes import Load, Node, Reduce
-from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.space import Space
 
 
@@ -16,6 +16,7 @@ class LoweringOption(Flag):
     PLAIN = 0
     SLICED = auto()  # each part of a `concat` is stored and reduced by itself
     TAPS = auto()  # each position of a short window is a read of its own
+    SEPARATED = auto()  # a window over several axes is taken along one at a time
     STRIPS = auto()  # a thread takes a few neighbours along a window's dim, which share their reads
     FUSED_SCANS = auto()  # a scan is run in each kernel that needs it, and not stored
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
@@ -55,7 +56,21 @@ class Lowering:
             space, unnamed = self.space, value.function if isinstance(value, Reduce) else "value"
             name = space.labels.get(value, Label()).name or unnamed
             dtype = dtype or holder_of(value.kind, space.real)
-            buffer = space.add_temporary(name, dtype, space.memory_order(value.axes))
+            buffer = space.add_temporary(name, dtype, space.stored_order(value.axes))
             self.writes.append(Write(buffer.name, value, buffer.dims))
             self._stored[value] = buffer.load()
         return self._stored[value]
+
+    def drop_unread(self) -> None:
+        """Leaves out the temporaries that no output needs."""
+        wanted: set[str] = set()
+        seen: set[Node] = set()
+        kept = []
+        for write in reversed(self.writes):
+            if not self.space.buffers[write.tensor].temporary or write.tensor in wanted:
+                nodes = walk(write.operands, stop=seen.__contains__)
+                wanted |= {node.tensor for node in nodes if isinstance(node, Load | Lookup)}
+                seen.update(nodes)
+                kept.append(write)
+        self.writes = kept[::-1]
+        self._stored = {value: load for value, load in self._stored.items() if load.tensor in wanted}

@@ -17,7 +17,7 @@ from normgen.schedule.lowering.undoing import MOST_CANDIDATE_SOURCES, layers, un
 FEWEST_MISSES = 8  # destinations for each candidate source, from which atomics may cost less all the same
 
 _MOST_HELD = 3  # sources at an edge that are each a term of their own
-_LARGEST_WINDOW = 32  # whose gradient may cost less as a gather
+_LARGEST_WINDOW = 256  # whose gradient may cost less as a gather
 _MOST_PIECES = 4  # of a position that chooses among simpler ones
 
 

@@ -50,6 +50,7 @@ from normgen.schedule.lowering.saved import read_saved
 from normgen.schedule.lowering.scans import finish_in_scans, fuse_scans, lower_scan
 from normgen.schedule.lowering.scatter import lower_scatter
 from normgen.schedule.lowering.segments import SAMPLED_MEAN, in_atomics, lower_sampled_mean
+from normgen.schedule.lowering.separable import separated
 from normgen.schedule.lowering.strips import in_strips
 from normgen.schedule.pattern import Pattern
 
@@ -77,7 +78,7 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
     def count(axes: Axes) -> int:
         return prod(dim.typical for dim in pattern.dims if dim.axis in axes)
 
-    program = with_folded_norms(program, count)
+    program = with_folded_norms(separated(program, pattern, count, options), count)
     labels = dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {
@@ -111,7 +112,7 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
             lower_put(lowering, program.tensors[name], put, _dims_of(space, value.domain))
         else:
             lowering.writes.append(Write(name, lowered[value], space.buffers[name].dims))
-    _drop_unread(lowering)
+    lowering.drop_unread()
     in_strips(lowering)
     share_accumulators(lowering)
     rescale_sums(lowering)
@@ -197,17 +198,3 @@ def _is_zero_outside(space: Space, indexed: Node, places: dict[str, Node]) -> bo
 
 def _may_be_in_registers(space: Space, dim: str, position: Node) -> bool:
     return is_regular(position) and space.dims[dim].typical <= MOST_UNROLLED
-
-
-def _drop_unread(lowering: Lowering) -> None:
-    """Leaves out the temporaries that no output needs."""
-    wanted: set[str] = set()
-    seen: set[Node] = set()
-    kept = []
-    for write in reversed(lowering.writes):
-        if not lowering.space.buffers[write.tensor].temporary or write.tensor in wanted:
-            nodes = walk(write.operands, stop=seen.__contains__)
-            wanted |= {node.tensor for node in nodes if isinstance(node, Load | Lookup)}
-            seen.update(nodes)
-            kept.append(write)
-    lowering.writes = kept[::-1]

@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normgen.ir.dtypes import DType, Kind
+from normgen.ir.dtypes import DType
 from normgen.ir.evaluate import compute_cast, compute_map
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter, Size, is_map
+from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.positions import is_computed_from_indices
 from normgen.schedule.loop_ir.space import Filled, Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
+from normgen.schedule.lowering.factors import factors_of, product_of
 from normgen.schedule.lowering.gather import gather_at
 
 _MOST_TAPS = 8  # over all the dims of a round
-_DEEPEST = 4  # of the products that are taken apart
 _LONGEST_SOURCE = 4096  # which bounds a thread's loop where sizes are not compiled in
 _LONGEST_RANGE = 256  # that a thread goes through, over all the dims of a round
 _FEW_SOURCES = 1.5  # for each destination; such dims share a round, since none would shrink what is stored
@@ -57,39 +58,27 @@ def through_ranges(lowering: Lowering, scatter: Scatter) -> Node | None:
     taps = NO_AXES.union(*(each.taps for each in together))
     if space.typical(taps) > _MOST_TAPS or not lowering.options.take(LoweringOption.RANGES):
         return None
-    factors = _factors(scatter.value, _DEEPEST)
-    weights = [[f for f in factors if _is_computed(f) and f.axes <= _crossed(one)] for one in rounds]
-    value = _product([factor for factor in factors if not any(factor in own for own in weights)])
+    factors = factors_of(scatter.value)
+    weights = [
+        [f for f in factors if is_computed_from_indices(f) and f.axes <= _crossed(one)] for one in rounds
+    ]
+    value = product_of([factor for factor in factors if not any(factor in own for own in weights)])
     value = Reduce("sum", value, rest) if (rest := scatter.over.difference(asked)) else value
     for one, own in zip(rounds, weights, strict=True):
-        value = _summed(lowering, value, _product(own), one)
+        value = _summed(lowering, value, product_of(own), one)
     return value
-
-
-def _is_computed(node: Node) -> bool:
-    """From indices, with no tensor."""
-    return bool(node.axes) and all(isinstance(n, Map | Cast | Index | Const | Size) for n in walk([node]))
 
 
 def _crossed(dims: list[_Along]) -> Axes:
     return NO_AXES.union(*(each.position.axes for each in dims))
 
 
-def _factors(node: Node, depth: int) -> list[Node]:
-    is_product = depth and is_map(node, "mul") and node.kind is Kind.REAL
-    return [f for operand in node.operands for f in _factors(operand, depth - 1)] if is_product else [node]
-
-
 def _joined(function: str, operands: list[Node]) -> Node:
     return reduce(partial(apply, function), operands)
 
 
-def _product(factors: list[Node]) -> Node:
-    return reduce(partial(build, "mul"), factors or [Const(1.0)])
-
-
 def _along(space: Space, dim: str, position: Node) -> _Along | None:
-    if not _is_computed(position):
+    if not is_computed_from_indices(position):
         return None
     source = max(space.ordered(position.axes), key=lambda axis: space.dims[axis].typical)
     taps, size = position.axes - {source}, space.dims[dim].typical
@@ -136,7 +125,7 @@ def _summed(lowering: Lowering, value: Node, weight: Node, dims: list[_Along]) -
     slot = space.add_dim("slot", space.size(each.source for each in dims), round(usual))
     firsts, lengths = zip(*(_range(lowering, each) for each in dims), strict=True)
     count = _joined("mul", list(lengths))
-    space.filled[slot] = Filled(count, usual, at_random=False)
+    space.filled[slot] = Filled(count, usual, {each.dim: each.lengths for each in dims})
 
     left: Node = Index(slot)
     exists, offsets = apply("lt", left, count), []

@@ -8,6 +8,8 @@ from normgen.ir.dtypes import DType, Kind, holder_of
 from normgen.ir.nodes import Cast, Index, Load, Node, Reduce, Scatter, Size
 from normgen.ir.primitives import apply
 from normgen.ir.reductions import over_nothing
+from normgen.passes.simplify import build
+from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
@@ -22,6 +24,7 @@ _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory me
 # those on f64 one, so only narrow rows get f64 for nothing.
 LONGEST_CHAIN, _LONGEST_NARROW_CHAIN, _LONGEST_GRADIENT_CHAIN = 1024, 32, 4096
 _ATOMIC_WIDTH = 4
+_COPIES, _FEW_PLACES = 256, 8192
 
 
 def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
@@ -68,7 +71,33 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _in_integers(lowering, scatter)
     if not in_runs and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
         return through_buckets(lowering, scatter)
-    return _combine(lowering, scatter, "total", DType.F64 if _is_long(space, scatter) else space.real, value)
+    is_crowded = not in_runs and _is_long(space, scatter) and space.typical(scatter.axes) <= _FEW_PLACES
+    return (_in_copies if is_crowded else _total)(lowering, scatter)
+
+
+def _total(lowering: Lowering, scatter: Scatter) -> Load:
+    dtype = DType.F64 if _is_long(lowering.space, scatter) else lowering.space.real
+    return _combine(lowering, scatter, "total", dtype, scatter.value)
+
+
+def _in_copies(lowering: Lowering, scatter: Scatter) -> Node:
+    """Each chunk of the sources adds into a copy of its own, so that fewer atomics queue for one place."""
+    space = lowering.space
+    outer_first = space.memory_order(scatter.over)[::-1]
+    dim = max(outer_first, key=lambda each: min(space.dims[each].typical, _COPIES // 2))
+    copies = min(space.dims[dim].typical, _COPIES)
+    length = ceil_div(space.dims[dim].size, copies)
+    copy = space.add_dim("copy", copies, copies)
+    within = space.add_dim("within", length, -(-space.dims[dim].typical // copies)) if length != 1 else ""
+    at: Node = Index(copy)
+    if within:
+        space.strips[dim] = within
+        at = apply("add", apply("mul", at, space.size_node(frozenset({within}))), Index(within))
+    value, *positions = (gather_at(lowering, operand, {dim: at}) for operand in scatter.operands)
+    positions[0] = build("where", in_range(space, at, dim), positions[0], -1)
+    over = scatter.over - {dim} | ({within} - {""})
+    each = Scatter(value, scatter.indexed, tuple(positions), over)
+    return Reduce("sum", _total(lowering, each), frozenset({copy}))
 
 
 def _is_long(space: Space, scatter: Scatter) -> bool:

@@ -83,7 +83,7 @@ class _Strips:
             dim = space.dims[name]
             counts = -(-dim.typical // length), dim.limit and -(-dim.limit // length)
             space.strips[name] = space.add_dim(f"{name} strip", ceil_div(dim.size, length), *counts)
-        self._counted = frozenset(space.strips.values())
+        self._counted = frozenset(space.strips[name] for name in lengths)
         self._places = [
             {
                 dim: build("add", apply("mul", Index(space.strips[dim]), lengths[dim]), place)
