@@ -55,4 +55,6 @@ def random_window_case(seed: int) -> Case:
     image = data.normal((2, choose.choice([3, 8]), *sides), choose.choice(["f32", "bf16"]))
     others = [(2, *resized), choose.choice([1, 2, 4, 5]), choose.choice([2, 3, 5])]
     inputs = [choose.choice([data.dense, data.channels_last])(image), *map(data.normal, others)]
-    return Case(spec, inputs, {"deterministic": choose.random() < 0.2}, data.unchanged)
+    return Case(
+        spec, dict(zip("xgab", inputs, strict=True)), {"deterministic": choose.random() < 0.2}, data.unchanged
+    )
