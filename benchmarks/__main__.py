@@ -16,7 +16,7 @@ from benchmarks.rows.row import select
 from benchmarks.rows.second import SECOND_ROWS
 from benchmarks.rows.sequences import SEQUENCE_ROWS
 from benchmarks.rows.table import ROWS, SWEEP
-from benchmarks.rows.users import BAG, USER_ROWS
+from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 from normgen.forks import usable_cores
 
 
@@ -57,7 +57,7 @@ def main() -> int:
     options = parser.parse_args()
     others = {
         "sweep": SWEEP,
-        "users": (*USER_ROWS, BAG),
+        "users": USER_ROWS + FURTHER_ROWS,
         "library": LIBRARY_ROWS + SEQUENCE_ROWS,
         "second": SECOND_ROWS,
     }

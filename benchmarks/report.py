@@ -14,7 +14,7 @@ from benchmarks.rows.row import BACKWARD, FORWARD, Row
 from benchmarks.rows.second import SECOND_ROWS
 from benchmarks.rows.sequences import SEQUENCE_ROWS
 from benchmarks.rows.table import GROUPS, ROWS, SWEEP
-from benchmarks.rows.users import BAG, USER_ROWS
+from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 
 Table = list[list[str]]  # the first line is the header
 
@@ -58,7 +58,7 @@ def times_table(cells: Cells, direction: str) -> Table:
 
 
 def users_table(cells: Cells) -> Table:
-    lines = [[label, *_columns(cell)] for label, cell in _labelled(cells, (*USER_ROWS, BAG)).items()]
+    lines = [[label, *_columns(cell)] for label, cell in _labelled(cells, USER_ROWS + FURTHER_ROWS).items()]
     return [["users' formulas, us", *_COLUMNS], *lines]
 
 

@@ -125,3 +125,15 @@ def qk_norm_rotary(
 def sandwich(x: Tensor, residual: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
     stream = residual + _unit_rms(x) * (1 + before.float())
     return (_unit_rms(stream) * (1 + after.float())).to(x.dtype), stream.to(x.dtype)
+
+
+def resize_by_2(x: Tensor) -> Tensor:
+    return functional.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True)
+
+
+def resize_by_4(x: Tensor) -> Tensor:
+    return functional.interpolate(x, scale_factor=4, mode="bilinear", align_corners=True)
+
+
+def bucket_bias(x: Tensor, buckets: Tensor, table: Tensor) -> Tensor:
+    return functional.silu(x + table[buckets].unsqueeze(1)).to(x.dtype)

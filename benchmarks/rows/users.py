@@ -12,7 +12,24 @@ def _sinkhorn(rounds: int) -> str:
     return "\n".join(["op sinkhorn(x: [T, I, J]) -> y {", *lines, f"y = plan{2 * rounds}", "}"])
 
 
-_SPEC = Path(__file__).with_name("user_ops.norm").read_text("utf-8") + _sinkhorn(20)
+def _resize_by(factor: int) -> str:
+    """Bilinear, with the corners aligned."""
+    return f"""
+op resize_by_{factor}(x: [N, C, H, W], I: axis = {factor} * size(H), J: axis = {factor} * size(W),
+        P: axis = 2, Q: axis = 2) -> y: [N, C, I, J] like_order(x) {{
+    row = index(I) * ((size(H) - 1) / (size(I) - 1))
+    column = index(J) * ((size(W) - 1) / (size(J) - 1))
+    near = x[H = i64(floor(row)) + index(P), W = i64(floor(column)) + index(Q) else 0]
+    y = sum(near * abs(row - floor(row) + index(P) - 1) * abs(column - floor(column) + index(Q) - 1), P, Q)
+}}"""
+
+
+_SPEC = (
+    Path(__file__).with_name("user_ops.norm").read_text("utf-8")
+    + _sinkhorn(20)
+    + _resize_by(2)
+    + _resize_by(4)
+)
 
 
 def _bf16(*shape: int) -> Array:
@@ -145,12 +162,30 @@ USER_ROWS = (
     ),
 )
 
-# A kind that the rows above lack. It is timed with them, and is in none of their means.
-BAG = _row(
-    "mean_of_rows 16384x16x128",
-    "mean_of_rows",
-    _bf16(16384, 128),
-    trains=False,
-    table=_bf16(200_000, 128),
-    ids=_ids(16384, 16, below=200_000),
+
+def _resize(label: str, channels: int, side: int, factor: int, order: tuple[int, ...] = ()) -> Row:
+    x, y = (Array((8, channels, n, n), "bf16", order=order) for n in (side, side * factor))
+    row = _row(f"resize 8x{channels}x{side}x{side} by {factor}{label}", f"resize_by_{factor}", y, x=x)
+    return replace(row, unread=("x",))
+
+
+# Kinds that the rows above lack. They are timed with them, and are in none of their means.
+FURTHER_ROWS = (
+    _row(
+        "mean_of_rows 16384x16x128",
+        "mean_of_rows",
+        _bf16(16384, 128),
+        trains=False,
+        table=_bf16(200_000, 128),
+        ids=_ids(16384, 16, below=200_000),
+    ),
+    _resize("", 32, 128, 4),
+    _resize(" nhwc", 256, 74, 2, CHANNELS_LAST),
+    _like_x(
+        "bucket_bias 128x8x200x200",
+        "bucket_bias",
+        _bf16(128, 8, 200, 200),
+        buckets=_ids(128, 200, 200, below=129),
+        table=_f32(129),
+    ),
 )

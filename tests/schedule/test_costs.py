@@ -8,7 +8,7 @@ import normgen
 from benchmarks.rows.library import LIBRARY_ROWS, kv_write
 from benchmarks.rows.plans import plans_of
 from benchmarks.rows.random_formulas import random_rows
-from benchmarks.rows.users import BAG, USER_ROWS
+from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 from tests.kernels.families import BOTH_NORMS
 from tests.schedule.planning import planned, tensor
 
@@ -36,13 +36,13 @@ def test_random_formulas_meet_no_cliff():
 
 
 def test_the_formulas_of_users_need_little_workspace():
-    for cell, figures in figures_by_cell([*USER_ROWS, BAG]).items():
+    for cell, figures in figures_by_cell(USER_ROWS + FURTHER_ROWS).items():
         assert figures.workspace_bytes <= figures.least_bytes, cell
 
 
 @pytest.mark.parametrize("name", ["moe_combine", "moe_add_rms", "layer_mix", "mean_of_rows", "cross_entropy"])
 def test_a_reduction_inside_another_stage_passes_no_memory(name):
-    for row in (row for row in (*USER_ROWS, BAG) if row.name.startswith(name)):
+    for row in (row for row in USER_ROWS + FURTHER_ROWS if row.name.startswith(name)):
         figures = plans_of(row)["fwd"].figures
         assert (figures.launches, figures.workspace_bytes) == (1, 0)
         assert figures.moved_bytes < 1.4 * figures.least_bytes
