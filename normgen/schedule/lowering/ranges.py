@@ -26,6 +26,7 @@ from normgen.schedule.lowering.gather import gather_at
 
 _MOST_TAPS = 8  # over all the dims of a round
 _LONGEST_SOURCE = 4096  # which bounds a thread's loop where sizes are not compiled in
+_LONGEST_DESTINATION = 16384
 _LONGEST_RANGE = 256  # that a thread goes through, over all the dims of a round
 _FEW_SOURCES = 1.5  # for each destination; such dims share a round, since none would shrink what is stored
 
@@ -90,7 +91,7 @@ def _along(space: Space, dim: str, position: Node) -> _Along | None:
     grid = dict(zip(axes, np.indices([space.dims[axis].typical for axis in axes]), strict=True))
     places = _evaluated(space, position, grid)
     inside = (places >= 0) & (places < size)
-    if size > 4 * _LONGEST_SOURCE or not inside.any():
+    if size > _LONGEST_DESTINATION or not inside.any():
         return None
     first, last = np.full(size, _LONGEST_SOURCE), np.full(size, -1)
     np.minimum.at(first, places[inside], grid[source][inside])
@@ -122,7 +123,7 @@ def _summed(lowering: Lowering, value: Node, weight: Node, dims: list[_Along]) -
     """Over the sources along these dims, in one loop that counts through their ranges."""
     space = lowering.space
     usual = prod(float(each.lengths.mean()) for each in dims)
-    slot = space.add_dim("slot", space.size(each.source for each in dims), round(usual))
+    slot = space.add_dim("slot", space.size(each.source for each in dims), max(1, round(usual)))
     firsts, lengths = zip(*(_range(lowering, each) for each in dims), strict=True)
     count = _joined("mul", list(lengths))
     space.filled[slot] = Filled(count, usual, {each.dim: each.lengths for each in dims})
@@ -140,10 +141,8 @@ def _summed(lowering: Lowering, value: Node, weight: Node, dims: list[_Along]) -
         at[each.source]: {each.dim: space.typical([each.source]) / len(each.lengths), slot: 1}
         for each in dims
     }
-    taps, terms = (
-        space.ordered(_crossed(dims).difference(at)),
-        defaultdict[Node, list[tuple[Node, Node]]](list),
-    )
+    taps = space.ordered(_crossed(dims).difference(at))
+    terms: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)  # each value, with its taps
     for places in product(*(map(Const, range(space.dims[tap].typical)) for tap in taps)):
         here = partial(gather_at, lowering, at=at | dict(zip(taps, places, strict=True)))
         hits = _joined("and", [exists, *(apply("eq", here(each.position), Index(each.dim)) for each in dims)])

@@ -24,7 +24,7 @@ _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory me
 # those on f64 one, so only narrow rows get f64 for nothing.
 LONGEST_CHAIN, _LONGEST_NARROW_CHAIN, _LONGEST_GRADIENT_CHAIN = 1024, 32, 4096
 _ATOMIC_WIDTH = 4
-_COPIES, _FEW_PLACES = 256, 8192
+_COPIES, _FEW_PLACES = 256, 8192  # of a crowded destination, and the most elements that it may have for that
 
 
 def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
@@ -49,18 +49,8 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _greatest(lowering, scatter)
     if function == "prod":
         return _product(lowering, scatter)
-    if (
-        not in_runs
-        and (gathered := without_scatter(lowering, with_packed_ties(lowering, scatter))) is not None
-    ):
+    if not in_runs and (gathered := _as_a_gather(lowering, scatter)):
         return gathered
-    if (
-        function == "sum"
-        and scatter.kind is Kind.REAL
-        and not in_runs
-        and (summed := through_ranges(lowering, scatter))
-    ):
-        return summed
     if function == "count":
         return apply(
             "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0
@@ -73,6 +63,12 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return through_buckets(lowering, scatter)
     is_crowded = not in_runs and _is_long(space, scatter) and space.typical(scatter.axes) <= _FEW_PLACES
     return (_in_copies if is_crowded else _total)(lowering, scatter)
+
+
+def _as_a_gather(lowering: Lowering, scatter: Scatter) -> Node | None:
+    gathered = without_scatter(lowering, with_packed_ties(lowering, scatter))
+    adds_reals = scatter.function == "sum" and scatter.kind is Kind.REAL
+    return gathered or (through_ranges(lowering, scatter) if adds_reals else None)
 
 
 def _total(lowering: Lowering, scatter: Scatter) -> Load:
@@ -88,14 +84,13 @@ def _in_copies(lowering: Lowering, scatter: Scatter) -> Node:
     copies = min(space.dims[dim].typical, _COPIES)
     length = ceil_div(space.dims[dim].size, copies)
     copy = space.add_dim("copy", copies, copies)
-    within = space.add_dim("within", length, -(-space.dims[dim].typical // copies)) if length != 1 else ""
     at: Node = Index(copy)
-    if within:
-        space.strips[dim] = within
+    if length != 1:
+        within = space.strips[dim] = space.add_dim("within", length, -(-space.dims[dim].typical // copies))
         at = apply("add", apply("mul", at, space.size_node(frozenset({within}))), Index(within))
     value, *positions = (gather_at(lowering, operand, {dim: at}) for operand in scatter.operands)
     positions[0] = build("where", in_range(space, at, dim), positions[0], -1)
-    over = scatter.over - {dim} | ({within} - {""})
+    over = scatter.over - {dim} | (at.axes - {copy})
     each = Scatter(value, scatter.indexed, tuple(positions), over)
     return Reduce("sum", _total(lowering, each), frozenset({copy}))
 
