@@ -123,6 +123,9 @@ FORMS = {
     "general with buckets": Form(
         specs.EMBED, _gather((16384, 256), (600,), 150, "bf16"), _GENERAL, "bucket", plain=False
     ),
+    "copies of a small table": Form(
+        specs.EMBED, _gather((5, 1), (50_001,), 5), "family", r"(?s)Gather family.*copy", plain=False
+    ),
     "general in integers": Form(
         specs.EMBED, _gather((50, 64), (300,), 50), _GENERAL, "atomic_max", {"deterministic": True}
     ),
