@@ -11,6 +11,9 @@ from normgen.ir.reductions import SUM
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, iterations
 
 _LONG_CHUNK = 16  # values, from which it pays to test once that all are present
+_ONE_SOFTMAX = (
+    2  # reals of its state; with no more than that, a loop waits for memory and the test only slows it
+)
 
 
 class Accumulation:
@@ -99,7 +102,10 @@ class Accumulation:
     def _is_padded(self, scope: Scope, state: State) -> bool:
         """Whether a loop adds long chunks of exponentials, of which only the last few may have padding."""
         is_long = state.reducer.takes_operands and iterations(self.states.folded(state)) >= _LONG_CHUNK
-        return is_long and bool(scope.loops & ROLLED - self._scope.loops) and state in self._masked
+        is_busy = sum(each.reducer.reals for each in self.swept if each.reducer.takes_operands) > _ONE_SOFTMAX
+        return (
+            is_long and is_busy and bool(scope.loops & ROLLED - self._scope.loops) and state in self._masked
+        )
 
     def end(self, scope: Scope) -> None:
         for state in filter(self._runs, self.swept):

@@ -170,7 +170,7 @@ PERIODIC = {
     "gathers within a row": Periodic(families.MIRROR, {"x": (3, 96)}, "All of a row"),
     "running sums along rows": Periodic(families.RUNNING, {"x": (3, 2001, 1)}, "Scan family"),
     "running sums down columns": Periodic(families.RUNNING, {"x": (3, 101, 40)}, "Scan family"),
-    "the best of a row": Periodic(families.BEST, {"x": (3, 160)}, "Max<ng::i64>"),
+    "the best of a row": Periodic(families.BEST, {"x": (3, 160)}, "Leaders4"),
     "windows": Periodic(BLUR, {"x": (3, 56, 56)}, "General family"),
     "gathers along two axes": Periodic(
         WARP, {"x": (3, 256, 256), "i": indices((3, 999), 256), "j": indices((3, 999), 256)}, "scatter"

@@ -11,6 +11,7 @@ from normgen.schedule.lowering.gather import gather_at, in_range
 
 # (Sources for each destination, slots of its bucket). Under one in a thousand overflows if ids are spread.
 BUCKET_SLOTS = ((2, 8), (6, 16), (16, 32))
+_FAR_FEWER = 4  # times; then less workspace is worth one more read for each destination
 
 
 def _slots(space: Space, scatter: Scatter) -> int | None:
@@ -81,8 +82,8 @@ def through_buckets(lowering: Lowering, scatter: Scatter) -> Node:
         buckets[dim] = bucket.load()
         listed[dim] = apply("sub", gather_at(lowering, buckets[dim], {slot: taken}), 1)
 
-    # With fewer sources than destinations, a full bucket spills into the row of its first source.
-    by_source = space.typical(sources) < space.typical([axis])
+    # With far fewer sources than destinations, a full bucket spills into the row of its first source.
+    by_source = _FAR_FEWER * space.typical(sources) <= space.typical([axis])
     rows_dim = space.add_dim("spilled", space.size(sources), space.typical(sources)) if by_source else axis
     spill_dims = [rows_dim if dim == axis else dim for dim in space.memory_order(scatter.axes)]
     spill = space.add_temporary("spill", space.real, spill_dims, rarely_touched=True)
