@@ -32,7 +32,8 @@ def build_kernel(name: str, source: str, headers: Mapping[str, str], line_number
     files = {
         **headers,
         **_own("hardware.cuh", "machine.h", "entry.h"),
-        "kernel.cu": source,
+        # g++ 12 takes a constant that a generic lambda could capture for one that depends on its argument.
+        "kernel.cu": source.replace(" constexpr int ", " static constexpr int "),
         "main.cpp": f'#include "kernel.cu"\n#define EMULATED_KERNEL ::{name}\n#include "entry.h"\n',
     }
     return _build("main.cpp", files, _KERNEL + ["-gdwarf-4"] * line_numbers)

@@ -48,7 +48,7 @@ def test_a_random_op(device, monkeypatch, make, seed):
         raise
 
 
-@cases("seed", SEEDS[:6], SEEDS)
+@cases("seed", [*SEEDS[:4], 148, 176, 189], SEEDS)
 def test_a_random_window(device, monkeypatch, seed):
     case = random_window_case(seed)
     print(case)

@@ -127,13 +127,13 @@ def compiled(op, backend="aot_eager", **options):
     )
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", list(OPS))
 def test_eager(where, name):
     for _ in range(2):  # the second takes the fast path
         check(OPS[name], name, where)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", list(OPS))
 def test_one_graph_serves_all_sizes_and_counts_of_segments(best, name):
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled(OPS[name], counter, dynamic=True)
