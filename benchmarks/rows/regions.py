@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.rows.row import FORWARD, ITEM_BYTES, Array, Row
+from benchmarks.rows.row import FORWARD, Array, Row
 from normgen.binding.view import View
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Gather, Put, Scatter
@@ -32,15 +32,7 @@ from normgen.torch.translation.refusal import Untranslatable
 
 LEAST_BYTES = 1 << 22  # forward; below that, the launch takes longer than memory does
 _MOST_ALIKE = 4  # of one model's regions that do the same at other sizes
-_ITEM_BYTES = ITEM_BYTES | {"bool": 1, "f64": 8}
 _FLOATS = "bf16", "f16", "f32"  # the least exact first
-
-
-@dataclass(frozen=True)
-class RegionArray(Array):
-    @property
-    def bytes(self) -> int:
-        return (self.touched or torch.Size(self.shape).numel()) * _ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -117,12 +109,12 @@ def _row(site: CallSite) -> RegionRow:
     return replace(row, pytorch=_source(site, formula, row, places)) if can_be_checked else row
 
 
-def _array(view: View, fill: str = "normal", limit: int = 0) -> RegionArray:
+def _array(view: View, fill: str = "normal", limit: int = 0) -> Array:
     order = memory_order(torch.empty_strided(view.shape, view.strides, device="meta"))
-    return RegionArray(view.shape, str(view.dtype), fill, limit, order)
+    return Array(view.shape, str(view.dtype), fill, limit, order)
 
 
-def _input(op: Op, name: str, views: dict[str, View], is_needy: bool) -> RegionArray:
+def _input(op: Op, name: str, views: dict[str, View], is_needy: bool) -> Array:
     if str(views[name].dtype) not in _FLOATS:
         return _array(views[name], "ids", _shortest_indexed(op, name, views))
     return _array(views[name], "state" if name in op.updates else "normal" if is_needy else "fixed")

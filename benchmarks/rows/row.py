@@ -10,6 +10,7 @@ import normgen
 from normgen.runtime.inspection import definition_in
 
 ITEM_BYTES = {
+    "bool": 1,
     "u8": 1,
     "f4e2m1": 1,
     "f8e4m3": 1,
@@ -19,6 +20,7 @@ ITEM_BYTES = {
     "f32": 4,
     "i32": 4,
     "i64": 8,
+    "f64": 8,
 }
 FORWARD, BACKWARD = "fwd", "bwd"
 CHANNELS_LAST = (0, 2, 3, 1)

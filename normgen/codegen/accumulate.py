@@ -11,9 +11,8 @@ from normgen.ir.reductions import SUM
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, iterations
 
 _LONG_CHUNK = 16  # values, from which it pays to test once that all are present
-_ONE_SOFTMAX = (
-    2  # reals of its state; with no more than that, a loop waits for memory and the test only slows it
-)
+# Reals of its state. With no more than that, a loop waits for memory and the test only slows it.
+_ONE_SOFTMAX = 2
 
 
 class Accumulation:

@@ -1,6 +1,5 @@
 """Lets `max(v)` and sums of `w * exp(v - max(v))` share a sweep, by rescaling as the maximum grows."""
 
-from functools import partial, reduce
 from typing import NamedTuple
 
 from normgen.ir.dtypes import Kind
@@ -10,6 +9,7 @@ from normgen.ir.primitives import apply, reciprocal
 from normgen.schedule.loop_ir.effects import operands_of, rewritten
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
+from normgen.schedule.lowering.factors import joined
 from normgen.schedule.lowering.overflow import most_terms
 
 _DEEPEST = 4  # of the products and the sums that are taken apart
@@ -56,7 +56,7 @@ def rescale_sums(lowering: Lowering) -> None:
         return new.get(factor) or factor.with_operands(*map(updated, factor.operands))
 
     def weighted(function: str, weights: list[Node], top: Reduce) -> Node:
-        term = apply("times_exp", _joined("mul", list(map(updated, weights))), new[top.value])
+        term = apply("times_exp", joined("mul", list(map(updated, weights))), new[top.value])
         return Reduce(function, term, top.over)
 
     def of_state(top: Reduce, functions: _Functions) -> Node:
@@ -80,12 +80,12 @@ def rescale_sums(lowering: Lowering) -> None:
             assert isinstance(node, Reduce)
             top, outside, weights, terms = found[node]
             if terms:
-                total = _joined("add", [apply("mul", summed(term, top), sign) for term, sign in terms])
+                total = joined("add", [apply("mul", summed(term, top), sign) for term, sign in terms])
             elif weights:
                 total = weighted("weighted_sum", weights, top)
             else:
                 total = of_state(top, _MASS)
-            total = _joined("mul", [_if_finite(new[top], total), *map(updated, outside)])
+            total = joined("mul", [_if_finite(new[top], total), *map(updated, outside)])
             new[node] = apply("div", total, space.size_node(node.over)) if node.function == "mean" else total
         else:
             new[node] = node.with_operands(*(new[operand] for operand in node.operands))
@@ -100,10 +100,6 @@ def _may_share_a_state(total: _Weighted) -> bool:
     return bool(weights) and all(
         node.axes <= total.top.value.axes and not isinstance(node, Reduce) for node in weights
     )
-
-
-def _joined(function: str, operands: list[Node]) -> Node:
-    return reduce(partial(apply, function), operands)
 
 
 def _if_finite(maximum: Node, total: Node) -> Node:

@@ -1,9 +1,10 @@
-"""Takes a product apart, and puts one together."""
+"""Takes a product apart, and puts terms or factors together."""
 
 from functools import partial, reduce
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Const, Node, is_map
+from normgen.ir.primitives import apply
 from normgen.passes.simplify import build
 
 _DEEPEST = 4
@@ -20,3 +21,8 @@ def product_of(factors: list[Node]) -> Node:
     real_first = sorted(factors, key=lambda factor: factor.kind is not Kind.REAL)
     start = [] if real_first and real_first[0].kind is Kind.REAL else [Const(1.0)]
     return reduce(partial(build, "mul"), [*start, *real_first])
+
+
+def joined(function: str, operands: list[Node]) -> Node:
+    """From the left, and not simplified."""
+    return reduce(partial(apply, function), operands)

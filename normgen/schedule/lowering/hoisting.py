@@ -60,11 +60,11 @@ def hoist_small_values(lowering: Lowering) -> None:
 def before_gathering(lowering: Lowering, gather: Gather) -> Node:
     """Its source, from memory if many elements would each work it out, from several tensors or at length."""
     space, source = lowering.space, gather.source
+    if not isinstance(source, Map) or space.typical(gather.axes) < WORTH_SHARING:
+        return source
     nodes = [
         node for node in walk([source], stop=lambda n: isinstance(n, Reduce)) if node.axes == source.axes
     ]
-    if not isinstance(source, Map) or space.typical(gather.axes) < WORTH_SHARING:
-        return source
     times = space.typical(gather.axes) / max(space.typical(source.axes), 1)
     reads_several = sum(isinstance(node, Load | Lookup) for node in nodes) > 1
     is_dear = sum(_instructions(space, node) or 0 for node in nodes) >= WORTH_HOISTING

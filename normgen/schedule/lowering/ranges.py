@@ -4,7 +4,7 @@ No tensor has a say in them, so a small kernel can note the first and the last s
 """
 
 from collections import defaultdict
-from functools import partial, reduce
+from functools import partial
 from itertools import product, starmap
 from math import prod
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.positions import is_computed_from_indices
 from normgen.schedule.loop_ir.space import Filled, Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
-from normgen.schedule.lowering.factors import factors_of, product_of
+from normgen.schedule.lowering.factors import factors_of, joined, product_of
 from normgen.schedule.lowering.gather import gather_at
 
 _MOST_TAPS = 8  # over all the dims of a round
@@ -74,10 +74,6 @@ def _crossed(dims: list[_Along]) -> Axes:
     return NO_AXES.union(*(each.position.axes for each in dims))
 
 
-def _joined(function: str, operands: list[Node]) -> Node:
-    return reduce(partial(apply, function), operands)
-
-
 def _along(space: Space, dim: str, position: Node) -> _Along | None:
     if not is_computed_from_indices(position):
         return None
@@ -125,7 +121,7 @@ def _summed(lowering: Lowering, value: Node, weight: Node, dims: list[_Along]) -
     usual = prod(float(each.lengths.mean()) for each in dims)
     slot = space.add_dim("slot", space.size(each.source for each in dims), max(1, round(usual)))
     firsts, lengths = zip(*(_range(lowering, each) for each in dims), strict=True)
-    count = _joined("mul", list(lengths))
+    count = joined("mul", list(lengths))
     space.filled[slot] = Filled(count, usual, {each.dim: each.lengths for each in dims})
 
     left: Node = Index(slot)
@@ -145,16 +141,16 @@ def _summed(lowering: Lowering, value: Node, weight: Node, dims: list[_Along]) -
     terms: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)  # each value, with its taps
     for places in product(*(map(Const, range(space.dims[tap].typical)) for tap in taps)):
         here = partial(gather_at, lowering, at=at | dict(zip(taps, places, strict=True)))
-        hits = _joined("and", [exists, *(apply("eq", here(each.position), Index(each.dim)) for each in dims)])
+        hits = joined("and", [exists, *(apply("eq", here(each.position), Index(each.dim)) for each in dims)])
         terms[here(value)].append((hits, here(weight)))
-    return Reduce("sum", _joined("add", list(starmap(_weighed, terms.items()))), frozenset({slot}))
+    return Reduce("sum", joined("add", list(starmap(_weighed, terms.items()))), frozenset({slot}))
 
 
 def _weighed(value: Node, taps: list[tuple[Node, Node]]) -> Node:
     """By the weights of those taps that hit, which many values share."""
     weights = [apply("where", hits, weight, 0.0) for hits, weight in taps]
-    weight = taps[0][1] if len(taps) == 1 else _joined("add", weights)
-    return apply("where", _joined("or", [hits for hits, _ in taps]), build("mul", value, weight), 0.0)
+    weight = taps[0][1] if len(taps) == 1 else joined("add", weights)
+    return apply("where", joined("or", [hits for hits, _ in taps]), build("mul", value, weight), 0.0)
 
 
 def _range(lowering: Lowering, along: _Along) -> tuple[Node, Node]:

@@ -27,6 +27,7 @@ from normgen.torch.compiling.nodes import (
     count,
     example,
     function_of,
+    has_usual_shapes,
     hints,
     name_of,
     only_user,
@@ -49,7 +50,7 @@ def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
     inside = set(nodes)
     for linear in (node for node in nodes if name_of(node) == "linear" and bytes_of(node) >= LARGE_LOGITS):
         slices, steps, loss = _way_to_loss(linear)
-        is_plain = _has_usual_shapes(linear) and not memory_of(linear.all_input_nodes) & written
+        is_plain = has_usual_shapes(linear) and not memory_of(linear.all_input_nodes) & written
         if loss is not None and loss in inside and is_plain and (settings := _settings(loss)):
             with suppress(Error):  # the translator refuses it, so it runs on whole logits
                 key = Subgraph([linear, *sorted([*slices, *steps]), loss]).key
@@ -59,12 +60,6 @@ def fuse_losses(nodes: Sequence[Node], written: Memory) -> None:
 
 def is_fused_loss(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "normgen_linear_loss"
-
-
-def _has_usual_shapes(linear: Node) -> bool:
-    """`linear_loss` broadcasts neither the weight nor the bias."""
-    weight, bias = example(argument(linear, 1, "weight")), argument(linear, 2, "bias")
-    return weight.dim() == 2 and (bias is None or hints(example(bias).shape) == hints(weight.shape[:1]))
 
 
 def _way_to_loss(linear: Node) -> tuple[list[Node], list[Node], Node | None]:

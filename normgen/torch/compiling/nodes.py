@@ -145,3 +145,9 @@ def allow_copy(node: Node) -> None:
 def keeps_dtype(view: Node) -> bool:
     """`view` may take a dtype in place of a shape."""
     return not any(isinstance(of, torch.dtype) for of in (*view.args, *view.kwargs.values()))
+
+
+def has_usual_shapes(linear: Node) -> bool:
+    """Whether a linear layer broadcasts neither its weight nor its bias."""
+    weight, bias = example(argument(linear, 1, "weight")), argument(linear, 2, "bias")
+    return weight.dim() == 2 and (bias is None or hints(example(bias).shape) == hints(weight.shape[:1]))

@@ -12,7 +12,7 @@ from normgen.adapters.torch import private
 from normgen.adapters.torch.tensors import are_plain
 from normgen.torch.compiling import boundaries
 from normgen.torch.compiling.modes import needs_gradient
-from normgen.torch.compiling.nodes import argument, count, example, hints, name_of
+from normgen.torch.compiling.nodes import argument, count, example, has_usual_shapes, name_of
 from normgen.torch.compiling.sites import CallSite
 from normgen.torch.compiling.traits import Kind, kind_of
 
@@ -34,8 +34,7 @@ def linear_after(site: CallSite) -> Node | None:
     if others or name_of(linear) != "linear" or kind_of(linear) is not Kind.PRODUCT:
         return None
     weight, bias = argument(linear, 1, "weight"), argument(linear, 2, "bias")
-    is_plain = example(weight).dim() == 2 and example(result).dim() > 1 and result not in (weight, bias)
-    is_plain &= bias is None or hints(example(bias).shape) == hints(example(weight).shape[:1])
+    is_plain = has_usual_shapes(linear) and example(result).dim() > 1 and result not in (weight, bias)
     has_one_dtype = all(example(of).dtype == example(linear).dtype for of in linear.all_input_nodes)
     return linear if is_plain and has_one_dtype and needs_gradient(weight, linear) else None
 
