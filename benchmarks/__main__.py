@@ -15,6 +15,7 @@ from benchmarks.rows.library import LIBRARY_ROWS
 from benchmarks.rows.row import select
 from benchmarks.rows.second import SECOND_ROWS
 from benchmarks.rows.sequences import SEQUENCE_ROWS
+from benchmarks.rows.serving import SERVING_ROWS
 from benchmarks.rows.table import ROWS, SWEEP
 from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 from normgen.forks import usable_cores
@@ -58,7 +59,7 @@ def main() -> int:
     others = {
         "sweep": SWEEP,
         "users": USER_ROWS + FURTHER_ROWS,
-        "library": LIBRARY_ROWS + SEQUENCE_ROWS,
+        "library": LIBRARY_ROWS + SEQUENCE_ROWS + SERVING_ROWS,
         "second": SECOND_ROWS,
     }
     rows, chosen = [], [row for flag in others if getattr(options, flag) for row in others[flag]] or ROWS

@@ -13,6 +13,7 @@ from benchmarks.rows.library import LIBRARY_ROWS
 from benchmarks.rows.row import BACKWARD, FORWARD, Row
 from benchmarks.rows.second import SECOND_ROWS
 from benchmarks.rows.sequences import SEQUENCE_ROWS
+from benchmarks.rows.serving import SERVING_ROWS
 from benchmarks.rows.table import GROUPS, ROWS, SWEEP
 from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 
@@ -65,7 +66,7 @@ def users_table(cells: Cells) -> Table:
 def library_table(cells: Cells) -> Table:
     lines = [
         [label.removeprefix("std "), *_columns(cell)]
-        for label, cell in _labelled(cells, LIBRARY_ROWS + SEQUENCE_ROWS).items()
+        for label, cell in _labelled(cells, LIBRARY_ROWS + SEQUENCE_ROWS + SERVING_ROWS).items()
     ]
     return [["built-in op, us", *_COLUMNS], *lines]
 
@@ -80,7 +81,7 @@ def losses_table(cells: Cells) -> Table:
     ratios = [
         (math.inf if cell.failed else cell.ratio("normgen", BEST_PEER) or 0, label, cell)
         for label, cell in _labelled(
-            cells, ROWS + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SECOND_ROWS
+            cells, ROWS + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SERVING_ROWS + SECOND_ROWS
         ).items()
     ]
     lines = [[label, *_columns(cell)] for ratio, label, cell in sorted(ratios, reverse=True) if ratio > 1]
@@ -105,6 +106,7 @@ def means_table(cells: Cells) -> Table:
     header = ["geometric mean", *(f"{who} / {to}" for who, to in quotients)]
     wholes = {"the whole table": ROWS, "users' formulas": USER_ROWS, "other built-in ops": LIBRARY_ROWS}
     wholes["rotaries, losses and scans"] = SEQUENCE_ROWS
+    wholes["serving libraries' ops"] = SERVING_ROWS
     return [header, *lines, *(line(label, rows, PASSES) for label, rows in wholes.items())]
 
 
@@ -147,7 +149,7 @@ def candidates_table(cells: Cells) -> Table:
     """Each cell's default schedule, and the three fastest of the others, all from one run."""
     table = [["cell", "us", "/ copy", "knobs"]]
     for label, cell in _labelled(
-        cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SECOND_ROWS
+        cells, ROWS + SWEEP + USER_ROWS + LIBRARY_ROWS + SEQUENCE_ROWS + SERVING_ROWS + SECOND_ROWS
     ).items():
         run = next((run for run in reversed(cell.runs) if run.candidates), None)
         if run is None:

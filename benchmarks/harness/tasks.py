@@ -37,9 +37,10 @@ def _input_sets(row: Row) -> list[list[Tensor]]:
     return gpu.make_input_sets(row, gpu.set_count(row.bytes_moved(FORWARD)))
 
 
-def _inputs_with_own_state(row: Row) -> dict[str, Tensor]:
-    inputs = dict(zip(row.inputs, _sample(row)[0], strict=True))
-    return inputs | {name: inputs[name].clone() for name in row.names("state")}
+def _own_inputs(row: Row) -> dict[str, Tensor]:
+    """Copies of the sample, since an op writes its state and some peers work in place."""
+    pairs = zip(row.inputs, _sample(row)[0], strict=True)
+    return {name: tensor.detach().clone().requires_grad_(tensor.requires_grad) for name, tensor in pairs}
 
 
 def candidates(entry: Entry) -> list[dict[str, int]]:
@@ -54,12 +55,12 @@ def explain(entry: Entry) -> dict[str, Any]:
 
 
 def compile_kernels(entry: Entry) -> None:
-    make_call(entry, list(_inputs_with_own_state(entry.row).values()), _sample(entry.row)[1])()
+    make_call(entry, list(_own_inputs(entry.row).values()), _sample(entry.row)[1])()
 
 
 def check(entry: Entry) -> None:
     row = entry.row
-    inputs = _inputs_with_own_state(row)
+    inputs = _own_inputs(row)
     results = [gpu.as_torch(result) for result in make_call(entry, list(inputs.values()), _sample(row)[1])()]
     if entry.direction == FORWARD:
         actual = {f"output {position}": result for position, result in enumerate(results)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.peers import library_formulas, sequence_formulas, user_formulas
+from benchmarks.peers import library_formulas, sequence_formulas, serving_formulas, user_formulas
 from benchmarks.rows.row import Row
 
 LAYER_EPS, RMS_EPS, MOMENTUM, GROUPS = 1e-5, 1e-6, 0.1, 32
@@ -134,4 +134,6 @@ def formula_of(row: Row) -> Formula:
     if row.family in ("library", "sequence"):
         formulas = library_formulas if row.family == "library" else sequence_formulas
         return functools.partial(getattr(formulas, row.op), **row.keywords)
+    if row.family == "serving" and row.op not in _FORMULAS:
+        return getattr(serving_formulas, row.op)
     return getattr(user_formulas, row.op) if row.family == "user" else _FORMULAS[row.op]

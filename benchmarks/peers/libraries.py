@@ -3,7 +3,6 @@
 The libraries are imported on first use, so that a missing one costs only its own column.
 """
 
-import functools
 import importlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.peers import serving_libraries as serving
 from benchmarks.peers.formulas import GROUPS, LAYER_EPS, MOMENTUM, RMS_EPS, Formula, formula_of
-from benchmarks.rows.row import BACKWARD, Row
+from benchmarks.rows.row import BACKWARD, Array, Row
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,14 @@ class Peer:
     ops: Collection[str] | None = None  # None: any formula
     forward_only: Collection[str] = ()
     has_second_derivatives: bool = False
+    takes: Callable[[Array], bool] = lambda x: True  # of a row's first input
 
     def covers(self, row: Row, direction: str) -> bool:
         if row.is_derivative:
             return self.has_second_derivatives
-        has_op = self.ops is None or (row.op in self.ops and not row.spec)
+        is_named_op = not row.spec or row.family == "serving"  # other specs may reuse a name
+        has_op = self.ops is None or (row.op in self.ops and is_named_op)
+        has_op = has_op and self.takes(next(iter(row.inputs.values())))
         return has_op and not (direction == BACKWARD and row.op in self.forward_only)
 
 
@@ -79,12 +82,6 @@ def _liger(row: Row) -> Formula:
     }[row.op]
 
 
-def _flashinfer(row: Row) -> Formula:
-    import flashinfer
-
-    return {"silu_and_mul": lambda x: flashinfer.silu_and_mul(x.detach())}[row.op]
-
-
 def _gems(row: Row) -> Formula:
     from flag_gems import ops
 
@@ -118,14 +115,9 @@ def _gems(row: Row) -> Formula:
 def _quack(row: Row) -> Formula:
     kernels = importlib.import_module("quack.rmsnorm")  # the package hides this module behind a function
 
-    @functools.cache
-    def widened(parameter: Tensor) -> Tensor:
-        """Its layer norm takes only f32 parameters. A model would store them so: the cast is not timed."""
-        return parameter.detach().float()
-
     functions: dict[str, Formula] = {
         "layer_norm": lambda x, weight, bias: kernels.layernorm_fwd(
-            x.detach(), widened(weight), widened(bias), LAYER_EPS
+            x.detach(), serving.widened(weight), serving.widened(bias), LAYER_EPS
         ),
         "rms_norm": lambda x, weight: kernels.rmsnorm(x, weight, eps=RMS_EPS),
         "add_rms_norm": lambda x, residual, weight: kernels.rmsnorm(
@@ -135,10 +127,17 @@ def _quack(row: Row) -> Formula:
     return functions[row.op]
 
 
+def _serving_peer(module: str, load: Callable[[Row], Formula], ops: Collection[str], *dtypes: str) -> Peer:
+    """One with only forward kernels, for row-major inputs of these dtypes."""
+    return Peer(module, load, ops, forward_only=ops, takes=lambda x: x.dtype in dtypes and not x.order)
+
+
 # Those that take longest to compile come first.
 PEERS = {
     "compile": Peer("triton", _compile),
     "gather": Peer("triton", _compile_as_gather, ("index_select",)),
+    "helion": _serving_peer("pretuned_kernels", serving.load_helion, serving.HELION, "f32", "f16", "bf16"),
+    "vllm_helion": _serving_peer("vllm", serving.load_vllm_helion, serving.VLLM_HELION, "bf16"),
     "gems": Peer("flag_gems", _gems, ("batch_norm", "gather_last", "gather_axis1")),
     "quack": Peer("quack", _quack, ("layer_norm", "rms_norm", "add_rms_norm"), forward_only=("layer_norm",)),
     "liger": Peer(
@@ -148,7 +147,7 @@ PEERS = {
         ("layer_norm", "rms_norm", "add_rms_norm", "group_norm", "softmax", "silu_and_mul"),
     ),
     # Its 4-bit norms need a Blackwell GPU.
-    "flashinfer": Peer("flashinfer", _flashinfer, ("silu_and_mul",), forward_only=("silu_and_mul",)),
+    "flashinfer": _serving_peer("flashinfer", serving.load_flashinfer, serving.FLASHINFER, "f16", "bf16"),
     "cudnn": Peer("cudnn", _cudnn, ("layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu")),
     "eager": Peer("torch", formula_of, has_second_derivatives=True),
 }

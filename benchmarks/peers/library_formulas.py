@@ -9,26 +9,26 @@ from benchmarks.peers.user_formulas import moe_add_rms, silu_and_mul, softmax
 __all__ = ["silu_and_mul", "softmax"]
 
 
-def _rms(x: Tensor, weight: Tensor) -> Tensor:
+def rms(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def norm_and_rotate(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = rms(x, weight).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 def qk_norm_rotary_kv_write(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, *rest: Tensor) -> Tensor:
     cos, sin, slots, k_cache, v_cache, q_weight, k_weight = rest
     cos, sin = cos[positions].unsqueeze(1), sin[positions].unsqueeze(1)
-
-    def rotated(x: Tensor, weight: Tensor) -> Tensor:
-        first, second = _rms(x, weight).chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-    k_cache.flatten(0, 1).index_copy_(0, slots, rotated(k, k_weight))
+    k_cache.flatten(0, 1).index_copy_(0, slots, norm_and_rotate(k, k_weight, cos, sin))
     v_cache.flatten(0, 1).index_copy_(0, slots, v)
-    return rotated(q, q_weight)
+    return norm_and_rotate(q, q_weight, cos, sin)
 
 
 def rms_norm_nvfp4(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = _rms(x, weight).view(len(x), -1, 16)
+    blocks = rms(x, weight).view(len(x), -1, 16)
     scale = (blocks.abs().amax(2, keepdim=True) * (1 / 6)).clamp_max(448).to(torch.float8_e4m3fn)
     scaled = (blocks * torch.where(scale.float() > 0, 1 / scale.float(), 0)).view(len(x), -1, 2)
     size = scaled.abs()
@@ -38,13 +38,13 @@ def rms_norm_nvfp4(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rms_norm_mxfp8(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = _rms(x, weight).view(len(x), -1, 32)
+    blocks = rms(x, weight).view(len(x), -1, 32)
     exponent = ((blocks.abs().amax(2, keepdim=True) / 448).view(torch.int32) + 0x7FFFFF) >> 23
     y = (blocks * torch.exp2(127.0 - exponent)).to(torch.float8_e4m3fn)
     return y.view(x.shape).view(torch.uint8), exponent.squeeze(2).to(torch.uint8)
 
 
-def _stream(x: Tensor, residual: Tensor) -> Tensor:
+def new_stream(x: Tensor, residual: Tensor) -> Tensor:
     return (x + residual).bfloat16()
 
 
@@ -54,11 +54,11 @@ def _write_tiles(scales: Tensor, plain: Tensor) -> None:
 
 
 def add_rms_norm_nvfp4(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    return *rms_norm_nvfp4(stream := _stream(x, residual), weight), stream
+    return *rms_norm_nvfp4(stream := new_stream(x, residual), weight), stream
 
 
 def add_rms_norm_mxfp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    return *rms_norm_mxfp8(stream := _stream(x, residual), weight), stream
+    return *rms_norm_mxfp8(stream := new_stream(x, residual), weight), stream
 
 
 def rms_norm_nvfp4_tiled(x: Tensor, scales: Tensor, weight: Tensor) -> Tensor:
@@ -76,13 +76,13 @@ def rms_norm_mxfp8_tiled(x: Tensor, scales: Tensor, weight: Tensor) -> Tensor:
 def add_rms_norm_nvfp4_tiled(
     x: Tensor, residual: Tensor, scales: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return rms_norm_nvfp4_tiled(stream := _stream(x, residual), scales, weight), stream
+    return rms_norm_nvfp4_tiled(stream := new_stream(x, residual), scales, weight), stream
 
 
 def add_rms_norm_mxfp8_tiled(
     x: Tensor, residual: Tensor, scales: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return rms_norm_mxfp8_tiled(stream := _stream(x, residual), scales, weight), stream
+    return rms_norm_mxfp8_tiled(stream := new_stream(x, residual), scales, weight), stream
 
 
 def topk_router(logits: Tensor, K: int) -> tuple[Tensor, Tensor]:

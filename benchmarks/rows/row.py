@@ -55,7 +55,7 @@ class Array:
 @dataclass(frozen=True)
 class Row:
     name: str
-    family: str = field(compare=False)  # "row", "image", "gather", "user", "library", "sequence" or "second"
+    family: str = field(compare=False)  # "row", "image" or "gather" in the table; elsewhere, its file's kind
     op: str = field(compare=False)
     inputs: Mapping[str, Array] = field(compare=False)  # in the op's order
     outputs: tuple[Array, ...] = field(compare=False)
