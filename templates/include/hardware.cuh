@@ -78,6 +78,13 @@ template <int BYTES> NG_FUNCTION void write_last(void* to, Bytes<BYTES> b) {
   else write<BYTES>(to, b);
 }
 
+// Starts so many bytes on their way into L2. Both the address and the count are multiples of 16.
+NG_FUNCTION void prefetch_to_l2(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. The bytes are there, for this thread,
 // once `await_copies` leaves only later batches pending. With IN_L1, other threads will ask for them too.
 template <int BYTES, bool IN_L1 = false> NG_FUNCTION void copy_async(void* shared, const void* global) {

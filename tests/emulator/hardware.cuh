@@ -85,6 +85,12 @@ template <int BYTES> void write_last(void* to, Bytes<BYTES> bytes) {
   write<BYTES>(to, bytes);
 }
 
+inline void prefetch_to_l2(const void* from, int bytes) {
+  machine::check_global(from);
+  for (int at = 0; at < bytes; at += 16) machine::check_access(static_cast<const char*>(from) + at, 16, machine::READ);
+  if (bytes % 16) machine::check_access(static_cast<const char*>(from) + bytes, 16, machine::READ);  // fails
+}
+
 template <int BYTES, bool IN_L1 = false> void copy_async(void* shared, const void* global) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
   machine::copy_async(shared, global, BYTES);
