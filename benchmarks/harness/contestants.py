@@ -37,9 +37,12 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 
 def make_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Call:
     """For a backward pass, this runs the forward pass and takes its own copy of the cotangents."""
-    if entry.contestant == NORMGEN:
-        return _normgen_call(entry, inputs, cotangents)
-    function = _peer(entry.contestant, entry.row)
+    if entry.contestant != NORMGEN:
+        function = _peer(entry.contestant, entry.row)
+    else:
+        op = _operator(entry.row, entry.direction, entry.knobs)
+        function = functools.partial(op, **entry.row.keywords)
+        inputs = inputs if entry.row.trains else list(map(gpu.as_cupy, inputs))
     if entry.direction == FORWARD:
         return lambda: as_tuple(function(*inputs))
     outputs = as_tuple(function(*inputs))[: len(cotangents)]
@@ -56,32 +59,6 @@ def candidate_knobs(entry: Entry, inputs: Sequence[Tensor]) -> list[Knobs]:
         return inspection.call_pass(op, *arrays, **row.keywords).candidates
     forward, backward = inspection.vjp_passes(op, *arrays, wrt=row.wrt, **row.keywords)
     return (forward if entry.direction == FORWARD else backward).candidates
-
-
-def _normgen_call(entry: Entry, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Call:
-    row = entry.row
-    op = _operator(row, entry.direction, entry.knobs)
-    arrays = [gpu.as_cupy(tensor) for tensor in inputs]
-    if not row.trains:
-        return lambda: as_tuple(op(*arrays, **row.keywords))
-    # As under autograd, and for the peers, equal gradients are one array.
-    wrt = [name for name in row.wrt if name not in row.shared_gradients]
-    pullback: Any = None  # held, so that no two sets save their statistics in the same memory
-
-    def forward() -> tuple[Any, ...]:
-        nonlocal pullback
-        outputs, pullback = op.vjp(*arrays, wrt=wrt, **row.keywords)
-        return as_tuple(outputs)
-
-    if entry.direction == FORWARD:
-        return forward
-    seeds = [gpu.as_cupy(seed) for seed in _laid_out_like(forward()[: len(cotangents)], cotangents)]
-
-    def backward() -> list[Any]:
-        gradients = pullback(*seeds)
-        return [gradients[name if name in wrt else wrt[0]] for name in row.wrt]
-
-    return backward
 
 
 def _laid_out_like(outputs: Sequence[Any], cotangents: Sequence[Tensor]) -> list[Tensor]:

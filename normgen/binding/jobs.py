@@ -21,6 +21,7 @@ from normgen.diagnostics import listing
 from normgen.errors import CallError
 from normgen.frontend.limits import MAX_WINDOW_BITS
 from normgen.ir.dtypes import FLOATS, DType
+from normgen.ir.nodes import Node
 from normgen.ir.op import Input, Op, Output, Shape, is_group, shape_axes
 from normgen.ir.program import Program, Role, Tensor
 from normgen.ir.ranking import MOST_PLACES
@@ -86,7 +87,7 @@ class Job:
 
     def gradient_of(self, name: str) -> str:
         """The tensor of a backward job that holds an input's gradient."""
-        return Role.GRADIENT.of(dict(self.recipe.shared).get(name, name))
+        return Role.GRADIENT.of(self.recipe.unstored.get(name, name))
 
 
 def forward_job(
@@ -210,9 +211,25 @@ def backward_job(
     )
 
 
+def with_passed_gradients(programs: Programs, backward: Job) -> Job:
+    """The same pass, less the stores that would only copy an output's gradient, as for a residual."""
+    program, views = backward.program, backward.views
+    given: dict[Node, Tensor] = {tensor.load(): tensor for tensor in program.tensors.values()}
+    passed = []
+    for stored in program.stored(Role.GRADIENT):
+        source = given.get(program.stores[stored.name])
+        if source and source.role is Role.GRADIENT and source.dtype is stored.dtype:
+            is_alike = backward.shapes[source.name] == backward.shapes[stored.name]
+            if is_alike and views[source.name].lies_like(views[stored.name]):
+                passed.append((stored.owner, source.owner))
+    recipe = replace(backward.recipe, passed=tuple(passed))
+    return replace(backward, recipe=recipe, program=programs[recipe])
+
+
 def with_own_gradients(programs: Programs, backward: Job) -> Job:
     """The same pass, storing each gradient even if it equals another."""
-    recipe = replace(backward.recipe, shared=(), repeated=tuple(name for name, _ in backward.recipe.shared))
+    repeated = tuple(name for name, _ in backward.recipe.shared)
+    recipe = replace(backward.recipe, shared=(), passed=(), repeated=repeated)
     return replace(backward, recipe=recipe, program=programs[recipe])
 
 

@@ -27,10 +27,19 @@ class Recipe:
     shared: tuple[tuple[str, str], ...] = ()  # (an input whose gradient is not stored, one with the same)
     recomputes: tuple[str, ...] = ()  # backward finds the statistics within these axes again
     repeated: tuple[str, ...] = ()  # inputs whose gradient is stored although another has the same
+    passed: tuple[
+        tuple[str, str], ...
+    ] = ()  # (an input whose gradient is not stored, an output with the same)
 
     @property
     def backward(self) -> bool:
         return self.cotangents is not None
+
+    @property
+    def unstored(self) -> dict[str, str]:
+        """The inputs whose gradient is not stored, each with the input or output that has the same."""
+        passed = dict(self.passed)
+        return passed | {name: passed.get(twin, twin) for name, twin in self.shared}
 
 
 class Programs:
@@ -89,9 +98,9 @@ class Programs:
             return forward(self.op, recipe.variant)
         if recipe.cotangents is None:
             return self.training(recipe).forward
-        if recipe.shared:
-            whole = self[replace(recipe, shared=())]
-            dropped = {Role.GRADIENT.of(name) for name, _ in recipe.shared}
+        if recipe.unstored:
+            whole = self[replace(recipe, shared=(), passed=())]
+            dropped = {Role.GRADIENT.of(name) for name in recipe.unstored}
             return replace(
                 whole,
                 tensors={name: tensor for name, tensor in whole.tensors.items() if name not in dropped},

@@ -202,8 +202,9 @@ class Linear(JaxPass):
         if not self.transposed:
             return self._as_op[0].run(*self._for_op(operands))
         job, tensors = self.driver.job(self.outputs), dict(zip(self.operands, operands, strict=True))
-        stored = custom_call(self.forward.definition, job, tensors, self.forward.parameters)
-        return [stored[job.gradient_of(name)] for name in self.driver.wrt]
+        if job.program.stores:
+            tensors |= custom_call(self.forward.definition, job, tensors, self.forward.parameters)
+        return [tensors[job.gradient_of(name)] for name in self.driver.wrt]
 
     def jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return self._as_op[0].jvp(self._for_op(operands), self._for_op(tangents))

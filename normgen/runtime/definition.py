@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import normgen
 from normgen import caching, frontend, pipeline
-from normgen.binding.jobs import Job, Storage, backward_job, forward_job
+from normgen.binding.jobs import Job, Storage, backward_job, forward_job, with_passed_gradients
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.signature import Number, Options, Signature
 from normgen.binding.view import View
@@ -166,7 +166,8 @@ class Definition:
 
     def backward_job(self, forward: Job, cotangents: Views | None = None, sums: Views | None = None) -> Job:
         with self.lock:
-            return backward_job(self.programs, forward, cotangents, sums, self.shares_reshaped)
+            job = backward_job(self.programs, forward, cotangents, sums, self.shares_reshaped)
+            return job if self.sharding else with_passed_gradients(self.programs, job)
 
     def plan(self, job: Job, target: Target, build: Callable[..., Plan] | None = None) -> Plan:
         """`build` stands in for `pipeline.build`. Threads make different plans side by side."""

@@ -74,6 +74,7 @@ def _name(op: Op, arch: int, recipe: Recipe, pattern: Pattern) -> str:
         if not layout.tensor.startswith(("saved.", "old."))  # as the first release spelt them
         and layout.tensor not in repeated
     }
+    layouts |= {f"d.{name}": layouts[f"d.{output}"] for name, output in recipe.passed}  # as if it were stored
     facts = [arch, call, recipe.piece, sizes, layouts, pattern.wide, pattern.deterministic]
     text = json.dumps(facts, sort_keys=True, default=lambda dtype: dtype.value)
     return f"tuned/{cache.digest(*op.text.split(), text)}"

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 
 from normgen import pipeline
-from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients
+from normgen.binding.jobs import Job, backward_job, forward_job, with_own_gradients, with_passed_gradients
 from normgen.binding.overlap import Aliases
 from normgen.binding.programs import Programs, Recipe
 from normgen.binding.view import View
@@ -73,18 +73,19 @@ def passes(
     programs: Programs,
     inputs: Mapping[str, View],
     keywords: Mapping[str, int | float],
-    saving: bool = False,
+    exported: bool = False,
     *,
     unknown: Collection[str] = (),
     usage: Usage = _USUAL,
 ) -> dict[str, Job]:
     """A plain call and, given a gradient, `vjp` and a pullback of gradients that lie like the outputs.
 
-    Statistics are saved, however short they are, with `saving` or if the choice rests on an `unknown` axis.
+    An `exported` launcher has the same parameters for every size and layout, so it always saves statistics.
+    Any pass does if the choice rests on an `unknown` axis.
     """
 
     def may_recompute(recipe: Recipe, extents: Extents) -> bool:
-        return not saving and model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
+        return not exported and model_axes(programs.op).union(recipe.recomputes).isdisjoint(unknown)
 
     sizes = {name: int(value) for name, value in keywords.items() if name in programs.op.axes}
     outs = {output: inputs[source] for output, source in usage.in_place}
@@ -96,7 +97,10 @@ def passes(
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
         if programs.training(training.recipe).differentiable:
             backward = backward_job(programs, training)
-            backward = with_own_gradients(programs, backward) if usage.by_pullback else backward
+            if usage.by_pullback:
+                backward = with_own_gradients(programs, backward)
+            elif not exported:
+                backward = with_passed_gradients(programs, backward)
             jobs |= {TRAINING_FORWARD: training, BACKWARD: backward}
     return jobs
 
@@ -104,10 +108,9 @@ def passes(
 def example_passes(
     programs: Programs, call: ExampleCall, exported: bool = False, usage: Usage = _USUAL
 ) -> dict[str, Job]:
-    """An exported launcher has the same parameters for every size, so it always saves."""
     _check_counts(call)
     inputs = {tensor.name: call.view(tensor) for tensor in call.inputs}
-    return passes(programs, inputs, call.keywords, saving=exported, unknown=call.unknown, usage=usage)
+    return passes(programs, inputs, call.keywords, exported, unknown=call.unknown, usage=usage)
 
 
 def _check_counts(call: ExampleCall) -> None:
@@ -138,9 +141,10 @@ def tuned_entry(op: Op, target: Target, recipe: Recipe, pattern: Pattern) -> Ent
 
 def packaged_units(programs: Programs, call: ExampleCall, target: Target, usage: Usage) -> list[Unit]:
     """What covers the call from every array library."""
-    by_autograd = units(programs, call, target, usage=usage)
+    by_autograd = list(units(programs, call, target, usage=usage))
+    recipes = {unit.job.recipe for unit in by_autograd}
     by_pullback = units(programs, call, target, usage=replace(usage, by_pullback=True))
-    return [*by_autograd, *(unit for unit in by_pullback if unit.job.recipe.repeated)]
+    return [*by_autograd, *(unit for unit in by_pullback if unit.job.recipe not in recipes)]
 
 
 def operator_running(programs: Programs, chosen: Sequence[Unit]) -> Operator:

@@ -36,7 +36,7 @@ class AsOperator:
         self.numbers = {parameter.name: parameter.default for parameter in self.op.parameters}
         self.numbers |= verifier.keywords | sizes
         views = {name: view_of(array) for name, array in verifier.inputs.items()}
-        self.jobs = passes(programs_of(operator), views, self.numbers, saving=True)
+        self.jobs = passes(programs_of(operator), views, self.numbers, exported=True)
 
     def __call__(self, *inputs, **_):
         return self._forward(FORWARD, inputs)[0]

@@ -137,11 +137,12 @@ def gradients(backward: Backward, tensors: Sequence[Any], parameters: Sequence[A
     out_dtype = next((job.views[output.name].dtype for output in op.outputs if output.dtype is None), None)
     options = Options(backward.wrt, out_dtype, job.deterministic, saves_all=not job.recipe.recomputes)
     settings = encode_settings(op, parameters, options)
-    twins = dict(backward.job(backward.with_gradients(tensors[len(backward.kept) :])).recipe.shared)
-    wanted = [name for name in backward.wrt if name not in twins]
-    handle = backward.definition.handle
-    results = pass_of(backward.definition, "backward")(handle, tensors, layouts, " ".join(wanted), *settings)
-    found = dict(zip(wanted, results, strict=True))
+    cotangents = tensors[len(backward.kept) :]
+    twins = backward.job(backward.with_gradients(cotangents)).recipe.unstored
+    found = dict(zip(backward.outputs, cotangents, strict=True))
+    if wanted := [name for name in backward.wrt if name not in twins]:
+        run, handle = pass_of(backward.definition, "backward"), backward.definition.handle
+        found |= zip(wanted, run(handle, tensors, layouts, " ".join(wanted), *settings), strict=True)
     for name, twin in twins.items():
         is_alike = job.shapes[name] == job.shapes[twin]
         found[name] = found[twin] if is_alike else found[twin].reshape(for_pytorch(job.views[name].shape))

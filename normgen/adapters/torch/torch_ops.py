@@ -187,12 +187,11 @@ def _backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, 
         remember(definition.registered, key, backward)
     if (results := run_backward(backward, tensors, parameters)) is None:
         return None
-    distinct: dict[int, torch.Tensor] = {}
+    distinct = list(tensors)  # a result may be none of these, and no other result
     for name in wanted.split():
         result = results[backward.wrt.index(name)]
-        result = result.clone() if id(result) in distinct else result
-        distinct[id(result)] = result
-    return list(distinct.values())
+        distinct.append(result.clone() if any(result is other for other in distinct) else result)
+    return distinct[len(tensors) :]
 
 
 def _fake_backward(handle: str, tensors: list[Any], layouts: list[int], wanted: str, *_: Any) -> list[Any]:

@@ -36,7 +36,7 @@ class RegionPrograms(Programs):
         self._inert = [op.inputs[place] for place in savings.inert]
 
     def _derive(self, recipe: Recipe) -> Program:
-        if recipe.shared:
+        if recipe.unstored:
             return super()._derive(recipe)
         if recipe.cotangents is None:
             program = super()._derive(recipe)
