@@ -56,14 +56,15 @@ class Loads:
 
     def _aligned(self, read: Read) -> tuple[int, list[Read]]:
         """How far into a vector a shifted gather starts, and the two aligned vectors that it then needs."""
-        shift, width = self.nest.access(read).shift or 0, self.tiling.vector_width
-        if not (isinstance(read, Lookup) and (overlap := shift % width)):
+        access = self.nest.access(read)
+        shift, width = access.shift, iterations(access.vector)
+        if not (isinstance(read, Lookup) and shift and (overlap := shift.by % width)):
             return 0, [read]
-        dim, vectors = self.tiling.runs[0].dims[0], list[Read]()
-        for start in (shift - overlap, shift - overlap + width):
-            moved = with_one_shift(apply("add", Index(dim), start))
+        vectors: list[Read] = []
+        for start in (shift.by - overlap, shift.by - overlap + width):
+            moved = with_one_shift(apply("add", Index(shift.dim), start))
             pairs = zip(read.indexed, read.positions, strict=True)
-            vector = read.with_operands(*(moved if indexed == dim else at for indexed, at in pairs))
+            vector = read.with_operands(*(moved if indexed == shift.indexed else at for indexed, at in pairs))
             vectors.append(vector.plainest())
         return overlap, vectors
 
@@ -133,10 +134,9 @@ class Loads:
         """The pointer, the offset, and the condition for touching it."""
         access = self.nest.access(read)
         vector_loops, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
-        if access.shift is not None:
-            dim = self.tiling.runs[0].dims[0]
-            column = f"{self.signature.index}({self.places.coordinate(scope, dim)})"
-            given[dim] = add(column, str(access.shift)).replace("+ -", "- ")
+        if shift := access.shift:
+            column = f"{self.signature.index}({self.places.coordinate(scope, shift.dim)})"
+            given[shift.indexed] = add(column, str(shift.by)).replace("+ -", "- ")
         if isinstance(read, Lookup):
             given, valid = indexed_coordinates(self.values, scope, read, given)
         condition = both(self.places.exists(scope, read.axes, vector_loops), valid)

@@ -20,7 +20,7 @@ from normgen.ir.primitives import PRIMITIVES, Helper, Typing, operand_kinds
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
-from normgen.schedule.loop_ir.positions import span_of
+from normgen.schedule.loop_ir.positions import is_roll, span_of
 
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time
@@ -94,7 +94,8 @@ class Values:
         if kind is not None and kind is not node.kind:
             if isinstance(node, Const):
                 return literal(node.value, kind, self.space.real)
-            return f"{self.signature.type_of(kind)}({self.of(scope, node)})"
+            text = self.position(scope, node) if node.kind is Kind.INT else self.of(scope, node)
+            return f"{self.signature.type_of(kind)}({text})"
 
         def is_known(node: Node) -> bool:
             return not is_computed(node) or scope.find(node) is not None or bool(self._hoisted(scope, node))
@@ -208,7 +209,8 @@ class Values:
             texts = [self.position(scope, operand) for operand in node.operands]
         if node.function in _SLOW_IN_64_BITS and all(map(self.is_short, (node, *node.operands))):
             narrow = [self.position(scope, operand) for operand in node.operands]
-            return f"ng::i64({self._call(Helper(f'{node.function}<int>'), *narrow)})"
+            name = "wrap" if is_roll(node) else f"{node.function}<int>"
+            return f"ng::i64({self._call(Helper(name), *narrow)})"
         form = primitive.cuda
         could_fuse = primitive.unfused and primitive.error.pinned and node in self._added
         if node.kind is Kind.REAL and (node in self._strict or could_fuse):

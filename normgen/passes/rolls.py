@@ -1,7 +1,7 @@
 """Gathers that only roll their axes, whose gradient is the roll back."""
 
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import Factors, Gather, Map, Node, Size
+from normgen.ir.nodes import Axes, Factors, Gather, Map, Node, Size
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.sums_of_axes import gathered, positions_among
 from normgen.passes.simplify import simplify
@@ -25,18 +25,31 @@ def rolled_back(gather: Gather, value: Node) -> Node | None:
 def _roll(node: Node, gather: Gather, places: dict[str, Node]) -> tuple[Factors, Node] | None:
     """The axes that this position rolls as one, and the position that rolls them back."""
     match node:
-        case Map("remainder", (Map("add" | "sub" as function, operands), Size(axes) as size)) if axes:
+        case Map("remainder", (shifted, Size(axes) as size)) if axes:
             factors = tuple(axis for axis in places if axis in axes)
         case _:
             return None
     if len(factors) < len(axes):
         return None
     here, *positions = _simple([flat_position(factors), *positions_among(factors, node)])
-    start, shift = operands[::-1] if function == "add" and operands[1] is here else operands
-    is_shift = shift.axes <= gather.source.axes.difference(gather.indexed)
-    if start is here and is_shift and positions == [places[axis] for axis in factors]:
-        return factors, apply("remainder", apply(_OPPOSITE[function], here, shift), size)
+    back = _shifted_back(shifted, here, gather.source.axes.difference(gather.indexed))
+    if back is not None and positions == [places[axis] for axis in factors]:
+        return factors, apply("remainder", back, size)
     return None
+
+
+def _shifted_back(shifted: Node, here: Node, others: Axes) -> Node | None:
+    """`here` shifted the opposite way, if `shifted` only adds terms over the `others` to it."""
+    goal = here
+    while shifted is not here:
+        match shifted:
+            case Map("add" | "sub" as function, (start, shift)) if shift.axes <= others:
+                shifted, goal = start, apply(_OPPOSITE[function], goal, shift)
+            case Map("add", (shift, start)) if shift.axes <= others:
+                shifted, goal = start, apply("sub", goal, shift)
+            case _:
+                return None
+    return goal
 
 
 def _simple(nodes: list[Node]) -> list[Node]:

@@ -6,10 +6,11 @@ leaves the rest as symbols, so that a new batch size finds the kernels of the la
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import permutations
 from math import gcd, prod
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Axes, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Concat, Gather, Index, Reduce, Size, Split, is_map
 from normgen.ir.program import Program
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES, Geometry
 from normgen.schedule.int_expr import IntExpr, evaluate, times
@@ -22,6 +23,8 @@ _TYPICAL_SIZE = 4096
 _SMALL_SIZE = 256
 # So is one that a thread reduces by itself, since padding it would cost registers.
 _SHORT_STACK = 16
+# A tensor with so many times fewer elements than another is not worth a pattern for each alignment.
+_MUCH_SMALLER = 8
 
 
 @dataclass(frozen=True)
@@ -209,12 +212,50 @@ def _describe(
             layout, MAX_VECTOR_WIDTH * 2 // max(tensor.dtype.size, 2), dims, merged.sizes, leading
         )
     }
-    for name in _short_stacks(program, dims):
+    for name in _in_vectors(program, merged) - contiguous - refined.keys():
+        if isinstance(dims[name].size, str) and dims[name].limit:
+            refined[name] = replace(dims[name], multiple_of=gcd(merged.sizes[name], VECTOR_BYTES // 2))
+    for name in (*_short_stacks(program, dims), *_in_ratios(program, dims), *_twins(program, dims, merged)):
         size = merged.sizes[name]
         refined[name] = Dim(name, dims[name].axis, size, size, size, size)
     return Pattern(
         tuple(dims.values()), tuple(layouts), tuple(free), merged.wide, deterministic, tuple(refined.values())
     )
+
+
+def _in_vectors(program: Program, merged: _Merged) -> set[str]:
+    """The dims along which a large tensor of any rank is contiguous, and the parts that such a dim joins."""
+    counts = {tensor: prod(map(merged.sizes.__getitem__, steps)) for tensor, steps in merged.strides.items()}
+    large = [tensor for tensor, count in counts.items() if count * _MUCH_SMALLER > max(counts.values())]
+    names = {name for tensor in large for name, step in merged.strides[tensor].items() if step == 1}
+    for node in walk(program.stores.values()):
+        if isinstance(node, Split | Concat) and node.sum.whole[-1] in names:
+            names |= {term[-1] for term in node.sum.terms if term} & merged.sizes.keys()
+    return names
+
+
+def _in_ratios(program: Program, dims: dict[str, Dim]) -> list[str]:
+    """The dims of a quotient of sizes that an index is divided by, such as the heads that share a key."""
+    nodes = walk(program.stores.values())
+    divisors = (node.operands[1] for node in nodes if is_map(node, "floor_div", "remainder") and node.axes)
+    ratios = [divisor for divisor in divisors if is_map(divisor, "floor_div") and not divisor.axes]
+    axes = NO_AXES.union(*(node.of for node in walk(ratios) if isinstance(node, Size)))
+    return [dim.name for dim in dims.values() if dim.axis in axes and isinstance(dim.size, str) and dim.limit]
+
+
+def _twins(program: Program, dims: dict[str, Dim], merged: _Merged) -> list[str]:
+    """The dims that a gather pairs with a fixed one of their own size, as the sides of a square matrix."""
+    gathers = (node for node in walk(program.stores.values()) if isinstance(node, Gather))
+    places = (place for gather in gathers for place in zip(gather.indexed, gather.positions, strict=True))
+    pairs = [
+        (axis, at.axis) for axis, at in places if isinstance(at, Index) and {axis, at.axis} <= dims.keys()
+    ]
+    return [
+        name
+        for pair in pairs
+        for name, other in permutations(pair)
+        if isinstance(dims[name].size, str) and dims[name].limit and dims[other].size == merged.sizes[name]
+    ]
 
 
 def _short_stacks(program: Program, dims: dict[str, Dim]) -> list[str]:

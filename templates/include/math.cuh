@@ -132,6 +132,11 @@ template <class T> NG_FUNCTION T remainder(T a, T b) {
   if (b == 0 || b == -1) return 0;
   return b > 0 && (b & (b - 1)) == 0 ? a & (b - 1) : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
 }
+// As `remainder`, for an `a` that is seldom more than one turn outside.
+NG_FUNCTION int wrap(int a, int size) {
+  const int turned = a < 0 ? a + size : a >= size ? a - size : a;
+  return unsigned(turned) < unsigned(size) ? turned : remainder(a, size);
+}
 NG_FUNCTION i64 shift_left(i64 a, i64 by) { return by >= 0 && by < 64 ? i64((unsigned long long)a << by) : 0; }
 NG_FUNCTION i64 shift_right(i64 a, i64 by) { return a >> (by >= 0 && by < 64 ? by : 63); }
 

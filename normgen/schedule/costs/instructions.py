@@ -22,7 +22,7 @@ from normgen.ir.reductions import inside_reducers, reducer_of
 from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, TILE, iterations
-from normgen.schedule.loop_ir.positions import is_static
+from normgen.schedule.loop_ir.positions import is_roll, is_static
 from normgen.schedule.loop_ir.stage import Read, domain_of
 from normgen.schedule.loop_ir.tiling import WARP
 
@@ -73,7 +73,9 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
             return PRIMITIVES[function].instructions_when_shared
         case Map(function) if PRIMITIVES[function].quick and node in counts.stage.quick_nodes:
             return PRIMITIVES[function].instructions_when_quick
-        case Map("floor_div" | "remainder", (_, divisor)) if divisor.axes:
+        case Map("floor_div" | "remainder", (_, divisor)) if not (
+            isinstance(divisor, Const) or is_roll(node)
+        ):
             return _LONG_DIVISION
         case Map("mul", _, Kind.REAL):
             return _FUSED_PRODUCT

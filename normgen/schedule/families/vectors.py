@@ -27,11 +27,16 @@ def vector_width_along(stage: Stage, dims: tuple[str, ...]) -> int:
 
 
 def with_fitting_vectors(stage: Stage, wanted: int | None) -> Stage:
-    """A thread with very many streams takes shorter vectors, so that more warps fit an SM."""
-    stores = (write for write in stage.writes if write.domain >= stage.domain)
-    each = sum(map(stage.item_bytes, stage.streamed_reads))
-    each += sum(stage.space.buffers[w.tensor].dtype.size * stage.copies(w.domain) for w in stores)
-    width = wanted or (MAX_VECTOR_WIDTH // 2 if each * MAX_VECTOR_WIDTH > HEAVY_BYTES else MAX_VECTOR_WIDTH)
+    """A thread with very many streams takes shorter vectors, so that more warps fit an SM.
+
+    So does one that mostly stores words, since each of two stores would fill half of every sector.
+    """
+    writes = (write for write in stage.writes if write.domain >= stage.domain)
+    stores = [(stage.space.buffers[w.tensor].dtype.size, stage.copies(w.domain)) for w in writes]
+    each = sum(map(stage.item_bytes, stage.streamed_reads)) + sum(item * copies for item, copies in stores)
+    in_halves = sum(item * copies for item, copies in stores if item * MAX_VECTOR_WIDTH > VECTOR_BYTES)
+    is_short = each * MAX_VECTOR_WIDTH > HEAVY_BYTES or 3 * in_halves > each
+    width = wanted or (MAX_VECTOR_WIDTH // 2 if is_short else MAX_VECTOR_WIDTH)
     return replace(stage, longest_vector=width) if width < stage.max_vector_width else stage
 
 
@@ -80,10 +85,12 @@ def squares(stage: Stage, threads: int) -> Iterator[tuple[Run, Run]]:
         return
     space, columns = stage.space, stage.order[:1]
     vector_width = vector_width_along(stage, columns)
-    across = min(WARP // 4, power_of_two_above(space.typical(columns) // vector_width))
     for width in dict.fromkeys(
-        min(vector_width_along(stage, (other,)), each // vector_width) for each in SQUARES
+        min(vector_width_along(stage, (other,)), max(1, each // vector_width)) for each in SQUARES
     ):
+        # A warp has whole sectors along each dim, and so more threads along the one with shorter vectors.
+        most = 2 * width if 2 * width < vector_width else WARP // (2 if 2 * vector_width < width else 4)
+        across = min(most, power_of_two_above(space.typical(columns) // vector_width))
         down = min(threads // across, power_of_two_above(space.typical([other]) // width))
         packs = max(1, VECTOR_BYTES // (vector_width * width))
         yield (

@@ -10,7 +10,7 @@ from normgen.ir.nodes import Axes, Load
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, same_product
 from normgen.schedule.loop_ir.effects import Lookup, Write
-from normgen.schedule.loop_ir.positions import shift_along
+from normgen.schedule.loop_ir.positions import Shift, shift_of
 from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import SECTOR, Run, Spread, Tiling
@@ -45,7 +45,7 @@ class Access:
     loops: Loops
     vector: tuple[Loop, ...]  # those that go through neighbours in memory, outermost first
     alignment: int  # in bytes
-    shift: int | None = None  # of a gather of `index + shift` along the vector, which takes aligned ones
+    shift: Shift | None = None  # of a gather along the vector, which takes aligned ones
 
     @property
     def vector_bytes(self) -> int:
@@ -125,24 +125,24 @@ class Nest:
             )
 
         places = {} if isinstance(target, Load) else dict(zip(target.indexed, target.positions, strict=True))
-        shift = None
-        if isinstance(target, Lookup) and (dim := self._shifted_dim(buffer, places)):
-            shift = shift_along(places.pop(dim), dim, self.space)
-        blocked = NO_LOOPS.union(*(self.of(position.axes) for position in places.values()))
-        vector, along = self._vector(buffer, buffer.dims.difference(places), loops - blocked)
-        if shift is not None and len(vector) != 1:
-            return scalar
+        if shift := self._shift(target):
+            vector: tuple[Loop, ...] = (self.vector_loops[self.run_of[shift.dim]],)
+            along = [shift.indexed]
+        else:
+            blocked = NO_LOOPS.union(*(self.of(position.axes) for position in places.values()))
+            vector, along = self._vector(buffer, buffer.dims.difference(places), loops - blocked)
         length = iterations(vector)
         alignment = min(VECTOR_BYTES, self.space.alignment(buffer, along, length & -length))
         halves_a_byte = buffer.dtype.is_packed and alignment == 1
         return Access(buffer, loops, vector, alignment, shift) if vector and not halves_a_byte else scalar
 
-    def _shifted_dim(self, buffer: Buffer, places: dict) -> str | None:
-        dims = self.tiling.vector_dims(self.tiling.runs[0])
-        is_indexed = len(dims) == 1 and dims[0] in places and buffer.strides[dims[0]] == 1
-        return (
-            dims[0] if is_indexed and shift_along(places[dims[0]], dims[0], self.space) is not None else None
-        )
+    def _shift(self, target: Read | Write) -> Shift | None:
+        """Where each aligned vector lies inside the indexed dim whole, or not at all."""
+        shift = shift_of(target, self.space) if isinstance(target, Lookup) else None
+        if shift is None or (run := self.run_of[shift.dim]) not in self.tiling.runs:
+            return None
+        is_whole = self.space.dims[shift.indexed].multiple_of % run.vector_width == 0
+        return shift if is_whole and self.tiling.vector_dims(run) == (shift.dim,) else None
 
     def _vector(self, buffer: Buffer, own: Axes, loops: Loops) -> tuple[tuple[Loop, ...], list[str]]:
         """It goes on into the next run for as long as it has taken all of the last."""

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from itertools import product, starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,6 +121,8 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
                 spans[node] = _span_of_dtype(dtype)
             case Map("remainder", (_, Const(int(divisor)))) if divisor > 0:
                 spans[node] = 0, divisor - 1
+            case Map("remainder", (_, Size(dims))) if limit := space.limit(dims):
+                spans[node] = 0, limit - 1
             case Map("floor_div", (a, Const(int(divisor)))) if a in spans and divisor > 0:
                 spans[node] = spans[a][0] // divisor, spans[a][1] // divisor
             case Map("floor_div", (a, b)) if a in spans and b in spans and spans[b][0] >= 0:
@@ -137,3 +140,31 @@ def shift_along(position: Node, dim: str, space: Space) -> int | None:
     if position.axes != {dim} or step_along(position, dim) != 1 or (span := span_of(position, space)) is None:
         return None
     return span[0] if span[1] - span[0] + 1 == space.dims[dim].limit else None
+
+
+class Shift(NamedTuple):
+    """Of a gather that reads the `indexed` dim at `index(dim) + by`."""
+
+    indexed: str
+    dim: str
+    by: int
+
+
+def shift_of(read: Lookup, space: Space) -> Shift | None:
+    """Along the buffer's contiguous dim, if nothing else in the address changes with that index."""
+    strides, places = space.buffers[read.tensor].strides, dict(zip(read.indexed, read.positions, strict=True))
+    indexed = next((dim for dim in places if strides[dim] == 1), None)
+    if indexed is None or read.counts or len((position := places.pop(indexed)).axes) != 1:
+        return None
+    (dim,) = position.axes
+    by = shift_along(position, dim, space)
+    is_alone = dim not in read.paired and not any(dim in other.axes for other in places.values())
+    return Shift(indexed, dim, by) if by is not None and is_alone else None
+
+
+def is_roll(node: Node) -> bool:
+    """Whether it is a shifted index, modulo a size that is not compiled in."""
+    match node:
+        case Map("remainder", (shifted, Size(dims))) if len(dims) == 1 and is_regular(shifted):
+            return not any(is_map(each, "mul") for each in walk([shifted]))
+    return False

@@ -5,11 +5,12 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import Const, Index, Map, Node
+from normgen.ir.graph import rewrite
+from normgen.ir.nodes import Const, Index, Map, Node, is_map
 from normgen.ir.primitives import PRIMITIVES, Typing, apply
 from normgen.passes.simplify import build, simplify
 from normgen.schedule.loop_ir.effects import InRange, Lookup
-from normgen.schedule.loop_ir.positions import span_of
+from normgen.schedule.loop_ir.positions import is_static, span_of
 from normgen.schedule.loop_ir.space import Space
 
 _LARGEST = 2**31  # of the numbers in a sum, so that none wraps around
@@ -69,11 +70,19 @@ class AffineFolder:
                 return _ZERO.plus(a, -1)
             case "mul", [_Affine() as a, _Affine() as b] if not (a.steps and b.steps):
                 return _ZERO.plus(a, b.start) if a.steps else _ZERO.plus(b, a.start)
-            case "floor_div" | "remainder", [_Affine() as a, _Affine() as b] if _divides_steps(b, a):
-                if node.function == "remainder":
-                    return _Affine({}, a.start % b.start)
-                return _Affine({dim: step // b.start for dim, step in a.steps.items()}, a.start // b.start)
+            case "floor_div" | "remainder", [_Affine() as a, _Affine() as b] if not b.steps and b.start > 0:
+                if (quotient := self._quotient(a, b.start)) is not None:
+                    return quotient if node.function == "floor_div" else a.plus(quotient, -b.start)
         return None
+
+    def _quotient(self, dividend: _Affine, divisor: int) -> _Affine | None:
+        """None unless the steps that the divisor does not divide stay between two of its multiples."""
+        whole = {dim: step // divisor for dim, step in dividend.steps.items() if step % divisor == 0}
+        rest = {dim: step for dim, step in dividend.steps.items() if dim not in whole}
+        span = span_of(_Affine(rest, dividend.start).node(), self._space)
+        return (
+            _Affine(whole, span[0] // divisor) if span and span[0] // divisor == span[1] // divisor else None
+        )
 
     def _decided(self, node: Node) -> Node:
         match node:
@@ -99,6 +108,7 @@ class AffineFolder:
         return node
 
 
-def _divides_steps(divisor: _Affine, dividend: _Affine) -> bool:
-    is_number = not divisor.steps and divisor.start > 0
-    return is_number and all(step % divisor.start == 0 for step in dividend.steps.values())
+def without_division(space: Space, node: Node) -> Node:
+    """A `//` or `%` as a sum of multiples of indices, where it is one."""
+    folded = rewrite([node], AffineFolder(space))[node] if all(map(is_static, node.operands)) else node
+    return node if is_map(folded, "floor_div", "remainder") else folded

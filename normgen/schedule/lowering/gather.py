@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from normgen.ir.graph import walk
-from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, unknown_kind
+from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, Size, is_map, unknown_kind
 from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import InRange, Lookup
 from normgen.schedule.loop_ir.positions import span_of, with_one_shift
@@ -15,6 +15,8 @@ def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> 
     """An axis of size one is no dim, and may be named here all the same."""
     size = space.size_node(frozenset({dim})) if dim in space.dims else Const(1)
     span = span_of(position, space)
+    if isinstance(size, Size) and is_map(position, "remainder") and position.operands[1] is size:
+        return Const(True)
     if span is not None and isinstance(size, Const) and 0 <= span[0] <= span[1] < size.value:
         return Const(True)
     return InRange(position, size, Const(reported))

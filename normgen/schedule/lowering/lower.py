@@ -33,6 +33,7 @@ from normgen.schedule.loop_ir.positions import is_regular, with_one_shift
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import MOST_UNROLLED
 from normgen.schedule.lowering.accumulators import share_accumulators
+from normgen.schedule.lowering.affine import without_division
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
 from normgen.schedule.lowering.context import Lowering, LoweringOption, LoweringOptions
@@ -149,6 +150,8 @@ def _lower_node(lowering: Lowering, node: Node, empty: Axes) -> Node:
             return InRange(apply("where", holds, 0, -1), Const(check - 1), Const(True))
         case Map(gives=Kind.INT | Kind.BOOL) if all(isinstance(operand, Const) for operand in node.operands):
             return simplify(node)  # of sizes that are compiled in
+        case Map("floor_div" | "remainder"):
+            return without_division(space, node)
         case Gather():
             return _lower_gather(lowering, node, empty)
         case Scatter() if not empty.isdisjoint(node.over.union(node.indexed)):

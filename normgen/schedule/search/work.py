@@ -164,7 +164,7 @@ class PendingWork:
                 continue
             if isinstance(sink, Write):
                 is_store = sink.is_plain or sink.disjoint or sink.overwrites
-                fits = is_store or sink.domain == choice.domain or sink.in_runs
+                fits = is_store or sink.domain | choice.unrolled == choice.domain or sink.in_runs
                 if fits and not (
                     sink.own_kernel or sink.overflow_fixup or sink.scans or _is_full(writes, domain)
                 ):
