@@ -96,8 +96,12 @@ def silu(x: np.ndarray) -> np.ndarray:
     return x * sigmoid(x)
 
 
+def normal_cdf(x: np.ndarray) -> np.ndarray:
+    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
 def gelu(x: np.ndarray) -> np.ndarray:
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    return x * normal_cdf(x)
 
 
 def gelu_tanh(x: np.ndarray) -> np.ndarray:

@@ -181,27 +181,28 @@ def _silu_slope(y: Node, x: Node) -> Slope:
     return _times(apply("mul", gate, apply("add", apply("mul", x, apply("sub", 1.0, gate)), 1.0)))
 
 
+def gelu_gate(x: Node) -> Node:
+    return apply("add", apply("mul", apply("erf", apply("mul", x, math.sqrt(0.5))), 0.5), 0.5)
+
+
 def _gelu_slope(y: Node, x: Node) -> Slope:
-    gate = apply("add", apply("mul", apply("erf", apply("mul", x, math.sqrt(0.5))), 0.5), 0.5)
     density = apply("mul", _bell(x, 0.5), 1 / math.sqrt(2 * math.pi))
-    return _times(apply("add", apply("mul", x, density), gate))
+    return _times(apply("add", apply("mul", x, density), gelu_gate(x)))
 
 
 def _gelu_tanh_slope(y: Node, x: Node) -> Slope:
-    scale, cubic = numerics.GELU_SCALE, numerics.GELU_SCALE * numerics.GELU_CUBIC
+    """The gate is spelt as in math.cuh, so that a kernel which needs the result too finds it once."""
+    scale, cubic = 2 * numerics.GELU_SCALE, 2 * numerics.GELU_SCALE * numerics.GELU_CUBIC
+    gate = apply("sigmoid", apply("mul", x, apply("add", apply("mul", _square(x), cubic), scale)))
     x = apply("clamp", x, -_SATURATED, _SATURATED)
-    square = apply("mul", x, x)
-    tanh = apply("tanh", apply("mul", x, apply("add", apply("mul", square, cubic), scale)))
-    gate = apply("add", apply("mul", tanh, 0.5), 0.5)
-    half_inner_slope = apply("add", apply("mul", square, 1.5 * cubic), 0.5 * scale)
-    gate_slope = apply("mul", _one_minus_square(tanh), half_inner_slope)
-    return _times(apply("add", apply("mul", x, gate_slope), gate))
+    inner_slope = apply("mul", x, apply("add", apply("mul", _square(x), 3 * cubic), scale))
+    return _times(gate, apply("add", apply("mul", inner_slope, apply("sub", 1.0, gate)), 1.0))
 
 
 _GIVES = {Typing.COMPARE: Kind.BOOL, Typing.TO_REAL: Kind.REAL, Typing.TO_INT: Kind.INT}
 _SAME, _NEGATED = Slope(), Slope(coefficient=-1.0)
 _LN2, _ERF_SCALE = math.log(2), 2 / math.sqrt(math.pi)
-_SATURATED = 20.0  # here the tanh in a GELU is 1 even in f64, and far beyond, its argument overflows
+_SATURATED = 20.0  # here the gate of a GELU is 0 or 1 even in f64, and far beyond, its slope overflows
 _SMOOTH, _SELECTS = rules.SMOOTH, rules.SELECTS
 _LOGIC, _HASH, _WAVE = ErrorRule(rules.of_logic), ErrorRule(rules.of_hash), ErrorRule(rules.of_wave, 8)
 
@@ -401,6 +402,8 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     # A value less its extreme. Fused with a product before it, it would leave that one's rounding error.
     "shift": _operator("-", _REAL, np.subtract, rules.ADDS, cuda=Helper("unfused_sub")),
+    # `gelu_gate`, by the polynomial of `gelu`.
+    "normal_cdf": Primitive(1, _REAL, Helper("normal_cdf"), numerics.normal_cdf, _SMOOTH, instructions=14),
     # One over a small whole number, by the hardware's approximation.
     "per_count": Primitive(1, _REAL, Helper("reciprocal"), np.reciprocal, _SMOOTH, instructions=4),
     # A product with a power of two. It is fused into the sum that it feeds, or is taken once for a row.

@@ -21,7 +21,7 @@ class Backward:
     """Runs the backward pass of one kind of forward call, and says which arrays that needs."""
 
     def __init__(self, definition: Definition, forward: Job, shares_arrays: bool = True) -> None:
-        """With `shares_arrays`, equal gradients, the given ones too, are one array. The caller writes to none."""
+        """With `shares_arrays`, equal gradients are one array, a given one too. So write to none."""
         self._shares_arrays, self._overwritten = shares_arrays, list[str]()
         self.definition, self.op, self.forward = definition, definition.op, forward
         self.wrt, self.outputs = forward.recipe.wrt or (), [output.name for output in self.op.outputs]

@@ -73,15 +73,16 @@ NG_FUNCTION float quick_pow(float base, float exponent) {
   const float rest = fmaf(exponent, quick_log2(near_one), fmaf(exponent, octave, 0x1.8p23f - steps));
   return float_from_bits(bits_of(quick_exp2(rest)) + (bits_of(steps) << 23));
 }
-NG_FUNCTION double gelu(double v) { return 0.5 * v * ::erfc(v * -0.70710678118654752); }
+NG_FUNCTION double normal_cdf(double v) { return 0.5 * ::erfc(v * -0.70710678118654752); }
 // The polynomial is a minimax fit to log2 of the normal distribution's tail, which it gives within 2^-24.
-NG_FUNCTION float gelu(float v) {
+NG_FUNCTION float normal_cdf(float v) {
   const float a = abs(v), high = ((-1.57465718e-6f * a + 2.5883046e-5f) * a - 1.29799315e-4f) * a - 2.54309824e-4f;
   const float tail = quick_exp2(((((high * a + 7.192221e-3f) * a - 5.25684804e-2f) * a - 0.459189862f) * a - 1.15110672f) * a - 1);
-  return v * (v > 0 ? 1 - tail : tail);
+  return v > 0 ? 1 - tail : tail;
 }
+template <class T> NG_FUNCTION T gelu(T v) { return v * normal_cdf(v); }
 template <class T> NG_FUNCTION T gelu_tanh(T v) {
-  return v * sigmoid(v * (T(1.5957691216057308) + T(0.071354816272600252) * v * v));
+  return v * sigmoid(v * (v * v * T(0.071354816272600252) + T(1.5957691216057308)));
 }
 NG_FUNCTION double softplus(double v) { return maximum(v, 0.0) + log1p(exp(-abs(v))); }
 // The polynomial is a minimax fit to log1p(u) / u between 0 and 1, which it gives within 2^-24.

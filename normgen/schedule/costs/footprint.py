@@ -9,7 +9,7 @@ from normgen.ir.nodes import Load, Node
 from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.nest import Access
-from normgen.schedule.loop_ir.positions import is_regular
+from normgen.schedule.loop_ir.positions import is_regular, is_smooth
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import WARP, Run
 
@@ -60,12 +60,12 @@ class Footprint:
         space = self._counts.space
         strides = {name: self._counts.typical(stride) for name, stride in buffer.strides.items()}
         moving = {indexed: at for indexed, at in places.items() if dim in at.axes and at not in space.paces}
-        smooth = [strides[indexed] for indexed, at in moving.items() if _is_smooth(at)]
+        smooth = [strides[indexed] for indexed, at in moving.items() if is_smooth(at)]
         total: float = _SMOOTH * min(smooth, default=0)  # a path through an image goes along its rows
         total += sum(strides[indexed] * space.paces.get(at, {}).get(dim, 0) for indexed, at in places.items())
         total += strides[dim] if dim in buffer.dims and dim not in places else 0
         for indexed, at in moving.items():
-            if not _is_smooth(at):
+            if not is_smooth(at):
                 total += strides[indexed] * (1 if is_regular(at) or at in space.in_runs else _SCATTERED)
         return buffer.dtype.size * total
 
@@ -77,10 +77,6 @@ class Footprint:
         ):
             return 1
         return max(1.0, space.dims[dim].typical / space.typical(target.indexed))
-
-
-def _is_smooth(position: Node) -> bool:
-    return not is_regular(position) and any(node.kind is Kind.REAL for node in walk([position]))
 
 
 def _granules(extent: float, steps: Steps, granule: int) -> float:

@@ -73,7 +73,8 @@ def _first_read(counts: LoopCounts, buffer: Buffer, reads: list[Read]) -> Flow:
         for slot in read.axes.intersection(space.filled):  # once for each source that shares a row
             asked = space.typical(read.axes - {slot}) * space.filled[slot].usual * buffer.dtype.size
             once, sharing = counts.typical(whole), len(counts.stage.streamed_reads)
-            is_near = counts.tiling.sliced or not space.filled[slot].at_random
+            is_near = counts.tiling.sliced or not space.paces.keys().isdisjoint(read.positions)
+            is_near |= not space.filled[slot].at_random
             missed = 0 if is_near else _miss_rate(counts, once * sharing)
             return Flow(buffer.name, whole, once + max(0, asked - once) * missed)
     positions = (position for read in lookups for position in read.positions)

@@ -29,6 +29,7 @@ from normgen.schedule.target import Target
 
 FIXUP_THREADS = 8  # for a row that few calls touch
 GENERAL_PACKS = 4
+PLANES = 16  # for a thread, which share the cost of finding their sources
 COSTLY_REGISTERS = 64
 SLICE_BYTES = 512  # of a gathered row; shorter pieces at random places would slow memory down
 BUCKET_SLICE_BYTES = 1024  # longer, since a thread first waits for its bucket
@@ -80,6 +81,8 @@ def _layouts(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Ti
     if shares and _rows_in_flight(stage, target, config, vector_width) > 1:
         for split in range(1, len(order)):
             yield _on_columns(stage, target, config, order[:split])
+            if _waits_for_buckets(stage) and order[0] in _placing(stage):
+                yield _on_planes(stage, config, order[:split])
             yield _in_rows(stage, target, config, order[:split], vector_width_along(stage, order[:split]))
     yield from _crosswise(stage, config)
 
@@ -94,6 +97,7 @@ def _overflow_fixup(stage: Stage) -> Tiling:
     threads = min(
         FIXUP_THREADS, power_of_two_above(stage.space.typical(columns) // vector_width // GENERAL_PACKS)
     )
+    threads = 1 if stage.order[0] in rows else threads  # neighbours then take neighbouring rows
     main = Run(columns, Spread.STEPS, threads, 2, vector_width)
     return Tiling(stage, FAMILY.name, (main, Run(rows, Spread.GRID, GENERAL_THREADS // threads)), main, 1)
 
@@ -181,6 +185,14 @@ def _on_columns(stage: Stage, target: Target, config: GeneralConfig, columns: tu
     if rest:
         runs.append(Run(tuple(rest), Spread.GRID, max(1, threads // (across * down))))
     return Tiling(stage, FAMILY.name, tuple(runs), main, blocks_per_sm=1)
+
+
+def _on_planes(stage: Stage, config: GeneralConfig, pixels: tuple[str, ...]) -> Tiling:
+    """A thread reads one pixel's bucket for many planes."""
+    planes, *rest = stage.order[len(pixels) :]
+    main = Run((planes,), Spread.GRID, 1, min(config.packs or PLANES, stage.space.dims[planes].typical))
+    runs = Run(pixels, Spread.GRID, config.threads or GENERAL_THREADS // 2), main
+    return Tiling(stage, FAMILY.name, (*runs, *([Run(tuple(rest), Spread.GRID)] * bool(rest))), main, 1)
 
 
 def _in_rows(

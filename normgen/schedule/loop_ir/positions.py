@@ -38,6 +38,11 @@ def is_computed_from_indices(node: Node) -> bool:
     return bool(node.axes) and all(isinstance(each, kinds) for each in walk([node]))
 
 
+def is_smooth(position: Node) -> bool:
+    """Whether it comes from coordinates, and so lies near its neighbour's as a rule, unlike an id."""
+    return not is_regular(position) and any(node.kind is Kind.REAL for node in walk([position]))
+
+
 def is_static(position: Node) -> bool:
     """Whether it is a constant once the loops over its dims are unrolled."""
     return all(isinstance(node, Map | Index | Const) for node in walk([position]))

@@ -37,10 +37,12 @@ from normgen.schedule.lowering.affine import without_division
 from normgen.schedule.lowering.bands import bands
 from normgen.schedule.lowering.chains import join_scatters
 from normgen.schedule.lowering.context import Lowering, LoweringOption, LoweringOptions
+from normgen.schedule.lowering.corners import with_stacked_corners
 from normgen.schedule.lowering.dims import space_of
 from normgen.schedule.lowering.exponentials import rescale_sums
 from normgen.schedule.lowering.folding import with_folded_norms
 from normgen.schedule.lowering.gather import gather_at, in_range
+from normgen.schedule.lowering.gelu import with_short_gates
 from normgen.schedule.lowering.hoisting import before_gathering, hoist_small_values
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
@@ -75,11 +77,12 @@ def lowerings(program: Program, pattern: Pattern) -> Iterator[Lowering]:
 def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowering:
     options = LoweringOptions(chosen)
     program, pattern, slices = without_parts(program, pattern, options)
+    program, pattern = with_stacked_corners(program, pattern, options)
 
     def count(axes: Axes) -> int:
         return prod(dim.typical for dim in pattern.dims if dim.axis in axes)
 
-    program = with_folded_norms(separated(program, pattern, count, options), count)
+    program = with_folded_norms(separated(with_short_gates(program), pattern, count, options), count)
     labels = dict(program.labels)
     empty = frozenset(dim.axis for dim in pattern.dims if dim.size == 0)
     stores = {
