@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.loads import Loads
+from normgen.codegen.lookahead import emit_lookahead
 from normgen.codegen.merges import Merges
 from normgen.codegen.scans import Scans
 from normgen.codegen.scope import Scope
@@ -63,6 +64,8 @@ class Phases:
     def run(self, scope: Scope, tasks: list[Task]) -> None:
         """Every reduction that the tasks need is found here, unless it changes in a loop further in."""
         phases = self._phases(scope, tasks)
+        if scope.loops == {TILE} and self.tiling.lookahead:
+            emit_lookahead(scope, self.values.places.blocks)
         for number, phase in enumerate(phases):
             if scope.loops == {TILE} and (phase.states or phase.tasks):
                 scope.emit("")
@@ -172,17 +175,17 @@ class Phases:
         roots = [operand for task in tasks for operand in task.operands]
         self.load_ahead(scope, roots)
         now = walk(roots, stop=lambda node: isinstance(node, Reduce) or self._is_finished(scope, node))
-        reduced = {node for node in now if node in self.values.reduced and is_computed(node)}
-        if reduced and later:
+        dear = {node for node in now if node in self.values.dear and is_computed(node)}
+        if dear and later:
             again = set(
                 walk(
                     (o for phase in later for o in phase.operands),
-                    lambda n: n in reduced or self._is_finished(scope, n),
+                    lambda n: n in dear or self._is_finished(scope, n),
                 )
             )
-            for node in now:  # a chain of reductions would otherwise be written out again in each phase
+            for node in now:  # each phase would otherwise work it out again
                 if (
-                    node in reduced
+                    node in dear
                     and node in again
                     and self.values.loops(node) - ROLLED
                     and not scope.find(node)

@@ -65,6 +65,13 @@ class Values:
         for node in stage.nodes:
             if isinstance(node, Reduce) or not self.reduced.isdisjoint(node.operands):
                 self.reduced.add(node)
+        self.dear = set(self.reduced)  # and those from a costly function, which NVRTC may not find again
+        for node in stage.nodes:
+            is_costly = (
+                isinstance(node, Map) and node.kind is Kind.REAL and PRIMITIVES[node.function].is_costly
+            )
+            if (is_costly and node.axes >= stage.domain) or not self.dear.isdisjoint(node.operands):
+                self.dear.add(node)
         users: list[Node | Write] = [*stage.nodes, *stage.writes]
         self._uses = Counter(operand for user in users for operand in user.operands)
         self._added = {

@@ -74,6 +74,10 @@ class Primitive:
     shared_divisor: Helper | None = None  # prepares a divisor that serves many dividends
     instructions_when_shared: int = 0
 
+    @property
+    def is_costly(self) -> bool:
+        return self.instructions > 2
+
 
 def _operator(
     symbol: str, typing: Typing, numpy: Form, error: ErrorRule, *rest: Any, **facts: Any

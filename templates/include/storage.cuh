@@ -247,6 +247,12 @@ NG_FUNCTION void store_within(T* to, const V (&values)[N], int column, int width
     if (unsigned(column + j) < unsigned(width)) write<sizeof(T)>(to + j, packed.template piece<sizeof(T)>(j));
 }
 
+// Starts one block's share of a tensor on its way into L2, if there is such a block. Sizes are in 16 bytes.
+template <class Index> NG_FUNCTION void prefetch_share(const void* tensor, Index block, i64 share, i64 size) {
+  const i64 start = block * share, left = size - start;
+  if (block >= 0 && left > 0) prefetch_to_l2(static_cast<const char*>(tensor) + 16 * start, 16 * int(left < share ? left : share));
+}
+
 // The value of another lane of the warp: that `lane`, or with XOR the one that differs in those bits.
 template <bool XOR, class T> NG_FUNCTION T shuffle(T value, int lane) {
   auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);

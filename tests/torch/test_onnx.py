@@ -25,7 +25,16 @@ EXPORTABLE = [name for name in EXAMPLES if not _has_small_floats(name)]
 
 
 def test_every_function_has_its_operators():
-    after_lowering = {"rank", "of_rank", "times_exp", "per_count", "normal_cdf", "exact_mul", "exact_div", "shift"}
+    after_lowering = {
+        "rank",
+        "of_rank",
+        "times_exp",
+        "per_count",
+        "normal_cdf",
+        "exact_mul",
+        "exact_div",
+        "shift",
+    }
     after_lowering.add("require")  # which `aten.py` turns into a pick
     assert FUNCTIONS.keys() == PRIMITIVES.keys() - after_lowering
 

@@ -3,9 +3,8 @@
 from collections.abc import Hashable, Iterator
 from math import ceil
 
-from normgen.ir.dtypes import Kind
 from normgen.ir.graph import walk
-from normgen.ir.nodes import Load, Node
+from normgen.ir.nodes import Load
 from normgen.schedule.costs.loop_counts import LoopCounts
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.nest import Access

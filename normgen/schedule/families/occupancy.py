@@ -9,7 +9,7 @@ from normgen.schedule.int_expr import CLUSTERED_SMS, SMS, IntExpr, ceil_div, flo
 from normgen.schedule.loop_ir.nest import Nest
 from normgen.schedule.loop_ir.registers import REGISTER_SLACK, registers_needed
 from normgen.schedule.loop_ir.stage import Stage
-from normgen.schedule.loop_ir.tiling import MAX_REGISTERS, REGISTERS_PER_SM, Spread, Tiling, round_up
+from normgen.schedule.loop_ir.tiling import MAX_REGISTERS, REGISTERS_PER_SM, WARP, Spread, Tiling, round_up
 from normgen.schedule.target import Target
 
 SPARE_REGISTERS = 28  # for addresses, statistics and temporaries
@@ -53,7 +53,9 @@ def registers_per_element(stage: Stage) -> int:
 
 
 def _fitting(tiling: Tiling, target: Target, registers: int) -> int:
-    return min(target.limits.threads, REGISTERS_PER_SM // round_up(registers, 8)) // tiling.threads
+    """Each of an SM's four schedulers has its own registers, and so whole warps."""
+    threads = REGISTERS_PER_SM // round_up(registers, 8) // (4 * WARP) * (4 * WARP)
+    return min(target.limits.threads, threads) // tiling.threads
 
 
 def occupy(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling | None:

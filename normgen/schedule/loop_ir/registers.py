@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import reduction_rounds
-from normgen.ir.nodes import Node, Reduce
+from normgen.ir.nodes import Node, Reduce, is_map
 from normgen.ir.reductions import reducer_of
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Nest, iterations
@@ -13,6 +13,8 @@ from normgen.schedule.loop_ir.stage import Read, domain_of
 
 BARE_REGISTERS = 20  # that a thread needs beside its values
 REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
+
+_EXACT_DIVISION = 12  # registers, for the divisor's state and the subroutine that inverts it
 
 
 class _Life(NamedTuple):
@@ -39,6 +41,7 @@ def registers_needed(nest: Nest) -> Registers:
     ]
     states = _in_states(nest, brief) // 2 + _in_states(nest, lasting)
     elements = _for_elements(nest)
+    states += _EXACT_DIVISION * any(is_map(n, "exact_div") and n.axes >= stage.domain for n in stage.nodes)
     return Registers(elements + (BARE_REGISTERS + states) * stage.space.real.size // 4, elements)
 
 

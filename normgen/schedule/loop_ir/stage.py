@@ -179,7 +179,7 @@ class Stage:
 
     @cached_property
     def has_costly_functions(self) -> bool:
-        return any(PRIMITIVES[node.function].instructions > 2 for node in self._functions)
+        return any(PRIMITIVES[node.function].is_costly for node in self._functions)
 
     @cached_property
     def instructions_per_byte(self) -> float:

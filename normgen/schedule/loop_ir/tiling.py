@@ -9,7 +9,7 @@ from normgen.ir.nodes import Load, Reduce
 from normgen.ir.reductions import reducer_of
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.loop_ir.effects import Lookup, Write
-from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.loop_ir.stage import Stage, domain_of
 
 WARP = 32
@@ -20,6 +20,7 @@ MOST_PACKS = 16
 MAX_TEAM = 320  # as in team.cuh
 REGISTERS_PER_SM = 64 * 1024
 MAX_REGISTERS = 255  # of a thread
+LOOKAHEAD_BYTES = 4_000_000  # of all its tensors together, between a block and the one that it prefetches for
 SCRATCH_PER_THREAD = 32  # bytes of shared memory that merges may use
 
 
@@ -84,6 +85,7 @@ class Tiling:
     keeps_columns: bool = False
     shared_table: Lookup | Write | None = None  # a gather or scatter whose indexed dim lies in shared memory
     backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
+    lookahead: tuple[Buffer, ...] = ()  # a block prefetches a later block's share of them into L2
     partials: tuple[Write, ...] = ()  # of the partial reductions
     least_threads: int = WARP  # of a block that shares its launch
 

@@ -99,7 +99,9 @@ class _Buckets:
             # A position + 1, so that the 0 of a slot that is not read is no source.
             source = apply("add", Index(dim), 1)
             lowering.writes.append(Write(table.name, source, self._placing, *places, own_kernel=True))
-            self._tables[dim] = apply("bit_and", table.load(), 2 ** (8 * dtype.size - 1) - 1)  # shows its range
+            self._tables[dim] = apply(
+                "bit_and", table.load(), 2 ** (8 * dtype.size - 1) - 1
+            )  # shows its range
         taken = apply("where", apply("lt", Index(self.slot), self._counts), Index(self.slot), -1)
         self.listed = self._sources_at({self.slot: taken})
         if all(map(is_smooth, scatter.positions)):

@@ -29,7 +29,9 @@ def with_stacked_corners(
     for number, (total, scatters) in enumerate(sums.items()):
         axis, size, first = f"$corner{number or ''}", len(scatters), scatters[0]
         pattern = replace(pattern, dims=(*pattern.dims, Dim(axis, axis, size, size, size, size)))
-        value, *positions = (_chosen(axis, each) for each in zip(*(s.operands for s in scatters), strict=True))
+        value, *positions = (
+            _chosen(axis, each) for each in zip(*(s.operands for s in scatters), strict=True)
+        )
         stacked[total] = Scatter(value, first.indexed, tuple(positions), first.over | {axis})
     labels = dict(program.labels)
     new = graph.replace(program.stores.values(), stacked, labels)
@@ -51,7 +53,7 @@ def _sums_of_scatters(nodes: list[Node]) -> dict[Node, list[Scatter]]:
 
 
 def _chosen(axis: str, values: tuple[Node, ...]) -> Node:
-    """The one at each place of the axis. Factors that all have stay outside, so that only weights are chosen."""
+    """The one at each place of the axis. Common factors stay outside, so that only weights are chosen."""
     if len(set(values)) == 1:
         return values[0]
     if values[0].kind is Kind.REAL:

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from normgen.schedule.costs.workspace import zeroed_buffers
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
+from normgen.schedule.search.lookahead import with_lookahead
 from normgen.schedule.search.partial_plan import PlannedKernel
 from normgen.schedule.search.work import MOST_SINKS
 from normgen.schedule.target import Target
 
 BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
 
+_NEARLY_AS_MANY = 1.3  # times the blocks on an SM; a long kernel is slower with still fewer
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
 
@@ -30,10 +32,12 @@ def share_launches(kernels: tuple[PlannedKernel, ...], target: Target) -> list[l
             launches.append([kernel])
         else:
             home.append(kernel)
-    return [
-        [replace(k.tiling, least_threads=max(k.tiling.threads for k in launch)) for k in launch]
-        for launch in launches
-    ]
+    return [_in_one_launch([kernel.tiling for kernel in launch], target) for launch in launches]
+
+
+def _in_one_launch(tilings: list[Tiling], target: Target) -> list[Tiling]:
+    threads = max(tiling.threads for tiling in tilings)
+    return [with_lookahead(replace(tiling, least_threads=threads), target) for tiling in tilings]
 
 
 def _read_when_whole(kernels: tuple[PlannedKernel, ...]) -> bool:
@@ -81,7 +85,7 @@ def _go_together(one: PlannedKernel, other: PlannedKernel, target: Target) -> bo
         t.stage.block_reductions and t.reduces_in_registers and not t.spread(Spread.PERSISTENT)
         for t in tilings
     )
-    if is_plain and one.tiling.threads == other.tiling.threads and more < 2 * fewer:
+    if is_plain and one.tiling.threads == other.tiling.threads and more < _NEARLY_AS_MANY * fewer:
         return True
     return all(
         kernel.cost.microseconds < BRIEF_US and not kernel.tiling.prefetched for kernel in (one, other)
