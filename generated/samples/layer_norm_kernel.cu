@@ -9,7 +9,10 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     float* saved_mean_offset_ptr,
     float* saved_rstd_ptr,
     ng::bf16* y_ptr,
-    float eps) {
+    float eps,
+    int ahead,
+    int x_share,
+    int x_vectors) {
   constexpr int D = 4096;
   [[maybe_unused]] constexpr int THREADS = 128, PACKS = 4, VECTOR_WIDTH = 8;
   ng::SharedMemory shared;
@@ -36,6 +39,8 @@ NG_KERNEL(128, 5) layer_norm_kernel(
     const int d = first_d + i * 1024;
     bias[i].load<16>(bias_ptr + d);
   }
+  // A later block will find its input in L2.
+  if (threadIdx.x == 0) ng::prefetch_share(x_ptr, int(blockIdx.x) + ahead, x_share, x_vectors);
 
   // mean = mean(x, D)
   // rstd = rsqrt(var(x, D) + eps)
