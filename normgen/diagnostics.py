@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 from normgen.errors import SpecError
 
@@ -52,8 +53,7 @@ class Code(Enum):
         return f"E{self.value:03}"
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """The characters `start` up to `end` of a spec. Those of the files that it uses follow its own."""
 
     start: int

@@ -6,6 +6,7 @@ from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, sugge
 from normgen.frontend import syntax
 from normgen.frontend.spellings import dtype_of, integer_of, number_of
 from normgen.ir.dtypes import DType, Kind
+from normgen.ir.graph import walk
 from normgen.ir.nodes import factors_text
 from normgen.ir.op import Build, Example, Input, Op, Slot, is_group, shape_text
 from normgen.ir.sizes import SizeFault
@@ -31,6 +32,12 @@ def check_build(line: syntax.Build, op: Op, diagnostics: Diagnostics) -> Build:
         with diagnostics.collecting():
             _check_sizes(build, op, places)
     return build
+
+
+def size_steps(op: Op) -> int:
+    """The work that each of the op's `build` lines takes, however short the line is."""
+    formulas = sum(len(walk([formula])) for formula in op.sizes.derived.values())
+    return formulas + sum(len(term) + 1 for each in op.sizes.sums for term in each.terms)
 
 
 def _unknown(name: syntax.Name, op: Op) -> Mistake:
@@ -114,10 +121,16 @@ def _check_sizes(build: Build, op: Op, places: dict[str, Span]) -> None:
             known[slot] = _agreed(slot, known.get(slot, sizes), sizes, places[tensor.name])
             if len(slot) > 1 and sizes[0] is not None:
                 splits[slot] = sizes[0], places[tensor.name]
+    followed: dict[Slot, Sizes] = {}
     for _ in splits:  # a factor that one split gives may settle another
+        before = dict(known)
         for slot, (size, place) in splits.items():
             _divide(slot, size, known, place)
-            _follow(op, known, place)
+            if known != followed:
+                _follow(op, known, place)
+                followed = dict(known)
+        if known == before:
+            break
     for place in list(places.values())[:1]:
         _follow(op, known, place)
 

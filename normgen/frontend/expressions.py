@@ -82,9 +82,10 @@ class Expressions:
             raise _TooDeep
         self._depth += 1
         try:
-            with self._diagnostics.collecting():
-                return self._held(self._dispatch(expression), expression.span)
-            raise AlreadyReported
+            return self._held(self._dispatch(expression), expression.span)
+        except Mistake as mistake:
+            self._diagnostics.add(mistake)
+            raise AlreadyReported from None
         finally:
             self._depth -= 1
 

@@ -6,7 +6,7 @@ becomes a statement of the op under a name that the op does not use.
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.frontend import syntax
@@ -33,7 +33,7 @@ class _Frame:
     depth: int = 0
 
     def at(self, span: Span) -> Span:
-        return replace(span, call=self.call)
+        return span._replace(call=self.call)
 
 
 class Inliner:
@@ -48,7 +48,8 @@ class Inliner:
         return _Expansion(self, op).whole() if any(map(self.calls_one, op.statements)) else op
 
     def calls_one(self, statement: syntax.Statement) -> bool:
-        calls = (part for part in syntax.parts_of(statement) if isinstance(part, syntax.Call))
+        parts = syntax.parts_of(statement) if self.functions else ()
+        calls = (part for part in parts if isinstance(part, syntax.Call))
         receives_several = len(statement.targets) > 1 and not _is_split(statement.value, self.functions)
         return receives_several or any(call.function.text in self.functions for call in calls)
 

@@ -1,4 +1,7 @@
-"""Cuts the tokens into declarations, and those into lines that are parsed one by one."""
+"""Cuts the tokens into declarations, and those into lines that are parsed one by one.
+
+What runs for every token compares its `value`, since comparing a `Token` itself is several times as slow.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -39,18 +42,18 @@ def span(token: Token) -> Span:
 
 def one_line(line: Line) -> str:
     """The text of some tokens, with no comment or line break."""
-    pieces = [str(line[0])]
+    pieces = [line[0].value]
     for before, token in pairwise(line):
         at_bracket = before.line != token.line and (before in ("(", "[") or token in (")", "]"))
-        if span(before).end < span(token).start and not at_bracket:
+        if before.end_pos != token.start_pos and not at_bracket:
             pieces.append(" ")
-        pieces.append(str(token))
+        pieces.append(token.value)
     return "".join(pieces)
 
 
 def blocks(tokens: Iterable[Token]) -> Iterator[Block]:
     """Raises a mistake at a declaration that is too large, and reads no further."""
-    return (_block(declaration) for declaration in _declarations(tokens))
+    return map(_block, _declarations(tokens))
 
 
 def _declarations(tokens: Iterable[Token]) -> Iterator[list[Token]]:
@@ -58,7 +61,7 @@ def _declarations(tokens: Iterable[Token]) -> Iterator[list[Token]]:
     before, depth = None, 0
     for token, after in pairwise(chain(tokens, [None])):
         assert token is not None
-        if token in KEYWORDS:
+        if token.value in KEYWORDS:
             leads = before is None or before.line != token.line or before in (";", "}")
             named = after is not None and (after.type == "NAME" or after in KEYWORDS)
             if token in _SOFT:
@@ -72,12 +75,12 @@ def _declarations(tokens: Iterable[Token]) -> Iterator[list[Token]]:
             if not current:
                 token.type, depth = _SOFT.get(token, token.type), 0
         depth += _DEPTH_CHANGE.get(token.type, 0)
-        if current or token != ";":
+        if current or token.value != ";":
             current.append(token)
         if len(current) > MAX_TOKENS:
             message = f"this declaration is over the limit of {MAX_TOKENS:,} tokens"
             raise Mistake(Code.LIMIT, message, span(current[0]), "split it into smaller ops")
-        if token == "}" and current[0] in KEYWORDS:
+        if token.value == "}" and current[0] in KEYWORDS:
             yield current
             current = []
         before = token
@@ -90,15 +93,15 @@ def _block(tokens: list[Token]) -> Block:
     line, depth = block.head, 0
     for position, token in enumerate(tokens):
         in_body = line is not block.head
-        after = tokens[position + 1] if position + 1 < len(tokens) else ""
-        if line and (token == ";" or _begins_line(line[-1], token, after, depth, in_body)):
+        after = tokens[position + 1].value if position + 1 < len(tokens) else ""
+        if line and (token.value == ";" or _begins_line(line[-1], token, after, depth, in_body)):
             line, depth = [], 0
             block.body.append(line)
-        if token == "return" and not line and tokens[0] == "fn" and after not in ("=", "<-", ","):
+        if token.value == "return" and not line and tokens[0] == "fn" and after not in ("=", "<-", ","):
             token.type = "RETURN"
         if token.type == "UPDATE" and not (depth == 0 and _is_target(line)):
             line += _less_than_minus(token)
-        elif token != ";":
+        elif token.value != ";":
             line.append(token)
         depth += _DEPTH_CHANGE.get(token.type, 0)
     block.body = [line for line in block.body if line]
@@ -111,9 +114,9 @@ def _is_target(line: Line) -> bool:
 
 
 def _begins_line(before: Token, token: Token, after: str, depth: int, in_body: bool) -> bool:
-    if before == "{" and not in_body:
+    if before.value == "{" and not in_body:
         return True
-    if in_body and token.type == "NAME" and before == "," and after == ":" and depth == 0:
+    if in_body and token.type == "NAME" and before.value == "," and after == ":" and depth == 0:
         return True
     if before.line == token.line or token == "{":
         return False
@@ -126,4 +129,5 @@ def _begins_line(before: Token, token: Token, after: str, depth: int, in_body: b
 
 def _less_than_minus(arrow: Token) -> Line:
     start = span(arrow).start
-    return [Token("COMPARE", "<", start, arrow.line), Token("MINUS", "-", start + 1, arrow.line)]
+    less = Token("COMPARE", "<", start, arrow.line, end_pos=start + 1)
+    return [less, Token("MINUS", "-", start + 1, arrow.line, end_pos=start + 2)]

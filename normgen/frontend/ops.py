@@ -13,7 +13,7 @@ from normgen.frontend.scope import AlreadyReported, SymbolTable
 from normgen.frontend.signature import DeclaredOutput, check_not_constant, check_signature
 from normgen.frontend.types import TypedName, typed_names
 from normgen.ir.graph import Label, Labels, depths, walk
-from normgen.ir.nodes import Cast, Gather, Load, Node, Put
+from normgen.ir.nodes import Cast, Gather, Load, Map, Node, Put
 from normgen.ir.op import Line, Op, Output, Shape, shape_axes, shape_text
 from normgen.ir.verify import crossed_axes
 
@@ -27,11 +27,13 @@ def check_op(
         body = _Body(declaration, diagnostics, functions)
         op = body.check()
         is_right = len(diagnostics.mistakes) == earlier and not declaration.unparsed
-        op = _widen_gathered_inputs(op) if is_right else op
+        nodes = walk(op.values) if is_right else []
+        if any(isinstance(node, Gather) for node in nodes):
+            op = _widen_gathered_inputs(op, nodes)
         if names is not None:
             names += typed_names(declaration, op.inputs, body.scope)
         if is_right:
-            _check_chains(op, declaration.header.name)
+            _check_chains(nodes, declaration.header.name)
             return op
     return None
 
@@ -166,9 +168,10 @@ class _Body:
         )
 
     def _label(self, value: Node, target: syntax.Name, statement: syntax.Statement) -> None:
+        unnamed = Label("", statement.text)
         for node in walk([value], stop=self._labels.__contains__):
             if node.operands:
-                self._labels.setdefault(node, Label("", statement.text))
+                self._labels.setdefault(node, unnamed)
         if not isinstance(value, Load | Put) and not self._labels.get(value, Label()).name:
             self._labels[value] = Label(target.text, statement.text)
 
@@ -213,17 +216,15 @@ class _Body:
             )
 
 
-def _check_chains(op: Op, name: syntax.Name) -> None:
-    nodes = walk(op.values)
-    lengths = depths(nodes, lambda node: bool(crossed_axes(node)) and not isinstance(node, Put))
-    if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
+def _check_chains(nodes: list[Node], name: syntax.Name) -> None:
+    links = {node for node in nodes if not isinstance(node, Map | Put) and crossed_axes(node)}
+    if len(links) > MAX_CHAIN and (longest := max(depths(nodes, links.__contains__).values())) > MAX_CHAIN:
         message = f"this op has a chain of {longest} reductions and gathers, over the limit of {MAX_CHAIN}"
         raise Mistake(Code.LIMIT, message, name.span, "split it into smaller ops")
 
 
-def _widen_gathered_inputs(op: Op) -> Op:
+def _widen_gathered_inputs(op: Op, nodes: list[Node]) -> Op:
     """Lets an input with no dtype take any, if all that happens to it is gathers that are stored."""
-    nodes = walk(op.values)
     origin: dict[Node, str] = {}  # the input whose elements a node holds unchanged
     gathered, computed_with = set(), set(op.updates)
     for node in nodes:

@@ -41,7 +41,9 @@ def count_tokens(text: str) -> int:
 
 def _tokens(text: str, start: int) -> Iterator[Token]:
     for token in _parser().lex(text):
-        token.start_pos = start + span(token).start
+        if start:
+            place = span(token)
+            token.start_pos, token.end_pos = start + place.start, start + place.end
         yield token
 
 

@@ -1,23 +1,29 @@
 """Checks a whole spec: parses it, expands its short forms and calls, and checks its ops and `build` lines."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import gc
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from normgen.diagnostics import Code, Diagnostics, Mistake, Span, listing, suggestion
 from normgen.errors import SpecError
 from normgen.frontend import syntax
-from normgen.frontend.builds import check_build
+from normgen.frontend.builds import check_build, size_steps
 from normgen.frontend.functions import callable_functions
 from normgen.frontend.inlining import Inliner, too_large
-from normgen.frontend.limits import MAX_EXPANSION, MAX_FILE_SIZE, MAX_TOKENS
+from normgen.frontend.limits import MAX_EXPANSION, MAX_FILE_SIZE, MAX_SIZE_STEPS, MAX_TOKENS
 from normgen.frontend.ops import check_op
 from normgen.frontend.parse import count_tokens, parse
 from normgen.frontend.short_forms import expand_short_form
 from normgen.frontend.source import normalize
 from normgen.frontend.types import TypedName
 from normgen.ir.op import Build, Line, Op
+
+_LARGE_TEXT = 100_000  # characters
 
 
 def check(text: str, filename: str = "<string>", path: Path | None = None) -> dict[str, Op]:
@@ -90,6 +96,19 @@ def parse_build(op: Op, arguments: str) -> Build:
     return build
 
 
+@dataclass
+class _WrittenOut:
+    """A short form with no mistake. Its op is made only when it is needed."""
+
+    text: str
+    line: int
+
+    @cached_property
+    def op(self) -> Op:
+        (op,) = check(self.text).values()
+        return replace(op, lines={each: Line(self.line, each) for each in op.lines})
+
+
 def _check(
     diagnostics: Diagnostics,
     path: Path | None,
@@ -97,12 +116,46 @@ def _check(
     names: list[TypedName] | None = None,
 ) -> tuple[dict[str, Op], dict[Span, str]]:
     """The ops, and the text that each declaration expands to, where that is another."""
-    text, filename = diagnostics.files[0].text, diagnostics.files[0].name
-    declarations = parse(text, diagnostics)
-    inliner = Inliner(callable_functions(declarations, path, diagnostics, unsaved), diagnostics)
+    text = diagnostics.files[0].text
+    with _garbage_collection(paused=len(text) > _LARGE_TEXT):
+        declarations = parse(text, diagnostics)
+        inliner = Inliner(callable_functions(declarations, path, diagnostics, unsaved), diagnostics)
+        declared, expansions = _check_declarations(declarations, inliner, names)
+        # A spec past a limit skips the rest, which is the most work for each character.
+        if any(mistake.code is Code.LIMIT for mistake in diagnostics.mistakes):
+            diagnostics.raise_if_any()
+        lines = [line for line in declarations if isinstance(line, syntax.Build)]
+        builds = _check_builds(lines, declared, diagnostics)
+        diagnostics.raise_if_any()
+        ops = {name: _op_of(each) for name, each in declared.items()}
+        return {name: replace(op, builds=tuple(builds[name])) for name, op in ops.items() if op}, expansions
+
+
+@contextmanager
+def _garbage_collection(paused: bool) -> Iterator[None]:
+    """All that a check makes stays in use, and searching it for garbage takes a third of a long check."""
+    if not (paused and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _op_of(declared: Op | _WrittenOut | None) -> Op | None:
+    return declared.op if isinstance(declared, _WrittenOut) else declared
+
+
+def _check_declarations(
+    declarations: list[syntax.Declaration], inliner: Inliner, names: list[TypedName] | None
+) -> tuple[dict[str, Op | _WrittenOut | None], dict[Span, str]]:
+    """The ops, with None where there is a mistake, and the expansions."""
+    diagnostics = inliner.diagnostics
     # All before any is checked, so that a spec which expands too far is refused early.
     inlined_ops = {each.span: inliner.expanded(each) for each in declarations if isinstance(each, syntax.Op)}
-    ops: dict[str, Op | None] = {}  # None where there is a mistake
+    ops: dict[str, Op | _WrittenOut | None] = {}
     expansions: dict[Span, str] = {}
     for declaration in declarations:
         if isinstance(declaration, syntax.Function | syntax.Use):
@@ -126,24 +179,35 @@ def _check(
                     diagnostics.add(too_large(name.span))
         elif (expansion := expand_short_form(declaration, diagnostics)) is not None:
             expansions[declaration.span] = expansion
-            written_out = check(expansion, filename)[name.text]
-            lines = {each: Line(diagnostics.line_of(declaration.span), each) for each in written_out.lines}
-            ops[name.text] = replace(written_out, lines=lines)
+            ops[name.text] = _WrittenOut(expansion, diagnostics.line_of(declaration.span))
         else:
             ops[name.text] = None
     added = sum(len(expansion) - (span.end - span.start) for span, expansion in expansions.items())
-    if inliner.steps_left < MAX_EXPANSION and len(text) + added > MAX_FILE_SIZE:
+    if inliner.steps_left < MAX_EXPANSION and len(diagnostics.files[0].text) + added > MAX_FILE_SIZE:
         message = f"with its calls expanded, this spec is over the limit of {MAX_FILE_SIZE >> 20} MiB"
         diagnostics.add(Mistake(Code.LIMIT, message, [*expansions][-1], "split it into several"))
-    builds = _check_builds(
-        [line for line in declarations if isinstance(line, syntax.Build)], ops, diagnostics
+    _check_size_steps(declarations, ops, diagnostics)
+    return ops, expansions
+
+
+def _check_size_steps(
+    declarations: list[syntax.Declaration], ops: Mapping[str, object], diagnostics: Diagnostics
+) -> None:
+    lines = [line for line in declarations if isinstance(line, syntax.Build)]
+    counts = Counter(line.op.text for line in lines)
+    steps = sum(
+        count * size_steps(op) for name, count in counts.items() if isinstance(op := ops.get(name), Op)
     )
-    diagnostics.raise_if_any()
-    return {name: replace(op, builds=tuple(builds[name])) for name, op in ops.items() if op}, expansions
+    if steps > MAX_SIZE_STEPS:
+        message = (
+            f"the sizes of these `build` lines take over the limit of {MAX_SIZE_STEPS:,} steps to derive"
+        )
+        fix = "write `?` for sizes that vary, and keep fewer lines"
+        diagnostics.add(Mistake(Code.LIMIT, message, lines[-1].op.span, fix))
 
 
 def _check_builds(
-    lines: list[syntax.Build], ops: dict[str, Op | None], diagnostics: Diagnostics
+    lines: list[syntax.Build], ops: Mapping[str, Op | _WrittenOut | None], diagnostics: Diagnostics
 ) -> dict[str, list[Build]]:
     builds: dict[str, list[Build]] = {name: [] for name in ops}
     for line in lines:
@@ -153,6 +217,6 @@ def _check_builds(
                 name, ops, f"this file declares {listing(ops) if len(ops) < 10 else 'no such op'}"
             )
             diagnostics.add(Mistake(Code.UNKNOWN_OP, f"unknown op `{name}`", line.op.span, fix))
-        elif (op := ops[name]) is not None:
+        elif (op := _op_of(ops[name])) is not None:
             builds[name].append(check_build(line, op, diagnostics))
     return builds

@@ -14,7 +14,7 @@ _LARGEST_INTEGER = 2**63 - 1
 
 
 def _name(token: Token) -> Name:
-    return Name(str(token), span(token))
+    return Name(token.value, span(token))
 
 
 def _optional_name(token: Token | None) -> Name | None:
@@ -166,8 +166,6 @@ class TreeBuilder(Transformer):
         return syntax.Return(values, span(keyword))
 
     def chain(self, *parts: Any) -> Expression:
-        if len(parts) == 1:
-            return parts[0]
         return syntax.Chain(parts[::2], tuple(map(_name, parts[1::2])), parts[0].span.to(parts[-1].span))
 
     def unary(self, operator: Token, operand: Expression) -> Expression:
@@ -177,7 +175,7 @@ class TreeBuilder(Transformer):
         return syntax.Unary(str(operator), operand, whole)
 
     def name(self, token: Token) -> Expression:
-        return Number(math.inf, span(token)) if token == "inf" else _name(token)
+        return Number(math.inf, span(token)) if token.value == "inf" else _name(token)
 
     def number(self, token: Token) -> Number:
         return _number(token)

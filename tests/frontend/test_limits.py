@@ -1,8 +1,10 @@
 """Large and damaged specs: they check, or are refused with a `SpecError`."""
 
+import gc
 import random
 import re
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -50,10 +52,11 @@ def test_a_large_file_is_refused_unread(tmp_path):
             "v0 = x\n" + "".join(f"v{n + 1} = v{n} / sum(v{n}, D)\n" for n in range(CHAIN)) + f"y = v{CHAIN}"
         ),
         op_text(f"v = concat({'x, ' * TERMS}L = {' + '.join(['D'] * TERMS)})\ny = x"),
+        op_text("y = x", "x: [D], A: axis = size(D)" + " + 1" * 1000) + "\nbuild f()" * 100,
         passing_on("A", "(A A A A)"),
         passing_on("*A", "A, A, A, A"),
     ],
-    ids="signs calls powers gathers tokens digits signature axes chain terms factors axes_passed".split(),  # noqa: SIM905
+    ids="signs calls powers gathers tokens digits signature axes chain terms sizes factors passed_on".split(),  # noqa: SIM905
 )
 def test_each_limit_has_one_refusal(text):
     assert re.findall(r"error\[(E\d+)\].*limit of", refusal(text)) == ["E003"]
@@ -79,7 +82,7 @@ def test_a_flood_of_errors_is_cut_short():
     assert message.endswith(f"stopped after {MAX_ERRORS} errors")
 
 
-def _calls_to_check(*spec):
+def _calls_to_check(*spec, is_right=True):
     """A measure of work that no other load on the machine disturbs."""
     calls = 0
 
@@ -89,7 +92,8 @@ def _calls_to_check(*spec):
 
     sys.setprofile(count)
     try:
-        frontend.check(*spec)
+        with nullcontext() if is_right else pytest.raises(SpecError):
+            frontend.check(*spec)
     finally:
         sys.setprofile(None)
     return calls
@@ -113,6 +117,29 @@ def _calls_to_check(*spec):
 def test_work_grows_in_step_with_the_file(spec):
     frontend.check(spec(5))
     assert _calls_to_check(spec(400)) < 4.5 * _calls_to_check(spec(100))
+
+
+@pytest.mark.parametrize("lines", ["norm n{0} {{}}\n", "norm n{0} {{}}\nbuild n{0}()\n"])
+def test_a_spec_past_a_limit_is_refused_before_its_short_forms_are_checked(lines):
+    text = "".join(map(lines.format, range(50)))
+    too_deep = op_text("y = " + "-" * (limits.MAX_NESTING + 1) + "x")
+    assert "limit of" in refusal(text + too_deep)
+    assert _calls_to_check(text + too_deep, is_right=False) < _calls_to_check(text) / 5
+
+
+def test_a_build_line_takes_work_in_step_with_the_inputs_that_it_splits():
+    def work(count):
+        inputs = ", ".join(f"x{n}: [(A{n} K)]" for n in range(count))
+        header = f"op f({inputs}, K = 2, B: axis = K{' + 1' * 1000}) -> y {{ y = x0 }}\n"
+        line = f"build f({', '.join(f'x{n}: [8]' for n in range(count))})"
+        return _calls_to_check(header + line)
+
+    assert work(24) < 4.5 * work(6)
+
+
+def test_a_large_spec_leaves_garbage_collection_on():
+    refusal("#" * (limits.MAX_FILE_SIZE // 2) + "\nop")
+    assert gc.isenabled()
 
 
 def test_a_file_that_is_used_again_costs_nothing_more(tmp_path):
