@@ -4,11 +4,12 @@ from normgen.codegen.assemble import assemble
 from normgen.codegen.plan import Launch, Plan
 from normgen.errors import CallError
 from normgen.ir.program import Program
-from normgen.schedule.families.config import Knobs
+from normgen.schedule.families.config import Knobs, chosen
 from normgen.schedule.families.registry import variations_of
 from normgen.schedule.lowering.lower import lowerings
 from normgen.schedule.pattern import Pattern
 from normgen.schedule.search.best_first import Search, plainest
+from normgen.schedule.search.branches import with_fallback, with_sorted_branch
 from normgen.schedule.search.config import OTHER_PLANS, SearchConfig
 from normgen.schedule.search.partial_plan import PartialPlan
 from normgen.schedule.target import Target
@@ -44,27 +45,36 @@ def candidates(program: Program, pattern: Pattern, target: Target) -> list[Knobs
 
 def choose_plan(program: Program, pattern: Pattern, target: Target, config: SearchConfig) -> PartialPlan:
     if config.plain:
-        return plainest(next(lowerings(program, pattern)), target)
-    return Search(target, max(config.rank or 0, 0) + 1).plans(lowerings(program, pattern))[-1]
+        usual = plainest(next(lowerings(program, pattern)), target)
+    else:
+        usual = Search(target, max(config.rank or 0, 0) + 1).plans(lowerings(program, pattern))[-1]
+    if not chosen(config.branched, not config.plain):
+        return usual
+    return with_sorted_branch(program, pattern, usual, forced=bool(config.branched))
 
 
 def _plan(
     program: Program, pattern: Pattern, target: Target, partial: PartialPlan, knobs: Knobs
 ) -> tuple[Plan, PartialPlan]:
-    chosen = partial
-    if knobs.keys() - SearchConfig.of(knobs).knobs.keys():
-        tuned = {kernel.choice: kernel.option for kernel in partial.largest}
-        chosen = [*Search(target, 1, tuned, knobs).plans([partial.lowering]), partial][0]
-    plan = assemble(program.name, pattern, chosen)
-    if chosen is not partial and not all(_fits(launch, target) for launch in plan.steps):
-        chosen = partial
+    tuned = _tuned(partial, knobs) if knobs.keys() - SearchConfig.of(knobs).knobs.keys() else partial
+    plan = assemble(program.name, pattern, tuned)
+    if tuned is not partial and not all(_fits(launch, target) for launch in plan.steps):
+        tuned = partial
         plan = assemble(program.name, pattern, partial)
     if (count := max((len(launch.arguments) for launch in plan.steps), default=0)) > MAX_ARGUMENTS:
         raise CallError(
             f"{program.name}: a kernel would take {count:,} addresses, sizes and strides, "
             f"over CUDA's limit of {MAX_ARGUMENTS:,}; pass dense arrays, or split the op into smaller ones"
         )
-    return plan, chosen
+    return plan, tuned
+
+
+def _tuned(partial: PartialPlan, knobs: Knobs) -> PartialPlan:
+    options = {kernel.choice: kernel.option for kernel in partial.largest}
+    found = Search(partial.target, 1, options, knobs).plans([partial.lowering])
+    if found and (fallback := partial.fallback):
+        return with_fallback(found[0], _tuned(fallback.plan, knobs), fallback.segmentation)
+    return [*found, partial][0]
 
 
 def _fits(launch: Launch, target: Target) -> bool:

@@ -9,6 +9,7 @@ from normgen.ir.dtypes import Kind
 from normgen.ir.nodes import Axes, Node
 from normgen.ir.reductions import SUM
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, iterations
+from normgen.schedule.loop_ir.space import MEMBER
 
 _LONG_CHUNK = 16  # values, from which it pays to test once that all are present
 # Reals of its state. With no more than that, a loop waits for memory and the test only slows it.
@@ -114,5 +115,7 @@ class Accumulation:
             with scope.inside(self.states.kept(state)) as body:
                 scale = "1" if factor is None else self.values.of(body, factor, Kind.REAL)
                 present = self._present(body, state.over.difference(self.states.tiling.main.dims))
+                if MEMBER in state.over:  # the factor of an empty segment may be NaN
+                    present = f", {self.states.signature.size(MEMBER)} > 0"
                 total = multiply(f"{self.states.own(base)}.result", scale)
                 body.emit(f"{self.states.own(state)}.add({total}{present});")

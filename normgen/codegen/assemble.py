@@ -2,24 +2,73 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
+from normgen.codegen.branches import VERDICT_COUNT, VERDICTS, Branch, check_ids
 from normgen.codegen.kernel import WrittenKernel, write_kernel
 from normgen.codegen.plan import WORKSPACE, WORKSPACE_ALIGNMENT, Address, Cost, Kernel, Launch, Number, Plan
 from normgen.codegen.text import identifier
+from normgen.ir.dtypes import DType
 from normgen.resources import TEMPLATES
 from normgen.schedule.costs.workspace import temporaries, zeroed_buffers
 from normgen.schedule.geometry import VECTOR_BYTES
-from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, plus, times, total
+from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, most, plus, times, total
 from normgen.schedule.loop_ir.in_place import in_place
+from normgen.schedule.loop_ir.space import ENDS, STARTS
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.pattern import NARROW_LIMIT, Pattern
 from normgen.schedule.search.launches import share_launches
-from normgen.schedule.search.partial_plan import PartialPlan
+from normgen.schedule.search.partial_plan import Fallback, PartialPlan
 
 _CLEARING_THREADS = 256  # as in clear.cu
 
 
+class _Launches(NamedTuple):
+    """Those of a plan, or of one of its branches."""
+
+    steps: list[Launch]
+    zeroed_bytes: IntExpr  # at the start of the workspace
+    workspace_bytes: IntExpr
+    moved_bytes: IntExpr
+    in_place: frozenset[tuple[str, str]]
+
+
 def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
+    name = identifier(name)
+    if partial.fallback:
+        found = _branched(name, pattern, partial, partial.fallback)
+    else:
+        found = _launches(name, pattern, partial, None)
+    steps = ([_clear(found.zeroed_bytes)] if found.zeroed_bytes != 0 else []) + found.steps
+    cost = Cost(len(steps), found.moved_bytes, found.workspace_bytes, partial.expected_microseconds)
+    return Plan(pattern, tuple(steps), cost, found.in_place)
+
+
+def _branched(name: str, pattern: Pattern, partial: PartialPlan, fallback: Fallback) -> _Launches:
+    """Only one of the branches runs, so they share their workspace."""
+    usual = _launches(name, pattern, fallback.plan, Branch(is_sorted=False))
+    own = _launches(f"{name}_sorted", pattern, partial, Branch(True, usual.zeroed_bytes))
+    space, segmentation = partial.space, fallback.segmentation
+    verdicts = most(own.workspace_bytes, usual.workspace_bytes)
+    starts = plus(verdicts, VERDICT_COUNT * DType.I32.size)
+    offsets = {VERDICTS: verdicts, STARTS: starts, ENDS: plus(starts, DType.I32.size)}
+    starts_bytes = times(plus(segmentation.segments.size, 1), DType.I32.size)
+    ids_bytes = times(segmentation.rows.size, space.buffers[segmentation.ids.tensor].dtype.size)
+    steps = [
+        check_ids(f"{name}_starts_kernel", space, fallback),
+        *(replace(step, schedule=f"{step.schedule}, if they are") for step in own.steps),
+        *(replace(step, schedule=f"{step.schedule}, if they are not") for step in usual.steps),
+    ]
+    return _Launches(
+        [_in_workspace(step, offsets) for step in steps],
+        own.zeroed_bytes,
+        plus(starts, _padded(starts_bytes)),
+        total([own.moved_bytes, ids_bytes, starts_bytes]),
+        own.in_place & usual.in_place,
+    )
+
+
+def _launches(name: str, pattern: Pattern, partial: PartialPlan, branch: Branch | None) -> _Launches:
     space, launches = partial.space, share_launches(partial.kernels, partial.target)
     tilings = [tiling for launch in launches for tiling in launch]
     written: list[WrittenKernel] = []
@@ -27,35 +76,44 @@ def assemble(name: str, pattern: Pattern, partial: PartialPlan) -> Plan:
     plain = {
         b.name: space.bytes_of(b) for tiling in tilings for b in temporaries(tiling) if b.name not in zeroed
     }
+    # The largest kernel zeroes the workspace for the other branch.
+    widest = max(tilings, key=lambda tiling: space.typical(tiling.stage.domain), default=None)
     for number, launch in enumerate(launches):
-        kernel_name = f"{identifier(name)}_kernel{number + 1 if number else ''}"
+        kernel_name = f"{name}_kernel{number + 1 if number else ''}"
         wide = pattern.wide or any(_outgrows_its_tensors(tiling.stage) for tiling in launch)
-        written.append(write_kernel(kernel_name, space, launch, wide))
+        own = branch if widest in launch else branch and Branch(branch.is_sorted)
+        written.append(write_kernel(kernel_name, space, launch, wide, own))
         zeroed |= written[-1].mailboxes
 
     # What must start as zeros comes first, so that one launch covers it.
     offsets: dict[str, IntExpr] = {}
-    end: IntExpr = 0
-    steps: list[Launch] = []
-    for sizes in (zeroed, plain):
-        # Buffers of one size lie together, so that hundreds of them still make a short expression.
-        for size in dict.fromkeys(sizes.values()):
-            alike = [tensor for tensor in sizes if sizes[tensor] == size]
-            padded = times(ceil_div(size, WORKSPACE_ALIGNMENT), WORKSPACE_ALIGNMENT)
-            offsets |= {tensor: plus(end, times(padded, place)) for place, tensor in enumerate(alike)}
-            end = plus(end, times(padded, len(alike)))
-        if sizes is zeroed and zeroed:
-            steps.append(_clear(end))
-    for kernel in written:
-        arguments = tuple(
-            Address(WORKSPACE, offsets[a.base]) if isinstance(a, Address) and a.base in offsets else a
-            for a in kernel.launch.arguments
-        )
-        steps.append(replace(kernel.launch, arguments=arguments))
+    zeroed_end = _lay_out(zeroed, 0, offsets)
+    end = _lay_out(plain, zeroed_end, offsets)
     moved = total([*zeroed.values(), *(kernel.cost.moved_bytes for kernel in partial.kernels)])
-    return Plan(
-        pattern, tuple(steps), Cost(len(steps), moved, end, partial.expected_microseconds), in_place(tilings)
+    steps = [_in_workspace(kernel.launch, offsets) for kernel in written]
+    return _Launches(steps, zeroed_end, end, moved, in_place(tilings))
+
+
+def _lay_out(sizes: dict[str, IntExpr], end: IntExpr, offsets: dict[str, IntExpr]) -> IntExpr:
+    """Adds the offsets of these buffers, from `end` on, and gives the new end."""
+    # Buffers of one size lie together, so that hundreds of them still make a short expression.
+    for size in dict.fromkeys(sizes.values()):
+        alike = [tensor for tensor in sizes if sizes[tensor] == size]
+        offsets |= {tensor: plus(end, times(_padded(size), place)) for place, tensor in enumerate(alike)}
+        end = plus(end, times(_padded(size), len(alike)))
+    return end
+
+
+def _padded(size: IntExpr) -> IntExpr:
+    return times(ceil_div(size, WORKSPACE_ALIGNMENT), WORKSPACE_ALIGNMENT)
+
+
+def _in_workspace(launch: Launch, offsets: dict[str, IntExpr]) -> Launch:
+    arguments = tuple(
+        Address(WORKSPACE, offsets[a.base]) if isinstance(a, Address) and a.base in offsets else a
+        for a in launch.arguments
     )
+    return replace(launch, arguments=arguments)
 
 
 @cache

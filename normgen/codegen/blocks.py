@@ -6,6 +6,7 @@ from normgen.codegen.text import add, multiply
 from normgen.ir.nodes import Reduce
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.nest import NO_LOOPS, Loops
+from normgen.schedule.loop_ir.space import MEMBER
 from normgen.schedule.loop_ir.tiling import Run, Spread
 
 
@@ -50,6 +51,8 @@ class Blocks:
     @property
     def all_steps(self) -> str:
         """Of one rank in one tile."""
+        if MEMBER in self.tiling.main.dims:
+            return self.signature.name("steps of a segment", "steps")
         steps = ceil_div(self.tiling.count(Spread.STEPS), self.tiling.team)
         return self.signature.number(steps if self.tiling.has_steps else 1, "steps")
 

@@ -9,7 +9,7 @@ from normgen.codegen.text import C_TYPES, Names, add, multiply
 from normgen.ir.dtypes import DType, Kind
 from normgen.schedule.int_expr import IntExpr, times
 from normgen.schedule.loop_ir.nest import ROLLED, Loop, Loops, Nest
-from normgen.schedule.loop_ir.space import Buffer, Space
+from normgen.schedule.loop_ir.space import MEMBER, Buffer, Space
 from normgen.schedule.loop_ir.tiling import Run, Spread, Tiling, round_up
 
 
@@ -55,6 +55,8 @@ class KernelSignature:
         return self.argument(self.index, hint, Number(expression, "i" if self.index == "int" else "q"))
 
     def size(self, dim: str) -> str:
+        if dim == MEMBER:  # each stage defines it, for the thread's own segment
+            return self.name(("size", dim), "members")
         size, plural = self.space.dims[dim].size, dim[0] in ".$" or " " in dim
         if not isinstance(size, int):
             return self.number(size, f"{dim_word(dim)}s" if plural else f"{dim}_size")

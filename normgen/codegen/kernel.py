@@ -1,9 +1,10 @@
 """Writes the stages of one launch as a kernel, whatever their families."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.blocks import Blocks
+from normgen.codegen.branches import MOST_BLOCKS, Branch
 from normgen.codegen.frame import Frame, KernelSignature
 from normgen.codegen.loads import Loads, indexed_coordinates
 from normgen.codegen.merges import Merges
@@ -23,7 +24,7 @@ from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, least, plus, times
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.in_place import gathers_in_block
 from normgen.schedule.loop_ir.nest import ROLLED, TILE
-from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.space import MEMBER, Space
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import WARP, Run, Spread, Tiling
 
@@ -40,9 +41,14 @@ class WrittenKernel:
     mailboxes: dict[str, IntExpr]  # their name and bytes, if there are any
 
 
-def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> WrittenKernel:
+def write_kernel(
+    name: str, space: Space, tilings: list[Tiling], wide: bool, branch: Branch | None
+) -> WrittenKernel:
     """Each stage has the next so many blocks of the grid."""
     signature, mailboxes = KernelSignature(space, wide), f".{name}.mailboxes"
+    takes_turns = branch and not any(tiling.blocks_synchronize or tiling.stagger for tiling in tilings)
+    if takes_turns:  # its blocks are then out of order, and would prefetch in vain
+        tilings = [replace(tiling, lookahead=()) for tiling in tilings]
     blocks: IntExpr = 0
     writers, stages = [], []
     for tiling in tilings:
@@ -50,9 +56,16 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         writers.append(_StageWriter(Frame(signature, tiling), start, blocks, is_last=tiling is tilings[-1]))
         stages.append(writers[-1].view(mailboxes))
     first, headers = writers[0], dict.fromkeys(header for writer in writers for header in writer.headers())
+    shared_bytes = max(writer.frame.shared_bytes for writer in writers)
+    in_turns = ""
+    if takes_turns:
+        in_turns = f"ng::in_turns<{str(shared_bytes > 0).lower()}>({signature.number(blocks, 'all_blocks')}"
+        blocks = least(blocks, MOST_BLOCKS)
     view = KernelView(
         name=name,
-        headers=list(headers),
+        headers=[*headers, *["segments.cuh"] * bool(branch)],
+        exit=branch.exit(signature, first.tiling.threads) if branch else "",
+        in_turns=in_turns,
         threads=first.tiling.threads,
         blocks_per_sm=min(tiling.blocks_per_sm for tiling in tilings),
         index=signature.index,
@@ -67,7 +80,7 @@ def write_kernel(name: str, space: Space, tilings: list[Tiling], wide: bool) -> 
         Kernel(name, render(view), register_capped),
         blocks,
         view.threads,
-        max(writer.frame.shared_bytes for writer in writers),
+        shared_bytes,
         tuple(argument for _, argument in signature.parameters),
         schedule="; beside it ".join(stage.summary for stage in stages),
         cluster=first.tiling.cluster,
@@ -122,6 +135,8 @@ class _StageWriter:
     def view(self, mailboxes: str) -> StageView:
         tiling, blocks, kernel = self.tiling, self.blocks, self.kernel
         first_tile, tile = blocks.first_tile(kernel) if self.persists else "0", kernel.child(TILE)
+        if MEMBER in self.stage.domain:
+            self.values.places.find_members(kernel)
         if self.table is not None:
             self.table.open(kernel)
         if self.stage.is_overflow_fixup:

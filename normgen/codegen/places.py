@@ -11,11 +11,11 @@ from normgen.codegen.blocks import Blocks
 from normgen.codegen.frame import dim_word, run_word
 from normgen.codegen.plan import Number
 from normgen.codegen.scope import Scope
-from normgen.codegen.text import add, both, grouped, multiply
+from normgen.codegen.text import add, both, grouped, guarded, multiply
 from normgen.ir.nodes import NO_AXES, Axes
 from normgen.schedule.int_expr import IntExpr, ceil_div, same_product, times
 from normgen.schedule.loop_ir.nest import NO_LOOPS, Loops
-from normgen.schedule.loop_ir.space import Buffer
+from normgen.schedule.loop_ir.space import MEMBER, STARTS, Buffer
 from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch
 
 
@@ -60,6 +60,26 @@ class Places:
         return add(
             self.blocks.define(scope, ("position", run), word, loops, start), self._element(run, vector_loops)
         )
+
+    def find_members(self, scope: Scope) -> None:
+        """Defines where the thread's segment starts, the count of its rows, and the steps that they take."""
+        signature, segment = self.signature, self.space.segment_dim
+        starts, at = signature.pointer(self.space.buffers[STARTS]), self.coordinate(scope, segment)
+        exists, first, count = (
+            self.exists(scope, frozenset({segment})),
+            self._first_row,
+            signature.size(MEMBER),
+        )
+        width, owner = self.tiling.main.width, self.tiling.thread_stride(self.nest.run_of[segment])
+        scope.emit(
+            f"int {first} = 0, {count} = 0;",
+            guarded(exists, f"{first} = {starts}[{at}], {count} = {starts}[{at} + 1] - {first};"),
+            f"const int {self.blocks.steps} = ng::steps_in_warp<{owner}>(({count} + {width - 1}) / {width});",
+        )
+
+    @property
+    def _first_row(self) -> str:
+        return self.signature.name("first row of a segment", "first_row")
 
     def extent(self, dims: tuple[str, ...]) -> str:
         """With the padding of ragged rows."""
@@ -122,7 +142,12 @@ class Places:
     ) -> str:
         """In elements, as one term, so it is widened once. `given` overrides the thread's coordinates."""
         given = given or {}
-        terms = [multiply(grouped(text), self.stride(buffer, dim)) for dim, text in given.items()]
+        if MEMBER in buffer.dims:
+            row = add(self._first_row, self.coordinate(scope, MEMBER))
+            given = {**given, self.space.segment_dim: "0", MEMBER: row}
+        terms = [
+            multiply(grouped(text), self.stride(buffer, dim)) for dim, text in given.items() if text != "0"
+        ]
         for run in reversed(self.tiling.all_runs):
             dims = [dim for dim in run.dims if dim in buffer.dims and dim not in given]
             is_whole = len(dims) == len(run.dims) > 0 and self.tiling.ragged_dim not in dims
@@ -142,6 +167,8 @@ class Places:
         for inner in buffer.strides:
             if same_product(dense, stride):
                 return fold(multiply, map(self.signature.size, names), "1")
+            if inner == MEMBER:  # its size in a kernel is not the one that strides count with
+                break
             dense = times(dense, self.space.dims[inner].size)
             names.append(inner)
         return self.signature.number(stride, f"{buffer.name}_{dim_word(dim)}_stride")
@@ -193,7 +220,7 @@ class Places:
 
     def _fits_exactly(self, run: Run) -> bool:
         size = self.tiling.size(run.dims)
-        if self.tiling.keeps_columns:
+        if self.tiling.keeps_columns or MEMBER in run.dims:
             return False
         if run.spread is Spread.WHOLE:
             return size == run.width

@@ -58,6 +58,8 @@ class KernelView:
     parameters: list[str]
     constants: Lines
     stages: list[StageView]
+    exit: str  # a statement, if the kernel belongs to one of two branches
+    in_turns: str  # the start of a call, if the grid has fewer blocks than its stages
 
 
 @cache

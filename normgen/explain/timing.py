@@ -31,7 +31,7 @@ class TimedPlan:
 
     def __init__(self, stages: PartialPlan, symbols: Mapping[str, int], target: Target) -> None:
         self.target, self._symbols = target, symbols
-        self.space = _resized(stages, symbols)
+        self.space, self.fallback = _resized(stages, symbols), stages.fallback
         self.kernels: list[TimedKernel] = []
         for planned in stages.kernels:
             earlier = self.kernels[-_KERNELS_IN_L2:]
@@ -57,7 +57,9 @@ class TimedPlan:
     def microseconds(self) -> float:
         profile = self.target.profile
         zeroing = sum(map(self.bytes_of, self.zeroed)) / profile.dram_bytes_per_us
-        return sum(map(_together, self.launches)) + zeroing + bool(self.zeroed) * profile.launch_us
+        zeroing += bool(self.zeroed) * profile.launch_us
+        branching = self.fallback.microseconds(self.space) if self.fallback else 0
+        return sum(map(_together, self.launches)) + zeroing + branching
 
 
 def _together(kernels: list[TimedKernel]) -> float:

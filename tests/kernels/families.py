@@ -29,6 +29,10 @@ MIRROR = "op mirror(x: [T, D]) -> y { y = x * x[D = size(D) - 1 - index(D)] }"
 POOLED_NORM = """op pooled(x: [N, C], ids: int[N], G: axis) -> y {
     y = (x - max(x, N, G = ids)[G = ids]) * rsqrt(var(x, N, G = ids) + 0.1)[G = ids]
 }"""
+POOLED_SCORES = """op scored(x: [N, C], ids: int[N], G: axis) -> y {
+    w = exp(mean(x, C))
+    y = x * w / sum(w, N, G = ids)[G = ids]
+}"""
 RUNNING = "op running(x: [A, T, C]) -> y { y = cumsum(x, T) }"
 RECURRENCE = "op recurrence(a: [A, T, C], x: [A, T, C]) -> y { y = linear_scan(sigmoid(a), x, T) }"
 TRANSPOSING = "op transposing(x: [C, T]) -> y: [(T C)] { y = x * rsqrt(mean(x * x, C)) }"
@@ -59,11 +63,12 @@ class Form:
     backward: str
     keywords: dict = field(default_factory=dict)
     plain: bool = True  # or the cheapest plan, which at these sizes is seldom a family's usual one
+    branched: bool = False  # for sorted ids, as it is at larger sizes
 
     def operator(self) -> normgen.Operator:
         """A new one, which has planned and loaded nothing."""
         (name,) = frontend.check(self.spec)
-        knobs = {"plain": 1} if self.plain else {}
+        knobs = {"plain": int(self.plain), "branched": int(self.branched)}
         return with_knobs(getattr(normgen.loads(self.spec), name), knobs, knobs)
 
 
@@ -84,8 +89,13 @@ def _gather(source: tuple[int, ...], index: tuple[int, ...], stop: int, dtype: s
     return lambda: [normal(source, dtype), indices(index, stop)]
 
 
-def _segmented(rows: int, width: int, segments: int) -> Inputs:
-    return lambda: [normal((rows, width), "bf16"), np.sort(indices(rows, segments))]
+def _segmented(rows: int, width: int, segments: int, order=np.sort) -> Inputs:
+    return lambda: [normal((rows, width), "bf16"), order(indices(rows, segments))]
+
+
+def _branched(spec: str, rows: int, width: int, segments: int, found: str, order=np.sort) -> Form:
+    inputs = _segmented(rows, width, segments, order)
+    return Form(spec, inputs, found, found, {"G": segments}, plain=False, branched=True)
 
 
 _ROW, _GATHER, _GENERAL = "Row family", "Gather family", "General family"
@@ -158,6 +168,10 @@ FORMS = {
     "gathers within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
     "runs of wide rows": Form(POOLED_NORM, _segmented(3001, 128, 9), "Runs family", "Runs family", {"G": 9}),
     "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
+    "owners in a block": _branched(POOLED_NORM, 3001, 128, 9, "Owners family.*deep"),
+    "owners in a warp": _branched(POOLED_NORM, 90_001, 8, 9000, r"steps_in_warp<\d>"),
+    "owners that merge in each step": _branched(POOLED_SCORES, 1001, 96, 200, "Owners family"),
+    "runs in place of owners": _branched(POOLED_NORM, 40_001, 256, 900, "(?s)Runs family.*in_turns", dense),
     "running sums along rows": Form(RUNNING, _tensors((5, 20_001, 1)), "Scan family", "Scan family"),
     "running sums down columns": Form(RUNNING, _tensors((3, 701, 40)), "Scan family", "Scan family"),
     "recurrence down columns": Form(

@@ -13,6 +13,7 @@ from normgen import frontend, pipeline
 from normgen.ir.dtypes import DType, numpy_storage
 from normgen.ir.op import Op
 from normgen.schedule.lowering.context import LoweringOption
+from normgen.schedule.search import branches
 from normgen.schedule.search.best_first import Search
 from normgen.tools.verification import Verifier
 from tests.devices import KernelHost
@@ -104,6 +105,7 @@ def insist(monkeypatch: pytest.MonkeyPatch, option: LoweringOption) -> None:
             return super().plans(chosen) or super().plans(every)
 
     monkeypatch.setattr(pipeline, "Search", Insisting)
+    monkeypatch.setattr(branches, "Search", Insisting)
 
 
 def same_bits(one: np.ndarray, other: np.ndarray) -> bool:

@@ -65,10 +65,12 @@ def test_the_ptx_for_sm_75_has_no_newer_instruction():
         assert instruction in new and instruction not in old
 
 
-@pytest.mark.parametrize("name", ["transposed stores", "shared launch", "gathers within a row"])
+@pytest.mark.parametrize(
+    "name", ["owners that merge in each step", "transposed stores", "shared launch", "gathers within a row"]
+)
 def test_a_form_that_is_small_enough_for_the_emulator(device, name):
     form, operator = FORMS[name], FORMS[name].operator()
-    forward, _ = vjp_passes(operator, *map(device.put, form.inputs()))
+    forward, _ = vjp_passes(operator, *map(device.put, form.inputs()), **form.keywords)
     assert any(re.search(form.forward, kernel.source) for kernel in forward.plan.kernels)
     verify(operator, form.inputs(), form.keywords, device.put, device.get)
 

@@ -17,6 +17,7 @@ from tests.kernels import data
 from tests.kernels.harness import cases, insist
 from tests.kernels.random_constructs import random_case_with_parts, random_full_case
 from tests.kernels.random_ops import random_case
+from tests.kernels.random_segments import random_case_of_segments
 from tests.kernels.random_windows import random_window_case
 
 FIRST = int(os.environ.get("NORMGEN_FUZZ_START", 0))
@@ -30,6 +31,7 @@ def check_some_plan(
     choose = random.Random(seed)
     insist(monkeypatch, choose.choice([*options]))
     knobs = choose.choice([{}, {}, {"plain": 1}, *({"rank": rank} for rank in (1, 2, 3, 5, 8))])
+    knobs["branched"] = int(choose.random() < 0.9)
     verifier, op = Verifier(op, inputs, keywords, device.put, device.get), with_knobs(op, knobs, knobs)
     verifier.cotangents = {name: lay_dy(dy) for name, dy in verifier.cotangents.items()}
     verifier.check_call(op)
@@ -37,7 +39,9 @@ def check_some_plan(
 
 
 @cases("seed", SEEDS[:4], SEEDS)
-@pytest.mark.parametrize("make", [random_case, random_full_case, random_case_with_parts])
+@pytest.mark.parametrize(
+    "make", [random_case, random_full_case, random_case_with_parts, random_case_of_segments]
+)
 def test_a_random_op(device, monkeypatch, make, seed):
     case = make(seed)
     try:

@@ -25,3 +25,4 @@ class Family(Generic[OwnConfig]):
     candidates: Callable[[Tiling], Sequence[OwnConfig]]
     scans: bool = False  # only such a family is asked about a stage with a scan
     is_fallback: bool = False  # it is asked only if no family before it has a tiling
+    takes_members: bool = False  # only such a family is asked about a stage along sorted segments

@@ -26,6 +26,8 @@ from normgen.schedule.int_expr import (
 from normgen.schedule.pattern import Dim
 
 PART = "part"
+# Where ids are sorted: the dim along the rows of one segment, and the buffers with the bounds of each.
+MEMBER, STARTS, ENDS = "$member", ".starts", ".ends"
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +94,12 @@ class Space:
         """Whether one of them counts partial results."""
         return any(dim.startswith(f"${PART}") for dim in dims)
 
+    @property
+    def segment_dim(self) -> str:
+        """Of a space that has members."""
+        (dim,) = self.buffers[STARTS].dims
+        return dim
+
     def size_node(self, dims: Axes) -> Node:
         size = self.size(dims)
         return Const(size) if isinstance(size, int) else Size(dims)
@@ -107,6 +115,9 @@ class Space:
         return prod(self.dims[dim].typical for dim in dims)
 
     def limit(self, dims: Iterable[str]) -> int | None:
+        dims = set(dims)
+        if MEMBER in dims:  # their limit holds for those of all segments together
+            dims.discard(self.segment_dim)
         limits = [self.dims[dim].limit for dim in dims]
         return None if None in limits else prod(limit or 0 for limit in limits)
 

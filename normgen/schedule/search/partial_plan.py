@@ -15,13 +15,14 @@ from normgen.schedule.families.config import Knobs
 from normgen.schedule.families.registry import tilings
 from normgen.schedule.families.vectors import vector_width_along
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH
-from normgen.schedule.int_expr import total
+from normgen.schedule.int_expr import IntExpr, total
 from normgen.schedule.loop_ir.effects import Write, operands_of
 from normgen.schedule.loop_ir.in_place import needs_staging
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
 from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.sorted_segments import Segmentation
 from normgen.schedule.search.materialize import materialize_partials, materialize_results
 from normgen.schedule.search.work import Choice, PendingWork
 from normgen.schedule.target import Target
@@ -56,6 +57,22 @@ class Estimate(NamedTuple):
         return Estimate(spent + rest * (1 + PER_ROUND * rounds), spent + rest)
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """What runs in place of a plan for sorted ids, if they are not or if a segment is too long."""
+
+    plan: "PartialPlan"
+    launches: int
+    segmentation: Segmentation
+    longest: IntExpr  # rows
+
+    def microseconds(self, space: Space) -> float:
+        """That checking the ids, and launches which leave at once, add to the plan of that space."""
+        ids, profile = space.buffers[self.segmentation.ids.tensor], self.plan.target.profile
+        reading = space.typical(ids.dims) * ids.dtype.size / profile.dram_bytes_per_us
+        return reading + (1 + self.launches) * (profile.launch_us + profile.load_us)
+
+
 @dataclass(frozen=True, eq=False)
 class PartialPlan:
     """The first kernels of a plan, and the writes that are left for later ones."""
@@ -66,6 +83,7 @@ class PartialPlan:
     pending: list[Write]
     kernels: tuple[PlannedKernel, ...] = ()
     microseconds: float = 0.0  # of those, with the search's penalties
+    fallback: Fallback | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:
