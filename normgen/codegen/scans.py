@@ -30,7 +30,7 @@ class Scans:
         shape = [columns, "THREADS", tiling.thread_stride(tiling.main), tiling.main.threads]
         settings = f"{', '.join(map(str, shape))}, {str(scan.from_the_end).lower()}"
         c_type, scanner = signature.type_of(scan.kind), signature.names.fresh(f"{name}_scanner")
-        kind = f"Recurrence<{c_type}" if scan.factor else f"Scanner<{c_type}, ng::{SCANS[scan.function].cuda}"
+        kind = f"{'Recurrence' if scan.factor else 'Scanner'}<{c_type}, ng::{SCANS[scan.function].cuda}"
         self._declarations.append(f"ng::{kind}, {settings}> {scanner};")
         return scanner
 

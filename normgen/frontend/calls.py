@@ -38,7 +38,7 @@ from normgen.ir.overflow import length_in_sums
 from normgen.ir.primitives import PRIMITIVES, apply, flat_position, reversed_order
 from normgen.ir.ranking import MOST_PLACES
 from normgen.ir.reductions import REDUCTIONS
-from normgen.ir.scans import SCANS
+from normgen.ir.scans import RESTARTED_SUM, SCANS
 
 _REDUCTIONS = tuple(name for name, reduction in REDUCTIONS.items() if reduction.callable_in_spec)
 _ELEMENTWISE = {name: primitive.arity for name, primitive in PRIMITIVES.items() if primitive.callable_in_spec}
@@ -206,23 +206,25 @@ class Calls:
         self._scope.add_replaced(part.axes, axis_sum.whole, part.term)
         return part
 
-    def _scanned(self, call: syntax.Call, factors: Factors, *operands: Node) -> Node:
-        axis, (value, *factor) = self._as_one(factors, call.span, *operands)
-        scan = Scan(call.function.text, value, axis, False, *factor)
+    def _scanned(self, function: str, span: Span, factors: Factors, *operands: Node) -> Node:
+        axis, (value, *factor) = self._as_one(factors, span, *operands)
+        scan = Scan(function, value, axis, False, *factor)
         return scan if len(factors) == 1 else self._part(scan, AxisSum((axis,), (factors,)), 0)
 
     def _scan(self, call: syntax.Call) -> Node:
         value, factors = self._along_one(call, f"{SCANS[call.function.text].verb} along")
-        return self._scanned(call, factors, value)
+        return self._scanned(call.function.text, call.span, factors, value)
 
     def _linear_scan(self, call: syntax.Call) -> Node:
         _check_count(call, 3, "a, b, T")
-        factor, term = map(formulas.as_real, self._given.values(call.arguments[:2]))
+        given = self._given.values(call.arguments[:2])
+        function = RESTARTED_SUM if given[0].kind is Kind.BOOL else "linear_scan"
+        factor, term = map(formulas.as_real, given)
         factors, step = self._factors(call, call.arguments[2]), apply("add", factor, term)
         for axis in factors:
             self._scope.axis_of(step, syntax.Name(axis, call.arguments[2].span), "scan along")
         self._scope.add_replaced(step.axes, factors, factors)
-        return self._scanned(call, factors, term, factor)
+        return self._scanned(function, call.span, factors, term, factor)
 
     def _searched(self, call: syntax.Call, usage: str = "v, D") -> tuple[Node, str]:
         value, factors = self._along_one(call, "search along", usage)
@@ -402,7 +404,7 @@ _CHECKS: dict[str, Callable[[Calls, syntax.Call], Node]] = {
     **dict.fromkeys(formulas.OVER_AXES, Calls._over_axes),
     **dict.fromkeys(["argmax", "argmin"], Calls._extreme_position),
     "argtop": Calls._argtop,
-    **dict.fromkeys(SCANS, Calls._scan),
+    **dict.fromkeys((name for name in SCANS if name != RESTARTED_SUM), Calls._scan),
     "linear_scan": Calls._linear_scan,
     "split": Calls._split,
     "concat": Calls._concat,

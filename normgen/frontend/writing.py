@@ -30,6 +30,7 @@ from normgen.ir.notation import Printed, call
 from normgen.ir.op import Input, Op, Output, Parameter, is_group, shape_axes, shape_text
 from normgen.ir.primitives import apply
 from normgen.ir.printer import spell, statements
+from normgen.ir.scans import RESTARTED_SUM
 
 # What the IR has and the language lacks. The simplifier turns both back.
 FUNCTIONS = {
@@ -187,4 +188,6 @@ def _spell(op: Op, node: Node, operands: list[Printed]) -> Printed:
             return call("uniform", operands[0], *filter(None, [operands[2].text]))
         case Map("spread"):
             return call("spread", *operands)
+        case Scan(function, _, axis) if function == RESTARTED_SUM:
+            return call("linear_scan", f"({operands[1]}) != 0", operands[0], axis)
     return spell(node, operands, op.axes)

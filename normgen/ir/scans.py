@@ -33,6 +33,10 @@ class ScanOperator:
     selects: bool = False  # each result is one of the elements
 
 
+# A `linear_scan` whose factor is a condition. Where that is false it drops the sum so far, even a NaN.
+RESTARTED_SUM = "restarted_sum"
+
+
 def identity_of(scan: Scan) -> Const:
     return constant_of(SCANS[scan.function].identity, scan.kind)
 
@@ -49,7 +53,9 @@ def carried(scan: Scan, carry: Node | None, terms: Node, backwards: bool = False
         return Scan("cumsum", terms, scan.axis, scan.from_the_end != backwards)
     if backwards and scan.axis in carry.axes:
         carry = neighbour(carry, scan, 1, Const(0.0))
-    return Scan("linear_scan", terms, scan.axis, scan.from_the_end != backwards, carry)
+    restarts = SCANS[scan.function].selects or scan.function == RESTARTED_SUM
+    function = RESTARTED_SUM if restarts else "linear_scan"
+    return Scan(function, terms, scan.axis, scan.from_the_end != backwards, carry)
 
 
 def _previous(scan: Scan) -> Node:
@@ -111,6 +117,13 @@ def _recurrence(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return results
 
 
+def _restarted_sum(terms: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
+    results = np.array(np.broadcast_arrays(terms, goes_on)[0])
+    for step in range(1, len(results)):
+        results[step] += np.where(goes_on[step] != 0, results[step - 1], 0)
+    return results
+
+
 SCANS: dict[str, ScanOperator] = {
     "cumsum": ScanOperator(
         "sum", "add", 0, "Plus", np.add.accumulate, _of_sums, lambda _: (None, (Slope(),)), is_linear=True
@@ -134,5 +147,14 @@ SCANS: dict[str, ScanOperator] = {
         _recurrence,
         _of_recurrence,
         lambda scan: (scan.factor, (Slope(), Slope((_previous(scan),)))),
+    ),
+    RESTARTED_SUM: ScanOperator(
+        "scan",
+        "add",
+        0,
+        "Restart",
+        _restarted_sum,
+        _of_recurrence,
+        lambda scan: (scan.factor, (Slope(), Slope(coefficient=0.0))),  # a condition takes no gradient
     ),
 }

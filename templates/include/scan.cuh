@@ -111,11 +111,21 @@ struct Compose {
     return {times(first.factor, then.factor), times(first.term, then.factor) + then.term};
   }
   template <class S> static NG_FUNCTION S identity() { return {1, 0}; }
+  template <class T> static NG_FUNCTION T step(T h, T factor, T term) { return term + factor * h; }
+};
+
+// For factors of 0 or 1. A 0 drops all that came before it, even a NaN.
+struct Restart {
+  template <class T> NG_FUNCTION Step<T> operator()(Step<T> first, Step<T> then) const {
+    return {first.factor * then.factor, step(first.term, then.factor, then.term)};
+  }
+  template <class S> static NG_FUNCTION S identity() { return {1, 0}; }
+  template <class T> static NG_FUNCTION T step(T h, T factor, T term) { return factor == 0 ? term : term + h; }
 };
 
 // h[t] = factors[t] * h[t - 1] + terms[t]. A thread finds what comes before its steps, and then takes them in turn.
-template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_THE_END> struct Recurrence {
-  using Steps = Scanner<Step<T>, Compose, COLUMNS, THREADS, STRIDE, COUNT, FROM_THE_END>;
+template <class T, class Combine, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_THE_END> struct Recurrence {
+  using Steps = Scanner<Step<T>, Combine, COLUMNS, THREADS, STRIDE, COUNT, FROM_THE_END>;
   Steps steps;
 
   static NG_FUNCTION T identity() { return 0; }
@@ -129,7 +139,7 @@ template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_TH
 #pragma unroll
       for (int k = 1; k < N; k++) {
         const T factor = factors[c][Steps::turn(k, N)];
-        own = {factor == 0 ? 0 : own.factor * factor, factor * own.term + terms[c][Steps::turn(k, N)]};
+        own = {factor == 0 ? 0 : own.factor * factor, Combine::step(own.term, factor, terms[c][Steps::turn(k, N)])};
       }
       totals[c] = own;
     }
@@ -139,7 +149,7 @@ template <class T, int COLUMNS, int THREADS, int STRIDE, int COUNT, bool FROM_TH
       T h = totals[c].term;
 #pragma unroll
       for (int k = 0; k < N; k++) {
-        const T next = terms[c][Steps::turn(k, N)] + factors[c][Steps::turn(k, N)] * h;
+        const T next = Combine::step(h, factors[c][Steps::turn(k, N)], terms[c][Steps::turn(k, N)]);
         terms[c][Steps::turn(k, N)] = EXCLUSIVE ? h : next, h = next;
       }
     }

@@ -10,7 +10,7 @@ from normgen.ir.graph import Label, rewrite, walk
 from normgen.ir.graph import replace as substitute
 from normgen.ir.nodes import Const, Index, Load, Node, Reduce, Scan
 from normgen.ir.primitives import apply
-from normgen.ir.scans import SCANS, identity_of
+from normgen.ir.scans import RESTARTED_SUM, SCANS, identity_of
 from normgen.passes.simplify import constant
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import ExclusiveScan, Lookup, Write, operands_of, rewritten
@@ -62,6 +62,8 @@ def lower_scan(lowering: Lowering, scan: Scan) -> Node:
     if operator.identity != 0:  # which a load outside its buffer gives
         carried = apply("where", in_range(space, before, chunk), carried, identity)
     result, *factors = (gather_at(lowering, each, {chunk: own, within: inside}) for each in local)
+    if scan.function == RESTARTED_SUM:
+        return apply("add", apply("where", factors[0], carried, 0.0), result)
     return apply(operator.primitive, reduce(partial(apply, "mul_or_zero"), factors, carried), result)
 
 
