@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.rows.row import FORWARD, Array, Row
+from normgen.binding.call_text import call_text_of
 from normgen.binding.view import View
 from normgen.ir.graph import walk
 from normgen.ir.nodes import Gather, Put, Scatter
@@ -27,7 +28,6 @@ from normgen.torch.compiling.modes import modes_of
 from normgen.torch.compiling.nodes import example, memory_order
 from normgen.torch.compiling.replay import Formula, Replay
 from normgen.torch.compiling.sites import CallSite
-from normgen.torch.compiling.specs import build_line
 from normgen.torch.translation.refusal import Untranslatable
 
 LEAST_BYTES = 1 << 22  # forward; below that, the launch takes longer than memory does
@@ -102,7 +102,7 @@ def _row(site: CallSite) -> RegionRow:
         row,
         differentiable=sum(output.has_gradient for output in outputs) if trains else 0,
         spec=_with_orders(formula.text, op, results),
-        build=build_line(op.name, views, formula.keywords),
+        build=f"build {call_text_of(op, views, formula.keywords)}",
     )
     can_be_checked = not formula.is_random and all(of.dtype in (*_FLOATS, "i64") for of in inputs.values())
     can_be_checked &= all(of.dtype in _FLOATS for of in results)

@@ -13,7 +13,6 @@ from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.program import Role
 from normgen.schedule.costs.footprint import Footprint
 from normgen.schedule.costs.instructions import instructions
-from normgen.schedule.costs.traffic import flows
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.registers import REGISTER_SLACK
 from normgen.schedule.loop_ir.stage import Read, Stage, domain_of
@@ -81,7 +80,7 @@ class Causes:
         moved: dict[str, float] = defaultdict(float)
         for buffer in self._timed.zeroed:
             moved[buffer.name] += self._timed.bytes_of(buffer)
-        for flow in (flow for kernel in self._timed.kernels for flow in flows(kernel.counts)):
+        for flow in (flow for kernel in self._timed.kernels for flow in kernel.flows):
             moved[self._space.buffers[flow.tensor].base or flow.tensor] += flow.through_bus
         for name, size in moved.items():
             if (excess := size - self._needed.get(name, 0)) > 0:
@@ -126,9 +125,7 @@ class Causes:
         """What each takes beyond the time of its bytes goes to the resource that it needs most."""
         for kernel in self._timed.kernels:
             cost = kernel.cost
-            of_bytes = (
-                sum(flow.through_bus for flow in flows(kernel.counts)) / self._profile.dram_bytes_per_us
-            )
+            of_bytes = sum(flow.through_bus for flow in kernel.flows) / self._profile.dram_bytes_per_us
             limits = {
                 self._short_pieces: cost.memory if cost.memory > of_bytes else 0,
                 self._caches: cost.caches,

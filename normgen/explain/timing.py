@@ -8,22 +8,25 @@ from functools import cached_property
 from normgen.ir.nodes import Load
 from normgen.schedule.costs.kernel import KernelCost, cost_of
 from normgen.schedule.costs.loop_counts import LoopCounts
+from normgen.schedule.costs.traffic import Flow, flows
 from normgen.schedule.costs.workspace import zeroed_buffers
 from normgen.schedule.int_expr import IntExpr, evaluate
 from normgen.schedule.loop_ir.effects import Lookup
 from normgen.schedule.loop_ir.space import Buffer, Space
 from normgen.schedule.loop_ir.tiling import Tiling
 from normgen.schedule.search.launches import share_launches
-from normgen.schedule.search.partial_plan import PartialPlan
+from normgen.schedule.search.partial_plan import PartialPlan, touched_lately
 from normgen.schedule.target import Target
-
-_KERNELS_IN_L2 = 3  # the latest, whose tensors a kernel may find there
 
 
 @dataclass(frozen=True)
 class TimedKernel:
     counts: LoopCounts
     cost: KernelCost
+
+    @cached_property
+    def flows(self) -> list[Flow]:
+        return list(flows(self.counts))
 
 
 class TimedPlan:
@@ -34,8 +37,7 @@ class TimedPlan:
         self.space, self.fallback = _resized(stages, symbols), stages.fallback
         self.kernels: list[TimedKernel] = []
         for planned in stages.kernels:
-            earlier = self.kernels[-_KERNELS_IN_L2:]
-            touched = {name: size for kernel in earlier for name, size in kernel.cost.touched.items()}
+            touched = touched_lately([kernel.cost for kernel in self.kernels])
             tiling = _moved(planned.tiling, self.space)
             self.kernels.append(TimedKernel(LoopCounts(tiling, target), cost_of(tiling, target, touched)))
         of_stage = dict(zip((planned.tiling.stage for planned in stages.kernels), self.kernels, strict=True))

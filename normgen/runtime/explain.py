@@ -4,10 +4,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from normgen.binding.call_text import call_text
+from normgen.binding.call_text import call_text_of
 from normgen.binding.jobs import Job, Storage
 from normgen.binding.overlap import Aliases, Overlaps
-from normgen.binding.signature import Arguments, Number, Signature
+from normgen.binding.signature import Arguments, Signature
 from normgen.binding.view import View
 from normgen.codegen.plan import Plan
 from normgen.device.architectures import arch_number
@@ -93,7 +93,7 @@ def explain_call(
         passes[TRAINING_FORWARD] = costed(definition, training, target)[1]
         passes[BACKWARD] = costed(definition, definition.backward_job(training), target)[1]
 
-    build = _build_text(signature, plain, parameters)
+    build = call_text_of(op, plain.views, dict(zip(signature.parameters, parameters, strict=True)))
     trains = names != "default" and given == views
     explanation = Explanation(records(op.name, build, target.arch, passes, trains))
     explanation.text = summary(build, {target.arch: passes})
@@ -120,19 +120,3 @@ def _aliases(job: Job, described: Mapping[str, tuple[View, Hashable, int]]) -> A
     places = {name: place for place, name in enumerate(described)}
     places |= {state.name: places[state.owner] for state in job.program.stored(Role.STATE)}
     return Overlaps(job.program.name, job.views, places, job.program).aliases(dict(enumerate(addresses)))
-
-
-def _build_text(signature: Signature, job: Job, parameters: Sequence[Number]) -> str:
-    op = signature.op
-    views = {name: job.views[name] for name in signature.inputs if name in job.views}
-    dtypes = {name: views[name].dtype if name in views else None for name in signature.inputs}
-    sizes = {name: ", ".join(map(str, view.in_elements.shape)) for name, view in views.items()}
-    channels_last = [
-        name
-        for name, view in views.items()
-        if len(view.shape) > 2
-        and view.lies_like(View.channels_last(view.dtype, view.shape))
-        and not view.lies_like(View.dense(view.dtype, view.shape))
-    ]
-    values = dict(zip(signature.parameters, parameters, strict=True))
-    return call_text(op, dtypes, sizes, channels_last, values)

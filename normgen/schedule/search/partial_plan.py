@@ -1,6 +1,6 @@
 """The kernels that a search has chosen so far, and the candidates for the next one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -36,6 +36,7 @@ STAGING_PENALTY = (
 )
 SPLIT_RANKING_PENALTY = 2.0  # the price of leaving the end of an `argtop` to one more launch
 EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
+KERNELS_IN_L2 = 3  # the latest, whose tensors a kernel may find there
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ class Candidate:
     def plans(self, knobs: Knobs) -> Iterator[PartialPlan]:
         """One for each tiling, the usual one first."""
         before, target = self.after, self.after.target
-        touched = {name: size for kernel in before.kernels[-3:] for name, size in kernel.cost.touched.items()}
+        touched = touched_lately([kernel.cost for kernel in before.kernels])
         for option, tiling in enumerate(tilings(self.stage, target, knobs)):
             space = self.stage.space.fork()
             tiling = replace(
@@ -171,6 +172,11 @@ class Candidate:
             if not pending:
                 time += excess_bytes(space, [k.tiling for k in kernels], target) / EXCESS_BYTES_PER_US
             yield PartialPlan(before.lowering, target, space, pending, kernels, time)
+
+
+def touched_lately(earlier: Sequence[KernelCost]) -> dict[str, float]:
+    """The bytes of each tensor that the kernel after these may find in L2."""
+    return {name: size for cost in earlier[-KERNELS_IN_L2:] for name, size in cost.touched.items()}
 
 
 def _model_error_penalty(tiling: Tiling, option: int, cost: KernelCost) -> float:
