@@ -1,31 +1,34 @@
 """Bringing a thread's elements into registers: from global memory, from prefetch slots, or from a table."""
 
-from functools import reduce
+from collections.abc import Hashable, Mapping
+from functools import partial, reduce
 
 from normgen.codegen.frame import flattened
 from normgen.codegen.scope import Counter, Scope
 from normgen.codegen.table import Table
-from normgen.codegen.text import C_TYPES, add, both, guarded, multiply
+from normgen.codegen.text import C_TYPES, add, both, grouped, guarded, multiply
 from normgen.codegen.values import Values
 from normgen.ir.dtypes import Kind
-from normgen.ir.nodes import Index, Load, Node
-from normgen.ir.primitives import apply
+from normgen.ir.nodes import Const, Index, Load, Map, Node
+from normgen.ir.primitives import PRIMITIVES, Helper, apply
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write
 from normgen.schedule.loop_ir.nest import NO_LOOPS, ROLLED, STEP, TILE, Loop, Loops, iterations
-from normgen.schedule.loop_ir.positions import with_one_shift
+from normgen.schedule.loop_ir.positions import start_and_shift, with_one_shift
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import Spread
+from normgen.schedule.loop_ir.windows import Window
 
 
 def indexed_coordinates(
-    values: Values, scope: Scope, access: Lookup | Write, given: dict[str, str]
+    values: Values, scope: Scope, access: Lookup | Write, shifts: Mapping[str, int]
 ) -> tuple[dict[str, str], str]:
-    """The computed coordinates of a gather or scatter, unless `given`, and whether all are in range."""
+    """The computed coordinates of a gather or scatter, with `shifts` added, and whether all are in range."""
     signature, coordinates, conditions = values.signature, {}, []
     for dim, position in zip(access.indexed, access.positions, strict=True):
-        text = given.get(dim) or values.position(scope, position)
-        is_typed = signature.index == "int" and (dim in given or values.is_short(position))
+        position = with_one_shift(apply("add", position, shifts[dim])) if dim in shifts else position
+        text = values.position(scope, position)
+        is_typed = signature.index == "int" and values.is_short(position)
         coordinates[dim] = text if is_typed else f"{signature.index}({text})"
         conditions.append(f"ng::in_range({text}, {signature.size(dim)})")
     return coordinates, both(*conditions)
@@ -54,19 +57,45 @@ class Loads:
         """The loops over its packs."""
         return self.nest.access(read).loops.difference(self._packed(read), ROLLED)
 
-    def _aligned(self, read: Read) -> tuple[int, list[Read]]:
-        """How far into a vector a shifted gather starts, and the two aligned vectors that it then needs."""
-        access = self.nest.access(read)
-        shift, width = access.shift, iterations(access.vector)
-        if not (isinstance(read, Lookup) and shift and (overlap := shift.by % width)):
-            return 0, [read]
-        vectors: list[Read] = []
-        for start in (shift.by - overlap, shift.by - overlap + width):
-            moved = with_one_shift(apply("add", Index(shift.dim), start))
-            pairs = zip(read.indexed, read.positions, strict=True)
-            vector = read.with_operands(*(moved if indexed == shift.indexed else at for indexed, at in pairs))
-            vectors.append(vector.plainest())
-        return overlap, vectors
+    def _pieces(self, scope: Scope, read: Lookup, window: Window) -> list[str]:
+        """The packs of a window. Gathers that differ by a shift share them, and so does a plain load."""
+        places, nest = dict(zip(read.indexed, read.positions, strict=True)), self.nest
+        start, shift = start_and_shift(places.pop(window.indexed))
+        whole = read.with_operands(*(places.get(dim, start or Const(0)) for dim in read.indexed)).plainest()
+        names = []
+        for piece in window.pieces:
+            at = piece * window.length - window.first  # from the first element's position
+            is_own = at + shift == 0 and window.length == iterations(nest.access(read).vector)
+            if is_own and isinstance(whole, Load) and nest.access(whole).vector == nest.access(read).vector:
+                names.append(self._packs(scope, whole))
+            else:
+                key, needs = ("piece", whole, window.dims, window.length, at + shift), self.values.loops(read)
+                names.append(scope.once(key, needs & ROLLED, partial(self._load_piece, key, read, at)))
+        return names
+
+    def _load_piece(self, key: Hashable, read: Lookup, at: int, scope: Scope) -> str:
+        access, spread = self.nest.access(read), self._spread(read)
+        assert access.window is not None
+        name, window = self.signature.name(key, read.tensor.removeprefix("saved.")), access.window
+        with scope.inside(spread) as body, body.at_first(access.vector) as first:
+            c_type = f"ng::Pack<{C_TYPES[access.buffer.dtype]}, {window.length}>"
+            scope.emit(f"{c_type} {name}{self.frame.dimensions(spread)} = {{}};")
+            pointer, offset, condition = self._address(first, read, {window.indexed: at})
+            pack = name + self.frame.subscripts(spread)
+            first.emit(guarded(condition, f"{pack}.load<{access.alignment}>({add(pointer, offset)});"))
+        return name
+
+    def _offset(self, node: Node) -> str:
+        """Within a window, by the counters of the vector loops."""
+        if isinstance(node, Index):
+            return self.frame.counters[self.nest.vector_loops[self.nest.run_of[node.axis]]].name
+        if not isinstance(node, Map):
+            assert isinstance(node, Const)
+            return str(node.value)
+        form, operands = PRIMITIVES[node.function].cuda, [self._offset(operand) for operand in node.operands]
+        if isinstance(form, Helper):
+            return f"ng::{form.name}<int>({', '.join(operands)})"
+        return form.format(*map(grouped, operands))
 
     def _element(self, scope: Scope, node: Node) -> str:
         assert isinstance(node, Load | Lookup)
@@ -76,21 +105,22 @@ class Loads:
                 loop = self.nest.vector_loops[self.nest.run_of[dim]]
                 at = f"ng::index_within({self.values.of(scope, position, Kind.INT)}, {counters[loop].bound})"
                 counters[loop] = Counter(at, counters[loop].bound)
-        element, (overlap, vectors) = (
-            flattened(counters[loop] for loop in self._packed(read)).name,
-            self._aligned(read),
-        )
         place = "".join(f"[{counters[loop].name}]" for loop in sorted(self._spread(read)))
-        first, *second = (self._packs(scope, vector) + place for vector in vectors)
-        text = (
-            f"ng::across({first}, {second[0]}, {element} + {overlap})" if overlap else f"{first}[{element}]"
-        )
+        if isinstance(read, Lookup) and (window := self.nest.access(read).window):
+            moved = with_one_shift(apply("sub", window.offset, window.pieces[0] * window.length))
+            element, packs = self._offset(moved), [pack + place for pack in self._pieces(scope, read, window)]
+        else:
+            element = flattened(counters[loop] for loop in self._packed(read)).name
+            packs = [self._packs(scope, read) + place]
+        text = f"ng::across({element}, {', '.join(packs)})" if packs[1:] else f"{packs[0]}[{element}]"
         return self.values.as_computed(text, self.frame.space.buffers[read.tensor].dtype)
 
     def ensure(self, scope: Scope, read: Read) -> None:
         """Loads what the read needs, unless it is there already."""
-        for vector in self._aligned(read)[1]:
-            self._packs(scope, vector)
+        if isinstance(read, Lookup) and (window := self.nest.access(read).window):
+            self._pieces(scope, read, window)
+        else:
+            self._packs(scope, read)
 
     def _packs(self, scope: Scope, read: Read) -> str:
         return scope.once(
@@ -130,15 +160,12 @@ class Loads:
     def _is_special(self, read: Read) -> bool:
         return isinstance(read, Lookup) and (read.counts or read is self.tiling.shared_table)
 
-    def _address(self, scope: Scope, read: Read) -> tuple[str, str, str]:
+    def _address(self, scope: Scope, read: Read, shifts: Mapping[str, int] = {}) -> tuple[str, str, str]:
         """The pointer, the offset, and the condition for touching it."""
         access = self.nest.access(read)
         vector_loops, given, valid = access.loops.difference(access.vector), dict[str, str](), "true"
-        if shift := access.shift:
-            column = f"{self.signature.index}({self.places.coordinate(scope, shift.dim)})"
-            given[shift.indexed] = add(column, str(shift.by)).replace("+ -", "- ")
         if isinstance(read, Lookup):
-            given, valid = indexed_coordinates(self.values, scope, read, given)
+            given, valid = indexed_coordinates(self.values, scope, read, shifts)
         condition = both(self.places.exists(scope, read.axes, vector_loops), valid)
         if self.table is not None and read is self.tiling.shared_table:
             return "table.cells", self.table.cell(scope, *given.values()), condition

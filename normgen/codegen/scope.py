@@ -79,6 +79,15 @@ class Scope:
             self.emit("#pragma unroll" if len(body.lines) <= _MOST_UNROLLED_LINES else "#pragma unroll 1")
             self.emit_block(f"for (int {name} = 0; {name} < {bound}; {name}++)", body.lines)
 
+    @contextmanager
+    def at_first(self, loops: tuple[Loop, ...]) -> Iterator[Scope]:
+        """The first turn of some unrolled loops."""
+        yield (body := self.child(*loops))
+        counters = ", ".join(f"{self._counters[loop].name} = 0" for loop in loops)
+        self.emit(
+            "{", *(f"  {line}" for line in (f"[[maybe_unused]] constexpr int {counters};", *body.lines)), "}"
+        )
+
     def emit_block(self, head: str, lines: list[str]) -> None:
         if len(lines) == 1 and not lines[0].startswith("//"):
             self.emit(f"{head} {lines[0]}")

@@ -209,9 +209,10 @@ template <class T, int N> struct Pack {
   }
 };
 
-// The j-th element of two packs that follow each other.
-template <class T, int N> NG_FUNCTION auto across(const Pack<T, N>& first, const Pack<T, N>& second, int j) {
-  return j < N ? first[j] : second[j - N];
+// The j-th element of packs that follow each other.
+template <class T, int N, class... More> NG_FUNCTION auto across(int j, const Pack<T, N>& first, const More&... more) {
+  if constexpr (sizeof...(More) == 0) return first[j];
+  else return j < N ? first[j] : across(j - N, more...);
 }
 
 template <class T, class V, int N> NG_FUNCTION Pack<T, N> pack(const V (&values)[N]) {

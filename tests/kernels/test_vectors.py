@@ -109,3 +109,42 @@ def test_a_prefetch_stays_inside_its_tensor(device, monkeypatch, spec, shape):
 def test_only_a_tensor_that_the_grid_goes_through_in_order_is_prefetched(read, prefetches):
     spec = f"op f(x: [T, D], w: [D], b: [D]) -> y {{ v = {read}; y = (v - mean(v, D)) * w + b }}"
     assert ("prefetch_share" in sources(spec, [(4096, 8192), (8192,), (8192,)])[0]) == prefetches
+
+
+# Along the contiguous dim, of 48 elements, for 24 results. `P` has 3 places, and `U` has a size of any batch.
+PATTERNS = [
+    "2 * index(J) + index(P) - 1",
+    "index(J) // 2",
+    "(index(J) + 1) // 2 - index(P)",
+    "index(J) // 16 + 8 * index(P)",
+    "47 - index(J) - index(P)",
+    "(2 * index(J)) ^ 5",
+    "(index(J) + 40) % 48",
+    "(index(J) + 41) % 48",
+    "index(J) % 4 + 4 * index(U)",
+    "index(J) + 16 * index(P)",
+    "3 * index(J) - 11",
+    "(index(J) + 8 * index(P)) % size(U)",
+    "index(J) + index(U)",
+    "-index(J) * 2 + 8 * size(U) // 2",
+]
+
+
+@cases("position, dtype", [(at, "bf16") for at in PATTERNS], PATTERNS, ["f32", "f64"])
+def test_a_pattern_of_positions(device, position, dtype):
+    spec = f"""op f(x: [U, W], w: [P], J: axis = 24) -> (y: [U, J], top: [U, J]) {{
+        y = sum(x[W = {position} else 0] * w, P)
+        top = max(x[W = {position} else -inf] + w, P)
+    }}"""
+    check(device, spec, data.normal((16, 48), dtype), data.normal(3, dtype))
+
+
+def test_a_pattern_over_two_dims_as_one(device):
+    spec = "op f(x: [N, H, W], T: axis = 56) -> y: [N, T] { y = x[(H W) = index(T) + 8] }"
+    check(device, spec, data.padded(data.normal((5, 4, 16), "bf16")))
+
+
+@pytest.mark.parametrize("position", PATTERNS[:5])
+def test_a_pattern_is_read_in_whole_pieces(position):
+    spec = f"op f(x: [U, W], w: [P], J: axis = 24) -> y: [U, J] {{ y = sum(x[W = {position} else 0] * w, P) }}"
+    assert not re.search(r"x\w*(\[\w+\])*\.load_element", sources(spec, [(1 << 20, 48), (3,)])[0])

@@ -137,7 +137,8 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
         ):
             continue
         sweeps = 1 if isinstance(target, Write) or target in tiling.prefetched else counts.sweeps(target)
-        issued = counts.of_loops(access.loops) * sweeps * access.buffer.dtype.size / access.alignment
+        vectors = counts.of_loops(access.loops.difference(access.vector))
+        issued = vectors * sweeps * access.vector_bytes / access.alignment
         lines += issued * footprint.of_warp(CACHE_LINE)
         if isinstance(target, Lookup) and target.counts:
             from_l2 += counts.of_loops(access.loops) * tiling.threads / SECTOR / profile.fetch_adds_per_us

@@ -328,7 +328,7 @@ def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> 
 def _suits_ragged(stage: Stage) -> bool:
     """Rows of one dim, which persistent blocks can take in turn."""
     return (
-        len(stage.order) == 2
+        len(stage.dim_classes(stage.domain)) == 2
         and stage.reduced_dims == {stage.order[0]}
         and suits_ragged(stage, stage.order[:1])
         and stage.crossed_by_every_partial(stage.order[1:])

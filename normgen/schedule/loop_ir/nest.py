@@ -10,10 +10,10 @@ from normgen.ir.nodes import Axes, Load
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, same_product
 from normgen.schedule.loop_ir.effects import Lookup, Write
-from normgen.schedule.loop_ir.positions import Shift, shift_of
 from normgen.schedule.loop_ir.space import Buffer
 from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.loop_ir.tiling import SECTOR, Run, Spread, Tiling
+from normgen.schedule.loop_ir.windows import Window, window_of
 from normgen.schedule.target import PLAIN_SHARED_BYTES
 
 FEWEST_TRANSPOSED = 3  # pieces of a vector, from which it pays to store it through shared memory
@@ -45,11 +45,11 @@ class Access:
     loops: Loops
     vector: tuple[Loop, ...]  # those that go through neighbours in memory, outermost first
     alignment: int  # in bytes
-    shift: Shift | None = None  # of a gather along the vector, which takes aligned ones
+    window: Window | None = None  # of a gather along the vector, which takes aligned pieces
 
     @property
     def vector_bytes(self) -> int:
-        return iterations(self.vector) * self.buffer.dtype.size
+        return (self.window.span if self.window else iterations(self.vector)) * self.buffer.dtype.size
 
 
 class Nest:
@@ -124,25 +124,23 @@ class Nest:
                 else scalar
             )
 
+        if isinstance(target, Lookup) and (window := window_of(target, self.space, self._neighbours)):
+            covered = tuple(sorted(self.vector_loops[self.run_of[dim]] for dim in window.dims))
+            alignment = self.space.alignment(buffer, [window.indexed], window.length)
+            return Access(buffer, loops, covered, alignment, window)
         places = {} if isinstance(target, Load) else dict(zip(target.indexed, target.positions, strict=True))
-        if shift := self._shift(target):
-            vector: tuple[Loop, ...] = (self.vector_loops[self.run_of[shift.dim]],)
-            along = [shift.indexed]
-        else:
-            blocked = NO_LOOPS.union(*(self.of(position.axes) for position in places.values()))
-            vector, along = self._vector(buffer, buffer.dims.difference(places), loops - blocked)
+        blocked = NO_LOOPS.union(*(self.of(position.axes) for position in places.values()))
+        vector, along = self._vector(buffer, buffer.dims.difference(places), loops - blocked)
         length = iterations(vector)
         alignment = min(VECTOR_BYTES, self.space.alignment(buffer, along, length & -length))
         halves_a_byte = buffer.dtype.is_packed and alignment == 1
-        return Access(buffer, loops, vector, alignment, shift) if vector and not halves_a_byte else scalar
+        return Access(buffer, loops, vector, alignment) if vector and not halves_a_byte else scalar
 
-    def _shift(self, target: Read | Write) -> Shift | None:
-        """Where each aligned vector lies inside the indexed dim whole, or not at all."""
-        shift = shift_of(target, self.space) if isinstance(target, Lookup) else None
-        if shift is None or (run := self.run_of[shift.dim]) not in self.tiling.runs:
-            return None
-        is_whole = self.space.dims[shift.indexed].multiple_of % run.vector_width == 0
-        return shift if is_whole and self.tiling.vector_dims(run) == (shift.dim,) else None
+    @cached_property
+    def _neighbours(self) -> dict[str, int]:
+        """The dims that have a vector loop to themselves, with its length."""
+        vectors = ((self.tiling.vector_dims(run), run.vector_width) for run in self.tiling.all_runs)
+        return {dims[0]: width for dims, width in vectors if len(dims) == 1}
 
     def _vector(self, buffer: Buffer, own: Axes, loops: Loops) -> tuple[tuple[Loop, ...], list[str]]:
         """It goes on into the next run for as long as it has taken all of the last."""
@@ -195,4 +193,5 @@ class Nest:
 
     def slot_bytes(self, read: Read) -> int:
         """What one thread has of a read in one tile, step or turn."""
-        return iterations(self.of(read.axes)) * self.space.buffers[read.tensor].dtype.size
+        access = self.access(read)
+        return iterations(access.loops.difference(access.vector)) * access.vector_bytes

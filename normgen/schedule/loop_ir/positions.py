@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 from itertools import product, starmap
-from typing import NamedTuple
 
 import numpy as np
 
@@ -52,7 +51,7 @@ def with_one_shift(node: Node) -> Node:
     """`(i + a) - b` as `i + (a - b)`, so that two ways to the same position are one node."""
     if not (is_map(node, "add", "sub") and all(operand.kind is Kind.INT for operand in node.operands)):
         return node
-    (start, shift), (other, by) = map(_start_and_shift, node.operands)
+    (start, shift), (other, by) = map(start_and_shift, node.operands)
     if other is not None:
         return node
     shift += by if is_map(node, "add") else -by
@@ -63,7 +62,7 @@ def with_one_shift(node: Node) -> Node:
     return apply("add" if shift > 0 else "sub", start, abs(shift)) if shift else start
 
 
-def _start_and_shift(position: Node) -> tuple[Node | None, int]:
+def start_and_shift(position: Node) -> tuple[Node | None, int]:
     match position:
         case Const(int(shift)):
             return None, shift
@@ -147,24 +146,11 @@ def shift_along(position: Node, dim: str, space: Space) -> int | None:
     return span[0] if span[1] - span[0] + 1 == space.dims[dim].limit else None
 
 
-class Shift(NamedTuple):
-    """Of a gather that reads the `indexed` dim at `index(dim) + by`."""
-
-    indexed: str
-    dim: str
-    by: int
-
-
-def shift_of(read: Lookup, space: Space) -> Shift | None:
-    """Along the buffer's contiguous dim, if nothing else in the address changes with that index."""
-    strides, places = space.buffers[read.tensor].strides, dict(zip(read.indexed, read.positions, strict=True))
-    indexed = next((dim for dim in places if strides[dim] == 1), None)
-    if indexed is None or read.counts or len((position := places.pop(indexed)).axes) != 1:
-        return None
-    (dim,) = position.axes
-    by = shift_along(position, dim, space)
-    is_alone = dim not in read.paired and not any(dim in other.axes for other in places.values())
-    return Shift(indexed, dim, by) if by is not None and is_alone else None
+def followed_dim(read: Lookup, space: Space) -> str | None:
+    """The dim whose index, perhaps shifted, is the position along the buffer's contiguous dim."""
+    strides = space.buffers[read.tensor].strides
+    inner = (at for dim, at in zip(read.indexed, read.positions, strict=True) if strides[dim] == 1)
+    return next((dim for at in inner for dim in at.axes if shift_along(at, dim, space) is not None), None)
 
 
 def is_roll(node: Node) -> bool:

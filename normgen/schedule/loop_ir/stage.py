@@ -16,7 +16,7 @@ from normgen.ir.reductions import selects
 from normgen.ir.scans import SCANS
 from normgen.schedule.geometry import MAX_VECTOR_WIDTH, VECTOR_BYTES
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
-from normgen.schedule.loop_ir.positions import is_static, shift_of
+from normgen.schedule.loop_ir.positions import followed_dim, is_static
 from normgen.schedule.loop_ir.space import Buffer, Space
 
 MOST_UNROLLED = 81  # of all such dims together
@@ -220,8 +220,8 @@ class Stage:
     @cached_property
     def crosswise_dim(self) -> str | None:
         """One along which a stream is contiguous, other than the innermost."""
-        shifts = (shift_of(read, self.space) for read in self.streamed_reads if isinstance(read, Lookup))
-        dims = [*map(self._contiguous_dim, self.streams), *(shift.dim for shift in shifts if shift)]
+        followed = (followed_dim(r, self.space) for r in self.streamed_reads if isinstance(r, Lookup))
+        dims = [*map(self._contiguous_dim, self.streams), *followed]
         return next((dim for dim in dims if dim in self.order[1:]), None)
 
     @cached_property

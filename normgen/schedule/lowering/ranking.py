@@ -10,14 +10,17 @@ from normgen.ir.nodes import Axes, Cast, Const, Index, Load, Node, Reduce, axes_
 from normgen.ir.primitives import apply, flat_position
 from normgen.ir.ranking import MOST_PLACES
 from normgen.ir.reductions import LEADERS
+from normgen.schedule.geometry import MAX_VECTOR_WIDTH
 from normgen.schedule.int_expr import ceil_div, times
 from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.tiling import round_up
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.lowering.gather import gather_at, in_range
 
 MOST_RANKED_VISITS = 1 << 15  # places times elements of a row; more rounds make code that is slow to compile
 MOST_RIVALS = 1024  # that each compare themselves with all the others
 
+_MOST_COMPARISONS = 1 << 23  # of a level, in all rows; they take about as long as one more level would
 _LONGEST_SORTED = 2048  # elements of a row; with more threads, merging their lists costs more than rounds do
 _NONE, _HALF = -(2**63), 2**32
 
@@ -74,17 +77,21 @@ def _best(keys: Keys, over: Axes, among: Node | None = None) -> Keys:
 def _by_counting(lowering: Lowering, keys: Keys, dim: str, places: int, into: str) -> Node:
     """The last keys of the best. They lie in the chunks with the best leaders, so a level drops the rest."""
     space = lowering.space
-    chunks = max(4 * places, min(3 * isqrt(space.dims[dim].typical), MOST_RIVALS))
+    rows = space.memory_order(axes_among(tuple(keys)) - {dim})
+    rivals = min(MOST_RIVALS, isqrt(_MOST_COMPARISONS // space.typical(rows)))
+    chunks = max(4 * places, min(3 * isqrt(space.dims[dim].typical), rivals))
     while (typical := -(-space.dims[dim].typical // chunks)) > 1:
-        length = ceil_div(space.dims[dim].size, chunks)
+        unit = MAX_VECTOR_WIDTH if typical > 4 * MAX_VECTOR_WIDTH else 1  # so that vectors stay aligned
+        length, typical = times(ceil_div(space.dims[dim].size, chunks * unit), unit), round_up(typical, unit)
         chunk, within = space.add_dim("chunk", chunks, chunks), space.add_dim("within", length, typical)
+        space.strips[dim] = within
         kept, width = space.add_dim("kept", places, places), space.size_node(frozenset({within}))
         members = _at(lowering, keys, dim, apply("add", apply("mul", Index(chunk), width), Index(within)))
         best = _in_order(lowering, _best(members, frozenset({within})), chunk, Index(chunk), kept)
         left = space.add_dim("left", times(length, places), typical * places)
         start = apply("mul", gather_at(lowering, best, {kept: apply("floor_div", Index(left), width)}), width)
         at = apply("add", start, apply("remainder", Index(left), width))
-        keys, dim = [lowering.through_memory(key) for key in _at(lowering, keys, dim, at)], left
+        keys, dim = [_stored(lowering, key, left) for key in _at(lowering, keys, dim, at)], left
     return _in_order(lowering, keys, dim, keys[-1], into)
 
 
@@ -93,10 +100,18 @@ def _at(lowering: Lowering, keys: Keys, dim: str, position: Node) -> Keys:
     return [apply("where", exists, gather_at(lowering, key, {dim: position}), _NONE) for key in keys]
 
 
+def _stored(lowering: Lowering, key: Node, dim: str) -> Load:
+    """With the elements of a row side by side."""
+    space = lowering.space
+    buffer = space.add_temporary("key", DType.I64, [dim, *space.memory_order(key.axes - {dim})])
+    lowering.writes.append(Write(buffer.name, key, buffer.dims))
+    return buffer.load()
+
+
 def _in_order(lowering: Lowering, keys: Keys, dim: str, listed: Node, into: str) -> Node:
     """An element's place is the number of those before it. Only the padding of chunks ties."""
     space = lowering.space
-    own = [key if isinstance(key, Load) else lowering.through_memory(key) for key in keys]
+    own = [key if isinstance(key, Load) else _stored(lowering, key, dim) for key in keys]
     rival = space.add_dim("rival", space.dims[dim].size, space.dims[dim].typical)
     theirs = [gather_at(lowering, key, {dim: Index(rival)}) for key in own]
     is_before = _precede([*theirs, Index(dim)], [*own, Index(rival)])

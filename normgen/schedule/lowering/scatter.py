@@ -11,6 +11,7 @@ from normgen.ir.reductions import over_nothing
 from normgen.passes.simplify import build
 from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Write
+from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, LoweringOption
@@ -49,7 +50,10 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _greatest(lowering, scatter)
     if function == "prod":
         return _product(lowering, scatter)
-    if not in_runs and (gathered := _as_a_gather(lowering, scatter)):
+    is_listed = not in_runs or (function == "sum" and scatter.kind is Kind.REAL)
+    if (not in_runs or (is_listed and all(map(is_regular, scatter.positions)))) and (
+        gathered := _as_a_gather(lowering, scatter)
+    ):
         return gathered
     if function == "count":
         return apply(
@@ -59,7 +63,7 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
         return _combine(lowering, scatter, "total", DType.I64, value)
     if space.deterministic:
         return _in_integers(lowering, scatter)
-    if not in_runs and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
+    if is_listed and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
         return through_buckets(lowering, scatter)
     is_crowded = not in_runs and _is_long(space, scatter) and space.typical(scatter.axes) <= _FEW_PLACES
     return (_in_copies if is_crowded else _total)(lowering, scatter)
