@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.exact import Exact, is_shift, pinned, repeatable
 from normgen.ir.graph import Label, Labels, walk
-from normgen.ir.nodes import Cast, Const, Gather, Index, Map, Node, Reduce, Scan, is_map
+from normgen.ir.nodes import Cast, Const, Gather, Index, Map, Node, Reduce, Scan, Size, is_map
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, centered_over, simplify
 
@@ -52,7 +52,21 @@ def _cheapen(node: Node) -> Node:
             indexed == (axis,) and axis in value.axes and value.kind is sums.kind and _lags(at, axis)
         ):
             return sums.with_operands(node.with_operands(value, at))  # which takes no second kernel
+        case Gather(Scan(function, _, axis, from_the_end) as scan) if _mirrors(node, axis) and all(
+            _mirrors(each, axis) for each in scan.operands if axis in each.axes
+        ):
+            value, *factor = (each.operands[0] if axis in each.axes else each for each in scan.operands)
+            return Scan(function, value, axis, not from_the_end, *factor)
     return node
+
+
+def _mirrors(node: Node, axis: str) -> bool:
+    last = apply("sub", Size(frozenset({axis})), 1)
+    return (
+        isinstance(node, Gather)
+        and (node.indexed, node.positions) == ((axis,), (apply("sub", last, Index(axis)),))
+        and axis in node.source.axes
+    )
 
 
 def _lags(position: Node, axis: str) -> bool:

@@ -146,5 +146,17 @@ def test_a_pattern_over_two_dims_as_one(device):
 
 @pytest.mark.parametrize("position", PATTERNS[:5])
 def test_a_pattern_is_read_in_whole_pieces(position):
-    spec = f"op f(x: [U, W], w: [P], J: axis = 24) -> y: [U, J] {{ y = sum(x[W = {position} else 0] * w, P) }}"
+    spec = (
+        f"op f(x: [U, W], w: [P], J: axis = 24) -> y: [U, J] {{ y = sum(x[W = {position} else 0] * w, P) }}"
+    )
     assert not re.search(r"x\w*(\[\w+\])*\.load_element", sources(spec, [(1 << 20, 48), (3,)])[0])
+
+
+@pytest.mark.parametrize(
+    "scan", ["cumsum(x[T = back], T)", "cummax(x[T = back], T)", "linear_scan(0.9, x[T = back], T)"]
+)
+def test_a_scan_between_two_flips_runs_from_the_end(device, scan):
+    spec = f"op f(x: [B, T]) -> y {{ back = size(T) - 1 - index(T); y = {scan}[T = back] }}"
+    x = data.normal((5, 300))
+    check(device, spec, x)
+    assert len(call_pass(load(spec), device.put(x)).plan.kernels) == 1
