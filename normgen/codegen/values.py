@@ -20,12 +20,13 @@ from normgen.ir.primitives import PRIMITIVES, Helper, Typing, operand_kinds
 from normgen.passes.simplify import choices
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, STEP, TILE, TURN, Loops
-from normgen.schedule.loop_ir.positions import is_roll, span_of
+from normgen.schedule.loop_ir.positions import is_roll, span_of, spans_of
 
 _LONGEST_INLINE = 80
 _MOST_READS = 64  # of one element; each is a call, and NVRTC inlines those in quadratic time
 _ARITHMETIC = INFIX["+"], INFIX["*"]  # the levels at which C and the language agree
 _SLOW_IN_64_BITS = "maximum", "minimum", "clamp", "floor_div", "remainder"  # and never narrowed by NVRTC
+_MAY_OVERFLOW = "add", "sub", "mul", "neg"  # which C++ leaves undefined for signed integers
 
 Reader = Callable[[Scope, Node], str]
 
@@ -78,6 +79,10 @@ class Values:
             o for node in stage.nodes if is_map(node, "add", "sub", "neg", "where") for o in node.operands
         }
         self._strict, self._quick = stage.strict_nodes, stage.quick_nodes
+        bounded = spans_of(stage.nodes, self.space)
+        self._wrapping = {
+            node for node in stage.nodes if node.kind is Kind.INT and is_map(node, *_MAY_OVERFLOW)
+        }.difference(bounded)
         self._inlined: dict[Node, int] = {}  # with the precedence of its operator
         self._sweeping = frozenset({STEP, TURN, self.nest.pack_loops.get(places.tiling.main, STEP)})
 
@@ -230,6 +235,8 @@ class Values:
             form = primitive.quick
         if node.function == "where" and node.kind is Kind.REAL and _needs_both_sides(node):
             form = Helper("where")
+        if node in self._wrapping:
+            form = Helper(f"wrapping_{node.function}")
         if isinstance(form, Helper):
             return self._call(form, *texts)
         own = _precedence(node)

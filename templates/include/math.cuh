@@ -123,7 +123,12 @@ template <class T> NG_FUNCTION T operator/(T v, ExactDivisor<T> by) { return by.
 
 // ---- Integers, with NumPy's results. ----
 
-NG_FUNCTION i64 abs(i64 v) { return v < 0 ? i64(0ull - v) : v; }
+// With the plain operators, the compiler would take `a + 1 > a` for true.
+NG_FUNCTION i64 wrapping_add(i64 a, i64 b) { return i64((unsigned long long)a + b); }
+NG_FUNCTION i64 wrapping_sub(i64 a, i64 b) { return i64((unsigned long long)a - b); }
+NG_FUNCTION i64 wrapping_mul(i64 a, i64 b) { return i64((unsigned long long)a * b); }
+NG_FUNCTION i64 wrapping_neg(i64 v) { return wrapping_sub(0, v); }
+NG_FUNCTION i64 abs(i64 v) { return v < 0 ? wrapping_neg(v) : v; }
 template <class T> NG_FUNCTION T floor_div(T a, T b) {
   if (b == 0 || b == -1) return T((unsigned long long)a * b);
   if (b > 0 && (b & (b - 1)) == 0) return (a & -b) / b;  // which a constant makes one shift

@@ -23,13 +23,16 @@ template <class State, class T, int N> NG_FUNCTION void add_step(State& state, c
 }
 
 struct Plus {
-  template <class T> NG_FUNCTION T operator()(T a, T b) const { return a + b; }
+  template <class T> NG_FUNCTION T operator()(T a, T b) const {
+    if constexpr (same<T, i64>) return wrapping_add(a, b);
+    else return a + b;
+  }
   template <class T> static NG_FUNCTION T identity() { return 0; }
 };
 struct Times {
   template <class T> NG_FUNCTION T operator()(T a, T b) const {
     if constexpr (is_real<T>) return a * b;
-    else return T((unsigned long long)a * b);
+    else return T(wrapping_mul(a, b));
   }
   template <class T> static NG_FUNCTION T identity() { return 1; }
 };

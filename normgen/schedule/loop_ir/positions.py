@@ -1,7 +1,7 @@
 """What can be told of a computed position without knowing any data."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import product, starmap
 
 import numpy as np
@@ -98,8 +98,14 @@ def _step(node: Map, steps: list[int]) -> int | None:
 
 def span_of(position: Node, space: Space) -> tuple[int, int] | None:
     """The least and the most that it can be, where simple rules tell."""
+    nodes = walk([position], stop=lambda node: node.kind is not Kind.INT or not is_map(node, *_SPANNED))
+    return spans_of(nodes, space).get(position)
+
+
+def spans_of(nodes: Iterable[Node], space: Space) -> dict[Node, tuple[int, int]]:
+    """The same for each of some nodes, which come operands first."""
     spans: dict[Node, tuple[int, int]] = {}
-    for node in walk([position], stop=lambda node: node.kind is not Kind.INT or not is_map(node, *_SPANNED)):
+    for node in nodes:
         match node:
             case _ if node.kind is not Kind.INT:
                 pass
@@ -131,7 +137,7 @@ def span_of(position: Node, space: Space) -> tuple[int, int] | None:
                 spans[node] = spans[a][0] // divisor, spans[a][1] // divisor
             case Map("floor_div", (a, b)) if a in spans and b in spans and spans[b][0] >= 0:
                 spans[node] = min(spans[a][0], 0), max(spans[a][1], 0)
-    return spans.get(position)
+    return spans
 
 
 def _span_of_dtype(dtype: DType) -> tuple[int, int]:
