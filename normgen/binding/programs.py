@@ -63,6 +63,10 @@ class Programs:
             self._trainings.setdefault(key, training(self.op, *key))
         return self._trainings[key]
 
+    def has_gradient(self, recipe: Recipe) -> bool:
+        """Whether it asks for gradients, and some output has one."""
+        return bool(recipe.wrt and self.training(recipe).differentiable)
+
     def leaner(self, recipe: Recipe, extents: Extents) -> Recipe:
         """The recipe of a forward pass that leaves out short statistics, which backward finds for free."""
         burdened = save.burdened_axes(self[recipe], lambda axis: prod(extents[axis]))

@@ -44,8 +44,7 @@ def missing_build(definition: Definition, job: Job, arch: int) -> str:
 
 
 def lacks_training(definition: Definition, job: Job) -> bool:
-    has_gradient = bool(job.recipe.wrt and definition.programs.training(job.recipe).differentiable)
-    return has_gradient and definition.is_forward_only(job.recipe.variant)
+    return definition.programs.has_gradient(job.recipe) and definition.is_forward_only(job.recipe.variant)
 
 
 def _obstacle(definition: Definition, job: Job) -> str | None:

@@ -88,7 +88,7 @@ def explain_call(
     given = {name: view for name, view in views.items() if name in signature.inputs}
     training = definition.forward_job(given, parameters, options._replace(wrt=names), storage)
     with definition.lock:
-        has_gradient = training.recipe.wrt and definition.programs.training(training.recipe).differentiable
+        has_gradient = definition.programs.has_gradient(training.recipe)
     if has_gradient:
         passes[TRAINING_FORWARD] = costed(definition, training, target)[1]
         passes[BACKWARD] = costed(definition, definition.backward_job(training), target)[1]

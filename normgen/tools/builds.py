@@ -1,6 +1,7 @@
 """The passes of an example call, and the plans that are compiled for them ahead of time."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -21,6 +22,7 @@ from normgen.ir.sizes import LARGEST_SIZE, Extents
 from normgen.passes.axes import model_axes
 from normgen.runtime.definition import Definition
 from normgen.runtime.operator import Operator
+from normgen.runtime.planners import Planners
 from normgen.schedule.pattern import Pattern, cover
 from normgen.schedule.target import Target
 from normgen.store import tuned
@@ -39,10 +41,29 @@ class Unit:
 
     @cached_property
     def plan(self) -> Plan:
+        return self.planned_by(pipeline.build)
+
+    def planned_by(self, build: Callable[..., Plan]) -> Plan:
+        """`build` does what `pipeline.build` does."""
         entry, target = self.entry, Target.of(self.entry.arch, self.entry.profile)
         if self.exported:  # the user's nvcc may build for an older GPU than the plan's
             target = replace(target, limits=target.limits._replace(cluster=1))
-        return pipeline.build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
+        return build(self.job.program, entry.pattern, target, dict(entry.knobs) or None)
+
+
+def plan_side_by_side(units: Sequence[Unit]) -> None:
+    """Gives each its `plan` now, if there are cores to spare."""
+    with Planners() as planners:
+        if not planners.count:
+            return
+        planners.expect(len(units))
+        threads = ThreadPoolExecutor(planners.count, "normgen-planner")
+        try:
+            plans = threads.map(lambda unit: unit.planned_by(planners.build), units)
+            for unit, plan in zip(units, plans, strict=True):
+                vars(unit)["plan"] = plan
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
 
 
 @dataclass(frozen=True)
@@ -95,7 +116,7 @@ def passes(
         return jobs
     if wrt := usage.wrt or programs.default_wrt(jobs[FORWARD].recipe.variant):
         training = forward_job(programs, inputs, sizes, wrt=wrt, may_recompute=may_recompute)
-        if programs.training(training.recipe).differentiable:
+        if programs.has_gradient(training.recipe):
             backward = backward_job(programs, training)
             if usage.by_pullback:
                 backward = with_own_gradients(programs, backward)

@@ -7,8 +7,8 @@ from normgen.codegen.text import Names
 from normgen.ir.op import Op
 from normgen.resources import TEMPLATES
 from normgen.schedule.target import Target
-from normgen.tools.builds import Usage
-from normgen.tools.export.launchers import launchers
+from normgen.tools.builds import Usage, plan_side_by_side
+from normgen.tools.export.launchers import launcher_view, launchers
 from normgen.tools.export.views import OpView
 
 _FOLDER = TEMPLATES / "export"
@@ -20,15 +20,17 @@ stdio stdlib string strings time wchar features alloca endian memory"""
 
 def op_views(ops: Sequence[Op], targets: Sequence[Target], usage: Usage) -> list[OpView]:
     functions, files = Names(), Names(_TAKEN_FILES)
+    by_op = [launchers(op, targets, usage, functions) for op in ops]
+    plan_side_by_side([choice.unit for own in by_op for launcher in own for choice in launcher.choices])
     return [
         OpView(
             files.fresh(op.name[:_LONGEST_NAME].lower()),  # some file systems ignore case
             # A backslash at its end would join the next line to a comment.
             [line.rstrip("\\ \t") for line in op.text.splitlines()],
             list(headers()),
-            launchers(op, targets, usage, functions),
+            [launcher_view(op, launcher) for launcher in own],
         )
-        for op in ops
+        for op, own in zip(ops, by_op, strict=True)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from normgen.binding.programs import Programs
 from normgen.codegen.text import Names
@@ -24,8 +25,21 @@ _LAST_PARAMETERS = [
 ]
 
 
-def launchers(op: Op, targets: Sequence[Target], usage: Usage, names: Names) -> list[LauncherView]:
-    """`names` keeps the functions of all ops apart."""
+class Launcher(NamedTuple):
+    """With the plans that it may take. Only its strided function takes the fast and the slow ones."""
+
+    name: str
+    dense: list[Choice]
+    fast: list[Choice]
+    slow: list[Choice]
+
+    @property
+    def choices(self) -> list[Choice]:
+        return self.dense + self.fast + self.slow
+
+
+def launchers(op: Op, targets: Sequence[Target], usage: Usage, names: Names) -> list[Launcher]:
+    """Nothing is planned yet. `names` keeps the functions of all ops apart."""
     programs, found = Programs(op), []
     kernel_sets = _kernel_sets(programs, usage)
     for calls in kernel_sets:
@@ -37,7 +51,8 @@ def launchers(op: Op, targets: Sequence[Target], usage: Usage, names: Names) -> 
                 # A plan for whole vectors can ask more of a fixed size than it has.
                 if unit.entry.pattern.measure(unit.job.geometry) is not None:
                     passes.setdefault(unit.pass_name, []).append(Choice(call, unit, unit.job.geometry))
-        found += [_launcher(op, names.fresh(f"{stem} {name}"), dense) for name, dense in passes.items()]
+        for name, dense in passes.items():
+            found.append(Launcher(names.fresh(f"{stem} {name}"), dense, *_strided_choices(op, dense)))
     return found
 
 
@@ -55,11 +70,10 @@ def _suffix(call: ExampleCall) -> str:
     return f"{call.dtypes[call.inputs[0].name]}{'_channels_last' if call.channels_last else ''}"
 
 
-def _launcher(op: Op, name: str, dense: list[Choice]) -> LauncherView:
-    first = dense[0].unit
+def launcher_view(op: Op, launcher: Launcher) -> LauncherView:
+    name, dense, fast, slow = launcher
+    first, choices = dense[0].unit, launcher.choices
     interface = Interface(op, first.job)
-    fast, slow = _strided_choices(op, dense) if interface.given_strides else ([], [])
-    choices = dense + fast + slow
     reports = any(reports_bad_index(choice.unit.plan) for choice in choices)
     last = [_BAD_INDEX] * reports + _LAST_PARAMETERS
     functions = [FunctionView(name, interface.parameters() + last, [], _in_place(interface, dense, []))]
@@ -87,6 +101,8 @@ def _launcher(op: Op, name: str, dense: list[Choice]) -> LauncherView:
 
 def _strided_choices(op: Op, dense: list[Choice]) -> tuple[list[Choice], list[Choice]]:
     """Those that add to the dense ones: the fast ones for aligned strides, and the slow ones for any."""
+    if not Interface(op, dense[0].unit.job).given_strides:
+        return [], []
     seen = {(choice.call, choice.unit.entry) for choice in dense}
     fast, slow = list[Choice](), list[Choice]()
     for call, unit, _ in {(choice.call, choice.unit.entry.arch): choice for choice in dense}.values():
