@@ -11,6 +11,9 @@ from normgen.schedule.loop_ir.nest import Loops
 from normgen.schedule.loop_ir.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
 
 _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
+_PADDING = 32  # bytes after each part, as `Slots` in merge.cuh has them
+_WIDE_STRIDE = 8  # threads; from here shuffles merge so few of them that shared memory alone is faster
+_MOST_BATCHES = 2  # in which that still holds
 
 
 class Merges:
@@ -46,45 +49,82 @@ class Merges:
         return sum(round_up(count * real * state.reducer.reals, 16) for state in states)
 
     def _emit_alike(self, scope: Scope, states: list[State], across_team: bool) -> None:
-        tiling, state, length = self.tiling, states[0], self.states.length(states[0])
-        arrays = ", ".join(map(self.states.name, states))
-
-        def call(function: str, shape: list[int], scratch_states: int, statement: str = "{}({});") -> None:
-            self.merges = True
-            self.scratch_bytes = max(self.scratch_bytes, self._bytes(states, scratch_states))
-            scope.emit(
-                statement.format(f"{function}<THREADS, {', '.join(map(str, shape))}>", f"scratch, {arrays}")
-            )
-
-        stride, count = tiling.active_threads, 1
-        for crossed, neighbours in groupby((run for run in tiling.runs if run.threads > 1), state.crosses):
-            runs = list(neighbours)
-            if not crossed:
-                continue
-            stride, count = tiling.thread_stride(runs[0]), prod(run.threads for run in runs)
-            in_warp = gcd(count, WARP // stride) if WARP % stride == 0 else 1
-            if in_warp == count:
-                call("ng::merge_threads", [stride, count], 0)
-                continue
-            parts = self._results(stride, count) * (count // in_warp)
-            room = tiling.threads * SCRATCH_PER_THREAD
-            batches = (n for n in range(1, length + 1) if length % n == 0)
-            batch = max((n for n in batches if self._bytes(states, parts * n) <= room), default=1)
-            call("ng::merge_threads", [stride, count, in_warp, batch], parts * batch)
-
-        first, segment = tiling.runs[0], self.states.segment(state) // self.states.span(state)
-        if segment > 1:
-            assert all(state.crosses(run) for run in tiling.runs[1:] if run.threads > 1)
-            call("ng::merge_segments", [first.threads, segment], first.threads * length)
-        if across_team and self.crosses_team(state):
-            slots = self._results(stride, count) * length // segment
+        tiling, state = self.tiling, states[0]
+        groups = groupby((run for run in tiling.runs if run.threads > 1), state.crosses)
+        crossed = [list(runs) for crosses, runs in groups if crosses]
+        spans = [(tiling.thread_stride(runs[0]), prod(run.threads for run in runs)) for runs in crossed]
+        segment = self.states.segment(state) // self.states.span(state)
+        assert segment == 1 or all(state.crosses(run) for run in tiling.runs[1:] if run.threads > 1)
+        in_team = across_team and self.crosses_team(state)
+        in_slots = segment > 1 or (in_team and not tiling.clustered)
+        stride, count = spans[-1] if spans else (tiling.active_threads, 1)
+        for span in spans[:-1] if in_slots else spans:
+            self._emit_threads(scope, states, *span)
+        slots = self._results(stride, count) * self.states.length(state) // segment
+        if in_slots:
+            merged, batch = self._prepare_slots(scope, states, stride, count, segment)
+            shape = [stride, count, merged, batch, segment]
+            if in_team and not tiling.clustered:
+                self.team_merges += 1
+                self._reserve(self._bytes(states, slots + MAX_TEAM))
+                scope.emit(f"if (!{self._call('team.merge', shape, states, 'job, ')}) return;")
+            else:
+                scope.emit(f"{self._call('ng::merge_segments', shape, states)};")
+        if in_team:
             self.messages = max(self.messages, self._bytes(states, slots) // 4)
             if tiling.clustered:
                 assert slots == 1, "a cluster's blocks each work on one reduction group"
-                scope.emit(f"cluster.merge({arrays});")
-            else:
-                self.team_merges += 1
-                call("team.merge", [stride, count, segment], slots + MAX_TEAM, "if (!{}(job, {})) return;")
+                scope.emit(f"cluster.merge({', '.join(map(self.states.name, states))});")
+
+    def _call(self, function: str, shape: list[int], states: list[State], first: str = "") -> str:
+        self.merges = True
+        arrays = ", ".join(map(self.states.name, states))
+        return f"{function}<THREADS, {', '.join(map(str, shape))}>({first}scratch, {arrays})"
+
+    def _reserve(self, count: int) -> None:
+        self.scratch_bytes = max(self.scratch_bytes, count)
+
+    def _batches(self, states: list[State]) -> list[int]:
+        """The numbers of states of each array that could pass through shared memory together, most first."""
+        length = self.states.length(states[0])
+        return [n for n in range(length, 0, -1) if length % n == 0]
+
+    def _emit_threads(self, scope: Scope, states: list[State], stride: int, count: int) -> None:
+        shape, in_warp = [stride, count], _in_warp(stride, count)
+        if in_warp < count:
+            parts = self._results(stride, count) * (count // in_warp)
+            room = self.tiling.threads * SCRATCH_PER_THREAD
+            batch = next((n for n in self._batches(states) if self._bytes(states, parts * n) <= room), 1)
+            self._reserve(self._bytes(states, parts * batch))
+            shape += [in_warp, batch]
+        scope.emit(f"{self._call('ng::merge_threads', shape, states)};")
+
+    def _prepare_slots(
+        self, scope: Scope, states: list[State], stride: int, count: int, segment: int
+    ) -> tuple[int, int]:
+        """Merges as few threads beforehand as the scratch memory allows. Gives their number, and a batch."""
+        tiling, batches, in_warp = self.tiling, self._batches(states), _in_warp(stride, count)
+        size = tiling.space.real.size * states[0].reducer.reals
+        row = len(states) * self._results(stride, count) | (segment > 1)
+
+        def needed(merged: int, batch: int) -> int:
+            return count // merged * (batch * row * size + round_up(_PADDING, size))
+
+        whole, few = batches[0], [n for n in batches if n * _MOST_BATCHES >= batches[0]]
+        ways = [(1, batch) for batch in few if stride >= _WIDE_STRIDE and whole > 2]
+        ways += [(in_warp, batch) for batch in batches]
+        room = tiling.scratch_limit - tiling.scan_scratch + tiling.spare_shared
+        fitting = (way for way in ways if needed(*way) <= room and (segment == 1 or way[1] == whole))
+        merged, batch = next(fitting, (count, whole))
+        if merged > 1:
+            self._emit_threads(scope, states, stride, merged)
+        self._reserve(needed(merged, batch))
+        return merged, batch
 
     def _results(self, stride: int, count: int) -> int:
         return self.tiling.threads // (stride * count) * stride
+
+
+def _in_warp(stride: int, count: int) -> int:
+    """How many of `count` threads that lie `stride` apart can merge by shuffles."""
+    return gcd(count, WARP // stride) if WARP % stride == 0 else 1

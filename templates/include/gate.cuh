@@ -27,16 +27,14 @@ struct Gate {
 
   Message* const memory;  // zero at launch. It starts with a header for the grid, and one for each team.
   const int size, tiles, steps, merges_per_tile;
+  const int number = blockIdx.x / size, teams = gridDim.x / size;
   int members = size;  // the ranks below this do their own jobs
   Message seen = 0;    // by thread 0
-
-  NG_FUNCTION int number() const { return blockIdx.x / size; }
-  NG_FUNCTION int teams() const { return gridDim.x / size; }
 
   // Blocks that have started, and neither wait at a gate nor have left. Each will make room for another.
   NG_FUNCTION Message* busy_blocks() const { return memory; }
   // From the low end: 16 bits that count blocks, 16 that add up their ranks, and once it is closed, 1 + `present`.
-  NG_FUNCTION Message* gate() const { return memory + (1 + number()) * HEADER; }
+  NG_FUNCTION Message* gate() const { return memory + (1 + number) * HEADER; }
   NG_FUNCTION Message* tickets() const { return gate() + 1; }
 
   // The ranks below this were there in time. 0 if that is not known of any.
@@ -46,9 +44,9 @@ struct Gate {
   NG_FUNCTION int members_among(int present) const { return 4 * (2 * present - size) >= size ? 2 * present - size : 0; }
 
   NG_FUNCTION Job<true> arrive() const {
-    const int rank = blockIdx.x % size;
+    const int rank = blockIdx.x - number * size;
     if (size > 1 && threadIdx.x == 0) fetch_add(gate(), 1 + (Message(rank) << 16)), fetch_add(busy_blocks(), 1);
-    return {rank, number(), tiles, rank * steps, steps, 0, 0};
+    return {rank, number, tiles, rank * steps, steps, 0, 0};
   }
 
   // Some time before the first merge, so that its latency is hidden.
@@ -60,7 +58,7 @@ struct Gate {
   NG_FUNCTION Message await_gate(Message last) const {
     const auto is_open = [&] { return last >> 32 == 0 && int(last & 0xffff) < size; };
     if (!is_open()) return last;
-    const int patience = teams() > 1 ? 8 : 2;  // polls; a block takes some to start where another has just left
+    const int patience = teams > 1 ? 8 : 2;  // polls; a block takes some to start where another has just left
     fetch_add(busy_blocks(), ~0ull);
     for (int idle = 0; last = peek(gate()), is_open(); pause(100)) {
       idle = peek(busy_blocks()) ? 0 : idle + 1;
@@ -71,17 +69,20 @@ struct Gate {
     return last;
   }
 
+  // The shuffle tells the compiler that lanes agree.
+  static NG_FUNCTION int load_for_all(const int* from) { return shuffle_from(load_state(from), 0); }
+
   // Thread 0's `find()`, for every thread.
   template <class Find> static NG_FUNCTION int broadcast(char* scratch, Find find) {
     sync_block();
     if (threadIdx.x == 0) store_state(reinterpret_cast<int*>(scratch), int(find()));
     sync_block();
-    return shuffle_from(load_state(reinterpret_cast<int*>(scratch)), 0);  // tells the compiler that lanes agree
+    return load_for_all(reinterpret_cast<int*>(scratch));
   }
 
-  // Whether the block was there in time.
-  NG_FUNCTION bool pass_gate(char* scratch, int rank) {
-    const int there = broadcast(scratch, [&] { return present(await_gate(seen)); });
+  // Whether the block was there in time, given where thread 0 has left `present`.
+  NG_FUNCTION bool pass_gate(const int* note, int rank) {
+    const int there = load_for_all(note);
     members = members_among(there);
     return rank < there;
   }
@@ -97,11 +98,11 @@ struct Gate {
     await_copies<0>();
     // The blocks that were there in time have posted to the first merge for their own ranks.
     const int ticket = broadcast(scratch, [&] { return fetch_add(tickets(), 1) + present(peek(gate())) - members; });
-    const int missing = size - members, own_tiles = (tiles - number() + teams() - 1) / teams();
+    const int missing = size - members, own_tiles = (tiles - number + teams - 1) / teams;
     const int rank = members + ticket % missing, round = ticket / missing, rounds = own_tiles * merges_per_tile;
     const auto start = [&](int turn, int turns, int first_step, int count, int posts_to) {
-      const int tile = number() + turn * teams();
-      job = {rank, tile, tile + (turns - 1) * teams() + 1, rank * steps + first_step, count, turn * merges_per_tile, posts_to};
+      const int tile = number + turn * teams;
+      job = {rank, tile, tile + (turns - 1) * teams + 1, rank * steps + first_step, count, turn * merges_per_tile, posts_to};
       return turn < own_tiles;
     };
     if (round < rounds) return start(round / merges_per_tile, 1, 0, steps, round);

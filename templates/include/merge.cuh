@@ -31,15 +31,15 @@ template <int STRIDE, int COUNT, class State> struct Lanes {
   }
 };
 
-// At least one state, in memory.
-template <class State, int UNROLLED = 4> struct List {
-  const State* states;
-  int count, stride;
-  template <class F> NG_FUNCTION auto first(F f) const { return f(load_state(states)); }
+// At least one state, of which `get(k)` loads the k-th.
+template <int UNROLLED, class Get> struct List {
+  const Get get;
+  const int count;
+  template <class F> NG_FUNCTION auto first(F f) const { return f(get(0)); }
   template <class F, class Combine> NG_FUNCTION auto fold(F f, Combine combine) const {
     auto total = first(f);
 #pragma unroll UNROLLED
-    for (int k = 1; k < count; k++) total = combine(total, f(load_state(states + k * stride)));
+    for (int k = 1; k < count; k++) total = combine(total, f(get(k)));
     return total;
   }
 };
@@ -97,8 +97,9 @@ template <int STRIDE, int COUNT, class State, int N> NG_FUNCTION void merge_each
 // LANES neighbouring lanes merge a list together, and each gets the result.
 template <int LANES, int UNROLLED = 4, class State> NG_FUNCTION State merge_list(const State* states, int count, int stride) {
   const int lane = threadIdx.x % LANES;
+  const auto get = [first = states + lane * stride, apart = stride * LANES](int k) { return load_state(first + k * apart); };
   State mine;
-  if (lane < count) mine = State::merge(List<State, UNROLLED>{states + lane * stride, (count - lane + LANES - 1) / LANES, stride * LANES});
+  if (lane < count) mine = State::merge(List<UNROLLED, decltype(get)>{get, (count - lane + LANES - 1) / LANES});
   return merge_lanes<1, LANES>(mine);
 }
 
@@ -116,13 +117,13 @@ template <class Visit, class... Arrays> NG_FUNCTION void each_array(char* memory
 
 template <class State, int N, class... Rest> NG_FUNCTION constexpr int length_of(State (*)[N], Rest...) { return N; }
 
-// Merges LISTS lists of COUNT states, which start `apart` apart, into the first state of each.
-template <int THREADS, int LISTS, int COUNT, class State> NG_FUNCTION void merge_in_place(State* states, int apart, int stride) {
+// Merges each of LISTS interleaved lists of COUNT states into its first.
+template <int THREADS, int LISTS, int COUNT, class State> NG_FUNCTION void merge_in_place(State* states) {
   constexpr int LANES = lanes_per_list(THREADS, LISTS, COUNT / 4);
   for (int base = 0; base < LISTS; base += THREADS / LANES) {
     const int list = base + threadIdx.x / LANES;
-    const State merged = merge_list<LANES>(states + list * apart, list < LISTS ? COUNT : 0, stride);
-    if (list < LISTS && threadIdx.x % LANES == 0) store_state(states + list * apart, merged);
+    const State merged = merge_list<LANES>(states + list, list < LISTS ? COUNT : 0, LISTS);
+    if (list < LISTS && threadIdx.x % LANES == 0) store_state(states + list, merged);
   }
 }
 
@@ -146,7 +147,7 @@ NG_FUNCTION void merge_threads(char* scratch, Arrays&... arrays) {
       }, arrays...);
       sync_block();
       if constexpr (!EVERYONE_MERGES) {
-        each_array(scratch, LISTS * PARTS, [](auto&, auto* parts) { merge_in_place<THREADS, LISTS, PARTS>(parts, 1, LISTS); }, arrays...);
+        each_array(scratch, LISTS * PARTS, [](auto&, auto* parts) { merge_in_place<THREADS, LISTS, PARTS>(parts); }, arrays...);
         sync_block();
       }
       each_array(scratch, LISTS * PARTS, [&](auto& states, auto* parts) {
@@ -160,24 +161,86 @@ NG_FUNCTION void merge_threads(char* scratch, Arrays&... arrays) {
   }
 }
 
-// The first ACROSS threads hold a state for each column of a tile, and the others repeat them.
-// Merges each SEGMENT neighbouring columns.
-template <int THREADS, int ACROSS, int SEGMENT, class... Arrays> NG_FUNCTION void merge_segments(char* scratch, Arrays&... arrays) {
-  constexpr int N = length_of(static_cast<Arrays*>(nullptr)...), COLUMNS = ACROSS * N;
-  const int column = fresh_thread_index() % ACROSS * N;
-  sync_block();
-  each_array(scratch, COLUMNS, [&](auto& states, auto* columns) {
+// A block's results for ARRAYS arrays of N states, each found by a few lanes. A result, or slot, takes in the COUNT
+// threads that lie STRIDE apart, of which each MERGED already agree, and SEGMENT neighbouring columns.
+// The states pass through shared memory BATCH at a time, which must be all if there are segments.
+template <int THREADS, int STRIDE, int COUNT, int MERGED, int BATCH, int SEGMENT, class State, int N, int ARRAYS> struct Slots {
+  static constexpr int PARTS = COUNT / MERGED, RESULTS = THREADS / (STRIDE * COUNT) * STRIDE;
+  // Neighbouring threads take neighbouring cells, and the padding keeps the lanes of one slot in different banks.
+  static constexpr int ROW = ARRAYS * RESULTS | (SEGMENT > 1), PITCH = BATCH * ROW + (32 + sizeof(State) - 1) / sizeof(State);
+  static constexpr int IN_BATCH = ARRAYS * RESULTS * BATCH / SEGMENT, TOTAL = N / BATCH * IN_BATCH, LENGTH = PARTS * SEGMENT;
+  static constexpr int LANES = lanes_per_list(THREADS, IN_BATCH, LENGTH / 4), TURNS = (IN_BATCH * LANES + THREADS - 1) / THREADS;
+
+  State* const cells;
+  State* const arrays[ARRAYS];
+  const unsigned thread = ARRAYS * N > 2 ? fresh_thread_index() : threadIdx.x;
+  State found[N / BATCH][TURNS];
+
+  NG_FUNCTION int result() const { return thread / (STRIDE * COUNT) * STRIDE + thread % STRIDE; }
+
+  // In the last padding. What thread 0 stores here before the last barrier of `merge`, all can load after it.
+  NG_FUNCTION int* note() const { return reinterpret_cast<int*>(cells + (PARTS - 1) * PITCH + BATCH * ROW); }
+
+  template <class Meanwhile> NG_FUNCTION void merge(Meanwhile before_last_barrier) {
+    const int member = thread / STRIDE % COUNT;
 #pragma unroll
-    for (int n = 0; n < N; n++)
-      if (threadIdx.x < ACROSS) store_state(columns + column + n, states[n]);
-  }, arrays...);
-  sync_block();
-  each_array(scratch, COLUMNS, [](auto&, auto* columns) { merge_in_place<THREADS, COLUMNS / SEGMENT, SEGMENT>(columns, SEGMENT, 1); }, arrays...);
-  sync_block();
-  each_array(scratch, COLUMNS, [&](auto& states, auto* columns) {
+    for (int batch = 0; batch < N / BATCH; batch++) {
+      sync_block();
 #pragma unroll
-    for (int n = 0; n < N; n++) states[n] = load_state(columns + (column + n) / SEGMENT * SEGMENT);
-  }, arrays...);
+      for (int k = 0; k < ARRAYS * BATCH; k++)
+        if (result() < RESULTS && member % MERGED == 0)
+          store_state(cells + member / MERGED * PITCH + k % BATCH * ROW + k / BATCH * RESULTS + result(), arrays[k / BATCH][batch * BATCH + k % BATCH]);
+      if (batch == N / BATCH - 1) before_last_barrier();
+      sync_block();
+#pragma unroll
+      for (int turn = 0; turn < TURNS; turn++)
+        if (turn * THREADS + thread / 32 * 32 < IN_BATCH * LANES) found[batch][turn] = merge_slot((turn * THREADS + thread) / LANES);
+    }
+  }
+
+  NG_FUNCTION State merge_slot(unsigned slot) const {
+    constexpr int EACH = (LENGTH + LANES - 1) / LANES;
+    const auto get = [&](int turn) {
+      const unsigned k = turn * LANES + thread % LANES, column = (slot < IN_BATCH ? slot : 0) * SEGMENT + k % SEGMENT;
+      const State* const part = cells + k / SEGMENT * PITCH;
+      return k < LENGTH ? load_state(part + (SEGMENT > 1 ? column % N * ROW + column / N : column)) : State();
+    };
+    return merge_lanes<1, LANES>(LENGTH == 1 ? get(0) : State::merge(List<8, decltype(get)>{get, EACH}));
+  }
+
+  // Calls `visit(slot, state)` in one thread for each.
+  template <class Visit> NG_FUNCTION void each_found(Visit visit) const {
+#pragma unroll
+    for (int k = 0; k < N / BATCH * TURNS; k++) {
+      const int slot = (k % TURNS * THREADS + thread) / LANES;
+      if (slot < IN_BATCH && thread % LANES == 0) visit(k / TURNS * IN_BATCH + slot, found[k / TURNS][k % TURNS]);
+    }
+  }
+
+  // Gives every thread its results, which lie in the cells in the order of their slots.
+  NG_FUNCTION void hand_out(int apart) const {
+#pragma unroll
+    for (int k = 0; k < ARRAYS * N; k++) {
+      const unsigned place = k / N * RESULTS + (result() < RESULTS ? result() : 0);
+      arrays[k / N][k % N] = load_state(cells + (SEGMENT > 1 ? (place * N + k % N) / SEGMENT : k % N * ROW + place) * apart);
+    }
+  }
+
+  // After `merge`, if no other block has a part in the results.
+  NG_FUNCTION void share() const {
+    sync_block();
+    each_found([&](int slot, const State& state) { store_state(cells + slot, state); });
+    sync_block();
+    hand_out(1);
+  }
+};
+
+// For arrays of one type, as `Slots` says.
+template <int THREADS, int STRIDE, int COUNT, int MERGED, int BATCH, int SEGMENT, class State, int N, class... More>
+NG_FUNCTION void merge_segments(char* scratch, State (&first)[N], More&... more) {
+  Slots<THREADS, STRIDE, COUNT, MERGED, BATCH, SEGMENT, State, N, 1 + sizeof...(More)> slots{reinterpret_cast<State*>(scratch), {first, more...}};
+  slots.merge([] {});
+  slots.share();
 }
 
 }  // namespace ng

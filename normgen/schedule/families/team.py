@@ -136,6 +136,7 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // prefetched_bytes, typical_steps)) if prefetched else 0
     tiling = replace(tiling, prefetched=prefetched if depth else (), depth=depth, streaming=depth > 0)
+    spare = room - depth * prefetched_bytes
 
     groups, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
     typical_groups = prod(
@@ -179,7 +180,8 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
         teams = ceil_div(groups, ceil_div(groups, teams))
         team = least(floor_div(resident, teams), chunks)
     team = ceil_div(chunks, ceil_div(chunks, least(team, MAX_TEAM)))  # no block is left without work
-    return replace(tiling, team=team, workers=teams, stagger=0 if 1 in (team, teams) else stagger)
+    stagger = 0 if 1 in (team, teams) else stagger
+    return replace(tiling, team=team, workers=teams, stagger=stagger, spare_shared=spare)
 
 
 def _with_one_more_block(tiling: Tiling, target: Target, prefetched_bytes: int) -> Tiling:
