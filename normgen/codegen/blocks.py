@@ -98,7 +98,8 @@ class Blocks:
             case Spread.STEPS if run.from_the_end:
                 return f"{self.steps} - 1 - step"
             case Spread.STEPS:
-                return add(self.first_step(scope), "step")
+                apart = self.team_size if self.tiling.synchronizes_grid else "1"
+                return add(self.first_step(scope), multiply("step", apart))
             case Spread.TURNS:
                 return self.turn
             case Spread.PERSISTENT:

@@ -179,6 +179,7 @@ class _StageWriter:
             prologue=kernel.lines,
             prefetch=prefetch,
             pinned=tiling.pinned,
+            evicts=tiling.evicts,
             loads=loads,
             body=tile.lines,
             epilogue=epilogue.lines,
@@ -216,7 +217,14 @@ class _StageWriter:
         following = f"tile + {blocks.workers}" if is_last and self.loops_over_tiles else ""
         return render_steps(
             StepsView(
-                blocks.steps, bool(tiling.prefetched), tiling.pinned, earlier, self.persists, following, body
+                blocks.steps,
+                bool(tiling.prefetched),
+                tiling.pinned,
+                tiling.evicts,
+                earlier,
+                self.persists,
+                following,
+                body,
             )
         )
 

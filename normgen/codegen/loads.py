@@ -218,6 +218,7 @@ class Loads:
                 pointer, offset, condition = self._address(body, load)
                 arguments = f"slot, {self.frame.flat(self._spread(load)).name}, {add(pointer, offset)}"
                 left = self._elements_left(load, offset)
-                call = f"fetch_within({arguments}, {left})" if left else f"fetch({arguments})"
+                last = ", is_last_read" if self.tiling.evicts else ""
+                call = f"fetch_within({arguments}, {left}{last})" if left else f"fetch({arguments}{last})"
                 body.emit(guarded(condition, f"{self._prefetched(body, load)}.{call};"))
         return scope.lines

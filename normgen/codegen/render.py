@@ -20,6 +20,7 @@ class StepsView:
     steps: str
     prefetches: bool  # some of it, in shared memory
     pinned: bool
+    evicts: bool
     earlier: int  # how many such loops the tile has been through
     persists: bool
     following: str  # the tile to start on its way meanwhile, if any
@@ -42,6 +43,7 @@ class StageView:
     prologue: Lines
     prefetch: Lines
     pinned: bool
+    evicts: bool
     stagger: str  # a statement that delays some blocks
     loads: Lines
     body: Lines

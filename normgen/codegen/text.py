@@ -33,7 +33,8 @@ static_assert static_cast struct switch template this thread_local throw true tr
 typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 threadIdx blockIdx blockDim gridDim warpSize assert errno linux unix math_errhandling offsetof"""
 _SKELETON = """ng i j tile slot step turn prefetched_steps prefetch scratch scan_scratch team
-cluster table cells shared block job own_job work THREADS PACKS VECTOR_WIDTH DEPTH"""
+cluster table cells shared block job own_job work steps_ahead again is_last_read
+THREADS PACKS VECTOR_WIDTH DEPTH"""
 _LONGEST_COMMENT = 240  # a statement is quoted beside each of its reductions
 
 

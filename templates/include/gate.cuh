@@ -11,7 +11,7 @@
 
 namespace ng {
 
-// A range of a team's tiles, and of one rank's steps in each.
+// A range of a team's tiles, and of one rank's steps in each. The ranks take a tile's steps in turn, which suits memory.
 template <bool OWN> struct Job {
   static constexpr int REPLAY = -1;
   int rank, first_tile, end_tile, first_step, steps;
@@ -46,7 +46,7 @@ struct Gate {
   NG_FUNCTION Job<true> arrive() const {
     const int rank = blockIdx.x - number * size;
     if (size > 1 && threadIdx.x == 0) fetch_add(gate(), 1 + (Message(rank) << 16)), fetch_add(busy_blocks(), 1);
-    return {rank, number, tiles, rank * steps, steps, 0, 0};
+    return {rank, number, tiles, rank, steps, 0, 0};
   }
 
   // Some time before the first merge, so that its latency is hidden.
@@ -102,7 +102,7 @@ struct Gate {
     const int rank = members + ticket % missing, round = ticket / missing, rounds = own_tiles * merges_per_tile;
     const auto start = [&](int turn, int turns, int first_step, int count, int posts_to) {
       const int tile = number + turn * teams;
-      job = {rank, tile, tile + (turns - 1) * teams + 1, rank * steps + first_step, count, turn * merges_per_tile, posts_to};
+      job = {rank, tile, tile + (turns - 1) * teams + 1, first_step * size + rank, count, turn * merges_per_tile, posts_to};
       return turn < own_tiles;
     };
     if (round < rounds) return start(round / merges_per_tile, 1, 0, steps, round);

@@ -96,6 +96,22 @@ template <int BYTES, bool IN_L1 = false> NG_FUNCTION void copy_async(void* share
   write<BYTES>(shared, read<BYTES>(global));
 #endif
 }
+// The same. If `last`, this kernel will not ask for the bytes again, so they leave L2 first.
+template <int BYTES, bool IN_L1> NG_FUNCTION void copy_async(void* shared, const void* global, bool last) {
+#if __CUDA_ARCH__ == 900
+  if constexpr (BYTES == 16 && !IN_L1) {
+    unsigned long long first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    // ptxas 13.0 writes an illegal instruction if it can move a part of the shared address to a uniform register.
+    // The minimum changes no address, and keeps it whole.
+    const unsigned to = min(shared_address(shared), 0x7ffffff0u);
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "l"(last ? first : normal) : "memory");
+    return;
+  }
+#endif
+  copy_async<BYTES, IN_L1>(shared, global);
+}
 NG_FUNCTION void end_copy_batch() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -15,17 +15,18 @@ template <class T, int N, int PACKS, int THREADS, int ALIGN, bool IN_L1 = false>
     return memory + (((slot * PACKS + i) * PIECES + piece) * THREADS + threadIdx.x) * ALIGN;
   }
 
-  NG_FUNCTION void fetch(int slot, int i, const T* from) const {
+  // `last` is one bool, as for `copy_async`, or nothing.
+  template <class... Last> NG_FUNCTION void fetch(int slot, int i, const T* from, Last... last) const {
 #pragma unroll
-    for (int k = 0; k < PIECES; k++) copy_async<ALIGN, IN_L1>(place(slot, i, k), from + k * (ALIGN / sizeof(T)));
+    for (int k = 0; k < PIECES; k++) copy_async<ALIGN, IN_L1>(place(slot, i, k), from + k * (ALIGN / sizeof(T)), last...);
   }
 
-  NG_FUNCTION void fetch_within(int slot, int i, const T* from, i64 left) const {
-    if (left >= N) return fetch(slot, i, from);
-    Pack<T, N> last = {};
-    last.template load_within<ALIGN>(from, left);
+  template <class... Last> NG_FUNCTION void fetch_within(int slot, int i, const T* from, i64 left, Last... last) const {
+    if (left >= N) return fetch(slot, i, from, last...);
+    Pack<T, N> rest = {};
+    rest.template load_within<ALIGN>(from, left);
 #pragma unroll
-    for (int k = 0; k < PIECES; k++) write<ALIGN>(place(slot, i, k), last.template piece<ALIGN>(k));
+    for (int k = 0; k < PIECES; k++) write<ALIGN>(place(slot, i, k), rest.template piece<ALIGN>(k));
   }
 
   NG_FUNCTION Pack<T, N> get(int slot, int i) const {

@@ -91,7 +91,7 @@ inline void prefetch_to_l2(const void* from, int bytes) {
   if (bytes % 16) machine::check_access(static_cast<const char*>(from) + bytes, 16, machine::READ);  // fails
 }
 
-template <int BYTES, bool IN_L1 = false> void copy_async(void* shared, const void* global) {
+template <int BYTES, bool IN_L1 = false> void copy_async(void* shared, const void* global, bool = false) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
   machine::copy_async(shared, global, BYTES);
 }

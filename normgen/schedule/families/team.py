@@ -30,6 +30,8 @@ from normgen.schedule.target import Target
 
 FEW_REGISTERS = 40  # for a thread; ptxas takes a few more unless it is told not to
 LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
+FEW_TEAMS = 2  # more of them over columns are out of step, and then a ring beats pinning
+MOST_SPARE = 100  # bytes of shared memory for a thread; merges gain nothing from more
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class TeamConfig(LayoutConfig):
     solo: int | None = None  # whether a block has a reduction group to itself
     stay: int | None = None  # and then goes on to the next
     stagger: int | None = None  # in percent of the usual delay
+    evicts: int | None = None  # see `Tiling.evicts`
 
 
 def _applies(stage: Stage) -> bool:
@@ -53,14 +56,45 @@ def _tilings(stage: Stage, target: Target, config: TeamConfig) -> Iterator[Tilin
     reads_twice = usual.main.dims and (usual.pinned or not usual.prefetched)
     leaner = read_back(stage) if reads_twice else None
     usual = (leaner and _usual(leaner, target, config)) or usual
-    yield usual
+    yield _with_l2_policy(_pinned_or_not(usual, target) if config.pinned is None else usual, target, config)
     if config == TeamConfig() and not target.trusts_l2 and _overflows_the_chip(usual, target):
         yield from _on_chip(usual, target)
 
 
+def _pinned_or_not(tiling: Tiling, target: Target) -> Tiling:
+    """Settles it for teams over columns, where L2 can be told which steps to keep."""
+    if not (target.trusts_l2 and tiling.has_columns and tiling.team != 1 and _prefetches_all(tiling)):
+        return tiling
+    teams, tiles = (
+        tiling.space.estimate(n, target.sms) for n in (tiling.workers, tiling.count(Spread.PERSISTENT))
+    )
+    # Pinned steps set out one after another, so the arithmetic on several inputs starts with the first.
+    nearly_fits = teams == tiles and 3 * _steps(tiling, target) <= 4 * tiling.depth
+    is_brief = nearly_fits and len(tiling.prefetched) > 1
+    return replace(tiling, pinned=is_brief or (tiling.pinned and teams <= FEW_TEAMS))
+
+
+def _with_l2_policy(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
+    """A lone team that pins tile after tile does better without, since those steps are L2's oldest anyway."""
+    has_two_sweeps = tiling.prefetched and not any(map(tiling.stage.phase, tiling.stage.block_reductions))
+    teams, tiles = (
+        tiling.space.estimate(n, target.sms) for n in (tiling.workers, tiling.count(Spread.PERSISTENT))
+    )
+    pays = chosen(config.evicts, not (tiling.pinned and teams == 1 < tiles))
+    return replace(tiling, evicts=bool(target.trusts_l2 and has_two_sweeps and pays))
+
+
+def _prefetches_all(tiling: Tiling) -> bool:
+    return 0 < len(tiling.prefetched) == len(tiling.stage.streamed_reads)
+
+
+def _steps(tiling: Tiling, target: Target) -> int:
+    """Of one block in one tile, at typical sizes."""
+    return tiling.space.estimate(ceil_div(tiling.chunks(tiling.main), tiling.team), target.sms)
+
+
 def _overflows_the_chip(tiling: Tiling, target: Target) -> bool:
-    steps = tiling.space.estimate(ceil_div(tiling.chunks(tiling.main), tiling.team), target.sms)
-    return steps > max(tiling.depth, 1) and bool(read_twice(tiling.stage))
+    return _steps(tiling, target) > max(tiling.depth, 1) and bool(read_twice(tiling.stage))
 
 
 def _on_chip(usual: Tiling, target: Target) -> Iterator[Tiling]:
@@ -108,8 +142,7 @@ def _on_whole_sms(tiling: Tiling, target: Target) -> TeamConfig | None:
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     team = space.estimate(tiling.team, target.sms)
     overflows = (tiling.pinned and team >= LARGE_TEAM) or team > 1.5 * target.sms
-    prefetches_all = 0 < len(tiling.prefetched) == len(stage.streamed_reads)
-    if first is tiling.main or not overflows or not prefetches_all:
+    if first is tiling.main or not overflows or not tiling.prefetched:
         return None
     (narrow, wide), line = COLUMN_LINES, first.width * min(map(stage.item_bytes, tiling.prefetched))
     wide_group = space.typical(tiling.main.dims) * wide * len(tiling.prefetched)
@@ -136,7 +169,7 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // prefetched_bytes, typical_steps)) if prefetched else 0
     tiling = replace(tiling, prefetched=prefetched if depth else (), depth=depth, streaming=depth > 0)
-    spare = room - depth * prefetched_bytes
+    spare = min(room - depth * prefetched_bytes, tiling.threads * MOST_SPARE)
 
     groups, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
     typical_groups = prod(
@@ -156,11 +189,9 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
         workers = least(groups, resident) if stays else groups
         alone = tiling.blocks_per_sm == 1 and not stays
         tiling = replace(tiling, workers=workers, pinned=pinned, stagger=stagger // 2 if alone else 0)
-        return (
-            tiling
-            if stays or config.per_sm
-            else _with_one_more_block(tiling, target, depth * prefetched_bytes)
-        )
+        if stays:
+            return replace(tiling, spare_shared=spare)
+        return tiling if config.per_sm else _with_one_more_block(tiling, target, depth * prefetched_bytes)
 
     # Memory idles during a grid-wide reduction, unless other teams are out of step. Where they cannot be,
     # it is cheaper to have half as many, and to read half of each group again from L2.

@@ -79,6 +79,7 @@ class Tiling:
     pinned: bool = False
     stagger: int = 0  # nanoseconds by which the first tiles start later, for each block before theirs
     streaming: bool = False  # outputs leave L2 first, which keeps it for what is read twice
+    evicts: bool = False  # so do prefetched steps that will not be read from there again
     spare_shared: int = 0  # bytes that prefetching leaves over, beyond `scratch_limit`
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     ragged: bool = False  # the innermost dim is of odd size, so vectors start before each of its rows
