@@ -11,6 +11,7 @@ from normgen.schedule.loop_ir.nest import Loops
 from normgen.schedule.loop_ir.tiling import MAX_TEAM, SCRATCH_PER_THREAD, WARP, Spread, round_up
 
 _AT_ONCE = 2  # arrays of states, which is what the scratch memory has room for
+_MOST_SPARE = 224  # bytes for a thread; more of what prefetching leaves over is better left to L1
 _PADDING = 32  # bytes after each part, as `Slots` in merge.cuh has them
 _WIDE_STRIDE = 8  # threads; from here shuffles merge so few of them that shared memory alone is faster
 _MOST_BATCHES = 2  # in which that still holds
@@ -22,6 +23,7 @@ class Merges:
     def __init__(self, states: States) -> None:
         self.states = states
         self.tiling = states.tiling
+        self._spare = min(self.tiling.spare_shared, self.tiling.threads * _MOST_SPARE)
         self.merges = False  # whether any thread does with another
         self.scratch_bytes = 0
         self.messages = 0  # that one block posts to its team at once
@@ -93,7 +95,7 @@ class Merges:
         shape, in_warp = [stride, count], _in_warp(stride, count)
         if in_warp < count:
             parts = self._results(stride, count) * (count // in_warp)
-            room = self.tiling.threads * SCRATCH_PER_THREAD
+            room = self.tiling.threads * SCRATCH_PER_THREAD + self._spare
             batch = next((n for n in self._batches(states) if self._bytes(states, parts * n) <= room), 1)
             self._reserve(self._bytes(states, parts * batch))
             shape += [in_warp, batch]
@@ -113,7 +115,7 @@ class Merges:
         whole, few = batches[0], [n for n in batches if n * _MOST_BATCHES >= batches[0]]
         ways = [(1, batch) for batch in few if stride >= _WIDE_STRIDE and whole > 2]
         ways += [(in_warp, batch) for batch in batches]
-        room = tiling.scratch_limit - tiling.scan_scratch + tiling.spare_shared
+        room = tiling.scratch_limit - tiling.scan_scratch + self._spare
         fitting = (way for way in ways if needed(*way) <= room and (segment == 1 or way[1] == whole))
         merged, batch = next(fitting, (count, whole))
         if merged > 1:

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Self
 
 from normgen.schedule.families.config import Config
+from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import CLUSTERED_SMS, SMS, IntExpr, ceil_div, floor_div, least, most, times
 from normgen.schedule.loop_ir.nest import Nest
 from normgen.schedule.loop_ir.registers import REGISTER_SLACK, registers_needed
@@ -86,7 +87,12 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     ahead = [load for load in ahead if stage.space.typical(looped - load.axes) <= MOST_SHARING]
     prefetched = {load: tiling.threads * nest.slot_bytes(load) for load in ahead if nest.can_prefetch(load)}
     streamed = sum(size for load, size in prefetched.items() if stage.is_streamed(load))
-    in_flight = target.profile.bytes_in_flight + BYTES_PER_MERGE * len(stage.block_reductions)
+    # Copies of less than a whole vector pass through L1, where more of them only crowd each other out.
+    is_narrow = any(
+        stage.is_streamed(load) and nest.access(load).alignment < VECTOR_BYTES for load in prefetched
+    )
+    merges = 0 if is_narrow else len(stage.block_reductions)
+    in_flight = target.profile.bytes_in_flight + BYTES_PER_MERGE * merges
 
     registers = min(
         MAX_REGISTERS,
@@ -110,7 +116,8 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     depth = max(0, min(config.depth or wanted, room // sum(prefetched.values()))) if prefetched else 0
     streaming = depth == 1 or tiling.team != 1  # long rows, which leave many partial sums for L2 to keep
     tiling = replace(tiling, prefetched=tuple(prefetched) if depth else (), depth=depth, streaming=streaming)
-    return replace(tiling, workers=_workers(tiling))
+    spare = room - depth * sum(prefetched.values()) if depth else 0
+    return replace(tiling, workers=_workers(tiling), spare_shared=spare)
 
 
 def _has_one_tile(tiling: Tiling, target: Target) -> bool:

@@ -31,7 +31,6 @@ from normgen.schedule.target import Target
 FEW_REGISTERS = 40  # for a thread; ptxas takes a few more unless it is told not to
 LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
 FEW_TEAMS = 2  # more of them over columns are out of step, and then a ring beats pinning
-MOST_SPARE = 100  # bytes of shared memory for a thread; merges gain nothing from more
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,7 @@ def _share(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
     typical_steps = -(-space.typical(rows) // main.width)
     depth = max(0, min(room // prefetched_bytes, typical_steps)) if prefetched else 0
     tiling = replace(tiling, prefetched=prefetched if depth else (), depth=depth, streaming=depth > 0)
-    spare = min(room - depth * prefetched_bytes, tiling.threads * MOST_SPARE)
+    spare = room - depth * prefetched_bytes if depth else 0
 
     groups, chunks = tiling.count(Spread.PERSISTENT), tiling.chunks(main)
     typical_groups = prod(
