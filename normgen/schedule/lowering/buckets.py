@@ -93,15 +93,16 @@ class _Buckets:
         lowering.writes.append(Write(self._turns.tensor, turn, self._placing, own_kernel=True))
         self._tables: dict[str, Node] = {}
         places = (*scatter.indexed, self.slot), (*scatter.positions, turn)
+        has_planes = space.memory_order(scatter.axes)[0] in destinations
         for dim in self.sources:
             dtype = DType.I32 if (space.dims[dim].limit or 2**31) < 2**31 else DType.I64
             table = space.add_temporary("bucket", dtype, [*destinations, self.slot], rarely_touched=True)
             # A position + 1, so that the 0 of a slot that is not read is no source.
             source = apply("add", Index(dim), 1)
             lowering.writes.append(Write(table.name, source, self._placing, *places, own_kernel=True))
-            self._tables[dim] = apply(
-                "bit_and", table.load(), 2 ** (8 * dtype.size - 1) - 1
-            )  # shows its range
+            # Showing its range shortens the arithmetic for each plane, but costs rows registers.
+            bounded = apply("bit_and", table.load(), 2 ** (8 * dtype.size - 1) - 1)
+            self._tables[dim] = bounded if has_planes else table.load()
         taken = apply("where", apply("lt", Index(self.slot), self._counts), Index(self.slot), -1)
         self.listed = self._sources_at({self.slot: taken})
         if all(map(is_smooth, scatter.positions)):
