@@ -52,8 +52,7 @@ def _branched(name: str, pattern: Pattern, partial: PartialPlan, fallback: Fallb
     verdicts = most(own.workspace_bytes, usual.workspace_bytes)
     starts = plus(verdicts, VERDICT_COUNT * DType.I32.size)
     offsets = {VERDICTS: verdicts, STARTS: starts, ENDS: plus(starts, DType.I32.size)}
-    starts_bytes = times(plus(segmentation.segments.size, 1), DType.I32.size)
-    ids_bytes = times(segmentation.rows.size, space.buffers[segmentation.ids.tensor].dtype.size)
+    starts_bytes = times(plus(segmentation.in_all(segmentation.segments), 1), DType.I32.size)
     steps = [
         check_ids(f"{name}_starts_kernel", space, fallback),
         *(replace(step, schedule=f"{step.schedule}, if they are") for step in own.steps),
@@ -63,7 +62,7 @@ def _branched(name: str, pattern: Pattern, partial: PartialPlan, fallback: Fallb
         [_in_workspace(step, offsets) for step in steps],
         own.zeroed_bytes,
         plus(starts, _padded(starts_bytes)),
-        total([own.moved_bytes, ids_bytes, starts_bytes]),
+        total([own.moved_bytes, segmentation.bytes_of_ids, starts_bytes]),
         own.in_place & usual.in_place,
     )
 

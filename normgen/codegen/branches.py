@@ -7,7 +7,7 @@ from normgen.codegen.plan import WORKSPACE, Address, Kernel, Launch, Number
 from normgen.codegen.render import environment
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, times
-from normgen.schedule.loop_ir.space import MEMBER, STARTS, Space
+from normgen.schedule.loop_ir.space import STARTS, Space
 from normgen.schedule.search.partial_plan import Fallback
 
 VERDICTS = ".verdicts"
@@ -40,13 +40,24 @@ class Branch:
 
 def check_ids(name: str, space: Space, fallback: Fallback) -> Launch:
     signature, segmentation = KernelSignature(space, wide=False), fallback.segmentation
-    ids, rows = space.buffers[segmentation.ids.tensor], segmentation.rows.size
-    each = max(1, min(segmentation.rows.typical // (VERDICT_COUNT * _THREADS), _MOST_ROWS_PER_THREAD))
-    arguments = [
+    ids, rows = segmentation.buffer, segmentation.in_all(segmentation.rows)
+    typical = space.estimate(rows, 0)
+    each = max(1, min(typical // (VERDICT_COUNT * _THREADS), _MOST_ROWS_PER_THREAD))
+    vector = [
         signature.pointer(ids),
-        signature.number(ids.strides[MEMBER], "stride"),
-        signature.number(rows, "rows"),
+        signature.number(ids.strides[segmentation.rows.name], "stride"),
+        signature.number(segmentation.rows.size, "rows"),
         signature.number(segmentation.segments.size, "segments"),
+    ]
+    reader = f"ng::vector_of_ids({', '.join(vector)})"
+    for dim in segmentation.batch:
+        stride, size = (
+            signature.number(ids.strides[dim.name], "batch_stride"),
+            signature.number(dim.size, "batch"),
+        )
+        reader = f"ng::batch_of_ids({reader}, {stride}, {size})"
+    arguments = [
+        reader,
         signature.number(least(fallback.longest, rows), "longest"),
         signature.argument("int*", "starts", Address(STARTS)),
         signature.argument("int*", "verdicts", Address(VERDICTS)),

@@ -74,8 +74,9 @@ class KernelSignature:
 class Frame:
     """The loop counters and the shared-memory layout of one stage."""
 
-    def __init__(self, signature: KernelSignature, tiling: Tiling) -> None:
+    def __init__(self, signature: KernelSignature, tiling: Tiling, takes_turns: bool) -> None:
         self.signature, self.tiling, self.space = signature, tiling, signature.space
+        self.takes_turns = takes_turns  # each block of the grid does the work of several
         self.nest = nest = Nest(tiling)
         self.shared: list[str] = []  # the declarations of what lies in shared memory, in its order there
         self.shared_bytes = 0

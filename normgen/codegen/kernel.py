@@ -1,6 +1,6 @@
 """Writes the stages of one launch as a kernel, whatever their families."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from normgen.codegen.accumulate import Accumulation
 from normgen.codegen.blocks import Blocks
@@ -46,14 +46,14 @@ def write_kernel(
 ) -> WrittenKernel:
     """Each stage has the next so many blocks of the grid."""
     signature, mailboxes = KernelSignature(space, wide), f".{name}.mailboxes"
-    takes_turns = branch and not any(tiling.blocks_synchronize or tiling.stagger for tiling in tilings)
-    if takes_turns:  # its blocks are then out of order, and would prefetch in vain
-        tilings = [replace(tiling, lookahead=()) for tiling in tilings]
+    takes_turns = bool(branch) and not any(t.blocks_synchronize or t.stagger for t in tilings)
     blocks: IntExpr = 0
     writers, stages = [], []
     for tiling in tilings:
         start, blocks = blocks, plus(blocks, tiling.blocks)
-        writers.append(_StageWriter(Frame(signature, tiling), start, blocks, is_last=tiling is tilings[-1]))
+        writers.append(
+            _StageWriter(Frame(signature, tiling, takes_turns), start, blocks, is_last=tiling is tilings[-1])
+        )
         stages.append(writers[-1].view(mailboxes))
     first, headers = writers[0], dict.fromkeys(header for writer in writers for header in writer.headers())
     shared_bytes = max(writer.frame.shared_bytes for writer in writers)

@@ -12,7 +12,12 @@ def emit_lookahead(scope: Scope, blocks: Blocks) -> None:
     """Each block has an equal share of each tensor, counted in vectors."""
     tiling, signature, space = blocks.tiling, blocks.signature, blocks.tiling.space
     size = total(map(space.bytes_of, tiling.lookahead))
-    ahead = signature.number(ceil_div(times(tiling.blocks, LOOKAHEAD_BYTES), size), "ahead")
+    if (
+        blocks.frame.takes_turns
+    ):  # then blocks drift apart, and only a block's own next turn is sure to come soon
+        ahead = f"{signature.index}(gridDim.x)"
+    else:
+        ahead = signature.number(ceil_div(times(tiling.blocks, LOOKAHEAD_BYTES), size), "ahead")
     later = f"{signature.index}({blocks.block}) {'-' if tiling.backwards else '+'} {ahead}"
     lines = []
     for buffer in tiling.lookahead:

@@ -13,7 +13,7 @@ from normgen.codegen.plan import Number
 from normgen.codegen.scope import Scope
 from normgen.codegen.text import add, both, grouped, guarded, multiply
 from normgen.ir.nodes import NO_AXES, Axes
-from normgen.schedule.int_expr import IntExpr, ceil_div, same_product, times
+from normgen.schedule.int_expr import IntExpr, Operation, ceil_div, same_product, times
 from normgen.schedule.loop_ir.nest import NO_LOOPS, Loops
 from normgen.schedule.loop_ir.space import MEMBER, STARTS, Buffer
 from normgen.schedule.loop_ir.tiling import Run, Spread, Stretch
@@ -63,19 +63,21 @@ class Places:
 
     def find_members(self, scope: Scope) -> None:
         """Defines where the thread's segment starts, the count of its rows, and the steps that they take."""
-        signature, segment = self.signature, self.space.segment_dim
-        starts, at = signature.pointer(self.space.buffers[STARTS]), self.coordinate(scope, segment)
-        exists, first, count = (
-            self.exists(scope, frozenset({segment})),
-            self._first_row,
-            signature.size(MEMBER),
-        )
+        signature, segment, bounds = self.signature, self.space.segment_dim, self.space.buffers[STARTS]
+        start = add(signature.pointer(bounds), self.offset(scope, bounds, NO_LOOPS))
+        first, count = self._first_row, signature.size(MEMBER)
         width, owner = self.tiling.main.width, self.tiling.thread_stride(self.nest.run_of[segment])
         scope.emit(
             f"int {first} = 0, {count} = 0;",
-            guarded(exists, f"{first} = {starts}[{at}], {count} = {starts}[{at} + 1] - {first};"),
+            guarded(self.exists(scope, bounds.dims), f"ng::find_members({start}, {first}, {count});"),
             f"const int {self.blocks.steps} = ng::steps_in_warp<{owner}>(({count} + {width - 1}) / {width});",
         )
+        for dim in bounds.dims - {segment}:  # bounds count through the whole batch
+            average = self.space.dims[MEMBER].size
+            assert isinstance(average, Operation), "the rows, divided by the segments"
+            scope.emit(
+                f"{first} -= {multiply(self.coordinate(scope, dim), signature.number(average.left, 'rows'))};"
+            )
 
     @property
     def _first_row(self) -> str:

@@ -48,10 +48,9 @@ def needed_bytes(op: Op, job: Job, timed: TimedPlan) -> dict[str, int]:
 def _bytes_read(timed: TimedPlan) -> Counter[str]:
     """As if no two places of a gather were the same."""
     space, found = timed.space, Counter[str]()
-    reads = {read for kernel in timed.kernels for read in kernel.counts.stage.reads}
-    if timed.fallback:
-        reads.add(space.buffers[timed.fallback.segmentation.ids.tensor].load())
-    for read in reads:
+    if fallback := timed.fallback:
+        found[fallback.segmentation.ids.tensor] = timed.value(fallback.segmentation.bytes_of_ids)
+    for read in {read for kernel in timed.kernels for read in kernel.counts.stage.reads}:
         buffer = space.buffers[read.tensor]
         size = space.typical(read.axes) * buffer.dtype.size // (2 if buffer.dtype.is_packed else 1)
         found[buffer.base or buffer.name] += min(size, timed.bytes_of(buffer))

@@ -37,12 +37,34 @@ template <int OWNER_THREADS> NG_FUNCTION int steps_in_warp(int steps) {
   return steps;
 }
 
+NG_FUNCTION void find_members(const int* start, int& first_row, int& count) { first_row = start[0], count = start[1] - start[0]; }
+
+template <class Read> struct Ids {
+  Read of_row;  // takes the row, and an offset in memory
+  int rows, segments;
+};
+
+template <class Id> NG_FUNCTION auto vector_of_ids(const Id* ids, int stride, int rows, int segments) {
+  const auto of_row = [=](int row, int offset) { return i64(ids[offset + row * stride]); };
+  return Ids<decltype(of_row)>{of_row, rows, segments};
+}
+
+// As one vector, in which the rows and the segments of each follow those of the one before.
+template <class Read> NG_FUNCTION auto batch_of_ids(Ids<Read> one, int stride, int size) {
+  const auto of_row = [=](int row, int) {
+    const int place = unsigned(row) / unsigned(one.rows);
+    const i64 id = one.of_row(row - place * one.rows, place * stride);
+    return in_range(id, one.segments) ? id + place * one.segments : -1;
+  };
+  return Ids<decltype(of_row)>{of_row, one.rows * size, one.segments * size};
+}
+
 // Writes the first row of each segment, and after them `rows`. It objects to ids that fall or are out of range, to
 // a segment of over about `longest` rows, and to more empty segments in a row than one thread should write.
-template <int THREADS, int EACH, class Id>
-NG_FUNCTION void find_starts(const Id* ids, int stride, int rows, int segments, int longest, int* starts, int* verdicts) {
+template <int THREADS, int EACH, class Read> NG_FUNCTION void find_starts(Ids<Read> ids, int longest, int* starts, int* verdicts) {
   constexpr unsigned MOST_EMPTY = 1024;  // a power of two
-  const auto id_of = [&](int row) { return i64(ids[minimum(row, rows - 1) * stride]); };
+  const int rows = ids.rows, segments = ids.segments;
+  const auto id_of = [&](int row) { return ids.of_row(minimum(row, rows - 1), 0); };
   const int lane = threadIdx.x % 32, thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
   if (threadIdx.x < VERDICTS && threadIdx.x % gridDim.x == blockIdx.x) write<4>(verdicts + threadIdx.x, {});
   sync_block();

@@ -1,5 +1,7 @@
 """Random ops that reduce again and again by one vector of ids, which is mostly sorted."""
 
+from math import prod
+
 import numpy as np
 
 from tests.kernels import data
@@ -20,7 +22,13 @@ class _SegmentsWriter(Writer):
         self.sizes["S"] = (segments,)
         self.keywords["S"] = segments
         self.parameters.append("S: axis")
-        self._input("ids", [(self.rows,)], self._ids(count, segments), "int")
+        others = [axis for axis in named if axis != self.rows]
+        self.batch = frozenset(self.random.sample(others, 1) if others and self.random.random() < 0.3 else ())
+        vectors = [
+            self._ids(count, segments) for _ in range(prod(self.sizes[axis][0] for axis in self.batch))
+        ]
+        slots = [(axis,) for axis in (*self.batch, self.rows)]
+        self._input("ids", slots, np.reshape(vectors, self._shape(slots)), "int")
         self.random.choice([self._normalize_segments, self._softmax])(self.values[0])
 
     def _ids(self, count: int, segments: int) -> np.ndarray:
@@ -37,7 +45,7 @@ class _SegmentsWriter(Writer):
         return [*[self._unary, self._scale, self._combine] * 2, *elsewhere, *own * 3]
 
     def _has_rows(self, value: Value) -> bool:
-        return self.rows in value.axes and "S" not in value.axes
+        return bool(self.rows) and value.axes >= {self.rows, *self.batch} and "S" not in value.axes
 
     def _reduction(self, function: str, value: Value) -> tuple[str, frozenset[str]]:
         over = (self._some(value.axes, 0) if self.random.random() < 0.3 else frozenset()) | {self.rows}
@@ -48,7 +56,7 @@ class _SegmentsWriter(Writer):
         if not self._has_rows(value):
             return self._unary(value)
         pooled, axes = self._reduction(self.random.choice(_REDUCTIONS), value)
-        self._assign(f"{pooled}[S = ids]", axes - {"S"} | {self.rows})
+        self._assign(f"{pooled}[S = ids]", axes - {"S"} | {self.rows} | self.batch)
         self._binary(value, self.values[-1])
 
     def _softmax(self, value: Value) -> None:
@@ -68,7 +76,7 @@ class _SegmentsWriter(Writer):
     def _from_segments(self, value: Value) -> None:
         if "S" not in value.axes or self.rows in value.axes:
             return self._normalize_segments(value)
-        self.homes.append(value.axes - {"S"} | {self.rows})
+        self.homes.append(value.axes - {"S"} | {self.rows} | self.batch)
         self._assign(f"{value.name}[S = ids]", self.homes[-1])
 
     def _within_rows(self, value: Value) -> None:

@@ -168,12 +168,13 @@ def test_what_only_an_empty_segment_would_gather_is_not_reported(device, keep_on
     verify(branched(spec), inputs, {}, device.put, device.get)
 
 
-def test_edges_that_gather_their_nodes(device, keep_only):
+@pytest.mark.parametrize("sizes", ["M: axis = size(N)", "M: axis = 11, N = 11"])
+def test_edges_that_gather_their_nodes(device, keep_only, sizes):
     keep_only(is_sorted=True)
-    spec = """op edges(a: [N, H], b: [N, H], src: int[E], dst: int[E], M: axis = size(N)) -> y: [E, H] {
+    spec = f"""op edges(a: [N, H], b: [N, H], src: int[E], dst: int[E], {sizes}) -> y: [E, H] {{
         w = exp(a[N = src] * b[N = dst])
         y = w / sum(w, E, M = dst)[M = dst]
-    }"""
+    }}"""
     ids = [data.indices(90, 11), np.sort(data.indices(90, 11))]
     verify(branched(spec), [data.normal((11, 4)), data.normal((11, 4)), *ids], {}, device.put, device.get)
 
@@ -215,3 +216,58 @@ def test_only_a_large_call_has_a_branch(rows, wanted):
     inputs = {"x": tensor(rows, 256), "ids": tensor(rows, dtype="i64"), "weight": tensor(256)}
     for found in planned(operator, **inputs):
         assert ("owners" in found.families) == wanted
+
+
+BATCHED = """op batched(x: [B, N, C], ids: int[B, N], shift: [G, C], weight: [C]) -> (y, top: [B, G, C]) {
+    top = max(x + index(N), N, G = ids)
+    rstd = rsqrt(var(x, N, G = ids) + 1e-5)
+    y = (x - mean(x, N, G = ids)[G = ids]) * rstd[G = ids] * weight + shift[G = ids]
+}"""
+
+
+@pytest.mark.parametrize(
+    "lengths, lay_out, is_sorted",
+    [
+        ([[9, 0, 21, 0], [0, 0, 0, 30], [30, 0, 0, 0], [7, 8, 9, 6]], data.unchanged, True),
+        ([[9, 21, 0], [0, 14, 16]], data.transposed, True),
+        ([[9, 0, 21]], data.unchanged, True),
+        ([[9, 0, 21], [5, 5, 20]], lambda array: array[..., ::-1], False),
+    ],
+)
+def test_a_batch_of_ids(device, keep_only, lengths, lay_out, is_sorted):
+    keep_only(is_sorted)
+    ids = lay_out(np.stack([*map(of_lengths, lengths)]))
+    inputs = [lay_out(data.normal((*ids.shape, 8))), ids, data.normal((len(lengths[0]), 8)), data.normal(8)]
+    verify(branched(BATCHED), inputs, {}, device.put, device.get)
+
+
+def test_an_id_out_of_range_does_not_pass_for_one_of_the_next_in_the_batch(device):
+    ids = data.array([[0, 0, 1, 2], [0, 0, 1, 1]], "i64")
+    with pytest.raises(normgen.BadIndex):
+        branched(BATCHED)(
+            *map(device.put, (data.normal((2, 4, 8)), ids, data.normal((2, 8)), data.normal(8)))
+        )
+        normgen.synchronize()
+
+
+def test_the_spelling_of_traced_code_takes_one_kernel(device, keep_only):
+    keep_only(is_sorted=True)
+    spec = """op soft(x: [N, C], ids: int[N], K: axis = 5, P: axis = 5) -> y {
+        top = where(sum(1, N, K = ids) > 0, max(detach(x), N, K = ids), 0.0)
+        w = exp(x - top[K = where(ids < 0, ids + size(K), ids)])
+        y = w / (sum(w, N, P = ids) + 1e-16)[P = where(ids < 0, ids + size(P), ids)]
+    }"""
+    operator, inputs = branched(spec), [data.normal((40, 8)), of_lengths([9, 0, 21, 4, 6])]
+    verify(operator, inputs, {}, device.put, device.get)
+    for found in vjp_passes(operator, *map(device.put, inputs)):
+        assert sum(step.schedule.endswith("if they are") for step in found.plan.steps) == 1
+
+
+def test_rows_that_are_joined_with_their_segment_s_maximum(device, keep_only):
+    keep_only(is_sorted=True)
+    spec = """op pillars(x: [N, C], ids: int[N], G: axis) -> y: [N, W] {
+        y = concat(x, max(x, N, G = ids)[G = ids], W = C + C)
+    }"""
+    verify(
+        branched(spec), [data.normal((40, 8)), of_lengths([9, 0, 21, 10])], {"G": 4}, device.put, device.get
+    )

@@ -15,7 +15,7 @@ from normgen.schedule.families.family import Family
 from normgen.schedule.families.vectors import vector_width_along
 from normgen.schedule.loop_ir.nest import Nest
 from normgen.schedule.loop_ir.registers import registers_needed
-from normgen.schedule.loop_ir.space import MEMBER
+from normgen.schedule.loop_ir.space import MEMBER, STARTS
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import (
     CACHE_LINE,
@@ -32,7 +32,8 @@ from normgen.schedule.target import Target
 
 USUAL_THREADS, MOST_THREADS = 128, 512  # of a block, unless one segment's columns need more
 SHARE_BYTES = 128  # that a thread reads of an average segment
-STEP_PACKS = ((4, 4), (32, 2))  # (bytes that it reads of one member, members in a step)
+MOST_PAIRED_BYTES = 32  # that a thread reads of a member, up to which a step takes two
+MOST_FILLING = 8  # threads along the members, where only narrow rows ask for more
 SPARE_REGISTERS = 12
 
 
@@ -44,9 +45,7 @@ class OwnersConfig(Config):
     piece: int | None = None  # bytes of a row that the threads of one owner take
     down: int | None = None  # threads along the members
     members: int | None = None  # that a thread takes in one step
-    columns: int | None = None  # of a thread
     held: int | None = None  # steps that the ring holds
-    resident: int | None = None  # blocks on an SM
 
 
 def _applies(stage: Stage) -> bool:
@@ -56,7 +55,7 @@ def _applies(stage: Stage) -> bool:
     segment = space.segment_dim
     buffers = (space.buffers[access.tensor] for access in (*stage.reads, *stage.writes))
     return (
-        segment in stage.domain - stage.reduced_dims
+        space.buffers[STARTS].dims <= stage.domain - stage.reduced_dims
         and not any(write.in_runs for write in stage.writes)
         and all(r.over >= {segment, MEMBER} for r in stage.partial_reductions)
         and all((MEMBER, segment) in pairwise(each.strides) for each in buffers if MEMBER in each.dims)
@@ -74,19 +73,18 @@ def _tilings(stage: Stage, target: Target, config: OwnersConfig) -> Iterator[Til
     registers = round_up(registers_needed(Nest(tiling)).total + SPARE_REGISTERS, 8)
     by_threads = min(target.limits.threads, REGISTERS_PER_SM // registers) // tiling.threads
     by_memory = target.shared_bytes // (tiling.depth * _step_bytes(tiling, tiling.prefetched) + 1024)
-    per_sm = min(config.resident or by_threads, by_memory, target.limits.threads // tiling.threads)
-    yield replace(tiling, blocks_per_sm=max(1, min(per_sm, target.limits.blocks)))
+    yield replace(tiling, blocks_per_sm=max(1, min(by_threads, by_memory, target.limits.blocks)))
 
 
 def _runs(stage: Stage, target: Target, config: OwnersConfig) -> tuple[Run, ...] | None:
     space, segment = stage.space, stage.space.segment_dim
-    classes = stage.dim_classes(stage.domain - {MEMBER, segment})
+    batch = space.buffers[STARTS].dims - {segment}
+    classes = stage.dim_classes(stage.domain - {MEMBER, segment} - batch)
     inner = [dims for dims in classes if stage.order.index(dims[0]) < stage.order.index(MEMBER)]
     width = vector_width_along(stage, inner[0] if inner else ())
-    width = min(width, power_of_two_above(config.columns or width))
     item = max(map(stage.element_bytes, stage.streams), default=space.real.size)
     pack_bytes = width * max(item, sum(map(stage.item_bytes, stage.streamed_reads)))
-    packs = config.members or next((packs for most, packs in STEP_PACKS if pack_bytes <= most), 1)
+    packs = config.members or (2 if pack_bytes <= MOST_PAIRED_BYTES else 1)
 
     runs: dict[tuple[str, ...], Run] = {}
     for dims in classes:
@@ -113,7 +111,7 @@ def _runs(stage: Stage, target: Target, config: OwnersConfig) -> tuple[Run, ...]
     if across() > most:
         return None
     rows = space.typical([MEMBER])
-    filling = min(CACHE_LINE // (across() * width * item), rows // 4)
+    filling = min(CACHE_LINE // (across() * width * item), rows // 4, MOST_FILLING)
     wanted = config.down or max(rows * pack_bytes // SHARE_BYTES, filling)
     down = min(power_of_two_above(wanted), max(1, (most if config.down else MOST_THREADS) // across()))
     if not config.piece and across() * down < USUAL_THREADS:
@@ -127,6 +125,7 @@ def _runs(stage: Stage, target: Target, config: OwnersConfig) -> tuple[Run, ...]
         Run((MEMBER,), Spread.STEPS, down, packs),
         *(run for dims, run in runs.items() if dims not in inner),
         Run((segment,), Spread.GRID, 1 if has_barriers else max(1, threads // owner)),
+        *(Run((dim,), Spread.GRID) for dim in batch),
     )
 
 

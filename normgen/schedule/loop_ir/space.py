@@ -96,9 +96,8 @@ class Space:
 
     @property
     def segment_dim(self) -> str:
-        """Of a space that has members."""
-        (dim,) = self.buffers[STARTS].dims
-        return dim
+        """Of a space that has members. Any other dim of the bounds is that of a batch."""
+        return next(iter(self.buffers[STARTS].strides))
 
     def size_node(self, dims: Axes) -> Node:
         size = self.size(dims)

@@ -5,76 +5,61 @@ strides are those of segments of equal length, which only the emitter knows bett
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import walk
 from normgen.ir.nodes import (
     Cast,
+    Concat,
     Const,
     Gather,
     Index,
     Load,
     Map,
     Node,
-    Param,
     Reduce,
     Scan,
     Scatter,
     Size,
+    Split,
     Top,
     axes_among,
 )
 from normgen.ir.primitives import apply
 from normgen.ir.program import Program, Tensor
 from normgen.ir.reductions import over_nothing
-from normgen.schedule.int_expr import IntExpr, Operation, times
+from normgen.ir.verify import crossed_axes, mentioned_axes
+from normgen.schedule.int_expr import IntExpr, times
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
 from normgen.schedule.loop_ir.space import ENDS, MEMBER, STARTS
 from normgen.schedule.loop_ir.stage import domain_of
 from normgen.schedule.lowering.context import Lowering
 from normgen.schedule.lowering.factors import factors_of, product_of
 from normgen.schedule.lowering.lower import lowerings
-from normgen.schedule.pattern import NARROW_LIMIT, Dim, Layout, Pattern
+from normgen.schedule.lowering.segmentation import Segmentation, unwrapped, with_one_axis_of_segments
+from normgen.schedule.pattern import Layout, Pattern
 
 _IN_ANY_PARTS = "sum", "max", "min"  # reductions whose partial results need no counts, and may be of nothing
 
 
-@dataclass(frozen=True)
-class Segmentation:
-    """The ids that say which of the segments each of the rows is in."""
-
-    ids: Load
-    rows: Dim
-    segments: Dim
-
-    @cached_property
-    def members(self) -> Dim:
-        average = Operation("ceil_div", self.rows.size, self.segments.size)
-        typical = max(2, self.rows.typical // self.segments.typical)
-        return Dim(MEMBER, MEMBER, average, typical, self.rows.limit, 1)
-
-
-def segmentation_of(program: Program, pattern: Pattern) -> Segmentation | None:
-    """That of the first segments whose ids are a vector among the inputs."""
-    if pattern.wide or pattern.deterministic or any(dim.size == 0 for dim in pattern.dims):
-        return None
-    dims = {dim.name: dim for dim in (*pattern.dims, *pattern.refined)}
-    usable = {name for name, dim in dims.items() if 1 < (dim.limit or NARROW_LIMIT) < NARROW_LIMIT}
-    for node in walk(program.stores.values()):
-        match node:
-            case Scatter(indexed=(segments,), positions=(Load(kind=Kind.INT) as ids,), in_runs=True):
-                if len(ids.axes) == 1 and segments not in ids.axes and usable >= {segments, *ids.axes}:
-                    return Segmentation(ids, dims[min(ids.axes)], dims[segments])
-    return None
-
-
 def sorted_lowerings(program: Program, pattern: Pattern, segmentation: Segmentation) -> Iterator[Lowering]:
     """None if the program takes the rows in any other order than their own."""
+    program, pattern = with_one_axis_of_segments(program, pattern, segmentation)
     if by_members := _Rewriter(program, segmentation).rewritten():
-        every = lowerings(by_members, _pattern_of_members(pattern, segmentation))
-        yield from filter(_keeps_to_own_members, every)
+        for lowering in lowerings(by_members, _pattern_of_members(pattern, segmentation)):
+            lowering.space.buffers[STARTS] = segmentation.starts  # the emitter needs it, even if no node does
+            if _keeps_to_own_members(lowering):
+                lowering.space.in_runs.update(_own_positions(lowering))
+                yield lowering
+
+
+def _own_positions(lowering: Lowering) -> Iterator[Node]:
+    """Those that were the ids, and now go from each segment to the next."""
+    for node in walk(operands_of(lowering.writes)):
+        match node:
+            case Map("where", (_, Index(dim), Const())) if dim == lowering.space.segment_dim:
+                yield node
 
 
 def _pattern_of_members(pattern: Pattern, segmentation: Segmentation) -> Pattern:
@@ -87,25 +72,25 @@ def _pattern_of_members(pattern: Pattern, segmentation: Segmentation) -> Pattern
         replace(layout, strides=tuple(each for step in layout.strides for each in split(*step)))
         for layout in pattern.layouts
     ]
-    layouts += [Layout(name, ((segments, 1),), DType.I32.size) for name in (STARTS, ENDS)]
+    starts = segmentation.starts
+    layouts += [Layout(name, tuple(starts.strides.items()), starts.alignment) for name in (STARTS, ENDS)]
     return replace(pattern, dims=(*pattern.dims, members), layouts=tuple(layouts))
 
 
 def _keeps_to_own_members(lowering: Lowering) -> bool:
     """Whether no step has counted on the segments being of equal length."""
-    space = lowering.space
-    if MEMBER not in space.dims or STARTS not in space.buffers:
+    space, bounds = lowering.space, lowering.space.buffers[STARTS].dims
+    if not space.dims.keys() >= {MEMBER, *bounds}:
         return False
-    segment = space.segment_dim
     users: list[Node | Write] = [*walk(operands_of(lowering.writes)), *lowering.writes]
     for user in users:
         if isinstance(user, Size) and MEMBER in user.of:
             return False
         dims = domain_of(user) if isinstance(user, Write | Reduce) else user.axes
-        if MEMBER in dims and segment not in dims and not isinstance(user, Index):
+        if MEMBER in dims and not bounds <= dims and not isinstance(user, Index):
             return False
         is_of_rows = isinstance(user, Lookup | Write) and MEMBER in space.buffers[user.tensor].dims
-        if is_of_rows and not {MEMBER, segment}.isdisjoint(getattr(user, "indexed", ())):
+        if is_of_rows and not {MEMBER, *bounds}.isdisjoint(getattr(user, "indexed", ())):
             return False
     return True
 
@@ -116,20 +101,23 @@ class _Rewriter:
     def __init__(self, program: Program, segmentation: Segmentation) -> None:
         self._program, self._ids = program, segmentation.ids
         self._rows, self._segments = segmentation.rows.axis, segmentation.segments.axis
-        self._bounds = [Tensor(name, (self._segments,), DType.I32) for name in (STARTS, ENDS)]
-        self._start, end = (tensor.load() for tensor in self._bounds)
-        self._length = apply("sub", end, self._start)
-        self._has_members = apply("gt", end, self._start)
+        self._batch = frozenset(dim.axis for dim in segmentation.batch)
+        self._bounds = [Tensor(name, (*self._batch, self._segments), DType.I32) for name in (STARTS, ENDS)]
+        start, end = (tensor.load() for tensor in self._bounds)
+        self._length, self._has_members = apply("sub", end, start), apply("gt", end, start)
+        self._start: Node = start
+        for axis in self._batch:  # bounds count through the whole batch
+            self._start = apply("sub", self._start, apply("mul", Index(axis), Size(frozenset({self._rows}))))
         self._nodes = walk(program.stores.values())
         self._new: dict[Node, Node] = {}
 
     def rewritten(self) -> Program | None:
-        program, labels, both = self._program, dict(self._program.labels), {self._rows, self._segments}
-        for tensor in program.tensors.values():
-            if both <= set(tensor.axes) or (self._rows in tensor.axes and tensor.dtype.is_packed):
+        program, labels = self._program, dict(self._program.labels)
+        for tensor in (tensor for tensor in program.tensors.values() if self._rows in tensor.axes):
+            if self._segments in tensor.axes or not self._batch <= set(tensor.axes) or tensor.dtype.is_packed:
                 return None
         for node in self._nodes:
-            if both <= node.axes or (new := self._of(node)) is None:
+            if self._mixes_segments(node) or (new := self._of(node)) is None:
                 return None
             self._new[node] = new
             if node in labels:
@@ -143,16 +131,29 @@ class _Rewriter:
             labels=labels,
         )
 
+    def _mixes_segments(self, node: Node) -> bool:
+        """Whether a row would meet other segments or batch positions than its own."""
+        outer = self._batch | {self._segments}
+        if isinstance(node, Split | Concat):
+            return not node.sum.axes.isdisjoint({self._rows, *outer})
+        given = axes_among(node.operands)
+        if self._rows not in given | mentioned_axes(node):
+            return False
+        if isinstance(node, Reduce | Scatter) and self._rows in node.over:
+            return self._segments in given | node.over or not self._batch <= given
+        picks = isinstance(node, Gather) and self._rows not in node.source.axes
+        return self._segments in node.axes or not (picks or crossed_axes(node).isdisjoint(outer))
+
     def _split(self, axes: tuple[str, ...] | frozenset[str]) -> tuple[str, ...]:
         parts = {self._rows: (self._segments, MEMBER)}
         return tuple(part for axis in axes for part in parts.get(axis, (axis,)))
 
     def _of(self, node: Node) -> Node | None:
         rows, new = self._rows, node.with_operands(*map(self._new.__getitem__, node.operands))
-        if rows not in node.axes | axes_among(node.operands) | getattr(node, "over", frozenset()):
+        if rows not in mentioned_axes(node) | axes_among(node.operands):
             return new
         match new:
-            case Load() if new is self._ids:
+            case _ if self._are_the_ids(node):
                 return Index(self._segments)
             case Load():
                 return Load(new.tensor, frozenset(self._split(new.over)), new.holds)
@@ -160,18 +161,22 @@ class _Rewriter:
                 return apply("add", self._start, Index(MEMBER))
             case Map("require", (holds, check)):
                 return new.with_operands(self._or_if_empty(holds, Const(True)), check)
-            case Map() | Cast() | Const() | Param():
+            case Map() | Cast() | Size() | Split() | Concat():
                 return new
             case Reduce():
                 return self._over_all_rows(new) if rows in new.over else new
             case Gather() if isinstance(node, Gather) and rows not in new.indexed:
-                is_broadcast = (node.indexed, node.positions) == ((self._segments,), (self._ids,))
+                is_broadcast = node.indexed == (self._segments,) and self._are_the_ids(node.positions[0])
                 return new.source if is_broadcast else self._checked_for_members(new)
             case Scatter() if isinstance(node, Scatter) and rows not in new.indexed:
                 return self._scatter(node, new)
             case Scan() | Top() if new.axis != rows != getattr(new, "into", None):
                 return new
         return None
+
+    def _are_the_ids(self, node: Node) -> bool:
+        """Sorted ones are never negative."""
+        return unwrapped(node) is self._ids
 
     def _or_if_empty(self, value: Node, otherwise: Node) -> Node:
         return value if MEMBER in value.axes else apply("where", self._has_members, value, otherwise)
@@ -191,23 +196,27 @@ class _Rewriter:
     def _scatter(self, old: Scatter, new: Scatter) -> Node | None:
         if self._rows not in old.over:
             return self._checked_for_members(new)
-        if old.positions != (self._ids,):
+        if len(old.positions) > 1 or not self._are_the_ids(old.positions[0]):
             if old.in_runs or old.function != "sum":
                 return None
             over = frozenset(self._split(old.over))
             return self._checked_for_members(
                 Scatter(new.value, new.indexed, new.positions, over, "sum", new.reported)
             )
-        reduced = self._over_members(old)
-        if reduced is None or old.indexed == (self._segments,):
+        reduced, across = self._over_members(old), old.over & self._batch
+        if reduced is None or (old.indexed == (self._segments,) and not across):
             return reduced
-        if old.function != "sum" or old.reported or self._segments in old.value.axes:
+        if old.function != "sum":
+            return None
+        if old.indexed == (self._segments,):
+            return Reduce("sum", reduced, across)
+        if old.reported:
             return None
         at = apply("where", self._has_members, Index(self._segments), -1)
-        return Scatter(reduced, old.indexed, (at,), frozenset({self._segments}))
+        return Scatter(reduced, old.indexed, (at,), across | {self._segments})
 
     def _over_members(self, segment: Scatter) -> Node | None:
-        value, within = self._new[segment.value], segment.over - {self._rows}
+        value, within = self._new[segment.value], segment.over - {self._rows} - self._batch
         if segment.function == "count":
             return apply("mul", self._count(within), 1.0)
         if MEMBER in value.axes and segment.function == "mean" and self._has_variance(segment):

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from normgen.ir.program import Program
 from normgen.schedule.costs.loop_counts import LoopCounts
-from normgen.schedule.int_expr import IntExpr, most, plus, times
+from normgen.schedule.int_expr import most, plus, times
 from normgen.schedule.loop_ir.nest import STEP
 from normgen.schedule.loop_ir.space import MEMBER
-from normgen.schedule.lowering.sorted_segments import Segmentation, segmentation_of, sorted_lowerings
+from normgen.schedule.lowering.segmentation import Segmentation, segmentation_of
+from normgen.schedule.lowering.sorted_segments import sorted_lowerings
 from normgen.schedule.pattern import Pattern
 from normgen.schedule.search.best_first import Search
 from normgen.schedule.search.launches import share_launches
@@ -27,9 +28,12 @@ def with_sorted_branch(program: Program, pattern: Pattern, usual: PartialPlan, f
     plans = Search(usual.target).plans(sorted_lowerings(program, pattern, segmentation))
     if not plans:
         return usual
-    branched = with_fallback(plans[0], usual, segmentation)
-    gains = _saved(plans[0].microseconds, usual.microseconds) > branched.microseconds - plans[0].microseconds
-    return branched if gains or forced else usual
+    (plan,) = plans
+    branched = with_fallback(plan, usual, segmentation)
+    gains = _saved(plan.microseconds, usual.microseconds) > branched.microseconds - plan.microseconds
+    # A few long segments would leave most of the GPU idle.
+    is_shared_out = _row_us(plan) * 2 * segmentation.members.typical < usual.expected_microseconds
+    return branched if forced or (gains and is_shared_out) else usual
 
 
 def _saved(own_us: float, usual_us: float) -> float:
@@ -37,17 +41,18 @@ def _saved(own_us: float, usual_us: float) -> float:
 
 
 def with_fallback(plan: PartialPlan, usual: PartialPlan, segmentation: Segmentation) -> PartialPlan:
+    """Which also runs if one owner would need more time for a segment than the plan saves."""
     saved_us = _saved(plan.expected_microseconds, usual.expected_microseconds)
-    longest = _longest(plan, saved_us, segmentation)
+    rows = int(saved_us / row_us) if (row_us := _row_us(plan)) else segmentation.rows.size
+    longest = most(plus(times(segmentation.members.size, 2), BY_CHANCE), rows)
     fallback = Fallback(usual, len(share_launches(usual.kernels, usual.target)), segmentation, longest)
     return replace(
         plan, fallback=fallback, microseconds=plan.microseconds + fallback.microseconds(plan.space)
     )
 
 
-def _longest(plan: PartialPlan, saved_us: float, segmentation: Segmentation) -> IntExpr:
-    """The rows that one owner gets through, waiting for each step, in the time that the branch saves."""
+def _row_us(plan: PartialPlan) -> float:
+    """What each row of a segment takes its owner, which waits for every step."""
     tilings = (kernel.tiling for kernel in plan.kernels if MEMBER in kernel.tiling.stage.domain)
     sweeps = sum(LoopCounts(each, plan.target).passes[STEP][0] / each.main.width for each in tilings)
-    rows = saved_us / (sweeps * plan.target.profile.load_us) if sweeps else segmentation.rows.typical
-    return most(plus(times(segmentation.members.size, 2), BY_CHANCE), int(rows))
+    return sweeps * plan.target.profile.load_us

@@ -22,7 +22,7 @@ from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.loop_ir.stage import Stage
 from normgen.schedule.loop_ir.tiling import Spread, Tiling
 from normgen.schedule.lowering.context import Lowering
-from normgen.schedule.lowering.sorted_segments import Segmentation
+from normgen.schedule.lowering.segmentation import Segmentation
 from normgen.schedule.search.materialize import materialize_partials, materialize_results
 from normgen.schedule.search.work import Choice, PendingWork
 from normgen.schedule.target import Target
@@ -69,8 +69,9 @@ class Fallback:
 
     def microseconds(self, space: Space) -> float:
         """That checking the ids, and launches which leave at once, add to the plan of that space."""
-        ids, profile = space.buffers[self.segmentation.ids.tensor], self.plan.target.profile
-        reading = space.typical(ids.dims) * ids.dtype.size / profile.dram_bytes_per_us
+        target = self.plan.target
+        profile = target.profile
+        reading = space.estimate(self.segmentation.bytes_of_ids, target.sms) / profile.dram_bytes_per_us
         return reading + (1 + self.launches) * (profile.launch_us + profile.load_us)
 
 
