@@ -34,7 +34,7 @@ from normgen.schedule.int_expr import IntExpr, times
 from normgen.schedule.loop_ir.effects import Lookup, Write, operands_of
 from normgen.schedule.loop_ir.space import ENDS, MEMBER, STARTS
 from normgen.schedule.loop_ir.stage import domain_of
-from normgen.schedule.lowering.context import Lowering
+from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.factors import factors_of, product_of
 from normgen.schedule.lowering.lower import lowerings
 from normgen.schedule.lowering.segmentation import Segmentation, unwrapped, with_one_axis_of_segments
@@ -49,17 +49,9 @@ def sorted_lowerings(program: Program, pattern: Pattern, segmentation: Segmentat
     if by_members := _Rewriter(program, segmentation).rewritten():
         for lowering in lowerings(by_members, _pattern_of_members(pattern, segmentation)):
             lowering.space.buffers[STARTS] = segmentation.starts  # the emitter needs it, even if no node does
-            if _keeps_to_own_members(lowering):
-                lowering.space.in_runs.update(_own_positions(lowering))
+            # An owner works out a segment's values only once, so they are not worth a kernel.
+            if LoweringOption.HOISTED not in lowering.options.chosen and _keeps_to_own_members(lowering):
                 yield lowering
-
-
-def _own_positions(lowering: Lowering) -> Iterator[Node]:
-    """Those that were the ids, and now go from each segment to the next."""
-    for node in walk(operands_of(lowering.writes)):
-        match node:
-            case Map("where", (_, Index(dim), Const())) if dim == lowering.space.segment_dim:
-                yield node
 
 
 def _pattern_of_members(pattern: Pattern, segmentation: Segmentation) -> Pattern:
