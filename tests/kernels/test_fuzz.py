@@ -66,6 +66,17 @@ def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(devi
     test_a_random_op(device, monkeypatch, random_full_case, 1188)
 
 
+def test_sorted_segments_in_slices_whose_nodes_read_no_bounds(device, monkeypatch):
+    test_a_random_op(device, monkeypatch, random_case_with_parts, 884)
+
+
+def test_a_maximum_shares_no_state_with_a_sum_that_waits_for_it(device, monkeypatch):
+    """Here the sum's weights come from segments, whose terms need the maximum."""
+    case = random_case_of_segments(194)
+    op, only = normgen.loads(case.spec).fuzzed, LoweringOption.RESCALED
+    check_some_plan(device, monkeypatch, 0, op, case.inputs, case.keywords, options=only)
+
+
 @cases("seed", SEEDS[:4], SEEDS[: len(SEEDS) // 2])
 def test_a_random_formula_on_the_tensors_of_a_model(device, monkeypatch, seed):
     (row,) = random_rows(seed, 1, elements=(2**13, 2**16))

@@ -115,7 +115,7 @@ class Space:
 
     def limit(self, dims: Iterable[str]) -> int | None:
         dims = set(dims)
-        if MEMBER in dims:  # their limit holds for those of all segments together
+        if MEMBER in dims and STARTS in self.buffers:  # their limit is that of all segments together
             dims.discard(self.segment_dim)
         limits = [self.dims[dim].limit for dim in dims]
         return None if None in limits else prod(limit or 0 for limit in limits)

@@ -8,6 +8,7 @@ from normgen.ir.nodes import Axes, Map, Node, Reduce, is_map
 from normgen.ir.primitives import apply, reciprocal
 from normgen.schedule.loop_ir.effects import operands_of, rewritten
 from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.stage import Read
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.factors import joined
 from normgen.schedule.lowering.overflow import most_terms
@@ -49,7 +50,7 @@ def rescale_sums(lowering: Lowering) -> None:
     with_moments = {
         each.top for each in found.values() if any(_maximum_in(t) is each.top for t, _ in each.terms)
     }
-    with_weights = {each.top: each.weights for each in found.values() if _may_share_a_state(each)}
+    with_weights = {each.top: each.weights for each in found.values() if _may_share_a_state(space, each)}
     new: dict[Node, Node] = {}
 
     def updated(factor: Node) -> Node:
@@ -94,12 +95,14 @@ def rescale_sums(lowering: Lowering) -> None:
     lowering.writes = rewritten(lowering.writes, new)
 
 
-def _may_share_a_state(total: _Weighted) -> bool:
+def _may_share_a_state(space: Space, total: _Weighted) -> bool:
     """Whether the maximum would be found no later, and no more often, beside this weighted sum."""
+
+    def may_wait_for_it(node: Node) -> bool:
+        return isinstance(node, Reduce) or (isinstance(node, Read) and space.buffers[node.tensor].temporary)
+
     weights = walk(total.weights)
-    return bool(weights) and all(
-        node.axes <= total.top.value.axes and not isinstance(node, Reduce) for node in weights
-    )
+    return bool(weights) and all(n.axes <= total.top.value.axes and not may_wait_for_it(n) for n in weights)
 
 
 def _if_finite(maximum: Node, total: Node) -> Node:
