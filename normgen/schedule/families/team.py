@@ -107,9 +107,22 @@ def _on_chip(usual: Tiling, target: Target) -> Iterator[Tiling]:
 
 def _usual(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
     tiling = _tile(stage, target, config)
-    if tiling and config == TeamConfig() and (wider := _on_whole_sms(tiling, target)):
+    if not tiling or config != TeamConfig():
+        return tiling
+    if wider := _on_whole_sms(tiling, target):
         return _tile(stage, target, wider) or tiling
-    return tiling
+    return _without_idle_threads(tiling, target) or tiling
+
+
+def _without_idle_threads(tiling: Tiling, target: Target) -> Tiling | None:
+    """A quarter more threads, where the columns go into those evenly and the registers last."""
+    threads = tiling.threads * 5 // 4
+    is_uneven = tiling.has_columns and tiling.active_threads < tiling.threads
+    if not (is_uneven and tiling.team != 1 and tiling.prefetched) or threads % tiling.runs[0].threads:
+        return None
+    fuller = _tile(tiling.stage, target, TeamConfig(threads))
+    fits = fuller and fuller.prefetched and registers_needed(Nest(fuller)).total <= fuller.allowed_registers
+    return fuller if fits else None
 
 
 def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
