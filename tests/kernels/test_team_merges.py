@@ -62,6 +62,26 @@ def test_tile_after_tile_with_few_steps_or_many(device, pinned, side):
     assert ("steps_ahead" in text) == bool(pinned) and "is_last_read" in text
 
 
+# name: (op, shape, layout, keywords, knobs, the launch bounds of one kernel in the emulator)
+BLOCKS = {
+    "uneven columns": (std.group_norm, (2, 320, 24, 23), channels_last, {}, {"plain": 1}, "320, 2"),
+    "five vectors across": (std.group_norm_silu, (2, 80, 16, 15), channels_last, {"groups": 2}, {}, "320, 1"),
+    "two clusters on an SM": (std.layer_norm, (150, 12288), unchanged, {}, {"cluster": 2}, "256, 2"),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_of_an_unusual_size(device, large_sms, name):
+    usual, shape, lay_out, keywords, knobs, bounds = BLOCKS[name]
+    op = inspection.with_knobs(usual, knobs, knobs)
+    inputs = [lay_out(normal(shape, "bf16")), normal(shape[1], "bf16"), normal(shape[1], "bf16")]
+    if isinstance(device, Emulator):
+        passes = inspection.vjp_passes(op, *map(device.put, inputs), **keywords)
+        texts = [kernel.source for each in passes for kernel in each.plan.kernels]
+        assert any(f"NG_KERNEL({bounds})" in text and " x_ptr" in text for text in texts)
+    Verifier(usual, inputs, keywords, device.put, device.get).check_vjp(op)
+
+
 @pytest.mark.parametrize("last", [False, True], ids=["nchw", "nhwc"])
 def test_copies_with_an_l2_policy_are_legal_instructions(last, tmp_path):
     """A descriptor takes a pair of registers, so it starts at an even one; see `copy_async`."""

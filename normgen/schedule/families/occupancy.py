@@ -18,6 +18,7 @@ BYTES_PER_MERGE = 4096  # more of them, since each merge is time in which nothin
 COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that has only a few warps
 MOST_SHARING = 128  # rows that may have the same element of a load which is prefetched
 TILES_PER_WORKER = 256  # a running sum loses accuracy with its length, so no block adds more
+PAIRED_THREADS = 256  # of a block in a cluster; too few to keep an SM busy through their merges
 ROW_PACKS = 4  # vectors for a thread, where registers allow
 
 
@@ -105,12 +106,13 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     # Only other warps cover the wait for a load that is not prefetched.
     if streamed and not is_costly(stage) and all(read in prefetched for read in stage.streamed_reads):
         per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
-    per_sm = 1 if tiling.clustered else config.per_sm or per_sm
+    in_pairs = not config.depth and _suits_two_clusters(tiling, target, streamed)
+    per_sm = 1 + in_pairs if tiling.clustered else config.per_sm or per_sm
     while per_sm > 1 and tiling.scratch_limit > target.shared_per_block(per_sm):
         per_sm -= 1  # or a team would never be resident as a whole
     tiling = replace(tiling, blocks_per_sm=per_sm)
 
-    shallowest = 2 if tiling.team != 1 and not (tiling.ragged or tiling.clustered) else 1
+    shallowest = 2 if in_pairs or (tiling.team != 1 and not (tiling.ragged or tiling.clustered)) else 1
     wanted = max(shallowest, min(round(in_flight / (tiling.blocks_per_sm * streamed or 1)), 3))
     room = target.shared_per_block(tiling.blocks_per_sm) - tiling.scratch_limit
     depth = max(0, min(config.depth or wanted, room // sum(prefetched.values()))) if prefetched else 0
@@ -118,6 +120,18 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     tiling = replace(tiling, prefetched=tuple(prefetched) if depth else (), depth=depth, streaming=streaming)
     spare = room - depth * sum(prefetched.values()) if depth else 0
     return replace(tiling, workers=_workers(tiling), spare_shared=spare)
+
+
+def _suits_two_clusters(tiling: Tiling, target: Target, tile_bytes: int) -> bool:
+    """On one SM, where each covers the other's merges. Larger clusters would not all fit the card."""
+    doubled = replace(tiling, blocks_per_sm=2)
+    return (
+        tiling.cluster == 2
+        and tiling.threads == PAIRED_THREADS
+        and target.trusts_l2
+        and registers_needed(Nest(doubled)).total <= doubled.allowed_registers * REGISTER_SLACK
+        and 2 * tile_bytes + tiling.scratch_limit <= target.shared_per_block(2)
+    )
 
 
 def _has_one_tile(tiling: Tiling, target: Target) -> bool:
@@ -131,7 +145,7 @@ def _has_one_tile(tiling: Tiling, target: Target) -> bool:
 
 
 def _workers(tiling: Tiling) -> IntExpr:
-    resident = CLUSTERED_SMS if tiling.clustered else times(SMS, tiling.blocks_per_sm)
+    resident = times(CLUSTERED_SMS if tiling.clustered else SMS, tiling.blocks_per_sm)
     tiles = tiling.count(Spread.PERSISTENT)
     if tiling.team != 1:
         workers = most(floor_div(resident, tiling.team), 1)

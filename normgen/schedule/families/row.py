@@ -198,7 +198,8 @@ def _along_memory(stage: Stage, target: Target, config: RowConfig) -> _GroupLayo
     runs: list[Run] = []
     for dims in classes[:-1]:
         vectors = -(-(space.limit(dims) or 0) // (1 if runs else vector_width))
-        runs.append(Run(dims, Spread.WHOLE, _threads_for(vectors), vector_width=1 if runs else vector_width))
+        threads = _threads_for(stage, vectors)
+        runs.append(Run(dims, Spread.WHOLE, threads, vector_width=1 if runs else vector_width))
     inner_threads = prod(run.threads for run in runs)
     length = (space.limit(classes[-1]) or 0) + (vector_width - 1 if ragged else 0)
     vectors = length if runs else -(-length // vector_width)
@@ -301,9 +302,16 @@ def _places(target: Target, vector_width: int, ragged: bool) -> int:
     return target.sms // vector_width if ragged else target.sms
 
 
-def _threads_for(vectors: int) -> int:
-    """Shuffles need a power of two within a warp, and whole warps beyond."""
-    return power_of_two_above(vectors) if vectors <= WARP else round_up(vectors, WARP)
+def _threads_for(stage: Stage, vectors: int) -> int:
+    """Shuffles need a power of two within a warp, and whole warps beyond.
+
+    A large group's block does without them, if many threads would only pad costly arithmetic.
+    """
+    if vectors > WARP:
+        return round_up(vectors, WARP)
+    padded = power_of_two_above(vectors)
+    is_large = stage.space.typical(stage.reduced_dims) >= 8 * WARP * stage.max_vector_width
+    return vectors if is_large and stage.has_costly_functions and 2 * padded >= 3 * vectors else padded
 
 
 def _split(vectors: int, wanted: int, most_threads: int, inner_threads: int) -> tuple[int, int]:

@@ -25,11 +25,12 @@ from normgen.schedule.int_expr import SMS, IntExpr, ceil_div, floor_div, least, 
 from normgen.schedule.loop_ir.nest import Nest
 from normgen.schedule.loop_ir.registers import registers_needed
 from normgen.schedule.loop_ir.stage import Stage
-from normgen.schedule.loop_ir.tiling import MAX_TEAM, WARP, Spread, Tiling
+from normgen.schedule.loop_ir.tiling import CACHE_LINE, MAX_TEAM, WARP, Spread, Tiling
 from normgen.schedule.target import Target
 
 FEW_REGISTERS = 40  # for a thread; ptxas takes a few more unless it is told not to
 LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
+FAR_TOO_MANY_STEPS = 16  # times those on chip; L2 then keeps too little for a policy to pay
 FEW_TEAMS = 2  # more of them over columns are out of step, and then a ring beats pinning
 
 
@@ -64,9 +65,7 @@ def _pinned_or_not(tiling: Tiling, target: Target) -> Tiling:
     """Settles it for teams over columns, where L2 can be told which steps to keep."""
     if not (target.trusts_l2 and tiling.has_columns and tiling.team != 1 and _prefetches_all(tiling)):
         return tiling
-    teams, tiles = (
-        tiling.space.estimate(n, target.sms) for n in (tiling.workers, tiling.count(Spread.PERSISTENT))
-    )
+    teams, tiles = _teams_and_tiles(tiling, target)
     # Pinned steps set out one after another, so the arithmetic on several inputs starts with the first.
     nearly_fits = teams == tiles and 3 * _steps(tiling, target) <= 4 * tiling.depth
     is_brief = nearly_fits and len(tiling.prefetched) > 1
@@ -74,13 +73,29 @@ def _pinned_or_not(tiling: Tiling, target: Target) -> Tiling:
 
 
 def _with_l2_policy(tiling: Tiling, target: Target, config: TeamConfig) -> Tiling:
-    """A lone team that pins tile after tile does better without, since those steps are L2's oldest anyway."""
     has_two_sweeps = tiling.prefetched and not any(map(tiling.stage.phase, tiling.stage.block_reductions))
-    teams, tiles = (
-        tiling.space.estimate(n, target.sms) for n in (tiling.workers, tiling.count(Spread.PERSISTENT))
-    )
-    pays = chosen(config.evicts, not (tiling.pinned and teams == 1 < tiles))
-    return replace(tiling, evicts=bool(target.trusts_l2 and has_two_sweeps and pays))
+    if not (target.trusts_l2 and has_two_sweeps):
+        return tiling
+    return replace(tiling, evicts=chosen(config.evicts, _eviction_pays(tiling, target)))
+
+
+def _eviction_pays(tiling: Tiling, target: Target) -> bool:
+    steps, (teams, tiles) = _steps(tiling, target), _teams_and_tiles(tiling, target)
+    if steps > FAR_TOO_MANY_STEPS * tiling.depth:
+        return False
+    if teams == tiles:
+        return True
+    if tiling.pinned and teams == 1:  # what it pins is the oldest in L2 anyway
+        return False
+    # A cache line that two tiles share must wait in L2 for the later one.
+    piece = tiling.runs[0].width * min(map(tiling.stage.item_bytes, tiling.prefetched))
+    return steps > tiling.depth + 1 or not (tiling.has_columns and piece % CACHE_LINE)
+
+
+def _teams_and_tiles(tiling: Tiling, target: Target) -> tuple[int, int]:
+    """At typical sizes."""
+    estimate = tiling.space.estimate
+    return estimate(tiling.workers, target.sms), estimate(tiling.count(Spread.PERSISTENT), target.sms)
 
 
 def _prefetches_all(tiling: Tiling) -> bool:
@@ -150,11 +165,16 @@ def _tile(stage: Stage, target: Target, config: TeamConfig) -> Tiling | None:
 
 
 def _on_whole_sms(tiling: Tiling, target: Target) -> TeamConfig | None:
-    """Large teams over columns that overflow the chip synchronize sooner with half as many blocks."""
+    """Half as many blocks for large teams: over rows if they fit the chip, and over columns if not."""
     stage, space, first = tiling.stage, tiling.space, tiling.runs[0]
     team = space.estimate(tiling.team, target.sms)
     overflows = (tiling.pinned and team >= LARGE_TEAM) or team > 1.5 * target.sms
-    if first is tiling.main or not overflows or not tiling.prefetched:
+    if first is tiling.main:
+        teams, tiles = _teams_and_tiles(tiling, target)
+        merges_often = team >= 2 * LARGE_TEAM and tiles > teams and target.trusts_l2
+        in_ring = tiling.prefetched and not tiling.pinned and tiling.blocks_per_sm == 2
+        return TeamConfig(threads=2 * tiling.threads, per_sm=1) if merges_often and in_ring else None
+    if not (overflows and tiling.prefetched):
         return None
     (narrow, wide), line = COLUMN_LINES, first.width * min(map(stage.item_bytes, tiling.prefetched))
     wide_group = space.typical(tiling.main.dims) * wide * len(tiling.prefetched)
@@ -239,7 +259,11 @@ def _with_one_more_block(tiling: Tiling, target: Target, prefetched_bytes: int) 
 
 
 def _candidates(tiling: Tiling) -> list[TeamConfig]:
-    return [*(_for_columns() if tiling.has_columns else _for_rows()), TeamConfig(stagger=0)]
+    return [
+        *(_for_columns() if tiling.has_columns else _for_rows()),
+        TeamConfig(stagger=0),
+        TeamConfig(evicts=0),
+    ]
 
 
 def _for_rows() -> Iterator[TeamConfig]:
