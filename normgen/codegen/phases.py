@@ -183,14 +183,10 @@ class Phases:
                     lambda n: n in dear or self._is_finished(scope, n),
                 )
             )
-            for node in now:  # each phase would otherwise work it out again
-                if (
-                    node in dear
-                    and node in again
-                    and self.values.loops(node) - ROLLED
-                    and not scope.find(node)
-                ):
-                    self.values.keep(scope, node)
+            kept = (
+                node for node in now if node in dear and node in again and self.values.loops(node) - ROLLED
+            )
+            self.values.keep(scope, *kept)  # each phase would otherwise work them out again
         additions = [task for task in tasks if isinstance(task, Addition)]
         visitors = [accumulation.visitor(scope, state) for state, accumulation in additions]
         sweep(scope, visitors + [self.stores.visitor(task) for task in tasks if isinstance(task, Write)])

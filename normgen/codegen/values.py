@@ -137,16 +137,19 @@ class Values:
         inside = frozenset(loop for loop in loops if idle and loop > min(idle))
         return inside if inside.isdisjoint(ROLLED) else frozenset()
 
-    def keep(self, scope: Scope, node: Node) -> None:
-        """Computes a value for all of a thread's elements, into an array that later sweeps read."""
-        name = self.signature.name(("kept", node), name_for(node, self.space.labels))
-        loops = self.loops(node) - scope.loops
-        array = name + self.frame.subscripts(loops)
-        with scope.inside(loops) as body:
-            body.emit(f"{array} = {self._expression(body, node)};{self._quote(node)}")
-            scope.emit(f"{self.signature.type_of(node.kind)} {name}{self.frame.dimensions(loops)};")
-        scope.define(node, array)
-        self._inlined.pop(node, None)
+    def keep(self, scope: Scope, *nodes: Node) -> None:
+        """Computes values for all of a thread's elements, into arrays that later sweeps read."""
+        for loops in sorted(dict.fromkeys(self.loops(node) - scope.loops for node in nodes), key=len):
+            with scope.inside(loops) as body:
+                for node in nodes:
+                    if self.loops(node) - scope.loops != loops or scope.find(node):
+                        continue
+                    name = self.signature.name(("kept", node), name_for(node, self.space.labels))
+                    array = name + self.frame.subscripts(loops)
+                    body.emit(f"{array} = {self._expression(body, node)};{self._quote(node)}")
+                    scope.emit(f"{self.signature.type_of(node.kind)} {name}{self.frame.dimensions(loops)};")
+                    scope.define(node, array)
+                    self._inlined.pop(node, None)
 
     def fits(self, node: Node, dtype: DType) -> bool:
         """Whether the node only ever selects among values of an integer dtype, so needs no saturation."""

@@ -224,10 +224,11 @@ def _describe(
 
 
 def _in_vectors(program: Program, merged: _Merged) -> set[str]:
-    """The dims along which a large tensor of any rank is contiguous, and the parts that such a dim joins."""
+    """The dims along which a large tensor of any rank is contiguous, and those that they index or join."""
     counts = {tensor: prod(map(merged.sizes.__getitem__, steps)) for tensor, steps in merged.strides.items()}
     large = [tensor for tensor, count in counts.items() if count * _MUCH_SMALLER > max(counts.values())]
     names = {name for tensor in large for name, step in merged.strides[tensor].items() if step == 1}
+    names |= {axis for axis, other in _renamed(program) if other in names} & merged.sizes.keys()
     for node in walk(program.stores.values()):
         if isinstance(node, Split | Concat) and node.sum.whole[-1] in names:
             names |= {term[-1] for term in node.sum.terms if term} & merged.sizes.keys()
@@ -243,16 +244,19 @@ def _in_ratios(program: Program, dims: dict[str, Dim]) -> list[str]:
     return [dim.name for dim in dims.values() if dim.axis in axes and isinstance(dim.size, str) and dim.limit]
 
 
-def _twins(program: Program, dims: dict[str, Dim], merged: _Merged) -> list[str]:
-    """The dims that a gather pairs with a fixed one of their own size, as the sides of a square matrix."""
+def _renamed(program: Program) -> list[tuple[str, str]]:
+    """Each axis that is gathered at the plain index of another, with that one."""
     gathers = (node for node in walk(program.stores.values()) if isinstance(node, Gather))
     places = (place for gather in gathers for place in zip(gather.indexed, gather.positions, strict=True))
-    pairs = [
-        (axis, at.axis) for axis, at in places if isinstance(at, Index) and {axis, at.axis} <= dims.keys()
-    ]
+    return [(axis, at.axis) for axis, at in places if isinstance(at, Index)]
+
+
+def _twins(program: Program, dims: dict[str, Dim], merged: _Merged) -> list[str]:
+    """The dims that a gather pairs with a fixed one of their own size, as the sides of a square matrix."""
     return [
         name
-        for pair in pairs
+        for pair in _renamed(program)
+        if dims.keys() >= set(pair)
         for name, other in permutations(pair)
         if isinstance(dims[name].size, str) and dims[name].limit and dims[other].size == merged.sizes[name]
     ]

@@ -189,7 +189,7 @@ def test_running_sums_share_a_launch_only_where_its_wider_blocks_fit(arch, launc
         z = linear_scan(0.5, b, N)
     }"""
     gpu = RecordingDevice(arch)
-    inputs = gpu.array(8192, dtype=DType.F64), gpu.array(128, 64, dtype=DType.BF16)
+    inputs = gpu.array(8191, dtype=DType.F64), gpu.array(128, 64, dtype=DType.BF16)
     steps = call_pass(load(spec), *inputs).plan.steps
     assert len(steps) == launches
     assert all(launch.shared_bytes <= gpu.target.shared_per_block(1) for launch in steps)

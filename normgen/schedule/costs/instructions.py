@@ -20,6 +20,7 @@ from normgen.ir.nodes import (
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.reductions import inside_reducers, reducer_of
 from normgen.schedule.costs.loop_counts import LoopCounts
+from normgen.schedule.costs.neighbours import new_shares
 from normgen.schedule.loop_ir.effects import InRange, Lookup, Write
 from normgen.schedule.loop_ir.nest import ROLLED, TILE, iterations
 from normgen.schedule.loop_ir.positions import is_roll, is_static
@@ -43,12 +44,12 @@ def instructions(counts: LoopCounts) -> float:
         _of_access(counts, access) for access in (*stage.reads, *stage.writes)
     )
     states = set()
-    left_to_reducers = inside_reducers(stage.nodes)
+    left_to_reducers, shares = inside_reducers(stage.nodes), new_shares(counts.tiling)
     for node in stage.nodes:
         if not isinstance(node, Reduce):
             each = 0 if node in left_to_reducers and is_map(node, "exp") else _of_value(counts, node)
             loops = nest.of(node.axes) | ({TILE} if stage.phases[node] else set())
-            count += each and each * counts.of_loops(loops) * counts.sweeps(node)
+            count += each and each * counts.of_loops(loops) * counts.sweeps(node) * shares.get(node, 1)
         elif (state := (reducer_of(node), node.value, node.over)) not in states:
             states.add(state)
             count += state[0].instructions * counts.of_loops(nest.of(domain_of(node))) * counts.sweeps(node)
@@ -84,7 +85,9 @@ def _of_value(counts: LoopCounts, node: Node) -> float:
         case Cast() | InRange():
             return _ROUNDING
         case Load() | Lookup():
-            return counts.space.buffers[node.tensor].dtype.size < 4
+            access = nest.access(counts.stage.source_of(node))
+            item = access.buffer.dtype.size
+            return (item < 4) * min(1, access.vector_bytes / item / iterations(access.vector))
         case Scan():
             return _SCAN
         case Const() | Param() | Size() | Index():

@@ -145,6 +145,8 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
         elif isinstance(target, Write) and target.domain >= stage.domain:
             is_plain = target.combine == "store" and (access.vector or not access.buffer.dtype.is_packed)
             rate = profile.l2_bytes_per_us if is_plain else profile.atomic_bytes_per_us
+            if target.combine == "add" and access.alignment == VECTOR_BYTES and not target.in_runs:
+                rate = profile.vector_atomic_bytes_per_us
             issued /= _run_length(counts, target)
             asked = footprint.of_warp(CACHE_LINE) / profile.written_lines_per_us / SECTOR
             from_l2 += issued * max(footprint.of_warp(SECTOR) / rate, asked) * tiling.threads / WARP

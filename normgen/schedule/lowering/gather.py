@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from normgen.ir.graph import walk
+from normgen.ir.graph import replace, walk
 from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, Size, is_map, unknown_kind
+from normgen.ir.primitives import apply
 from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import InRange, Lookup
 from normgen.schedule.loop_ir.positions import span_of, with_one_shift
@@ -19,7 +20,27 @@ def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> 
         return Const(True)
     if span is not None and isinstance(size, Const) and 0 <= span[0] <= span[1] < size.value:
         return Const(True)
-    return InRange(position, size, Const(reported))
+    inside = InRange(position, size, Const(False))
+    if reported and span is not None and span[0] >= 0 and (last := _at_the_end(space, position)):
+        return apply("or", InRange(last, size, Const(True)), inside)  # one report does for all elements
+    return InRange(position, size, Const(True)) if reported else inside
+
+
+def _at_the_end(space: Space, position: Node) -> Node | None:
+    """Its value at the last indices, if it plainly grows with each."""
+    nodes = walk([position])
+    for node in nodes:
+        match node:
+            case Index() | Map("add") | Map("mul" | "floor_div", (_, Const())) | Map("mul", (Const(), _)):
+                pass
+            case Const(int(number)) if number >= 0:
+                pass
+            case _:
+                return None
+    lasts: dict[Node, Node] = {
+        Index(dim): build("sub", space.size_node(frozenset({dim})), 1) for dim in position.axes
+    }
+    return replace([position], lasts)[position] if lasts and space.size(position.axes) != 0 else None
 
 
 def reporting(space: Space, position: Node, axis: str) -> Node:

@@ -53,6 +53,11 @@ class Profile:
         return 1_500_000 * self._throughput
 
     @property
+    def vector_atomic_bytes_per_us(self) -> float:
+        """Of four neighbours at a time."""
+        return 2_600_000 * self._throughput
+
+    @property
     def written_lines_per_us(self) -> float:
         """That L2 takes, however little of each is written."""
         return 55_000 * self._throughput

@@ -11,7 +11,7 @@ from normgen.schedule.target import Target
 
 BRIEF_US = 8.0  # kernels under this gain more by sharing a launch than they lose by sharing its limits
 
-_NEARLY_AS_MANY = 1.3  # times the blocks on an SM; a long kernel is slower with still fewer
+_NEARLY_AS_MANY = 1.3  # times the blocks on an SM; the longer kernel is slower with still fewer
 _MOST_SHARING = 4  # their code is compiled as one, and so not side by side
 
 
@@ -85,7 +85,9 @@ def _go_together(one: PlannedKernel, other: PlannedKernel, target: Target) -> bo
         t.stage.block_reductions and t.reduces_in_registers and not t.spread(Spread.PERSISTENT)
         for t in tilings
     )
-    if is_plain and one.tiling.threads == other.tiling.threads and more < _NEARLY_AS_MANY * fewer:
+    longer = max(one, other, key=lambda kernel: kernel.cost.microseconds).tiling
+    is_crowded = more >= 2 * fewer or longer.blocks_per_sm >= _NEARLY_AS_MANY * fewer
+    if is_plain and one.tiling.threads == other.tiling.threads and not is_crowded:
         return True
     return all(
         kernel.cost.microseconds < BRIEF_US and not kernel.tiling.prefetched for kernel in (one, other)

@@ -48,6 +48,12 @@ def _follows_grid(counts: LoopCounts, read: Read) -> bool:
     """Whether blocks go through the tensor from its start to its end, but for steps that L2 bridges."""
     space, buffer = counts.space, counts.space.buffers[read.tensor]
     places = {} if isinstance(read, Load) else dict(zip(read.indexed, read.positions, strict=True))
+    along_runs = (
+        (run.width - 1, buffer.strides.get(run.dims[0], 0)) for run in counts.tiling.all_runs if run.dims
+    )
+    reach = sum(count * counts.typical(stride) for count, stride in along_runs)  # of one block
+    if 2 * reach * buffer.dtype.size > LOOKAHEAD_BYTES:
+        return False
     grid = [dim for run in counts.tiling.spread(Spread.GRID) for dim in run.dims]
     for dim, stride in reversed(buffer.strides.items()):
         if 2 * counts.typical(stride) * space.dims[dim].typical * buffer.dtype.size < LOOKAHEAD_BYTES:
