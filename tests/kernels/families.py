@@ -44,6 +44,9 @@ POOL = """op pool(x: [N, H, W, C], P: axis = 3, Q: axis = 3) -> y {
 RESIZE = """op resize(x: [N, H, C], I: axis = 150, P: axis = 2) -> y: [N, I, C] {
     y = sum(x[H = minimum(i64(index(I) * 0.21) + index(P), size(H) - 1)] * (index(P) + 0.3), P)
 }"""
+HALVE = """op halve(x: [C, W], P: axis = 3, J: axis = size(W) // 2) -> y: [C, J] {
+    y = mean(x[W = 2 * index(J) + index(P) - 1 else 0], P)
+}"""
 WEIGHTS = "op weights(x: [T, S]) -> y { y = x * exp(-cumsum(x * x, S)[S = index(S) - 1 else 0]) }"
 BEST = "op best(x: [T, E], K: axis = 4) -> y: [T, K] { y = softmax(x[E = argtop(x, E, K)], K) }"
 STORE_CODES = """op store(x: [T, D], cache: f4e2m1[S, D]) -> y {
@@ -184,6 +187,7 @@ FORMS = {
     "taps of a window": Form(CAUSAL, _tensors((70, 4096), (4,)), "ng::across", "family", plain=False),
     "strips and ties": Form(POOL, _tensors((9, 45, 37, 64)), "family", "(?s)ties.*strip", plain=False),
     "ranges of sources": Form(RESIZE, _tensors((60, 33, 256)), "family", "first_ptr", plain=False),
+    "strided windows": Form(HALVE, _tensors((9000, 112)), "ng::across", "family", plain=False),
     "scans in one kernel": Form(WEIGHTS, _tensors((3001, 96)), "Scan family", "Scan family", plain=False),
     "the best of a row": Form(BEST, lambda: [normal((301, 160))], "Leaders4", "family", plain=False),
     "4-bit rows into a cache": Form(
