@@ -221,7 +221,7 @@ def _in_rows(
 def _crosswise(stage: Stage, config: GeneralConfig) -> Iterator[Tiling]:
     threads = config.threads or GENERAL_THREADS // 2
     for first, main in squares(stage, threads):
-        rest = tuple(dim for dim in stage.order[1:] if dim not in main.dims)
+        rest = tuple(dim for dim in stage.order if dim not in (*first.dims, *main.dims))
         others = [Run(rest, Spread.GRID, threads // (first.threads * main.threads))] if rest else []
         yield Tiling(stage, FAMILY.name, (first, main, *others), main, blocks_per_sm=1)
 

@@ -37,7 +37,8 @@ def _tilings(stage: Stage, target: Target, config: OccupancyConfig) -> Iterator[
             if stage.space.typical(rows) >= WARP:
                 yield _persistent(stage, target, config, columns, rows)
     for first, main in squares(stage, config.threads or GENERAL_THREADS // 2):
-        if stage.crossed_by_every_partial(main.dims):
+        is_of_one_class = all(len(stage.dim_classes(frozenset(run.dims))) == 1 for run in (first, main))
+        if is_of_one_class and stage.crossed_by_every_partial(main.dims):
             main = replace(main, spread=Spread.PERSISTENT)
             others = (
                 Run(dims, Spread.GRID)

@@ -23,7 +23,7 @@ def vector_width_along(stage: Stage, dims: tuple[str, ...]) -> int:
     if not dims:
         return 1
     dense = all(space.is_dense(stream, dims) for stream in stage.streams)
-    return gcd(stage.max_vector_width, space.divisor(space.size(dims if dense else dims[:1])))
+    return _widest(stage, dims if dense else dims[:1])
 
 
 def with_fitting_vectors(stage: Stage, wanted: int | None) -> Stage:
@@ -83,20 +83,34 @@ def squares(stage: Stage, threads: int) -> Iterator[tuple[Run, Run]]:
     """Where streams are contiguous along two dims: runs in which a thread has vectors along both."""
     if (other := stage.crosswise_dim) is None:
         return
-    space, columns = stage.space, stage.order[:1]
-    vector_width = vector_width_along(stage, columns)
-    for width in dict.fromkeys(
-        min(vector_width_along(stage, (other,)), max(1, each // vector_width)) for each in SQUARES
-    ):
+    space, rows = stage.space, _side(stage, other, stage.order[:1])
+    columns = _side(stage, stage.order[0], rows)
+    vector_width, longest = (_widest(stage, side) for side in (columns, rows))
+    for width in dict.fromkeys(min(longest, max(1, each // vector_width)) for each in SQUARES):
         # A warp has whole sectors along each dim, and so more threads along the one with shorter vectors.
         most = 2 * width if 2 * width < vector_width else WARP // (2 if 2 * vector_width < width else 4)
         across = min(most, power_of_two_above(space.typical(columns) // vector_width))
-        down = min(threads // across, power_of_two_above(space.typical([other]) // width))
+        down = min(threads // across, power_of_two_above(space.typical(rows) // width))
         packs = max(1, VECTOR_BYTES // (vector_width * width))
         yield (
             Run(columns, Spread.GRID, across, 1, vector_width),
-            Run((other,), Spread.GRID, down, packs, width),
+            Run(rows, Spread.GRID, down, packs, width),
         )
+
+
+def _side(stage: Stage, dim: str, taken: tuple[str, ...]) -> tuple[str, ...]:
+    """The dim, with the next one in memory if that makes vectors longer, as a group's channels need."""
+    space, streams = stage.space, [stream for stream in stage.streams if stream.strides.get(dim) == 1]
+    for outer in stage.order:
+        both = dim, outer
+        is_next = outer not in (dim, *taken) and all(space.is_dense(stream, both) for stream in streams)
+        if streams and is_next and _widest(stage, both) > _widest(stage, (dim,)):
+            return both
+    return (dim,)
+
+
+def _widest(stage: Stage, dims: tuple[str, ...]) -> int:
+    return gcd(stage.max_vector_width, stage.space.divisor(stage.space.size(dims)))
 
 
 def dims_around(stage: Stage, rows: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
