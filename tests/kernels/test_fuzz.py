@@ -11,6 +11,7 @@ import pytest
 import normgen
 from benchmarks.rows.random_formulas import random_rows
 from normgen.runtime.inspection import with_knobs
+from normgen.schedule.lowering import chains, patches
 from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier
 from tests.kernels import data
@@ -31,7 +32,10 @@ def check_some_plan(
     choose = random.Random(seed)
     insist(monkeypatch, choose.choice([*options]))
     knobs = choose.choice([{}, {}, {"plain": 1}, *({"rank": rank} for rank in (1, 2, 3, 5, 8))])
-    knobs["branched"] = int(choose.random() < 0.9)
+    check_plan(device, op, inputs, keywords, lay_dy, knobs | {"branched": int(choose.random() < 0.9)})
+
+
+def check_plan(device, op, inputs, keywords, lay_dy, knobs):
     verifier, op = Verifier(op, inputs, keywords, device.put, device.get), with_knobs(op, knobs, knobs)
     verifier.cotangents = {name: lay_dy(dy) for name, dy in verifier.cotangents.items()}
     verifier.check_call(op)
@@ -61,13 +65,28 @@ def test_a_random_window(device, monkeypatch, seed):
     check_some_plan(device, monkeypatch, seed, op, case.inputs, case.keywords, options=options)
 
 
+def check_with(device, monkeypatch, case, option):
+    print(case)
+    insist(monkeypatch, option)
+    op = normgen.loads(case.spec).fuzzed
+    check_plan(device, op, case.inputs, case.keywords, case.lay_dy, {"branched": 1})
+
+
+@cases("seed", SEEDS[:2], SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("make", [random_case, random_full_case])
+def test_a_random_op_whose_scatters_all_count_as_sparse(device, monkeypatch, make, seed):
+    for module in chains, patches:
+        monkeypatch.setattr(module, "_SPARSE", 0)
+    check_with(device, monkeypatch, make(seed), LoweringOption.PATCHED)
+
+
 def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(device, monkeypatch):
     """Here the sum over a window is one that lacks them."""
-    test_a_random_op(device, monkeypatch, random_full_case, 1188)
+    check_with(device, monkeypatch, random_full_case(1188), LoweringOption.BUCKETS)
 
 
 def test_sorted_segments_in_slices_whose_nodes_read_no_bounds(device, monkeypatch):
-    test_a_random_op(device, monkeypatch, random_case_with_parts, 884)
+    check_with(device, monkeypatch, random_case_with_parts(884), LoweringOption.HOISTED)
 
 
 def test_a_maximum_shares_no_state_with_a_sum_that_waits_for_it(device, monkeypatch):

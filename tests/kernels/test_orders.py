@@ -193,3 +193,20 @@ def test_running_sums_share_a_launch_only_where_its_wider_blocks_fit(arch, launc
     steps = call_pass(load(spec), *inputs).plan.steps
     assert len(steps) == launches
     assert all(launch.shared_bytes <= gpu.target.shared_per_block(1) for launch in steps)
+
+
+CAUTIOUS = """op step(g: [R, C], p: f32[R, C], m: f32[R, C], v: f32[R, C]) -> w {
+    new_m = 0.9 * m + 0.1 * g
+    new_v = 0.95 * v + 0.05 * g * g
+    w = p - new_m * rsqrt(new_v + 1) / mean(exp(new_m * g * 0.01), R, C)
+    p <- w
+    m <- new_m
+    v <- new_v
+}"""
+
+
+def test_a_first_pass_reads_only_what_its_sum_needs():
+    gpu = RecordingDevice(90)
+    inputs = gpu.array(8192, 4096, dtype=DType.BF16), *(gpu.array(8192, 4096) for _ in "pmv")
+    first = call_pass(load(CAUTIOUS), *inputs).plan.kernels[0].source
+    assert "m_ptr" in first and "v_ptr" not in first

@@ -45,3 +45,20 @@ def test_the_gradient_of_a_transposing_norm_reads_its_input_once():
     inputs = gpu.array(128, 1 << 18, dtype=DType.BF16), gpu.array(128, dtype=DType.BF16)
     kernels = vjp_passes(load(SPECS["norm"]), *inputs)[1].plan.kernels
     assert sum("dy_ptr" in kernel.source for kernel in kernels) == 1
+
+
+GROUPS = """use std
+op turned(x: [N, (G K), T], w: [(G K)], G = 4) -> y: [N, T, (G K)] contiguous {
+    y = standardize(x, K, T) * w
+}"""
+
+
+@cases("shape", [(2, 40, 136)], [(2, 40, 136), (3, 12, 75), (1, 120, 1024), (2, 24, 8)])
+def test_channels_in_groups_that_fill_no_vector(device, shape):
+    check(device, GROUPS, data.normal(shape, "bf16"), data.normal(shape[1], "bf16"))
+
+
+def test_a_vector_crosses_such_groups():
+    gpu = RecordingDevice(90)
+    inputs = gpu.array(256, 40, 4096, dtype=DType.BF16), gpu.array(40, dtype=DType.BF16)
+    assert "store<16>(y_ptr" in call_pass(load(GROUPS), *inputs).plan.kernels[-1].source

@@ -201,3 +201,26 @@ def test_strips_store_a_value_that_an_attempt_at_a_gather_left_unread(device, mo
         y = softmax(sum(near * a * b, P, Q) + g, C)
     }"""
     check(device, spec, *map(data.normal, [(2, 8, 33, 40), (2, 33, 40), 5, 3]))
+
+
+BOUNDED = [
+    "clamp(2 * index(J) + index(P) - 9, 0, size(W) - 1)",
+    "clamp(index(J) * 3 - index(P), 2, 30)",
+    "maximum(minimum(2 * index(J) + index(P), 37), 11)",
+    "minimum(maximum(index(J) + index(P), 20), 10)",
+    "clamp(index(J) - 6, 0, 9)",
+    "clamp(index(P) - index(J) + 12, 0, 15)",
+    "clamp(index(J) + 100, 0, size(W) - 1)",
+]
+BOUNDED_SPEC = "op f(x: [C, W], w: [P], J: axis = 24) -> y: [C, J] {{ y = sum(x[W = {}] * w, P) }}"
+
+
+@pytest.mark.parametrize("position", BOUNDED)
+def test_a_window_that_stops_at_the_edges(device, position):
+    check(device, BOUNDED_SPEC.format(position), data.normal((9, 48)), data.normal(12))
+
+
+def test_its_gradient_is_a_gather():
+    gpu = RecordingDevice(90)
+    backward = vjp_passes(load(BOUNDED_SPEC.format(BOUNDED[0])), gpu.array(90_000, 48), gpu.array(12))[1]
+    assert not any(re.search(SCATTERS, kernel.source) for kernel in backward.plan.kernels)

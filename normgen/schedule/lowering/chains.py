@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import Labels, rewrite
-from normgen.ir.nodes import NO_AXES, Axes, Const, Gather, Map, Node, Scatter, axes_among
+from normgen.ir.nodes import NO_AXES, Axes, Const, Gather, Map, Node, Reduce, Scatter, axes_among
 from normgen.ir.primitives import all_inside, apply
 from normgen.passes.simplify import constant
 
 # Past this many sums and products between two scatters, they stay apart.
 _DEEPEST = 4
+_SPARSE = 8  # destinations for each source, from which their sum is taken over the sources
 
 
 def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes], int]) -> dict[Node, Node]:
     """`count` gives the elements of some axes."""
 
     def spreads(inner: Scatter) -> bool:
-        source = NO_AXES.union(inner.over, *(operand.axes for operand in inner.operands))
-        return inner.over.isdisjoint(inner.indexed) and count(inner.axes) >= count(source)
+        return inner.over.isdisjoint(inner.indexed) and count(inner.axes) >= count(_sources(inner))
 
     def terms(node: Node, depth: int) -> list[Scatter] | None:
         """The node as a sum of such scatters, if it is one."""
@@ -37,6 +37,11 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
         return None
 
     def rule(node: Node) -> Node:
+        match node:
+            case Reduce("sum", Scatter(function="sum", reported=False, in_runs=False) as scatter, over):
+                is_sparse = _SPARSE * count(_sources(scatter)) <= count(scatter.axes)
+                is_whole = set(scatter.indexed) <= over <= scatter.axes
+                return _summed_at_sources(scatter, over) if is_sparse and is_whole else node
         if not isinstance(node, Scatter) or node.in_runs:
             return node
         found = terms(node.value, _DEEPEST) or []
@@ -50,6 +55,18 @@ def join_scatters(roots: Iterable[Node], labels: Labels, count: Callable[[Axes],
         return total
 
     return rewrite(roots, rule, labels)
+
+
+def _sources(scatter: Scatter) -> Axes:
+    return NO_AXES.union(scatter.over, *(operand.axes for operand in scatter.operands))
+
+
+def _summed_at_sources(scatter: Scatter, over: Axes) -> Node:
+    """A sum over all the destinations is one over the sources that have one."""
+    inside = all_inside(scatter.indexed, scatter.positions)
+    value = apply("where", inside, scatter.value, constant(0, scatter.kind))
+    sources = scatter.over | over.difference(scatter.indexed)
+    return Reduce("sum", value, sources) if sources else value
 
 
 def _at_destination(node: Node, scatter: Scatter) -> Node:

@@ -22,6 +22,7 @@ class LoweringOption(Flag):
     RESCALED = auto()  # a maximum and its sum of exponentials share a sweep
     DIRECT = auto()  # a scatter adds into its output
     SPARSE = auto()  # it does so even where each destination could ask its few sources
+    PATCHED = auto()  # an output is stored without a scatter's few terms, and then again at their places
     RANGES = auto()  # each destination of a scatter reads from its first source to its last
     BUCKETS = auto()  # each destination of a scatter lists its sources, and reads them
     STORED_ROWS = auto()  # and those are computed once, into memory

@@ -5,10 +5,10 @@ from functools import partial, reduce
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import rewrite
-from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter
+from normgen.ir.nodes import NO_AXES, Axes, Cast, Const, Index, Map, Node, Reduce, Scatter, is_map
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, simplify
-from normgen.schedule.loop_ir.positions import is_regular, shift_along, step_along, with_one_shift
+from normgen.schedule.loop_ir.positions import is_regular, span_of, step_along, with_one_shift
 from normgen.schedule.loop_ir.space import Space
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range
@@ -50,6 +50,9 @@ def without_scatter(lowering: Lowering, scatter: Scatter) -> Node | None:
 def _halves(lowering: Lowering, piece: _Sum) -> list[_Sum]:
     """For a position such as a roll's or a clamped shift's."""
     for dim, position in piece.places.items():
+        if is_map(position, "clamp"):
+            inner, low, high = position.operands
+            position = apply("minimum", apply("maximum", inner, low), high)
         match position:
             case Map("where", (condition, a, b)):
                 pass
@@ -70,23 +73,41 @@ def _halves(lowering: Lowering, piece: _Sum) -> list[_Sum]:
 
 
 def _at_the_edge(lowering: Lowering, beyond: _Sum, position: Node) -> _Sum:
-    """A sum over just the few sources that a bound on their shifted index holds back."""
-    space = lowering.space
-    match position:
-        case Map("maximum" | "minimum" as function, (shifted, Const(int(bound)))) if len(shifted.axes) == 1:
-            (source,) = shifted.axes
-            size, shift = space.dims[source].size, shift_along(shifted, source, space)
-        case _:
-            return beyond
-    if shift is None or not isinstance(size, int) or any(source in at.axes for at in beyond.places.values()):
+    """A sum over just the few sources that a bound holds back."""
+    if not (found := _held(lowering, position, beyond.over)):
         return beyond
-    held = (
-        range(min(bound - shift, size)) if function == "maximum" else range(max(bound - shift + 1, 0), size)
-    )
+    source, held = found
+    if any(source in at.axes for at in beyond.places.values()):
+        return beyond
     if len(held) > _MOST_HELD:
-        return beyond
+        edge = Index(lowering.space.add_dim("edge", len(held), len(held), len(held)))
+        value = gather_at(lowering, beyond.value, {source: build("add", edge, held.start)})
+        return _Sum(value, beyond.places, beyond.over - {source} | edge.axes)
     terms = [gather_at(lowering, beyond.value, {source: Const(place)}) for place in held] or [Const(0.0)]
     return _Sum(reduce(partial(build, "add"), terms), beyond.places, beyond.over - {source})
+
+
+def _held(lowering: Lowering, position: Node, sources: Axes) -> tuple[str, range] | None:
+    """The longest dim that moves a bounded position, and where along it the bound may take effect."""
+    space = lowering.space
+    match position:
+        case Map("minimum", (Map("maximum", (free, Const(int(low)))), Const(int(bound)))) if low <= bound:
+            pass
+        case Map("maximum", (Map("minimum", (free, Const(int(high)))), Const(int(bound)))) if high >= bound:
+            pass
+        case Map("maximum" | "minimum", (free, Const(int(bound)))):
+            pass
+        case _:
+            return None
+    source = max(space.ordered(free.axes & sources), key=lambda dim: space.dims[dim].typical)
+    size, step = space.dims[source].size, step_along(free, source)
+    if not (step and step > 0 and isinstance(size, int) and span_of(free, space)):
+        return None
+    if not (rest := span_of(gather_at(lowering, free, {source: Const(0)}), space)):
+        return None
+    if is_map(position, "maximum"):
+        return source, range(min(-((rest[0] - bound) // step), size))
+    return source, range(max((bound - rest[1]) // step + 1, 0), size)
 
 
 def _gathered(lowering: Lowering, piece: _Sum) -> Node | None:

@@ -47,6 +47,7 @@ from normgen.schedule.lowering.hoisting import before_gathering, hoist_small_val
 from normgen.schedule.lowering.layouts import relay_odd_ones
 from normgen.schedule.lowering.overflow import scale_reductions
 from normgen.schedule.lowering.parts import without_parts
+from normgen.schedule.lowering.patches import patch_sparse_sums
 from normgen.schedule.lowering.puts import lower_put
 from normgen.schedule.lowering.ranking import lower_top
 from normgen.schedule.lowering.saved import read_saved
@@ -119,6 +120,7 @@ def lower(program: Program, pattern: Pattern, chosen: LoweringOption) -> Lowerin
     lowering.drop_unread()
     in_strips(lowering)
     share_accumulators(lowering)
+    patch_sparse_sums(lowering)
     rescale_sums(lowering)
     scale_reductions(lowering, with_sums=not program.is_derivative)
     hoist_small_values(lowering)

@@ -1,6 +1,7 @@
 """The reductions and writes that are left, and the stages that could come next."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, combinations
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Choice(NamedTuple):
     reduced_dims: Axes = NO_AXES
     nested: bool = False  # reductions within the reduction group are finished too
     partials_cross: Axes | None = None  # what every partial reduction crosses; None: it has none
+    defers: bool = False  # large outputs wait for the kernel that uses the partial reductions
 
 
 class PendingWork:
@@ -76,21 +78,34 @@ class PendingWork:
                 return
             for unrolled, rolled in serial_options(self.space, domain, self.open, self.nodes):
                 for choice in self._choices(Choice(domain | unrolled | rolled, unrolled, rolled)):
-                    stage = self._stage(choice)
-                    if (
-                        stage
-                        and (
-                            key := (
-                                stage.block_reductions,
-                                stage.partial_reductions,
-                                stage.writes,
-                                choice[:3],
-                            )
-                        )
-                        not in seen
-                    ):
-                        seen.add(key)
-                        yield choice, stage
+                    for each, stage in self._stages_of(choice):
+                        key = stage.block_reductions, stage.partial_reductions, stage.writes, choice[:3]
+                        if key not in seen:
+                            seen.add(key)
+                            yield each, stage
+
+    def _stages_of(self, choice: Choice) -> Iterator[tuple[Choice, Stage]]:
+        if stage := self._stage(choice):
+            yield choice, stage
+            if deferred := self._deferred(choice, stage):
+                writes = tuple(write for write in stage.writes if write not in deferred)
+                yield choice._replace(defers=True), replace(stage, writes=writes)
+
+    def _deferred(self, choice: Choice, stage: Stage) -> list[Write]:
+        """A first pass's outputs, if they need tensors that its sums do not and the second pass does."""
+        if stage.block_reductions or choice.domain not in map(domain_of, stage.partial_reductions):
+            return []
+        large = [w for w in self._inside(choice) if isinstance(w, Write) and w.domain == choice.domain]
+        early = [w for w in large if w in stage.writes and not self.space.buffers[w.tensor].temporary]
+        summed, stored, later = (
+            {node for node in walk(roots) if isinstance(node, Read) and node.axes >= stage.domain}
+            for roots in (
+                stage.partial_reductions,
+                operands_of(early),
+                operands_of(write for write in large if write not in stage.writes),
+            )
+        )
+        return early if stored - summed and stored <= later else []
 
     def _domains(self) -> list[Axes]:
         """That of what can start and is waited for, and the larger ones of stages that could take it in."""
