@@ -224,3 +224,14 @@ def test_its_gradient_is_a_gather():
     gpu = RecordingDevice(90)
     backward = vjp_passes(load(BOUNDED_SPEC.format(BOUNDED[0])), gpu.array(90_000, 48), gpu.array(12))[1]
     assert not any(re.search(SCATTERS, kernel.source) for kernel in backward.plan.kernels)
+
+
+@pytest.mark.parametrize("scale", [1, 3e38])
+def test_a_long_moving_average_in_strips(device, monkeypatch, scale):
+    insist(monkeypatch, LoweringOption.STRIPS)
+    spec = f"""op f(x: [T, D], K: axis = 25) -> y {{
+        y = mean(x[T = clamp(index(T) + index(K) - 12, 0, size(T) - 1)], K)  # times {scale}
+    }}"""
+    x = data.array(np.random.default_rng(0).uniform(0.5, 1, (50, 8)) * scale)
+    check(device, spec, x)
+    assert "strip" in vjp_passes(load(spec), device.put(x))[0].plan.kernels[0].source

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from normgen.ir.graph import replace, walk
-from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, Size, is_map, unknown_kind
+from normgen.ir.nodes import NO_AXES, Cast, Const, Index, Load, Map, Node, Reduce, Size, unknown_kind
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build
 from normgen.schedule.loop_ir.effects import InRange, Lookup
@@ -16,7 +16,7 @@ def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> 
     """An axis of size one is no dim, and may be named here all the same."""
     size = space.size_node(frozenset({dim})) if dim in space.dims else Const(1)
     span = span_of(position, space)
-    if isinstance(size, Size) and is_map(position, "remainder") and position.operands[1] is size:
+    if isinstance(size, Size) and _is_kept_inside(position, size):
         return Const(True)
     if span is not None and isinstance(size, Const) and 0 <= span[0] <= span[1] < size.value:
         return Const(True)
@@ -24,6 +24,15 @@ def in_range(space: Space, position: Node, dim: str, reported: bool = False) -> 
     if reported and span is not None and span[0] >= 0 and (last := _at_the_end(space, position)):
         return apply("or", InRange(last, size, Const(True)), inside)  # one report does for all elements
     return InRange(position, size, Const(True)) if reported else inside
+
+
+def _is_kept_inside(position: Node, size: Size) -> bool:
+    match position:
+        case Map("remainder", (_, divisor)):
+            return divisor is size
+        case Map("clamp", (_, Const(0), Map("sub", (end, Const(1))))):
+            return end is size
+    return False
 
 
 def _at_the_end(space: Space, position: Node) -> Node | None:

@@ -11,7 +11,7 @@ from math import prod
 
 from normgen.ir.dtypes import Kind
 from normgen.ir.graph import rewrite, walk
-from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Load, Map, Node, Reduce
+from normgen.ir.nodes import NO_AXES, Axes, Const, Index, Load, Map, Node, Reduce, axes_among, is_map
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build
 from normgen.schedule.int_expr import ceil_div
@@ -26,8 +26,9 @@ from normgen.schedule.lowering.parts import MOST_TAPS
 STRIP = 4  # elements, along all the dims of a window together
 
 _MOST_PLACES = 8  # of a strip whose lengths the windows' strides decide
+_LONGEST_WINDOW = 32  # taps that are written out, along one dim; over several, those of `MOST_TAPS`
 _MOST_NODES = 400  # of a program, which grows with each place and each tap
-_COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum"}
+_COMBINED_BY = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 
 
 def in_strips(lowering: Lowering) -> None:
@@ -54,7 +55,7 @@ def _lengths(space: Space, lookups: list[Lookup], loaded: set[str]) -> dict[str,
     starts: dict[tuple[str, str], set[Node]] = defaultdict(set)
     for read in lookups:
         for indexed, at in zip(read.indexed, read.positions, strict=True):
-            if step_along(at, indexed) == 1:
+            if step_along(_unbounded(at), indexed) == 1:
                 starts[indexed, read.tensor] |= {at, *map(Index, at.axes - {indexed})}
                 starts[indexed, read.tensor] |= {Index(indexed)} if read.tensor in loaded else set()
             for node in walk([at]):
@@ -70,6 +71,13 @@ def _lengths(space: Space, lookups: list[Lookup], loaded: set[str]) -> dict[str,
     lengths = {dim: strided[dim] for dim in outer if dim in strided}
     lengths = lengths or {dim: STRIP // len(sliding) for dim in sliding}
     return lengths if prod(lengths.values()) <= _MOST_PLACES else {}
+
+
+def _unbounded(position: Node) -> Node:
+    """Without the bounds that keep it inside, as for a replicated edge."""
+    while is_map(position, "clamp", "minimum", "maximum") and not axes_among(position.operands[1:]):
+        position = position.operands[0]
+    return position
 
 
 class _Strips:
@@ -114,14 +122,17 @@ class _Strips:
         if node.function == "sum" and node.over >= self._dims:
             terms = (build("where", self._exists(at), self._at(node.value, at), 0.0) for at in self._places)
             return Reduce("sum", reduce(partial(build, "add"), terms), node.over - self._dims | self._counted)
-        size = self._space.size(node.over)
-        is_window = node.over and node.over <= self._taps and isinstance(size, int) and size <= MOST_TAPS
+        size, most = self._space.size(node.over), _LONGEST_WINDOW if len(node.over) == 1 else MOST_TAPS
+        is_window = node.over and node.over <= self._taps and isinstance(size, int) and size <= most
         if not (is_window and node.axes >= self._dims and node.function in _COMBINED_BY):
             return node
-        dims = self._space.ordered(node.over)
+        dims, count = self._space.ordered(node.over), self._space.typical(node.over)
+        share = 2.0 ** -(count - 1).bit_length()  # so that a mean's sum does not overflow
+        value = apply("scale", node.value, share) if node.function == "mean" else node.value
         taps = product(*(map(Const, range(self._space.dims[dim].typical)) for dim in dims))
-        terms = (self._at(node.value, dict(zip(dims, tap, strict=True))) for tap in taps)
-        return reduce(partial(apply, _COMBINED_BY[node.function]), terms)
+        terms = (self._at(value, dict(zip(dims, tap, strict=True))) for tap in taps)
+        result = reduce(partial(apply, _COMBINED_BY[node.function]), terms)
+        return apply("exact_div", result, count * share) if node.function == "mean" else result
 
     def _exists(self, at: dict[str, Node]) -> Node:
         return reduce(partial(build, "and"), (in_range(self._space, place, dim) for dim, place in at.items()))
