@@ -153,6 +153,34 @@ def test_scans_run_inside_the_kernels_that_need_them(device, monkeypatch, name, 
     check(device, spec, data.normal(shape, mean=0), data.normal(shape))
 
 
+DECAYS = {
+    "inner": "op f(x: [N, T, H, D], rate: [H], bias: [H, D]) -> y { y = cumsum(rate * silu(x + bias), T) }",
+    "outer": "op f(x: [N, H, D, T], rate: [H], bias: [H, D]) -> y { y = cumsum(rate * silu(x + bias), T) }",
+    "recurrence": """op f(x: [N, H, D, T], rate: [H], bias: [H, D]) -> y {
+        y = linear_scan(sigmoid(rate), x * where(index(T) == 0, 1, bias), T)
+    }""",
+}
+
+
+@cases(
+    "name, shape",
+    [("inner", (3, 64, 5, 12)), ("outer", (3, 5, 2, 300)), ("recurrence", (2, 3, 2, 77))],
+    DECAYS,
+    [(1, 2, 3, 2), (7, 33, 4, 64), (2, 9, 3, 2100)],
+)
+def test_a_scan_leaves_partial_sums_that_cross_some_of_its_columns(device, monkeypatch, name, shape):
+    insist(monkeypatch, LoweringOption.FUSED_SCANS)
+    heads = shape[2:] if name == "inner" else shape[1:3]
+    check(device, DECAYS[name], data.normal(shape), data.normal(heads[0]), data.normal(heads))
+
+
+def test_the_gradients_of_a_scan_and_its_weights_take_one_pass():
+    gpu = RecordingDevice(90)
+    inputs = gpu.array(128, 64, 32, 128), gpu.array(32), gpu.array(32, 128)
+    *_, backward = load(DECAYS["inner"]).explain(*inputs, arch=90)
+    assert backward["moved_bytes"] < 1.1 * backward["least_bytes"]
+
+
 def test_the_gradient_of_a_short_scan_is_one_kernel():
     rows = RecordingDevice(90).allocate(View.dense(DType.F32, (65536, 64)))
     backward = vjp_passes(load("op short(x: [N, T]) -> y { y = exp(cumsum(x, T)) }"), rows)[1]

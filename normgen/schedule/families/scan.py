@@ -39,6 +39,8 @@ def _applies(stage: Stage) -> bool:
     has_packs = any(not isinstance(stage.space.dims[dim].size, int) for dim in stage.unrolled)
     if len(along) > 1 or not along <= stage.domain or not is_plain or has_packs:
         return False
+    if stage.only_leaves_partials:  # those leave a run that they cross in part to the next kernel
+        return True
     others = dims_around(stage, tuple(along))
     return all(over == along for over in stage.overs) and all(
         reduce.over.isdisjoint(dims) or reduce.over.issuperset(dims)
