@@ -65,7 +65,7 @@ def shifted(a: np.ndarray) -> np.ndarray:
 
 
 def padded(a: np.ndarray, before: int = 16, after: int = 16) -> np.ndarray:
-    """PartialPlan from the middle of longer rows."""
+    """Taken from the middle of longer rows."""
     if a.ndim == 0:
         return a
     wider = poisoned([*a.shape[:-1], before + a.shape[-1] + after], a.dtype)

@@ -82,13 +82,19 @@ def _is_strided(space: Space, node: Node) -> bool:
     return len(node.axes) == 1 and strides.get(min(node.axes), 1) not in (0, 1)
 
 
+def _has_an_id_for_each(space: Space, read: Load | Lookup) -> bool:
+    """Whether neighbours each load a position of their own first, as those of a relative bias do."""
+    innermost = space.memory_order(read.axes)[:1]
+    return any(isinstance(ids, Load) and ids.axes.intersection(innermost) for ids in walk(read.operands))
+
+
 def _instructions(space: Space, node: Node) -> int | None:
     """Its own, or None if it needs more than the op's inputs."""
     match node:
         case Const() | Param() | Size() | Index():
             return 0
         case Load() | Lookup() if not space.buffers[node.tensor].temporary:
-            return _LOAD_INSTRUCTIONS
+            return WORTH_HOISTING if _has_an_id_for_each(space, node) else _LOAD_INSTRUCTIONS
         case Map(function):
             return PRIMITIVES[function].instructions
         case Cast() | InRange():

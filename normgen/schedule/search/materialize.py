@@ -1,15 +1,16 @@
 """Stores what later kernels need of a stage, and makes those kernels load it."""
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from normgen.ir.dtypes import Kind, holder_of
 from normgen.ir.graph import Label, walk
 from normgen.ir.graph import replace as substitute
-from normgen.ir.nodes import Cast, Const, Load, Map, Node, Param, Reduce, Size
+from normgen.ir.nodes import Cast, Const, Map, Node, Param, Reduce, Size
 from normgen.ir.parts import Parts
 from normgen.ir.reductions import REDUCTIONS, inside_reducers
 from normgen.schedule.int_expr import IntExpr, product
-from normgen.schedule.loop_ir.effects import Write, operands_of, rewritten
+from normgen.schedule.loop_ir.effects import InRange, Write, operands_of, rewritten
 from normgen.schedule.loop_ir.space import PART
 from normgen.schedule.loop_ir.stage import Read, Stage
 from normgen.schedule.loop_ir.tiling import Tiling
@@ -44,24 +45,28 @@ def _worth_storing(stage: Stage, pending: list[Write], finished: set[Reduce]) ->
     known: dict[Node, int] = {}  # with the elements of the largest reduction behind it
     left_to_reducers = inside_reducers(nodes)
 
-    def is_at_hand(load: Load) -> bool:
+    def is_at_hand(load: Read) -> bool:
         given = not (stage.space.buffers[load.tensor].temporary or load.tensor in unwritten)
         return (given and any(load.axes <= r.axes for r in finished)) or load in stage.reads
 
     for node in nodes:
         if node in finished:
             known[node] = stage.space.typical(node.axes)
-        elif isinstance(node, Const | Param | Size) or (isinstance(node, Load) and is_at_hand(node)):
+        elif isinstance(node, Const | Param | Size) or (_is_fixed_read(node) and is_at_hand(node)):
             known[node] = 0
-        elif (
-            isinstance(node, Map | Cast) and node.kind is Kind.REAL and all(o in known for o in node.operands)
-        ):
+        elif isinstance(node, Map | Cast | InRange) and all(o in known for o in node.operands):
             behind = max(known[operand] for operand in node.operands)
             if not behind or (stage.space.typical(node.axes) <= behind and node not in left_to_reducers):
                 known[node] = behind
-    last = [node for node in walk(roots, stop=lambda n: n in ends or bool(known.get(n))) if known.get(node)]
+    storable = {n for n, behind in known.items() if behind and (n in finished or n.kind is Kind.REAL)}
+    last = [node for node in walk(roots, stop=lambda n: n in ends or n in storable) if node in storable]
     reductions: list[Node] = [node for node in nodes if node in finished]
     return last if len(last) <= len(reductions) else reductions
+
+
+def _is_fixed_read(node: Node) -> TypeGuard[Read]:
+    """A load, or that of a slice such as one row of stacked weights."""
+    return isinstance(node, Read) and all(isinstance(at, Const) for at in node.operands)
 
 
 class _Shares(Parts):
