@@ -73,7 +73,7 @@ class Stores:
         (address, condition), value = self._target(scope, write), self.values.of(scope, write.value)
         if write.combine == "store":
             scope.emit(guarded(condition, f"ng::store_one({address}, {value});"))
-        elif write.in_runs and write is not self.tiling.shared_table:
+        elif (write.in_runs and write is not self.tiling.shared_table) or self.tiling.keeps_sum_of(write):
             c_type = C_TYPES[self.frame.space.buffers[write.tensor].dtype]
             self._add_up(scope, write, address, condition, f"({c_type})({value})")
         else:
@@ -93,8 +93,10 @@ class Stores:
         elif write.combine == "store":
             streaming = tiling.streaming and not (access.buffer.temporary or tiling.stage.reads_back(write))
             call = f"ng::store<{access.alignment}{', true' if streaming else ''}>({address}, {vector})"
-        elif write.in_runs or (
-            tiling.stage.is_pointwise and not (tiling.shared_table or access.buffer.rarely_touched)
+        elif (
+            write.in_runs
+            or tiling.keeps_sum_of(write)
+            or (tiling.stage.is_pointwise and not (tiling.shared_table or access.buffer.rarely_touched))
         ):
             self._add_up(scope, write, address, condition, vector)
             return
@@ -124,14 +126,18 @@ class Stores:
         return scope.once(("transposer", write), NO_LOOPS, declare)
 
     def _adder(self, scope: Scope, write: Write) -> str:
+        loops = self.nest.adders(write)
+        place = self.frame.flat(loops)
+
         def declare(home: Scope) -> str:
             name, access = self.signature.names.fresh("adder"), self.nest.access(write)
             length = self.frame.flat(access.vector).bound
             total = C_TYPES[access.buffer.dtype]
             own = self.signature.real if access.buffer.dtype is DType.F64 else total
             rest = ", true" if write.combine == "max" else f", false, {total}" if own != total else ""
-            home.emit(f"ng::Adder<{own}, {length}, {access.alignment}{rest}> {name};")
-            self.closing.append(f"{name}.finish();")
+            several = f"[{place.bound}]" if loops else ""
+            home.emit(f"ng::Adder<{own}, {length}, {access.alignment}{rest}> {name}{several};")
+            self.closing.append(f"ng::finish_all({name});" if loops else f"{name}.finish();")
             return name
 
-        return scope.once(("adder", write), NO_LOOPS, declare)
+        return scope.once(("adder", write), NO_LOOPS, declare) + (f"[{place.name}]" if loops else "")

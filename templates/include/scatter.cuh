@@ -96,4 +96,9 @@ template <class T, int N, int ALIGN, bool GREATEST = false, class Total = T> str
   }
 };
 
+template <class A, int N> NG_FUNCTION void finish_all(A (&adders)[N]) {
+#pragma unroll
+  for (A& adder : adders) adder.finish();
+}
+
 }  // namespace ng

@@ -33,6 +33,9 @@ POOLED_SCORES = """op scored(x: [N, C], ids: int[N], G: axis) -> y {
     w = exp(mean(x, C))
     y = x * w / sum(w, N, G = ids)[G = ids]
 }"""
+MODULATED = """op modulated(x: [N, C], ids: int[N], w: [E, C]) -> y {
+    y = x * rsqrt(mean(x * x, C)) * w[E = ids]
+}"""
 RUNNING = "op running(x: [A, T, C]) -> y { y = cumsum(x, T) }"
 RECURRENCE = "op recurrence(a: [A, T, C], x: [A, T, C]) -> y { y = linear_scan(sigmoid(a), x, T) }"
 TRANSPOSING = "op transposing(x: [C, T]) -> y: [(T C)] { y = x * rsqrt(mean(x * x, C)) }"
@@ -171,6 +174,9 @@ FORMS = {
     "gathers within a row": Form(MIRROR, _tensors((300, 96)), "All of a row", "All of a row", plain=False),
     "runs of wide rows": Form(POOLED_NORM, _segmented(3001, 128, 9), "Runs family", "Runs family", {"G": 9}),
     "runs of short rows": Form(POOLED_NORM, _segmented(9001, 3, 90), "add_rows", "add_rows", {"G": 90}),
+    "rows that add up a table's gradient": Form(
+        MODULATED, lambda: [*_segmented(3001, 1024, 40)(), normal((40, 1024))], _ROW, "finish_all"
+    ),
     "owners in a block": _branched(POOLED_NORM, 3001, 128, 9, "Owners family.*deep"),
     "owners in a warp": _branched(POOLED_NORM, 90_001, 8, 9000, r"steps_in_warp<\d>"),
     "owners that merge in each step": _branched(POOLED_SCORES, 1001, 96, 200, "Owners family"),

@@ -11,6 +11,8 @@ import pytest
 import normgen
 from benchmarks.rows.random_formulas import random_rows
 from normgen.runtime.inspection import with_knobs
+from normgen.schedule.costs import kernel
+from normgen.schedule.loop_ir import stage
 from normgen.schedule.lowering import chains, patches
 from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier
@@ -78,6 +80,15 @@ def test_a_random_op_whose_scatters_all_count_as_sparse(device, monkeypatch, mak
     for module in chains, patches:
         monkeypatch.setattr(module, "_SPARSE", 0)
     check_with(device, monkeypatch, make(seed), LoweringOption.PATCHED)
+
+
+@cases("seed", SEEDS[:2], SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("make", [random_case, random_full_case])
+def test_a_random_op_whose_scatters_all_count_as_crowded(device, monkeypatch, make, seed):
+    monkeypatch.setattr(stage, "FEWEST_IN_RUNS", 0)
+    monkeypatch.setattr(stage, "SHORTEST_RUN_ROW", 2)
+    monkeypatch.setattr(kernel, "UNKNOWN_RUNS", 100)
+    check_with(device, monkeypatch, make(seed), LoweringOption.SPARSE)
 
 
 def test_a_loop_over_buckets_is_left_to_stages_that_have_their_destinations(device, monkeypatch):

@@ -30,6 +30,7 @@ INSTRUCTIONS_PER_DOUBLING = 1200  # each so many beyond add its plain time again
 IN_STEPS = 1.9  # times that where all ask at once: a team's blocks, or a few warps that merge in turns
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 SPILLED_BYTES = (12, 24)  # that pass L2 for each one beyond; the second where shared memory crowds out L1
+UNKNOWN_RUNS = 1.25  # rows in a run, for ids that may be sorted or not
 TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's grid-wide reductions
 
 
@@ -161,6 +162,8 @@ def _in_caches(counts: LoopCounts, warps_per_sm: float) -> float:
 def _run_length(counts: LoopCounts, write: Write) -> float:
     """The rows that a thread adds up before they go to memory."""
     tiling, space = counts.tiling, counts.space
+    if tiling.keeps_sum_of(write):
+        return UNKNOWN_RUNS
     if not (write.in_runs and counts.stage.adds_in_runs):
         return 1
     crowding = space.typical(write.domain) / space.typical(space.buffers[write.tensor].dims)

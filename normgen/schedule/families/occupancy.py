@@ -50,6 +50,7 @@ def registers_per_element(stage: Stage) -> int:
     each = stage.reduced_dims | set(stage.order[:1])
     weights = sum(stage.copies(r.axes) for r in stage.reads if not stage.is_streamed(r) and r.axes >= each)
     sums = sum(stage.copies(reduce.axes) for reduce in stage.partial_reductions if reduce.axes >= each)
+    sums += sum(stage.copies(write.domain) for write in stage.crowded_writes)
     values = sum(stage.copies(read.axes) for read in stage.streamed_reads)
     return max(1, values + sums + (weights + 1) // 2) * stage.space.real.size // 4
 

@@ -14,7 +14,7 @@ from normgen.schedule.target import Target
 
 # Of two tilings that cost the same, the earlier family's wins.
 FAMILIES: dict[str, Family[Any]] = {
-    module.FAMILY.name: module.FAMILY for module in (row, team, sums, scan, runs, owners, gather, general)
+    module.FAMILY.name: module.FAMILY for module in (row, team, sums, scan, owners, gather, general, runs)
 }
 
 

@@ -44,6 +44,7 @@ ROW_REGISTERS = 64  # for the elements of one thread, which leaves room for eigh
 MANY_REGISTERS = 100  # from here a thread may do better with half as many elements
 SHORT_ROW_BYTES = 48  # a thread with less of a row to fetch takes several rows
 BUSY_THREAD_BYTES = 96  # with this much to fetch for each thread, four persistent warps keep memory busy
+FEW_THREADS = 256  # on an SM: two warps for each scheduler
 UNEVEN_WARPS = 1.1  # the cost of a block whose warps do not share out over four schedulers
 WITH_BARRIERS = 1.15  # the cost of a row that is more than a warp's
 COLUMN_PACKS = (6, 12)  # rows for a thread whose vectors cross groups, without partial sums and with
@@ -88,8 +89,22 @@ def _variants(usual: Tiling, target: Target, config: RowConfig) -> Iterator[Tili
         # Each place of an `argtop` takes a merge, which is shorter among fewer threads.
         longer = (replace(config, packs=usual.main.packs * times) for times in (2, 4))
         yield from filter(None, (_tile(stage, target, each) for each in longer))
+    if config == RowConfig() and (paired := _with_more_blocks(usual, target)):
+        yield paired
     if config == RowConfig() and target.profile.bytes_in_flight > H100.bytes_in_flight:
         yield from _with_larger_tiles(usual, target)
+
+
+def _with_more_blocks(usual: Tiling, target: Target) -> Tiling | None:
+    """Persistent blocks that are enough for memory may be too few to cover each other's merges."""
+    if (
+        not usual.spread(Spread.PERSISTENT)
+        or usual.team != 1
+        or usual.threads * usual.blocks_per_sm > FEW_THREADS
+    ):
+        return None
+    more = _tile(usual.stage, target, RowConfig(per_sm=2 * usual.blocks_per_sm))
+    return more if more and registers_needed(Nest(more)).total <= more.allowed_registers else None
 
 
 def _with_larger_tiles(usual: Tiling, target: Target) -> Iterator[Tiling]:
@@ -121,7 +136,8 @@ def _tile(stage: Stage, target: Target, config: RowConfig) -> Tiling | None:
     if layout is None:
         return None
     space, main = stage.space, layout.runs[-1]
-    persists = bool(stage.partial_reductions) or layout.team > 1 or layout.ragged or bool(config.depth)
+    has_sums = stage.partial_reductions or stage.crowded_writes
+    persists = bool(has_sums) or layout.team > 1 or layout.ragged or bool(config.depth)
     placed = frozenset(dim for run in layout.runs for dim in run.dims)
     classes = stage.dim_classes(stage.domain - placed)
 
@@ -262,7 +278,9 @@ def _share_out(
     per_pack = per_element * vector_width
     wanted = min(ROW_PACKS, max(1, ROW_REGISTERS // max(per_element, 2) // vector_width))
     most_threads = MAX_THREADS
-    if stage.partial_reductions or ragged:  # such a block persists, with an SM's registers to itself
+    if (
+        stage.partial_reductions or stage.crowded_writes or ragged
+    ):  # such a block persists, with an SM's registers to itself
         if not stage.serial:
             wanted = max(wanted, 2) if vectors <= 512 else ROW_PACKS
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128

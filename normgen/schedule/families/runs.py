@@ -33,14 +33,15 @@ class RunsConfig(Config):
 
 def _tilings(stage: Stage, target: Target, config: RunsConfig) -> Iterator[Tiling]:
     space, threads = stage.space, config.threads or GENERAL_THREADS // 2
-    placing = axes_among(tuple(at for write in stage.writes if write.in_runs for at in write.positions))
+    adding = stage.crowded_writes or [write for write in stage.writes if write.in_runs]
+    placing = axes_among(tuple(at for write in adding for at in write.positions))
     rows = tuple(dim for dim in stage.order if dim in placing)
     (columns, rest), runs = dims_around(stage, rows), []
     vector_width = min(vector_width_along(stage, columns), config.vector_width or stage.max_vector_width)
     across = threads_across(-(-space.typical(columns) // vector_width), max(threads, WARP))
     if columns:
         runs.append(Run(columns, Spread.GRID, across, vector_width=vector_width))
-    scatters = any(write.indexed and not write.in_runs for write in stage.writes)
+    scatters = any(write.indexed and write not in adding for write in stage.writes)
     packs = config.packs or (1 if scatters else RUN_PACKS)
     # Threads that each went their own way along short rows would ask for a sector at a time.
     row_bytes = across * vector_width * max((stream.dtype.size for stream in stage.streams), default=0)
@@ -57,4 +58,8 @@ def _candidates(tiling: Tiling) -> list[RunsConfig]:
     return [RunsConfig(128, packs, steps=steps) for packs, steps in product((1, 2, 4), (4, 8, 16, 32))]
 
 
-FAMILY = Family("Runs", RunsConfig, lambda stage: stage.adds_in_runs, _tilings, _candidates)
+def _applies(stage: Stage) -> bool:
+    return stage.adds_in_runs or (stage.is_pointwise and bool(stage.crowded_writes))
+
+
+FAMILY = Family("Runs", RunsConfig, _applies, _tilings, _candidates)

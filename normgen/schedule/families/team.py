@@ -81,7 +81,7 @@ def _with_l2_policy(tiling: Tiling, target: Target, config: TeamConfig) -> Tilin
 
 def _eviction_pays(tiling: Tiling, target: Target) -> bool:
     steps, (teams, tiles) = _steps(tiling, target), _teams_and_tiles(tiling, target)
-    if steps > FAR_TOO_MANY_STEPS * tiling.depth:
+    if not tiling.depth < steps <= FAR_TOO_MANY_STEPS * tiling.depth:
         return False
     if teams == tiles:
         return True

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from normgen.ir.nodes import Axes, Load
+from normgen.ir.nodes import Axes, Load, axes_among
 from normgen.schedule.geometry import VECTOR_BYTES
 from normgen.schedule.int_expr import IntExpr, same_product
 from normgen.schedule.loop_ir.effects import Lookup, Write
@@ -98,6 +98,13 @@ class Nest:
     def owning(self, dims: Axes) -> Loops:
         """The loops that a write over the dims runs in: those of every run that it touches."""
         return self.of(frozenset(dim for touched in dims for dim in self.run_of[touched].dims))
+
+    def adders(self, write: Write) -> Loops:
+        """The unrolled loops in which a thread has another running sum for a scatter-add."""
+        if not self.tiling.keeps_sum_of(write):
+            return NO_LOOPS
+        access, rows = self.access(write), self.of(axes_among(write.positions))
+        return access.loops.difference(rows, ROLLED, access.vector)
 
     def access(self, target: Read | Write) -> Access:
         if target not in self._accesses:

@@ -14,6 +14,7 @@ from normgen.schedule.loop_ir.stage import Read, domain_of
 BARE_REGISTERS = 20  # that a thread needs beside its values
 REGISTER_SLACK = 1.1  # the compiler finds a way round a shortage of up to this much
 
+_ADDRESS = 2  # registers
 _EXACT_DIVISION = 12  # registers, for the divisor's state and the subroutine that inverts it
 
 
@@ -40,6 +41,10 @@ def registers_needed(nest: Nest) -> Registers:
         reduce for reduce in (*stage.block_reductions, *stage.thread_reductions) if reduce not in lasting
     ]
     states = _in_states(nest, brief) // 2 + _in_states(nest, lasting)
+    states += sum(
+        iterations(nest.adders(write)) * (iterations(nest.access(write).vector) + _ADDRESS)
+        for write in filter(nest.tiling.keeps_sum_of, stage.crowded_writes)
+    )
     elements = _for_elements(nest)
     states += _EXACT_DIVISION * any(is_map(n, "exact_div") and n.axes >= stage.domain for n in stage.nodes)
     return Registers(elements + (BARE_REGISTERS + states) * stage.space.real.size // 4, elements)

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from math import gcd, prod
 
 from normgen.ir.dtypes import DType, Kind
 from normgen.ir.graph import depths, walk
-from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce, Scan, is_map
+from normgen.ir.nodes import NO_AXES, Axes, Load, Map, Node, Reduce, Scan, axes_among, is_map
 from normgen.ir.primitives import PRIMITIVES
 from normgen.ir.program import Role
 from normgen.ir.reductions import selects
@@ -23,6 +24,8 @@ MOST_UNROLLED = 81  # of all such dims together
 WORTH_SHARING = 1 << 16  # elements of a tensor that a loop may keep in registers; less stays in L1 or L2
 BYTES_PER_THREAD = 288  # of loads in registers; with more, too few warps fit an SM
 BYTES_PER_TURN = 64  # that a thread asks for before it waits
+FEWEST_IN_RUNS = 8  # rows for each place of a scatter, from which neighbours may well share one
+SHORTEST_RUN_ROW = 64  # elements; threads that went along shorter rows would not read whole cache lines
 
 Sink = Reduce | Write
 Read = Load | Lookup
@@ -87,6 +90,20 @@ class Stage:
     def adds_in_runs(self) -> bool:
         """Whether neighbouring rows of the domain mostly add into one place, as those of a segment do."""
         return any(at.axes & self.domain for write in self.writes if write.in_runs for at in write.positions)
+
+    @cached_property
+    def crowded_writes(self) -> list[Write]:
+        """Those that add many long rows into each place. Their ids are often sorted, as experts' are."""
+        typical = self.space.typical
+
+        def is_crowded(write: Write) -> bool:
+            placing = axes_among(write.positions)
+            row = typical(takewhile(lambda dim: dim not in placing, self.order))
+            places = typical(self.space.buffers[write.tensor].dims)
+            return row >= SHORTEST_RUN_ROW and typical(write.domain) >= FEWEST_IN_RUNS * places
+
+        adding = (w for w in self.writes if w.combine == "add" and w.domain >= self.domain and not w.in_runs)
+        return [] if self.is_overflow_fixup or self.adds_in_runs else list(filter(is_crowded, adding))
 
     @property
     def is_pointwise(self) -> bool:
@@ -204,6 +221,10 @@ class Stage:
     @cached_property
     def order(self) -> tuple[str, ...]:
         """The domain's dims, innermost first. Where streams differ, those with the most bytes decide."""
+        if not self.streams:  # as among all pairs of points
+            read = {read.tensor: self.space.typical(read.axes) for read in self.reads}
+            largest = sorted(read, key=lambda tensor: -read[tensor])[:1]
+            return self.space.memory_order(self.domain, [self.space.buffers[name] for name in largest])
         along = Counter[str | None]()
         for stream in self.streams:
             along[self._contiguous_dim(stream)] += stream.dtype.size

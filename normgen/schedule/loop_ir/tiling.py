@@ -5,7 +5,7 @@ from enum import Enum
 from functools import cached_property
 from math import prod
 
-from normgen.ir.nodes import Load, Reduce
+from normgen.ir.nodes import Load, Reduce, axes_among
 from normgen.ir.reductions import reducer_of
 from normgen.schedule.int_expr import IntExpr, ceil_div, plus, product, times
 from normgen.schedule.loop_ir.effects import Lookup, Write
@@ -231,6 +231,14 @@ class Tiling:
     def merges_rows(self) -> bool:
         """Whether a warp has neighbouring rows of a run, which it adds up before they go to memory."""
         return self.stage.adds_in_runs and self.main.stretch is Stretch.VECTOR
+
+    def keeps_sum_of(self, write: Write) -> bool:
+        """Whether a thread goes from row to row with its sums of a crowded write, until the place changes."""
+        if write not in self.stage.crowded_writes or write is self.shared_table or self.synchronizes_grid:
+            return False
+        placing = axes_among(write.positions)
+        looped = self.spread(Spread.PERSISTENT, Spread.STEPS)
+        return bool(looped) and all(placing.issuperset(run.dims) for run in looped)
 
     def thread_stride(self, run: Run) -> int:
         return prod(earlier.threads for earlier in self.runs[: self.runs.index(run)])

@@ -118,7 +118,9 @@ def _combine(
 ) -> Load:
     space, domain = lowering.space, scatter.axes.difference(scatter.indexed) | scatter.over
     in_runs = scatter.in_runs and bool(scatter.over)
-    total = space.add_temporary(hint, dtype, space.memory_order(scatter.axes))
+    # A dim with a fixed position goes outside, where it does not come between a vector's elements.
+    fixed = {dim for dim, at in zip(scatter.indexed, scatter.positions, strict=True) if not at.axes}
+    total = space.add_temporary(hint, dtype, sorted(space.memory_order(scatter.axes), key=fixed.__contains__))
     lowering.writes.append(
         Write(
             total.name, value, domain, scatter.indexed, scatter.positions, how, zeroed=True, in_runs=in_runs
