@@ -96,12 +96,12 @@ def _variants(usual: Tiling, target: Target, config: RowConfig) -> Iterator[Tili
 
 
 def _with_more_blocks(usual: Tiling, target: Target) -> Tiling | None:
-    """Persistent blocks that are enough for memory may be too few to cover each other's merges."""
-    if (
-        not usual.spread(Spread.PERSISTENT)
-        or usual.team != 1
-        or usual.threads * usual.blocks_per_sm > FEW_THREADS
-    ):
+    """Long shares of odd rows, with partial sums, leave too few warps to cover each other's merges.
+
+    Other persistent kernels lose more by the shallower prefetch than they gain.
+    """
+    is_busy = usual.ragged and usual.stage.partial_reductions and usual.main.packs > ROW_PACKS
+    if not is_busy or usual.team != 1 or usual.threads * usual.blocks_per_sm > FEW_THREADS:
         return None
     more = _tile(usual.stage, target, RowConfig(per_sm=2 * usual.blocks_per_sm))
     return more if more and registers_needed(Nest(more)).total <= more.allowed_registers else None
@@ -278,9 +278,8 @@ def _share_out(
     per_pack = per_element * vector_width
     wanted = min(ROW_PACKS, max(1, ROW_REGISTERS // max(per_element, 2) // vector_width))
     most_threads = MAX_THREADS
-    if (
-        stage.partial_reductions or stage.crowded_writes or ragged
-    ):  # such a block persists, with an SM's registers to itself
+    persists = stage.partial_reductions or stage.crowded_writes or ragged
+    if persists:  # such a block has an SM's registers to itself
         if not stage.serial:
             wanted = max(wanted, 2) if vectors <= 512 else ROW_PACKS
         most_threads = max(1, min(REGISTERS_PER_SM // (per_pack * 4 * 128), 4)) * 128

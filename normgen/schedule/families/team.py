@@ -31,6 +31,7 @@ from normgen.schedule.target import Target
 FEW_REGISTERS = 40  # for a thread; ptxas takes a few more unless it is told not to
 LARGE_TEAM = 16  # blocks; from here half as many, of twice the size, synchronize sooner
 FAR_TOO_MANY_STEPS = 16  # times those on chip; L2 then keeps too little for a policy to pay
+LARGE_INPUT = 1.5  # times L2; a policy slows larger ones down, if nothing is read twice
 FEW_TEAMS = 2  # more of them over columns are out of step, and then a ring beats pinning
 
 
@@ -81,7 +82,9 @@ def _with_l2_policy(tiling: Tiling, target: Target, config: TeamConfig) -> Tilin
 
 def _eviction_pays(tiling: Tiling, target: Target) -> bool:
     steps, (teams, tiles) = _steps(tiling, target), _teams_and_tiles(tiling, target)
-    if not tiling.depth < steps <= FAR_TOO_MANY_STEPS * tiling.depth:
+    if steps > FAR_TOO_MANY_STEPS * tiling.depth:
+        return False
+    if steps <= tiling.depth and _prefetched_bytes(tiling) > LARGE_INPUT * target.profile.l2_bytes:
         return False
     if teams == tiles:
         return True
@@ -90,6 +93,10 @@ def _eviction_pays(tiling: Tiling, target: Target) -> bool:
     # A cache line that two tiles share must wait in L2 for the later one.
     piece = tiling.runs[0].width * min(map(tiling.stage.item_bytes, tiling.prefetched))
     return steps > tiling.depth + 1 or not (tiling.has_columns and piece % CACHE_LINE)
+
+
+def _prefetched_bytes(tiling: Tiling) -> int:
+    return sum(tiling.space.typical(read.axes) * tiling.stage.item_bytes(read) for read in tiling.prefetched)
 
 
 def _teams_and_tiles(tiling: Tiling, target: Target) -> tuple[int, int]:
