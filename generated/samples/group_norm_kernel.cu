@@ -26,14 +26,13 @@ NG_KERNEL(512, 2) group_norm_kernel(
   const int worker = blockIdx.x;
 
   // Starts one step of a tile on its way into shared memory.
-  const auto prefetch = [&](int tile, int step, int slot, bool again = false) {
-    const bool is_last_read = again || step + DEPTH >= steps;
+  const auto prefetch = [&](int tile, int step, int slot) {
     if (tile < workers) {
       const int first_k_row = step * 8192 + threadIdx.x * 8;
 #pragma unroll
       for (int i = 0; i < PACKS; i++) {
         const int k_row = first_k_row + i * 4096;
-        if (k_row < rows * K) x_prefetched.fetch(slot, i, x_ptr + (tile * (rows * K) + k_row), is_last_read);
+        if (k_row < rows * K) x_prefetched.fetch(slot, i, x_ptr + (tile * (rows * K) + k_row));
       }
     }
     ng::end_copy_batch();
@@ -114,7 +113,7 @@ NG_KERNEL(512, 2) group_norm_kernel(
         const int k_row = first_k_row + i * 4096;
         if (k_row < rows * K) ng::store<16, true>(y_ptr + (tile * (rows * K) + k_row), y_vector);
       }
-      if (turn + prefetched_steps < steps) prefetch(tile, ng::revisit(turn + prefetched_steps, prefetched_steps, steps), slot, true);
+      if (turn + prefetched_steps < steps) prefetch(tile, ng::revisit(turn + prefetched_steps, prefetched_steps, steps), slot);
       else ng::end_copy_batch();
       slot = slot + 1 == prefetched_steps ? 0 : slot + 1;
     }

@@ -13,7 +13,7 @@ from benchmarks.rows.random_formulas import random_rows
 from normgen.runtime.inspection import with_knobs
 from normgen.schedule.costs import kernel
 from normgen.schedule.loop_ir import stage
-from normgen.schedule.lowering import chains, patches
+from normgen.schedule.lowering import chains, patches, scatter
 from normgen.schedule.lowering.context import LoweringOption
 from normgen.tools.verification import Verifier
 from tests.kernels import data
@@ -85,6 +85,7 @@ def test_a_random_op_whose_scatters_all_count_as_sparse(device, monkeypatch, mak
 @cases("seed", SEEDS[:2], SEEDS[: len(SEEDS) // 4])
 @pytest.mark.parametrize("make", [random_case, random_full_case])
 def test_a_random_op_whose_scatters_all_count_as_crowded(device, monkeypatch, make, seed):
+    monkeypatch.setattr(scatter, "LONGEST_QUEUE", 0)
     monkeypatch.setattr(stage, "FEWEST_IN_RUNS", 0)
     monkeypatch.setattr(stage, "SHORTEST_RUN_ROW", 2)
     monkeypatch.setattr(kernel, "UNKNOWN_RUNS", 100)

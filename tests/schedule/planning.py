@@ -10,7 +10,7 @@ from normgen.runtime import inspection
 from normgen.schedule.int_expr import evaluate, gpu_symbols
 from normgen.schedule.pattern import classify
 from normgen.schedule.target import Target
-from normgen.tools.builds import BACKWARD, TRAINING_FORWARD, passes
+from normgen.tools.builds import BACKWARD, FORWARD, TRAINING_FORWARD, passes
 
 H100 = Target.of(90)
 
@@ -33,8 +33,16 @@ class Planned:
         return evaluate(launch.blocks, self.symbols)
 
 
+def _jobs(op, inputs, **keywords):
+    programs = inspection.programs_of(op)
+    return passes(programs, inputs, {p.name: p.default for p in programs.op.parameters} | keywords)
+
+
+def forward_of(op: normgen.Operator, inputs: dict[str, View], **keywords) -> Planned:
+    return Planned(_jobs(op, inputs, **keywords)[FORWARD])
+
+
 def planned(op: normgen.Operator, **inputs: View) -> tuple[Planned, Planned]:
     """The forward pass of training, and the backward pass."""
-    programs = inspection.programs_of(op)
-    jobs = passes(programs, inputs, {p.name: p.default for p in programs.op.parameters})
+    jobs = _jobs(op, inputs)
     return Planned(jobs[TRAINING_FORWARD]), Planned(jobs[BACKWARD])

@@ -13,6 +13,7 @@ from normgen.schedule.int_expr import ceil_div
 from normgen.schedule.loop_ir.effects import Write
 from normgen.schedule.loop_ir.positions import is_regular
 from normgen.schedule.loop_ir.space import Space
+from normgen.schedule.loop_ir.tiling import CACHE_LINE
 from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range, reporting
@@ -26,6 +27,8 @@ _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory me
 LONGEST_CHAIN, _LONGEST_NARROW_CHAIN, _LONGEST_GRADIENT_CHAIN = 1024, 32, 4096
 _ATOMIC_WIDTH = 4
 _COPIES, _FEW_PLACES = 256, 8192  # of a crowded destination, and the most elements that it may have for that
+_FEW_BINS = 512  # the most elements of a histogram that is spread over copies
+LONGEST_QUEUE = 4096  # atomics on integers for one cache line, which serves one in 4 ns
 
 
 def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
@@ -60,7 +63,7 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
             "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0
         )
     if scatter.kind is Kind.INT:
-        return _combine(lowering, scatter, "total", DType.I64, value)
+        return (_in_copies if _is_histogram(space, scatter) else _total)(lowering, scatter)
     if space.deterministic:
         return _in_integers(lowering, scatter)
     if is_listed and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
@@ -76,8 +79,14 @@ def _as_a_gather(lowering: Lowering, scatter: Scatter) -> Node | None:
 
 
 def _total(lowering: Lowering, scatter: Scatter) -> Load:
-    dtype = DType.F64 if _is_long(lowering.space, scatter) else lowering.space.real
-    return _combine(lowering, scatter, "total", dtype, scatter.value)
+    real = DType.F64 if _is_long(lowering.space, scatter) else lowering.space.real
+    return _combine(lowering, scatter, "total", holder_of(scatter.kind, real), scatter.value)
+
+
+def _is_histogram(space: Space, scatter: Scatter) -> bool:
+    """Whether integers would queue for the few cache lines of their bins. Their ids are seldom sorted."""
+    lines = -(-space.typical(scatter.indexed) * DType.I64.size // CACHE_LINE)
+    return space.typical(scatter.axes) <= _FEW_BINS and space.typical(scatter.over) > LONGEST_QUEUE * lines
 
 
 def _in_copies(lowering: Lowering, scatter: Scatter) -> Node:
@@ -95,7 +104,7 @@ def _in_copies(lowering: Lowering, scatter: Scatter) -> Node:
     value, *positions = (gather_at(lowering, operand, {dim: at}) for operand in scatter.operands)
     positions[0] = build("where", in_range(space, at, dim), positions[0], -1)
     over = scatter.over - {dim} | (at.axes - {copy})
-    each = Scatter(value, scatter.indexed, tuple(positions), over)
+    each = Scatter(value, scatter.indexed, tuple(positions), over, "sum", False, scatter.in_runs)
     return Reduce("sum", _total(lowering, each), frozenset({copy}))
 
 
