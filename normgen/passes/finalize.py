@@ -9,7 +9,8 @@ from normgen.ir.nodes import Cast, Const, Gather, Index, Map, Node, Reduce, Scan
 from normgen.ir.primitives import apply
 from normgen.passes.simplify import build, centered_over, simplify
 
-_LARGEST_UNROLLED_POWER = 4
+# Products for these stay within the error of `pow`. A reciprocal loses more, where its divisor is denormal.
+_UNROLLED_POWERS = frozenset(range(-4, 9)) - {0}
 
 
 def finalize(roots: Iterable[Node], exact: Exact, labels: Labels) -> dict[Node, Node]:
@@ -41,7 +42,7 @@ def _cheapen(node: Node) -> Node:
     match node:
         case Map("detach", (value,)):
             return value
-        case Map("pow", (base, Const(exponent))) if base.kind is Kind.REAL and _is_small_integer(exponent):
+        case Map("pow", (base, Const(exponent))) if base.kind is Kind.REAL and exponent in _UNROLLED_POWERS:
             power = _power(base, abs(int(exponent)))
             return power if exponent > 0 else apply("div", 1.0, power)
         case Map("div" | "exact_div", (value, Cast(to=DType.F8E8M0) as power)) if power.axes < node.axes:
@@ -74,10 +75,6 @@ def _lags(position: Node, axis: str) -> bool:
         case Map("sub", (Index(along), Const(lag))):
             return along == axis and lag > 0
     return False
-
-
-def _is_small_integer(exponent: float) -> bool:
-    return 1 <= abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent == int(exponent)
 
 
 def _power(base: Node, exponent: int) -> Node:

@@ -1,5 +1,7 @@
 """Results in which the last bit of a step on the way shows, or an infinity."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,16 @@ def test_a_step_sees_the_true_quotient(device, step):
     x, s = whole_multiples()
     (y,) = run(device, f"op steps(x: [N, D], s: [N]) -> y: [N, D] {{ q = x / s; y = {step} }}", x, s)
     np.testing.assert_array_equal(y, STEPS[step](x / s[:, None]))
+
+
+@cases("exponent", [7, 8], range(-5, 10))
+def test_an_integer_power_is_within_its_bound_from_underflow_to_overflow(device, exponent):
+    reach = 152 / max(abs(exponent), 2)
+    x = array(np.exp2(np.linspace(-reach, reach, 20_000)) * np.resize([1, -1], 20_000))
+    spec = f"op power(x: [N]) -> y {{ y = x ** {exponent} }}"
+    check(device, spec, x, backward=False)
+    (kernel,) = call_pass(load(spec), device.put(x)).plan.kernels
+    assert ("ng::pow" in kernel.source) == (exponent in (-5, 9))
 
 
 def test_a_step_sees_the_true_quotient_by_a_statistic(device):
@@ -127,6 +139,9 @@ def test_a_softmax_of_computed_logits_that_are_huge(device, logits, width):
     assert np.abs(found.gradients["x"][2]).max() < 1e-5
     for each in vjp_passes(load(spec), device.put(x), device.put(mask)):
         exponents = [
-            line for k in each.plan.kernels for line in k.source.splitlines() if " e = ng::exp" in line
+            line
+            for k in each.plan.kernels
+            for line in k.source.splitlines()
+            if re.search(r" e\S* = ng::exp", line)
         ]
         assert exponents and all("unfused_sub" in line for line in exponents)
