@@ -50,6 +50,7 @@ def test_the_limits_are_the_real_ones():
         str(limits.MAX_AXES),
         str(limits.MAX_TERMS),
         "2^63 - 1",
+        f"{limits.MAX_SIZE_STEPS:,}",
         str(limits.MAX_CHAIN),
         str(MOST_PLACES),
         f"2^{limits.MAX_WINDOW_BITS}",

@@ -6,12 +6,14 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from normgen import std
 from normgen.codegen.render import headers
 from normgen.device import nvrtc
 from normgen.runtime import inspection
+from normgen.schedule.families import team
 from normgen.schedule.target import limits_of
 from normgen.tools.verification import Verifier
 from tests.devices import Emulator
@@ -83,12 +85,13 @@ def test_a_block_of_an_unusual_size(device, large_sms, name):
 
 
 @pytest.mark.parametrize("last", [False, True], ids=["nchw", "nhwc"])
-def test_copies_with_an_l2_policy_are_legal_instructions(last, tmp_path):
+def test_copies_with_an_l2_policy_are_legal_instructions(last, tmp_path, monkeypatch):
     """A descriptor takes a pair of registers, so it starts at an even one; see `copy_async`."""
     pytest.importorskip("cupy")
     found = find_spec("triton")
     if not (found and (tool := Path(found.origin).parent / "backends/nvidia/bin/nvdisasm").exists()):
         pytest.skip("needs the disassembler that comes with Triton")
+    monkeypatch.setattr(team, "LARGE_INPUT", np.inf)
     x = tensor(16, 320, 128, 128, channels_last=last)
     kernel = planned(std.group_norm, x=x, weight=tensor(320), bias=tensor(320))[1].launches[0].kernel
     assert "is_last_read" in kernel.source

@@ -93,7 +93,7 @@ UP = "op f(x: [N, H, C], I: axis = 2 * size(H)) -> y: [N, I, C] { y = x[H = i64(
 @pytest.mark.parametrize("spec, shape", [(NORM, (301, 520)), (UP, (3, 333, 24))])
 def test_a_prefetch_stays_inside_its_tensor(device, monkeypatch, spec, shape):
     for module in lookahead, emitter:
-        monkeypatch.setattr(module, "LOOKAHEAD_BYTES", 10_000)
+        monkeypatch.setattr(module, "LOOKAHEAD_BYTES", 22_000)
     monkeypatch.setattr(lookahead, "_SHARES", range(2**20))
     monkeypatch.setattr(lookahead, "_PLENTY", np.inf)
     spec, x = f"{spec}  # planned anew", data.normal(shape, "bf16")

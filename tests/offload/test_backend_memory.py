@@ -16,6 +16,8 @@ from tests.offload.compiling import check, compiled
 from tests.offload.support import DEVICE, assert_same, random, step
 from tests.torch.places import emulated
 
+WIDTH = 192  # one block would hold a smaller matrix whole, and could transpose it in place
+
 
 def activation(x, w):
     return F.linear(F.gelu(F.linear(x, w)), w)
@@ -23,8 +25,8 @@ def activation(x, w):
 
 def stream(x, w):
     h = x.sin() + F.linear(x, w)
-    h = h + F.linear(F.layer_norm(h, (8,)), w)
-    return F.linear(F.linear(F.layer_norm(h, (8,)), w) + h, w)
+    h = h + F.linear(F.layer_norm(h, (WIDTH,)), w)
+    return F.linear(F.linear(F.layer_norm(h, (WIDTH,)), w) + h, w)
 
 
 def read_later(x, w):
@@ -73,7 +75,7 @@ def reused(monkeypatch):
 @pytest.mark.skipif(DEVICE == "cpu" and not can_emulate(), reason="it needs kernels")
 @torch.no_grad()
 def test_without_gradients_an_op_overwrites_a_temporary_that_only_it_reads(function, count, reused):
-    x, w = random(8, 8), random(8, 8) * 0.2
+    x, w = random(WIDTH, WIDTH), random(WIDTH, WIDTH) * 0.04
     given, expected, ours = x.clone(), function(x, w), compiled(function)
     with emulated() if DEVICE == "cpu" else nullcontext():
         for _ in range(2):
