@@ -73,8 +73,7 @@ def _tilings(stage: Stage, target: Target, config: RowConfig) -> Iterator[Tiling
         yield from _variants(usual, target, config)
     # Persistent blocks load a row's weights, and work out what follows from them, only once.
     weights = [read for read in stage.reads if stage.order[0] in read.axes and not stage.is_streamed(read)]
-    weight_bytes = sum(stage.space.typical(read.axes) * stage.item_bytes(read) for read in weights)
-    outgrow_l1 = weight_bytes > target.profile.l1_kept_bytes
+    outgrow_l1 = stage.typical_bytes(weights) > target.profile.l1_kept_bytes
     if (weights and not usual.spread(Spread.PERSISTENT)) if usual else outgrow_l1:
         depth = config.depth or (2 if usual else 1)  # one row that is so long keeps memory busy
         yield from filter(None, [_tile(stage, target, replace(config, depth=depth))])

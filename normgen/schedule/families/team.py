@@ -84,7 +84,8 @@ def _eviction_pays(tiling: Tiling, target: Target) -> bool:
     steps, (teams, tiles) = _steps(tiling, target), _teams_and_tiles(tiling, target)
     if steps > FAR_TOO_MANY_STEPS * tiling.depth:
         return False
-    if steps <= tiling.depth and _prefetched_bytes(tiling) > LARGE_INPUT * target.profile.l2_bytes:
+    is_large = tiling.stage.typical_bytes(tiling.prefetched) > LARGE_INPUT * target.profile.l2_bytes
+    if steps <= tiling.depth and is_large:
         return False
     if teams == tiles:
         return True
@@ -93,10 +94,6 @@ def _eviction_pays(tiling: Tiling, target: Target) -> bool:
     # A cache line that two tiles share must wait in L2 for the later one.
     piece = tiling.runs[0].width * min(map(tiling.stage.item_bytes, tiling.prefetched))
     return steps > tiling.depth + 1 or not (tiling.has_columns and piece % CACHE_LINE)
-
-
-def _prefetched_bytes(tiling: Tiling) -> int:
-    return sum(tiling.space.typical(read.axes) * tiling.stage.item_bytes(read) for read in tiling.prefetched)
 
 
 def _teams_and_tiles(tiling: Tiling, target: Target) -> tuple[int, int]:

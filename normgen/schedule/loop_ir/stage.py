@@ -306,6 +306,9 @@ class Stage:
         """Of all the copies."""
         return self.space.buffers[read.tensor].dtype.size * self.copies(read.axes)
 
+    def typical_bytes(self, reads: Iterable[Read]) -> int:
+        return sum(self.space.typical(read.axes) * self.item_bytes(read) for read in reads)
+
     def element_bytes(self, buffer: Buffer) -> int:
         return buffer.dtype.size * self.copies(buffer.dims)
 
