@@ -80,15 +80,11 @@ class Training:
                 )
                 self._keep(lost, digits, stores)
                 self._reads[value] = save.with_digits(tensors[name], lost)
-        # Segments are gathered from by the row, so each one's statistics lie together.
-        segments = {
-            axis for node in walk(stores.values()) if isinstance(node, Scatter) for axis in node.indexed
-        }
-        outermost_first = sorted(op.axes, key=lambda axis: axis not in segments)
+        in_order = save.axis_order(op.axes, formula.tensors.values(), stores.values())
         for node in (node for node in statistics if node in needed and node not in self._reads):
             name = _unused(Role.SAVED.of(_name_of(node, labels)), tensors)
-            in_order = tuple(axis for axis in outermost_first if axis in node.axes)
-            self._keep(Tensor(name, in_order, save.dtype_of(node, formula.real), Role.SAVED), node, stores)
+            dtype = save.dtype_of(node, formula.real)
+            self._keep(Tensor(name, in_order(node.axes), dtype, Role.SAVED), node, stores)
         needed = set(walk(grads.values()))  # behind the statistics too, for higher derivatives
         for state in (tensors[name] for name in op.updates if name in tensors):
             if state.load() in needed:

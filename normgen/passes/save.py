@@ -1,7 +1,7 @@
 """Chooses what a backward pass reads from the forward pass, in place of computing it again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import prod
 
 from normgen.ir.dtypes import DType, Kind, holder_of
@@ -102,6 +102,27 @@ def _narrows(node: Node) -> bool:
 
 def dtype_of(statistic: Node, real: DType) -> DType:
     return (_narrows(statistic) and stored_dtype(statistic, {})) or holder_of(statistic.kind, real)
+
+
+def axis_order(
+    axes: Sequence[str], tensors: Iterable[Tensor], forward: Iterable[Node]
+) -> Callable[[Axes], tuple[str, ...]]:
+    """Orders a statistic's axes, outermost first, like the values that it is used with."""
+    nodes, declared = walk(forward), [tensor.axes for tensor in tensors]
+    # Segments are gathered from by the row, so each one's statistics lie together.
+    segments = {axis for node in nodes if isinstance(node, Scatter) for axis in node.indexed}
+    places: dict[str, tuple[int, ...]] = {axis: (place,) for place, axis in enumerate(axes)}
+    for node in nodes:
+        if isinstance(node, Gather):  # the positions' axes stand where the indexed ones did
+            for axis, at in zip(node.indexed, node.positions, strict=True):
+                places |= {new: (places[axis][0], axes.index(new)) for new in at.axes - node.source.axes}
+    gathered = sorted(axes, key=places.__getitem__)
+
+    def in_order(wanted: Axes) -> tuple[str, ...]:
+        model = next(order for order in (*declared, gathered) if wanted.issubset(order))
+        return tuple(sorted(filter(wanted.__contains__, model), key=lambda axis: axis not in segments))
+
+    return in_order
 
 
 def burdened_axes(forward: Program, size_of: Callable[[str], int]) -> Axes:
