@@ -29,6 +29,13 @@ def scaled_down(node: Reduce | Scatter, count: int, has_squares: bool = False) -
     return apply("scale", result, 2.0 ** (bits * _DEGREES[node.function]))
 
 
+def is_scaled_down(node: Node) -> bool:
+    match node:
+        case Map("scale", (_, Const(factor))):
+            return factor < 1
+    return False
+
+
 def _is_nonnegative(node: Node, depth: int) -> bool:
     match node:
         case Const(value):

@@ -50,6 +50,7 @@ class Lowering:
     space: Space
     options: LoweringOptions
     writes: list[Write] = field(default_factory=list)
+    chunks: dict[tuple[str, int], tuple[str, Node]] = field(default_factory=dict)  # see `scatter._chunks`
     _stored: dict[Node, Load] = field(default_factory=dict)
 
     def through_memory(self, value: Node, dtype: DType | None = None) -> Load:

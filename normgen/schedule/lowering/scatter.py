@@ -1,11 +1,14 @@
 """Adding values into computed places: with no scatter at all, by atomics, through buckets, or in integers."""
 
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import Literal
 
 from normgen.ir.dtypes import DType, Kind, holder_of
-from normgen.ir.nodes import Cast, Index, Load, Node, Reduce, Scatter, Size
+from normgen.ir.graph import walk
+from normgen.ir.nodes import Cast, Index, Load, Map, Node, Reduce, Scatter, Size, axes_among
+from normgen.ir.overflow import is_scaled_down, may_overflow, scaled_down
 from normgen.ir.primitives import apply
 from normgen.ir.reductions import over_nothing
 from normgen.passes.simplify import build
@@ -18,6 +21,7 @@ from normgen.schedule.lowering.buckets import suits_buckets, through_buckets
 from normgen.schedule.lowering.context import Lowering, LoweringOption
 from normgen.schedule.lowering.gather import gather_at, in_range, reporting
 from normgen.schedule.lowering.inverse import without_scatter
+from normgen.schedule.lowering.overflow import most_terms
 from normgen.schedule.lowering.ranges import through_ranges
 from normgen.schedule.lowering.ties import with_packed_ties
 
@@ -26,9 +30,9 @@ _EXPONENT_BIAS = 2048  # makes every exponent positive, so that zeroed memory me
 # those on f64 one, so only narrow rows get f64 for nothing.
 LONGEST_CHAIN, _LONGEST_NARROW_CHAIN, _LONGEST_GRADIENT_CHAIN = 1024, 32, 4096
 _ATOMIC_WIDTH = 4
-_COPIES, _FEW_PLACES = 256, 8192  # of a crowded destination, and the most elements that it may have for that
-_FEW_BINS = 512  # the most elements of a histogram that is spread over copies
-LONGEST_QUEUE = 4096  # atomics on integers for one cache line, which serves one in 4 ns
+LONGEST_QUEUE = 4096  # atomics for one cache line, which serves one in 4 ns
+# The most copies of a destination where more would queue, and the most elements of one copy and of all.
+_COPIES, _FEW_PLACES, _IN_ALL_COPIES = 256, 2**15, 2**19
 
 
 def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
@@ -50,7 +54,7 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
     if in_runs:
         space.in_runs.update(original.positions, scatter.positions)
     if function == "max":
-        return _greatest(lowering, scatter)
+        return _spread(lowering, scatter, _greatest)
     if function == "prod":
         return _product(lowering, scatter)
     is_listed = not in_runs or (function == "sum" and scatter.kind is Kind.REAL)
@@ -59,17 +63,16 @@ def lower_scatter(lowering: Lowering, scatter: Scatter) -> Node:
     ):
         return gathered
     if function == "count":
-        return apply(
-            "mul", _combine(lowering, scatter, "count", DType.I64, Cast(value, DType.I64, Kind.INT)), 1.0
-        )
+        return apply("mul", _spread(lowering, scatter, _count), 1.0)
     if scatter.kind is Kind.INT:
-        return (_in_copies if _is_histogram(space, scatter) else _total)(lowering, scatter)
+        return _spread(lowering, scatter, _total)
     if space.deterministic:
         return _in_integers(lowering, scatter)
     if is_listed and suits_buckets(space, scatter) and lowering.options.take(LoweringOption.BUCKETS):
         return through_buckets(lowering, scatter)
-    is_crowded = not in_runs and _is_long(space, scatter) and space.typical(scatter.axes) <= _FEW_PLACES
-    return (_in_copies if is_crowded else _total)(lowering, scatter)
+    if not (in_runs and _queues(space, scatter) and _is_long(space, scatter)):
+        return _spread(lowering, scatter, _total)
+    return _segment_in_copies(lowering, scatter)
 
 
 def _as_a_gather(lowering: Lowering, scatter: Scatter) -> Node | None:
@@ -78,34 +81,65 @@ def _as_a_gather(lowering: Lowering, scatter: Scatter) -> Node | None:
     return gathered or (through_ranges(lowering, scatter) if adds_reals else None)
 
 
-def _total(lowering: Lowering, scatter: Scatter) -> Load:
-    real = DType.F64 if _is_long(lowering.space, scatter) else lowering.space.real
+def _total(lowering: Lowering, scatter: Scatter, real: DType | None = None) -> Load:
+    real = real or (DType.F64 if _is_long(lowering.space, scatter) else lowering.space.real)
     return _combine(lowering, scatter, "total", holder_of(scatter.kind, real), scatter.value)
 
 
-def _is_histogram(space: Space, scatter: Scatter) -> bool:
-    """Whether integers would queue for the few cache lines of their bins. Their ids are seldom sorted."""
-    lines = -(-space.typical(scatter.indexed) * DType.I64.size // CACHE_LINE)
-    return space.typical(scatter.axes) <= _FEW_BINS and space.typical(scatter.over) > LONGEST_QUEUE * lines
+def _count(lowering: Lowering, scatter: Scatter) -> Load:
+    return _combine(lowering, scatter, "count", DType.I64, Cast(scatter.value, DType.I64, Kind.INT))
 
 
-def _in_copies(lowering: Lowering, scatter: Scatter) -> Node:
-    """Each chunk of the sources adds into a copy of its own, so that fewer atomics queue for one place."""
+def _queues(space: Space, scatter: Scatter) -> bool:
+    """Whether atomics would wait for each other at the few cache lines of a small destination."""
+    row = space.typical(scatter.axes.difference(scatter.indexed, axes_among(scatter.positions)))
+    places = space.typical(scatter.indexed)
+    lines = min(places, -(-places * row * DType.I64.size // CACHE_LINE))
+    return space.typical(scatter.axes) <= _FEW_PLACES and space.typical(scatter.over) > LONGEST_QUEUE * lines
+
+
+def _segment_in_copies(lowering: Lowering, scatter: Scatter) -> Node:
+    """Each copy's sum is read in f32, so the terms leave it room, unless they do already for a mean."""
+    terms = walk([scatter.value], stop=lambda node: not isinstance(node, Map))
+    in_f64 = partial(_total, real=DType.F64)
+    if not may_overflow(scatter) or any(map(is_scaled_down, terms)):
+        return _spread(lowering, scatter, in_f64)
+    scaled = scaled_down(scatter, most_terms(lowering.space, scatter.over))
+    smaller, factor = scaled.operands
+    assert isinstance(smaller, Scatter)
+    return scaled.with_operands(_spread(lowering, smaller, in_f64), factor)
+
+
+def _spread(lowering: Lowering, scatter: Scatter, by_atomics: Callable[[Lowering, Scatter], Node]) -> Node:
+    """Where atomics would queue, each chunk of the sources goes to a copy of its own."""
     space = lowering.space
+    if not (scatter.over and _queues(space, scatter)):
+        return by_atomics(lowering, scatter)
+    most = min(_COPIES, _IN_ALL_COPIES // space.typical(scatter.axes))
     outer_first = space.memory_order(scatter.over)[::-1]
-    dim = max(outer_first, key=lambda each: min(space.dims[each].typical, _COPIES // 2))
-    copies = min(space.dims[dim].typical, _COPIES)
-    length = ceil_div(space.dims[dim].size, copies)
-    copy = space.add_dim("copy", copies, copies)
-    at: Node = Index(copy)
-    if length != 1:
-        within = space.strips[dim] = space.add_dim("within", length, -(-space.dims[dim].typical // copies))
-        at = apply("add", apply("mul", at, space.size_node(frozenset({within}))), Index(within))
+    dim = max(outer_first, key=lambda each: min(space.dims[each].typical, most // 2))
+    copy, at = _chunks(lowering, dim, min(space.dims[dim].typical, most))
     value, *positions = (gather_at(lowering, operand, {dim: at}) for operand in scatter.operands)
     positions[0] = build("where", in_range(space, at, dim), positions[0], -1)
     over = scatter.over - {dim} | (at.axes - {copy})
-    each = Scatter(value, scatter.indexed, tuple(positions), over, "sum", False, scatter.in_runs)
-    return Reduce("sum", _total(lowering, each), frozenset({copy}))
+    each = Scatter(value, scatter.indexed, tuple(positions), over, scatter.function, False, scatter.in_runs)
+    return Reduce(
+        "max" if scatter.function == "max" else "sum", by_atomics(lowering, each), frozenset({copy})
+    )
+
+
+def _chunks(lowering: Lowering, dim: str, copies: int) -> tuple[str, Node]:
+    """A dim that counts them, and the position along `dim`. Scatters that share both can share a kernel."""
+    if (dim, copies) not in lowering.chunks:
+        space, length = lowering.space, ceil_div(lowering.space.dims[dim].size, copies)
+        copy = space.add_dim("copy", copies, copies)
+        at: Node = Index(copy)
+        if length != 1:
+            within = space.add_dim("within", length, -(-space.dims[dim].typical // copies))
+            at = apply("add", apply("mul", at, space.size_node(frozenset({within}))), Index(within))
+            space.strips[dim] = within
+        lowering.chunks[dim, copies] = copy, at
+    return lowering.chunks[dim, copies]
 
 
 def _is_long(space: Space, scatter: Scatter) -> bool:
