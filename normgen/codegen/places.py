@@ -39,7 +39,7 @@ class Places:
 
     def position(self, scope: Scope, run: Run, vector_loops: Loops = NO_LOOPS) -> str:
         chunk, within = self.blocks.chunk(scope, run), multiply(self.thread(run), str(run.vector_width))
-        if self.tiling.keeps_columns and run.spread is Spread.PERSISTENT:
+        if self.tiling.aligns_rows and run.spread is Spread.PERSISTENT:
             group = multiply(f"{grouped(chunk)} / VECTOR_WIDTH", str(run.threads))
             start = f"{multiply(add(group, within), 'VECTOR_WIDTH')} + {grouped(chunk)} % VECTOR_WIDTH"
         elif run.stretch is Stretch.STEPS:
@@ -114,7 +114,8 @@ class Places:
         """How far before its row a ragged row's first vector starts."""
         tiling, dim = self.tiling, self.tiling.runs[0].dims[0]
         if tiling.keeps_columns:
-            return f"{self.blocks.worker(scope)} % VECTOR_WIDTH * {self.signature.size(dim)} % VECTOR_WIDTH"
+            row = self.blocks.worker(scope) if tiling.aligns_rows else f"int({self.thread(tiling.runs[1])})"
+            return f"{row} % VECTOR_WIDTH * {self.signature.size(dim)} % VECTOR_WIDTH"
         start = self.offset(scope, tiling.stage.streams[0], NO_LOOPS, {dim: "0"})
         return f"({grouped(start)} & (VECTOR_WIDTH - 1))"
 

@@ -107,6 +107,7 @@ def _branched(spec: str, rows: int, width: int, segments: int, found: str, order
 _ROW, _GATHER, _GENERAL = "Row family", "Gather family", "General family"
 _IN_A_WARP = r"(?s)Row family.*merge_threads<THREADS, 1, \d+>"
 _IN_A_BLOCK = r"(?s)Row family.*merge_threads<THREADS, 1, \d+, 32, "
+_NEIGHBOURS = r"(?s)Row family.*int\(threadIdx.x / \d+\) % VECTOR_WIDTH"
 _LONG = "Row family|Team family"
 _SOLO = r"Team family(?!.*in teams)"
 _MANY_BLOCKS = r"Team family.*in teams"
@@ -117,6 +118,9 @@ FORMS = {
     "row in a cluster": Form(specs.LAYER_NORM, _rows(35, 32768), _LONG, "Row family.*in (clusters|teams)"),
     "row in a team": Form(specs.LAYER_NORM, _rows(3, 131072), _LONG, "Row family.*in teams"),
     "row of odd width": Form(specs.LAYER_NORM, _rows(101, 1001), "Row family.* x 8 ", "Row family.* x 8 "),
+    "neighbouring rows of odd width": Form(
+        "op f(x: [N, T]) -> y { y = softmax(x, T) }", _tensors((301, 197)), _NEIGHBOURS, _NEIGHBOURS
+    ),
     "row across channels": Form(CHANNEL_NORM, _images(3, 96, 20, 20), _ROW, _ROW),
     "row to fp8": Form(specs.RMS_NORM_FP8, lambda: _rows(37, 1024)()[:2], _ROW, _GENERAL),
     "team solo": Form(specs.BATCH_NORM, _images(10, 16, 7, 7, state=True), _SOLO, _SOLO),

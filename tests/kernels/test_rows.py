@@ -32,6 +32,21 @@ def test_no_row_is_lost_from_the_gradient_of_a_weight(device, rows, width):
     check(device, RMS_NORM, normal((rows, width)), normal(width))
 
 
+@cases(
+    "rows, width, dtype",
+    [(1100, 197, "bf16"), (37, 301, "f32"), (5, 131, "f16")],
+    [1, 5, 37, 1100, 9001],
+    [131, 197, 301, 577, 1025],
+    ["bf16", "f32"],
+)
+def test_short_odd_rows_that_leave_no_partial_sums(device, rows, width, dtype):
+    spec = """op f(x: [N, T], g: [N, T], w: [T]) -> (y, z: [N]) {
+        y = softmax(x * detach(w), T) * g
+        z = sum(y, T)
+    }"""
+    check(device, spec, normal((rows, width), dtype), normal((rows, width), dtype), normal(width, dtype))
+
+
 @cases("dtype, weight_dtype", [("bf16", "f32"), ("f32", "f16")], DTYPES, DTYPES)
 def test_weights_of_another_dtype(device, dtype, weight_dtype):
     check(device, RMS_NORM, normal((3, 7, 256), dtype), normal(256, weight_dtype))

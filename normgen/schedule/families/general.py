@@ -78,6 +78,7 @@ def _layouts(stage: Stage, target: Target, config: GeneralConfig) -> Iterator[Ti
     if len(order) > 1 and suits_ragged(stage, order[:1]):
         yield _in_rows(stage, target, config, order[:1], stage.max_vector_width, ragged=True)
     shares = any(read.axes and not stage.is_streamed(read) for read in stage.reads)
+    shares |= vector_width == 1 and not _placing(stage).isdisjoint(order[:1])  # each element's position
     if shares and _rows_in_flight(stage, target, config, vector_width) > 1:
         for split in range(1, len(order)):
             yield _on_columns(stage, target, config, order[:split])

@@ -19,6 +19,7 @@ COSTLY_INSTRUCTIONS_PER_BYTE = 5  # from here arithmetic holds back an SM that h
 MOST_SHARING = 128  # rows that may have the same element of a load which is prefetched
 TILES_PER_WORKER = 256  # a running sum loses accuracy with its length, so no block adds more
 PAIRED_THREADS = 256  # of a block in a cluster; too few to keep an SM busy through their merges
+RAGGED_THREADS, RAGGED_VECTORS = 256, 768  # the fewest on an SM, for rows of odd width
 ROW_PACKS = 4  # vectors for a thread, where registers allow
 
 
@@ -106,7 +107,7 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     per_sm = max(1, min(_fitting(tiling, target, registers), 4))
     # Only other warps cover the wait for a load that is not prefetched.
     if streamed and not is_costly(stage) and all(read in prefetched for read in stage.streamed_reads):
-        per_sm = min(per_sm, -(-in_flight // (4 * streamed)))
+        per_sm = min(per_sm, max(-(-in_flight // (4 * streamed)), _blocks_for_masks(tiling)))
     in_pairs = not config.depth and _suits_two_clusters(tiling, target, streamed)
     per_sm = 1 + in_pairs if tiling.clustered else config.per_sm or per_sm
     while per_sm > 1 and tiling.scratch_limit > target.shared_per_block(per_sm):
@@ -121,6 +122,13 @@ def persist(tiling: Tiling, target: Target, config: OccupancyConfig) -> Tiling:
     tiling = replace(tiling, prefetched=tuple(prefetched) if depth else (), depth=depth, streaming=streaming)
     spare = room - depth * sum(prefetched.values()) if depth else 0
     return replace(tiling, workers=_workers(tiling), spare_shared=spare)
+
+
+def _blocks_for_masks(tiling: Tiling) -> int:
+    """Odd rows spend instructions on their ends, which one warp for each scheduler cannot hide."""
+    if not tiling.ragged or tiling.stage.partial_reductions or tiling.team != 1:
+        return 1
+    return -(-max(RAGGED_THREADS, RAGGED_VECTORS // tiling.main.packs) // tiling.threads)
 
 
 def _suits_two_clusters(tiling: Tiling, target: Target, tile_bytes: int) -> bool:
@@ -158,6 +166,6 @@ def _workers(tiling: Tiling) -> IntExpr:
     workers = least(workers, tiles)
     return (
         times(most(floor_div(workers, tiling.vector_width), 1), tiling.vector_width)
-        if tiling.ragged
+        if tiling.aligns_rows
         else workers
     )

@@ -83,7 +83,7 @@ class Tiling:
     spare_shared: int = 0  # bytes that prefetching leaves over, beyond `scratch_limit`
     sliced: bool = False  # the grid finishes one chunk of the first run before it starts the next
     ragged: bool = False  # the innermost dim is of odd size, so vectors start before each of its rows
-    # A block takes only ragged rows that start equally far into a vector, so threads keep their columns.
+    # A thread takes only ragged rows that start equally far into a vector, so it keeps its columns.
     keeps_columns: bool = False
     shared_table: Lookup | Write | None = None  # a gather or scatter whose indexed dim lies in shared memory
     backwards: bool = False  # the grid starts at the end, which the kernel before has left in L2
@@ -138,6 +138,16 @@ class Tiling:
     @cached_property
     def ragged_dim(self) -> str | None:
         return self.runs[0].dims[0] if self.ragged else None
+
+    @cached_property
+    def aligns_rows(self) -> bool:
+        """Whether all the ragged rows of a block start equally far into a vector, and so are not neighbours.
+
+        Threads of different rows then have the same columns, as partial sums need.
+        """
+        if not self.keeps_columns or self.stage.partial_reductions or self.team != 1:
+            return self.keeps_columns
+        return any(run.threads % self.vector_width for run in self.spread(Spread.PERSISTENT))
 
     @property
     def has_columns(self) -> bool:
@@ -207,7 +217,7 @@ class Tiling:
 
     def chunks(self, run: Run) -> IntExpr:
         size = self.size(run.dims)
-        if self.keeps_columns and run.spread is Spread.PERSISTENT:
+        if self.aligns_rows and run.spread is Spread.PERSISTENT:
             return times(ceil_div(size, run.width * self.vector_width), self.vector_width)
         return 1 if run.spread is Spread.WHOLE else ceil_div(size, run.width)
 
