@@ -339,6 +339,11 @@ NG_FUNCTION unsigned floats_to_f8e4m3(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
   return bits;
 }
+NG_FUNCTION unsigned f8e4m3s_to_f16(unsigned short pair) {
+  unsigned bits;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pair));
+  return bits;
+}
 NG_FUNCTION unsigned floats_to_f8e5m2(float low, float high) {
   unsigned short bits;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));

@@ -152,6 +152,10 @@ template <class T, int N> struct Pack {
       return widen(bit_cast<T>(Bytes<8>{{word[2 * j], word[2 * j + 1]}}));
     } else if constexpr (same<T, bf16>) {
       return float_from_bits(j % 2 ? word[j / 2] & 0xffff0000u : word[j / 2] << 16);
+#ifdef NG_CONVERTS_FP8
+    } else if constexpr (same<T, f8e4m3>) {
+      return f16_to_float(f8e4m3s_to_f16(word[j / 4] >> j / 2 % 2 * 16) >> j % 2 * 16);
+#endif
     } else if constexpr (same<T, bool>) {
       return (word[j / 4] >> j % 4 * 8 & 0xff) != 0;
     } else {
@@ -238,26 +242,14 @@ template <int ALIGN, bool LAST = false, class T, class V, int N> NG_FUNCTION voi
   pack<T>(values).template store<ALIGN, LAST>(to);
 }
 
-// `store_within` for COUNT elements from FIRST on. It halves them until they fit, since L2 takes as long over a short
-// store as over a long one.
-template <int ALIGN, int FIRST, int COUNT, class T, int N>
-NG_FUNCTION void store_inside(T* to, const Pack<T, N>& packed, int column, int width) {
-  constexpr int SIZE = sizeof(T), PIECE = COUNT * SIZE < ALIGN ? COUNT * SIZE : ALIGN;
-  if (column + FIRST >= 0 && column + FIRST + COUNT <= width) {
-#pragma unroll
-    for (int k = FIRST * SIZE / PIECE; k < (FIRST + COUNT) * SIZE / PIECE; k++)
-      write<PIECE>(to + k * (PIECE / SIZE), packed.template piece<PIECE>(k));
-  } else if constexpr (COUNT > 1) {
-    if (column + FIRST + COUNT <= 0 || column + FIRST >= width) return;
-    store_inside<ALIGN, FIRST, COUNT / 2>(to, packed, column, width);
-    store_inside<ALIGN, FIRST + COUNT / 2, COUNT / 2>(to, packed, column, width);
-  }
-}
-
 // Stores the elements of a vector at `column` that lie inside a row of `width` elements.
 template <int ALIGN, class T, class V, int N>
 NG_FUNCTION void store_within(T* to, const V (&values)[N], int column, int width) {
-  store_inside<ALIGN, 0, N>(to, pack<T>(values), column, width);
+  const Pack<T, N> packed = pack<T>(values);
+  if (column >= 0 && column + N <= width) return packed.template store<ALIGN>(to);
+#pragma unroll
+  for (int j = 0; j < N; j++)
+    if (unsigned(column + j) < unsigned(width)) write<sizeof(T)>(to + j, packed.template piece<sizeof(T)>(j));
 }
 
 // Starts one block's share of a tensor on its way into L2, if there is such a block. Sizes are in 16 bytes.

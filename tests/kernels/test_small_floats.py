@@ -1,4 +1,4 @@
-"""`f4e2m1` and `f8e8m0`, against ml_dtypes."""
+"""Floats of 8 bits or fewer, against ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
@@ -60,6 +60,13 @@ def test_every_code_is_read(device):
         wanted = from_bytes(pairs) * scale.astype(np.float32)[:, None]
     np.testing.assert_array_equal(run(device, FROM_F4, pairs, scale)[0], wanted)
     np.testing.assert_array_equal(load(FROM_F4)(pairs, scale), wanted)
+
+
+@pytest.mark.parametrize("lay_out", [data.dense, data.every_second])
+def test_every_e4m3_code_is_read_at_each_place_in_a_vector(device, lay_out):
+    codes = np.add.outer(np.arange(256), np.arange(16)).astype(np.uint8).view(ml_dtypes.float8_e4m3fn)
+    (y,) = run(device, "op f(x: f8e4m3[N, D]) -> y: f32 { y = x * 2 }", lay_out(codes))
+    np.testing.assert_array_equal(y, codes.astype(np.float32) * 2)
 
 
 LAYOUTS = [data.dense, data.shifted, data.ragged, data.transposed, data.every_second, data.flipped]
