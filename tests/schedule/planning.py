@@ -33,16 +33,16 @@ class Planned:
         return evaluate(launch.blocks, self.symbols)
 
 
-def _jobs(op, inputs, **keywords):
+def jobs_of(op, inputs, **keywords):
     programs = inspection.programs_of(op)
     return passes(programs, inputs, {p.name: p.default for p in programs.op.parameters} | keywords)
 
 
 def forward_of(op: normgen.Operator, inputs: dict[str, View], **keywords) -> Planned:
-    return Planned(_jobs(op, inputs, **keywords)[FORWARD])
+    return Planned(jobs_of(op, inputs, **keywords)[FORWARD])
 
 
 def planned(op: normgen.Operator, **inputs: View) -> tuple[Planned, Planned]:
     """The forward pass of training, and the backward pass."""
-    jobs = _jobs(op, inputs)
+    jobs = jobs_of(op, inputs)
     return Planned(jobs[TRAINING_FORWARD]), Planned(jobs[BACKWARD])

@@ -9,8 +9,10 @@ from benchmarks.rows.library import LIBRARY_ROWS, kv_write
 from benchmarks.rows.plans import plans_of
 from benchmarks.rows.random_formulas import random_rows
 from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
+from normgen.ir.program import Role
+from normgen.tools.builds import TRAINING_FORWARD
 from tests.kernels.families import BOTH_NORMS
-from tests.schedule.planning import planned, tensor
+from tests.schedule.planning import forward_of, jobs_of, planned, tensor
 
 
 def only_op(spec):
@@ -100,6 +102,19 @@ def test_gathered_rows_are_read_along_memory_where_no_other_tensor_has_their_axe
     op = only_op("op f(table: [V, D], ids: int[T, K]) -> y: [T, K] { y = l2(table[V = ids], D) }")
     forward, _ = planned(op, table=tensor(30_000, 768), ids=tensor(200, 50, dtype="i64"))
     assert forward.families == ["row"] and "for all of" not in forward.launches[0].schedule
+
+
+def test_a_brief_elementwise_kernel_rides_along_with_a_long_one():
+    spec = "op f(a: [N, D], w: [D], b: [M]) -> (y, z) { y = a * w; z = b + 1 }"
+    inputs = {"a": tensor(16384, 2048), "w": tensor(2048), "b": tensor(100_000)}
+    assert len(forward_of(only_op(spec), inputs).launches) == 1
+
+
+def test_a_statistic_of_gathered_rows_is_saved_in_rows():
+    spec = "op f(table: [R, D], ids: int[T, K]) -> y: [T] { y = sum(tanh(l2(table[R = ids], K)), D) }"
+    inputs = {"table": tensor(65536, 128), "ids": tensor(1024, 50, dtype="i64")}
+    job = jobs_of(only_op(spec), inputs)[TRAINING_FORWARD]
+    assert {saved.axes for saved in job.program.stored(Role.SAVED)} == {("T", "D")}
 
 
 def test_stages_that_do_not_wait_for_each_other_share_a_launch():

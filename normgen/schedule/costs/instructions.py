@@ -33,6 +33,7 @@ _FUSED_PRODUCT = 0.6  # many products become part of a multiply-add
 _ROUNDING = 3
 _SCAN = 5  # for each element, with its share of the shuffles
 _ADDRESS, _COMPUTED_ADDRESS, _DIVISION = 2, 6, 5
+_GUARDED_DIVISION = 14  # for a single element that is gathered, which ptxas puts behind a branch
 _LONG_DIVISION = 40  # by an integer that is no constant
 _MERGE_THROUGH_MEMORY = 12  # for each real of a state
 _MERGE_BY_HALVES = 6  # likewise, as `Halving` in merge.cuh does it
@@ -99,9 +100,10 @@ def _of_access(counts: LoopCounts, target: Read | Write) -> float:
     tiling, access = counts.tiling, counts.nest.access(target)
     buffer, addressed = access.buffer, access.loops.difference(access.vector)
     each: float = _ADDRESS if isinstance(target, Load) or not target.indexed else _COMPUTED_ADDRESS
+    division = _GUARDED_DIVISION if isinstance(target, Lookup) and not access.vector else _DIVISION
     for run in tiling.runs:
         if not buffer.dims.isdisjoint(run.dims) and not counts.space.is_dense(buffer, run.dims):
-            each += _DIVISION * (len(run.dims) - 1) / max(1, len(counts.stage.reads) / 2)
+            each += division * (len(run.dims) - 1) / max(1, len(counts.stage.reads) / 2)
     each += max(1, access.vector_bytes / access.alignment) * (3 if target in tiling.prefetched else 1)
     if isinstance(target, Write):
         return (each + iterations(access.vector) * (buffer.dtype.size < 4)) * counts.of_loops(addressed)

@@ -86,9 +86,10 @@ def squares(stage: Stage, threads: int) -> Iterator[tuple[Run, Run]]:
     space, rows = stage.space, _side(stage, other, stage.order[:1])
     columns = _side(stage, stage.order[0], rows)
     vector_width, longest = (_widest(stage, side) for side in (columns, rows))
+    item = max(2, min(4, *(stream.dtype.size for stream in stage.streams)))
     for width in dict.fromkeys(min(longest, max(1, each // vector_width)) for each in SQUARES):
         # A warp has whole sectors along each dim, and so more threads along the one with shorter vectors.
-        most = 2 * width if 2 * width < vector_width else WARP // (2 if 2 * vector_width < width else 4)
+        most = item * width if 2 * width < vector_width else WARP // (2 if 2 * vector_width < width else 4)
         across = min(most, power_of_two_above(space.typical(columns) // vector_width))
         down = min(threads // across, power_of_two_above(space.typical(rows) // width))
         packs = max(1, VECTOR_BYTES // (vector_width * width))
