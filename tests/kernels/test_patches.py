@@ -36,6 +36,14 @@ def test_against_the_reference(device, monkeypatch, name, dtype):
     assert sum("dx_ptr" in kernel.source for kernel in kernels) > 1
 
 
+@pytest.mark.parametrize("result", ["x[V = ids]", "x[V = ids] * rsqrt(mean(x[V = ids] ** 2, D))"])
+def test_a_vocabulary_gets_no_sums_of_its_size(result):
+    gpu, op = RecordingDevice(90), load(f"op f(x: [V, D], ids: int[T]) -> y: [T, D] {{ y = {result} }}")
+    table = gpu.array(128_256, 2048, dtype=DType.BF16)
+    *_, backward = op.explain(table, gpu.array(4096, dtype=DType.I64), arch=90)
+    assert backward["workspace_bytes"] < 128_256 * 2048 * 2 / 4
+
+
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_large_gradient_is_written_once(name):
     gpu = RecordingDevice(90)

@@ -10,7 +10,7 @@ from normgen.ir.graph import walk
 from normgen.ir.nodes import Node
 from normgen.schedule.costs.bound import at_least, rounds_of, traffic_penalty
 from normgen.schedule.costs.kernel import KernelCost, cost_of
-from normgen.schedule.costs.workspace import excess_bytes, zeroed_buffers
+from normgen.schedule.costs.workspace import excess_us, zeroed_buffers
 from normgen.schedule.families.config import Knobs
 from normgen.schedule.families.registry import tilings
 from normgen.schedule.families.vectors import vector_width_along
@@ -35,7 +35,6 @@ STAGING_PENALTY = (
     1.15  # the price of a tiling with which a call in place, such as a rotary one, needs a temporary
 )
 SPLIT_RANKING_PENALTY = 2.0  # the price of leaving the end of an `argtop` to one more launch
-EXCESS_BYTES_PER_US = 100_000  # the price of a workspace that is larger than the op's tensors
 KERNELS_IN_L2 = 3  # the latest, whose tensors a kernel may find there
 
 
@@ -171,7 +170,7 @@ class Candidate:
             time += cost.microseconds * _model_error_penalty(tiling, option, cost)
             time += traffic_penalty(space.estimate(cost.moved_bytes, target.sms), target)
             if not pending:
-                time += excess_bytes(space, [k.tiling for k in kernels], target) / EXCESS_BYTES_PER_US
+                time += excess_us(space, [k.tiling for k in kernels], target)
             yield PartialPlan(before.lowering, target, space, pending, kernels, time)
 
 
