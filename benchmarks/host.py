@@ -14,10 +14,10 @@ import torch
 import normgen
 from benchmarks import report
 from benchmarks.harness import gpu
-from benchmarks.harness.contestants import NORMGEN, Entry, make_call
+from benchmarks.harness.contestants import NORMGEN, Entry, as_tuple, make_call
 from benchmarks.harness.host_time import STACKS, cupy_times, function_times, stack_times
 from benchmarks.harness.workers import Failure, Worker, spread
-from benchmarks.rows.row import BACKWARD, FORWARD, Array, Row, select
+from benchmarks.rows.row import BACKWARD, Array, Row, select
 from benchmarks.rows.table import ROWS
 from normgen.forks import usable_cores
 
@@ -42,7 +42,14 @@ def cold_start(row: Row) -> list[str]:
 
 def allocations(row: Row) -> list[str]:
     """The bytes that a forward call asks for, and how many of them are not its outputs."""
-    call = make_call(Entry(row, FORWARD, NORMGEN), gpu.make_inputs(row), [])
+    op, arrays = row.operator, [gpu.as_cupy(tensor) for tensor in gpu.make_inputs(row)]
+
+    def call() -> tuple[cupy.ndarray, ...]:
+        """On CuPy arrays, since those are what the allocator below sees."""
+        if row.trains:
+            return as_tuple(op.vjp(*arrays, wrt=row.wrt, **row.keywords)[0])
+        return as_tuple(op(*arrays, **row.keywords))
+
     call()
     requests = []
 
