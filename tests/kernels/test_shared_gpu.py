@@ -105,7 +105,7 @@ def test_a_team_with_blocks_missing(device, eight_sms, name):
 
 def test_a_team_with_blocks_missing_adds_to_a_gradient_once(device, eight_sms):
     op = inspection.with_knobs(OPS.looked_up, SHARED, SHARED)
-    inputs = [normal((2, 60_000)), indices((2, 60_000), 300), normal(300)]
+    inputs = [normal((2, 60_000)), indices((2, 60_000), 3000), normal(3000)]
     kernels = inspection.vjp_passes(op, *map(device.put, inputs))[1].plan.kernels
     assert any("ng::Team" in kernel.source and "atomic_add" in kernel.source for kernel in kernels)
     eight_sms.most_resident = 3
