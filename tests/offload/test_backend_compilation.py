@@ -1,6 +1,7 @@
 """The backend plans a graph's kernels side by side, keeps the plans, and shows a long wait."""
 
 import cProfile
+import gc
 import logging
 import sys
 import time
@@ -171,7 +172,11 @@ def test_each_layer_adds_the_same_work(trains, monkeypatch):
         profile = cProfile.Profile()
         with monkeypatch.context() as patch, Compilation() as compilation:
             patch.setattr(torch.fx.Node, "__eq__", lambda node, other: node is other, raising=False)
-            profile.runcall(rewrite, graph, Settings(everywhere=True), Modes.current(), compilation)
+            gc.disable()  # a collection would count the finalizers of earlier graphs
+            try:
+                profile.runcall(rewrite, graph, Settings(everywhere=True), Modes.current(), compilation)
+            finally:
+                gc.enable()
         counts.append(sum(entry.callcount for entry in profile.getstats()))
         return lambda *_: [None]
 
