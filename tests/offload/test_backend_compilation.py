@@ -1,7 +1,6 @@
 """The backend plans a graph's kernels side by side, keeps the plans, and shows a long wait."""
 
 import cProfile
-import gc
 import logging
 import sys
 import time
@@ -31,6 +30,7 @@ from normgen.torch.compiling.nodes import EXAMPLE
 from normgen.torch.compiling.programs import Savings
 from normgen.torch.compiling.rewrite import Settings, rewrite
 from normgen.torch.compiling.traits import traits_of
+from tests.heap import without_collections
 from tests.offload.compiling import check
 from tests.offload.support import random
 
@@ -172,11 +172,8 @@ def test_each_layer_adds_the_same_work(trains, monkeypatch):
         profile = cProfile.Profile()
         with monkeypatch.context() as patch, Compilation() as compilation:
             patch.setattr(torch.fx.Node, "__eq__", lambda node, other: node is other, raising=False)
-            gc.disable()  # a collection would count the finalizers of earlier graphs
-            try:
+            with without_collections():  # one would count the finalizers of earlier graphs
                 profile.runcall(rewrite, graph, Settings(everywhere=True), Modes.current(), compilation)
-            finally:
-                gc.enable()
         counts.append(sum(entry.callcount for entry in profile.getstats()))
         return lambda *_: [None]
 

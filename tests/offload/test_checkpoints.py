@@ -1,8 +1,7 @@
 """A checkpoint's recomputation runs the ops that its forward pass ran, whatever has changed in between."""
 
-import gc
 import weakref
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -17,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from normgen.torch import patch, unpatch
 from normgen.torch.patching import profitability, router
+from tests.heap import without_collections
 from tests.offload.support import DEVICE, WideningNorm, assert_same, pair, random, watching
 
 pytestmark = pytest.mark.usefixtures("ran")
@@ -228,9 +228,7 @@ def test_a_recomputation_of_something_else_is_an_error():
 
 def test_a_checkpoint_frees_its_input_with_its_graph():
     _, patched = pair(nn.LayerNorm(8))
-    with ExitStack() as stack:
-        gc.disable()
-        stack.callback(gc.enable)
+    with without_collections():
         for _ in range(2):
             y = recomputed(patched, x := random(6, 8))
             y.sum().backward()

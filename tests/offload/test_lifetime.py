@@ -3,7 +3,6 @@
 import functools
 import gc
 import weakref
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 
 from normgen.torch import patch
 from normgen.torch.patching import router, scratch
+from tests.heap import without_collections
 from tests.offload.support import DEVICE, WideningNorm, pair, random, rms
 
 
@@ -79,15 +79,6 @@ def test_a_dropped_model_is_freed_though_its_norm_refers_to_it(ran, link):
     del model, ran[:]
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-
-
-@contextmanager
-def without_collections():
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def test_a_model_without_cycles_is_freed_at_once(ran):

@@ -1,6 +1,5 @@
 """Ops on tensors, eagerly."""
 
-import gc
 import subprocess
 import sys
 import weakref
@@ -15,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import normgen
 from normgen import std
 from normgen.runtime.inspection import programs_of
+from tests.heap import without_collections
 from tests.torch.helpers import assert_agree, leaves, rms_norm, their_add_rms_norm, their_rms_norm
 
 ROWS, WIDTH = (6, 32), 32
@@ -73,12 +73,9 @@ def test_inputs_that_backward_does_not_read_are_freed(best):
 
 
 def test_outputs_are_freed_without_the_garbage_collector(best):
-    gc.disable()
-    try:
+    with without_collections():
         alive = weakref.ref(std.add_rms_norm(*leaves(best, ROWS, ROWS, WIDTH))[1])
         assert alive() is None
-    finally:
-        gc.enable()
 
 
 def test_a_gradient_that_two_nodes_share_is_not_overwritten(where):
