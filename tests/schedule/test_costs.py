@@ -12,7 +12,7 @@ from benchmarks.rows.users import FURTHER_ROWS, USER_ROWS
 from normgen.ir.program import Role
 from normgen.tools.builds import TRAINING_FORWARD
 from tests.kernels.families import BOTH_NORMS
-from tests.schedule.planning import forward_of, jobs_of, planned, tensor
+from tests.schedule.planning import jobs_of, planned, tensor
 
 
 def only_op(spec):
@@ -102,12 +102,6 @@ def test_gathered_rows_are_read_along_memory_where_no_other_tensor_has_their_axe
     op = only_op("op f(table: [V, D], ids: int[T, K]) -> y: [T, K] { y = l2(table[V = ids], D) }")
     forward, _ = planned(op, table=tensor(30_000, 768), ids=tensor(200, 50, dtype="i64"))
     assert forward.families == ["row"] and "for all of" not in forward.launches[0].schedule
-
-
-def test_a_brief_elementwise_kernel_rides_along_with_a_long_one():
-    spec = "op f(a: [N, D], w: [D], b: [M]) -> (y, z) { y = a * w; z = b + 1 }"
-    inputs = {"a": tensor(16384, 2048), "w": tensor(2048), "b": tensor(100_000)}
-    assert len(forward_of(only_op(spec), inputs).launches) == 1
 
 
 def test_a_statistic_of_gathered_rows_is_saved_in_rows():

@@ -85,20 +85,10 @@ def _go_together(one: PlannedKernel, other: PlannedKernel, target: Target) -> bo
         t.stage.block_reductions and t.reduces_in_registers and not t.spread(Spread.PERSISTENT)
         for t in tilings
     )
-    longer, shorter = sorted((one, other), key=lambda kernel: -kernel.cost.microseconds)
+    longer = max(one, other, key=lambda kernel: kernel.cost.microseconds)
     is_crowded = more >= 2 * fewer or longer.tiling.blocks_per_sm >= _NEARLY_AS_MANY * fewer
-    if narrow.threads == wide.threads and ((is_plain and not is_crowded) or _rides_along(shorter, longer)):
+    if narrow.threads == wide.threads and is_plain and not is_crowded:
         return True
     return all(
         kernel.cost.microseconds < BRIEF_US and not kernel.tiling.prefetched for kernel in (one, other)
-    )
-
-
-def _rides_along(shorter: PlannedKernel, longer: PlannedKernel) -> bool:
-    """A brief elementwise kernel takes nothing from another that needs as many registers."""
-    return (
-        all(k.tiling.stage.is_pointwise and not k.tiling.stage.serial for k in (shorter, longer))
-        and shorter.tiling.blocks_per_sm == longer.tiling.blocks_per_sm
-        and shorter.cost.microseconds < BRIEF_US
-        and shorter.cost.registers <= longer.cost.registers
     )
