@@ -104,6 +104,14 @@ def test_gathered_rows_are_read_along_memory_where_no_other_tensor_has_their_axe
     assert forward.families == ["row"] and "for all of" not in forward.launches[0].schedule
 
 
+def test_the_backward_of_a_gated_norm_over_groups_of_a_row_is_one_sweep():
+    op = only_op(
+        "use std\nop f(x: [T, (G K)], z: [T, (G K)], w: [(G K)], G = 8) -> y { y = rms(x * silu(z), K) * w }"
+    )
+    _, backward = planned(op, x=tensor(4096, 7168), z=tensor(4096, 7168), w=tensor(7168))
+    assert backward.families == ["row", "team"]
+
+
 def test_a_statistic_of_gathered_rows_is_saved_in_rows():
     spec = "op f(table: [R, D], ids: int[T, K]) -> y: [T] { y = sum(tanh(l2(table[R = ids], K)), D) }"
     inputs = {"table": tensor(65536, 128), "ids": tensor(1024, 50, dtype="i64")}

@@ -30,6 +30,7 @@ INSTRUCTIONS_PER_DOUBLING = 1200  # each so many beyond add its plain time again
 IN_STEPS = 1.9  # times that where all ask at once: a team's blocks, or a few warps that merge in turns
 INDEX_SHARE = 0.6  # of that for an index, which is often in the cache
 SPILLED_BYTES = (12, 24)  # that pass L2 for each one beyond; the second where shared memory crowds out L1
+SHOWN_BEHIND_PREFETCHES = 0.75  # of a persistent block's own time
 UNKNOWN_RUNS = 1.25  # rows in a run, for ids that may be sorted or not
 TEAMS_THAT_HIDE = 4  # more teams side by side hide no more of each other's grid-wide reductions
 
@@ -76,11 +77,18 @@ def cost_of(tiling: Tiling, target: Target, before: Mapping[str, float]) -> Kern
         memory=through_bus / profile.dram_bytes_per_us * slowdown,
         caches=_in_caches(counts, warps_per_sm) + _spilling(counts),
         arithmetic=each * warps_per_sm / profile.instructions_per_cycle / profile.cycles_per_us,
-        waiting=waves * (alone + _loading(counts) + _merging(counts)),
+        waiting=waves * (alone + _loading(counts) + _merging(counts)) * _behind_prefetches(counts),
         grid_reductions=_grid_reductions(counts),
         launch=profile.launch_us,
         registers=counts.registers,
     )
+
+
+def _behind_prefetches(counts: LoopCounts) -> float:
+    """A block that sums over many rows works on one while the next few arrive, so less of its time shows."""
+    tiling, stage = counts.tiling, counts.stage
+    sums_rows = stage.block_reductions and stage.partial_reductions and not stage.serial and tiling.team == 1
+    return SHOWN_BEHIND_PREFETCHES if sums_rows and 1 < tiling.depth < counts.trips[TILE] else 1
 
 
 def _for_columns(counts: LoopCounts) -> float:
