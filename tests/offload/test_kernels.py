@@ -135,7 +135,9 @@ def test_guesses_are_earlier_calls_at_a_new_batch_size_and_the_widths_to_come():
     speculative_compile.note_call(definition := Future(), call(2, 16, 32, 32))
     assert list(speculative_compile.likely_calls(model[0], definition, call(4, 8, 128, 128))) == [
         call(4, 16, 32, 32),
+        call(4, 8, 128, 32),
         call(4, 32, 128, 32),
+        call(4, 32, 128, 16),
         call(4, 32, 128, 8),
     ]
 

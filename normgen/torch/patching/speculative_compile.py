@@ -6,6 +6,7 @@ A wrong guess costs a file in the cache. No result depends on one.
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from itertools import product
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +17,8 @@ from normgen.binding.view import View
 from normgen.forks import usable_cores
 from normgen.runtime.definition import Definition, Views
 
-_SHRINKINGS = 1, 4  # the tensors of a network get smaller with depth
+_SHRINKINGS = 1, 2, 4  # the tensors of a network get smaller with depth
+_POOLED = 4  # times as small, at the same width
 _CALLS_KEPT = 32
 _CORES_IN_USE = 3  # by the call's two passes and by the guessing
 
@@ -47,7 +49,7 @@ def start_while_waiting(awaited: list[Future[Any]], starts: Iterator[list[Future
 
 
 def likely_calls(module: nn.Module, definition: Definition, views: Views) -> Iterator[Views]:
-    """The earlier calls at this one's batch size, then this one at the widths that have not run yet."""
+    """The earlier calls at this one's batch size, then this one pooled, and at the widths yet to run."""
     shape = _first(views)
     earlier = [call for call in list(_calls.get(definition, ())) if len(_first(call)) == len(shape)]
     for call in earlier:
@@ -55,9 +57,9 @@ def likely_calls(module: nn.Module, definition: Definition, views: Views) -> Ite
             yield _resized(call, (*shape[:1], *_first(call)[1:]), _width(call))
     if (width := _width(views)) in shape[1:]:
         seen = {width, *map(_width, earlier)}
-        for other in (other for other in list(_widths.get(type(module), ())) if other not in seen):
-            for shrinking in _SHRINKINGS:
-                yield _resized(views, _at_width(shape, shape.index(width, 1), other, shrinking), other)
+        unseen = [other for other in list(_widths.get(type(module), ())) if other not in seen]
+        for other, shrinking in (width, _POOLED), *product(unseen, _SHRINKINGS):
+            yield _resized(views, _at_width(shape, shape.index(width, 1), other, shrinking), other)
 
 
 def _first(views: Views) -> tuple[int, ...]:
