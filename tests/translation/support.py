@@ -41,6 +41,7 @@ SPECIAL = (
 )
 AGREED, REFUSED, UNDEFINED = "agreed", "refused", "undefined"
 _MOST_NOISY_RUNS = 64
+_TRAPPING = torch.int32, torch.int64
 _DIVIDING = ("div", "mean", "native_", "_softmax")  # a kernel's reciprocal may miss even an exact quotient
 # Where one of these gives NaN, PyTorch's slope is some finite number, which differs between its own kernels.
 _NO_SLOPE_AT_NAN = ("clamp", "hard", "max.default", "min.default", "linalg_vector_norm", "norm", "var", "std")
@@ -134,11 +135,12 @@ def verdict(op, code, tensors, device="cpu"):
     except normgen.Error:
         actual = None
     differentiates = actual is not None  # at some sizes that the op refuses, PyTorch's backward pass crashes
+    guard = _WithoutTraps() if any(map(_has_least_integer, tensors)) else None
     try:
         try:
-            expected = outcome(code, tensors, differentiates=differentiates)
+            expected = outcome(code, tensors, mode=guard, differentiates=differentiates)
         except (RuntimeError, NotImplementedError):  # PyTorch may lack the derivative
-            expected = outcome(code, tensors, differentiates=(differentiates := False))
+            expected = outcome(code, tensors, mode=guard, differentiates=(differentiates := False))
     except Exception:
         return UNDEFINED
     if actual is None:
@@ -164,6 +166,22 @@ def verdict(op, code, tensors, device="cpu"):
         if not (difference := _first_difference(ours, theirs, spreads, len(expected[0]))):
             return AGREED
     raise AssertionError(f"{difference}\n{text}\ninputs: {tensors}")
+
+
+def _has_least_integer(tensor):
+    return tensor.dtype in _TRAPPING and bool((tensor == torch.iinfo(tensor.dtype).min).any())
+
+
+class _WithoutTraps(TorchDispatchMode):
+    """Raises where PyTorch would end the process: at the least integer over -1, rounded towards zero."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("rounding_mode") == "trunc" and (dtype := torch.result_type(*args[:2])) in _TRAPPING:
+            dividend, divisor = (torch.as_tensor(each).to(dtype) for each in args[:2])
+            if ((dividend == torch.iinfo(dtype).min) & (divisor == -1)).any():
+                raise OverflowError("the quotient does not fit")
+        return func(*args, **kwargs)
 
 
 def _distance(first, second):
