@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import normgen
@@ -88,7 +89,10 @@ def test_no_process_starts_after_the_end():
     assert not planners._processes
 
 
-def test_a_move_between_gpus_is_not_taken_for_one_that_does_nothing():
+def test_a_move_between_gpus_is_not_taken_for_one_that_does_nothing(monkeypatch):
+    # Where there is a GPU, a fake tensor would allocate on its device, and there may be no second one.
+    monkeypatch.setattr(fake_tensor, "init_gpu_context", lambda device: None)
+
     def traits(source):
         graph, mode = torch.fx.Graph(), FakeTensorMode()
         y = graph.call_method("to", (x := graph.placeholder("x"), "cuda:1"))
