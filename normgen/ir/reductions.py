@@ -109,10 +109,17 @@ def of_product(
 
 def product_slope(value: Node, reduced: Callable[[str, Node], Node]) -> Slope:
     """The product of all other elements. `reduced` gives each element a reduction over its group."""
-    is_zero = apply("eq", value, 0.0)
-    others, zeros = apply("where", is_zero, 1.0, value), apply("where", is_zero, 1.0, 0.0)
-    is_every_zero = apply("eq", reduced("sum", zeros), zeros)
-    return Slope((apply("div", reduced("prod", others), others),), only_where=is_every_zero)
+
+    def in_no_other(holds: Node) -> Node:
+        own = apply("where", holds, 1.0, 0.0)
+        return apply("eq", reduced("sum", own), own)
+
+    # Neither a zero nor an infinity can be divided out again, so those are counted.
+    is_zero, is_infinite = apply("eq", value, 0.0), apply("eq", apply("abs", value), inf)
+    factor = apply("where", is_zero, 1.0, apply("where", is_infinite, apply("sign", value), value))
+    others = apply("div", reduced("prod", factor), factor)
+    others = apply("mul", others, apply("where", in_no_other(is_infinite), 1.0, inf))
+    return Slope((others,), only_where=in_no_other(is_zero))
 
 
 def _length_slope(node: Reduce) -> Slope:

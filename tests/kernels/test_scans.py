@@ -81,6 +81,16 @@ def test_the_gradient_of_a_product_with_zeros(device, body, factors, gradient):
     assert check(device, spec, data.array(factors), lay_dy=np.ones_like).gradients["x"].tolist() == gradient
 
 
+@pytest.mark.parametrize(
+    ("factors", "gradient"),
+    [([2, -np.inf, 3], [-np.inf, 6, -np.inf]), ([np.inf, -np.inf, 3], [-np.inf, np.inf, -np.inf])],
+)
+@pytest.mark.parametrize("body", ["prod(x, T)", "prod(x, T, G = 0 * index(T))[G = 0]"])
+def test_the_gradient_of_a_product_with_infinities(device, body, factors, gradient):
+    spec = f"op product(x: [T], G: axis = 2) -> y: [] {{ y = {body} }}"
+    assert check(device, spec, data.array(factors), lay_dy=np.ones_like).gradients["x"].tolist() == gradient
+
+
 def test_integers_stay_exact(device):
     spec = """op whole(x: int[T], ids: int[T], G: axis = 3) -> (a: i64, b: i64, c: i64[], d: i64[G]) {
         a = cumprod(x, T); b = cummax(x, T) - cummin(x, T); c = prod(x, T); d = prod(x, T, G = ids)
