@@ -202,6 +202,13 @@ def test_a_class_that_does_not_exist_raises(code):
         normgen.synchronize()
 
 
+def test_a_weight_that_would_widen_a_binary_cross_entropy_is_refused():
+    """PyTorch keeps the prediction's dtype, though its fake tensors promote."""
+    chances = tensor([0.25, 0.5]).half()
+    with pytest.raises(normgen.Error, match="these dtypes"):
+        trace(F.binary_cross_entropy, chances, chances.clone(), chances.float())
+
+
 def test_a_sure_prediction_has_pytorchs_slope():
     inputs = tensor([0.0, 1.0, 0.0, 1.0, 1e-20, 0.3]).requires_grad_(), tensor([0.0, 1.0, 1.0, 0.0, 0.5, 0.5])
     code = partial(F.binary_cross_entropy, reduction="none")

@@ -29,7 +29,10 @@ from normgen.torch.translation.terms import (
 _NONE, _MEAN, _SUM = range(3)  # the values of `reduction`
 _LEAST_LOGARITHM, _LEAST_VARIANCE = -100, 1e-12  # in `binary_cross_entropy`, and in its gradient
 # These have the dtype of one operand, whatever a fake tensor says.
-_DTYPE_FROM = {"huber_loss": "self", "soft_margin_loss": "self", "binary_cross_entropy_with_logits": "target"}
+_DTYPE_FROM = {
+    **dict.fromkeys(("huber_loss", "soft_margin_loss", "binary_cross_entropy"), "self"),
+    "binary_cross_entropy_with_logits": "target",
+}
 
 decompose("l1_loss", "kl_div", "poisson_nll_loss", "margin_ranking_loss", "hinge_embedding_loss")
 decompose("cosine_embedding_loss", "triplet_margin_loss", "pairwise_distance")
