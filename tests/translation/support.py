@@ -253,6 +253,8 @@ class _RoundingNoise(TorchDispatchMode):
         reals = [of for of in tree_leaves(args) if torch.is_tensor(of) and of.is_floating_point()]
         if not (reals or is_exact) and torch.Tag.pointwise in func.tags and "_." not in func.__name__:
             result = self._noting_large_integers(args, func(*args, **kwargs))
+            if result.is_complex() and func.overloadpacket is aten.mul and self._seed:
+                self._move_parts(result)
             if not result.is_floating_point() or func.overloadpacket is aten.where:
                 return result
             args = reals = tree_map_only(torch.Tensor, lambda of: of.to(result.dtype), args)
@@ -267,8 +269,7 @@ class _RoundingNoise(TorchDispatchMode):
             for running in filter(torch.is_tensor, args[3:5]):  # it has updated these too
                 running += self._moved(running.abs() + 1, torch.finfo(args[0].dtype).eps) - running.abs() - 1
         if func.overloadpacket is aten.polar and self._seed:  # the loop below moves only reals
-            parts = torch.view_as_real(result)
-            parts.copy_(self._moved(parts.double(), torch.finfo(parts.dtype).eps))
+            self._move_parts(result)
         for own, exact, other in zip(tree_leaves(result), precise, moved, strict=True):
             if torch.is_tensor(own) and own.is_floating_point() and own.numel() and own.shape == exact.shape:
                 limits = torch.finfo(own.dtype)
@@ -281,6 +282,9 @@ class _RoundingNoise(TorchDispatchMode):
                     self.gradients_are_undefined |= bool(own.isnan().any())
                 if func.overloadpacket is aten.xlogy:  # its slope skips a logarithm that gets no gradient
                     self.gradients_are_undefined |= not own.isfinite().all()
+                if func.overloadpacket in (aten.grid_sampler_2d, aten.grid_sampler_3d):
+                    # It rounds positions in the grid's dtype, and so may miss an infinite neighbour.
+                    self.is_undefined |= bool((own.isfinite() & ~exact.isfinite()).any())
                 if func.overloadpacket is aten.soft_margin_loss:  # it overflows on the way
                     self.is_undefined |= bool(own.isinf().any())
                 is_rounded = (
@@ -290,7 +294,17 @@ class _RoundingNoise(TorchDispatchMode):
                 new = self._moved(other, limits.eps) if self._seed else exact
                 new = torch.where(is_rounded & new.isfinite() & own.isfinite(), new, own)
                 own.copy_(torch.where(new == 0, -new, new) if self._flips_zeros() else new)
+        if func.overloadpacket is aten.upsample_bicubic2d and self._seed and result.numel():
+            # Its weights cancel, so a small one of a large neighbour is off by a rounding of 1.
+            eps = min(torch.finfo(result.dtype).eps, torch.finfo(torch.float32).eps)
+            errors = self._moved(torch.ones(result.shape), eps) - 1
+            result += errors * args[0].abs().nan_to_num(0, 0).amax((2, 3), keepdim=True)
         return self._noting_large_integers(args, result)
+
+    def _move_parts(self, result):
+        """Of complex numbers."""
+        parts = torch.view_as_real(result)
+        parts.copy_(self._moved(parts.double(), torch.finfo(parts.dtype).eps))
 
     def _noting_large_integers(self, args, result):
         """f32 rounds them, and the reference evaluator does not."""
