@@ -35,6 +35,8 @@ LEFT = {
     "autoencoder_kl_mochi.MochiChunkedGroupNorm3D": "only if",
     "timm.naflexvit.batch_patchify": "only if",
 }
+# Those that fail in plain PyTorch before this version of their library.
+SINCE = {"timm.pos_embed_sincos.RotaryEmbeddingCat": ("timm", "1.0.31")}
 QUICK = [*NAMED, *CORPUS[len(NAMED) :: 24]]
 
 
@@ -90,6 +92,8 @@ def check(callee, entry):
 )
 def test_real_code_agrees_at_two_sizes(entry):
     torch.manual_seed(0)
+    if since := SINCE.get(name_of(entry)):
+        pytest.importorskip(*since)
     try:
         callee = entry.load()
     except (ImportError, AttributeError):
