@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from normgen.ir.error_rules import Approximation, distance
+from normgen.ir.error_rules import Approximation, distance, may_be_zero
 from normgen.ir.nodes import Const, Gather, Index, Node, Scan
 from normgen.ir.primitives import Slope, apply
 from normgen.ir.reductions import SUM_ROUNDINGS, Rounding, constant_of
@@ -92,6 +92,17 @@ def _of_recurrence(
     return spread + run(rounding(magnitude, 4), np.abs(operands[1].value))
 
 
+def _of_restarted_sums(
+    run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
+) -> np.ndarray:
+    """Where a restart is in doubt, the terms before it may count or not."""
+    (terms, errors), goes_on = operands
+    sizes, in_doubt = np.abs(terms.astype(np.float64)), may_be_zero(goes_on)
+    surely, perhaps = (goes_on.value != 0) & ~in_doubt, (goes_on.value != 0) | in_doubt
+    spread = distance(run(sizes + errors, perhaps), run(sizes, surely))
+    return spread + run(rounding(run(sizes, perhaps), 4), perhaps)
+
+
 def _of_extremes(
     run: Run, steps: np.ndarray, operands: Sequence[Approximation], rounding: Rounding
 ) -> np.ndarray:
@@ -154,7 +165,7 @@ SCANS: dict[str, ScanOperator] = {
         0,
         "Restart",
         _restarted_sum,
-        _of_recurrence,
+        _of_restarted_sums,
         lambda scan: (scan.factor, (Slope(), Slope(coefficient=0.0))),  # a condition takes no gradient
     ),
 }

@@ -102,6 +102,15 @@ def test_a_cast_may_go_either_way_only_near_a_tie():
     assert "at [0, 1]" in y.mismatch(np.float32([[1, 1 + 2.0**-7]]))
 
 
+@pytest.mark.parametrize("goes_on", [">", ">="])
+def test_a_sum_may_restart_or_go_on_only_at_a_close_comparison(goes_on):
+    y = bounds(formula(f"y = linear_scan(log2(x) {goes_on} 2, x, D)"), x=[[100, 4, 5, 3, 5]])
+    assert y.mismatch(np.float32([[100, 104, 109, 3, 8]])) is None
+    assert y.mismatch(np.float32([[100, 4, 9, 3, 8]])) is None
+    assert "at [0, 3]" in y.mismatch(np.float32([[100, 4, 9, 12, 8]]))
+    assert "at [0, 4]" in y.mismatch(np.float32([[100, 4, 9, 3, 5]]))
+
+
 def test_a_close_comparison_allows_both_branches():
     y = bounds(formula("y = where(log2(x) > 2, 10, 20)"), x=[[4, 5]])
     assert y.mismatch(np.float32([[10, 10]])) is None
