@@ -3,11 +3,15 @@
 import ctypes
 import struct
 import subprocess
+import weakref
+from _ctypes import dlclose
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tests.emulator.compiler import KernelFault, build_kernel, build_machine
+
+_MOST_LOADED = 1000  # libraries; each takes five of the 65,530 mappings that Linux allows a process
 
 
 class Region(ctypes.Structure):
@@ -42,14 +46,20 @@ def _machine() -> ctypes.PyDLL:
     return ctypes.PyDLL(str(build_machine()), mode=ctypes.RTLD_GLOBAL)
 
 
+@lru_cache(_MOST_LOADED)
+def _load(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    weakref.finalize(library, dlclose, library._handle)
+    return library
+
+
 class EmulatedKernel:
     def __init__(self, name: str, source: str, headers: Mapping[str, str]) -> None:
         _machine()
         self._text = (name, source, headers)
         self._path = build_kernel(*self._text)
-        library = ctypes.CDLL(str(self._path))
+        library = _load(self._path)
         library.emulated_formats.restype = ctypes.c_char_p
-        self._thread = ctypes.cast(library.emulated_thread, ctypes.c_void_p).value
         self._max_threads = ctypes.c_int.in_dll(library, "emulated_max_threads").value
         self.formats: str = library.emulated_formats().decode()  # of the parameters, as in `struct`
 
@@ -75,9 +85,10 @@ class EmulatedKernel:
         )
         table = (Region * len(regions))(*regions)
         shape = (blocks, threads, shared_bytes, resident, early, backwards, cluster)
-        fault = _Fault()
+        fault, library = _Fault(), _load(self._path)
+        thread = ctypes.cast(library.emulated_thread, ctypes.c_void_p).value
         _machine().emulate(
-            ctypes.byref(_Launch(self._thread, slots, table, len(table), *shape)), ctypes.byref(fault)
+            ctypes.byref(_Launch(thread, slots, table, len(table), *shape)), ctypes.byref(fault)
         )
         if fault.message:
             raise KernelFault(f"{fault.message.decode()}\nin {where}\n{self._source_lines(fault.callers)}")

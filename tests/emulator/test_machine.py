@@ -1,9 +1,13 @@
 """The emulator itself: it runs correct kernels, and catches each kind of fault that it promises to."""
 
+import gc
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.devices import can_emulate
+from tests.emulator import launcher
 from tests.emulator.compiler import KernelFault
 from tests.emulator.launcher import EmulatedKernel, Region
 
@@ -77,3 +81,13 @@ def test_a_fault_is_reported(message):
 def test_an_early_launch_must_wait_and_the_fault_quotes_its_line():
     with pytest.raises(KernelFault, match=r"(?s)before await_previous_kernel.*kernel.cu:5: ng::read<4>"):
         run("ng::read<4>(data);", early=True)
+
+
+def test_a_kernel_that_leaves_the_cache_is_unmapped_and_still_runs():
+    source = '#include "hardware.cuh"\nNG_KERNEL(1, 1) kernel(unsigned* data) { *data = 41; }'
+    kernel, data = EmulatedKernel("kernel", source, {}), np.zeros(1, np.uint32)
+    launcher._load.cache_clear()
+    gc.collect()
+    assert str(kernel._path) not in Path("/proc/self/maps").read_text()
+    kernel.launch(1, 1, [data.ctypes.data], [Region(data.ctypes.data, data.ctypes.data + 4, b"data")])
+    assert data[0] == 41
