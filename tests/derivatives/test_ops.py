@@ -20,7 +20,7 @@ from tests.derivatives.support import (
 )
 from tests.kernels import data
 from tests.kernels.harness import cases
-from tests.kernels.random_constructs import random_full_case
+from tests.kernels.random_constructs import random_case_with_parts
 from tests.kernels.test_fuzz import check_some_plan
 from tests.std.cases import as_tuple
 
@@ -166,7 +166,7 @@ def test_the_kernels_of_one_derived_from_a_random_op(device, monkeypatch, seed):
 @cases("seed", SEEDS[:1], SEEDS)
 def test_the_second_derivative_of_a_random_op_of_the_full_language(device, monkeypatch, seed):
     """The backward is the op here, so its own pullback is the second derivative."""
-    case = random_full_case(seed)
+    case = random_case_with_parts(seed)
     op = normgen.loads(case.spec).fuzzed
     if not with_gradients(declaration(op))[1]:
         pytest.skip("no output has a gradient")
